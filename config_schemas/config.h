@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace deepshard {
+
+// Defaults live in the table of keys (keys.cpp), and each enum follows its key's list of choices.
+
+enum class DataType { fp32, bf16, fp16 };
+enum class OptimizerType { adam, adamw, sgd, adagrad, lion, lamb };
+enum class SchedulerType { warmup, warmup_decay, warmup_cosine, range_test, one_cycle };
+enum class WarmupType { log, linear };
+enum class TransportType { automatic, shared_memory, mpi, nccl };
+enum class MatrixLibrary { automatic, libtorch, onednn, builtin };
+
+struct BatchSizes {
+  int64_t global{};
+  int64_t micro{};
+  int64_t accumulation{};
+};
+
+struct OptimizerConfig {
+  OptimizerType type{};
+  double lr{};
+  double weight_decay{};
+  double beta1{};
+  double beta2{};
+  double eps{};
+  bool bias_correction{};
+  bool adam_w_mode{};
+  double momentum{};
+  double dampening{};
+  bool nesterov{};
+  double lr_decay{};
+  double initial_accumulator_value{};
+  double min_coeff{};
+  double max_coeff{};
+  bool eps_inside_sqrt{};
+};
+
+struct SchedulerConfig {
+  std::optional<SchedulerType> type;
+  int64_t last_batch_iteration{};
+  double min_lr{};
+  double max_lr{};
+  // The three warm-up schedules
+  int64_t warmup_steps{};
+  int64_t total_steps{};
+  WarmupType warmup_type{};
+  double warmup_min_ratio{};
+  double cos_min_ratio{};
+  // LRRangeTest
+  int64_t step_size{};
+  double step_rate{};
+  bool staircase{};
+  // OneCycle
+  int64_t first_steps{};
+  int64_t second_steps{};
+  int64_t first_stairs{};
+  int64_t second_stairs{};
+  int64_t decay_steps{};
+  double decay_lr_rate{};
+  bool cycle_momentum{};
+  double min_momentum{};
+  double max_momentum{};
+  double decay_momentum_rate{};
+};
+
+struct PrecisionConfig {
+  bool bf16{};
+  bool check_grad_overflow{};
+  std::optional<DataType> accumulation;
+  std::optional<DataType> communication;
+};
+
+struct ZeroConfig {
+  int64_t stage{};
+  bool overlap_comm{};
+  int64_t reduce_bucket_size{};
+  int64_t allgather_bucket_size{};
+};
+
+/// Weights whose names fit one of the wildcard patterns in `match`.
+struct ParameterGroup {
+  std::vector<std::string> match;
+  double lr_scale = 1;
+  std::optional<double> weight_decay;
+};
+
+struct CpuConfig {
+  std::optional<int64_t> threads;
+  bool caching_allocator{};
+  bool fused_kernels{};
+  bool gradients_in_place{};
+  MatrixLibrary matrix_library{};
+};
+
+/// A ds_config.json after defaults and batch arithmetic.
+struct Config {
+  BatchSizes batch;
+  OptimizerConfig optimizer;
+  std::vector<ParameterGroup> parameter_groups;
+  SchedulerConfig scheduler;
+  double gradient_clipping{};
+  PrecisionConfig precision;
+  ZeroConfig zero;
+  bool activation_checkpointing{};
+  std::optional<int64_t> steps_per_print;
+  bool wall_clock_breakdown{};
+  TransportType transport{};
+  double timeout_seconds{};
+  CpuConfig cpu;
+};
+
+}  // namespace deepshard

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace deepshard {
+
+/// What deepshard throws. The message names the cause and, where there is one, the way out.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace deepshard

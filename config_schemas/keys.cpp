@@ -1,0 +1,479 @@
+// The one table of config keys. Defaults are those of DeepSpeed 0.19.
+#include <deepshard/config_schemas/keys.h>
+
+#include <algorithm>
+#include <type_traits>
+
+namespace deepshard::config {
+namespace {
+namespace rows {
+
+template <class T>
+void assign(T& field, const Json& value) {
+  if constexpr (std::is_enum_v<T>) {
+    field = static_cast<T>(value.get<int>());
+  } else {
+    field = value.get<T>();
+  }
+}
+
+template <class T>
+void assign(std::optional<T>& field, const Json& value) {
+  assign(field.emplace(), value);
+}
+
+void store_betas(Config& config, const Json& value) {
+  assign(config.optimizer.beta1, value[0]);
+  assign(config.optimizer.beta2, value[1]);
+}
+
+void store_groups(Config& config, const Json& value) {
+  for (const Json& entry : value) {
+    ParameterGroup& group = config.parameter_groups.emplace_back();
+    assign(group.match, entry["match"]);
+    if (entry.contains("lr_scale")) assign(group.lr_scale, entry["lr_scale"]);
+    if (entry.contains("weight_decay")) assign(group.weight_decay, entry["weight_decay"]);
+  }
+}
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `field` is a member's name
+#define INTO(field) [](Config& config, const Json& value) { assign(config.field, value); }
+
+using Names = std::vector<std::string_view>;
+using Store = void (*)(Config&, const Json&);
+constexpr Range kPositive{.lowest = 1};
+constexpr Range kFraction{.highest = 1, .below_highest = true};
+const Json kNone;
+
+/// Adds rows. Each adjective changes the row before it.
+class Table {
+ public:
+  Table& add(std::string_view path, Type type, Json fallback, Store store, std::string_view help) {
+    rows_.push_back({path, type, std::move(fallback), store, help});
+    return *this;
+  }
+  Table& block(std::string_view path, std::string_view help = {}) {
+    return add(path, Type::block, kNone, nullptr, help);
+  }
+  Table& choice(std::string_view path, Names choices, Json fallback, Store store,
+                std::string_view help) {
+    add(path, Type::choice, std::move(fallback), store, help);
+    rows_.back().choices = std::move(choices);
+    return *this;
+  }
+  /// Keys whose values are never read.
+  void without_effect(Support support, std::string_view help, const Names& paths) {
+    for (const std::string_view path : paths) {
+      add(path, Type::any, kNone, nullptr, help).is(support);
+    }
+  }
+
+  Table& in(Range range) { return set(&Key::range, range); }
+  Table& only_for(Names types) { return set(&Key::only_for, std::move(types)); }
+  Table& required() { return set(&Key::required, true); }
+  Table& is(Support support) { return set(&Key::support, support); }
+
+  std::vector<Key> take() { return std::move(rows_); }
+
+ private:
+  template <class T>
+  Table& set(T Key::* field, T value) {
+    rows_.back().*field = std::move(value);
+    return *this;
+  }
+
+  std::vector<Key> rows_;
+};
+
+using enum Type;
+using enum Support;
+
+void add_basics(Table& t) {
+  t.add("train_batch_size", integer, kNone, INTO(batch.global),
+        "Samples per update, over all ranks")
+      .in(kPositive);
+  t.add("train_micro_batch_size_per_gpu", integer, kNone, INTO(batch.micro),
+        "Samples per rank in one forward pass")
+      .in(kPositive);
+  t.add("gradient_accumulation_steps", integer, kNone, INTO(batch.accumulation),
+        "Micro-batches per update")
+      .in(kPositive);
+  t.add("gradient_clipping", number, 1.0, INTO(gradient_clipping),
+        "Limit on the global L2 norm of the gradient; 0 turns it off");
+  t.add("steps_per_print", integer, kNone, INTO(steps_per_print),
+        "Log progress after this many updates")
+      .in(kPositive);
+  t.add("wall_clock_breakdown", boolean, false, INTO(wall_clock_breakdown),
+        "Log the time in forward, backward and update (every update without `steps_per_print`)");
+  t.block("activation_checkpointing", "Its presence makes built-in models recompute every block");
+  for (const std::string_view path : {"activation_checkpointing.partition_activations",
+                                      "activation_checkpointing.cpu_checkpointing",
+                                      "activation_checkpointing.contiguous_memory_optimization",
+                                      "activation_checkpointing.synchronize_checkpoint_boundary",
+                                      "activation_checkpointing.profile"}) {
+    t.add(path, boolean, false, nullptr, {}).is(unwired);
+  }
+  t.add("activation_checkpointing.number_checkpoints", integer, kNone, nullptr, {}).is(unwired);
+}
+
+void add_optimizer(Table& t) {
+  const Names adam{"Adam", "AdamW"};
+  const Names moments{"Adam", "AdamW", "Lamb"};
+  const Names with_betas{"Adam", "AdamW", "Lion", "Lamb"};
+  t.block("optimizer");
+  t.choice("optimizer.type", {"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"}, kNone,
+           INTO(optimizer.type), "The update rule")
+      .required();
+  t.block("optimizer.params");
+  t.add("optimizer.params.lr", number, 1e-3, INTO(optimizer.lr), "Learning rate")
+      .only_for({"Adam", "AdamW", "SGD", "Lion", "Lamb"});
+  t.add("optimizer.params.lr", number, 1e-2, INTO(optimizer.lr), "Learning rate")
+      .only_for({"Adagrad"});
+  t.add("optimizer.params.weight_decay", number, 0.0, INTO(optimizer.weight_decay),
+        "Applies to every weight, biases and norms included");
+  t.add("optimizer.params.betas", betas, {0.9, 0.999}, store_betas, "Decay rates of the moments")
+      .in(kFraction)
+      .only_for(with_betas);
+  t.add("optimizer.params.eps", number, 1e-8, INTO(optimizer.eps), "Added to the denominator")
+      .only_for(moments);
+  t.add("optimizer.params.eps", number, 1e-10, INTO(optimizer.eps), "Added to the denominator")
+      .only_for({"Adagrad"});
+  t.add("optimizer.params.bias_correction", boolean, true, INTO(optimizer.bias_correction),
+        "Correct the moments for their start at zero")
+      .only_for(moments);
+  t.add("optimizer.params.adam_w_mode", boolean, true, INTO(optimizer.adam_w_mode),
+        "False makes Adam add the decay to the gradient; AdamW ignores it")
+      .only_for(adam);
+  t.add("optimizer.params.torch_adam", boolean, false, nullptr,
+        "Use PyTorch's default for decoupled `weight_decay`, 0.01")
+      .only_for(adam);
+  t.add("optimizer.params.momentum", number, 0.0, INTO(optimizer.momentum), "Momentum factor")
+      .only_for({"SGD"});
+  t.add("optimizer.params.dampening", number, 0.0, INTO(optimizer.dampening),
+        "Share of each gradient kept out of the momentum")
+      .only_for({"SGD"});
+  t.add("optimizer.params.nesterov", boolean, false, INTO(optimizer.nesterov), "Nesterov momentum")
+      .only_for({"SGD"});
+  t.add("optimizer.params.lr_decay", number, 0.0, INTO(optimizer.lr_decay),
+        "Update k runs at lr / (1 + (k - 1) lr_decay)")
+      .only_for({"Adagrad"});
+  t.add("optimizer.params.initial_accumulator_value", number, 0.0,
+        INTO(optimizer.initial_accumulator_value), "Start of the sum of squares")
+      .only_for({"Adagrad"});
+  t.add("optimizer.params.min_coeff", number, 0.01, INTO(optimizer.min_coeff), "Lowest trust ratio")
+      .only_for({"Lamb"});
+  t.add("optimizer.params.max_coeff", number, 10.0, INTO(optimizer.max_coeff),
+        "Highest trust ratio")
+      .only_for({"Lamb"});
+  t.add("optimizer.params.eps_inside_sqrt", boolean, false, INTO(optimizer.eps_inside_sqrt),
+        "Add `eps` before the square root")
+      .only_for({"Lamb"});
+  t.without_effect(refused, {}, {"optimizer.params.amsgrad", "optimizer.params.maximize"});
+  t.without_effect(idle, "there is one implementation of each optimizer",
+                   {"optimizer.legacy_fusion", "optimizer.params.foreach", "optimizer.params.fused",
+                    "zero_force_ds_cpu_optimizer"});
+  t.add("zero_allow_untested_optimizer", boolean, false, nullptr,
+        "every optimizer works at every stage")
+      .is(idle);
+}
+
+void add_scheduler(Table& t) {
+  const Names warmup{"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"};
+  const Names range{"LRRangeTest"};
+  const Names cycle{"OneCycle"};
+  t.block("scheduler");
+  t.choice("scheduler.type",
+           {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"}, kNone,
+           INTO(scheduler.type), "The learning-rate schedule")
+      .required();
+  t.block("scheduler.params");
+  t.add("scheduler.params.last_batch_iteration", integer, -1, INTO(scheduler.last_batch_iteration),
+        "Start this many updates, plus one, into the schedule")
+      .in({.lowest = -1});
+  t.add("scheduler.params.warmup_min_lr", number, 0.0, INTO(scheduler.min_lr), "First rate")
+      .only_for({"WarmupLR", "WarmupDecayLR"});
+  t.add("scheduler.params.warmup_max_lr", number, kNone, INTO(scheduler.max_lr),
+        "Rate after the warm-up; the optimizer's if absent")
+      .only_for({"WarmupLR"});
+  t.add("scheduler.params.warmup_max_lr", number, 1e-3, INTO(scheduler.max_lr),
+        "Rate after the warm-up, whatever the optimizer's is")
+      .only_for({"WarmupDecayLR"});
+  t.add("scheduler.params.warmup_num_steps", integer, 1000, INTO(scheduler.warmup_steps),
+        "Length of the warm-up; 1 counts as 2")
+      .in(kPositive)
+      .only_for(warmup);
+  t.choice("scheduler.params.warmup_type", {"log", "linear"}, "log", INTO(scheduler.warmup_type),
+           "Shape of the warm-up")
+      .only_for(warmup);
+  t.add("scheduler.params.total_num_steps", integer, kNone, INTO(scheduler.total_steps),
+        "Where the decay ends")
+      .required()
+      .only_for({"WarmupDecayLR", "WarmupCosineLR"});
+  t.add("scheduler.params.warmup_min_ratio", number, 0.0, INTO(scheduler.warmup_min_ratio),
+        "Start of the warm-up, as a share of the optimizer's rate")
+      .only_for({"WarmupCosineLR"});
+  t.add("scheduler.params.cos_min_ratio", number, 1e-4, INTO(scheduler.cos_min_ratio),
+        "End of the decay, as a share of the optimizer's rate")
+      .only_for({"WarmupCosineLR"});
+  t.add("scheduler.params.lr_range_test_min_lr", number, 1e-3, INTO(scheduler.min_lr), "First rate")
+      .only_for(range);
+  t.add("scheduler.params.lr_range_test_step_size", integer, 2000, INTO(scheduler.step_size),
+        "Updates per interval")
+      .in(kPositive)
+      .only_for(range);
+  t.add("scheduler.params.lr_range_test_step_rate", number, 1.0, INTO(scheduler.step_rate),
+        "Growth per interval, as a share of the first rate")
+      .only_for(range);
+  t.add("scheduler.params.lr_range_test_staircase", boolean, false, INTO(scheduler.staircase),
+        "Grow only at the end of each interval")
+      .only_for(range);
+  t.add("scheduler.params.cycle_min_lr", number, kNone, INTO(scheduler.min_lr), "Lowest rate")
+      .required()
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_max_lr", number, kNone, INTO(scheduler.max_lr), "Highest rate")
+      .required()
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_first_step_size", integer, 2000, INTO(scheduler.first_steps),
+        "Updates on the way up")
+      .in(kPositive)
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_second_step_size", integer, kNone, INTO(scheduler.second_steps),
+        "Updates on the way down; as on the way up if absent")
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_first_stair_count", integer, 0, INTO(scheduler.first_stairs),
+        "Stairs on the way up; 0 is smooth")
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_second_stair_count", integer, kNone, INTO(scheduler.second_stairs),
+        "Stairs on the way down; as on the way up if absent")
+      .only_for(cycle);
+  t.add("scheduler.params.decay_step_size", integer, 0, INTO(scheduler.decay_steps),
+        "Updates per interval after the cycle; 0 is no decay")
+      .only_for(cycle);
+  t.add("scheduler.params.decay_lr_rate", number, 0.0, INTO(scheduler.decay_lr_rate),
+        "Growth of the rate's divisor per interval")
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_momentum", boolean, true, INTO(scheduler.cycle_momentum),
+        "Replace the betas: the first cycles against the rate, the second is 0.99")
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_min_mom", number, 0.8, INTO(scheduler.min_momentum),
+        "Lowest first beta")
+      .in(kFraction)
+      .only_for(cycle);
+  t.add("scheduler.params.cycle_max_mom", number, 0.9, INTO(scheduler.max_momentum),
+        "Highest first beta")
+      .in(kFraction)
+      .only_for(cycle);
+  t.add("scheduler.params.decay_mom_rate", number, 0.0, INTO(scheduler.decay_momentum_rate),
+        "Growth of the first beta per interval")
+      .only_for(cycle);
+}
+
+void add_precision(Table& t) {
+  const Names types{"fp32", "bf16", "fp16"};
+  t.block("bf16");
+  t.add("bf16.enabled", boolean, false, INTO(precision.bf16),
+        "bfloat16 weights and activations, with fp32 master weights");
+  t.add("bf16.check_grad_overflow", boolean, true, INTO(precision.check_grad_overflow),
+        "Skip a bf16 update whose gradient is not finite");
+  t.block("data_types");
+  t.choice("data_types.grad_accum_dtype", types, kNone, INTO(precision.accumulation),
+           "Type in which gradients accumulate; the weight's if absent");
+  t.choice("data_types.param_dtype", types, kNone, nullptr, "Must agree with `bf16.enabled`");
+  t.choice("communication_data_type", types, kNone, INTO(precision.communication),
+           "Type in which gradients travel; if absent, they travel as they are held");
+  t.block("fp16");
+  t.add("fp16.enabled", boolean, false, nullptr, "use bf16.enabled, or fp32").is(refused);
+  t.without_effect(idle, "fp16 is off",
+                   {"fp16.loss_scale", "fp16.loss_scale_window", "fp16.hysteresis",
+                    "fp16.min_loss_scale", "fp16.initial_scale_power", "fp16.auto_cast",
+                    "fp16.consecutive_hysteresis", "fp16.fp16_master_weights_and_grads"});
+  t.without_effect(idle, "gradients always accumulate as they arrive",
+                   {"bf16.immediate_grad_update"});
+  t.without_effect(idle, "gradients are summed in fp32 and divided afterwards",
+                   {"prescale_gradients", "gradient_predivide_factor"});
+  t.without_effect(refused, {},
+                   {"bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states",
+                    "data_types.buffer_dtype", "amp", "torch_autocast"});
+}
+
+void add_zero(Table& t) {
+  t.block("zero_optimization");
+  t.add("zero_optimization.stage", integer, 0, INTO(zero.stage),
+        "1 shards optimizer state, 2 gradients too; 3 runs as 2, with a warning")
+      .in({.highest = 3});
+  t.add("zero_optimization.overlap_comm", boolean, false, INTO(zero.overlap_comm),
+        "Let backward go on while a bucket is reduced; true by default at stage 3");
+  t.add("zero_optimization.reduce_bucket_size", integer, 500'000'000, INTO(zero.reduce_bucket_size),
+        "Upper limit on a bucket's elements");
+  t.add("zero_optimization.allgather_bucket_size", integer, 500'000'000,
+        INTO(zero.allgather_bucket_size), "A second upper limit, at stages 1 and 2");
+  t.add("zero_optimization.contiguous_gradients", boolean, true, nullptr,
+        "gradients always live in flat buffers")
+      .is(idle);
+  t.add("zero_optimization.reduce_scatter", boolean, true, nullptr,
+        "buckets are always reduce-scattered")
+      .is(idle);
+  const Names devices{"none", "cpu", "nvme"};
+  t.block("zero_optimization.offload_optimizer");
+  t.choice("zero_optimization.offload_optimizer.device", devices, "none", nullptr,
+           "`cpu` is idle on a CPU device; `nvme` draws a warning");
+  t.block("zero_optimization.offload_param");
+  t.choice("zero_optimization.offload_param.device", devices, "none", nullptr, {}).is(unwired);
+  t.without_effect(idle, "every bucket is split evenly among the ranks",
+                   {"zero_optimization.round_robin_gradients",
+                    "zero_optimization.use_multi_rank_bucket_allreduce"});
+  t.without_effect(idle, "unused weights are always allowed",
+                   {"zero_optimization.ignore_unused_parameters"});
+  t.without_effect(idle, "DeepSpeed does not use it either",
+                   {"zero_optimization.allgather_partitions", "disable_allgather",
+                    "zero_optimization.cpu_offload_use_pin_memory"});
+  t.without_effect(idle, "a CPU device has no pinned memory",
+                   {"zero_optimization.offload_optimizer.pin_memory",
+                    "zero_optimization.offload_param.pin_memory"});
+  t.without_effect(
+      refused, {},
+      {"zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_gradients",
+       "zero_optimization.zero_quantized_nontrainable_weights",
+       "zero_optimization.zeropp_loco_param", "zero_optimization.zenflow"});
+  t.without_effect(unwired, {},
+                   {"zero_optimization.offload_optimizer.nvme_path",
+                    "zero_optimization.offload_optimizer.buffer_count",
+                    "zero_optimization.offload_optimizer.pipeline_read",
+                    "zero_optimization.offload_optimizer.pipeline_write",
+                    "zero_optimization.offload_optimizer.fast_init",
+                    "zero_optimization.offload_optimizer.super_offload",
+                    "zero_optimization.offload_optimizer.ratio",
+                    "zero_optimization.offload_optimizer.cpuadam_cores_perc",
+                    "zero_optimization.offload_param.nvme_path",
+                    "zero_optimization.offload_param.buffer_count",
+                    "zero_optimization.offload_param.buffer_size",
+                    "zero_optimization.offload_param.max_in_cpu",
+                    "zero_optimization.sub_group_size",
+                    "zero_optimization.stage3_param_persistence_threshold",
+                    "zero_optimization.stage3_model_persistence_threshold",
+                    "zero_optimization.stage3_prefetch_bucket_size",
+                    "zero_optimization.stage3_max_live_parameters",
+                    "zero_optimization.stage3_max_reuse_distance",
+                    "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+                    "zero_optimization.stage3_module_granularity_threshold",
+                    "zero_optimization.stage3_use_all_reduce_for_fetch_params",
+                    "zero_optimization.stage3_allgather_sequential",
+                    "zero_optimization.load_from_fp32_weights",
+                    "zero_optimization.elastic_checkpoint",
+                    "zero_optimization.legacy_stage1",
+                    "zero_optimization.zero_hpz_partition_size",
+                    "zero_optimization.mics_shard_size",
+                    "zero_optimization.mics_hierarchical_params_gather",
+                    "zero_optimization.memory_efficient_linear",
+                    "zero_optimization.pipeline_loading_checkpoint",
+                    "zero_optimization.override_module_apply",
+                    "zero_optimization.log_trace_cache_warnings",
+                    "zero_optimization.enable_sanity_checks",
+                    "zero_optimization.save_muon_momentum_buffer_in_memory",
+                    "zero_optimization.leaf_module"});
+}
+
+void add_other_deepspeed_keys(Table& t) {
+  // Sizes above 1 are refused by a rule.
+  t.block("tensor_parallel");
+  t.add("tensor_parallel.autotp_size", integer, 0, nullptr, "Sizes above 1 are refused");
+  t.block("pipeline");
+  t.add("pipeline.stages", integer, kNone, nullptr, "Sizes above 1 are refused");
+  t.add("sequence_parallel_size", integer, 1, nullptr, "Sizes above 1 are refused").in(kPositive);
+  t.choice("gradient_allreduce_op", {"mean", "sum"}, "mean", nullptr, "`sum` is refused");
+  t.add("managed_gradient_accumulation", boolean, true, nullptr, "False is refused");
+  t.without_effect(refused, {},
+                   {"compression_training", "curriculum_learning", "data_efficiency", "elasticity",
+                    "expert_parallel", "progressive_layer_drop", "quantize_training",
+                    "sparse_attention", "weight_quantization"});
+  t.without_effect(unwired, {},
+                   {"tensor_parallel.tp",
+                    "tensor_parallel.tensor_parallel",
+                    "tensor_parallel.tp_overlap_comm",
+                    "tensor_parallel.keep_module_on_host",
+                    "tensor_parallel.preset_model",
+                    "tensor_parallel.partition_config",
+                    "pipeline.partition",
+                    "pipeline.seed_layers",
+                    "pipeline.activation_checkpoint_interval",
+                    "pipeline.pipe_partitioned",
+                    "pipeline.grad_partitioned",
+                    "pipeline.use_reentrant",
+                    "aio",
+                    "autotuning",
+                    "checkpoint",
+                    "comet",
+                    "comms_logger",
+                    "compile",
+                    "csv_monitor",
+                    "data_parallel_size",
+                    "dataloader_drop_last",
+                    "datastates_ckpt",
+                    "dump_state",
+                    "flops_profiler",
+                    "graph_harvesting",
+                    "hybrid_engine",
+                    "log_level",
+                    "memory_breakdown",
+                    "nebula",
+                    "seq_parallel_communication_data_type",
+                    "sparse_gradients",
+                    "tensorboard",
+                    "timers",
+                    "use_data_before_expert_parallelism",
+                    "vocabulary_size",
+                    "wandb"});
+}
+
+void add_own_keys(Table& t) {
+  t.block("deepshard");
+  t.choice("deepshard.transport", {"auto", "shared_memory", "mpi", "nccl"}, "auto", INTO(transport),
+           "`auto` is shared memory if all ranks share a host, else MPI; `nccl` is refused");
+  t.add("deepshard.timeout_seconds", number, 1800.0, INTO(timeout_seconds),
+        "How long a rank waits for another before it fails")
+      .in({.lowest = 0.001, .highest = 1e7});
+  t.add("deepshard.parameter_groups", groups, Json::array(), store_groups,
+        "Rate and decay by weight name; the first group that matches counts");
+  t.block("deepshard.cpu");
+  t.add("deepshard.cpu.threads", integer, kNone, INTO(cpu.threads),
+        "Threads per rank; if absent, its share of the cores. `OMP_NUM_THREADS` outranks it")
+      .in({.lowest = 1, .highest = 4096});
+  t.add("deepshard.cpu.caching_allocator", boolean, true, INTO(cpu.caching_allocator),
+        "Reuse tensors' memory, on huge pages");
+  t.add("deepshard.cpu.fused_kernels", boolean, true, INTO(cpu.fused_kernels),
+        "One vectorised pass for the update; false uses LibTorch operators");
+  t.add("deepshard.cpu.gradients_in_place", boolean, true, INTO(cpu.gradients_in_place),
+        "Write matrix and embedding gradients straight into their bucket");
+  t.choice("deepshard.cpu.matrix_library", {"auto", "libtorch", "onednn", "builtin"}, "auto",
+           INTO(cpu.matrix_library), "What computes fp32 matrix products");
+}
+
+#undef INTO
+
+}  // namespace rows
+}  // namespace
+
+std::span<const Key> keys() {
+  static const std::vector<Key> all = [] {
+    using namespace rows;
+    Table table;
+    for (auto* add : {add_basics, add_optimizer, add_scheduler, add_precision, add_zero,
+                      add_other_deepspeed_keys, add_own_keys}) {
+      add(table);
+    }
+    return table.take();
+  }();
+  return all;
+}
+
+const Key* find_key(std::string_view path, std::string_view block_type) {
+  for (const Key& key : keys()) {
+    if (key.path == path &&
+        (key.only_for.empty() || std::ranges::count(key.only_for, block_type) > 0)) {
+      return &key;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace deepshard::config

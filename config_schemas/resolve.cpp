@@ -1,0 +1,242 @@
+#include <deepshard/config_schemas/draft.h>
+#include <deepshard/config_schemas/keys.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace deepshard {
+namespace config {
+namespace {
+
+using enum Finding::Severity;
+using enum Finding::Kind;
+
+std::string_view top_block(std::string_view path) { return path.substr(0, path.find('.')); }
+
+std::string_view last_name(std::string_view path) { return path.substr(path.rfind('.') + 1); }
+
+/// The checked `type` of the optimizer or scheduler that `path` lies in; empty if there is none.
+std::string block_type(const Draft& draft, std::string_view path) {
+  const Json& type = lookup(draft[top_block(path)], "type");
+  return type.is_string() ? type.get<std::string>() : "";
+}
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      const size_t replaced =
+          diagonal + (std::tolower(static_cast<unsigned char>(letter)) == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, replaced}));
+    }
+  }
+  return row.back();
+}
+
+std::string hint_for_unknown(std::string_view path) {
+  if (last_name(path) == "max_grad_norm") return "; use gradient_clipping";
+  const Key* best = nullptr;
+  size_t best_distance = 4;
+  for (const Key& key : keys()) {
+    if (path.size() > key.path.size() + 3) continue;
+    const size_t distance = edit_distance(path, key.path);
+    if (distance < best_distance && distance * 2 < last_name(key.path).size()) {
+      best = &key;
+      best_distance = distance;
+    }
+  }
+  for (const Key& key : keys()) {
+    if (best == nullptr && last_name(key.path) == last_name(path) &&
+        std::ranges::count(keys(), last_name(path),
+                           [](const Key& k) { return last_name(k.path); }) < 3) {
+      best = &key;
+    }
+  }
+  return best == nullptr ? "" : fmt::format("; did you mean {}?", best->path);
+}
+
+void report_unknown(Draft& draft, const std::string& path) {
+  if (std::ranges::count(keys(), path, &Key::path) > 0) {
+    draft.report(warning, unknown, path, "is not a parameter of {}, and is ignored",
+                 block_type(draft, path));
+  } else {
+    draft.report(warning, unknown, path, "is not a known key, and is ignored{}",
+                 hint_for_unknown(path));
+  }
+}
+
+/// Whether the value of a key that is not acted on asks for anything.
+bool switched_on(const Json& value) {
+  if (value.is_object()) {
+    if (value.contains("enabled")) return switched_on(value["enabled"]);
+    // Blocks of switches, such as compression_training, are off if all their switches are.
+    const auto is_block = [](const Json& member) { return member.is_object(); };
+    if (std::none_of(value.begin(), value.end(), is_block)) return !value.empty();
+    return std::any_of(value.begin(), value.end(), [](const Json& member) {
+      return member.is_object() &&
+             switched_on(member.contains("shared_parameters") ? member["shared_parameters"]
+                                                              : member);
+    });
+  }
+  return !value.is_null() && value != "none" && value != "auto" &&
+         coerce({.path = {}, .type = Type::boolean}, value) != std::optional<Json>(false);
+}
+
+void report_support(Draft& draft, const Key& key, const Json& value) {
+  if (key.support == Support::applied) return;
+  if (key.support == Support::idle) {
+    draft.report(note, idle, key.path, "has no effect: {}", key.help);
+  } else if (switched_on(value) && key.support == Support::unwired) {
+    draft.report(warning, unsupported, key.path, "is not implemented, and is ignored");
+  } else if (switched_on(value)) {
+    draft.report(error, unsupported, key.path,
+                 "is not implemented, and ignoring it would change the results; {}",
+                 key.help.empty() ? "remove it" : key.help);
+  }
+}
+
+/// The caller's value for an "auto", or null.
+Json fill_auto(Draft& draft, const Key& key) {
+  const auto text = draft.options.auto_values.find(std::string(key.path));
+  if (text != draft.options.auto_values.end()) {
+    draft.report(note, defaulted, key.path, R"("auto" becomes {})", text->second);
+    const Json value = Json::parse(text->second, nullptr, false);
+    return value.is_discarded() ? Json(text->second) : value;
+  }
+  draft.unfilled.emplace(key.path);
+  if (!key.required && key.type != Type::any) {
+    draft.report(
+        note, defaulted, key.path, R"("auto" {})",
+        key.fallback.is_null() ? "counts as absent" : "becomes the default, " + show(key.fallback));
+  }
+  return {};
+}
+
+void read_block(Draft& draft, const Json& block, const std::string& prefix);
+
+void read_value(Draft& draft, const Key& key, Json value) {
+  if (value == "auto" && std::ranges::count(key.choices, "auto") == 0 && key.type != Type::any) {
+    value = fill_auto(draft, key);
+  }
+  if (value.is_null()) return;
+  const std::optional<Json> checked = coerce(key, value);
+  if (!checked) {
+    // DeepSpeed knows more optimizers and schedulers than these.
+    const bool lacking = key.type == Type::choice && key.required && value.is_string();
+    return draft.report(error, lacking ? unsupported : invalid, key.path, "is {}, but must be {}",
+                        show(value), allowed(key));
+  }
+  draft.given.emplace(key.path);
+  if (key.type == Type::block) {
+    store(draft.values, key.path, Json::object());
+    return read_block(draft, *checked, std::string(key.path) + ".");
+  }
+  store(draft.values, key.path, *checked);
+  report_support(draft, key, *checked);
+}
+
+void read_block(Draft& draft, const Json& block, const std::string& prefix) {
+  // A block's type decides which parameters it has, so it is read first.
+  const Key* const type = find_key(prefix + "type", "");
+  if (type != nullptr) {
+    read_value(draft, *type, block.value("type", Json()));
+    if (block_type(draft, prefix).empty()) return;
+  }
+  for (const auto& [name, value] : block.items()) {
+    const std::string path = prefix + name;
+    if (name.starts_with('_') || name == "$schema" || (type != nullptr && name == "type")) continue;
+    const Key* key = find_key(path, block_type(draft, path));
+    if (key != nullptr && name.find('.') != std::string::npos) {
+      draft.report(warning, unknown, path, "is ignored: write nested blocks, not a dotted name");
+    } else if (key != nullptr) {
+      read_value(draft, *key, value);
+    } else {
+      report_unknown(draft, path);
+    }
+  }
+}
+
+/// Whether a row has a say: its type is the chosen one, and an optional block around it is there.
+bool applies(const Draft& draft, const Key& key) {
+  const std::string_view block = top_block(key.path);
+  const bool typed = block == "optimizer" || block == "scheduler";
+  if ((typed || block == "activation_checkpointing") && draft[block].is_null()) return false;
+  const std::string type = block_type(draft, key.path);
+  if (typed && type.empty()) return last_name(key.path) == "type";
+  return find_key(key.path, type) == &key;
+}
+
+void fill_defaults(Draft& draft) {
+  for (const Key& key : keys()) {
+    if (!applies(draft, key) || !draft[key.path].is_null()) continue;
+    if (!key.fallback.is_null()) store(draft.values, key.path, key.fallback);
+    if (!key.required || draft.rejected.contains(key.path)) continue;
+    if (!draft.unfilled.contains(key.path)) {
+      draft.report(error, invalid, key.path, "is required: {}", allowed(key));
+    } else if (draft.options.for_training) {
+      draft.report(error, invalid, key.path, R"(is "auto", but nothing supplies it; give {})",
+                   allowed(key));
+    }
+  }
+}
+
+void supply_optimizer(Draft& draft) {
+  Json& root = draft.document.root;
+  if (const Json& block = lookup(root, "optimizer"); !block.is_null() && block != Json::object()) {
+    return;
+  }
+  root.erase("optimizer");
+  if (!draft.options.default_optimizer.empty()) {
+    apply_override(draft.document, "optimizer=" + draft.options.default_optimizer);
+    draft.report(note, defaulted, "optimizer", "is absent, so {} is used",
+                 draft.options.default_optimizer);
+  } else if (draft.options.for_training) {
+    draft.report(
+        error, invalid, "optimizer",
+        R"(is absent; add "optimizer": {{"type": "AdamW"}}, or set Options::default_optimizer)");
+  }
+}
+
+Config to_config(const Draft& draft) {
+  Config config;
+  for (const Key& key : keys()) {
+    const Json& value = draft[key.path];
+    if (key.store == nullptr || value.is_null() || !applies(draft, key)) continue;
+    key.store(config, key.type != Type::choice
+                          ? value
+                          : Json(std::ranges::find(key.choices, value.get<std::string>()) -
+                                 key.choices.begin()));
+  }
+  config.activation_checkpointing = draft.given.contains("activation_checkpointing");
+  return config;
+}
+
+}  // namespace
+}  // namespace config
+
+bool Resolution::valid() const {
+  return std::ranges::count(findings, Finding::Severity::error, &Finding::severity) == 0;
+}
+
+Resolution resolve(const ConfigSource& source, const ResolveOptions& options) {
+  using namespace config;
+  Draft draft{options, parse_document(source.text())};
+  for (const std::string& assignment : source.overrides())
+    apply_override(draft.document, assignment);
+  if (draft.document.faults.empty()) supply_optimizer(draft);
+  if (!draft.document.faults.empty()) return {{}, std::move(draft.document.faults), "{}"};
+
+  modernize(draft);
+  read_block(draft, draft.document.root, "");
+  fill_defaults(draft);
+  apply_rules(draft);
+  std::ranges::stable_sort(draft.findings, {}, [](const Finding& finding) {
+    return std::pair(finding.severity, finding.line);
+  });
+  return {to_config(draft), std::move(draft.findings),
+          draft.values.dump(-1, ' ', false, Json::error_handler_t::replace)};
+}
+
+}  // namespace deepshard

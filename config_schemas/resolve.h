@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+#include <deepshard/config_schemas/findings.h>
+#include <deepshard/config_schemas/source.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace deepshard {
+
+struct ResolveOptions {
+  /// All ranks. If absent, the batch sizes need only fit some number of ranks.
+  std::optional<int64_t> world_size{};
+  /// What "auto" stands for: dotted key to JSON text.
+  std::map<std::string, std::string> auto_values{};
+  /// The optimizer block to use if the config has none, as JSON text.
+  std::string default_optimizer{};
+  /// Whether values that only a run can supply (an optimizer, an "auto") must be known by now.
+  bool for_training = false;
+};
+
+struct Resolution {
+  Config config;  ///< meaningful if valid() and resolved for training
+  std::vector<Finding> findings;
+  std::string resolved_json;  ///< the nested config, with defaults filled in
+
+  bool valid() const;
+};
+
+/// Reports every fault as a finding rather than by throwing.
+Resolution resolve(const ConfigSource& source, const ResolveOptions& options);
+
+}  // namespace deepshard

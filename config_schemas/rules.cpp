@@ -1,0 +1,182 @@
+#include <deepshard/config_schemas/batch.h>
+#include <deepshard/config_schemas/draft.h>
+#include <deepshard/config_schemas/error.h>
+
+#include <algorithm>
+#include <array>
+
+namespace deepshard::config {
+namespace {
+
+using enum Finding::Severity;
+using enum Finding::Kind;
+
+std::optional<int64_t> integer(const Json& value) {
+  return value.is_null() ? std::nullopt : std::optional(value.get<int64_t>());
+}
+
+void default_to(Draft& d, std::string_view key, const Json& value) {
+  if (!d.given.contains(key)) store(d.values, key, value);
+}
+
+/// The data-parallel ranks, if they are known.
+std::optional<int64_t> divide_world(Draft& d) {
+  std::optional<int64_t> ranks = d.options.world_size;
+  for (const char* key :
+       {"tensor_parallel.autotp_size", "pipeline.stages", "sequence_parallel_size"}) {
+    const int64_t size = integer(d[key]).value_or(1);
+    if (size <= 1) continue;
+    d.report(error, unsupported, key, "is {}, but only data parallelism is implemented; remove it",
+             size);
+    if (ranks && *ranks % size == 0) {
+      *ranks /= size;
+    } else if (ranks) {
+      d.report(error, invalid, key, "is {}, which does not divide {} ranks", size, *ranks);
+      ranks.reset();
+    }
+  }
+  return ranks;
+}
+
+void batch_rules(Draft& d) {
+  constexpr std::array kKeys{"train_batch_size", "train_micro_batch_size_per_gpu",
+                             "gradient_accumulation_steps"};
+  std::optional<int64_t> ranks = divide_world(d);
+  if (std::ranges::any_of(kKeys, [&](auto key) { return d.rejected.contains(key); })) return;
+  const GivenBatchSizes given{integer(d[kKeys[0]]), integer(d[kKeys[1]]), integer(d[kKeys[2]])};
+  const bool automatic = d.unfilled.contains(kKeys[0]) || d.unfilled.contains(kKeys[1]);
+  if (!given.global && !given.micro && automatic && !d.options.for_training) return;
+  try {
+    if (!ranks) {
+      // Any rank count will do, so try the one that is most likely to fit.
+      const int64_t fitting = given.global && given.micro && given.accumulation
+                                  ? *given.global / *given.micro / *given.accumulation
+                                  : 1;
+      derive_batch_sizes(given, std::max<int64_t>(1, fitting));
+      return;
+    }
+    const BatchSizes sizes = derive_batch_sizes(given, *ranks);
+    store(d.values, kKeys[0], sizes.global);
+    store(d.values, kKeys[1], sizes.micro);
+    store(d.values, kKeys[2], sizes.accumulation);
+  } catch (const Error& fault) {
+    d.report(error, invalid, kKeys[0], "{}", fault.what());
+  }
+}
+
+void optimizer_rules(Draft& d) {
+  const Json type = d["optimizer.type"];
+  if (type.is_null()) return;
+  const auto param = [&](std::string_view name) {
+    return d[fmt::format("optimizer.params.{}", name)];
+  };
+  const bool decoupled = type == "AdamW" || param("adam_w_mode") == true;
+  if (param("torch_adam") == true && decoupled)
+    default_to(d, "optimizer.params.weight_decay", 0.01);
+  if (type == "Adam" && param("weight_decay") > 0 &&
+      !d.given.contains("optimizer.params.adam_w_mode")) {
+    d.report(note, defaulted, "optimizer.type",
+             "Adam decays weights as AdamW does; set optimizer.params.adam_w_mode to false to add "
+             "the decay to the gradient");
+  }
+  if (type == "AdamW" && param("adam_w_mode") == false) {
+    d.report(note, idle, "optimizer.params.adam_w_mode",
+             "has no effect: AdamW always decouples the decay");
+  }
+  if (param("nesterov") == true && (param("momentum") == 0 || param("dampening") != 0)) {
+    d.report(error, invalid, "optimizer.params.nesterov",
+             "needs a momentum above 0 and a dampening of 0");
+  }
+  if (type == "Lamb" && param("min_coeff") > param("max_coeff")) {
+    d.report(error, invalid, "optimizer.params.min_coeff", "is above max_coeff, {}",
+             show(param("max_coeff")));
+  }
+}
+
+void scheduler_rules(Draft& d) {
+  const Json type = d["scheduler.type"];
+  if (type.is_null()) return;
+  const auto path = [](std::string_view name) { return fmt::format("scheduler.params.{}", name); };
+  const bool own_peak = d.given.contains(path("warmup_max_lr"));
+  if (type == "WarmupLR") default_to(d, path("warmup_max_lr"), Json(d["optimizer.params.lr"]));
+  if (type == "OneCycle") {
+    default_to(d, path("cycle_second_step_size"), Json(d[path("cycle_first_step_size")]));
+    default_to(d, path("cycle_second_stair_count"), Json(d[path("cycle_first_stair_count")]));
+    if (d[path("cycle_momentum")] == true && !d["optimizer.type"].is_null()) {
+      if (d["optimizer.params.betas"].is_null()) {
+        d.report(note, idle, path("cycle_momentum"), "has no effect: this optimizer has no betas");
+      } else if (d.given.contains("optimizer.params.betas")) {
+        d.report(note, idle, "optimizer.params.betas",
+                 "has no effect: OneCycle replaces them unless cycle_momentum is false");
+      }
+    }
+  }
+  const bool uses_optimizer_lr = type == "WarmupCosineLR" || (type == "WarmupLR" && !own_peak);
+  if (!uses_optimizer_lr && d.given.contains("optimizer.params.lr") &&
+      d["optimizer.params.lr"] != d[path("warmup_max_lr")]) {
+    const bool surprising = type == "WarmupDecayLR" && !own_peak;
+    d.report(
+        surprising ? warning : note, idle, "optimizer.params.lr",
+        "has no effect: {} sets the rate{}", type.get<std::string>(),
+        surprising ? ", which peaks at 0.001 unless scheduler.params.warmup_max_lr is given" : "");
+  }
+}
+
+void precision_rules(Draft& d) {
+  const bool bf16 = d["bf16.enabled"] == true;
+  const bool fp16 = d["fp16.enabled"] == true;
+  if (bf16 && fp16) d.report(error, invalid, "bf16.enabled", "is on, and so is fp16; choose one");
+  const char* weights = bf16 ? "bf16" : fp16 ? "fp16" : "fp32";
+  if (const Json& type = d["data_types.param_dtype"]; !type.is_null() && type != weights) {
+    d.report(error, invalid, "data_types.param_dtype",
+             "is {}, but the weights are {}; remove it, or change bf16.enabled", show(type),
+             weights);
+  }
+  if (!bf16 && d.given.contains("bf16.check_grad_overflow")) {
+    d.report(note, idle, "bf16.check_grad_overflow", "has no effect: bf16 is off");
+  }
+}
+
+void zero_rules(Draft& d) {
+  if (d["zero_optimization.stage"] == 3) {
+    default_to(d, "zero_optimization.overlap_comm", true);
+    d.report(warning, unsupported, "zero_optimization.stage",
+             "stage 3 is not implemented, so this runs as stage 2: the results are the same, but "
+             "every rank holds all weights");
+  }
+  const std::string_view gather = "zero_optimization.allgather_bucket_size";
+  if (d["zero_optimization.stage"] == 0 && d.given.contains(gather)) {
+    d.report(note, idle, gather, "has no effect: stage 0 gathers no weights");
+  }
+  const std::string_view offload = "zero_optimization.offload_optimizer.device";
+  if (d[offload] == "cpu") {
+    d.report(note, idle, offload, "has no effect on a CPU device: the state is in host memory");
+  } else if (d[offload] == "nvme") {
+    d.report(warning, unsupported, offload, "nvme is not implemented; the state stays in memory");
+  }
+}
+
+void refused_values(Draft& d) {
+  const auto refuse = [&](std::string_view key, const Json& value) {
+    if (d[key] == value)
+      d.report(error, unsupported, key, "{} is not implemented; remove it", show(value));
+  };
+  refuse("deepshard.transport", "nccl");
+  refuse("gradient_allreduce_op", "sum");
+  refuse("managed_gradient_accumulation", false);
+}
+
+}  // namespace
+
+void apply_rules(Draft& draft) {
+  for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules, zero_rules,
+                      refused_values}) {
+    rules(draft);
+  }
+  if (lookup(draft.document.root, "gradient_clipping").is_null()) {
+    draft.report(note, defaulted, "gradient_clipping",
+                 "is absent, so gradients are clipped at a norm of 1.0; set it to 0 for none");
+  }
+}
+
+}  // namespace deepshard::config

@@ -1,0 +1,94 @@
+#include <deepshard/config_schemas/draft.h>
+#include <deepshard/config_schemas/keys.h>
+
+namespace deepshard::config {
+namespace {
+
+using enum Finding::Severity;
+using enum Finding::Kind;
+
+/// Removes `name` from the top-level `block` (or from the top), and returns its value.
+Json take(Draft& draft, const std::string& block, const std::string& name) {
+  Json& root = draft.document.root;
+  if (!block.empty() && !lookup(root, block).is_object()) return {};
+  Json& parent = block.empty() ? root : root[block];
+  Json value = parent.value(name, Json());
+  parent.erase(name);
+  return value;
+}
+
+void respell(Draft& draft, const std::string& from, const std::string& to, Json value, bool old) {
+  if (!lookup(draft.document.root, to).is_null()) {
+    return draft.report(error, invalid, from,
+                        "is another spelling of {}, also given; keep that one", to);
+  }
+  if (old) draft.report(warning, deprecated, from, "is deprecated; use {}", to);
+  store(draft.document.root, to, std::move(value));
+  if (const auto line = draft.document.lines.find(from); line != draft.document.lines.end()) {
+    draft.document.lines[to] = line->second;
+  }
+}
+
+void respell_zero(Draft& draft) {
+  const std::string zero = "zero_optimization";
+  const auto path = [&](std::string_view name) { return fmt::format("{}.{}", zero, name); };
+  for (const auto& [name, block] : {std::pair{"cpu_offload", "offload_optimizer"},
+                                    std::pair{"cpu_offload_param", "offload_param"}}) {
+    const Json value = take(draft, zero, name);
+    if (value.is_null() || value == "auto") continue;
+    if (const auto on = coerce({.path = name, .type = Type::boolean}, value)) {
+      respell(draft, path(name), path(block), {{"device", *on == true ? "cpu" : "none"}}, true);
+    } else {
+      draft.report(error, invalid, path(name), "is {}, but must be true or false", show(value));
+    }
+  }
+  const std::string old_gather = "stage3_gather_fp16_weights_on_model_save";
+  if (Json value = take(draft, zero, old_gather); !value.is_null()) {
+    respell(draft, path(old_gather), path("stage3_gather_16bit_weights_on_model_save"),
+            std::move(value), true);
+  }
+  const std::string prefix = path("stage3_");
+  for (const Key& key : keys()) {
+    if (!key.path.starts_with(prefix)) continue;
+    const std::string bare(key.path.substr(prefix.size()));
+    if (Json value = take(draft, zero, bare); !value.is_null()) {
+      respell(draft, path(bare), std::string(key.path), std::move(value), false);
+    }
+  }
+}
+
+}  // namespace
+
+void modernize(Draft& draft) {
+  Json& root = draft.document.root;
+  if (Json block = take(draft, "", "bfloat16"); !block.is_null()) {
+    if (lookup(root, "bf16").is_null()) {
+      respell(draft, "bfloat16", "bf16", std::move(block), true);
+    } else {
+      draft.report(warning, deprecated, "bfloat16",
+                   "is not read, because bf16 is given; remove it");
+    }
+  }
+  if (const Json on = lookup(root, "zero_optimization"); on.is_boolean()) {
+    const int stage = on == true ? 1 : 0;
+    draft.report(warning, deprecated, "zero_optimization",
+                 R"({} is deprecated; use {{"stage": {}}})", show(on), stage);
+    store(root, "zero_optimization.stage", stage);
+    if (Json size = take(draft, "", "allgather_size"); !size.is_null()) {
+      respell(draft, "allgather_size", "zero_optimization.allgather_bucket_size", std::move(size),
+              true);
+    }
+  }
+  respell_zero(draft);
+
+  const std::string shape = "scheduler.params.warmup_type";
+  if (const Json& name = lookup(root, shape);
+      name.is_string() && name != "log" && name != "linear" && name != "auto") {
+    draft.report(warning, invalid, shape,
+                 R"(is {}, which is not "log" or "linear"; as in DeepSpeed, "log" is used)",
+                 show(name));
+    store(root, shape, "log");
+  }
+}
+
+}  // namespace deepshard::config
