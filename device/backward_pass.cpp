@@ -1,0 +1,235 @@
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/mm.h>
+#include <deepshard/device/backward_pass.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include <unordered_map>
+#include <unordered_set>
+
+namespace deepshard::device {
+namespace {
+
+namespace ag = torch::autograd;
+using at::Tensor;
+using Slot = GradientSink::Slot;
+
+/// Adds the gradient of one of a node's inputs to a slot, given that of the node's result.
+using Writer = std::function<void(const Tensor& gradient, Slot slot)>;
+
+bool has_hooks(ag::Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         node.tensor_post_acc_grad_hooks() != nullptr;
+}
+
+void add(const Tensor& gradient, const Slot& slot) {
+  if (!slot.blank) {
+    slot.tensor.add_(gradient);
+  } else if (gradient.layout() == at::kStrided) {
+    slot.tensor.copy_(gradient);
+  } else {
+    slot.tensor.zero_().add_(gradient);
+  }
+}
+
+void add_product(const Tensor& a, const Tensor& b, Slot& slot) {
+  if (a.layout() != at::kStrided || b.layout() != at::kStrided) {
+    add(a.mm(b), slot);
+  } else if (slot.blank) {
+    at::mm_out(slot.tensor, a, b);
+  } else {
+    slot.tensor.addmm_(a, b);
+  }
+}
+
+/// For the left or right factor of a product, which is the weight or its transpose.
+Writer product_writer(const ag::SavedVariable& other_factor, bool left, bool transposed) {
+  return [&other_factor, left, transposed](const Tensor& gradient, Slot slot) {
+    const Tensor other = other_factor.unpack().t();
+    const Tensor& a = left ? gradient : other;
+    const Tensor& b = left ? other : gradient;
+    if (transposed) {
+      add_product(b.t(), a.t(), slot);
+    } else {
+      add_product(a, b, slot);
+    }
+  };
+}
+
+Writer embedding_writer(const ag::SavedVariable& indices, int64_t padding) {
+  return [&indices, padding](const Tensor& gradient, const Slot& slot) {
+    const Tensor rows = indices.unpack().reshape(-1);
+    Tensor terms = gradient.reshape({rows.numel(), slot.tensor.size(1)});
+    if (padding >= 0) terms = terms.masked_fill(rows.eq(padding).unsqueeze(1), 0);
+    if (slot.blank) slot.tensor.zero_();
+    slot.tensor.index_add_(0, rows, terms);
+  };
+}
+
+/// Empty if there is no in-place form for this edge.
+Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& weight) {
+  if (const auto* mm = dynamic_cast<ag::generated::MmBackward0*>(&node)) {
+    return product_writer(edge == 0 ? mm->mat2_ : mm->self_, edge == 0, transposed);
+  }
+  if (const auto* addmm = dynamic_cast<ag::generated::AddmmBackward0*>(&node)) {
+    if (edge == 0 || !addmm->alpha.equal(1)) return {};
+    return product_writer(edge == 1 ? addmm->mat2_ : addmm->mat1_, edge == 1, transposed);
+  }
+  if (const auto* embedding = dynamic_cast<ag::generated::EmbeddingBackward0*>(&node)) {
+    // Rows added one at a time to a 16-bit total would lose more than LibTorch's dense sum does.
+    if (transposed || embedding->scale_grad_by_freq || weight.element_size() < 4) return {};
+    return embedding_writer(embedding->indices_, embedding->padding_idx.expect_int());
+  }
+  return {};
+}
+
+}  // namespace
+
+class BackwardPass::Graph {
+ public:
+  Graph(Tensor loss, std::span<const Tensor> weights, GradientSink& sink)
+      : loss_(std::move(loss)), weights_(weights), sink_(sink), progress_(weights.size()) {
+    for (size_t i = 0; i < weights.size(); ++i) index_[weights[i].unsafeGetTensorImpl()] = i;
+    if (loss_.defined() && loss_.requires_grad()) walk();
+  }
+
+  ~Graph() {
+    for (const auto& [node, key] : hooks_) node->del_post_hook(key);
+    for (Cut& cut : cuts_) {
+      if (cut.original.is_valid()) cut.node->next_edges()[cut.edge] = std::move(cut.original);
+    }
+  }
+
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+
+  std::optional<uint64_t> priority(size_t weight) const { return progress_[weight].priority; }
+
+  void run(double scale, bool retain_graph) {
+    for (Cut& cut : cuts_) {
+      std::swap(cut.original, cut.node->next_edges()[cut.edge]);
+      after(*cut.node, [this, &cut](const Tensor& gradient) {
+        if (gradient.defined()) cut.write(gradient, sink_.open(cut.weight));
+        arrived(cut.weight);
+      });
+    }
+    for (const auto& [node, weight] : accumulators_) {
+      after(*node, [this, weight](const Tensor&) { arrived(weight); });
+    }
+    for (size_t weight = 0; weight < weights_.size(); ++weight) {
+      if (progress_[weight].pending == 0) finish(weight);
+    }
+    if (loss_.defined()) loss_.backward(at::full_like(loss_, scale), retain_graph);
+  }
+
+ private:
+  struct Cut {
+    ag::Node* node;
+    size_t edge;
+    size_t weight;
+    Writer write;
+    ag::Edge original{};
+  };
+
+  struct Progress {
+    int64_t pending = 0;
+    std::optional<uint64_t> priority;
+  };
+
+  std::optional<size_t> weight_of(ag::Node* node) const {
+    const auto* accumulator = dynamic_cast<ag::AccumulateGrad*>(node);
+    if (accumulator == nullptr) return std::nullopt;
+    const auto found = index_.find(accumulator->variable.unsafeGetTensorImpl());
+    return found == index_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  /// Autograd runs the nodes of one device from the highest sequence number down.
+  void note_reader(size_t weight, const ag::Node& reader) {
+    auto& priority = progress_[weight].priority;
+    priority = std::min(priority.value_or(UINT64_MAX), reader.sequence_nr());
+  }
+
+  bool plan_cut(ag::Node& node, size_t edge) {
+    ag::Node* target = node.next_edge(edge).function.get();
+    const bool transposed = dynamic_cast<ag::generated::TBackward0*>(target) != nullptr;
+    if (transposed && has_hooks(*target)) return false;
+    if (transposed) target = target->next_edge(0).function.get();
+    const std::optional<size_t> weight = weight_of(target);
+    if (!weight || has_hooks(*target) || !node.post_hooks().empty()) return false;
+    const Tensor& tensor = weights_[*weight];
+    if (!tensor.requires_grad() || !sink_.accepts_in_place(*weight)) return false;
+    Writer write = writer_for(node, edge, transposed, tensor);
+    if (!write) return false;
+    cuts_.push_back({&node, edge, *weight, std::move(write)});
+    ++progress_[*weight].pending;
+    note_reader(*weight, node);
+    return true;
+  }
+
+  void walk() {
+    root_ = ag::impl::gradient_edge(loss_);
+    std::vector<ag::Node*> stack{root_.function.get()};
+    std::unordered_set<ag::Node*> seen{stack.front()};
+    while (!stack.empty()) {
+      ag::Node* node = stack.back();
+      stack.pop_back();
+      if (const auto weight = weight_of(node)) {
+        accumulators_.emplace_back(node, *weight);
+        ++progress_[*weight].pending;
+      }
+      for (size_t edge = 0; edge < node->num_outputs(); ++edge) {
+        ag::Node* next = node->next_edge(edge).function.get();
+        if (next == nullptr || plan_cut(*node, edge)) continue;
+        if (const auto weight = weight_of(next)) note_reader(*weight, *node);
+        if (seen.insert(next).second) stack.push_back(next);
+      }
+    }
+  }
+
+  void after(ag::Node& node, std::function<void(const Tensor&)> action) {
+    auto hook = std::make_unique<ag::utils::LambdaPostHook>(
+        [action = std::move(action)](const ag::variable_list& results,
+                                     const ag::variable_list& gradients) {
+          action(gradients[0]);
+          return results;
+        });
+    hooks_.emplace_back(&node, node.add_post_hook(std::move(hook)));
+  }
+
+  /// A nested backward may deliver more than was counted. That stays in `.grad`, where the caller
+  /// can find it.
+  void arrived(size_t weight) {
+    if (--progress_[weight].pending == 0) finish(weight);
+  }
+
+  void finish(size_t weight) {
+    Tensor& gradient = weights_[weight].mutable_grad();
+    if (gradient.defined()) add(std::exchange(gradient, {}).detach(), sink_.open(weight));
+    sink_.complete(weight);
+  }
+
+  Tensor loss_;
+  ag::Edge root_;  // keeps every node alive
+  std::span<const Tensor> weights_;
+  GradientSink& sink_;
+  std::unordered_map<const c10::TensorImpl*, size_t> index_;
+  std::vector<Progress> progress_;
+  std::vector<Cut> cuts_;
+  std::vector<std::pair<ag::Node*, size_t>> accumulators_;
+  std::vector<std::pair<ag::Node*, uintptr_t>> hooks_;
+};
+
+BackwardPass::BackwardPass(const Tensor& loss, std::span<const Tensor> weights, GradientSink& sink)
+    : graph_(std::make_unique<Graph>(loss, weights, sink)) {}
+
+BackwardPass::~BackwardPass() = default;
+
+std::optional<uint64_t> BackwardPass::priority(size_t weight) const {
+  return graph_->priority(weight);
+}
+
+void BackwardPass::run(double scale, bool retain_graph) { graph_->run(scale, retain_graph); }
+
+}  // namespace deepshard::device

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+
+namespace deepshard::device {
+
+/// Receives the gradients of a list of weights, by index.
+class GradientSink {
+ public:
+  struct Slot {
+    at::Tensor tensor;  ///< shaped like the weight
+    bool blank;         ///< holds nothing yet, not even zeros
+  };
+
+  virtual ~GradientSink() = default;
+  virtual bool accepts_in_place(size_t weight) const = 0;
+  /// The caller adds a gradient to the slot, or fills it if it is blank.
+  virtual Slot open(size_t weight) = 0;
+  /// Called once per pass for every weight, reached or not.
+  virtual void complete(size_t weight) = 0;
+};
+
+/// One backward pass that delivers weight gradients to a sink rather than to `.grad`.
+///
+/// Gradients in place: where a matrix product or an embedding reads a weight, the pass cuts that
+/// edge of the graph and computes the gradient straight into the slot, with no temporary. Weights
+/// and nodes with hooks keep their edges. The graph is restored when the pass is destroyed, so
+/// `autograd::grad` and double backward only ever see LibTorch's own.
+class BackwardPass {
+ public:
+  /// Walks the graph. An undefined loss reaches nothing.
+  BackwardPass(const at::Tensor& loss, std::span<const at::Tensor> weights, GradientSink& sink);
+  ~BackwardPass();
+  BackwardPass(const BackwardPass&) = delete;
+  BackwardPass& operator=(const BackwardPass&) = delete;
+
+  /// Weights with a higher value complete earlier. Empty if the loss does not reach the weight.
+  std::optional<uint64_t> priority(size_t weight) const;
+
+  /// Differentiates `scale` x loss.
+  void run(double scale, bool retain_graph);
+
+ private:
+  class Graph;
+  std::unique_ptr<Graph> graph_;
+};
+
+}  // namespace deepshard::device

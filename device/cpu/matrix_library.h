@@ -1,0 +1,18 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+#include <deepshard/device/cpu/gemm.h>
+
+namespace deepshard::device::cpu {
+
+bool is_available(MatrixLibrary library);
+void require_available(MatrixLibrary library);
+
+/// Resolves `automatic` from the processor, the shape and the thread count. Nothing is timed, so
+/// that every run rounds alike.
+MatrixLibrary choose_library(MatrixLibrary wanted, int64_t m, int64_t n, int64_t k);
+
+/// `library` is onednn or builtin.
+void multiply(MatrixLibrary library, const Gemm& gemm);
+
+}  // namespace deepshard::device::cpu

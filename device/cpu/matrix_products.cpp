@@ -1,0 +1,122 @@
+// These kernels sit at the BackendSelect key: below autograd, so the graph is LibTorch's own, and
+// above the CPU kernels, which stay registered and take whatever is declined here.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mm_ops.h>
+#include <deepshard/device/cpu/matrix_library.h>
+#include <deepshard/device/cpu/matrix_products.h>
+#include <deepshard/device/tuning.h>
+#include <torch/library.h>
+
+#include <mutex>
+
+namespace deepshard::device::cpu {
+namespace {
+
+using at::Scalar;
+using at::Tensor;
+using c10::DispatchKeySet;
+
+DispatchKeySet below(DispatchKeySet keys) {
+  return keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+}
+
+bool is_plain_float(const Tensor& t) { return t.scalar_type() == at::kFloat && !t.is_neg(); }
+
+bool has_rows(const Tensor& t) { return t.stride(1) == 1 && t.stride(0) >= t.size(1); }
+bool has_columns(const Tensor& t) { return t.stride(0) == 1 && t.stride(1) >= t.size(0); }
+
+bool is_matrix(const Tensor& t) {
+  return is_plain_float(t) && t.dim() == 2 && t.size(0) > 1 && t.size(1) > 1 &&
+         (has_rows(t) || has_columns(t));
+}
+
+MatrixLibrary library_for(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
+  const MatrixLibrary wanted = current_tuning().matrix_library;
+  if (wanted == MatrixLibrary::libtorch ||
+      below(keys).highestPriorityTypeId() != c10::DispatchKey::CPU || !is_matrix(a) ||
+      !is_matrix(b) || a.size(1) != b.size(0)) {
+    return MatrixLibrary::libtorch;
+  }
+  return choose_library(wanted, a.size(0), b.size(1), a.size(1));
+}
+
+bool can_receive(const Tensor& out, const Tensor& a, const Tensor& b) {
+  return is_matrix(out) && out.size(0) == a.size(0) && out.size(1) == b.size(1) &&
+         !out.is_alias_of(a) && !out.is_alias_of(b);
+}
+
+bool is_one(const Scalar& factor) { return !factor.isComplex() && factor.toDouble() == 1; }
+
+void product(MatrixLibrary library, const Tensor& out, const Tensor& a, const Tensor& b,
+             bool accumulate, const float* bias) {
+  // A result stored by columns is the transposed product stored by rows.
+  const int row = has_rows(out) ? 0 : 1;
+  const auto operand = [&](const Tensor& t) {
+    return Operand{t.const_data_ptr<float>(), t.stride(row), t.stride(1 - row)};
+  };
+  multiply(library, {out.size(row), out.size(1 - row), a.size(1), operand(row == 0 ? a : b),
+                     operand(row == 0 ? b : a), out.mutable_data_ptr<float>(), out.stride(row),
+                     accumulate, bias});
+}
+
+Tensor new_product(MatrixLibrary library, const Tensor& a, const Tensor& b, const float* bias) {
+  Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
+  product(library, out, a, b, false, bias);
+  return out;
+}
+
+Tensor mm(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
+  const MatrixLibrary library = library_for(keys, a, b);
+  if (library == MatrixLibrary::libtorch) return at::_ops::mm::redispatch(below(keys), a, b);
+  return new_product(library, a, b, nullptr);
+}
+
+Tensor& mm_out(DispatchKeySet keys, const Tensor& a, const Tensor& b, Tensor& out) {
+  const MatrixLibrary library = library_for(keys, a, b);
+  if (library == MatrixLibrary::libtorch || !can_receive(out, a, b)) {
+    return at::_ops::mm_out::redispatch(below(keys), a, b, out);
+  }
+  product(library, out, a, b, false, nullptr);
+  return out;
+}
+
+Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Tensor& b,
+             const Scalar& beta, const Scalar& alpha) {
+  const MatrixLibrary library = library_for(keys, a, b);
+  if (library == MatrixLibrary::libtorch || !is_one(beta) || !is_one(alpha) ||
+      !is_plain_float(bias) || bias.dim() != 1 || bias.size(0) != b.size(1) ||
+      bias.stride(0) != 1) {
+    return at::_ops::addmm::redispatch(below(keys), bias, a, b, beta, alpha);
+  }
+  return new_product(library, a, b, bias.const_data_ptr<float>());
+}
+
+Tensor& addmm_in_place(DispatchKeySet keys, Tensor& out, const Tensor& a, const Tensor& b,
+                       const Scalar& beta, const Scalar& alpha) {
+  const MatrixLibrary library = library_for(keys, a, b);
+  if (library == MatrixLibrary::libtorch || !is_one(beta) || !is_one(alpha) ||
+      !can_receive(out, a, b)) {
+    return at::_ops::addmm_::redispatch(below(keys), out, a, b, beta, alpha);
+  }
+  product(library, out, a, b, true, nullptr);
+  return out;
+}
+
+}  // namespace
+
+void install_matrix_products() {
+  // Never removed: another thread may be inside one of them.
+  [[maybe_unused]] static const torch::Library* const installed = [] {
+    auto* library = new torch::Library(torch::Library::IMPL, "aten",
+                                       c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    library->impl("mm", TORCH_FN(mm));
+    library->impl("mm.out", TORCH_FN(mm_out));
+    library->impl("addmm", TORCH_FN(addmm));
+    library->impl("addmm_", TORCH_FN(addmm_in_place));
+    return library;
+  }();
+}
+
+}  // namespace deepshard::device::cpu

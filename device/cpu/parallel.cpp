@@ -1,0 +1,23 @@
+#include <ATen/Parallel.h>
+#include <deepshard/device/cpu/parallel.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace deepshard::device::cpu {
+
+void parallel_for(int64_t count, const std::function<void(int64_t)>& work) {
+  at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) work(i);
+  });
+}
+
+void stay_on_this_thread() {
+#ifdef _OPENMP
+  at::get_num_threads();  // LibTorch would otherwise set this thread's count later
+  omp_set_num_threads(1);
+#endif
+}
+
+}  // namespace deepshard::device::cpu

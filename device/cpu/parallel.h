@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace deepshard::device::cpu {
+
+/// Runs work(0) to work(count - 1) on LibTorch's intra-op threads.
+void parallel_for(int64_t count, const std::function<void(int64_t)>& work);
+
+/// Makes LibTorch and `parallel_for` use no other threads from this one, which works in the
+/// background while the intra-op threads are busy.
+void stay_on_this_thread();
+
+}  // namespace deepshard::device::cpu

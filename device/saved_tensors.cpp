@@ -1,0 +1,57 @@
+#include <deepshard/config_schemas/error.h>
+#include <deepshard/device/saved_tensors.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
+#include <mutex>
+
+namespace deepshard::device {
+namespace {
+
+namespace ag = torch::autograd;
+
+thread_local const SavedTensorScope::Pack* active_pack = nullptr;
+
+class PackedTensor final : public ag::SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override { unpack_ = (*active_pack)(tensor); }
+  at::Tensor call_unpack_hook() override { return unpack_(); }
+
+ private:
+  SavedTensorScope::Unpack unpack_;
+};
+
+/// Without Python, only the autograd engine can supply default hooks. Outside a scope this one
+/// behaves as LibTorch's does.
+class PackingEngine final : public ag::Engine {
+ public:
+  static ag::Engine& instance() {
+    static PackingEngine engine;
+    return engine;
+  }
+
+  std::unique_ptr<ag::SavedVariableHooks> get_default_saved_variable_hooks() override {
+    return active_pack == nullptr ? nullptr : std::make_unique<PackedTensor>();
+  }
+};
+
+void install_engine() {
+  if (&ag::Engine::get_default_engine() != &ag::Engine::get_base_engine()) {
+    throw Error(
+        "checkpoint needs to supply the autograd engine, but this process already has another "
+        "(Python's, perhaps)");
+  }
+  ag::set_default_engine_stub(&PackingEngine::instance);
+}
+
+}  // namespace
+
+SavedTensorScope::SavedTensorScope(Pack pack) : pack_(std::move(pack)), outer_(active_pack) {
+  static std::once_flag once;
+  std::call_once(once, install_engine);
+  active_pack = &pack_;
+}
+
+SavedTensorScope::~SavedTensorScope() { active_pack = outer_; }
+
+}  // namespace deepshard::device

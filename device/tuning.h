@@ -1,0 +1,29 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+
+#include <string>
+
+namespace deepshard::device {
+
+/// How LibTorch's own operators run on this thread. The default changes nothing.
+struct Tuning {
+  bool caching_allocator = false;
+  MatrixLibrary matrix_library = MatrixLibrary::libtorch;
+};
+
+const Tuning& current_tuning();
+
+class TuningScope {
+ public:
+  /// Throws Error if the matrix library is not available.
+  explicit TuningScope(const Tuning& tuning);
+  ~TuningScope();
+  TuningScope(const TuningScope&) = delete;
+  TuningScope& operator=(const TuningScope&) = delete;
+
+ private:
+  Tuning outer_;
+};
+
+}  // namespace deepshard::device
