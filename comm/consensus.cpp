@@ -1,0 +1,72 @@
+#include <ATen/ops/from_blob.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+
+#include <algorithm>
+
+namespace deepshard::comm {
+namespace {
+
+at::Tensor view_of(std::string& text) {
+  return at::from_blob(text.data(), {std::ssize(text)}, at::kByte);
+}
+
+std::string line_at(std::string_view text, size_t position) {
+  const size_t begin = position == 0 ? 0 : text.rfind('\n', position - 1) + 1;
+  const std::string_view line = text.substr(begin, text.find('\n', begin) - begin);
+  return line.empty() ? "nothing" : fmt::format("`{}`", line.substr(0, 200));
+}
+
+}  // namespace
+
+std::vector<std::string> gather_text(const Group& group, const std::string& text,
+                                     const std::string& label) {
+  std::vector<int64_t> lengths(group.size());
+  lengths[group.rank()] = std::ssize(text);
+  group.all_gather(at::from_blob(lengths.data(), {group.size()}, at::kLong), {label});
+  const size_t longest = std::ranges::max(lengths);
+  std::string all(longest * group.size(), '\0');
+  all.replace(longest * group.rank(), text.size(), text);
+  if (longest > 0) group.all_gather(view_of(all), {label});
+  std::vector<std::string> texts(group.size());
+  for (size_t rank = 0; rank < texts.size(); ++rank) {
+    texts[rank] = all.substr(longest * rank, lengths[rank]);
+  }
+  return texts;
+}
+
+void fail_together(const Group& group, const std::function<void()>& work) {
+  std::string mine;
+  try {
+    work();
+  } catch (const std::exception& fault) {
+    mine = message_of(fault);
+    if (mine.empty()) mine = "an exception without a message";
+  }
+  const auto all = gather_text(group, mine, "the outcome of set-up");
+  const auto first = std::ranges::find_if_not(all, &std::string::empty);
+  if (first == all.end()) return;
+  if (first == all.begin()) throw SharedError(*first);
+  fail<SharedError>("on rank {}: {}", first - all.begin(), *first);
+}
+
+void require_same(const Group& group, const std::string& text, const std::string& what) {
+  int64_t length = std::ssize(text);
+  group.broadcast(at::from_blob(&length, {1}, at::kLong), 0, {what});
+  std::string first = text;
+  first.resize(length);
+  group.broadcast(view_of(first), 0, {what});
+  fail_together(group, [&] {
+    if (text == first) return;
+    const size_t at = std::ranges::mismatch(text, first).in1 - text.begin();
+    fail("{} has {}, where rank 0 has {}; it must be the same on all ranks", what,
+         line_at(text, at), line_at(first, at));
+  });
+}
+
+std::string message_of(const std::exception& fault) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&fault);
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : fault.what();
+}
+
+}  // namespace deepshard::comm

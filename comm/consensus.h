@@ -1,0 +1,32 @@
+#pragma once
+
+#include <deepshard/comm/group.h>
+#include <deepshard/config_schemas/error.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace deepshard::comm {
+
+/// Thrown on every rank at the same point with the same message, so one rank can report it.
+class SharedError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Every rank's text, by rank.
+std::vector<std::string> gather_text(const Group& group, const std::string& text,
+                                     const std::string& label);
+
+/// Runs `work`, which must make no collective call. If it throws on any rank, throws SharedError
+/// on all.
+void fail_together(const Group& group, const std::function<void()>& work);
+
+/// Throws SharedError, quoting the first line that differs, unless all ranks pass the same text.
+void require_same(const Group& group, const std::string& text, const std::string& what);
+
+/// An exception's message, without LibTorch's stack trace.
+std::string message_of(const std::exception& fault);
+
+}  // namespace deepshard::comm

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <deepshard/config_schemas/config.h>
+
+#include <future>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace deepshard {
+
+/// A collective that has been started. Its tensors must be left alone until it is done.
+class Work {
+ public:
+  explicit Work(std::shared_future<double> result) : result_(std::move(result)) {}
+
+  bool done() const {
+    return result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
+
+  /// Throws Error if the collective failed. For a reduce-scatter, returns the sum of the squares
+  /// of this rank's result.
+  double wait() const { return result_.get(); }
+
+ private:
+  std::shared_future<double> result_;
+};
+
+struct GroupOptions {
+  TransportType transport = TransportType::automatic;
+  double timeout_seconds = 1800;
+};
+
+struct Call {
+  std::string label{};  ///< for error messages; the same on all ranks
+  /// Progress on the group's own thread. Otherwise the call itself does the work, and throws.
+  bool background = false;
+};
+
+struct Reduction {
+  bool accumulate = false;               ///< add to what the result holds
+  std::optional<at::ScalarType> wire{};  ///< the type in which values travel, if not their own
+};
+
+/// Ranks that make the same collective calls in the same order, on contiguous tensors of any size.
+/// Calls that differ between ranks fail, as do those that pass the deadline; so do all later ones.
+/// Sums run in the order of the ranks, in fp32 for 16-bit values. Copies are the same group.
+class Group {
+ public:
+  /// This process alone.
+  Group();
+
+  /// The ranks of an MPI communicator, given as `MPI_Comm_c2f(communicator)`, or else all those
+  /// that were launched together. Starts MPI if it is needed and the program has not.
+  static Group world(std::optional<int> communicator = std::nullopt);
+
+  /// A new group of the ranks that pass the same `color` (0 or more), in their present order.
+  Group split(int color, const GroupOptions& options) const;
+
+  int rank() const;
+  int size() const;
+  /// "single_process", "shared_memory" or "mpi".
+  std::string_view transport() const;
+
+  /// `in` has size() equal chunks; `out` on rank r becomes the sum of every rank's chunk r, and may
+  /// be that chunk itself.
+  Work reduce_scatter(const at::Tensor& out, const at::Tensor& in, const Reduction& how = {},
+                      const Call& call = {}) const;
+
+  /// `whole` has size() equal chunks; chunk r comes from rank r.
+  Work all_gather(const at::Tensor& whole, const Call& call = {}) const;
+
+  /// Sums in place. Every rank receives every value, so large tensors do better with
+  /// `reduce_scatter` and `all_gather`.
+  Work all_reduce(const at::Tensor& values, const Call& call = {}) const;
+
+  Work broadcast(const at::Tensor& values, int root, const Call& call = {}) const;
+
+  void barrier(const std::string& label = {}) const;
+
+ private:
+  class State;
+  explicit Group(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace deepshard

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace deepshard::comm {
+
+using Seconds = std::chrono::duration<double>;
+
+/// One lockstep exchange of equally long messages.
+struct Round {
+  const std::byte* data;
+  size_t stride;  ///< rank r gets the bytes at data + r * stride
+  size_t bytes;   ///< at most piece_bytes(ranks)
+  std::optional<int> only_sender{};
+};
+
+/// The longest message of a round. All of a round's messages fit a core's cache.
+constexpr size_t piece_bytes(int ranks) {
+  size_t bytes = size_t{256} << 10;
+  while (bytes > (16 << 10) && bytes * ranks > (1 << 20)) bytes /= 2;
+  return bytes;
+}
+
+/// Moves bytes among two or more ranks. One thread uses it at a time.
+class Link {
+ public:
+  Link(int rank, int size, Seconds timeout) : rank_(rank), size_(size), timeout_(timeout) {}
+  virtual ~Link() = default;
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Seconds timeout() const { return timeout_; }
+
+  virtual std::string_view name() const = 0;
+
+  /// Whether a thread other than the one that made the link may use it.
+  virtual bool allows_threads() const { return true; }
+
+  /// Returns, by rank, where each other sender's message can be read until the next round.
+  /// Throws Error if a rank does not take part in time.
+  virtual std::span<const std::byte* const> exchange(const Round& round) = 0;
+
+ protected:
+  [[noreturn]] void time_out(int missing_rank) const;
+
+ private:
+  int rank_;
+  int size_;
+  Seconds timeout_;
+};
+
+/// The link that a launcher provides, from which all others are made.
+class RootLink : public Link {
+ public:
+  using Link::Link;
+
+  /// Joins the ranks that give the same color, in their present order.
+  virtual std::unique_ptr<RootLink> split(int color, Seconds timeout) = 0;
+};
+
+/// Links the ranks of an MPI communicator, given by its Fortran handle, or else those that were
+/// launched together. Null for a single process. mpi_link.cpp or no_mpi.cpp defines it.
+std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds timeout);
+
+/// How many processes the environment says were launched together.
+struct Launch {
+  std::string_view variable;
+  int64_t size;
+};
+std::optional<Launch> detect_launch();
+
+}  // namespace deepshard::comm

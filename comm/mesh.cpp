@@ -1,0 +1,24 @@
+#include <deepshard/comm/mesh.h>
+#include <deepshard/config_schemas/fail.h>
+
+namespace deepshard {
+
+Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
+  if (shape.tensor < 1 || shape.pipeline < 1 || world.size() % shape.pipeline != 0 ||
+      world.size() / shape.pipeline % shape.tensor != 0) {
+    fail("{} ranks cannot be divided into {} pipeline stages of {} tensor-parallel ranks",
+         world.size(), shape.pipeline, shape.tensor);
+  }
+  world_ = world.split(0, options);
+  const auto axis = [&](int length, int color) {
+    if (length == 1) return Group();
+    return length == world.size() ? world_ : world.split(color, options);
+  };
+  const int stage_size = world.size() / shape.pipeline;
+  const int rank = world.rank();
+  tensor_ = axis(shape.tensor, rank / shape.tensor);
+  pipeline_ = axis(shape.pipeline, rank % stage_size);
+  data_ = axis(stage_size / shape.tensor, rank / stage_size * shape.tensor + rank % shape.tensor);
+}
+
+}  // namespace deepshard

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <deepshard/comm/group.h>
+
+namespace deepshard {
+
+struct MeshShape {
+  int tensor = 1;
+  int pipeline = 1;
+};
+
+/// The ranks as a pipeline x data x tensor grid. Tensor-parallel ranks, which talk most, are
+/// neighbours, and so most likely share a host.
+class Mesh {
+ public:
+  /// Collective. Throws Error if the shape does not divide the world.
+  Mesh(const Group& world, MeshShape shape, const GroupOptions& options);
+
+  const Group& world() const { return world_; }
+  /// The ranks that hold the same part of the model as this one, and see different samples.
+  const Group& data() const { return data_; }
+  const Group& tensor() const { return tensor_; }
+  const Group& pipeline() const { return pipeline_; }
+
+ private:
+  Group world_;
+  Group data_;
+  Group tensor_;
+  Group pipeline_;
+};
+
+}  // namespace deepshard

@@ -1,0 +1,171 @@
+#include <deepshard/comm/link.h>
+#include <deepshard/config_schemas/fail.h>
+#include <mpi.h>
+
+#include <array>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+namespace deepshard::comm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Every call holds this, so MPI_THREAD_SERIALIZED is enough however many groups there are.
+std::mutex mpi_mutex;
+
+template <class Function, class... Args>
+void call(Function function, Args... args) {
+  const std::scoped_lock lock(mpi_mutex);
+  const int status = function(args...);
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  fail("MPI failed: {}", text.data());
+}
+
+int ask(int (*question)(int*)) {
+  int answer = 0;
+  call(question, &answer);
+  return answer;
+}
+
+int ask(int (*question)(MPI_Comm, int*), MPI_Comm communicator) {
+  int answer = 0;
+  call(question, communicator, &answer);
+  return answer;
+}
+
+/// MPI moves data only while it is being called, and its own waits have no deadline.
+bool poll(MPI_Request& request, Clock::time_point start, Seconds timeout) {
+  while (true) {
+    int done = 0;
+    call(MPI_Test, &request, &done, MPI_STATUS_IGNORE);
+    if (done != 0) return true;
+    const Seconds waited = Clock::now() - start;
+    if (waited > timeout) return false;
+    if (waited < std::chrono::milliseconds(2)) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  }
+}
+
+class MpiLink final : public RootLink {
+ public:
+  /// Takes ownership of the communicator.
+  MpiLink(MPI_Comm communicator, Seconds timeout)
+      : RootLink(ask(MPI_Comm_rank, communicator), ask(MPI_Comm_size, communicator), timeout),
+        communicator_(communicator),
+        allows_threads_(ask(MPI_Query_thread) >= MPI_THREAD_SERIALIZED),
+        inbox_(piece_bytes(size()) * size()),
+        requests_(2 * static_cast<size_t>(size()), MPI_REQUEST_NULL) {
+    call(MPI_Comm_set_errhandler, communicator_, MPI_ERRORS_RETURN);
+    for (int peer = 0; peer < size(); ++peer) messages_.push_back(inbox(peer));
+  }
+
+  ~MpiLink() override {
+    const std::scoped_lock lock(mpi_mutex);
+    int finalized = 0;
+    MPI_Finalized(&finalized);
+    if (finalized == 0) MPI_Comm_free(&communicator_);
+  }
+
+  std::string_view name() const override { return "mpi"; }
+  bool allows_threads() const override { return allows_threads_; }
+
+  std::span<const std::byte* const> exchange(const Round& round) override {
+    const auto sends = [&](int who) { return round.only_sender.value_or(who) == who; };
+    const auto count = static_cast<int>(round.bytes);
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      if (sends(peer)) {
+        call(MPI_Irecv, inbox(peer), count, MPI_BYTE, peer, 0, communicator_, &requests_[peer]);
+      }
+      if (sends(rank())) {
+        call(MPI_Isend, round.data + peer * round.stride, count, MPI_BYTE, peer, 0, communicator_,
+             &requests_[size() + peer]);
+      }
+    }
+    const auto start = Clock::now();
+    for (int i = 0; i < 2 * size(); ++i) {
+      if (poll(requests_[i], start, timeout())) continue;
+      cancel_receives();
+      time_out(i % size());
+    }
+    return messages_;
+  }
+
+  std::unique_ptr<RootLink> split(int color, Seconds timeout) override {
+    MPI_Comm part = MPI_COMM_NULL;
+    call(MPI_Comm_split, communicator_, color, rank(), &part);
+    return std::make_unique<MpiLink>(part, timeout);
+  }
+
+ private:
+  std::byte* inbox(int peer) { return inbox_.data() + peer * piece_bytes(size()); }
+
+  /// A late message must not land in a freed inbox.
+  void cancel_receives() {
+    for (MPI_Request& request : std::span(requests_).first(size())) {
+      if (request == MPI_REQUEST_NULL) continue;
+      call(MPI_Cancel, &request);
+      poll(request, Clock::now(), std::chrono::seconds(1));
+    }
+  }
+
+  MPI_Comm communicator_;
+  bool allows_threads_;
+  std::vector<std::byte> inbox_;
+  std::vector<const std::byte*> messages_;
+  std::vector<MPI_Request> requests_;  // receives by rank, then sends
+};
+
+void start_mpi() {
+  int provided = 0;
+  call(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+  // MPI_Finalize waits for the other ranks. A failing rank skips it, so the launcher ends them.
+  on_exit(
+      [](int status, void*) {
+        int finalized = 0;
+        MPI_Finalized(&finalized);
+        if (status == 0 && finalized == 0) MPI_Finalize();
+      },
+      nullptr);
+}
+
+}  // namespace
+
+std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds timeout) {
+  const std::optional<Launch> launch = detect_launch();
+  if (ask(MPI_Finalized) != 0) fail("MPI has been finalized; create engines before MPI_Finalize");
+  if (ask(MPI_Initialized) == 0) {
+    if (communicator) fail("a communicator was given, but MPI has not been initialized");
+    if (launch ? launch->size <= 1 : std::getenv("PMIX_RANK") == nullptr) return nullptr;
+    start_mpi();
+  }
+  MPI_Comm given = communicator ? MPI_Comm_f2c(*communicator) : MPI_COMM_WORLD;
+  if (given == MPI_COMM_NULL || given == MPI_Comm{}) fail("the given communicator is not valid");
+  const int size = ask(MPI_Comm_size, given);
+  if (size == 1 && !communicator && launch && launch->size > 1) {
+    fail(
+        "{} says that {} processes were launched, but MPI sees one, so each would train alone; "
+        "start them with the mpirun of the MPI that deepshard was built with",
+        launch->variable, launch->size);
+  }
+  if (size == 1) return nullptr;
+
+  // A copy keeps these messages apart from the host program's.
+  MPI_Comm copy = MPI_COMM_NULL;
+  MPI_Request request = MPI_REQUEST_NULL;
+  call(MPI_Comm_idup, given, &copy, &request);
+  if (!poll(request, Clock::now(), timeout)) {
+    fail("not every rank created its engine within {:g} s", timeout.count());
+  }
+  return std::make_unique<MpiLink>(copy, timeout);
+}
+
+}  // namespace deepshard::comm

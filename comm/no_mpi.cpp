@@ -1,0 +1,16 @@
+#include <deepshard/comm/link.h>
+#include <deepshard/config_schemas/fail.h>
+
+namespace deepshard::comm {
+
+std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds /*timeout*/) {
+  const std::optional<Launch> launch = detect_launch();
+  if (communicator || (launch && launch->size > 1)) {
+    fail(
+        "this build has no MPI, so its processes would each train alone; start one process, or "
+        "install MPI and build with -DDEEPSHARD_MPI=ON");
+  }
+  return nullptr;
+}
+
+}  // namespace deepshard::comm

@@ -1,0 +1,46 @@
+#include <deepshard/comm/worker.h>
+#include <deepshard/device/cpu/parallel.h>
+
+#include <utility>
+
+namespace deepshard::comm {
+
+Worker::~Worker() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Worker::post(std::function<void()> job) {
+  {
+    const std::scoped_lock lock(mutex_);
+    jobs_.push_back(std::move(job));
+    if (!thread_.joinable()) thread_ = std::thread(&Worker::serve, this);
+  }
+  changed_.notify_all();
+}
+
+void Worker::wait_until_idle() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return jobs_.empty(); });
+}
+
+void Worker::serve() {
+  device::cpu::stay_on_this_thread();
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    if (jobs_.empty()) return;
+    std::function<void()> job = std::exchange(jobs_.front(), nullptr);
+    lock.unlock();
+    std::exchange(job, nullptr)();
+    lock.lock();
+    jobs_.pop_front();
+    changed_.notify_all();
+  }
+}
+
+}  // namespace deepshard::comm
