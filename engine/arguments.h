@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace deepshard::engine {
+
+/// Where the model wants its inputs.
+struct Placement {
+  at::Device device;
+  std::optional<at::ScalarType> floating_type;
+};
+
+/// Tensors are moved and cast. Anything else passes through.
+template <class Argument>
+decltype(auto) place(const Placement& to, Argument&& argument) {
+  using Value = std::remove_cvref_t<Argument>;
+  if constexpr (std::is_same_v<Value, at::Tensor>) {
+    if (!argument.defined()) return Value();
+    const at::ScalarType own = argument.scalar_type();
+    return argument.to(to.device,
+                       argument.is_floating_point() ? to.floating_type.value_or(own) : own);
+  } else if constexpr (std::is_same_v<Value, std::optional<at::Tensor>>) {
+    return argument ? Value(place(to, *argument)) : Value();
+  } else if constexpr (std::is_same_v<Value, std::vector<at::Tensor>>) {
+    Value placed;
+    for (const at::Tensor& tensor : argument) placed.push_back(place(to, tensor));
+    return placed;
+  } else {
+    return std::forward<Argument>(argument);
+  }
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,51 @@
+#include <deepshard/activation/region.h>
+#include <deepshard/engine/reporter.h>
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace deepshard::engine {
+
+Reporter::Reporter(const Config& config, Log log)
+    : config_(config), log_(std::move(log)), regions_at_start_(activation::regions_recorded()) {}
+
+void Reporter::begin(Phase phase) {
+  Timer& timer = timers_[static_cast<size_t>(phase)];
+  if (timer.depth++ == 0) timer.start = Clock::now();
+}
+
+void Reporter::end(Phase phase) {
+  Timer& timer = timers_[static_cast<size_t>(phase)];
+  if (--timer.depth == 0) timer.total += Clock::now() - timer.start;
+}
+
+void Reporter::report(const Update& update) {
+  if (update.step == 1 && config_.activation_checkpointing &&
+      activation::regions_recorded() == regions_at_start_) {
+    log_(
+        "warning: activation_checkpointing has no effect: the model has not called "
+        "deepshard::checkpoint");
+  }
+  if (update.skipped) {
+    log_(fmt::format(
+        "warning: step {} was skipped: {}", update.step,
+        std::isfinite(update.grad_norm) ? "all its counts were 0" : "its gradient is not finite"));
+  }
+  const int64_t period = config_.steps_per_print.value_or(1);
+  if (update.step % period != 0) return;
+  if (config_.steps_per_print) {
+    log_(fmt::format("step {}: loss {:.4f}, lr {:.3g}, gradient norm {:.3g}", update.step,
+                     update.loss, update.lr, update.grad_norm));
+  }
+  if (config_.wall_clock_breakdown) {
+    const auto take = [&](Phase phase) {
+      const auto total = std::exchange(timers_[static_cast<size_t>(phase)].total, {});
+      return std::chrono::duration<double, std::milli>(total).count() / static_cast<double>(period);
+    };
+    log_(fmt::format("step {}: forward {:.1f} ms, backward {:.1f} ms, update {:.1f} ms",
+                     update.step, take(Phase::forward), take(Phase::backward),
+                     take(Phase::update)));
+  }
+}
+
+}  // namespace deepshard::engine

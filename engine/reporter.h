@@ -1,0 +1,35 @@
+#pragma once
+
+#include <deepshard/engine/setup.h>
+
+#include <array>
+#include <chrono>
+
+namespace deepshard::engine {
+
+enum class Phase { forward, backward, update };
+
+/// The engine's log lines: `steps_per_print`, `wall_clock_breakdown`, and warnings during training.
+class Reporter {
+ public:
+  Reporter(const Config& config, Log log);
+
+  void begin(Phase phase);
+  void end(Phase phase);
+  void report(const Update& update);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  struct Timer {
+    int depth = 0;
+    Clock::time_point start;
+    Clock::duration total{};
+  };
+
+  const Config& config_;
+  Log log_;
+  std::array<Timer, 3> timers_{};
+  int64_t regions_at_start_;
+};
+
+}  // namespace deepshard::engine

@@ -1,0 +1,83 @@
+#include <ATen/Parallel.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/resolve.h>
+#include <deepshard/device/cpu/processor.h>
+#include <deepshard/engine/setup.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+
+namespace deepshard::engine {
+namespace {
+
+/// One "key = value" line for each setting.
+std::string list_settings(const std::string& resolved_json) {
+  const config::Json flat = config::Json::parse(resolved_json).flatten();
+  std::string text;
+  for (const auto& [pointer, value] : flat.items()) {
+    std::string key = pointer.substr(1);
+    std::ranges::replace(key, '/', '.');
+    text += fmt::format("{} = {}\n", key, value.dump());
+  }
+  return text;
+}
+
+int share_of_cores(const Group& world) {
+  namespace cpu = device::cpu;
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  const std::string host = fmt::format("{} ", name.data());
+  const cpu::CoreSet mine = cpu::usable_cores();
+  std::vector<cpu::CoreSet> neighbours;
+  for (const std::string& text : comm::gather_text(world, host + mine.to_string(), "cores")) {
+    if (text.starts_with(host)) neighbours.emplace_back(text, host.size());
+  }
+  return cpu::thread_share(mine, neighbours, cpu::core_quota());
+}
+
+}  // namespace
+
+Log log_for(const Options& options, const Group& world) {
+  if (world.rank() != 0) return [](const std::string&) {};
+  if (options.log) return options.log;
+  return [](const std::string& line) { fmt::print(stderr, "deepshard: {}\n", line); };
+}
+
+Config agree_on_config(const ConfigSource& source, const Options& options, const Group& world,
+                       const Log& log) {
+  Resolution resolution;
+  comm::fail_together(world, [&] {
+    resolution =
+        resolve(source, {world.size(), options.auto_values, options.default_optimizer, true});
+    std::string errors;
+    for (const Finding& finding : resolution.findings) {
+      // A misspelt key is often the cause of an error, so warnings go with it.
+      if (resolution.valid()) {
+        log(describe(finding, source.name()));
+      } else if (finding.severity != Finding::Severity::note) {
+        errors += "\n" + describe(finding, source.name());
+      }
+    }
+    if (!errors.empty()) throw Error("the config is not valid:" + errors);
+  });
+  comm::require_same(world, list_settings(resolution.resolved_json), "the config");
+  return resolution.config;
+}
+
+ThreadCount::ThreadCount(const CpuConfig& config, const Group& world)
+    : before_(at::get_num_threads()) {
+  int threads = share_of_cores(world);
+  if (world.size() == 1) threads = std::min(threads, before_);  // the program may have lowered it
+  if (config.threads) threads = static_cast<int>(*config.threads);
+  const char* asked = std::getenv("OMP_NUM_THREADS");
+  if ((asked == nullptr || *asked == '\0') && threads != before_) at::set_num_threads(threads);
+}
+
+ThreadCount::~ThreadCount() {
+  if (at::get_num_threads() != before_) at::set_num_threads(before_);
+}
+
+}  // namespace deepshard::engine

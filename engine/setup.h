@@ -1,0 +1,28 @@
+#pragma once
+
+#include <deepshard/engine/engine.h>
+
+namespace deepshard::engine {
+
+using Log = std::function<void(const std::string&)>;
+
+/// The user's log, or stderr, on rank 0. Silent elsewhere.
+Log log_for(const Options& options, const Group& world);
+
+/// Collective. Logs the findings, and throws on all ranks if any is an error or if ranks differ.
+Config agree_on_config(const ConfigSource& source, const Options& options, const Group& world,
+                       const Log& log);
+
+/// Collective. Gives this rank its share of the host's cores for as long as it lives.
+class ThreadCount {
+ public:
+  ThreadCount(const CpuConfig& config, const Group& world);
+  ~ThreadCount();
+  ThreadCount(const ThreadCount&) = delete;
+  ThreadCount& operator=(const ThreadCount&) = delete;
+
+ private:
+  int before_;
+};
+
+}  // namespace deepshard::engine

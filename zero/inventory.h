@@ -1,0 +1,32 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+#include <torch/nn/module.h>
+
+#include <string>
+#include <vector>
+
+namespace deepshard::zero {
+
+struct NamedTensor {
+  std::vector<std::string> names;  ///< several if it is tied
+  at::Tensor tensor;
+  at::ScalarType type;  ///< what the config asks it to become
+
+  const std::string& name() const { return names.front(); }
+};
+
+/// A model's distinct tensors, in the order of their registration.
+struct Inventory {
+  std::vector<NamedTensor> trained;
+  std::vector<NamedTensor> frozen;
+  std::vector<NamedTensor> buffers;
+
+  /// One line for each, to compare between ranks.
+  std::string describe() const;
+};
+
+/// Throws Error for a model that flat buffers would train wrongly.
+Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision);
+
+}  // namespace deepshard::zero

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+// Weights lie side by side in buckets, and each bucket is cut into one equal chunk per rank.
+// Weights, gradients and optimizer state all follow this one layout.
+namespace deepshard::zero {
+
+/// Weights and chunks start at multiples of this many elements. The gaps hold zeros.
+inline constexpr int64_t kAlignment = 32;
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+};
+
+/// The part of `range` inside `window`, counted from the window's start.
+Range clip(Range range, Range window);
+
+struct Item {
+  int64_t size;
+  int kind;  ///< only items of one kind share a bucket
+};
+
+struct Member {
+  size_t item;
+  Range range;
+};
+
+struct BucketLayout {
+  std::vector<Member> members;
+  int64_t size = 0;
+
+  Range chunk(int rank, int ranks) const {
+    return {size / ranks * rank, size / ranks * (rank + 1)};
+  }
+};
+
+/// Packs items, the last first, into buckets whose members span at most `limit` elements. A larger
+/// item gets a bucket of its own.
+std::vector<BucketLayout> lay_out(std::span<const Item> items, int ranks, int64_t limit);
+
+}  // namespace deepshard::zero
