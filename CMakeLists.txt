@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.22)
+project(deepshard VERSION 0.1.0 LANGUAGES CXX)
+
+option(DEEPSHARD_MPI "Use MPI if it is found; without it, there is one process" ON)
+option(DEEPSHARD_ONEDNN "Use oneDNN for matrix products if it is found" ON)
+option(DEEPSHARD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(DEEPSHARD_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+# The hot loops ask for -O3 themselves; elsewhere it only slows the build.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+deepshard_link_headers(config_schemas device storage comm precision activation zero engine models
+                       launcher tests)
+
+add_library(deepshard_config STATIC)
+deepshard_add_folders(deepshard_config config_schemas)
+deepshard_own_target(deepshard_config)
+
+add_library(deepshard STATIC)
+add_library(deepshard::deepshard ALIAS deepshard)
+deepshard_add_folders(deepshard device storage comm precision activation zero engine
+                      EXCEPT "kernels|gemm_avx512|mpi_link|no_mpi")
+deepshard_torch_target(deepshard)
+deepshard_add_cpu_kernels(deepshard)
+target_link_libraries(deepshard PUBLIC deepshard_config)
+
+add_library(deepshard_root_link OBJECT comm/$<IF:$<BOOL:${MPI_CXX_FOUND}>,mpi_link,no_mpi>.cpp)
+deepshard_own_target(deepshard_root_link)
+target_sources(deepshard PRIVATE $<TARGET_OBJECTS:deepshard_root_link>)
+if(MPI_CXX_FOUND)
+  target_link_libraries(deepshard_root_link PRIVATE MPI::MPI_CXX)
+  target_link_libraries(deepshard INTERFACE $<LINK_ONLY:MPI::MPI_CXX>)
+endif()
+
+add_library(deepshard_models STATIC)
+add_library(deepshard::models ALIAS deepshard_models)
+deepshard_add_folders(deepshard_models models)
+deepshard_torch_target(deepshard_models)
+target_link_libraries(deepshard_models PUBLIC deepshard)
+
+add_library(deepshard_launcher STATIC)
+deepshard_add_folders(deepshard_launcher launcher EXCEPT main)
+deepshard_torch_target(deepshard_launcher)
+target_link_libraries(deepshard_launcher PUBLIC deepshard_models)
+
+add_executable(deepshard_command launcher/main.cpp)
+set_target_properties(deepshard_command PROPERTIES OUTPUT_NAME deepshard)
+deepshard_own_target(deepshard_command)
+target_compile_definitions(deepshard_command PRIVATE DEEPSHARD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(deepshard_command PRIVATE deepshard_launcher CLI11::CLI11)

@@ -1,0 +1,77 @@
+set(DEEPSHARD_HEADERS ${PROJECT_BINARY_DIR}/include)
+
+# Headers are spelled <deepshard/folder/name.h>, so that none collides with a host program's.
+function(deepshard_link_headers)
+  file(MAKE_DIRECTORY ${DEEPSHARD_HEADERS}/deepshard)
+  foreach(folder ${ARGN})
+    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${DEEPSHARD_HEADERS}/deepshard/${folder} SYMBOLIC)
+  endforeach()
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/engine/deepshard.h ${DEEPSHARD_HEADERS}/deepshard/deepshard.h
+       SYMBOLIC)
+endfunction()
+
+# Each folder is compiled as one unit, because LibTorch's headers cost more than a file's own code.
+# So names in a folder's unnamed namespaces must differ.
+function(deepshard_add_folders target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" EXCEPT "")
+  foreach(folder ${arg_UNPARSED_ARGUMENTS})
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cpp)
+    if(arg_EXCEPT)
+      list(FILTER sources EXCLUDE REGEX "/(${arg_EXCEPT})\\.cpp$")
+    endif()
+    target_sources(${target} PRIVATE ${sources})
+    string(REPLACE / _ group ${folder})
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+
+function(deepshard_own_target target)
+  target_include_directories(${target} PUBLIC ${DEEPSHARD_HEADERS})
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wnon-virtual-dtor
+                                           $<$<BOOL:${DEEPSHARD_WERROR}>:-Werror>)
+  # In a folder's unit, GCC takes every source file for a header.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  # GCC 12 sees overlaps in std::string that are not there.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(${target} PRIVATE -Wno-restrict)
+  endif()
+  target_link_libraries(${target} PRIVATE deepshard_fmt nlohmann_json::nlohmann_json)
+endfunction()
+
+# Targets that use LibTorch share one precompiled header, and so must share their flags.
+function(deepshard_torch_target target)
+  deepshard_own_target(${target})
+  target_link_libraries(${target} PUBLIC deepshard_libtorch
+                                  PRIVATE deepshard_onednn OpenMP::OpenMP_CXX Threads::Threads)
+  if(target STREQUAL deepshard)
+    target_precompile_headers(deepshard PRIVATE <fmt/format.h> <nlohmann/json.hpp> <torch/nn/module.h>)
+  else()
+    target_precompile_headers(${target} REUSE_FROM deepshard)
+  endif()
+endfunction()
+
+function(deepshard_add_kernel_object target name source)
+  add_library(${name} OBJECT ${PROJECT_SOURCE_DIR}/device/cpu/${source})
+  deepshard_own_target(${name})
+  # Without contraction, every instruction set rounds alike.
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math
+                                         -fopenmp-simd ${ARGN})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+function(deepshard_add_cpu_kernels target)
+  set(sets Portable)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND sets Avx2 Avx512)
+    set(Avx2_flags -mavx2)
+    set(Avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+    deepshard_add_kernel_object(${target} deepshard_gemm gemm_avx512.cpp ${Avx512_flags})
+  endif()
+  foreach(set ${sets})
+    deepshard_add_kernel_object(${target} deepshard_kernels_${set} kernels.cpp ${${set}_flags})
+    target_compile_definitions(deepshard_kernels_${set} PRIVATE DEEPSHARD_KERNELS=k${set}
+                                                                DEEPSHARD_KERNELS_NAME="${set}")
+  endforeach()
+endfunction()

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <deepshard/engine/engine.h>
+#include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/dataset.h>
+#include <deepshard/launcher/metrics.h>
+#include <deepshard/models/language_model.h>
+
+#include <memory>
+#include <optional>
+
+namespace deepshard::launcher {
+
+/// Everything that a training run needs, checked.
+struct Job {
+  std::unique_ptr<Dataset> data;
+  std::shared_ptr<models::LanguageModel> model;
+  std::unique_ptr<Engine> engine;
+  std::optional<MetricsFile> metrics;  ///< on rank 0
+};
+
+/// Collective. Bad input on any rank throws comm::SharedError on all, before any file is written.
+Job set_up(const TrainArguments& arguments, const Group& world, Progress& progress);
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,29 @@
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/metrics.h>
+
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+namespace deepshard::launcher {
+
+MetricsFile::MetricsFile(std::string path) : path_(std::move(path)), file_(path_) {
+  require_written();
+}
+
+void MetricsFile::write(const Update& update, double seconds, std::optional<double> eval_loss) {
+  nlohmann::ordered_json line{{"step", update.step},
+                              {"loss", update.loss},
+                              {"lr", update.lr},
+                              {"grad_norm", update.grad_norm},
+                              {"seconds", seconds}};
+  if (update.skipped) line["skipped"] = true;
+  if (eval_loss) line["eval_loss"] = *eval_loss;
+  file_ << line.dump() << '\n' << std::flush;
+  require_written();
+}
+
+void MetricsFile::require_written() const {
+  if (!file_) fail("cannot write metrics to {}: {}", path_, std::generic_category().message(errno));
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <deepshard/engine/engine.h>
+
+#include <fstream>
+#include <optional>
+#include <string>
+
+namespace deepshard::launcher {
+
+/// One JSON line per update, flushed at once. Values that are not finite are written as null.
+class MetricsFile {
+ public:
+  /// Replaces the file. Throws Error, as does `write`, if it cannot.
+  explicit MetricsFile(std::string path);
+
+  void write(const Update& update, double seconds, std::optional<double> eval_loss);
+
+ private:
+  void require_written() const;
+
+  std::string path_;
+  std::ofstream file_;
+};
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,94 @@
+#include <deepshard/comm/link.h>
+#include <deepshard/launcher/progress.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <utility>
+
+namespace deepshard::launcher {
+namespace {
+
+constexpr std::string_view kEraseLine = "\r\033[K";
+
+int64_t status_field(int64_t process, std::string_view name) {
+  std::ifstream status(fmt::format("/proc/{}/status", process));
+  for (std::string word; status >> word;) {
+    if (int64_t value = 0; word == name && status >> value) return value;
+  }
+  return 0;
+}
+
+std::string stdout_of(int64_t process) {
+  std::error_code unreadable;
+  return std::filesystem::read_symlink(fmt::format("/proc/{}/fd/1", process), unreadable);
+}
+
+/// mpirun gives its ranks a pseudo-terminal wherever its own output goes, so its own decides.
+bool writes_to_terminal() {
+  const char* kind = std::getenv("TERM");
+  if (isatty(STDOUT_FILENO) == 0 || (kind != nullptr && std::string_view(kind) == "dumb"))
+    return false;
+  if (!comm::detect_launch()) return true;
+  const std::string mine = stdout_of(getpid());
+  for (int64_t process = getppid(); process > 0; process = status_field(process, "PPid:")) {
+    const std::string theirs = stdout_of(process);
+    if (theirs != mine) return theirs.starts_with("/dev/pts/") || theirs.starts_with("/dev/tty");
+  }
+  return true;
+}
+
+std::string clock_time(double seconds) {
+  const auto whole = static_cast<int64_t>(std::min(seconds, 1e12));
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+void write(const std::string& text) {
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+Progress::Progress(ProgressStyle style, int64_t steps) : style_(style), steps_(steps) {
+  if (style == ProgressStyle::automatic) {
+    style_ = writes_to_terminal() ? ProgressStyle::bar : ProgressStyle::lines;
+  }
+}
+
+void Progress::say(const std::string& line) {
+  if (style_ == ProgressStyle::silent) return;
+  write(fmt::format("{}{}\n", std::exchange(bar_showing_, false) ? kEraseLine : "", line));
+}
+
+void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds) {
+  // The first step also warms up the allocator, and says little about the rest.
+  const double weight = step == 1 ? 1 : std::max(0.05, 1 / static_cast<double>(step - 1));
+  step_seconds_ += (seconds - step_seconds_) * weight;
+  const auto now = std::chrono::steady_clock::now();
+  const std::chrono::milliseconds pause(style_ == ProgressStyle::bar ? 100 : 2000);
+  if (style_ == ProgressStyle::silent || (step > 1 && step < steps_ && now - shown_ < pause))
+    return;
+  shown_ = now;
+
+  const std::string figures = fmt::format(
+      "{}/{}  loss {:.4f}  {:.0f} tokens/s  {} MiB  {} left", step, steps_, loss,
+      static_cast<double>(tokens) / step_seconds_, status_field(getpid(), "VmRSS:") / 1024,
+      clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
+  if (style_ == ProgressStyle::lines) return say("step " + figures);
+  constexpr int64_t kWidth = 12;  // the whole line fits 80 columns
+  write(fmt::format("{}[{:<{}}] {}", kEraseLine, std::string(kWidth * step / steps_, '='), kWidth,
+                    figures));
+  bar_showing_ = true;
+  if (step == steps_) end_bar();
+}
+
+void Progress::end_bar() {
+  if (std::exchange(bar_showing_, false)) write("\n");
+}
+
+}  // namespace deepshard::launcher

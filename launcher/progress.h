@@ -1,0 +1,33 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace deepshard::launcher {
+
+enum class ProgressStyle { automatic, bar, lines, silent };
+
+/// Writes to stdout: one line that is redrawn on a terminal, and plain lines elsewhere.
+class Progress {
+ public:
+  Progress(ProgressStyle style, int64_t steps);
+  ~Progress() { end_bar(); }
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+
+  /// Prints a line that stays.
+  void say(const std::string& line);
+  void advance(int64_t step, double loss, int64_t tokens, double seconds);
+
+ private:
+  void end_bar();
+
+  ProgressStyle style_;
+  int64_t steps_;
+  double step_seconds_ = 0;
+  bool bar_showing_ = false;
+  std::chrono::steady_clock::time_point shown_;
+};
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,127 @@
+#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/models/gpt2_config.h>
+#include <unistd.h>
+
+#include <cmath>
+
+namespace deepshard::models {
+namespace {
+
+using config::Json;
+
+constexpr int64_t kMostLayers = 4096;
+constexpr int64_t kLargestSize = int64_t{1} << 30;
+
+class Reader {
+ public:
+  explicit Reader(const std::filesystem::path& file)
+      : file_(file.string()), root_(config::read_object(file)) {}
+
+  const Json& operator[](std::string_view key) const { return config::lookup(root_, key); }
+
+  [[noreturn]] void refuse(std::string_view key, std::string_view allowed) const {
+    fail("{}: {} is {}, but must be {}", file_, key,
+         (*this)[key].is_null() ? "absent" : config::show((*this)[key]), allowed);
+  }
+
+  void size(std::string_view key, int64_t& field, int64_t highest = kLargestSize) const {
+    const Json& value = (*this)[key];
+    if (value.is_null()) return;
+    if (!value.is_number() || value < 1 || value > highest ||
+        value != std::floor(value.get<double>())) {
+      refuse(key, fmt::format("a whole number from 1 to {}", highest));
+    }
+    field = value.get<int64_t>();
+  }
+
+  void fraction(std::string_view key, double& field) const {
+    const Json& value = (*this)[key];
+    if (value.is_null()) return;
+    if (!value.is_number() || value < 0 || value > 1) refuse(key, "a number from 0 to 1");
+    field = value.get<double>();
+  }
+
+  void flag(std::string_view key, bool& field) const {
+    const Json& value = (*this)[key];
+    if (value.is_null()) return;
+    if (!value.is_boolean()) refuse(key, "true or false");
+    field = value.get<bool>();
+  }
+
+ private:
+  std::string file_;
+  Json root_;
+};
+
+Activation read_activation(const Reader& in) {
+  using enum Activation;
+  static const std::map<Json, Activation> known{
+      {Json(), gelu_tanh},      {"gelu_new", gelu_tanh}, {"gelu_pytorch_tanh", gelu_tanh},
+      {"gelu_fast", gelu_tanh}, {"gelu", gelu},          {"relu", relu},
+      {"silu", silu},           {"swish", silu}};
+  const auto found = known.find(in["activation_function"]);
+  if (found == known.end()) in.refuse("activation_function", "gelu_new, gelu, relu or silu");
+  return found->second;
+}
+
+void require_room(const Gpt2Config& c, const std::filesystem::path& file) {
+  const double rows = static_cast<double>(c.vocab_size + c.n_positions) +
+                      static_cast<double>(c.n_layer * (4 * c.n_embd + 2 * c.inner_width()));
+  const double gibibytes = rows * static_cast<double>(c.n_embd) * sizeof(float) / 0x1p30;
+  const double memory =
+      static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 0x1p30;
+  if (gibibytes > memory) {
+    fail(
+        "{}: the weights alone need {:.0f} GiB, and this machine has {:.0f}; choose a smaller "
+        "model",
+        file.string(), gibibytes, memory);
+  }
+}
+
+}  // namespace
+
+const std::map<std::string, Gpt2Config>& gpt2_presets() {
+  static const std::map<std::string, Gpt2Config> presets{
+      {"gpt2-nano", {4, 128, 4, 64, 256, 0, 0, 0}},
+      {"gpt2-mini", {6, 384, 6, 256, 256, 0, 0, 0}},
+      {"gpt2", {12, 768, 12, 1024, 50257, 0, 0, 0}},
+      {"gpt2-medium", {24, 1024, 16, 1024, 50257, 0, 0, 0}},
+      {"gpt2-large", {36, 1280, 20, 1024, 50257, 0, 0, 0}},
+      {"gpt2-xl", {48, 1600, 25, 1024, 50257, 0, 0, 0}}};
+  return presets;
+}
+
+Gpt2Config read_gpt2_config(const std::filesystem::path& file) {
+  const Reader in(file);
+  if (in["model_type"] != "gpt2")
+    in.refuse("model_type", R"("gpt2", the one built-in architecture)");
+  if (in["add_cross_attention"] == true) in.refuse("add_cross_attention", "false");
+  Gpt2Config c;
+  in.size("n_layer", c.n_layer, kMostLayers);
+  in.size("n_embd", c.n_embd);
+  in.size("n_head", c.n_head);
+  in.size("n_positions", c.n_positions);
+  // Transformers accepts these spellings too, and lets them win.
+  in.size("num_hidden_layers", c.n_layer, kMostLayers);
+  in.size("hidden_size", c.n_embd);
+  in.size("num_attention_heads", c.n_head);
+  in.size("max_position_embeddings", c.n_positions);
+  in.size("vocab_size", c.vocab_size);
+  in.size("n_inner", c.n_inner);
+  in.fraction("embd_pdrop", c.embd_pdrop);
+  in.fraction("attn_pdrop", c.attn_pdrop);
+  in.fraction("resid_pdrop", c.resid_pdrop);
+  in.fraction("layer_norm_epsilon", c.layer_norm_epsilon);
+  in.fraction("initializer_range", c.initializer_range);
+  in.flag("scale_attn_weights", c.scale_attn_weights);
+  in.flag("scale_attn_by_inverse_layer_idx", c.scale_attn_by_inverse_layer_idx);
+  in.flag("tie_word_embeddings", c.tie_word_embeddings);
+  c.activation_function = read_activation(in);
+  if (c.n_embd % c.n_head != 0)
+    in.refuse("n_head", fmt::format("a divisor of n_embd, {}", c.n_embd));
+  require_room(c, file);
+  return c;
+}
+
+}  // namespace deepshard::models

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+namespace deepshard::models {
+
+enum class Activation { gelu_tanh, gelu, relu, silu };
+
+/// Names and defaults follow Hugging Face's config.json.
+struct Gpt2Config {
+  int64_t n_layer = 12;
+  int64_t n_embd = 768;
+  int64_t n_head = 12;
+  int64_t n_positions = 1024;
+  int64_t vocab_size = 50257;
+  double embd_pdrop = 0.1;
+  double attn_pdrop = 0.1;
+  double resid_pdrop = 0.1;
+  int64_t n_inner = 0;  ///< 0 means 4 x n_embd
+  Activation activation_function = Activation::gelu_tanh;
+  double layer_norm_epsilon = 1e-5;
+  double initializer_range = 0.02;
+  bool scale_attn_weights = true;
+  bool scale_attn_by_inverse_layer_idx = false;
+  bool tie_word_embeddings = true;
+
+  int64_t inner_width() const { return n_inner > 0 ? n_inner : 4 * n_embd; }
+};
+
+/// By name. They have no dropout.
+const std::map<std::string, Gpt2Config>& gpt2_presets();
+
+/// Throws Error for another architecture, a bad value, or a model that cannot fit in memory.
+Gpt2Config read_gpt2_config(const std::filesystem::path& file);
+
+}  // namespace deepshard::models

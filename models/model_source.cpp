@@ -1,0 +1,98 @@
+#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/models/gpt2.h>
+#include <deepshard/models/model_source.h>
+#include <deepshard/storage/safetensors.h>
+#include <fmt/ranges.h>
+
+#include <ranges>
+#include <set>
+
+namespace deepshard::models {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A broken link counts, so that it is reported rather than taken for a folder without weights.
+bool is_listed(const fs::path& file) { return fs::exists(fs::symlink_status(file)); }
+
+/// Starting from random values beside such a file would surprise.
+void refuse_unread_weights(const fs::path& folder) {
+  static const std::set<fs::path> extensions{".safetensors", ".bin",     ".pt",   ".pth", ".ckpt",
+                                             ".h5",          ".msgpack", ".onnx", ".gguf"};
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const fs::path& file = entry.path();
+    const bool is_weights =
+        file.extension() != ".bin" || file.stem().string().find("model") != std::string::npos;
+    if (extensions.contains(file.extension()) && is_weights) {
+      fail(
+          "{} looks like weights, but only model.safetensors and model.safetensors.index.json are "
+          "read; convert it, or move it away to start from random values",
+          file.string());
+    }
+  }
+}
+
+}  // namespace
+
+ModelSource::ModelSource(const std::string& name) {
+  if (fs::is_directory(name)) {
+    open_folder(name);
+  } else if (gpt2_presets().contains(name)) {
+    config_ = gpt2_presets().at(name);
+  } else {
+    fail("the model {} is neither a folder with a config.json nor a preset ({})", name,
+         fmt::join(std::views::keys(gpt2_presets()), ", "));
+  }
+}
+
+void ModelSource::open_folder(const fs::path& folder) {
+  config_ = read_gpt2_config(folder / "config.json");
+  for (const char* file : {"tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model"}) {
+    has_tokenizer_ |= is_listed(folder / file);
+  }
+  if (is_listed(folder / "model.safetensors")) {
+    weights_file_ = folder / "model.safetensors";
+    stored_ = storage::read_safetensors(weights_file_);
+  } else if (is_listed(folder / "model.safetensors.index.json")) {
+    weights_file_ = folder / "model.safetensors.index.json";
+    stored_ = storage::read_sharded_safetensors(weights_file_);
+  } else {
+    refuse_unread_weights(folder);
+  }
+}
+
+std::shared_ptr<LanguageModel> ModelSource::build() && {
+  std::shared_ptr<LanguageModel> model = make_gpt2(config_);
+  if (has_weights()) load_into(*model);
+  return model;
+}
+
+void ModelSource::load_into(LanguageModel& model) {
+  const at::NoGradGuard no_grad;
+  const std::string file = weights_file_.string();
+  storage::Tensors stored = std::move(stored_);
+  const auto weights = model.named_parameters();
+  for (const auto& weight : weights) {
+    auto found = stored.extract("transformer." + weight.key());
+    if (!found) found = stored.extract(weight.key());
+    if (!found) fail("{} lacks {}, which config.json calls for", file, weight.key());
+    const at::Tensor& value = found.mapped();
+    if (value.sizes() != weight->sizes() || !value.is_floating_point()) {
+      fail("{}: {} is {} [{}], but config.json calls for floats [{}]", file, weight.key(),
+           c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "),
+           fmt::join(weight->sizes(), ", "));
+    }
+    if (!weight->copy_(value).isfinite().all().item<bool>()) {
+      fail("{} is damaged: {} has values that are not finite", file, weight.key());
+    }
+  }
+  for (const auto& [name, value] : stored) {
+    // Older files store the causal mask, and some a second copy of the tied head.
+    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")) continue;
+    if (name == "lm_head.weight" && value.to(at::kFloat).equal(weights["wte.weight"])) continue;
+    fail("{} holds {}, for which config.json has no place", file, config::show(name));
+  }
+}
+
+}  // namespace deepshard::models

@@ -1,0 +1,115 @@
+# shellcheck shell=bash
+# Installs dependencies into a cache outside the repository, and puts them on PATH.
+# Sourced by ./run, which sets $root and reads $dependencies and $cmake_options.
+# shellcheck disable=SC2034,SC2154
+
+cache=${DEEPSHARD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/deepshard}
+
+say() { echo "==> $*" >&2; }
+
+die() {
+  echo "run: $*" >&2
+  exit 1
+}
+
+# Runs a command, and shows its output only if it fails.
+logged() {
+  local output
+  output=$("$@" 2>&1) || die "$(printf '%s failed:\n%s' "$1" "$output")"
+}
+
+conda_tool() { command -v micromamba || command -v mamba || command -v conda; }
+
+route() {
+  case ${DEEPSHARD_ROUTE:-} in
+    conda) conda_tool >/dev/null || die "DEEPSHARD_ROUTE=conda needs micromamba, mamba or conda on PATH" ;;
+    system) ;;
+    "") conda_tool >/dev/null && DEEPSHARD_ROUTE=conda || DEEPSHARD_ROUTE=system ;;
+    *) die "DEEPSHARD_ROUTE is '$DEEPSHARD_ROUTE', but must be conda or system" ;;
+  esac
+}
+
+# install_once NAME INSTALLER FILE... runs `INSTALLER PREFIX FILE...` and sets $prefix. The folder
+# is named after the files' contents, so a change of versions installs afresh.
+install_once() {
+  local name=$1 installer=$2
+  shift 2
+  prefix=$cache/$name-$(cat "$@" | sha256sum | cut -c1-12)
+  [[ -f $prefix/.complete ]] && return
+  mkdir -p "$cache"
+  (
+    flock 9
+    [[ -f $prefix/.complete ]] && exit
+    say "installing $name into $prefix"
+    rm -rf "$prefix"
+    "$installer" "$prefix" "$@" >&2
+    touch "$prefix/.complete"
+  ) 9>"$prefix.lock"
+}
+
+create_conda_environment() { logged "$(conda_tool)" env create --yes --prefix "$1" --file "$2"; }
+
+install_system_packages() {
+  command -v apt-get >/dev/null ||
+    die "this needs micromamba, mamba or conda on PATH, or Debian's apt-get; see docs/building.md"
+  local package missing=() sudo=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  say "installing with apt-get: ${missing[*]}"
+  logged "${sudo[@]}" apt-get update
+  logged "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+create_python_environment() {
+  install_system_packages python3-venv
+  /usr/bin/python3 -m venv "$1"
+  logged "$1/bin/pip" install --requirement "$2" "${@:3}"
+}
+
+# Of the wheel's several gigabytes of CUDA dependencies, the CPU libraries need only those listed.
+unpack_libtorch() { create_python_environment "$1" "$2" --no-deps --no-compile; }
+
+use_build_dependencies() {
+  route
+  if [[ $DEEPSHARD_ROUTE == conda ]]; then
+    install_once conda create_conda_environment "$root/environment.yml"
+    export PATH=$prefix/bin:$PATH
+    cmake_options=("-DCMAKE_PREFIX_PATH=$prefix" "-DCMAKE_CXX_COMPILER=$prefix/bin/g++"
+      "-DCMAKE_BUILD_RPATH=$prefix/lib")
+  else
+    local packages
+    mapfile -t packages <"$root/scripts/debian-packages.txt"
+    install_system_packages "${packages[@]}"
+    install_once libtorch unpack_libtorch "$root/scripts/libtorch-wheels.txt"
+    cmake_options=("-DCMAKE_PREFIX_PATH=$(echo "$prefix"/lib/python3*/site-packages/torch)")
+  fi
+  dependencies=$prefix
+  ((EUID != 0)) || export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+}
+
+use_linters() {
+  if [[ $DEEPSHARD_ROUTE == conda ]]; then
+    install_once linters create_conda_environment "$root/scripts/linters.yml"
+  else
+    install_once linters create_python_environment "$root/scripts/linters.txt"
+  fi
+  export PATH=$prefix/bin:$PATH
+}
+
+install_peers() {
+  if [[ $DEEPSHARD_ROUTE == conda ]]; then
+    create_conda_environment "$1" "$2"
+    DS_ACCELERATOR=cpu logged "$1/bin/python" -m pip install --no-build-isolation --requirement "$3"
+  else
+    die "the peers come from conda-forge: put micromamba on PATH, or set PEER_PYTHON (docs/performance.md)"
+  fi
+}
+
+use_peers() {
+  [[ -z ${PEER_PYTHON:-} ]] || return 0
+  install_once peers install_peers "$root/benchmarks/peers/environment.yml" "$root/benchmarks/peers/requirements.txt"
+  export PEER_PYTHON=$prefix/bin/python
+}

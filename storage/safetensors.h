@@ -1,0 +1,20 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+namespace deepshard::storage {
+
+/// By name. The tensors are read-only views of the mapped file, which they keep open.
+using Tensors = std::map<std::string, at::Tensor>;
+
+/// Throws Error, naming the file, unless its header accounts for every byte exactly once.
+Tensors read_safetensors(const std::filesystem::path& file);
+
+/// Reads every file that a Hugging Face `*.safetensors.index.json` names.
+Tensors read_sharded_safetensors(const std::filesystem::path& index);
+
+}  // namespace deepshard::storage
