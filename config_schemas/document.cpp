@@ -101,7 +101,8 @@ class Survey final : public nlohmann::json_sax<Json> {
   }
 
   int64_t line() {
-    return line_at(static_cast<size_t>(stream_.rdbuf()->pubseekoff(0, std::ios::cur)));
+    return line_at(
+        static_cast<size_t>(stream_.rdbuf()->pubseekoff(0, std::ios::cur, std::ios::in)));
   }
 
   int64_t line_at(size_t position) {
