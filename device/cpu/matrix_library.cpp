@@ -2,39 +2,14 @@
 #include <c10/core/CPUAllocator.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/cpu/matrix_library.h>
+#include <deepshard/device/cpu/onednn.h>
 #include <deepshard/device/cpu/parallel.h>
 #include <deepshard/device/cpu/processor.h>
 
 #include <algorithm>
 
-#ifdef DEEPSHARD_WITH_ONEDNN
-#include <dnnl.h>
-#endif
-
 namespace deepshard::device::cpu {
 namespace {
-
-#ifdef DEEPSHARD_WITH_ONEDNN
-constexpr bool kWithOnednn = true;
-
-void multiply_with_onednn(const Gemm& g) {
-  if (g.bias != nullptr) {
-    for (int64_t row = 0; row < g.m; ++row) std::copy_n(g.bias, g.n, g.c + row * g.c_stride);
-  }
-  const auto order = [](const Operand& x) { return x.column_stride == 1 ? 'N' : 'T'; };
-  const auto stride = [](const Operand& x) { return std::max(x.row_stride, x.column_stride); };
-  const dnnl_status_t status =
-      dnnl_sgemm(order(g.a), order(g.b), g.m, g.n, g.k, 1, g.a.data, stride(g.a), g.b.data,
-                 stride(g.b), g.accumulate || g.bias != nullptr ? 1 : 0, g.c, g.c_stride);
-  if (status != dnnl_success) {
-    fail(R"(oneDNN failed with status {}; set deepshard.cpu.matrix_library to "libtorch")",
-         static_cast<int>(status));
-  }
-}
-#else
-constexpr bool kWithOnednn = false;
-void multiply_with_onednn(const Gemm&) {}
-#endif
 
 #ifdef __x86_64__
 constexpr bool kX86 = true;
@@ -70,7 +45,7 @@ void multiply_builtin(const Gemm&) {}
 }  // namespace
 
 bool is_available(MatrixLibrary library) {
-  if (library == MatrixLibrary::onednn) return kWithOnednn;
+  if (library == MatrixLibrary::onednn) return has_onednn();
   return library != MatrixLibrary::builtin || has_avx512();
 }
 
@@ -86,14 +61,14 @@ MatrixLibrary choose_library(MatrixLibrary wanted, int64_t m, int64_t n, int64_t
   if (wanted != automatic) return wanted;
   if (!kX86 || std::min({m, n, k}) < 32) return libtorch;
   // LibTorch's x86 builds use MKL, which runs at half speed on other makers' processors.
-  if (!is_intel()) return kWithOnednn ? onednn : has_avx512() ? builtin : libtorch;
+  if (!is_intel()) return has_avx512() ? builtin : has_onednn() ? onednn : libtorch;
   const bool streams_weights = m <= 256 && n * k >= int64_t{256} * 1024;
   return streams_weights && has_avx512() && at::get_num_threads() <= 2 ? builtin : libtorch;
 }
 
 void multiply(MatrixLibrary library, const Gemm& gemm) {
   if (library == MatrixLibrary::onednn) {
-    multiply_with_onednn(gemm);
+    onednn_gemm(gemm);
   } else {
     multiply_builtin(gemm);
   }
