@@ -21,8 +21,8 @@ string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-deepshard_link_headers(config_schemas device storage comm precision activation zero engine models
-                       launcher tests)
+set(DEEPSHARD_FOLDERS config_schemas device storage comm precision activation zero engine models launcher)
+deepshard_link_headers(${DEEPSHARD_FOLDERS} tests)
 
 add_library(deepshard_config STATIC)
 deepshard_add_folders(deepshard_config config_schemas)
@@ -60,3 +60,7 @@ set_target_properties(deepshard_command PROPERTIES OUTPUT_NAME deepshard)
 deepshard_own_target(deepshard_command)
 target_compile_definitions(deepshard_command PRIVATE DEEPSHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(deepshard_command PRIVATE deepshard_launcher CLI11::CLI11)
+
+if(DEEPSHARD_TESTS)
+  include(cmake/tests.cmake)
+endif()

@@ -112,4 +112,6 @@ use_peers() {
   [[ -z ${PEER_PYTHON:-} ]] || return 0
   install_once peers install_peers "$root/benchmarks/peers/environment.yml" "$root/benchmarks/peers/requirements.txt"
   export PEER_PYTHON=$prefix/bin/python
+  # DeepSpeed compiles its operators on first use. Last, so that the build's own tools win.
+  export PATH=$PATH:$prefix/bin
 }

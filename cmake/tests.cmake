@@ -1,0 +1,42 @@
+enable_testing()
+find_package(GTest REQUIRED)
+
+add_executable(deepshard_example examples/regression.cpp)
+deepshard_own_target(deepshard_example)
+target_link_libraries(deepshard_example PRIVATE deepshard)
+
+add_executable(deepshard_tests)
+list(TRANSFORM DEEPSHARD_FOLDERS PREPEND tests/ OUTPUT_VARIABLE test_folders)
+deepshard_add_folders(deepshard_tests ${test_folders} tests/support)
+deepshard_own_target(deepshard_tests)
+target_link_libraries(deepshard_tests PRIVATE deepshard_launcher GTest::gtest OpenMP::OpenMP_CXX)
+# The work is in the library and in LibTorch, so optimizing the tests would only slow the build.
+target_compile_options(deepshard_tests PRIVATE -O0)
+target_precompile_headers(deepshard_tests PRIVATE <fmt/format.h> <gtest/gtest.h> <nlohmann/json.hpp>
+                                                  <torch/nn/module.h>)
+target_compile_definitions(
+  deepshard_tests
+  PRIVATE DEEPSHARD_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+          DEEPSHARD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
+          DEEPSHARD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
+add_dependencies(deepshard_tests deepshard_command deepshard_example)
+
+# Suites named Ranks* hold for any number of ranks. Those named Command* start programs.
+function(deepshard_add_test name)
+  add_test(NAME ${name} COMMAND ${ARGN} --gtest_brief=1)
+  set(environment OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
+                  OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+                  OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
+endfunction()
+
+deepshard_add_test(one_process deepshard_tests --gtest_filter=-Command*)
+deepshard_add_test(command deepshard_tests --gtest_filter=Command*)
+if(MPI_CXX_FOUND)
+  foreach(transport shared_memory mpi)
+    foreach(ranks 2 3 4)
+      deepshard_add_test(${transport}_on_${ranks} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
+                         $<TARGET_FILE:deepshard_tests> --transport=${transport} --gtest_filter=Ranks*)
+    endforeach()
+  endforeach()
+endif()

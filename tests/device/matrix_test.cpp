@@ -1,0 +1,95 @@
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/randn.h>
+#include <deepshard/device/cpu/matrix_library.h>
+#include <deepshard/device/tuning.h>
+#include <deepshard/tests/support/expect.h>
+#include <fmt/format.h>
+
+#include <random>
+
+namespace deepshard::device::cpu {
+namespace {
+
+using at::Tensor;
+using testing::close;
+using testing::identical;
+
+/// A random matrix inside a frame of NaNs, which shows any stray read or write.
+struct Framed {
+  Framed(int64_t rows, int64_t columns, bool by_columns)
+      : frame(by_columns ? at::full({columns + 2, rows + 2}, NAN).t()
+                         : at::full({rows + 2, columns + 2}, NAN)),
+        values(frame.slice(0, 1, -1).slice(1, 1, -1).normal_()) {}
+
+  bool intact() const {
+    return frame.isnan().sum().item<int64_t>() == frame.numel() - values.numel();
+  }
+
+  Tensor frame;
+  Tensor values;
+};
+
+void expect_right_products(int64_t m, int64_t n, int64_t k, unsigned orders) {
+  SCOPED_TRACE(fmt::format("{} x {} x {}, orders {}", m, n, k, orders));
+  const Tensor a = Framed(m, k, (orders & 1) != 0).values;
+  const Tensor b = Framed(k, n, (orders & 2) != 0).values;
+  const Tensor bias = at::randn({n});
+  const Tensor product = a.to(at::kDouble).mm(b.to(at::kDouble));
+  EXPECT_TRUE(close(a.mm(b), product, 1e-5));
+  EXPECT_TRUE(close(bias.addmm(a, b), product + bias, 1e-5));
+  EXPECT_TRUE(close(bias.addmm(a, b, 2, 3), 3 * product + 2 * bias, 1e-5));
+  Framed out(m, n, (orders & 4) != 0);
+  const Tensor sum = product + out.values;
+  EXPECT_TRUE(close(out.values.addmm_(a, b), sum, 1e-5));
+  out.values.fill_(NAN);
+  EXPECT_TRUE(close(at::mm_out(out.values, a, b), product, 1e-5));
+  EXPECT_TRUE(out.intact());
+}
+
+TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
+  using enum MatrixLibrary;
+  for (const MatrixLibrary library : {automatic, onednn, builtin}) {
+    if (!is_available(library)) continue;
+    const TuningScope scope({.matrix_library = library});
+    at::manual_seed(1);
+    std::mt19937 random(1);
+    const auto side = [&] { return static_cast<int64_t>(1 + random() % (4U << random() % 8)); };
+    for (unsigned trial = 0; trial < 160; ++trial) {
+      const int64_t m = side();
+      const int64_t n = side();
+      expect_right_products(m, n, side(), trial % 8);
+    }
+    for (unsigned orders = 0; orders < 8; ++orders) {
+      expect_right_products(4301, 50, 270, orders);
+      expect_right_products(35, 2100, 128, orders);
+      expect_right_products(33, 49, 6500, orders);
+    }
+  }
+}
+
+TEST(MatrixLibraries, TheBuiltinResultDoesNotDependOnTheThreads) {
+  if (!is_available(MatrixLibrary::builtin)) GTEST_SKIP();
+  const TuningScope scope({.matrix_library = MatrixLibrary::builtin});
+  const Tensor a = at::randn({100, 700});
+  const Tensor b = at::randn({700, 500});
+  const int threads = at::get_num_threads();
+  at::set_num_threads(1);
+  const Tensor alone = a.mm(b);
+  at::set_num_threads(3);
+  EXPECT_TRUE(identical(a.mm(b), alone));
+  at::set_num_threads(threads);
+}
+
+TEST(MatrixLibraries, LeaveLibTorchsErrorsAlone) {
+  const TuningScope scope({.matrix_library = MatrixLibrary::automatic});
+  const Tensor a = at::randn({64, 65});
+  EXPECT_TRUE(testing::fails_with("cannot be multiplied", [&] { a.mm(a); }));
+  EXPECT_TRUE(testing::fails_with("same dtype", [&] { a.mm(a.t().to(at::kDouble)); }));
+}
+
+}  // namespace
+}  // namespace deepshard::device::cpu

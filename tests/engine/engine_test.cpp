@@ -1,0 +1,129 @@
+#include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
+#include <deepshard/tests/support/twins.h>
+
+namespace deepshard::testing {
+namespace {
+
+std::shared_ptr<torch::nn::Module> holding(const std::vector<at::Tensor>& weights) {
+  auto model = std::make_shared<torch::nn::Module>();
+  for (size_t i = 0; i < weights.size(); ++i)
+    model->register_parameter("w" + std::to_string(i), weights[i]);
+  return model;
+}
+
+Verdict refuses(std::string_view part, const std::shared_ptr<torch::nn::Module>& model,
+                const Settings& settings = {}) {
+  return fails_with(part, [&] { const Engine engine(model, config_with(settings), quiet()); });
+}
+
+TEST(RanksEngine, RankZerosWeightsAndBuffersReachAllRanks) {
+  const auto build = [](int seed) {
+    at::manual_seed(seed);
+    auto net = make_odd_sizes();
+    net->register_buffer("noise", at::randn({5, 3}).t());
+    net->register_buffer("count", at::ones({}, at::kLong) * seed);
+    return net;
+  };
+  for_each_stage([&](const Settings& stage) {
+    const auto net = build(world().rank());
+    const auto first = build(0);
+    const Engine engine(net, config_with(stage), quiet());
+    EXPECT_EQ(engine.mesh().data().transport(),
+              world().size() > 1 ? transport_name() : "single_process");
+    for (const auto& w : first->named_parameters()) {
+      EXPECT_TRUE(identical(net->named_parameters()[w.key()], w.value())) << w.key();
+    }
+    for (const auto& b : first->named_buffers()) {
+      EXPECT_TRUE(identical(net->named_buffers()[b.key()], b.value())) << b.key();
+    }
+  });
+}
+
+TEST(RanksEngine, RanksThatDisagreeAllStop) {
+  if (world().size() == 1) GTEST_SKIP();
+  const int odd = world().rank() == 1 ? 1 : 0;
+  EXPECT_TRUE(refuses("w0", holding({at::ones({3 + odd})})));
+  EXPECT_TRUE(
+      refuses("gradient_clipping", make_mlp(), {"gradient_clipping=" + std::to_string(odd)}));
+  EXPECT_TRUE(refuses("null", odd == 1 ? nullptr : make_mlp()));
+}
+
+TEST(RanksEngine, EditsOfWeightsBetweenUpdatesCount) {
+  for (const char* precision : {"bf16.enabled=false", "bf16.enabled=true"}) {
+    for_each_stage([&](const Settings& stage) {
+      const auto model = holding({at::ones({200}), at::ones({200})});
+      const auto weights = model->parameters();
+      Engine engine(model, config_with(stage + Settings{precision}), quiet());
+      weights[0].detach().fill_(5);
+      weights[1].set_data(weights[1].detach() * 9);
+      engine.backward((weights[0] + weights[1]).sum());
+      engine.step();
+      EXPECT_TRUE(close(weights[0], at::ones({200}) * 4, 0));
+      EXPECT_TRUE(close(weights[1], at::ones({200}) * 8, 0));
+    });
+  }
+}
+
+TEST(Engine, RefusesWhatItWouldTrainWrongly) {
+  const at::Tensor shared = at::ones({6});
+  EXPECT_TRUE(refuses("same memory",
+                      holding({shared.slice(0, 0, 4).detach(), shared.slice(0, 2).detach()})));
+  EXPECT_TRUE(refuses("complex", holding({at::ones({2}, at::kComplexFloat)})));
+  EXPECT_TRUE(refuses("no weight", holding({})));
+  EXPECT_TRUE(refuses("fp16.enabled", make_mlp(), {"fp16.enabled=true"}));
+  EXPECT_TRUE(refuses("default_optimizer", make_mlp(), {"optimizer=null"}));
+}
+
+TEST(Engine, RefusesCallsThatWouldLoseAGradient) {
+  const auto net = make_mlp();
+  Engine engine(net, config_with({}), quiet());
+  const at::Tensor x = samples(4, 1);
+  EXPECT_TRUE(fails_with("no backward", [&] { engine.step(); }));
+  EXPECT_TRUE(fails_with("gradients enabled", [&] { engine.backward(net->loss(x).detach()); }));
+  engine.backward(net->loss(x), {.count = 4});
+  EXPECT_TRUE(fails_with("count", [&] { engine.backward(net->loss(x)); }));
+  net->loss(x).backward();
+  EXPECT_TRUE(fails_with("did not come through", [&] { engine.step(); }));
+}
+
+TEST(Engine, RefusesAWeightThatWasUnfrozen) {
+  const auto net = make_odd_sizes();
+  Engine engine(net, config_with({}), quiet());
+  net->named_parameters()["frozen"].requires_grad_(true);
+  engine.backward(net->loss(samples(4, 1)));
+  EXPECT_TRUE(fails_with("weight frozen was frozen", [&] { engine.step(); }));
+}
+
+TEST(Engine, AGraphFromBeforeAnUpdateIsRefusedAsInPlainLibTorch) {
+  const auto net = make_mlp();
+  Engine engine(net, config_with({}), quiet());
+  const at::Tensor stale = net->loss(samples(4, 1));
+  engine.backward(net->loss(samples(4, 2)));
+  engine.step();
+  EXPECT_TRUE(fails_with("modified by an inplace operation", [&] { engine.backward(stale); }));
+  EXPECT_TRUE(fails_with("earlier failure", [&] { engine.step(); }));
+}
+
+TEST(Engine, LogsWhatTheConfigAsksFor) {
+  std::string log;
+  const auto net = make_mlp();
+  Engine engine(net,
+                config_with({"steps_per_print=2", "wall_clock_breakdown=true",
+                             "activation_checkpointing={}", "gradient_cliping=1"}),
+                quiet(&log));
+  for (int step = 0; step < 3; ++step) {
+    engine.backward(net->loss(samples(4, 1)) / 10);
+    engine.step();
+  }
+  for (const char* part : {"did you mean gradient_clipping", "has not called deepshard::checkpoint",
+                           "step 2: loss", "step 2: forward"}) {
+    EXPECT_TRUE(contains(log, part));
+  }
+  EXPECT_FALSE(contains(log, "step 3"));
+}
+
+}  // namespace
+}  // namespace deepshard::testing

@@ -1,0 +1,138 @@
+#include <deepshard/tests/support/expect.h>
+#include <deepshard/tests/support/files.h>
+#include <deepshard/tests/support/program.h>
+
+#include <regex>
+
+namespace deepshard::testing {
+namespace {
+
+int several() { return has_mpi() ? 3 : 1; }
+
+int64_t occurrences(const std::string& text, const char* pattern) {
+  const std::regex expression(pattern);
+  return std::distance(std::sregex_iterator(text.begin(), text.end(), expression), {});
+}
+
+class CommandTrain : public ::testing::Test {
+ protected:
+  Outcome train(int ranks, const std::vector<std::string>& more = {}) const {
+    std::vector<std::string> words{"train"};
+    for (const auto& [name, value] : options) words.insert(words.end(), {name, value});
+    words.insert(words.end(), more.begin(), more.end());
+    return run_program("deepshard", words, ranks);
+  }
+
+  std::vector<Json> metrics(int ranks, const std::vector<std::string>& more = {}) const {
+    const Outcome outcome = train(ranks, more);
+    EXPECT_EQ(outcome.status, 0) << outcome.error;
+    return read_json_lines(options.at("--metrics"));
+  }
+
+  void expect_one_message(const std::string& option, const std::string& value, const char* part) {
+    const std::string usual = std::exchange(options[option], value);
+    const Outcome outcome = train(several());
+    options[option] = usual;
+    EXPECT_GT(outcome.status, 0);
+    EXPECT_TRUE(contains(outcome.error, part));
+    EXPECT_EQ(occurrences(outcome.error, part), 1) << outcome.error;
+  }
+
+  const Scratch scratch;
+  std::map<std::string, std::string> options{
+      {"--config", scratch.write("ds_config.json", R"({"train_batch_size": 12,
+          "train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 2}})")},
+      {"--model", source_file("tests/reference/model")},
+      {"--data", source_file("tests/reference/text.txt")},
+      {"--metrics", scratch / "metrics.jsonl"},
+      {"--steps", "6"}};
+};
+
+TEST_F(CommandTrain, FollowsARecordedRun) {
+  const auto folder = source_file("tests/reference/cases/z2_adamw_warmup_linear_accum");
+  options["--config"] = folder / "ds_config.json";
+  const auto expected = read_json_lines(folder / "expected.jsonl");
+  const auto rows = metrics(has_mpi() ? 2 : 1, {"--no-shuffle"});
+  ASSERT_EQ(rows.size(), 6);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    for (const char* key : {"step", "loss", "lr", "grad_norm"}) {
+      EXPECT_NEAR(rows[i][key], expected[i][key], 3e-5 * expected[i][key].get<double>()) << key;
+    }
+    EXPECT_GT(rows[i]["seconds"], 0);
+  }
+}
+
+TEST_F(CommandTrain, ShuffledEpochsAndTheHeldOutLossDoNotDependOnTheRanks) {
+  options["--data"] = scratch.write("short", read_file(options["--data"]).substr(0, 32 * 36 + 1));
+  options["--eval-fraction"] = "0.2";
+  const auto alone = metrics(1);
+  for (const char* transport : {"deepshard.transport=shared_memory", "deepshard.transport=mpi"}) {
+    const auto rows = metrics(several(), {"--set", transport});
+    ASSERT_EQ(rows.size(), alone.size());
+    for (size_t i = 0; i < rows.size(); ++i) EXPECT_NEAR(rows[i]["loss"], alone[i]["loss"], 2e-5);
+    EXPECT_NEAR(rows.back().at("eval_loss"), alone.back().at("eval_loss"), 2e-5);
+    EXPECT_FALSE(rows.front().contains("eval_loss"));
+  }
+  EXPECT_EQ(metrics(1).back()["loss"], alone.back()["loss"]);
+  EXPECT_NE(metrics(1, {"--seed", "1"}).back()["loss"], alone.back()["loss"]);
+}
+
+TEST_F(CommandTrain, OnlyRankZeroPrintsAndInPlainLines) {
+  const Outcome outcome = train(several());
+  EXPECT_EQ(occurrences(outcome.out, "AdamW"), 1) << outcome.out;
+  EXPECT_EQ(
+      occurrences(outcome.out, R"(step 6/6  loss \d\.\d+  \d+ tokens/s  \d+ MiB  0:00 left\n)"), 1);
+  EXPECT_EQ(outcome.out.find_first_of("\r\033"), std::string::npos);
+  EXPECT_EQ(outcome.error, "");
+  EXPECT_TRUE(contains(train(1, {"--progress", "bar"}).out, "[============] 6/6"));
+}
+
+TEST_F(CommandTrain, BadInputEndsAllRanksWithOneMessage) {
+  expect_one_message("--data", scratch / "absent", "No such file");
+  expect_one_message("--data", scratch.write("nothing", ""), "is empty");
+  expect_one_message("--data", scratch.write("little", std::string(100, 'a')), "too short");
+  expect_one_message("--config", scratch.write("bad.json", R"({"train_batch_size": 0})"),
+                     "must be a whole number");
+  expect_one_message("--steps", "many", "--steps:");
+  expect_one_message("--metrics", options["--config"], "would overwrite");
+  scratch.write("model/config.json", read_file(options["--model"] + "/config.json"));
+  scratch.write("model/model.safetensors",
+                read_file(options["--model"] + "/model.safetensors").substr(0, 9000));
+  expect_one_message("--model", scratch / "model", "is damaged");
+}
+
+TEST_F(CommandTrain, ADivergedRunFails) {
+  const Outcome outcome =
+      train(1, {"--set", R"(optimizer={"type": "SGD", "params": {"lr": 1e30}})"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(contains(outcome.error, "diverged"));
+}
+
+TEST(CommandValidate, ExitsByItsVerdict) {
+  const Scratch scratch;
+  const std::string file = scratch.write("c.json", "{\"train_batch_size\": 8,\n\"a\\\"\\n\": 1}");
+  const auto validate = [&](std::vector<std::string> words) {
+    words.insert(words.begin(), "validate");
+    return run_program("deepshard", words);
+  };
+  EXPECT_EQ(validate({file}).status, 0);
+  EXPECT_EQ(validate({file, "--strict"}).status, 1);
+  EXPECT_EQ(validate({file, "--world-size", "3"}).status, 1);
+  EXPECT_EQ(validate({scratch / "absent"}).status, 2);
+  EXPECT_EQ(validate({}).status, 2);
+  const Json answer = Json::parse(validate({file, "--json", "--world-size", "2"}).out);
+  EXPECT_EQ(answer["valid"], true);
+  EXPECT_EQ(answer["resolved"]["train_micro_batch_size_per_gpu"], 4);
+  EXPECT_EQ(answer["findings"][0]["key"], "a\"\n");
+  EXPECT_EQ(answer["findings"][0]["line"], 2);
+}
+
+TEST(CommandExample, Learns) {
+  const Outcome outcome =
+      run_program("deepshard_example", {source_file("examples/regression.json")}, several());
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_TRUE(contains(outcome.error, "step 200: loss 0.0"));
+}
+
+}  // namespace
+}  // namespace deepshard::testing

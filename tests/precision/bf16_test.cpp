@@ -1,0 +1,100 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+#include <deepshard/tests/support/twins.h>
+
+namespace deepshard::testing {
+namespace {
+
+/// A weight whose gradient the test dictates.
+struct Probe {
+  explicit Probe(const Settings& settings, double start = 0)
+      : weight(model->register_parameter("weight", at::full({100}, start))),
+        engine(model, config_with(settings), quiet()) {}
+
+  std::optional<Update> feed(double gradient) {
+    engine.backward((weight.to(at::kFloat) * gradient).sum());
+    return engine.step();
+  }
+
+  Verdict is(double value) const { return close(weight, at::full({100}, value), 0); }
+
+  std::shared_ptr<torch::nn::Module> model = std::make_shared<torch::nn::Module>();
+  at::Tensor weight;
+  Engine engine;
+};
+
+TEST(RanksBf16, Fp32AccumulationKeepsSmallTerms) {
+  for_each_stage([](const Settings& stage) {
+    // A rate of 513 undoes the mean over the micro-batches.
+    Probe probe(stage + Settings{"bf16.enabled=true", "data_types.grad_accum_dtype=fp32",
+                                 "gradient_accumulation_steps=513", "optimizer.params.lr=513"});
+    probe.feed(1);
+    for (int term = 0; term < 512; ++term) probe.feed(1.0 / 1024);
+    EXPECT_TRUE(probe.is(-1.5));
+  });
+}
+
+TEST(RanksBf16, ALargeGradientIsReducedWithoutOverflowOrScaling) {
+  const auto million = static_cast<double>(c10::BFloat16(1e6F));
+  for_each_stage([&](const Settings& stage) {
+    Probe probe(stage + Settings{"bf16.enabled=true"});
+    const Update update = probe.feed(1e6).value_or(Update{});
+    EXPECT_FALSE(update.skipped);
+    EXPECT_NEAR(update.grad_norm, 10 * million, 10 * million / 256);
+    EXPECT_TRUE(close(probe.weight, at::full({100}, -million), 1.0 / 128));
+  });
+}
+
+TEST(RanksBf16, MasterWeightsKeepStepsThatBf16WouldLose) {
+  for_each_stage([](const Settings& stage) {
+    Probe probe(stage + Settings{"bf16.enabled=true"}, 1);
+    for (int step = 0; step < 64; ++step) probe.feed(-1.0 / 1024);
+    EXPECT_EQ(probe.weight.scalar_type(), at::kBFloat16);
+    EXPECT_TRUE(probe.is(1.0625));
+  });
+}
+
+TEST(RanksBf16, BuffersAndBatchNormKeepTheirType) {
+  for_each_stage([](const Settings& stage) {
+    const auto net = make_stateful();
+    const at::Tensor frequencies = at::arange(1, 65).to(at::kFloat).pow(-0.37);
+    net->register_buffer("frequencies", frequencies.clone());
+    Engine engine(net, config_with(stage + Settings{"bf16.enabled=true"}), quiet());
+    engine.backward(engine.forward(&Net::loss, net, samples(4, 1)));
+    EXPECT_FALSE(
+        engine.step()
+            .value_or(Update{.step = 0, .loss = 0, .lr = 0, .grad_norm = 0, .skipped = true})
+            .skipped);
+    EXPECT_TRUE(identical(net->named_buffers()["frequencies"], frequencies));
+    EXPECT_EQ(net->named_buffers()["norm.running_var"].scalar_type(), at::kFloat);
+    EXPECT_EQ(net->named_parameters()["norm.weight"].scalar_type(), at::kFloat);
+    EXPECT_EQ(net->named_parameters()["conv.weight"].scalar_type(), at::kBFloat16);
+  });
+}
+
+TEST(RanksBf16, EqualsPlainTrainingWithMasterWeights) {
+  for (const char* type : {"fp32", "bf16"}) {
+    for_each_stage([&](const Settings& stage) {
+      Twins(make_mlp, stage + Settings{"bf16.enabled=true", "gradient_accumulation_steps=2",
+                                       std::string("data_types.grad_accum_dtype=") + type})
+          .train(1);
+    });
+  }
+}
+
+TEST(RanksCommunicationType, NarrowsGradientsOnlyIfAsked) {
+  const double fine = 1 + 1.0 / 1024;
+  for_each_stage([&](const Settings& stage) {
+    Probe whole(stage);
+    whole.feed(fine);
+    EXPECT_TRUE(close(whole.weight, at::full({100}, -fine), 1e-6));
+    Probe narrowed(stage + Settings{"communication_data_type=bf16"});
+    narrowed.feed(fine);
+    EXPECT_TRUE(close(narrowed.weight, at::full({100}, world().size() > 1 ? -1 : -fine), 1e-6));
+  });
+}
+
+}  // namespace
+}  // namespace deepshard::testing

@@ -1,0 +1,54 @@
+#include <deepshard/tests/support/ranks.h>
+#include <gtest/gtest.h>
+
+namespace deepshard::testing {
+namespace {
+
+std::string chosen_transport = "shared_memory";  // NOLINT(bugprone-throwing-static-initialization)
+
+}  // namespace
+
+const std::string& transport_name() { return chosen_transport; }
+
+const Group& world() {
+  static const Group group = Group::world();
+  return group;
+}
+
+Group new_group(double timeout_seconds) {
+  const bool mpi = transport_name() == "mpi";
+  return world().split(0,
+                       {mpi ? TransportType::mpi : TransportType::shared_memory, timeout_seconds});
+}
+
+Settings operator+(Settings first, const Settings& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+ConfigSource config_with(const Settings& settings) {
+  ConfigSource source = ConfigSource::from_text(R"({
+    "train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0,
+    "optimizer": {"type": "SGD", "params": {"lr": 1}}, "deepshard": {"timeout_seconds": 120}})");
+  source.set("deepshard.transport=" + transport_name());
+  for (const std::string& setting : settings) source.set(setting);
+  return source;
+}
+
+Options quiet(std::string* log) {
+  return {.world = world(), .log = [log](const std::string& line) {
+            if (log != nullptr) *log += line + "\n";
+          }};
+}
+
+}  // namespace deepshard::testing
+
+int main(int argc, char** argv) {
+  using namespace deepshard::testing;
+  ::testing::InitGoogleTest(&argc, argv);
+  for (const std::string_view word : std::span(argv, argc).subspan(1)) {
+    if (word.starts_with("--transport=")) chosen_transport = word.substr(word.find('=') + 1);
+  }
+  const int status = RUN_ALL_TESTS();
+  return ::testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : status;
+}

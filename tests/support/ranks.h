@@ -1,0 +1,31 @@
+#pragma once
+
+#include <deepshard/deepshard.h>
+
+#include <string>
+#include <vector>
+
+// Tests in suites named Ranks* run alone, and on 2, 3 and 4 ranks with each transport.
+namespace deepshard::testing {
+
+/// All ranks of this run.
+const Group& world();
+
+/// A new group of all ranks, on this run's transport.
+Group new_group(double timeout_seconds = 120);
+
+/// Overrides, each "dotted.key=JSON".
+using Settings = std::vector<std::string>;
+
+Settings operator+(Settings first, const Settings& second);
+
+/// SGD at a rate of 1 without clipping, so that an update subtracts the gradient; then `settings`.
+ConfigSource config_with(const Settings& settings);
+
+/// Logs nothing, or into `log`.
+Options quiet(std::string* log = nullptr);
+
+/// "shared_memory" or "mpi".
+const std::string& transport_name();
+
+}  // namespace deepshard::testing

@@ -1,0 +1,98 @@
+#include <ATen/Context.h>
+#include <deepshard/tests/support/twins.h>
+
+namespace deepshard::testing {
+namespace {
+
+std::shared_ptr<Net> seeded(const NetMaker& make, uint64_t seed) {
+  at::manual_seed(seed);
+  return make();
+}
+
+std::vector<at::Tensor> copies(const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> result;
+  result.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) result.push_back(tensor.detach().clone());
+  return result;
+}
+
+}  // namespace
+
+Twins::Twins(const NetMaker& make, const Settings& settings)
+    : net(seeded(make, world().rank())),
+      twin(seeded(make, 0)),
+      engine(net, config_with(settings), quiet()),
+      plain(twin, engine.config()),
+      start_(copies(twin->parameters())) {}
+
+double Twins::backward(const std::vector<int64_t>& sizes, bool counted) {
+  double sum = 0;
+  for (int rank = 0; rank < world().size(); ++rank) {
+    const at::Tensor x = samples(sizes[rank], ++batches_);
+    const bool mine = rank == world().rank();
+    if (mine) {
+      engine.backward(engine.forward(&Net::loss, net, x),
+                      {counted ? std::optional(sizes[rank]) : std::nullopt});
+    }
+    if (sizes[rank] == 0) continue;
+    const std::vector<at::Tensor> buffers = copies(twin->buffers());
+    const at::Tensor loss = twin->loss(engine.config().precision.bf16 ? x.to(at::kBFloat16) : x) *
+                            (counted ? sizes[rank] : 1);
+    plain.backward(loss);
+    sum += loss.item<double>();
+    // A rank's buffers follow its own samples only.
+    for (size_t i = 0; !mine && i < buffers.size(); ++i) twin->buffers()[i].copy_(buffers[i]);
+  }
+  return sum;
+}
+
+void Twins::expect_update(const std::optional<Update>& update, double loss_sum, double divisor) {
+  const double norm = plain.update(divisor);
+  const double tolerance = engine.config().precision.bf16 ? 3e-2 : 1e-4;
+  if (!update) FAIL() << "the engine made no update";
+  EXPECT_FALSE(update->skipped);
+  EXPECT_NEAR(update->loss, loss_sum / divisor, tolerance * loss_sum / divisor);
+  EXPECT_NEAR(update->grad_norm, norm, tolerance * norm);
+
+  // Changes are compared, because they are far smaller than the weights.
+  const auto ours = net->named_parameters();
+  const auto theirs = twin->parameters();
+  for (size_t i = 0; i < theirs.size(); ++i) {
+    SCOPED_TRACE(ours[i].key());
+    const at::Tensor& weight = ours[i].value();
+    const at::Tensor start = start_[i].to(at::kDouble);
+    EXPECT_EQ(weight.dtype(), theirs[i].dtype());
+    EXPECT_TRUE(close(weight - start, theirs[i] - start, 3 * tolerance));
+    const at::Tensor first = weight.detach().clone(at::MemoryFormat::Contiguous);
+    world().broadcast(first, 0);
+    EXPECT_TRUE(identical(weight, first));
+  }
+  for (const auto& buffer : net->named_buffers()) {
+    EXPECT_TRUE(close(buffer.value(), twin->named_buffers()[buffer.key()], tolerance))
+        << buffer.key();
+  }
+}
+
+void Twins::train(int updates) {
+  const BatchSizes batch = engine.config().batch;
+  for (int i = 0; i < updates; ++i) {
+    double sum = 0;
+    std::optional<Update> update;
+    for (int64_t micro = 0; micro < batch.accumulation; ++micro) {
+      EXPECT_FALSE(update);
+      sum += backward(std::vector(world().size(), batch.micro));
+      update = engine.step();
+    }
+    expect_update(update, sum, static_cast<double>(batch.accumulation * world().size()));
+  }
+}
+
+void for_each_stage(const std::function<void(const Settings&)>& test) {
+  for (int stage = 0; stage <= 2; ++stage) {
+    const std::string setting = "zero_optimization.stage=" + std::to_string(stage);
+    SCOPED_TRACE(setting);
+    test({setting});
+  }
+}
+
+}  // namespace deepshard::testing

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deepshard/tests/support/expect.h>
+#include <deepshard/tests/support/plain.h>
+#include <deepshard/tests/support/ranks.h>
+
+namespace deepshard::testing {
+
+/// One model under an engine, and its twin under plain training on every rank's samples.
+class Twins {
+ public:
+  /// Ranks start the engine's model from different values; the twin has rank 0's.
+  Twins(const NetMaker& make, const Settings& settings);
+
+  /// One backward of both, in which rank r has sizes[r] new samples. Returns the sum of the ranks'
+  /// losses, each weighted by its size if `counted`.
+  double backward(const std::vector<int64_t>& sizes, bool counted = false);
+
+  /// Updates the twin, and expects the engine's figures, weights and buffers to agree with it.
+  void expect_update(const std::optional<Update>& update, double loss_sum, double divisor);
+
+  /// Whole updates, as the config describes them.
+  void train(int updates);
+
+  const std::shared_ptr<Net> net;
+  const std::shared_ptr<Net> twin;
+  Engine engine;
+  PlainTrainer plain;
+
+ private:
+  std::vector<at::Tensor> start_;
+  uint64_t batches_ = 0;
+};
+
+/// Runs `test` with "zero_optimization.stage=N" for each stage.
+void for_each_stage(const std::function<void(const Settings&)>& test);
+
+}  // namespace deepshard::testing
