@@ -31,9 +31,10 @@ deepshard_own_target(deepshard_config)
 add_library(deepshard STATIC)
 add_library(deepshard::deepshard ALIAS deepshard)
 deepshard_add_folders(deepshard device storage comm precision activation zero engine
-                      EXCEPT "kernels|gemm_avx512|mpi_link|no_mpi")
+                      EXCEPT "kernels|gemm_avx512|onednn|mpi_link|no_mpi")
 deepshard_torch_target(deepshard)
 deepshard_add_cpu_kernels(deepshard)
+deepshard_add_onednn(deepshard)
 target_link_libraries(deepshard PUBLIC deepshard_config)
 
 add_library(deepshard_root_link OBJECT comm/$<IF:$<BOOL:${MPI_CXX_FOUND}>,mpi_link,no_mpi>.cpp)

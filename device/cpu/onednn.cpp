@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/config_schemas/error.h>
 #include <deepshard/device/cpu/onednn.h>
 
 #ifdef DEEPSHARD_WITH_ONEDNN
@@ -56,7 +56,8 @@ void onednn_gemm(const Gemm& gemm) {
   try {
     run_matmul(gemm);
   } catch (const dnnl::error& fault) {
-    fail(R"(oneDNN failed ({}); set deepshard.cpu.matrix_library to "libtorch")", fault.what());
+    throw Error(std::string("oneDNN failed: ") + fault.what() +
+                R"(; set deepshard.cpu.matrix_library to "libtorch")");
   }
 }
 #else
