@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.22)
 project(deepshard VERSION 0.1.0 LANGUAGES CXX)
 
 option(DEEPSHARD_MPI "Use MPI if it is found; without it, there is one process" ON)
-option(DEEPSHARD_ONEDNN "Use oneDNN for matrix products if it is found" ON)
 option(DEEPSHARD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(DEEPSHARD_WERROR "Treat warnings as errors" OFF)
 
@@ -31,10 +30,9 @@ deepshard_own_target(deepshard_config)
 add_library(deepshard STATIC)
 add_library(deepshard::deepshard ALIAS deepshard)
 deepshard_add_folders(deepshard device storage comm precision activation zero engine
-                      EXCEPT "kernels|gemm_avx512|onednn|mpi_link|no_mpi")
+                      EXCEPT "kernels|gemm|mpi_link|no_mpi")
 deepshard_torch_target(deepshard)
 deepshard_add_cpu_kernels(deepshard)
-deepshard_add_onednn(deepshard)
 target_link_libraries(deepshard PUBLIC deepshard_config)
 
 add_library(deepshard_root_link OBJECT comm/$<IF:$<BOOL:${MPI_CXX_FOUND}>,mpi_link,no_mpi>.cpp)

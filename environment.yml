@@ -6,7 +6,6 @@ channels:
 dependencies:
   - libtorch=2.14.1=cpu_mkl*
   - openmpi=5.0.11
-  - onednn=3.13.4=omp*
   - nlohmann_json=3.12.0
   - cli11=2.6.2
   - fmt=12.1

@@ -33,13 +33,3 @@ if(DEEPSHARD_MPI)
 else()
   set(MPI_CXX_FOUND OFF)
 endif()
-
-if(DEEPSHARD_ONEDNN)
-  find_library(ONEDNN_LIBRARY dnnl)
-endif()
-if(DEEPSHARD_ONEDNN AND ONEDNN_LIBRARY)
-  # Only beside the library: PyTorch's wheels carry the headers of another version.
-  get_filename_component(onednn_folder ${ONEDNN_LIBRARY} DIRECTORY)
-  find_path(ONEDNN_INCLUDE_DIR dnnl.hpp PATHS ${onednn_folder}/../include ${onednn_folder}/../../include
-            NO_DEFAULT_PATH)
-endif()

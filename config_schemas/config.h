@@ -14,7 +14,7 @@ enum class OptimizerType { adam, adamw, sgd, adagrad, lion, lamb };
 enum class SchedulerType { warmup, warmup_decay, warmup_cosine, range_test, one_cycle };
 enum class WarmupType { log, linear };
 enum class TransportType { automatic, shared_memory, mpi, nccl };
-enum class MatrixLibrary { automatic, libtorch, onednn, builtin };
+enum class MatrixLibrary { automatic, libtorch, builtin };
 
 struct BatchSizes {
   int64_t global{};

@@ -444,7 +444,7 @@ void add_own_keys(Table& t) {
         "One vectorised pass for the update; false uses LibTorch operators");
   t.add("deepshard.cpu.gradients_in_place", boolean, true, INTO(cpu.gradients_in_place),
         "Write matrix and embedding gradients straight into their bucket");
-  t.choice("deepshard.cpu.matrix_library", {"auto", "libtorch", "onednn", "builtin"}, "auto",
+  t.choice("deepshard.cpu.matrix_library", {"auto", "libtorch", "builtin"}, "auto",
            INTO(cpu.matrix_library), "What computes fp32 matrix products");
 }
 

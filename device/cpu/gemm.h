@@ -24,11 +24,14 @@ struct Gemm {
   const float* bias;
 };
 
-/// Floats of 64-byte aligned scratch memory that `streaming_gemm` needs.
+/// Floats of 64-byte aligned scratch memory that a GemmKernel needs.
 inline constexpr int64_t kGemmScratch = int64_t{640} * 1024;
 
-/// One thread's product, with AVX-512. An element's value does not depend on m or n, so callers
-/// may split the work among any number of threads.
-void streaming_gemm(const Gemm& gemm, float* scratch);
+/// One thread's product. An element's value does not depend on m, n or the instruction set, so
+/// callers may split the work among any number of threads.
+using GemmKernel = void (*)(const Gemm& gemm, float* scratch);
+
+void gemm_avx2(const Gemm& gemm, float* scratch);
+void gemm_avx512(const Gemm& gemm, float* scratch);
 
 }  // namespace deepshard::device::cpu

@@ -1,5 +1,5 @@
 // Plain loops that the compiler vectorises, built once per instruction set with DEEPSHARD_KERNELS
-// naming the table. Like gemm_avx512.cpp, this file must not instantiate shared inline functions.
+// naming the table. Like gemm.cpp, this file must not instantiate shared inline functions.
 #include <deepshard/device/cpu/kernels.h>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are shared inline functions

@@ -12,7 +12,7 @@ void require_available(MatrixLibrary library);
 /// that every run rounds alike.
 MatrixLibrary choose_library(MatrixLibrary wanted, int64_t m, int64_t n, int64_t k);
 
-/// `library` is onednn or builtin.
-void multiply(MatrixLibrary library, const Gemm& gemm);
+/// Each thread takes a band of the result's longer side.
+void multiply_builtin(const Gemm& gemm);
 
 }  // namespace deepshard::device::cpu

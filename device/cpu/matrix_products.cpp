@@ -32,14 +32,14 @@ bool is_matrix(const Tensor& t) {
          (has_rows(t) || has_columns(t));
 }
 
-MatrixLibrary library_for(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
+bool suits_builtin(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
   const MatrixLibrary wanted = current_tuning().matrix_library;
   if (wanted == MatrixLibrary::libtorch ||
       below(keys).highestPriorityTypeId() != c10::DispatchKey::CPU || !is_matrix(a) ||
       !is_matrix(b) || a.size(1) != b.size(0)) {
-    return MatrixLibrary::libtorch;
+    return false;
   }
-  return choose_library(wanted, a.size(0), b.size(1), a.size(1));
+  return choose_library(wanted, a.size(0), b.size(1), a.size(1)) == MatrixLibrary::builtin;
 }
 
 bool can_receive(const Tensor& out, const Tensor& a, const Tensor& b) {
@@ -49,58 +49,52 @@ bool can_receive(const Tensor& out, const Tensor& a, const Tensor& b) {
 
 bool is_one(const Scalar& factor) { return !factor.isComplex() && factor.toDouble() == 1; }
 
-void product(MatrixLibrary library, const Tensor& out, const Tensor& a, const Tensor& b,
-             bool accumulate, const float* bias) {
+void product(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
+             const float* bias) {
   // A result stored by columns is the transposed product stored by rows.
   const int row = has_rows(out) ? 0 : 1;
   const auto operand = [&](const Tensor& t) {
     return Operand{t.const_data_ptr<float>(), t.stride(row), t.stride(1 - row)};
   };
-  multiply(library, {out.size(row), out.size(1 - row), a.size(1), operand(row == 0 ? a : b),
-                     operand(row == 0 ? b : a), out.mutable_data_ptr<float>(), out.stride(row),
-                     accumulate, bias});
+  multiply_builtin({out.size(row), out.size(1 - row), a.size(1), operand(row == 0 ? a : b),
+                    operand(row == 0 ? b : a), out.mutable_data_ptr<float>(), out.stride(row),
+                    accumulate, bias});
 }
 
-Tensor new_product(MatrixLibrary library, const Tensor& a, const Tensor& b, const float* bias) {
+Tensor new_product(const Tensor& a, const Tensor& b, const float* bias) {
   Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
-  product(library, out, a, b, false, bias);
+  product(out, a, b, false, bias);
   return out;
 }
 
 Tensor mm(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
-  const MatrixLibrary library = library_for(keys, a, b);
-  if (library == MatrixLibrary::libtorch) return at::_ops::mm::redispatch(below(keys), a, b);
-  return new_product(library, a, b, nullptr);
+  if (!suits_builtin(keys, a, b)) return at::_ops::mm::redispatch(below(keys), a, b);
+  return new_product(a, b, nullptr);
 }
 
 Tensor& mm_out(DispatchKeySet keys, const Tensor& a, const Tensor& b, Tensor& out) {
-  const MatrixLibrary library = library_for(keys, a, b);
-  if (library == MatrixLibrary::libtorch || !can_receive(out, a, b)) {
+  if (!suits_builtin(keys, a, b) || !can_receive(out, a, b)) {
     return at::_ops::mm_out::redispatch(below(keys), a, b, out);
   }
-  product(library, out, a, b, false, nullptr);
+  product(out, a, b, false, nullptr);
   return out;
 }
 
 Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Tensor& b,
              const Scalar& beta, const Scalar& alpha) {
-  const MatrixLibrary library = library_for(keys, a, b);
-  if (library == MatrixLibrary::libtorch || !is_one(beta) || !is_one(alpha) ||
-      !is_plain_float(bias) || bias.dim() != 1 || bias.size(0) != b.size(1) ||
-      bias.stride(0) != 1) {
+  if (!suits_builtin(keys, a, b) || !is_one(beta) || !is_one(alpha) || !is_plain_float(bias) ||
+      bias.dim() != 1 || bias.size(0) != b.size(1) || bias.stride(0) != 1) {
     return at::_ops::addmm::redispatch(below(keys), bias, a, b, beta, alpha);
   }
-  return new_product(library, a, b, bias.const_data_ptr<float>());
+  return new_product(a, b, bias.const_data_ptr<float>());
 }
 
 Tensor& addmm_in_place(DispatchKeySet keys, Tensor& out, const Tensor& a, const Tensor& b,
                        const Scalar& beta, const Scalar& alpha) {
-  const MatrixLibrary library = library_for(keys, a, b);
-  if (library == MatrixLibrary::libtorch || !is_one(beta) || !is_one(alpha) ||
-      !can_receive(out, a, b)) {
+  if (!suits_builtin(keys, a, b) || !is_one(beta) || !is_one(alpha) || !can_receive(out, a, b)) {
     return at::_ops::addmm_::redispatch(below(keys), out, a, b, beta, alpha);
   }
-  product(library, out, a, b, true, nullptr);
+  product(out, a, b, true, nullptr);
   return out;
 }
 

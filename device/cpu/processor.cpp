@@ -31,6 +31,18 @@ const std::vector<const Kernels*>& supported_kernels() {
   return supported;
 }
 
+const std::vector<GemmKernel>& supported_gemms() {
+  static const auto supported = [] {
+    std::vector<GemmKernel> found;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(gemm_avx2);
+    if (has_avx512()) found.push_back(gemm_avx512);
+#endif
+    return found;
+  }();
+  return supported;
+}
+
 CoreSet usable_cores() {
   cpu_set_t allowed;
   CoreSet cores;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/device/cpu/gemm.h>
 #include <deepshard/device/cpu/kernels.h>
 
 #include <bitset>
@@ -12,6 +13,9 @@ namespace deepshard::device::cpu {
 const std::vector<const Kernels*>& supported_kernels();
 
 inline const Kernels& kernels() { return *supported_kernels().back(); }
+
+/// Likewise; there may be none.
+const std::vector<GemmKernel>& supported_gemms();
 
 bool has_avx512();
 bool is_intel();

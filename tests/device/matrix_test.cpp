@@ -5,6 +5,7 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/randn.h>
 #include <deepshard/device/cpu/matrix_library.h>
+#include <deepshard/device/cpu/processor.h>
 #include <deepshard/device/tuning.h>
 #include <deepshard/tests/support/expect.h>
 #include <fmt/format.h>
@@ -52,7 +53,7 @@ void expect_right_products(int64_t m, int64_t n, int64_t k, unsigned orders) {
 
 TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
   using enum MatrixLibrary;
-  for (const MatrixLibrary library : {automatic, onednn, builtin}) {
+  for (const MatrixLibrary library : {automatic, builtin}) {
     if (!is_available(library)) continue;
     const TuningScope scope({.matrix_library = library});
     at::manual_seed(1);
@@ -67,6 +68,34 @@ TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
       expect_right_products(4301, 50, 270, orders);
       expect_right_products(35, 2100, 128, orders);
       expect_right_products(33, 49, 6500, orders);
+    }
+  }
+}
+
+TEST(MatrixLibraries, EveryInstructionSetGivesTheSameBits) {
+  const Tensor scratch = at::full({kGemmScratch}, NAN);
+  const auto operand = [](const Tensor& t) {
+    return Operand{t.const_data_ptr<float>(), t.stride(0), t.stride(1)};
+  };
+  std::mt19937 random(2);
+  for (unsigned trial = 0; trial < 200; ++trial) {
+    const int64_t m = 2 + static_cast<int64_t>(random() % 70);
+    const int64_t n = 2 + static_cast<int64_t>(random() % 500);
+    const int64_t k = 2 + static_cast<int64_t>(random() % 600);
+    const Tensor a = Framed(m, k, (trial & 1) != 0).values;
+    const Tensor b = Framed(k, n, (trial & 2) != 0).values;
+    const Tensor start = at::randn({m, n});
+    Tensor first;
+    for (const GemmKernel kernel : supported_gemms()) {
+      const Framed c(m, n, false);
+      c.values.copy_(start);
+      kernel({m, n, k, operand(a), operand(b), c.values.data_ptr<float>(), c.values.stride(0), true,
+              nullptr},
+             scratch.data_ptr<float>());
+      if (!first.defined()) first = c.values;
+      ASSERT_TRUE(c.intact());
+      ASSERT_TRUE(close(c.values, start.addmm(a, b), 1e-5));
+      ASSERT_TRUE(identical(c.values, first));
     }
   }
 }

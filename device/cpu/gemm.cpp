@@ -4,18 +4,20 @@
 // BLAS libraries stall while they pack it. Here the inner loop prefetches the block that will be
 // packed next, so that the trip overlaps the arithmetic.
 //
-// This file is compiled for AVX-512. It must not instantiate inline functions from other headers:
-// the linker could choose those copies for the whole program.
+// This file is compiled for AVX2 and for AVX-512, with DEEPSHARD_GEMM naming the function. It must
+// not instantiate shared inline functions: the linker could choose those copies for the whole
+// program.
 #include <deepshard/device/cpu/gemm.h>
-#include <immintrin.h>
+#include <deepshard/device/cpu/vectors.h>
 
 // Plain arrays of vectors are what the compiler keeps in registers.
 // NOLINTBEGIN(modernize-avoid-c-arrays, portability-simd-intrinsics)
 namespace deepshard::device::cpu {
 namespace {
 
-constexpr int64_t kLanes = 16;
-constexpr int64_t kTileRows = 8;
+constexpr int64_t kCacheLine = 16;  // in floats
+constexpr int64_t kPanelRows = 8;
+constexpr int64_t kTileRows = kRegisters / 4;
 constexpr int64_t kTileColumns = 3 * kLanes;
 constexpr int64_t kDepth = 256;
 constexpr int64_t kPackedB = 48 * 1024;  // with its successor, well inside a 1 MB L2 cache
@@ -26,31 +28,6 @@ static_assert(kPackedA + kPackedB + kLookAhead * kTileColumns <= kGemmScratch);
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
-
-__mmask16 first_lanes(int64_t count) {
-  return count <= 0 ? 0 : static_cast<__mmask16>((1U << smaller(count, kLanes)) - 1);
-}
-
-/// Transposes the two 8x8 matrices that the halves of `v` form.
-[[gnu::always_inline]] inline void transpose_halves(__m512 (&v)[8]) {
-  const __m512i low = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 8, 9, 10, 11, 24, 25, 26, 27);
-  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(4));
-  __m512 quads[8];
-  for (int64_t i = 0; i < 8; i += 4) {
-    const __m512 t0 = _mm512_shuffle_ps(v[i], v[i + 1], 0x44);
-    const __m512 t1 = _mm512_shuffle_ps(v[i], v[i + 1], 0xEE);
-    const __m512 t2 = _mm512_shuffle_ps(v[i + 2], v[i + 3], 0x44);
-    const __m512 t3 = _mm512_shuffle_ps(v[i + 2], v[i + 3], 0xEE);
-    quads[i] = _mm512_shuffle_ps(t0, t2, 0x88);
-    quads[i + 1] = _mm512_shuffle_ps(t0, t2, 0xDD);
-    quads[i + 2] = _mm512_shuffle_ps(t1, t3, 0x88);
-    quads[i + 3] = _mm512_shuffle_ps(t1, t3, 0xDD);
-  }
-  for (int64_t i = 0; i < 4; ++i) {
-    v[i] = _mm512_permutex2var_ps(quads[i], low, quads[i + 4]);
-    v[i + 4] = _mm512_permutex2var_ps(quads[i], high, quads[i + 4]);
-  }
-}
 
 /// Part of an operand: `width` lines (rows of a, or columns of b) of `depth` elements.
 struct Block {
@@ -72,12 +49,11 @@ void pack_adjacent_lines(const Block& from, float* to) {
         const float* in = from.data + p * from.depth_stride + line;
         float* out = to + line * from.depth + p * Panel;
         if constexpr (Panel == 8) {
-          const auto mask = static_cast<__mmask8>(first_lanes(from.width - line));
-          _mm256_store_ps(out, _mm256_maskz_loadu_ps(mask, in));
+          _mm256_store_ps(out,
+                          eight_lanes(load(in, first_lanes(smaller(8, from.width - line))), 0));
         } else {
           for (int64_t i = 0; i < Panel; i += kLanes) {
-            const __mmask16 mask = first_lanes(from.width - line - i);
-            _mm512_store_ps(out + i, _mm512_maskz_loadu_ps(mask, in + i));
+            store(out + i, load(in + i, first_lanes(from.width - line - i)));
           }
         }
       }
@@ -92,20 +68,16 @@ void pack_separate_lines(const Block& from, float* to) {
     float* out = to + line / Panel * Panel * from.depth + line % Panel;
     for (int64_t p = 0; p < from.depth; p += kLanes) {
       const int64_t left = from.depth - p;
-      const __mmask16 mask = first_lanes(left);
-      __m512 v[8];
+      const auto mask = first_lanes(left);
+      Vector v[8];
 #pragma GCC unroll 8
       for (int64_t i = 0; i < 8; ++i) {
-        v[i] = line + i < from.width ? _mm512_maskz_loadu_ps(mask, in + i * from.line_stride + p)
-                                     : _mm512_setzero_ps();
+        v[i] = line + i < from.width ? load(in + i * from.line_stride + p, mask) : Vector{};
       }
-      transpose_halves(v);
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < 8; ++i) {
-        if (i < left) _mm256_store_ps(out + (p + i) * Panel, _mm512_extractf32x8_ps(v[i], 0));
-        if (i + 8 < left) {
-          _mm256_store_ps(out + (p + i + 8) * Panel, _mm512_extractf32x8_ps(v[i], 1));
-        }
+      transpose_eights(v);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) {
+        if (i < left) _mm256_store_ps(out + (p + i) * Panel, eight_lanes(v[i % 8], i / 8));
       }
     }
   }
@@ -125,14 +97,14 @@ class Prefetcher {
  public:
   explicit Prefetcher(const Block& block)
       : run_(block.data),
-        length_((block.line_stride == 1 ? block.width : block.depth) + kLanes - 1),
+        length_((block.line_stride == 1 ? block.width : block.depth) + kCacheLine - 1),
         stride_(block.line_stride == 1 ? block.depth_stride : block.line_stride),
         runs_(block.line_stride == 1 ? block.depth : block.width) {}
 
   [[gnu::always_inline]] void step() {
     if (runs_ <= 0) return;
     __builtin_prefetch(run_ + offset_, 0, 2);
-    offset_ += kLanes;
+    offset_ += kCacheLine;
     if (offset_ >= length_) {
       offset_ = 0;
       run_ += stride_;
@@ -158,32 +130,33 @@ struct Tile {
 };
 
 template <int64_t Vectors>
-[[gnu::always_inline]] inline void multiply_step(__m512 (&sum)[kTileRows][Vectors], const float*& a,
+[[gnu::always_inline]] inline void multiply_step(Vector (&sum)[kTileRows][Vectors], const float*& a,
                                                  const float*& b) {
-  __m512 columns[Vectors];
+  Vector columns[Vectors];
 #pragma GCC unroll 3
   for (int64_t v = 0; v < Vectors; ++v) {
-    columns[v] = _mm512_load_ps(b + v * kLanes);
-    __builtin_prefetch(b + kLookAhead * kTileColumns + v * kLanes);
+    columns[v] = load(b + v * kLanes);
+    if (v * kLanes % kCacheLine == 0)
+      __builtin_prefetch(b + kLookAhead * kTileColumns + v * kLanes);
   }
 #pragma GCC unroll 8
   for (int64_t r = 0; r < kTileRows; ++r) {
-    const __m512 row = _mm512_set1_ps(a[r]);
+    const Vector row = broadcast(a[r]);
 #pragma GCC unroll 3
-    for (int64_t v = 0; v < Vectors; ++v) sum[r][v] = _mm512_fmadd_ps(row, columns[v], sum[r][v]);
+    for (int64_t v = 0; v < Vectors; ++v) sum[r][v] = multiply_add(row, columns[v], sum[r][v]);
   }
-  a += kTileRows;
+  a += kPanelRows;
   b += kTileColumns;
 }
 
 template <int64_t Vectors>
 [[gnu::noinline]] void multiply_tile(const float* a, const float* b, int64_t depth,
                                      const Tile& tile, Prefetcher& upcoming) {
-  __m512 sum[kTileRows][Vectors];
+  Vector sum[kTileRows][Vectors];
 #pragma GCC unroll 8
   for (auto& row : sum) {
 #pragma GCC unroll 3
-    for (auto& value : row) value = _mm512_setzero_ps();
+    for (auto& value : row) value = Vector{};
   }
   Prefetcher next = upcoming;  // a local copy stays in registers
   Prefetcher output({tile.c, tile.columns, tile.rows, 1, tile.stride});
@@ -191,29 +164,32 @@ template <int64_t Vectors>
   for (; left >= 4; left -= 4) {
     next.step();
     multiply_step(sum, a, b);
-    __builtin_prefetch(a + 32 * kTileRows);
+    __builtin_prefetch(a + 32 * kPanelRows);
     multiply_step(sum, a, b);
     output.step();
     multiply_step(sum, a, b);
-    __builtin_prefetch(a + 32 * kTileRows);
+    __builtin_prefetch(a + 32 * kPanelRows);
     multiply_step(sum, a, b);
   }
   for (; left > 0; --left) multiply_step(sum, a, b);
   upcoming = next;
 
   const Tile out = tile;  // so that the stores below cannot alias it
-  const __mmask16 last = first_lanes(out.columns - (Vectors - 1) * kLanes);
+  const int64_t last = out.columns - (Vectors - 1) * kLanes;
 #pragma GCC unroll 8
   for (int64_t r = 0; r < kTileRows; ++r) {
     if (r >= out.rows) break;
 #pragma GCC unroll 3
     for (int64_t v = 0; v < Vectors; ++v) {
-      const __mmask16 mask = v + 1 < Vectors ? 0xFFFF : last;
-      __m512 value = sum[r][v];
+      // Masked stores are slow on AMD's AVX2.
+      const bool whole = v + 1 < Vectors || last == kLanes;
+      Vector value = sum[r][v];
       if (out.addend != nullptr) {
-        value += _mm512_maskz_loadu_ps(mask, out.addend + r * out.addend_stride + v * kLanes);
+        const float* from = out.addend + r * out.addend_stride + v * kLanes;
+        value += whole ? load(from) : load(from, first_lanes(last));
       }
-      _mm512_mask_storeu_ps(out.c + r * out.stride + v * kLanes, mask, value);
+      float* to = out.c + r * out.stride + v * kLanes;
+      whole ? store(to, value) : store(to, value, first_lanes(last));
     }
   }
 }
@@ -231,7 +207,8 @@ void multiply_packed(const float* a, const float* b, int64_t depth, const Tile& 
       auto* const multiply = tile.columns > 2 * kLanes ? multiply_tile<3>
                              : tile.columns > kLanes   ? multiply_tile<2>
                                                        : multiply_tile<1>;
-      multiply(a + i * depth, b + j * depth, depth, tile, next);
+      multiply(a + i / kPanelRows * kPanelRows * depth + i % kPanelRows, b + j * depth, depth, tile,
+               next);
     }
   }
 }
@@ -241,11 +218,11 @@ void multiply_pass(const Gemm& g, int64_t row, int64_t rows, int64_t begin, int6
                    float* scratch) {
   float* const packed_a = scratch;
   float* const packed_b = scratch + kPackedA;
-  const auto a_at = [&](int64_t p) { return packed_a + (p - begin) * round_up(rows, kTileRows); };
+  const auto a_at = [&](int64_t p) { return packed_a + (p - begin) * round_up(rows, kPanelRows); };
   for (int64_t p = begin; p < end; p += kDepth) {
-    pack<kTileRows>({g.a.data + row * g.a.row_stride + p * g.a.column_stride, rows,
-                     smaller(kDepth, end - p), g.a.row_stride, g.a.column_stride},
-                    a_at(p));
+    pack<kPanelRows>({g.a.data + row * g.a.row_stride + p * g.a.column_stride, rows,
+                      smaller(kDepth, end - p), g.a.row_stride, g.a.column_stride},
+                     a_at(p));
   }
   const int64_t width = kPackedB / smaller(kDepth, end - begin) / kTileColumns * kTileColumns;
   const auto b_at = [&](int64_t p, int64_t j) -> Block {
@@ -272,12 +249,12 @@ void multiply_pass(const Gemm& g, int64_t row, int64_t rows, int64_t begin, int6
 
 }  // namespace
 
-void streaming_gemm(const Gemm& gemm, float* scratch) {
+void DEEPSHARD_GEMM(const Gemm& gemm, float* scratch) {
   // Many rows mean shallower passes, so that b is packed as few times as possible.
-  const int64_t fitting = kPackedA / round_up(gemm.m, kTileRows) / kDepth * kDepth;
+  const int64_t fitting = kPackedA / round_up(gemm.m, kPanelRows) / kDepth * kDepth;
   const int64_t depth =
       smaller(gemm.k, fitting < kDepth ? kDepth : smaller(fitting, kDepthPerPass));
-  const int64_t rows = kPackedA / depth / kTileRows * kTileRows;
+  const int64_t rows = kPackedA / depth / kPanelRows * kPanelRows;
   for (int64_t row = 0; row < gemm.m; row += rows) {
     for (int64_t p = 0; p < gemm.k; p += depth) {
       multiply_pass(gemm, row, smaller(rows, gemm.m - row), p, smaller(p + depth, gemm.k), scratch);
