@@ -29,7 +29,10 @@ struct RegionInputs {
       if (value.defined()) tensors.push_back(value);
     } else if constexpr (ModuleHandle<T>) {
       add_module(value);
-    } else if constexpr (requires { value.has_value() ? *value : *value; }) {
+    } else if constexpr (requires {
+                           value.has_value();
+                           *value;
+                         }) {
       if (value.has_value()) add(*value);
     } else if constexpr (std::ranges::range<T>) {
       static_assert(!std::ranges::borrowed_range<T> && !std::is_same_v<T, at::TensorList> &&
@@ -37,7 +40,7 @@ struct RegionInputs {
                     "checkpoint keeps its arguments until backward, which a view may not survive. "
                     "Pass a std::vector or a std::string.");
       for (const auto& element : value) add(element);
-    } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    } else if constexpr (requires { sizeof(std::tuple_size<T>); }) {
       std::apply([this](const auto&... elements) { (this->add(elements), ...); }, value);
     }
   }

@@ -3,6 +3,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
+  - clang=22.1.0
   - clang-format=22.1.0
   - clang-tools=22.1.0
   - mypy=1.20.0

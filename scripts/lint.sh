@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# lint.sh BUILD_DIR [--all]. Called by `./run lint`, which puts the linters on PATH.
+# shellcheck disable=SC2329  # functions are called through `step`
+set -euo pipefail
+build_dir=$1
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+step() {
+  echo "==> $1" >&2
+  "$@" || status=1
+}
+
+files() {
+  local file
+  git ls-files --cached --others --exclude-standard -- "$@" | while read -r file; do
+    [[ ! -f $file ]] || echo "$file"
+  done
+}
+
+# What has changed since the upstream branch, or else in the last commit, and what is not committed.
+changed_files() {
+  local base=${LINT_BASE:-$(git merge-base HEAD '@{upstream}' 2>/dev/null || git rev-parse HEAD)}
+  [[ $base != "$(git rev-parse HEAD)" ]] || base=HEAD~1
+  git diff --name-only "$base" -- 2>/dev/null || files
+  git ls-files --others --exclude-standard
+}
+
+# The build compiles each folder as one unit, and so does clang-tidy.
+units() {
+  local unit source folder changed
+  changed=$(changed_files)
+  grep -qx .clang-tidy <<<"$changed" && all=--all
+  sed -n 's/^ *"file": "\(.*\.c[px][px]\)",\?$/\1/p' "$build_dir/compile_commands.json" |
+    grep -v cmake_pch | sort -u | while read -r unit; do
+    source=$unit
+    [[ $unit != *.cxx ]] || source=$(sed -n '/^#include/ { s/.*"\(.*\)"/\1/p; q }' "$unit")
+    folder=$(realpath --relative-to=. "$source" | grep -oE '^(tests/)?[^/]+')
+    if [[ $all == --all ]] || grep -qE "^$folder/.*\.(h|cpp)$" <<<"$changed"; then echo "$unit"; fi
+  done
+}
+
+# The conda compiler finds its environment's headers unasked, so the build does not name them.
+tidy() {
+  units | xargs --no-run-if-empty -d '\n' -n 1 -P "${JOBS:-2}" \
+    clang-tidy --quiet -p "$build_dir" "--extra-arg=-idirafter$(<"$build_dir/dependencies.txt")/include" --config-file=.clang-tidy
+}
+
+all=${2:-}
+[[ $all == "" || $all == --all ]] || { echo "Usage: ./run lint [--all]" >&2 && exit 2; }
+status=0
+mapfile -t cpp < <(files '*.h' '*.cpp')
+mapfile -t shell < <(files '*.sh' run .ci/run)
+step clang-format --dry-run --Werror "${cpp[@]}"
+step shellcheck --external-sources "${shell[@]}"
+step ruff check --quiet
+step mypy
+step tidy
+exit $status
