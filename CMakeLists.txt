@@ -20,8 +20,8 @@ string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-set(DEEPSHARD_FOLDERS config_schemas device storage comm precision activation zero engine models launcher)
-deepshard_link_headers(${DEEPSHARD_FOLDERS} tests)
+set(DEEPSHARD_FOLDERS config_schemas device storage comm precision activation zero parallel engine models launcher)
+deepshard_link_headers(${DEEPSHARD_FOLDERS} examples tests)
 
 add_library(deepshard_config STATIC)
 deepshard_add_folders(deepshard_config config_schemas)
@@ -29,7 +29,7 @@ deepshard_own_target(deepshard_config)
 
 add_library(deepshard STATIC)
 add_library(deepshard::deepshard ALIAS deepshard)
-deepshard_add_folders(deepshard device storage comm precision activation zero engine
+deepshard_add_folders(deepshard device storage comm precision activation zero parallel engine
                       EXCEPT "kernels|gemm|mpi_link|no_mpi")
 deepshard_torch_target(deepshard)
 deepshard_add_cpu_kernels(deepshard)

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <deepshard/activation/region.h>
+#include <deepshard/activation/arguments.h>
+#include <deepshard/activation/first_pass.h>
 
 #include <tuple>
 #include <type_traits>
@@ -9,8 +10,8 @@
 namespace deepshard {
 
 /// Admits a callable with captures to `checkpoint`. It runs again during backward, so the caller
-/// promises that what it captures is still alive and unchanged by then, and that it has no side
-/// effects. Nothing checks this.
+/// promises that what it captures is still alive by then. Captured tensors are checked like any
+/// others, but are never partitioned or offloaded.
 template <class Callable>
 struct UncheckedCaptures {
   Callable callable;
@@ -48,28 +49,55 @@ auto call_with_copies(Callable callable, Args... args) {
   }
 }
 
+template <class Callable, class... Args>
+RegionCall take_apart(const Callable& callable, const Args&... args) {
+  RegionCall call{&typeid(Callable)};
+  std::tuple<Callable, Args...> shell(callable, args...);
+  visit_arguments(
+      shell, [&](at::Tensor& slot) { call.tensors.push_back(std::exchange(slot, {})); },
+      [&](torch::nn::Module* module) { call.modules.push_back(module); });
+  call.replay = [shell = std::move(shell)](std::span<const at::Tensor> tensors) {
+    std::tuple<Callable, Args...> filled = shell;
+    auto next = tensors.begin();
+    visit_arguments(filled, [&](at::Tensor& slot) { slot = *next++; }, [](torch::nn::Module*) {});
+    std::apply(call_with_copies<Callable, Args...>, std::move(filled));
+  };
+  return call;
+}
+
 }  // namespace activation
 
 /// Returns `callable(args...)`, but keeps only the arguments for backward. What the call's
-/// operators save is dropped, and recomputed when backward first needs it, with the same random
-/// draws. Gradients equal those of a direct call, bit for bit.
+/// operators save is dropped, and recomputed when backward first needs it. Gradients, buffers and
+/// later random draws equal those of a direct call, bit for bit, or backward throws Error.
 ///
 /// `callable` is a module (a holder or a pointer), a function, a member function followed by its
-/// object, or a lambda without captures. Pass every module that it uses as an argument.
+/// object, or a lambda without captures.
 template <class Callable, class... Args>
-auto checkpoint(Callable callable, Args... args) {
+auto checkpoint(const CheckpointOptions& options, Callable callable, Args... args) {
   static_assert(activation::SafeToRepeat<Callable>,
                 "checkpoint runs its callable again during backward, when captured variables may "
                 "have changed or died. Pass them as arguments instead, or wrap the callable in "
                 "deepshard::unchecked_captures(...).");
-  activation::RegionInputs inputs;
-  inputs.add(callable);
-  (inputs.add(args), ...);
-  const auto call = [callable, args...] { return activation::call_with_copies(callable, args...); };
-  activation::FirstPass pass(std::move(inputs), [call] { call(); });
-  auto result = call();
-  pass.finish();
-  return result;
+  const auto call = [&] {
+    return activation::call_with_copies(std::move(callable), std::move(args)...);
+  };
+  if (!at::GradMode::is_enabled()) return call();
+  activation::FirstPass pass(options, activation::take_apart(callable, args...));
+  if constexpr (std::is_void_v<decltype(call())>) {
+    call();
+    pass.finish();
+  } else {
+    auto result = call();
+    pass.finish();
+    return result;
+  }
+}
+
+template <class Callable, class... Args>
+  requires(!std::is_same_v<Callable, CheckpointOptions>)
+auto checkpoint(Callable callable, Args... args) {
+  return deepshard::checkpoint(CheckpointOptions{}, std::move(callable), std::move(args)...);
 }
 
 }  // namespace deepshard

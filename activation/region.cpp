@@ -1,133 +1,215 @@
-// A region keeps its autograd graph, and drops only what the graph's nodes saved. So tensors in
-// containers, and inputs that need no gradient, need no special care.
-#include <deepshard/activation/module_snapshot.h>
+#include <c10/util/ScopeExit.h>
 #include <deepshard/activation/region.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/ambient_state.h>
-#include <deepshard/device/saved_tensors.h>
-#include <deepshard/device/versions.h>
+#include <deepshard/device/products.h>
 
-#include <atomic>
-#include <mutex>
+#include <algorithm>
 
 namespace deepshard::activation {
 namespace {
 
 using device::SavedTensorScope;
 
-std::atomic<int64_t> recorded{0};
+/// Ends a replay. It is no std::exception, so that the model's own handlers let it pass.
+struct AllSaved {};
 
-/// Stands in for one saved tensor, and lives as long as autograd would have kept that.
-struct Dropped {
-  device::VersionStamp stamp;
-  std::vector<int64_t> sizes;
-  at::ScalarType type;
-  at::Tensor recomputed{};
-};
+// Set during the replay of a region that differentiates through its inner ones. Their own replays
+// would see the present outside tensors rather than the past ones, so they drop nothing.
+thread_local bool inner_regions_hold = false;
 
-class Region : public std::enable_shared_from_this<Region> {
- public:
-  Region(RegionInputs inputs, std::function<void()> replay)
-      : name_(inputs.modules.empty() ? "a function" : inputs.modules.front()->name()),
-        replay_(std::move(replay)),
-        ambient_(inputs.tensors),
-        modules_(inputs.modules) {
-    for (const at::Tensor& argument : inputs.tensors) reads_.emplace_back(argument);
-    for (const torch::nn::Module* module : inputs.modules) {
-      for (const at::Tensor& weight : module->parameters()) {
-        if (weight.defined()) reads_.emplace_back(weight);
-      }
-    }
+std::vector<at::Device> devices_of(const RegionCall& call, const StoreScope* engine) {
+  std::vector<at::Device> devices;
+  if (engine != nullptr) devices.push_back(engine->store()->device());
+  for (const at::Tensor& tensor : call.tensors) {
+    if (tensor.defined()) devices.push_back(tensor.device());
   }
+  return devices;
+}
 
-  SavedTensorScope::Unpack drop(const at::Tensor& tensor) {
-    auto dropped = std::make_shared<Dropped>(
-        Dropped{device::VersionStamp(tensor), tensor.sizes().vec(), tensor.scalar_type()});
-    dropped_.push_back(dropped);
-    return [region = shared_from_this(), dropped] { return region->fetch(*dropped); };
-  }
-
-  void require_unedited_reads() {
-    if (std::ranges::none_of(reads_, &device::VersionStamp::edited)) return;
-    replay_ = nullptr;  // an edited argument's graph may lead back here, and would never be freed
-    refuse(
-        "an argument or a weight was edited in place after the region began, so it cannot be "
-        "recomputed; edit a clone, or wait until after backward");
-  }
-
- private:
-  [[noreturn]] void refuse(std::string_view why) const { fail("checkpoint of {}: {}", name_, why); }
-
-  at::Tensor fetch(const Dropped& dropped) {
-    if (dropped.stamp.edited()) {
-      refuse("a tensor that backward needs has been edited in place; edit a clone instead");
-    }
-    const std::scoped_lock lock(mutex_);
-    if (!dropped.recomputed.defined()) recompute();
-    return dropped.recomputed;
-  }
-
-  void recompute() {
-    require_unedited_reads();
-    std::vector<at::Tensor> saved;
-    const SavedTensorScope recording([&](const at::Tensor& tensor) -> SavedTensorScope::Unpack {
-      saved.push_back(tensor.tensor_data());
-      return [kept = saved.back()] { return kept; };
-    });
-    ambient_.revisit([&] { modules_.revisit(replay_); });
-    require_same(saved);
-    for (size_t i = 0; i < saved.size(); ++i) {
-      if (const auto dropped = dropped_[i].lock()) dropped->recomputed = std::move(saved[i]);
-    }
-  }
-
-  void require_same(const std::vector<at::Tensor>& saved) const {
-    bool same = saved.size() == dropped_.size();
-    for (size_t i = 0; same && i < saved.size(); ++i) {
-      const auto dropped = dropped_[i].lock();
-      same = !dropped ||
-             (saved[i].sizes() == dropped->sizes && saved[i].scalar_type() == dropped->type);
-    }
-    if (!same) {
-      refuse(
-          fmt::format("the replay saved other tensors than the first pass ({} against {}, or "
-                      "other shapes); a region must take the same path both times",
-                      saved.size(), dropped_.size()));
-    }
-  }
-
-  std::string name_;
-  std::function<void()> replay_;
-  device::AmbientState ambient_;
-  ModuleSnapshot modules_;
-  std::vector<device::VersionStamp> reads_;
-  std::vector<std::weak_ptr<Dropped>> dropped_;
-  std::mutex mutex_;
-};
+std::vector<torch::nn::Module*> modules_of(const RegionCall& call, const StoreScope* engine) {
+  std::vector<torch::nn::Module*> modules = call.modules;
+  if (engine != nullptr) modules.insert(modules.begin(), engine->model().get());
+  return modules;
+}
 
 }  // namespace
 
-struct FirstPass::State {
-  explicit State(std::shared_ptr<Region> started)
-      : region(std::move(started)),
-        dropping([this](const at::Tensor& tensor) { return region->drop(tensor); }) {}
-
-  std::shared_ptr<Region> region;
-  SavedTensorScope dropping;
-};
-
-FirstPass::FirstPass(RegionInputs inputs, std::function<void()> replay) {
-  if (!at::GradMode::is_enabled()) return;
-  state_ = std::make_unique<State>(std::make_shared<Region>(std::move(inputs), std::move(replay)));
-  ++recorded;
+Region::Region(std::string name, RegionCall call, const StoreScope* engine)
+    : call_(std::move(call.replay)),
+      store_(engine != nullptr ? engine->store() : nullptr),
+      model_(engine != nullptr ? engine->model() : nullptr),
+      ambient_(devices_of(call, engine)),
+      snapshots_(modules_of(call, engine)) {
+  tape_.region = std::move(name);
+  std::unordered_map<const c10::TensorImpl*, size_t> seen;
+  for (const at::Tensor& tensor : call.tensors) {
+    std::optional<size_t>& slot = slots_.emplace_back();
+    if (!tensor.defined()) continue;
+    const auto [place, added] = seen.try_emplace(tensor.unsafeGetTensorImpl(), arguments_.size());
+    slot = place->second;
+    if (!added) continue;
+    arguments_.push_back(tensor);
+    first_values_.push_back(tensor.tensor_data());
+    tape_.arguments.emplace_back(tensor);
+  }
 }
 
-FirstPass::~FirstPass() = default;
-
-void FirstPass::finish() {
-  if (state_) state_->region->require_unedited_reads();
+SavedTensorScope::Unpack Region::save(const at::Tensor& tensor) {
+  // It stays until the first pass ends, in case the region differentiates through itself.
+  auto saved = std::make_shared<Saved>(Saved{device::VersionStamp(tensor), tensor.scalar_type(),
+                                             tensor.numel(), tensor.tensor_data()});
+  saved_.push_back(saved);
+  return [region = shared_from_this(), saved] { return region->fetch(saved); };
 }
 
-int64_t regions_recorded() { return recorded; }
+at::Tensor Region::keep_product(at::Tensor product) {
+  // A copy, because the region may go on to edit the product.
+  if (!device::has_plain_storage(product)) {
+    products_.emplace_back();
+    return product;
+  }
+  products_.push_back({product.clone(), store_ ? store_->claim_product(product) : nullptr});
+  return product;
+}
+
+void Region::drop_saved(const SavedTensorScope::Pack* outer) {
+  if (saved_.empty()) return;
+  if (outer != nullptr) {
+    std::vector<SavedTensorScope::Unpack> unpacks;
+    unpacks.reserve(first_values_.size());
+    for (const at::Tensor& value : first_values_) unpacks.push_back((*outer)(value));
+    if (inner_regions_hold) return;
+    kept_arguments_ = [this, unpacks = std::move(unpacks)] {
+      std::vector<at::Tensor> values(unpacks.size());
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (!is_written(i)) values[i] = unpacks[i]();
+      }
+      return values;
+    };
+  } else {
+    std::vector<Input> inputs(first_values_.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Tape::Sighting& seen = tape_.arguments[i];
+      if (!is_written(i)) inputs[i] = {first_values_[i], seen.requires_grad && seen.leaf};
+    }
+    kept_arguments_ = store_ ? store_->keep(inputs) : keep_in_place(std::move(inputs));
+  }
+  for (const auto& weak : saved_) {
+    if (const auto saved = weak.lock()) saved->tensor.reset();
+  }
+}
+
+void Region::release_arguments() {
+  arguments_.clear();
+  first_values_.clear();
+}
+
+bool Region::is_written(size_t argument) const {
+  const Tape::Copy* copy = tape_.copy_of(tape_.arguments[argument].location);
+  return copy != nullptr && copy->written;
+}
+
+at::Tensor Region::fetch(const std::shared_ptr<Saved>& saved) {
+  // With hooks on, LibTorch no longer makes this check.
+  if (saved->stamp.edited()) {
+    tape_.refuse("a tensor that backward needs has been edited in place; edit a clone instead");
+  }
+  const std::scoped_lock lock(mutex_);
+  const device::BackwardState backward = device::BackwardState::current();
+  if (std::exchange(user_, backward.node) != backward.node) drop_used();
+  if (!saved->tensor.defined()) replay();
+  // A graph that is kept would otherwise end up holding every activation.
+  if (backward.keeps_graph && kept_arguments_) used_.push_back(saved);
+  return saved->tensor;
+}
+
+void Region::drop_used() {
+  for (const auto& weak : std::exchange(used_, {})) {
+    if (const auto saved = weak.lock()) saved->tensor.reset();
+  }
+}
+
+void Region::replay() {
+  const device::Unwatched unwatched;
+  Boundary boundary(store(), tape_.region, "replay");
+  PastMemory past(tape_);
+  const std::vector<at::Tensor> arguments = past_arguments(past);
+  ambient_.revisit([&] {
+    snapshots_.revisit([&] {
+      Replayer replayer(tape_, arguments, past, ambient_.generators());
+      run_until_all_are_saved(arguments, replayer);
+    });
+  });
+  boundary.leave();
+}
+
+std::vector<at::Tensor> Region::past_arguments(PastMemory& past) {
+  for (size_t i = 0; i < tape_.arguments.size(); ++i) {
+    if (!is_written(i) && tape_.arguments[i].stamp.edited()) {
+      tape_.refuse(
+          "an argument was edited in place before backward, so the region cannot be recomputed; "
+          "edit a clone instead");
+    }
+  }
+  std::vector<at::Tensor> arguments = kept_arguments_();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Tape::Sighting& seen = tape_.arguments[i];
+    arguments[i] = device::stand_in_for(is_written(i) ? past.at(seen.location) : arguments[i],
+                                        seen.requires_grad, seen.leaf || !is_written(i));
+  }
+  return arguments;
+}
+
+void Region::run_until_all_are_saved(std::span<const at::Tensor> arguments, Replayer& replayer) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(slots_.size());
+  for (const std::optional<size_t> slot : slots_)
+    tensors.push_back(slot ? arguments[*slot] : at::Tensor());
+
+  std::vector<at::Tensor> values;
+  std::deque<Product> products = std::exchange(products_, {});  // a second replay computes them
+  try {
+    const SavedTensorScope saving([&](const at::Tensor& tensor) -> SavedTensorScope::Unpack {
+      const at::Tensor value = tensor.tensor_data();
+      if (!replayer.ended()) {
+        values.push_back(value);
+        if (values.size() == saved_.size()) {
+          replayer.end();
+          throw AllSaved{};  // NOLINT(bugprone-std-exception-baseclass)
+        }
+      }
+      return [value] { return at::Tensor(value); };
+    });
+    const device::ProductScope supplying(
+        products.empty() ? device::ProductScope::Supply() : [&](device::ComputeProduct compute) {
+          if (products.empty()) return compute();
+          const at::Tensor kept = std::move(products.front().tensor);
+          products.pop_front();
+          return kept.defined() ? kept : compute();
+        });
+    const auto restore =
+        c10::make_scope_exit([held = std::exchange(inner_regions_hold, tape_.differentiates)] {
+          inner_regions_hold = held;
+        });
+    const device::WatchScope watching(replayer);
+    call_(tensors);
+  } catch (const AllSaved&) {  // NOLINT(bugprone-empty-catch): the usual way out
+  }
+
+  bool same = values.size() == saved_.size();
+  for (size_t i = 0; same && i < values.size(); ++i) {
+    const auto saved = saved_[i].lock();
+    same =
+        !saved || (values[i].scalar_type() == saved->type && values[i].numel() == saved->elements);
+  }
+  if (!same) {
+    tape_.refuse(
+        fmt::format("the replay differs from the first pass: it saved {} tensors for backward "
+                    "against {}, or other shapes; take the same path both times",
+                    values.size(), saved_.size()));
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (const auto saved = saved_[i].lock()) saved->tensor = std::move(values[i]);
+  }
+}
 
 }  // namespace deepshard::activation

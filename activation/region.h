@@ -1,81 +1,71 @@
 #pragma once
 
-#include <torch/nn/module.h>
+#include <deepshard/activation/first_pass.h>
+#include <deepshard/activation/replayer.h>
+#include <deepshard/activation/scopes.h>
+#include <deepshard/activation/snapshots.h>
+#include <deepshard/device/ambient_state.h>
 
-#include <concepts>
-#include <functional>
-#include <memory>
-#include <optional>
-#include <ranges>
-#include <tuple>
-#include <vector>
+#include <deque>
+#include <mutex>
 
-// The parts of `checkpoint` that are not templates. Not for direct use.
 namespace deepshard::activation {
 
-template <class T>
-concept ModuleHandle = requires(T handle) {
-  { &*handle } -> std::convertible_to<const torch::nn::Module*>;
-} && !requires(T handle) { handle.has_value(); };
-
-/// The tensors and modules among a region's arguments, however they are nested.
-struct RegionInputs {
-  std::vector<at::Tensor> tensors;
-  std::vector<torch::nn::Module*> modules;
-
-  template <class T>
-  void add(const T& value) {
-    if constexpr (std::is_same_v<T, at::Tensor>) {
-      if (value.defined()) tensors.push_back(value);
-    } else if constexpr (ModuleHandle<T>) {
-      add_module(value);
-    } else if constexpr (requires {
-                           value.has_value();
-                           *value;
-                         }) {
-      if (value.has_value()) add(*value);
-    } else if constexpr (std::ranges::range<T>) {
-      static_assert(!std::ranges::borrowed_range<T> && !std::is_same_v<T, at::TensorList> &&
-                        !std::is_same_v<T, at::IntArrayRef>,
-                    "checkpoint keeps its arguments until backward, which a view may not survive. "
-                    "Pass a std::vector or a std::string.");
-      for (const auto& element : value) add(element);
-    } else if constexpr (requires { sizeof(std::tuple_size<T>); }) {
-      std::apply([this](const auto&... elements) { (this->add(elements), ...); }, value);
-    }
-  }
-
- private:
-  template <class Handle>
-  void add_module(const Handle& handle) {
-    if constexpr (requires { handle.is_empty(); }) {
-      if (handle.is_empty()) return;
-    } else if (!handle) {
-      return;
-    }
-    // A replay borrows the module's mode and buffers, and puts them back.
-    const torch::nn::Module* module = &*handle;
-    modules.push_back(const_cast<torch::nn::Module*>(module));
-  }
-};
-
-/// While one lives, autograd saves nothing on this thread; `replay` recomputes it on demand.
-class FirstPass {
+/// One recomputed call. It keeps its autograd graph, and drops only what the graph's nodes saved,
+/// so tensors in containers and inputs that need no gradient need no special care. It lives as long
+/// as any of those saved tensors would have.
+class Region : public std::enable_shared_from_this<Region> {
  public:
-  FirstPass(RegionInputs inputs, std::function<void()> replay);
-  ~FirstPass();
-  FirstPass(const FirstPass&) = delete;
-  FirstPass& operator=(const FirstPass&) = delete;
+  /// `engine` may be null.
+  Region(std::string name, RegionCall call, const StoreScope* engine);
 
-  /// Throws Error if the pass has edited what a replay would need.
-  void finish();
+  Tape& tape() { return tape_; }
+  Store* store() const { return store_.get(); }
+  /// The distinct tensors of the call, during the first pass.
+  std::span<const at::Tensor> arguments() const { return arguments_; }
+
+  device::SavedTensorScope::Unpack save(const at::Tensor& tensor);
+  at::Tensor keep_product(at::Tensor product);
+
+  /// Ends the first pass. Inside another region, `outer` takes the arguments, and drops them too.
+  void drop_saved(const device::SavedTensorScope::Pack* outer);
+  void release_arguments();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
-};
+  struct Saved {
+    device::VersionStamp stamp;
+    at::ScalarType type;
+    int64_t elements;
+    at::Tensor tensor;  ///< undefined while it is dropped
+  };
+  struct Product {
+    at::Tensor tensor;
+    device::Ledger::Claim claim;
+  };
 
-/// How many regions this process has recorded.
-int64_t regions_recorded();
+  bool is_written(size_t argument) const;
+  at::Tensor fetch(const std::shared_ptr<Saved>& saved);
+  void drop_used();
+  void replay();
+  std::vector<at::Tensor> past_arguments(PastMemory& past);
+  void run_until_all_are_saved(std::span<const at::Tensor> arguments, Replayer& replayer);
+
+  Tape tape_;
+  std::function<void(std::span<const at::Tensor>)> call_;
+  std::vector<at::Tensor> arguments_;
+  std::vector<at::Tensor> first_values_;      // aliases, which no edit of a shape reaches
+  std::vector<std::optional<size_t>> slots_;  // which argument each tensor of the call is
+  std::shared_ptr<Store> store_;
+  std::shared_ptr<torch::nn::Module> model_;
+  device::AmbientState ambient_;
+  Snapshots snapshots_;
+
+  std::function<std::vector<at::Tensor>()> kept_arguments_;
+  std::deque<Product> products_;
+  std::vector<std::weak_ptr<Saved>> saved_;
+  std::vector<std::weak_ptr<Saved>> used_;  // by `user_`, in a graph that is kept
+  const void* user_ = nullptr;
+  std::recursive_mutex mutex_;
+};
 
 }  // namespace deepshard::activation

@@ -5,9 +5,13 @@ add_executable(deepshard_example examples/regression.cpp)
 deepshard_own_target(deepshard_example)
 target_link_libraries(deepshard_example PRIVATE deepshard)
 
+add_executable(deepshard_unet examples/unet/main.cpp)
+deepshard_own_target(deepshard_unet)
+target_link_libraries(deepshard_unet PRIVATE deepshard)
+
 add_executable(deepshard_tests)
 list(TRANSFORM DEEPSHARD_FOLDERS PREPEND tests/ OUTPUT_VARIABLE test_folders)
-deepshard_add_folders(deepshard_tests ${test_folders} tests/support)
+deepshard_add_folders(deepshard_tests ${test_folders} tests/sim tests/support)
 deepshard_own_target(deepshard_tests)
 target_link_libraries(deepshard_tests PRIVATE deepshard_launcher GTest::gtest OpenMP::OpenMP_CXX)
 # The work is in the library and in LibTorch, so optimizing the tests would only slow the build.
@@ -19,9 +23,10 @@ target_compile_definitions(
   PRIVATE DEEPSHARD_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
           DEEPSHARD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
           DEEPSHARD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
-add_dependencies(deepshard_tests deepshard_command deepshard_example)
+add_dependencies(deepshard_tests deepshard_command deepshard_example deepshard_unet)
 
-# Suites named Ranks* hold for any number of ranks. Those named Command* start programs.
+# Suites named Ranks* hold for any number of ranks. Those named Command* start programs, and
+# those named Sim* need the simulated device.
 function(deepshard_add_test name)
   add_test(NAME ${name} COMMAND ${ARGN} --gtest_brief=1)
   set(environment OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
@@ -30,9 +35,15 @@ function(deepshard_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
 endfunction()
 
-deepshard_add_test(one_process deepshard_tests --gtest_filter=-Command*)
+deepshard_add_test(one_process deepshard_tests --gtest_filter=-Command*:Sim*)
 deepshard_add_test(command deepshard_tests --gtest_filter=Command*)
+set(on_device Ranks*-RanksGroup*:RanksEngine*:RanksMemory*:RanksReference*)
+deepshard_add_test(simulated deepshard_tests --device=sim --gtest_filter=Sim*:Checkpoint*:${on_device})
 if(MPI_CXX_FOUND)
+  foreach(ranks 2 4)
+    deepshard_add_test(simulated_on_${ranks} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
+                       $<TARGET_FILE:deepshard_tests> --device=sim --gtest_filter=${on_device})
+  endforeach()
   foreach(transport shared_memory mpi)
     foreach(ranks 2 3 4)
       deepshard_add_test(${transport}_on_${ranks} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}

@@ -19,11 +19,17 @@ std::string line_at(std::string_view text, size_t position) {
 
 }  // namespace
 
+std::vector<int64_t> gather_numbers(const Group& group, std::span<const int64_t> mine,
+                                    const std::string& label) {
+  std::vector<int64_t> all(mine.size() * group.size());
+  std::ranges::copy(mine, all.begin() + std::ssize(mine) * group.rank());
+  group.all_gather(at::from_blob(all.data(), {std::ssize(all)}, at::kLong), {label});
+  return all;
+}
+
 std::vector<std::string> gather_text(const Group& group, const std::string& text,
                                      const std::string& label) {
-  std::vector<int64_t> lengths(group.size());
-  lengths[group.rank()] = std::ssize(text);
-  group.all_gather(at::from_blob(lengths.data(), {group.size()}, at::kLong), {label});
+  const std::vector<int64_t> lengths = gather_numbers(group, std::array{std::ssize(text)}, label);
   const size_t longest = std::ranges::max(lengths);
   std::string all(longest * group.size(), '\0');
   all.replace(longest * group.rank(), text.size(), text);

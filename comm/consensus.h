@@ -4,6 +4,7 @@
 #include <deepshard/config_schemas/error.h>
 
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,10 @@ class SharedError : public Error {
 /// Every rank's text, by rank.
 std::vector<std::string> gather_text(const Group& group, const std::string& text,
                                      const std::string& label);
+
+/// Every rank's numbers, a row for each rank. All must pass equally many.
+std::vector<int64_t> gather_numbers(const Group& group, std::span<const int64_t> mine,
+                                    const std::string& label);
 
 /// Runs `work`, which must make no collective call. If it throws on any rank, throws SharedError
 /// on all.

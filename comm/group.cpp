@@ -1,9 +1,12 @@
 #include <ATen/core/grad_mode.h>
+#include <c10/core/StreamGuard.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/comm/shared_link.h>
 #include <deepshard/comm/transport.h>
-#include <deepshard/comm/worker.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/operator_watch.h>
+#include <deepshard/device/streams.h>
+#include <deepshard/device/worker.h>
 
 namespace deepshard {
 namespace {
@@ -16,6 +19,12 @@ Tensor flat(const Tensor& tensor) {
     fail("collectives need dense, contiguous tensors; pass .contiguous()");
   }
   return tensor.detach().view(-1);
+}
+
+Tensor flat_result(const Tensor& tensor) {
+  Tensor data = flat(tensor);
+  device::declare_write(data);
+  return data;
 }
 
 std::string describe(std::string_view kind, const Tensor& values) {
@@ -35,19 +44,32 @@ class Group::State {
   comm::RootLink* root() const { return root_.get(); }
   const comm::Link* link() const { return link_; }
 
-  Work start(std::string operation, const Call& call, std::function<double(Transport&)> work) {
+  Work start(std::string operation, const Call& call, at::Device where,
+             std::function<double(Transport&)> work) {
+    const device::Unwatched unwatched;
     if (!call.label.empty()) operation = fmt::format("{} ({})", call.label, operation);
     auto promise = std::make_shared<std::promise<double>>();
     Work started(promise->get_future().share());
     if (!call.background || link_ == nullptr || !link_->allows_threads()) {
       worker_.wait_until_idle();
+      if (call.prepare) call.prepare();
       promise->set_value(run(operation, work));
       return started;
     }
-    worker_.post([this, promise, operation, work = std::move(work)]() mutable {
+    if (!where.is_cpu() && (!stream_ || stream_->device() != where))
+      stream_ = device::new_stream(where);
+    worker_.post([this, promise, operation, prepare = call.prepare, work = std::move(work),
+                  stream = where.is_cpu() ? std::nullopt : stream_,
+                  issued = device::Mark(device::current_stream(where))]() mutable {
       try {
+        const c10::OptionalStreamGuard own_stream(stream);
+        issued.await();
+        if (prepare) prepare();
+        const double result = run(operation, work);
+        device::synchronize(stream);
         // The tensors are released before anyone hears that the work is done.
-        const double result = run(operation, std::exchange(work, nullptr));
+        prepare = nullptr;
+        work = nullptr;
         promise->set_value(result);
       } catch (...) {
         promise->set_exception(std::current_exception());
@@ -76,7 +98,8 @@ class Group::State {
   comm::Link* link_;
   std::unique_ptr<Transport> transport_;
   std::string failure_;
-  comm::Worker worker_;  // last, so that it stops first
+  device::Stream stream_;  // the worker's
+  device::Worker worker_;  // last, so that it stops first
 };
 
 Group::Group() : state_(std::make_shared<State>(nullptr, nullptr)) {}
@@ -112,7 +135,8 @@ Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const Reduction&
   }
   const at::ScalarType wire = how.wire.value_or(in.scalar_type());
   return state_->start(fmt::format("a reduce-scatter of {} {}", in.numel(), c10::toString(wire)),
-                       call, [to = flat(out), from = flat(in), how, wire](Transport& transport) {
+                       call, out.device(),
+                       [to = flat_result(out), from = flat(in), how, wire](Transport& transport) {
                          return transport.reduce_scatter(to, from, how.accumulate, wire);
                        });
 }
@@ -121,33 +145,34 @@ Work Group::all_gather(const Tensor& whole, const Call& call) const {
   if (flat(whole).numel() % size() != 0) {
     fail("all_gather: {} elements are not {} equal chunks", whole.numel(), size());
   }
-  return state_->start(describe("an all-gather", whole), call,
-                       [data = flat(whole)](Transport& transport) {
+  return state_->start(describe("an all-gather", whole), call, whole.device(),
+                       [data = flat_result(whole)](Transport& transport) {
                          transport.all_gather(data);
                          return 0.0;
                        });
 }
 
 Work Group::all_reduce(const Tensor& values, const Call& call) const {
-  const Tensor data = flat(values);
-  return state_->start(describe("an all-reduce", data), call, [data](Transport& transport) {
-    transport.all_reduce(data);
-    return 0.0;
-  });
+  const Tensor data = flat_result(values);
+  return state_->start(describe("an all-reduce", data), call, data.device(),
+                       [data](Transport& transport) {
+                         transport.all_reduce(data);
+                         return 0.0;
+                       });
 }
 
 Work Group::broadcast(const Tensor& values, int root, const Call& call) const {
   if (root < 0 || root >= size()) fail("broadcast: there is no rank {} among {}", root, size());
-  const Tensor data = flat(values);
+  const Tensor data = flat_result(values);
   return state_->start(describe(fmt::format("rank {}'s broadcast", root), data), call,
-                       [data, root](Transport& transport) {
+                       data.device(), [data, root](Transport& transport) {
                          transport.broadcast(data, root);
                          return 0.0;
                        });
 }
 
 void Group::barrier(const std::string& label) const {
-  state_->start("a barrier", {label}, [](Transport&) { return 0.0; });
+  state_->start("a barrier", {label}, at::kCPU, [](Transport&) { return 0.0; });
 }
 
 }  // namespace deepshard

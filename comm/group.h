@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <deepshard/config_schemas/config.h>
 
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -37,6 +38,8 @@ struct Call {
   std::string label{};  ///< for error messages; the same on all ranks
   /// Progress on the group's own thread. Otherwise the call itself does the work, and throws.
   bool background = false;
+  /// Runs first, on the thread and the stream that do the work.
+  std::function<void()> prepare{};
 };
 
 struct Reduction {
@@ -58,6 +61,8 @@ class Group {
 
   /// A new group of the ranks that pass the same `color` (0 or more), in their present order.
   Group split(int color, const GroupOptions& options) const;
+
+  bool operator==(const Group&) const = default;
 
   int rank() const;
   int size() const;

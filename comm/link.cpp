@@ -12,6 +12,10 @@ void Link::time_out(int missing_rank) const {
       missing_rank, timeout_.count());
 }
 
+void Link::deserted(int missing_rank) {
+  fail("rank {} has left the group; it failed, or ran out of batches first", missing_rank);
+}
+
 std::optional<Launch> detect_launch() {
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     if (const char* size = std::getenv(variable)) {

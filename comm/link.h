@@ -51,6 +51,7 @@ class Link {
 
  protected:
   [[noreturn]] void time_out(int missing_rank) const;
+  [[noreturn]] static void deserted(int missing_rank);
 
  private:
   int rank_;

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <list>
 #include <mutex>
 #include <thread>
 
@@ -54,6 +55,75 @@ bool poll(MPI_Request& request, Clock::time_point start, Seconds timeout) {
   }
 }
 
+/// MPI does not say when a rank lets go of a communicator, so each rank tells all others. The
+/// communicator is freed once they all have. Its members need the mutex, unless MPI is ending.
+class Membership {
+ public:
+  static Membership& join(MPI_Comm communicator, int size) {
+    // MPI_Finalize first deletes the attributes of MPI_COMM_SELF, whoever calls it.
+    static std::once_flag once;
+    std::call_once(once, [] {
+      int key = 0;
+      MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, leave_all, &key, nullptr);
+      MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+    });
+    all().remove_if([](Membership& old) { return old.try_to_free(); });
+    return all().emplace_back(communicator, size);
+  }
+
+  Membership(MPI_Comm communicator, int size)
+      : communicator_(communicator),
+        size_(size),
+        farewells_(2 * static_cast<size_t>(size), MPI_REQUEST_NULL) {
+    for (int peer = 0; peer < size; ++peer)
+      MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kFarewell, communicator, &farewells_[peer]);
+  }
+
+  void leave() {
+    if (std::exchange(left_, true)) return;
+    for (int peer = 0; peer < size_; ++peer)
+      MPI_Isend(nullptr, 0, MPI_BYTE, peer, kFarewell, communicator_, &farewells_[size_ + peer]);
+    try_to_free();
+  }
+
+  bool has_left(int peer) {
+    int done = 0;
+    MPI_Test(&farewells_[peer], &done, MPI_STATUS_IGNORE);
+    return done != 0;
+  }
+
+ private:
+  static constexpr int kFarewell = 1;
+
+  static std::list<Membership>& all() {
+    static auto* const list = new std::list<Membership>;  // links may outlive static objects
+    return *list;
+  }
+
+  static int leave_all(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+    for (Membership& membership : all()) membership.leave();
+    for (Membership& membership : all()) {
+      while (!membership.try_to_free()) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    return MPI_SUCCESS;
+  }
+
+  bool try_to_free() {
+    if (communicator_ == MPI_COMM_NULL) return true;
+    if (!left_) return false;
+    int done = 0;
+    const int status = MPI_Testall(2 * size_, farewells_.data(), &done, MPI_STATUSES_IGNORE);
+    if (status == MPI_SUCCESS && done == 0) return false;
+    MPI_Comm_free(&communicator_);
+    return true;
+  }
+
+  MPI_Comm communicator_;
+  int size_;
+  std::vector<MPI_Request> farewells_;  // receives by rank, then sends
+  bool left_ = false;
+};
+
 class MpiLink final : public RootLink {
  public:
   /// Takes ownership of the communicator.
@@ -65,13 +135,15 @@ class MpiLink final : public RootLink {
         requests_(2 * static_cast<size_t>(size()), MPI_REQUEST_NULL) {
     call(MPI_Comm_set_errhandler, communicator_, MPI_ERRORS_RETURN);
     for (int peer = 0; peer < size(); ++peer) messages_.push_back(inbox(peer));
+    const std::scoped_lock lock(mpi_mutex);
+    membership_ = &Membership::join(communicator_, size());
   }
 
   ~MpiLink() override {
     const std::scoped_lock lock(mpi_mutex);
     int finalized = 0;
     MPI_Finalized(&finalized);
-    if (finalized == 0) MPI_Comm_free(&communicator_);
+    if (finalized == 0) membership_->leave();
   }
 
   std::string_view name() const override { return "mpi"; }
@@ -91,11 +163,7 @@ class MpiLink final : public RootLink {
       }
     }
     const auto start = Clock::now();
-    for (int i = 0; i < 2 * size(); ++i) {
-      if (poll(requests_[i], start, timeout())) continue;
-      cancel_receives();
-      time_out(i % size());
-    }
+    for (int i = 0; i < 2 * size(); ++i) await(requests_[i], i % size(), start);
     return messages_;
   }
 
@@ -108,6 +176,21 @@ class MpiLink final : public RootLink {
  private:
   std::byte* inbox(int peer) { return inbox_.data() + peer * piece_bytes(size()); }
 
+  void await(MPI_Request& request, int peer, Clock::time_point start) {
+    while (!poll(request, Clock::now(), std::min(timeout(), Seconds(0.05)))) {
+      const bool left = [&] {
+        const std::scoped_lock lock(mpi_mutex);
+        return membership_->has_left(peer);
+      }();
+      // A farewell may overtake the end of the last message.
+      if (left && poll(request, Clock::now(), std::chrono::seconds(1))) return;
+      if (!left && Clock::now() - start <= timeout()) continue;
+      cancel_receives();
+      if (left) deserted(peer);
+      time_out(peer);
+    }
+  }
+
   /// A late message must not land in a freed inbox.
   void cancel_receives() {
     for (MPI_Request& request : std::span(requests_).first(size())) {
@@ -118,6 +201,7 @@ class MpiLink final : public RootLink {
   }
 
   MPI_Comm communicator_;
+  Membership* membership_ = nullptr;
   bool allows_threads_;
   std::vector<std::byte> inbox_;
   std::vector<const std::byte*> messages_;

@@ -134,9 +134,7 @@ class SharedLink final : public Link {
     const uint32_t behind = round_ - 1;
     const auto start = Clock::now();
     while (theirs.round == behind) {
-      if (theirs.closed && theirs.round == behind) {
-        fail("rank {} has left the group; it failed, or ran out of batches first", peer);
-      }
+      if (theirs.closed && theirs.round == behind) deserted(peer);
       const Seconds waited = Clock::now() - start;
       if (waited > timeout()) time_out(peer);
       // Waking costs more than most waits last. Yielding gives the core to whoever can use it.

@@ -90,6 +90,18 @@ struct ParameterGroup {
   std::optional<double> weight_decay;
 };
 
+struct ActivationConfig {
+  bool enabled{};  ///< the config has the block
+  bool partition{};
+  bool offload{};
+  bool contiguous{};
+  int64_t regions{};  ///< 0 if not given
+  bool synchronize{};
+  bool profile{};
+  bool selective{};
+  std::string offload_path;
+};
+
 struct CpuConfig {
   std::optional<int64_t> threads;
   bool caching_allocator{};
@@ -107,7 +119,8 @@ struct Config {
   double gradient_clipping{};
   PrecisionConfig precision;
   ZeroConfig zero;
-  bool activation_checkpointing{};
+  ActivationConfig activations;
+  int64_t tensor_parallel{};  ///< 0 and 1 both mean none
   std::optional<int64_t> steps_per_print;
   bool wall_clock_breakdown{};
   TransportType transport{};

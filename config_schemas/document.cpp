@@ -182,7 +182,7 @@ void apply_override(Document& document, std::string_view assignment) {
         syntax_error("", 0, fmt::format("the override '{:.100}' {}", assignment, why)));
   };
   if (equals == std::string_view::npos || ("." + key + ".").find("..") != std::string::npos ||
-      static_cast<size_t>(std::ranges::count(key, '.')) >= kMaxDepth) {
+      std::cmp_greater_equal(std::ranges::count(key, '.'), kMaxDepth)) {
     return refuse("must have the form dotted.key=JSON");
   }
   for (size_t dot = key.find('.'); dot != std::string::npos; dot = key.find('.', dot + 1)) {

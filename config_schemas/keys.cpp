@@ -105,15 +105,25 @@ void add_basics(Table& t) {
       .in(kPositive);
   t.add("wall_clock_breakdown", boolean, false, INTO(wall_clock_breakdown),
         "Log the time in forward, backward and update (every update without `steps_per_print`)");
-  t.block("activation_checkpointing", "Its presence makes built-in models recompute every block");
-  for (const std::string_view path : {"activation_checkpointing.partition_activations",
-                                      "activation_checkpointing.cpu_checkpointing",
-                                      "activation_checkpointing.contiguous_memory_optimization",
-                                      "activation_checkpointing.synchronize_checkpoint_boundary",
-                                      "activation_checkpointing.profile"}) {
-    t.add(path, boolean, false, nullptr, {}).is(unwired);
-  }
-  t.add("activation_checkpointing.number_checkpoints", integer, kNone, nullptr, {}).is(unwired);
+}
+
+void add_activations(Table& t) {
+  t.block("activation_checkpointing", "Its presence makes built-in models recompute their layers");
+  t.add("activation_checkpointing.partition_activations", boolean, false,
+        INTO(activations.partition),
+        "Each tensor-parallel rank keeps only its share of a region's inputs");
+  t.add("activation_checkpointing.cpu_checkpointing", boolean, false, INTO(activations.offload),
+        "Kept inputs wait in pinned host memory; idle on a CPU device");
+  t.add("activation_checkpointing.contiguous_memory_optimization", boolean, false,
+        INTO(activations.contiguous), "Kept inputs live in one arena, which every step reuses");
+  t.add("activation_checkpointing.number_checkpoints", integer, kNone, INTO(activations.regions),
+        "Sizes the arena, and is the number of regions in built-in models; 0 counts as absent")
+      .in({.highest = 100'000});
+  t.add("activation_checkpointing.synchronize_checkpoint_boundary", boolean, false,
+        INTO(activations.synchronize),
+        "Wait for the device before and after each pass of a region");
+  t.add("activation_checkpointing.profile", boolean, false, INTO(activations.profile),
+        "Log the time of each region's first pass and replay");
 }
 
 void add_optimizer(Table& t) {
@@ -374,9 +384,9 @@ void add_zero(Table& t) {
 }
 
 void add_other_deepspeed_keys(Table& t) {
-  // Sizes above 1 are refused by a rule.
   t.block("tensor_parallel");
-  t.add("tensor_parallel.autotp_size", integer, 0, nullptr, "Sizes above 1 are refused");
+  t.add("tensor_parallel.autotp_size", integer, 0, INTO(tensor_parallel),
+        "Ranks that split each layer between them; 0 and 1 mean none");
   t.block("pipeline");
   t.add("pipeline.stages", integer, kNone, nullptr, "Sizes above 1 are refused");
   t.add("sequence_parallel_size", integer, 1, nullptr, "Sizes above 1 are refused").in(kPositive);
@@ -434,6 +444,10 @@ void add_own_keys(Table& t) {
       .in({.lowest = 0.001, .highest = 1e7});
   t.add("deepshard.parameter_groups", groups, Json::array(), store_groups,
         "Rate and decay by weight name; the first group that matches counts");
+  t.add("deepshard.activation_offload_path", folder, kNone, INTO(activations.offload_path),
+        "On a CPU device, kept inputs wait in a nameless file in this folder");
+  t.add("deepshard.selective_recompute", boolean, false, INTO(activations.selective),
+        "Regions keep their matrix products and convolutions, and replay only the rest");
   t.block("deepshard.cpu");
   t.add("deepshard.cpu.threads", integer, kNone, INTO(cpu.threads),
         "Threads per rank; if absent, its share of the cores. `OMP_NUM_THREADS` outranks it")
@@ -457,8 +471,8 @@ std::span<const Key> keys() {
   static const std::vector<Key> all = [] {
     using namespace rows;
     Table table;
-    for (auto* add : {add_basics, add_optimizer, add_scheduler, add_precision, add_zero,
-                      add_other_deepspeed_keys, add_own_keys}) {
+    for (auto* add : {add_basics, add_activations, add_optimizer, add_scheduler, add_precision,
+                      add_zero, add_other_deepspeed_keys, add_own_keys}) {
       add(table);
     }
     return table.take();

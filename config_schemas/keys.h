@@ -12,7 +12,7 @@
 
 namespace deepshard::config {
 
-enum class Type { block, boolean, integer, number, choice, betas, groups, any };
+enum class Type { block, boolean, integer, number, choice, folder, betas, groups, any };
 
 enum class Support {
   applied,

@@ -209,7 +209,7 @@ Config to_config(const Draft& draft) {
                           : Json(std::ranges::find(key.choices, value.get<std::string>()) -
                                  key.choices.begin()));
   }
-  config.activation_checkpointing = draft.given.contains("activation_checkpointing");
+  config.activations.enabled = draft.given.contains("activation_checkpointing");
   return config;
 }
 

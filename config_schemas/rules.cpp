@@ -22,16 +22,20 @@ void default_to(Draft& d, std::string_view key, const Json& value) {
 /// The data-parallel ranks, if they are known.
 std::optional<int64_t> divide_world(Draft& d) {
   std::optional<int64_t> ranks = d.options.world_size;
-  for (const char* key :
+  for (const std::string_view key :
        {"tensor_parallel.autotp_size", "pipeline.stages", "sequence_parallel_size"}) {
     const int64_t size = integer(d[key]).value_or(1);
     if (size <= 1) continue;
-    d.report(error, unsupported, key, "is {}, but only data parallelism is implemented; remove it",
-             size);
+    if (!key.starts_with("tensor")) {
+      d.report(error, unsupported, key,
+               "is {}, but only data and tensor parallelism are implemented; remove it", size);
+    }
     if (ranks && *ranks % size == 0) {
       *ranks /= size;
     } else if (ranks) {
-      d.report(error, invalid, key, "is {}, which does not divide {} ranks", size, *ranks);
+      d.report(error, invalid, key,
+               "is {}, which does not divide {} ranks; change it, or the number of ranks", size,
+               *ranks);
       ranks.reset();
     }
   }
@@ -42,6 +46,10 @@ void batch_rules(Draft& d) {
   constexpr std::array kKeys{"train_batch_size", "train_micro_batch_size_per_gpu",
                              "gradient_accumulation_steps"};
   std::optional<int64_t> ranks = divide_world(d);
+  for (const char* key : {"communication_data_type", "zero_optimization.overlap_comm"}) {
+    if (ranks == 1 && d.given.contains(key) && d[key] != false)
+      d.report(note, idle, key, "has no effect: there is one data-parallel rank");
+  }
   if (std::ranges::any_of(kKeys, [&](auto key) { return d.rejected.contains(key); })) return;
   const GivenBatchSizes given{integer(d[kKeys[0]]), integer(d[kKeys[1]]), integer(d[kKeys[2]])};
   const bool automatic = d.unfilled.contains(kKeys[0]) || d.unfilled.contains(kKeys[1]);
@@ -111,14 +119,19 @@ void scheduler_rules(Draft& d) {
       }
     }
   }
+  if (const Json& total = d[path("total_num_steps")];
+      !total.is_null() && d[path("warmup_num_steps")] > total) {
+    d.report(warning, invalid, path("warmup_num_steps"),
+             "is above total_num_steps, {}, so the warm-up never ends", show(total));
+  }
   const bool uses_optimizer_lr = type == "WarmupCosineLR" || (type == "WarmupLR" && !own_peak);
   if (!uses_optimizer_lr && d.given.contains("optimizer.params.lr") &&
       d["optimizer.params.lr"] != d[path("warmup_max_lr")]) {
     const bool surprising = type == "WarmupDecayLR" && !own_peak;
-    d.report(
-        surprising ? warning : note, idle, "optimizer.params.lr",
-        "has no effect: {} sets the rate{}", type.get<std::string>(),
-        surprising ? ", which peaks at 0.001 unless scheduler.params.warmup_max_lr is given" : "");
+    d.report(surprising ? warning : note, idle, "optimizer.params.lr",
+             "has no effect: {} sets the rate{}", type.get<std::string>(),
+             surprising ? ", which peaks at 0.001 unless scheduler.params.warmup_max_lr is a number"
+                        : "");
   }
 }
 
@@ -156,6 +169,24 @@ void zero_rules(Draft& d) {
   }
 }
 
+void activation_rules(Draft& d) {
+  const auto idle_if_on = [&](std::string_view name, std::string_view why) {
+    const std::string key = fmt::format("activation_checkpointing.{}", name);
+    if (d[key] == true) d.report(note, idle, key, "has no effect {}", why);
+  };
+  if (integer(d["tensor_parallel.autotp_size"]).value_or(1) <= 1) {
+    idle_if_on("partition_activations",
+               "without tensor parallelism, since only those ranks hold equal activations; set "
+               "tensor_parallel.autotp_size to 2 or more");
+  }
+  if (!d.given.contains("deepshard.activation_offload_path")) {
+    idle_if_on("cpu_checkpointing",
+               "on a CPU device, where it frees nothing; there, set "
+               "deepshard.activation_offload_path to spill to disk");
+  }
+  idle_if_on("synchronize_checkpoint_boundary", "on a CPU device, which never runs ahead");
+}
+
 void refused_values(Draft& d) {
   const auto refuse = [&](std::string_view key, const Json& value) {
     if (d[key] == value)
@@ -170,7 +201,7 @@ void refused_values(Draft& d) {
 
 void apply_rules(Draft& draft) {
   for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules, zero_rules,
-                      refused_values}) {
+                      activation_rules, refused_values}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

@@ -85,6 +85,10 @@ std::string describe(const Range& range) {
                      range.highest);
 }
 
+bool is_path(const std::string& text) {
+  return !text.empty() && text.find('\0') == std::string::npos;
+}
+
 }  // namespace
 
 std::optional<Json> coerce(const Key& key, const Json& value) {
@@ -109,6 +113,9 @@ std::optional<Json> coerce(const Key& key, const Json& value) {
     case Type::betas:
       if (value.size() == 2) return as_list(value, in_range);
       break;
+    case Type::folder:
+      if (value.is_string() && is_path(value.get<std::string>())) return value;
+      break;
     case Type::groups:
       return as_list(value, as_group);
     case Type::any:
@@ -129,6 +136,8 @@ std::string allowed(const Key& key) {
       return "a number " + describe(key.range);
     case Type::choice:
       return fmt::format("one of {}", fmt::join(key.choices, ", "));
+    case Type::folder:
+      return "a folder's path";
     case Type::betas:
       return "a list of two numbers " + describe(key.range);
     case Type::groups:

@@ -1,5 +1,5 @@
-#include <ATen/ops/full_like.h>
 #include <ATen/ops/mm.h>
+#include <ATen/ops/ones_like.h>
 #include <deepshard/device/backward_pass.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/generated/Functions.h>
@@ -108,10 +108,11 @@ class BackwardPass::Graph {
   std::optional<uint64_t> priority(size_t weight) const { return progress_[weight].priority; }
 
   void run(double scale, bool retain_graph) {
+    scale_ = scale;
     for (Cut& cut : cuts_) {
       std::swap(cut.original, cut.node->next_edges()[cut.edge]);
       after(*cut.node, [this, &cut](const Tensor& gradient) {
-        if (gradient.defined()) cut.write(gradient, sink_.open(cut.weight));
+        if (gradient.defined()) cut.write(scaled(gradient), sink_.open(cut.weight));
         arrived(cut.weight);
       });
     }
@@ -121,7 +122,7 @@ class BackwardPass::Graph {
     for (size_t weight = 0; weight < weights_.size(); ++weight) {
       if (progress_[weight].pending == 0) finish(weight);
     }
-    if (loss_.defined()) loss_.backward(at::full_like(loss_, scale), retain_graph);
+    if (loss_.defined()) loss_.backward(at::ones_like(loss_), retain_graph);
   }
 
  private:
@@ -204,13 +205,18 @@ class BackwardPass::Graph {
     if (--progress_[weight].pending == 0) finish(weight);
   }
 
+  Tensor scaled(const Tensor& gradient) const {
+    return scale_ == 1 ? gradient : gradient.mul(scale_);
+  }
+
   void finish(size_t weight) {
     Tensor& gradient = weights_[weight].mutable_grad();
-    if (gradient.defined()) add(std::exchange(gradient, {}).detach(), sink_.open(weight));
+    if (gradient.defined()) add(scaled(std::exchange(gradient, {}).detach()), sink_.open(weight));
     sink_.complete(weight);
   }
 
   Tensor loss_;
+  double scale_ = 1;
   ag::Edge root_;  // keeps every node alive
   std::span<const Tensor> weights_;
   GradientSink& sink_;

@@ -41,7 +41,7 @@ class BackwardPass {
   /// Weights with a higher value complete earlier. Empty if the loss does not reach the weight.
   std::optional<uint64_t> priority(size_t weight) const;
 
-  /// Differentiates `scale` x loss.
+  /// Delivers `scale` x the gradients. Hooks and other leaves see them unscaled.
   void run(double scale, bool retain_graph);
 
  private:

@@ -30,6 +30,13 @@ class PackingEngine final : public ag::Engine {
     return engine;
   }
 
+  /// Only one engine of a process ever starts device threads, and the base engine may have.
+  ag::variable_list execute(const ag::edge_list& roots, const ag::variable_list& inputs,
+                            bool keep_graph, bool create_graph, bool accumulate,
+                            const ag::edge_list& outputs) override {
+    return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate, outputs);
+  }
+
   std::unique_ptr<ag::SavedVariableHooks> get_default_saved_variable_hooks() override {
     return active_pack == nullptr ? nullptr : std::make_unique<PackedTensor>();
   }
@@ -46,12 +53,28 @@ void install_engine() {
 
 }  // namespace
 
-SavedTensorScope::SavedTensorScope(Pack pack) : pack_(std::move(pack)), outer_(active_pack) {
+SavedTensorScope::SavedTensorScope(Pack pack)
+    : pack_(std::move(pack)),
+      outer_(active_pack),
+      threaded_before_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
   static std::once_flag once;
   std::call_once(once, install_engine);
   active_pack = &pack_;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
-SavedTensorScope::~SavedTensorScope() { active_pack = outer_; }
+SavedTensorScope::~SavedTensorScope() {
+  active_pack = outer_;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_);
+}
+
+const SavedTensorScope::Pack* SavedTensorScope::active() { return active_pack; }
+
+BackwardState BackwardState::current() {
+  const auto* wanted = ag::get_current_graph_task_exec_info();
+  if (wanted == nullptr) return {-1, false, false, nullptr};
+  return {ag::get_current_graph_task_id(), ag::get_current_graph_task_keep_graph(), wanted->empty(),
+          ag::get_current_node().get()};
+}
 
 }  // namespace deepshard::device

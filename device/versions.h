@@ -7,6 +7,11 @@ namespace deepshard::device {
 /// Tells autograd of a write through raw memory, so that it refuses graphs that saved the tensor.
 inline void mark_written(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
+/// Whether a view or a detached alias of the tensor exists, other than its own base.
+inline bool has_tracked_alias(const at::Tensor& tensor) {
+  return !tensor.is_view() && !tensor.unsafeGetTensorImpl()->version_counter().unique();
+}
+
 /// Remembers a tensor's count of in-place edits, without keeping its memory.
 class VersionStamp {
  public:
@@ -16,11 +21,6 @@ class VersionStamp {
         version_(counter_.enabled() ? counter_.current_version() : 0) {}
 
   bool edited() const { return counter_.enabled() && counter_.current_version() != version_; }
-
-  /// Forgets edits that have been undone.
-  void rewind() {
-    if (counter_.enabled()) counter_.set_version(version_);
-  }
 
  private:
   mutable c10::VariableVersion counter_{c10::VariableVersion::DISABLED};

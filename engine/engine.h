@@ -3,7 +3,7 @@
 #include <deepshard/comm/mesh.h>
 #include <deepshard/config_schemas/config.h>
 #include <deepshard/config_schemas/source.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/memory_report.h>
 #include <deepshard/engine/arguments.h>
 #include <torch/nn/module.h>
 
@@ -43,22 +43,19 @@ struct Update {
   bool skipped;      ///< the gradient was not finite, or all counts were 0
 };
 
-/// Bytes on this rank.
-struct MemoryUse {
-  int64_t weights;  ///< the trained ones
-  int64_t gradients;
-  int64_t peak_gradients;  ///< with the buckets that exist only during backward
-  int64_t optimizer;       ///< moments and master weights
-};
-
 /// Trains an unchanged model as a ds_config.json says. All ranks must create it together, and make
 /// the same calls to `backward`, `step` and `flush`. Failures throw Error.
 class Engine {
  public:
   using Factory = std::function<std::shared_ptr<torch::nn::Module>(const Mesh&)>;
 
-  /// Moves the model's weights into flat buffers, and gives every rank rank 0's values.
-  Engine(const Factory& factory, const ConfigSource& config, const Options& options = {});
+  /// Moves the model's weights into flat buffers, and gives every rank rank 0's values. A holder is
+  /// ruled out first, because asking whether it can be called with a mesh is a compile error.
+  template <class Make>
+    requires(!std::is_base_of_v<torch::detail::ModuleHolderIndicator, Make> &&
+             std::is_invocable_v<Make&, const Mesh&>)
+  Engine(Make factory, const ConfigSource& config, const Options& options = {})
+      : Engine(options, Factory(std::move(factory)), config) {}
   Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
          const Options& options = {});
   template <class Module>
@@ -69,8 +66,9 @@ class Engine {
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
 
-  /// Returns `function(args...)`, run with the tuned kernels. Tensors among the arguments, also in
-  /// vectors and optionals, move to the model's device; floating ones take the model's type.
+  /// Returns `function(args...)`, run with the tuned kernels and the config's recompute options.
+  /// Tensors among the arguments, also in vectors and optionals, move to the model's device;
+  /// floating ones take the model's type.
   template <class Function, class... Args>
   auto forward(Function&& function, Args&&... args) {
     const ForwardScope scope(*this);
@@ -91,10 +89,12 @@ class Engine {
   const Config& config() const;
   const Mesh& mesh() const;
   const std::shared_ptr<torch::nn::Module>& model() const;
-  MemoryUse memory_use() const;
+  MemoryReport memory_report() const;
 
  private:
   class State;
+
+  Engine(const Options& options, const Factory& factory, const ConfigSource& config);
 
   struct ForwardScope {
     explicit ForwardScope(const Engine& engine);
@@ -102,9 +102,10 @@ class Engine {
     ForwardScope(const ForwardScope&) = delete;
     ForwardScope& operator=(const ForwardScope&) = delete;
 
+    struct Parts;
     State& state;
     const engine::Placement& placement;
-    device::TuningScope tuning;
+    std::unique_ptr<Parts> parts;
   };
 
   std::unique_ptr<State> state_;

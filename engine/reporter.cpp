@@ -1,4 +1,4 @@
-#include <deepshard/activation/region.h>
+
 #include <deepshard/engine/reporter.h>
 #include <fmt/format.h>
 
@@ -6,8 +6,7 @@
 
 namespace deepshard::engine {
 
-Reporter::Reporter(const Config& config, Log log)
-    : config_(config), log_(std::move(log)), regions_at_start_(activation::regions_recorded()) {}
+Reporter::Reporter(const Config& config, Log log) : config_(config), log_(std::move(log)) {}
 
 void Reporter::begin(Phase phase) {
   Timer& timer = timers_[static_cast<size_t>(phase)];
@@ -19,12 +18,18 @@ void Reporter::end(Phase phase) {
   if (--timer.depth == 0) timer.total += Clock::now() - timer.start;
 }
 
+void Reporter::relay(const std::vector<std::string>& lines) const {
+  for (const std::string& line : lines) log_(line);
+}
+
 void Reporter::report(const Update& update) {
-  if (update.step == 1 && config_.activation_checkpointing &&
-      activation::regions_recorded() == regions_at_start_) {
-    log_(
-        "warning: activation_checkpointing has no effect: the model has not called "
-        "deepshard::checkpoint");
+  const ActivationConfig& wanted = config_.activations;
+  if (update.step == 1 && regions_ == 0 &&
+      (wanted.enabled || wanted.selective || !wanted.offload_path.empty())) {
+    log_(wanted.enabled ? "warning: activation_checkpointing has no effect: the model has not "
+                          "called deepshard::checkpoint inside Engine::forward"
+                        : "warning: the recompute settings under deepshard have no effect: nothing "
+                          "was recomputed; built-in models need an activation_checkpointing block");
   }
   if (update.skipped) {
     log_(fmt::format(

@@ -16,6 +16,8 @@ class Reporter {
 
   void begin(Phase phase);
   void end(Phase phase);
+  void count_regions(int64_t regions) { regions_ += regions; }
+  void relay(const std::vector<std::string>& lines) const;
   void report(const Update& update);
 
  private:
@@ -29,7 +31,7 @@ class Reporter {
   const Config& config_;
   Log log_;
   std::array<Timer, 3> timers_{};
-  int64_t regions_at_start_;
+  int64_t regions_ = 0;
 };
 
 }  // namespace deepshard::engine

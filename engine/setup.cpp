@@ -9,9 +9,15 @@
 
 #include <array>
 #include <cstdlib>
+#include <mutex>
 
 namespace deepshard::engine {
 namespace {
+
+// Engines' lives may overlap in any order, so the last to end puts the program's count back.
+std::mutex thread_count_mutex;
+int live_thread_counts = 0;
+int programs_thread_count = 0;
 
 /// One "key = value" line for each setting.
 std::string list_settings(const std::string& resolved_json) {
@@ -20,6 +26,7 @@ std::string list_settings(const std::string& resolved_json) {
   for (const auto& [pointer, value] : flat.items()) {
     std::string key = pointer.substr(1);
     std::ranges::replace(key, '/', '.');
+    if (key == "deepshard.activation_offload_path") continue;  // each rank may have its own disk
     text += fmt::format("{} = {}\n", key, value.dump());
   }
   return text;
@@ -67,17 +74,22 @@ Config agree_on_config(const ConfigSource& source, const Options& options, const
   return resolution.config;
 }
 
-ThreadCount::ThreadCount(const CpuConfig& config, const Group& world)
-    : before_(at::get_num_threads()) {
+ThreadCount::ThreadCount(const CpuConfig& config, const Group& world) {
   int threads = share_of_cores(world);
-  if (world.size() == 1) threads = std::min(threads, before_);  // the program may have lowered it
+  const std::scoped_lock lock(thread_count_mutex);
+  if (live_thread_counts++ == 0) programs_thread_count = at::get_num_threads();
+  if (world.size() == 1)
+    threads = std::min(threads, programs_thread_count);  // it may have lowered it
   if (config.threads) threads = static_cast<int>(*config.threads);
   const char* asked = std::getenv("OMP_NUM_THREADS");
-  if ((asked == nullptr || *asked == '\0') && threads != before_) at::set_num_threads(threads);
+  if ((asked == nullptr || *asked == '\0') && threads != at::get_num_threads())
+    at::set_num_threads(threads);
 }
 
 ThreadCount::~ThreadCount() {
-  if (at::get_num_threads() != before_) at::set_num_threads(before_);
+  const std::scoped_lock lock(thread_count_mutex);
+  if (--live_thread_counts == 0 && at::get_num_threads() != programs_thread_count)
+    at::set_num_threads(programs_thread_count);
 }
 
 }  // namespace deepshard::engine

@@ -20,9 +20,6 @@ class ThreadCount {
   ~ThreadCount();
   ThreadCount(const ThreadCount&) = delete;
   ThreadCount& operator=(const ThreadCount&) = delete;
-
- private:
-  int before_;
 };
 
 }  // namespace deepshard::engine

@@ -13,6 +13,7 @@ struct Totals {
   double loss;
   double grad_norm;
   std::vector<bool> used;  ///< by weight
+  bool edited;             ///< whether the program has changed a weight on some rank
 };
 
 /// The micro-batches since the last update.
@@ -20,7 +21,10 @@ class Window {
  public:
   /// Throws Error if the call may not follow the earlier ones.
   void check(std::optional<int64_t> count) const;
-  void add_loss(const at::Tensor& loss, std::optional<int64_t> count);
+  /// Returns the factor for the loss's gradient. Collective if `narrow_range`, which says that
+  /// gradients pass through fp16.
+  double add_loss(const at::Tensor& loss, std::optional<int64_t> count, bool narrow_range,
+                  const Group& group);
   /// Throws Error if there has been no loss since the last call.
   void end_micro_batch();
 
@@ -28,12 +32,13 @@ class Window {
   bool has_open_micro_batch() const { return open_; }
 
   /// Collective. Completes the gradients, and starts a new window.
-  Totals close(zero::Gradients& gradients, size_t weights, const Group& group);
+  Totals close(zero::Gradients& gradients, const zero::FlatWeights& weights, const Mesh& mesh);
 
  private:
   int64_t micro_batches_ = 0;
   bool open_ = false;
   std::optional<int64_t> count_;
+  double unit_ = 1;                                    // the count whose factor is 1
   std::vector<std::pair<at::Tensor, double>> losses_;  // read late, so that no device has to wait
 };
 

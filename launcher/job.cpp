@@ -11,16 +11,21 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Options engine_options(const TrainArguments& arguments, const ConfigSource& source,
-                       const Group& world, Progress& progress) {
+Options engine_options(const TrainArguments& arguments, ConfigSource& source, const Group& world,
+                       Progress& progress) {
   Options options{
       .world = world,
-      .auto_values = {{"scheduler.params.total_num_steps", std::to_string(arguments.steps)}},
+      .auto_values = {{"scheduler.params.total_num_steps", std::to_string(arguments.steps)},
+                      {"scheduler.params.warmup_num_steps", "1"}},
       .default_optimizer = R"({"type": "AdamW"})",
       .log = [&progress](const std::string& line) { progress.say(line); }};
-  // Configs written for Hugging Face's Trainer leave every batch size to it.
-  const Resolution given = resolve(source, {.world_size = world.size()});
+  // Configs written for Hugging Face's Trainer leave the batch sizes and the peak rate to it.
+  const Resolution given =
+      resolve(source, {.world_size = world.size(), .default_optimizer = options.default_optimizer});
+  options.auto_values["scheduler.params.warmup_max_lr"] =
+      fmt::format("{}", given.config.optimizer.lr);
   if (given.valid() && given.config.batch.micro == 0) {
+    source.set("train_micro_batch_size_per_gpu=auto");
     options.auto_values["train_micro_batch_size_per_gpu"] = "8";
   }
   return options;
@@ -59,25 +64,34 @@ void refuse_overwriting_inputs(const TrainArguments& arguments, const std::strin
   }
 }
 
-void announce(const Job& job, const TrainArguments& arguments, bool pretrained,
+std::string describe_recompute(const ActivationConfig& config, int64_t layers) {
+  if (!config.enabled) return "";
+  const int64_t regions = config.regions > 0 ? std::min(config.regions, layers) : layers;
+  return fmt::format(", recomputed in {} regions", regions);
+}
+
+void announce(const Job& job, const TrainArguments& arguments, bool pretrained, int64_t layers,
               Progress& progress) {
   const Config& config = job.engine->config();
-  const Group& ranks = job.engine->mesh().world();
+  const Mesh& mesh = job.engine->mesh();
+  const Group& ranks = mesh.world();
+  const bool split = mesh.tensor().size() > 1;
   int64_t weights = 0;
   for (const at::Tensor& weight : job.model->parameters()) weights += weight.numel();
-  progress.say(fmt::format("model: {}, {:.1f}M {} weights in {}{}", arguments.model,
+  progress.say(fmt::format("model: {}, {:.1f}M {} weights{} in {}{}", arguments.model,
                            static_cast<double>(weights) / 1e6, pretrained ? "loaded" : "random",
-                           config.precision.bf16 ? "bf16" : "fp32",
-                           job.model->recomputes() ? ", with recompute" : ""));
+                           split ? " per rank" : "", config.precision.bf16 ? "bf16" : "fp32",
+                           describe_recompute(config.activations, layers)));
   progress.say(fmt::format("data: {}, {} samples of {} bytes, and {} held out", arguments.data,
                            job.data->training_samples(), job.data->length(),
                            job.data->held_out_samples()));
-  progress.say(fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}", ranks.size(),
-                           ranks.transport(), at::get_num_threads(),
-                           std::min<int64_t>(2, config.zero.stage)));
-  progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x ranks {}",
+  progress.say(
+      fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}", ranks.size(),
+                  ranks.transport(), at::get_num_threads(), std::min<int64_t>(2, config.zero.stage),
+                  split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : ""));
+  progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}",
                            config.batch.global, config.batch.micro, config.batch.accumulation,
-                           ranks.size()));
+                           mesh.data().size()));
 }
 
 }  // namespace
@@ -103,19 +117,22 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
 
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled them, or thrown
   const bool pretrained = model->has_weights();
+  const int64_t layers = model->config().n_layer;
   at::manual_seed(arguments.seed);
   job.engine = std::make_unique<Engine>(
-      [&](const Mesh&) { return job.model = std::move(*model).build(); }, *config, options);
+      [&](const Mesh& mesh) { return job.model = std::move(*model).build(mesh.tensor()); }, *config,
+      options);
   // NOLINTEND(bugprone-unchecked-optional-access)
-  job.model->set_recompute(job.engine->config().activation_checkpointing);
-  // Each rank drops out other elements. The generator reads only the seed's low 32 bits.
+  job.model->set_recompute(job.engine->config().activations.enabled);
+  // Each data-parallel rank drops out other elements. The generator reads only the seed's low 32
+  // bits.
   at::manual_seed(arguments.seed + uint64_t{0x9E3779B9} * (job.engine->mesh().data().rank() + 1));
 
   comm::fail_together(world, [&] {
     job.data->require_samples(job.engine->config().batch.global);
     if (arguments.metrics && world.rank() == 0) job.metrics.emplace(*arguments.metrics);
   });
-  announce(job, arguments, pretrained, progress);
+  announce(job, arguments, pretrained, layers, progress);
   return job;
 }
 

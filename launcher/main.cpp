@@ -11,6 +11,11 @@ namespace {
 
 constexpr int64_t kLargestCount = 1'000'000'000;
 
+/// CLI11 would read a leading zero as octal.
+std::string as_decimal(const std::string& text) {
+  return text.empty() ? text : text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
+}
+
 void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
   command
       .add_option_function<std::string>(
@@ -35,10 +40,15 @@ CLI::App* add_train(CLI::App& app, TrainArguments& to) {
       ->add_option("--model", to.model, "A preset (gpt2, gpt2-nano, ...) or a Hugging Face folder")
       ->required();
   command->add_option("--data", to.data, "A file whose bytes are the tokens")->required();
-  command->add_option("--steps", to.steps, "Number of updates")->required()->check(count);
+  command->add_option("--steps", to.steps, "Number of updates")
+      ->required()
+      ->transform(as_decimal)
+      ->check(count);
   command->add_option("--seq-len", to.seq_len, "Tokens per sample; by default, the model's limit")
+      ->transform(as_decimal)
       ->check(count);
   command->add_option("--seed", to.seed, "For weights, dropout and shuffling; by default, 0")
+      ->transform(as_decimal)
       ->check(CLI::Range(int64_t{0}, int64_t{UINT32_MAX}));
   command->add_flag("--no-shuffle", to.no_shuffle, "Take samples in the file's order");
   command->add_flag("--byte-tokens", to.byte_tokens, "Ignore the model's tokenizer files");
@@ -63,6 +73,7 @@ CLI::App* add_validate(CLI::App& app, ValidateArguments& to) {
   CLI::App* command = app.add_subcommand("validate", "Check a ds_config.json");
   command->add_option("config", to.config, "The file")->required();
   command->add_option("--world-size", to.world_size, "Check the batch sizes for this many ranks")
+      ->transform(as_decimal)
       ->check(CLI::Range(int64_t{1}, kLargestCount));
   command->add_flag("--json", to.json, "Print the findings and the resolved config as JSON");
   command->add_flag("--strict", to.strict, "Count warnings as errors");

@@ -48,6 +48,16 @@ double evaluate(Job& job) {
   return total / static_cast<double>(count);
 }
 
+void require_finite_result(const Job& job, double loss) {
+  // A sum is finite only if every term is.
+  const auto is_finite = [](const at::Tensor& weight) {
+    return std::isfinite(weight.detach().sum().item<double>());
+  };
+  if (!std::isfinite(loss) || !std::ranges::all_of(job.model->parameters(), is_finite)) {
+    fail("training has diverged: the last loss or weights are not finite; lower the learning rate");
+  }
+}
+
 void run(const TrainArguments& arguments, const Group& world) {
   Progress progress(world.rank() == 0 ? arguments.progress : ProgressStyle::silent,
                     arguments.steps);
@@ -69,7 +79,10 @@ void run(const TrainArguments& arguments, const Group& world) {
       eval_loss = evaluate(job);
       progress.say(fmt::format("held-out loss {:.4f}", *eval_loss));
     }
-    if (job.metrics) job.metrics->write(update, seconds.count(), eval_loss);
+    comm::fail_together(job.engine->mesh().world(), [&] {
+      if (job.metrics) job.metrics->write(update, seconds.count(), eval_loss);
+      if (last) require_finite_result(job, update.loss + eval_loss.value_or(0));
+    });
 
     bad_updates = std::isfinite(update.grad_norm) ? 0 : bad_updates + 1;
     if (bad_updates == kMostBadUpdatesInARow || (last && bad_updates > 1)) {

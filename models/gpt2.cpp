@@ -1,6 +1,5 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
@@ -10,6 +9,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/zeros.h>
+#include <deepshard/config_schemas/fail.h>
 #include <deepshard/deepshard.h>
 #include <deepshard/models/gpt2.h>
 
@@ -24,19 +24,38 @@ using std::make_shared;
 using std::shared_ptr;
 using torch::nn::Module;
 
-struct Table : Module {
-  Table(int64_t rows, int64_t columns, double deviation)
-      : weight(register_parameter("weight", at::empty({rows, columns}).normal_(0, deviation))) {}
+Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
+  return at::empty({rows, columns}).normal_(0, deviation);
+}
+
+// Hugging Face stores GPT-2's matrices as [inputs, outputs], so the stock layers do not fit.
+struct Expansion : parallel::SplitModule {
+  Expansion(const Tensor& whole, int64_t pieces, const Group& ranks)
+      : SplitModule(ranks),
+        weight(register_split("weight", whole, {.dim = 1, .pieces = pieces})),
+        bias(register_split("bias", at::zeros({whole.size(1)}), {.pieces = pieces})) {}
+
+  Tensor forward(const Tensor& x) {
+    require_replicated(x);
+    return bias.addmm(parallel::share(x, group()), weight);
+  }
 
   Tensor weight;
+  Tensor bias;
 };
 
-struct Projection : Table {
-  Projection(int64_t inputs, int64_t outputs, double deviation)
-      : Table(inputs, outputs, deviation), bias(register_parameter("bias", at::zeros({outputs}))) {}
+struct Contraction : parallel::SplitModule {
+  Contraction(const Tensor& whole, const Group& ranks)
+      : SplitModule(ranks),
+        weight(register_split("weight", whole, {.dim = 0})),
+        bias(register_parameter("bias", at::zeros({whole.size(1)}))) {}
 
-  Tensor forward(const Tensor& x) const { return bias.addmm(x, weight); }
+  Tensor forward(const Tensor& x) const {
+    return group().size() == 1 ? bias.addmm(x, weight)
+                               : parallel::sum(x.mm(weight), group()) + bias;
+  }
 
+  Tensor weight;
   Tensor bias;
 };
 
@@ -61,12 +80,14 @@ double residual_deviation(const Gpt2Config& c) {
 }
 
 struct Attention : Module {
-  Attention(const Gpt2Config& c, int64_t layer)
-      : qkv(register_module("c_attn",
-                            make_shared<Projection>(c.n_embd, 3 * c.n_embd, c.initializer_range))),
+  Attention(const Gpt2Config& c, int64_t layer, const Group& ranks)
+      : qkv(register_module(
+            "c_attn", make_shared<Expansion>(
+                          random_matrix(c.n_embd, 3 * c.n_embd, c.initializer_range), 3, ranks))),
         out(register_module("c_proj",
-                            make_shared<Projection>(c.n_embd, c.n_embd, residual_deviation(c)))),
-        heads(c.n_head),
+                            make_shared<Contraction>(
+                                random_matrix(c.n_embd, c.n_embd, residual_deviation(c)), ranks))),
+        heads(c.n_head / ranks.size()),
         dropout(c.attn_pdrop) {
     if (c.scale_attn_weights) scale /= std::sqrt(c.n_embd / c.n_head);
     if (c.scale_attn_by_inverse_layer_idx) scale /= static_cast<double>(layer + 1);
@@ -74,25 +95,29 @@ struct Attention : Module {
 
   Tensor forward(const Tensor& x, int64_t samples) const {
     const auto parts = qkv->forward(x).view({samples, x.size(0) / samples, 3, heads, -1}).unbind(2);
+    std::optional<parallel::ShardRandomness> own_masks;
+    if (is_training() && dropout > 0) own_masks.emplace(qkv->group(), x.device());
     const Tensor mixed = at::scaled_dot_product_attention(
         parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2), {},
         is_training() ? dropout : 0, /*is_causal=*/true, scale);
-    return out->forward(mixed.transpose(1, 2).reshape(x.sizes()));
+    return out->forward(mixed.transpose(1, 2).reshape({x.size(0), out->weight.size(0)}));
   }
 
-  shared_ptr<Projection> qkv;
-  shared_ptr<Projection> out;
-  int64_t heads;
+  shared_ptr<Expansion> qkv;
+  shared_ptr<Contraction> out;
+  int64_t heads;  // this rank's
   double dropout;
   double scale = 1;
 };
 
 struct Mlp : Module {
-  explicit Mlp(const Gpt2Config& c)
+  Mlp(const Gpt2Config& c, const Group& ranks)
       : up(register_module(
-            "c_fc", make_shared<Projection>(c.n_embd, c.inner_width(), c.initializer_range))),
+            "c_fc", make_shared<Expansion>(
+                        random_matrix(c.n_embd, c.inner_width(), c.initializer_range), 1, ranks))),
         down(register_module(
-            "c_proj", make_shared<Projection>(c.inner_width(), c.n_embd, residual_deviation(c)))),
+            "c_proj", make_shared<Contraction>(
+                          random_matrix(c.inner_width(), c.n_embd, residual_deviation(c)), ranks))),
         activation(c.activation_function) {}
 
   Tensor forward(const Tensor& x) const { return down->forward(activate(up->forward(x))); }
@@ -103,18 +128,18 @@ struct Mlp : Module {
     return at::gelu(x, activation == Activation::gelu_tanh ? "tanh" : "none");
   }
 
-  shared_ptr<Projection> up;
-  shared_ptr<Projection> down;
+  shared_ptr<Expansion> up;
+  shared_ptr<Contraction> down;
   Activation activation;
 };
 
 struct Block : Module {
-  Block(const Gpt2Config& c, int64_t layer)
+  Block(const Gpt2Config& c, int64_t layer, const Group& ranks)
       : Module("GPT-2 block " + std::to_string(layer)),
         first_norm(register_module("ln_1", make_shared<Norm>(c))),
-        attention(register_module("attn", make_shared<Attention>(c, layer))),
+        attention(register_module("attn", make_shared<Attention>(c, layer, ranks))),
         second_norm(register_module("ln_2", make_shared<Norm>(c))),
-        mlp(register_module("mlp", make_shared<Mlp>(c))),
+        mlp(register_module("mlp", make_shared<Mlp>(c, ranks))),
         dropout(c.resid_pdrop) {}
 
   Tensor forward(Tensor x, int64_t samples) const {
@@ -132,47 +157,62 @@ struct Block : Module {
 
 class Gpt2 final : public LanguageModel {
  public:
-  explicit Gpt2(const Gpt2Config& c) : LanguageModel("GPT-2"), dropout_(c.embd_pdrop) {
-    const auto table = [&](const char* name, int64_t rows) {
-      return register_module(name, make_shared<Table>(rows, c.n_embd, c.initializer_range));
+  Gpt2(const Gpt2Config& c, const Group& ranks) : LanguageModel("GPT-2"), dropout_(c.embd_pdrop) {
+    const auto vocabulary = [&](const char* name) {
+      return register_module(
+          name, make_shared<parallel::VocabularyImpl>(
+                    random_matrix(c.vocab_size, c.n_embd, c.initializer_range), ranks));
     };
-    tokens_ = table("wte", c.vocab_size);
-    positions_ = table("wpe", c.n_positions);
+    tokens_ = vocabulary("wte");
+    positions_ = register_module("wpe", make_shared<Module>())
+                     ->register_parameter(
+                         "weight", random_matrix(c.n_positions, c.n_embd, c.initializer_range));
     const auto list = register_module("h", make_shared<Module>());
     for (int64_t layer = 0; layer < c.n_layer; ++layer) {
-      blocks_.push_back(list->register_module(std::to_string(layer), make_shared<Block>(c, layer)));
+      blocks_.push_back(
+          list->register_module(std::to_string(layer), make_shared<Block>(c, layer, ranks)));
     }
     norm_ = register_module("ln_f", make_shared<Norm>(c));
-    head_ = c.tie_word_embeddings ? tokens_ : table("lm_head", c.vocab_size);
+    head_ = c.tie_word_embeddings ? tokens_ : vocabulary("lm_head");
   }
 
   Tensor loss(const Tensor& inputs, const Tensor& targets) override {
-    Tensor x = at::embedding(tokens_->weight, inputs) +
-               at::embedding(positions_->weight, at::arange(inputs.size(1), inputs.options()));
+    Tensor x = tokens_->forward(inputs) +
+               at::embedding(positions_, at::arange(inputs.size(1), inputs.options()));
     x = at::dropout(x.flatten(0, 1), dropout_, is_training());
     const int64_t samples = inputs.size(0);
-    for (const auto& block : blocks_) {
-      x = recomputes() ? checkpoint(block, x, samples) : block->forward(x, samples);
+    if (recomputes()) {
+      x = checkpoint_sequential(blocks_, std::nullopt, std::move(x), samples);
+    } else {
+      for (const auto& block : blocks_) x = block->forward(x, samples);
     }
-    const Tensor logits = norm_->forward(x).mm(head_->weight.t());
-    const at::ScalarType wide = c10::promoteTypes(logits.scalar_type(), at::kFloat);
-    return at::cross_entropy_loss(logits.to(wide), targets.flatten());
+    return parallel::cross_entropy(head_->logits(norm_->forward(x)), targets, head_->size(),
+                                   head_->group());
   }
 
-  int64_t vocabulary() const override { return tokens_->weight.size(0); }
-  int64_t positions() const override { return positions_->weight.size(0); }
+  int64_t vocabulary() const override { return tokens_->size(); }
+  int64_t positions() const override { return positions_.size(0); }
 
  private:
-  shared_ptr<Table> tokens_;
-  shared_ptr<Table> positions_;
+  shared_ptr<parallel::VocabularyImpl> tokens_;
+  Tensor positions_;
   std::vector<shared_ptr<Block>> blocks_;
   shared_ptr<Norm> norm_;
-  shared_ptr<Table> head_;
+  shared_ptr<parallel::VocabularyImpl> head_;
   double dropout_;
 };
 
 }  // namespace
 
-shared_ptr<LanguageModel> make_gpt2(const Gpt2Config& config) { return make_shared<Gpt2>(config); }
+shared_ptr<LanguageModel> make_gpt2(const Gpt2Config& config, const Group& tensor_group) {
+  const int ranks = tensor_group.size();
+  if (config.n_head % ranks != 0 || config.inner_width() % ranks != 0) {
+    fail(
+        "tensor_parallel.autotp_size is {}, but must divide the model's {} heads and its inner "
+        "width, {}",
+        ranks, config.n_head, config.inner_width());
+  }
+  return make_shared<Gpt2>(config, tensor_group);
+}
 
 }  // namespace deepshard::models

@@ -65,7 +65,9 @@ Activation read_activation(const Reader& in) {
   return found->second;
 }
 
-void require_room(const Gpt2Config& c, const std::filesystem::path& file) {
+}  // namespace
+
+void require_room(const Gpt2Config& c, const std::string& name) {
   const double rows = static_cast<double>(c.vocab_size + c.n_positions) +
                       static_cast<double>(c.n_layer * (4 * c.n_embd + 2 * c.inner_width()));
   const double gibibytes = rows * static_cast<double>(c.n_embd) * sizeof(float) / 0x1p30;
@@ -75,11 +77,9 @@ void require_room(const Gpt2Config& c, const std::filesystem::path& file) {
     fail(
         "{}: the weights alone need {:.0f} GiB, and this machine has {:.0f}; choose a smaller "
         "model",
-        file.string(), gibibytes, memory);
+        name, gibibytes, memory);
   }
 }
-
-}  // namespace
 
 const std::map<std::string, Gpt2Config>& gpt2_presets() {
   static const std::map<std::string, Gpt2Config> presets{
@@ -120,7 +120,7 @@ Gpt2Config read_gpt2_config(const std::filesystem::path& file) {
   c.activation_function = read_activation(in);
   if (c.n_embd % c.n_head != 0)
     in.refuse("n_head", fmt::format("a divisor of n_embd, {}", c.n_embd));
-  require_room(c, file);
+  require_room(c, file.string());
   return c;
 }
 

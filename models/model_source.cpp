@@ -2,6 +2,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/models/gpt2.h>
 #include <deepshard/models/model_source.h>
+#include <deepshard/parallel/split_module.h>
 #include <deepshard/storage/safetensors.h>
 #include <fmt/ranges.h>
 
@@ -40,6 +41,7 @@ ModelSource::ModelSource(const std::string& name) {
     open_folder(name);
   } else if (gpt2_presets().contains(name)) {
     config_ = gpt2_presets().at(name);
+    require_room(config_, name);
   } else {
     fail("the model {} is neither a folder with a config.json nor a preset ({})", name,
          fmt::join(std::views::keys(gpt2_presets()), ", "));
@@ -62,8 +64,8 @@ void ModelSource::open_folder(const fs::path& folder) {
   }
 }
 
-std::shared_ptr<LanguageModel> ModelSource::build() && {
-  std::shared_ptr<LanguageModel> model = make_gpt2(config_);
+std::shared_ptr<LanguageModel> ModelSource::build(const Group& tensor_group) && {
+  std::shared_ptr<LanguageModel> model = make_gpt2(config_, tensor_group);
   if (has_weights()) load_into(*model);
   return model;
 }
@@ -72,25 +74,38 @@ void ModelSource::load_into(LanguageModel& model) {
   const at::NoGradGuard no_grad;
   const std::string file = weights_file_.string();
   storage::Tensors stored = std::move(stored_);
-  const auto weights = model.named_parameters();
-  for (const auto& weight : weights) {
-    auto found = stored.extract("transformer." + weight.key());
-    if (!found) found = stored.extract(weight.key());
-    if (!found) fail("{} lacks {}, which config.json calls for", file, weight.key());
-    const at::Tensor& value = found.mapped();
-    if (value.sizes() != weight->sizes() || !value.is_floating_point()) {
-      fail("{}: {} is {} [{}], but config.json calls for floats [{}]", file, weight.key(),
-           c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "),
-           fmt::join(weight->sizes(), ", "));
-    }
-    if (!weight->copy_(value).isfinite().all().item<bool>()) {
-      fail("{} is damaged: {} has values that are not finite", file, weight.key());
+  at::Tensor embedding;
+  for (const auto& module : model.named_modules("", false)) {
+    const auto* splitter = module.value()->as<parallel::SplitModule>();
+    for (const auto& weight : module.value()->named_parameters(false)) {
+      const std::string name = module.key() + "." + weight.key();
+      auto found = stored.extract("transformer." + name);
+      if (!found) found = stored.extract(name);
+      // A file may keep tied weights under either name.
+      if (!found && name == "wte.weight" && config_.tie_word_embeddings)
+        found = stored.extract("lm_head.weight");
+      if (!found) fail("{} lacks {}, which config.json calls for", file, name);
+      const at::Tensor& value = found.mapped();
+      const bool split = splitter != nullptr && splitter->is_split(weight.key());
+      const at::IntArrayRef sizes = split ? splitter->whole_sizes(weight.key()) : weight->sizes();
+      if (value.sizes() != sizes || !value.is_floating_point()) {
+        fail("{}: {} is {} [{}], but config.json calls for floats [{}]", file, name,
+             c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "),
+             fmt::join(sizes, ", "));
+      }
+      if (!weight->copy_(split ? splitter->shard(weight.key(), value) : value)
+               .isfinite()
+               .all()
+               .item<bool>()) {
+        fail("{} is damaged: {} has values that are not finite", file, name);
+      }
+      if (name == "wte.weight") embedding = value;
     }
   }
   for (const auto& [name, value] : stored) {
     // Older files store the causal mask, and some a second copy of the tied head.
     if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")) continue;
-    if (name == "lm_head.weight" && value.to(at::kFloat).equal(weights["wte.weight"])) continue;
+    if (name == "lm_head.weight" && value.to(at::kFloat).equal(embedding.to(at::kFloat))) continue;
     fail("{} holds {}, for which config.json has no place", file, config::show(name));
   }
 }

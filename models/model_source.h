@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/group.h>
 #include <deepshard/models/gpt2_config.h>
 #include <deepshard/models/language_model.h>
 
@@ -22,7 +23,7 @@ class ModelSource {
   bool has_tokenizer() const { return has_tokenizer_; }
 
   /// Throws Error unless the stored weights are exactly those that the config describes.
-  std::shared_ptr<LanguageModel> build() &&;
+  std::shared_ptr<LanguageModel> build(const Group& tensor_group = {}) &&;
 
  private:
   void open_folder(const std::filesystem::path& folder);

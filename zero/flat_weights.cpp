@@ -1,8 +1,10 @@
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/flat_weights.h>
+#include <deepshard/zero/replicas.h>
 
 #include <algorithm>
 
@@ -39,14 +41,17 @@ at::Tensor Weight::view_of(const at::Tensor& flat) const {
   return flat.as_strided(place.sizes(), place.strides(), range.begin);
 }
 
-FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, const Group& group)
-    : sharded_(config.stage > 0 && group.size() > 1) {
+FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, const Mesh& mesh)
+    : sharded_(config.stage > 0 && mesh.data().size() > 1) {
+  const Group& group = mesh.data();
   const at::NoGradGuard no_grad;
   std::vector<Item> items;
   for (NamedTensor& entry : inventory.trained) {
     const at::Tensor& tensor = entry.tensor;
-    items.push_back({tensor.numel(),
-                     static_cast<int>(tensor.scalar_type()) * 256 + static_cast<int>(entry.type)});
+    items.push_back(
+        {tensor.numel(),
+         (static_cast<int>(tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 2 +
+             (entry.split ? 1 : 0)});
     tensor.mutable_grad().reset();
     tensors_.push_back(tensor);
     identities_.push_back(tensor.unsafeGetTensorImpl());
@@ -57,14 +62,18 @@ FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, const Gr
   int64_t limit = std::min(kLargestBucket, config.reduce_bucket_size);
   if (config.stage > 0) limit = std::min(limit, config.allgather_bucket_size);
   for (BucketLayout& layout : lay_out(items, group.size(), limit)) {
-    const at::ScalarType type = inventory.trained[layout.members.front().item].type;
-    buckets_.push_back(fill(std::move(layout), type, group));
+    const NamedTensor& first = inventory.trained[layout.members.front().item];
+    buckets_.push_back(fill(std::move(layout), first, mesh));
   }
   for (const NamedTensor& entry : inventory.frozen) replicate(entry, group);
   for (const NamedTensor& entry : inventory.buffers) replicate(entry, group);
+  require_equal_constants(inventory, mesh);
+  forget_edits();
 }
 
-Bucket FlatWeights::fill(BucketLayout layout, at::ScalarType type, const Group& group) {
+Bucket FlatWeights::fill(BucketLayout layout, const NamedTensor& first, const Mesh& mesh) {
+  const Group& group = mesh.data();
+  const at::ScalarType type = first.type;
   const at::Tensor original =
       at::zeros({layout.size}, tensors_[layout.members.front().item].options());
   for (const auto& [item, range] : layout.members) {
@@ -76,10 +85,11 @@ Bucket FlatWeights::fill(BucketLayout layout, at::ScalarType type, const Group& 
     weights_[item].place =
         original.as_strided(order.sizes(), order.strides(), range.begin).copy_(tensor);
   }
+  if (!first.split) mesh.tensor().broadcast(original, 0, {"the first weights"});
   group.broadcast(original, 0, {"the first weights"});
 
   const Range owned = sharded_ ? layout.chunk(group.rank(), group.size()) : Range{0, layout.size};
-  Bucket bucket{std::move(layout), owned, original.to(type), {}};
+  Bucket bucket{std::move(layout), owned, original.to(type), {}, first.split};
   if (precision::master_type(type) != type) {
     bucket.master =
         original.slice(0, owned.begin, owned.end).to(precision::master_type(type), false, true);
@@ -87,12 +97,15 @@ Bucket FlatWeights::fill(BucketLayout layout, at::ScalarType type, const Group& 
   for (const Member& member : bucket.layout.members) {
     Weight& weight = weights_[member.item];
     weight.place = weight.view_of(bucket.weights);
+    const at::Tensor& tensor = tensors_[member.item];
+    if (tensor.storage().use_count() > 1 && device::has_tracked_alias(tensor))
+      left_behind_.push_back(weight.names.front());
     tensors_[member.item].set_data(weight.place);
   }
   return bucket;
 }
 
-void FlatWeights::reconcile(const torch::nn::Module& model) const {
+void FlatWeights::reconcile(const torch::nn::Module& model) {
   require_known(model, "");
   const at::NoGradGuard no_grad;
   // All are copied out before any is written back, in case two have traded places.
@@ -109,7 +122,35 @@ void FlatWeights::reconcile(const torch::nn::Module& model) const {
       moved.emplace_back(i, tensor.clone());
     }
   }
-  for (const auto& [i, value] : moved) tensors_[i].set_data(weights_[i].place.copy_(value));
+  for (const auto& [i, value] : moved) {
+    tensors_[i].set_data(weights_[i].place.copy_(value));
+    replaced_[i] = true;
+  }
+}
+
+bool FlatWeights::any_edited() const {
+  return std::ranges::any_of(stamps_, &device::VersionStamp::edited) ||
+         std::ranges::count(replaced_, true) > 0;
+}
+
+void FlatWeights::require_same_edits(const Mesh& mesh) const {
+  std::vector<int64_t> edited(tensors_.size());
+  for (size_t i = 0; i < edited.size(); ++i)
+    edited[i] = stamps_[i].edited() || replaced_[i] ? 1 : 0;
+  mesh.world().all_reduce(at::from_blob(edited.data(), {std::ssize(edited)}, at::kLong),
+                          {"step: edited weights"});
+  std::vector<Replica> replicas;
+  for (size_t i = 0; i < edited.size(); ++i) {
+    if (edited[i] > 0) replicas.push_back({weights_[i].names.front(), tensors_[i]});
+  }
+  require_equal(replicas, mesh.data(), mesh.world(),
+                "was edited differently on different ranks; make the same edit on all, and use no "
+                "layer that edits its weight in forward, as Embedding's max_norm does");
+}
+
+void FlatWeights::forget_edits() {
+  stamps_ = std::vector<device::VersionStamp>(tensors_.begin(), tensors_.end());
+  replaced_.assign(tensors_.size(), false);
 }
 
 void FlatWeights::require_known(const torch::nn::Module& module, const std::string& prefix) const {

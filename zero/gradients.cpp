@@ -35,6 +35,7 @@ Gradients::Gradients(const FlatWeights& weights, const Config& config, Group gro
       transient_(weights.sharded() && config.zero.stage >= 2),
       overlap_(config.zero.overlap_comm),
       in_place_(config.cpu.gradients_in_place),
+      relay_(weights.tensors().front().device()),
       written_(weights.weights().size()),
       used_(weights.weights().size()),
       order_(weights.buckets().size()) {
@@ -54,6 +55,7 @@ Gradients::Gradients(const FlatWeights& weights, const Config& config, Group gro
 
 void Gradients::add(const at::Tensor& loss, double scale, bool retain_graph, bool last_pass) {
   require_no_stray_gradient();
+  relay_.take();
   device::BackwardPass pass(loss, flat_.tensors(), *this);
   reducing_ = transient_ || last_pass;
   if (reducing_ && !order_chosen_) choose_order(pass);
@@ -63,20 +65,32 @@ void Gradients::add(const at::Tensor& loss, double scale, bool retain_graph, boo
     stores_[bucket].missing = flat_.buckets()[bucket].layout.members.size();
   }
   pass.run(scale, retain_graph);
+  relay_.take();
   land_until(0);
   if (std::ranges::any_of(stores_, [](const Store& store) { return store.missing > 0; })) {
     fail("backward ended before every weight that the loss reaches had its gradient");
   }
 }
 
-double Gradients::finish() {
+Gradients::Squares Gradients::finish() {
   require_no_stray_gradient();
+  relay_.take();
   for (const size_t bucket : order_) {
     if (!stores_[bucket].reduced) launch(bucket);
   }
   land_until(0);
-  return std::accumulate(stores_.begin(), stores_.end(), 0.0,
-                         [](double sum, const Store& store) { return sum + store.squares; });
+  Squares sums;
+  for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
+    (flat_.buckets()[bucket].split ? sums.split : sums.replicated) += stores_[bucket].squares;
+  }
+  return sums;
+}
+
+void Gradients::align_replicas(const Group& tensor_group) const {
+  for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
+    if (!flat_.buckets()[bucket].split)
+      tensor_group.broadcast(owned(bucket), 0, {"step: replicated gradients"});
+  }
 }
 
 at::Tensor Gradients::owned(size_t bucket) const {
@@ -105,6 +119,7 @@ bool Gradients::accepts_in_place(size_t weight) const {
 }
 
 Gradients::Slot Gradients::open(size_t weight) {
+  relay_.take();
   const Weight& record = flat_.weights()[weight];
   const bool blank = !written_[weight];
   written_[weight] = true;
@@ -113,6 +128,7 @@ Gradients::Slot Gradients::open(size_t weight) {
 }
 
 void Gradients::complete(size_t weight) {
+  relay_.take();
   --stores_[flat_.weights()[weight].bucket].missing;
   while (reducing_ && launched_ < order_.size() && stores_[order_[launched_]].missing == 0) {
     launch(order_[launched_++]);

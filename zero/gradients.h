@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/device/backward_pass.h>
+#include <deepshard/device/streams.h>
 #include <deepshard/zero/flat_weights.h>
 
 #include <deque>
@@ -22,8 +23,15 @@ class Gradients final : private device::GradientSink {
   /// collectives. None is still running when this returns.
   void add(const at::Tensor& loss, double scale, bool retain_graph, bool last_pass);
 
-  /// Reduces whatever has not been. Returns this rank's share of the sum of squares.
-  double finish();
+  struct Squares {
+    double replicated = 0;
+    double split = 0;
+  };
+  /// Reduces whatever has not been. Returns this rank's share of the sums of squares.
+  Squares finish();
+
+  /// After `finish`, gives the replicated weights the gradients of the group's rank 0.
+  void align_replicas(const Group& tensor_group) const;
 
   /// Covers the bucket's `owned` range, after `finish`.
   at::Tensor owned(size_t bucket) const;
@@ -67,6 +75,7 @@ class Gradients final : private device::GradientSink {
   bool overlap_;
   bool in_place_;
   std::optional<at::ScalarType> wire_;
+  device::Relay relay_;  // autograd runs each node on the stream of its forward
 
   std::vector<Store> stores_;
   std::vector<bool> written_;  // by weight: its part of `whole` holds values

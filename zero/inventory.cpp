@@ -1,6 +1,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/inventory.h>
+#include <deepshard/zero/split_owner.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -11,19 +12,35 @@ namespace {
 
 class Collector {
  public:
-  explicit Collector(const PrecisionConfig& precision) : precision_(precision) {}
+  Collector(const PrecisionConfig& precision, const Group& tensor_group)
+      : precision_(precision), tensor_group_(tensor_group) {}
 
   void visit(const torch::nn::Module& module, const std::string& prefix) {
+    const auto* owner = dynamic_cast<const SplitOwner*>(&module);
+    if (owner != nullptr && owner->group().size() == 1) owner = nullptr;
+    if (owner != nullptr && owner->group() != tensor_group_) {
+      fail(
+          "{}{} is split over other ranks than the engine's tensor group; build it in a factory, "
+          "with mesh.tensor()",
+          prefix, module.name());
+    }
+    const auto is_split = [&](const std::string& name) {
+      return owner != nullptr && owner->is_split(name);
+    };
     for (const auto& item : module.named_parameters(false)) {
       const at::Tensor& weight = item.value();
       if (!weight.defined()) continue;
       add(weight.requires_grad() ? found_.trained : found_.frozen,
-          {{prefix + item.key()}, weight, precision::weight_type(precision_, module, weight)});
+          {{prefix + item.key()},
+           weight,
+           precision::weight_type(precision_, module, weight),
+           is_split(item.key())});
     }
     for (const auto& item : module.named_buffers(false)) {
       const at::Tensor& buffer = item.value();
       if (buffer.defined())
-        add(found_.buffers, {{prefix + item.key()}, buffer, buffer.scalar_type()});
+        add(found_.buffers,
+            {{prefix + item.key()}, buffer, buffer.scalar_type(), is_split(item.key())});
     }
     for (const auto& child : module.named_children()) {
       visit(*child.value(), prefix + child.key() + ".");
@@ -39,11 +56,14 @@ class Collector {
     if (added) {
       list.push_back(std::move(entry));
     } else {
-      (*place->second.first)[place->second.second].names.push_back(entry.name());
+      NamedTensor& known = (*place->second.first)[place->second.second];
+      known.names.push_back(entry.name());
+      known.split |= entry.split;
     }
   }
 
   const PrecisionConfig& precision_;
+  const Group& tensor_group_;
   Inventory found_;
   std::unordered_map<const void*, std::pair<std::vector<NamedTensor>*, size_t>> places_;
 };
@@ -100,10 +120,10 @@ void require_apart(const Inventory& inventory) {
 std::string Inventory::describe() const {
   std::string text;
   const auto list = [&](std::string_view role, const std::vector<NamedTensor>& entries) {
-    for (const auto& [names, tensor, type] : entries) {
+    for (const auto& [names, tensor, type, split] : entries) {
       const bool strided = tensor.layout() == at::kStrided && !tensor.is_contiguous();
       text +=
-          fmt::format("{} {}: {} [{}]{}\n", role, fmt::join(names, " = "),
+          fmt::format("{}{} {}: {} [{}]{}\n", split ? "split " : "", role, fmt::join(names, " = "),
                       c10::toString(tensor.scalar_type()), fmt::join(tensor.sizes(), ", "),
                       strided ? fmt::format(" strides {}", fmt::join(tensor.strides(), ", ")) : "");
     }
@@ -114,8 +134,9 @@ std::string Inventory::describe() const {
   return text;
 }
 
-Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision) {
-  Collector collector(precision);
+Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision,
+                         const Group& tensor_group) {
+  Collector collector(precision, tensor_group);
   collector.visit(model, "");
   Inventory inventory = collector.take();
   if (inventory.trained.empty()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/group.h>
 #include <deepshard/config_schemas/config.h>
 #include <torch/nn/module.h>
 
@@ -12,6 +13,7 @@ struct NamedTensor {
   std::vector<std::string> names;  ///< several if it is tied
   at::Tensor tensor;
   at::ScalarType type;  ///< what the config asks it to become
+  bool split;           ///< a shard, which differs between the ranks of the tensor group
 
   const std::string& name() const { return names.front(); }
 };
@@ -27,6 +29,7 @@ struct Inventory {
 };
 
 /// Throws Error for a model that flat buffers would train wrongly.
-Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision);
+Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision,
+                         const Group& tensor_group);
 
 }  // namespace deepshard::zero

@@ -32,12 +32,13 @@ Rule rule_for(const OptimizerConfig& config) {
 }  // namespace
 
 Optimizer::Optimizer(const FlatWeights& weights, std::vector<WeightSettings> settings,
-                     const Config& config, Group group)
+                     const Config& config, const Mesh& mesh)
     : flat_(weights),
       settings_(std::move(settings)),
       config_(config.optimizer),
       fused_(config.cpu.fused_kernels),
-      group_(std::move(group)),
+      group_(mesh.data()),
+      tensor_group_(mesh.tensor()),
       rule_(rule_for(config_)),
       steps_(settings_.size()) {
   const double start = rule_ == Rule::adagrad ? config_.initial_accumulator_value : 0;
@@ -116,18 +117,19 @@ device::Coefficients<double> Optimizer::coefficients(size_t weight,
   return c;
 }
 
-/// LAMB needs each weight's whole norm, though the weight may straddle several ranks' chunks.
+/// LAMB needs each weight's whole norm, though the weight may straddle several ranks' chunks, or be
+/// split.
 void Optimizer::apply_trust_ratios(const Gradients& gradients, Plan& plan) {
   std::vector<device::LambSquares> sums(plan.size());
   for (size_t bucket = 0; bucket < operands_.size(); ++bucket) {
     const auto found = run(Rule::lamb_measure, bucket, gradients, plan);
+    if (!flat_.buckets()[bucket].split && tensor_group_.rank() != 0) continue;  // counted once
     const auto& members = flat_.buckets()[bucket].layout.members;
     for (size_t i = 0; i < members.size(); ++i) sums[members[i].item] = found[i];
   }
-  if (flat_.sharded()) {
-    group_.all_reduce(at::from_blob(sums.data(), {2 * std::ssize(sums)}, at::kDouble),
-                      {"step: LAMB's norms"});
-  }
+  const at::Tensor numbers = at::from_blob(sums.data(), {2 * std::ssize(sums)}, at::kDouble);
+  if (flat_.sharded()) group_.all_reduce(numbers, {"step: LAMB's norms"});
+  tensor_group_.all_reduce(numbers, {"step: LAMB's norms"});
   for (size_t weight = 0; weight < plan.size(); ++weight) {
     const auto [squares, direction] = sums[weight];
     auto& planned = plan[weight];

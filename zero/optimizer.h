@@ -13,7 +13,7 @@ namespace deepshard::zero {
 class Optimizer {
  public:
   Optimizer(const FlatWeights& weights, std::vector<WeightSettings> settings, const Config& config,
-            Group group);
+            const Mesh& mesh);
 
   /// Updates the weights that any rank has `used`, from `gradient_scale` x their gradients, and
   /// gives every rank the results. The others get no decay and no momentum step.
@@ -37,6 +37,7 @@ class Optimizer {
   OptimizerConfig config_;
   bool fused_;
   Group group_;
+  Group tensor_group_;
   device::Rule rule_;
   std::vector<int64_t> steps_;                    // by weight
   std::vector<device::UpdateOperands> operands_;  // by bucket

@@ -24,7 +24,7 @@ Arena::Arena(size_t capacity) {
   base_ = static_cast<std::byte*>(mapping) + (round_up(address, kPage) - address);
   capacity_ = capacity;
   madvise(base_, capacity_, MADV_HUGEPAGE);
-  add_free(0, capacity_);
+  free_.give(0, capacity_);
 }
 
 Arena::~Arena() {
@@ -35,11 +35,9 @@ void* Arena::allocate(size_t bytes) {
   if (bytes == 0 || bytes > capacity_) return nullptr;
   const size_t size = round_up(bytes, kAlignment);
   const std::scoped_lock lock(mutex_);
-  const auto fit = free_by_size_.lower_bound({size, 0});
-  if (fit == free_by_size_.end()) return nullptr;
-  const auto [room, offset] = *fit;
-  remove_free(offset, room);
-  if (room > size) add_free(offset + size, room - size);
+  const std::optional<size_t> fit = free_.take(size);
+  if (!fit) return nullptr;
+  const size_t offset = *fit;
   live_.emplace(offset, size);
   touch(offset, size);
   usage_.live += size;
@@ -50,22 +48,10 @@ void* Arena::allocate(size_t bytes) {
 void Arena::release(void* block) {
   auto offset = static_cast<size_t>(static_cast<std::byte*>(block) - base_);
   const std::scoped_lock lock(mutex_);
-  size_t size = live_.extract(offset).mapped();
+  const size_t size = live_.extract(offset).mapped();
   touch(offset, size);
   usage_.live -= size;
-  if (const auto after = free_by_offset_.find(offset + size); after != free_by_offset_.end()) {
-    size += after->second;
-    remove_free(after->first, after->second);
-  }
-  if (const auto next = free_by_offset_.lower_bound(offset); next != free_by_offset_.begin()) {
-    const auto [before, before_size] = *std::prev(next);
-    if (before + before_size == offset) {
-      remove_free(before, before_size);
-      offset = before;
-      size += before_size;
-    }
-  }
-  add_free(offset, size);
+  free_.give(offset, size);
 }
 
 bool Arena::owns(const void* block) const {
@@ -74,7 +60,7 @@ bool Arena::owns(const void* block) const {
 
 void Arena::trim(int64_t idle_periods) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [offset, size] : free_by_offset_) {
+  for (const auto& [offset, size] : free_.parts()) {
     const size_t end = std::min((offset + size) / kPage, last_used_.size());
     for (size_t page = round_up(offset, kPage) / kPage; page < end; ++page) {
       if (last_used_[page] == 0 || last_used_[page] > period_ - idle_periods) continue;
@@ -89,16 +75,6 @@ void Arena::trim(int64_t idle_periods) {
 Arena::Usage Arena::take_usage() {
   const std::scoped_lock lock(mutex_);
   return std::exchange(usage_, {usage_.live, usage_.live, usage_.resident});
-}
-
-void Arena::add_free(size_t offset, size_t size) {
-  free_by_offset_.emplace(offset, size);
-  free_by_size_.emplace(size, offset);
-}
-
-void Arena::remove_free(size_t offset, size_t size) {
-  free_by_offset_.erase(offset);
-  free_by_size_.erase({size, offset});
 }
 
 void Arena::touch(size_t offset, size_t size) {

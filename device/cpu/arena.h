@@ -1,10 +1,10 @@
 #pragma once
 
+#include <deepshard/device/free_list.h>
+
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <mutex>
-#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -39,8 +39,6 @@ class Arena {
   Usage take_usage();
 
  private:
-  void add_free(size_t offset, size_t size);
-  void remove_free(size_t offset, size_t size);
   void touch(size_t offset, size_t size);
 
   void* mapping_ = nullptr;
@@ -48,8 +46,7 @@ class Arena {
   size_t capacity_ = 0;
 
   std::mutex mutex_;
-  std::map<size_t, size_t> free_by_offset_;
-  std::set<std::pair<size_t, size_t>> free_by_size_;
+  FreeList free_;
   std::unordered_map<size_t, size_t> live_;
   std::vector<int64_t> last_used_;  // per page; 0 if not resident
   int64_t period_ = 1;

@@ -20,8 +20,8 @@ constexpr int64_t kPanelRows = 8;
 constexpr int64_t kTileRows = kRegisters / 4;
 constexpr int64_t kTileColumns = 3 * kLanes;
 constexpr int64_t kDepth = 256;
-constexpr int64_t kPackedB = 48 * 1024;  // with its successor, well inside a 1 MB L2 cache
-constexpr int64_t kPackedA = 512 * 1024;
+constexpr int64_t kPackedB = int64_t{48} * 1024;  // with its successor, well inside a 1 MB L2 cache
+constexpr int64_t kPackedA = int64_t{512} * 1024;
 constexpr int64_t kDepthPerPass = 12 * kDepth;
 constexpr int64_t kLookAhead = 8;  // steps by which packed data is fetched into L1
 static_assert(kPackedA + kPackedB + kLookAhead * kTileColumns <= kGemmScratch);
@@ -198,6 +198,7 @@ void multiply_packed(const float* a, const float* b, int64_t depth, const Tile& 
                      Prefetcher next) {
   for (int64_t i = 0; i < block.rows; i += kTileRows) {
     for (int64_t j = 0; j < block.columns; j += kTileColumns) {
+      // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): only the addend may be null
       const Tile tile{block.c + i * block.stride + j,
                       block.stride,
                       smaller(kTileRows, block.rows - i),

@@ -60,7 +60,7 @@ class SquareSum {
 template <class Out, class Part>
 double sum_as(const SumTask& task, int64_t begin, int64_t end) {
   SquareSum squares;
-  alignas(64) float block[kBlock];
+  alignas(64) float block[kBlock]{};
   const bool unchanged = task.part_count == 1 && task.parts[0] == task.out && !task.accumulate;
   for (int64_t at = begin; at < end; at += kBlock) {
     const int64_t count = end - at < kBlock ? end - at : kBlock;

@@ -6,6 +6,7 @@
 #include <ATen/ops/mm_ops.h>
 #include <deepshard/device/cpu/matrix_library.h>
 #include <deepshard/device/cpu/matrix_products.h>
+#include <deepshard/device/products.h>
 #include <deepshard/device/tuning.h>
 #include <torch/library.h>
 
@@ -17,10 +18,6 @@ namespace {
 using at::Scalar;
 using at::Tensor;
 using c10::DispatchKeySet;
-
-DispatchKeySet below(DispatchKeySet keys) {
-  return keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-}
 
 bool is_plain_float(const Tensor& t) { return t.scalar_type() == at::kFloat && !t.is_neg(); }
 
@@ -68,8 +65,10 @@ Tensor new_product(const Tensor& a, const Tensor& b, const float* bias) {
 }
 
 Tensor mm(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
-  if (!suits_builtin(keys, a, b)) return at::_ops::mm::redispatch(below(keys), a, b);
-  return new_product(a, b, nullptr);
+  return supply_product([&] {
+    if (!suits_builtin(keys, a, b)) return at::_ops::mm::redispatch(below(keys), a, b);
+    return new_product(a, b, nullptr);
+  });
 }
 
 Tensor& mm_out(DispatchKeySet keys, const Tensor& a, const Tensor& b, Tensor& out) {
@@ -82,11 +81,13 @@ Tensor& mm_out(DispatchKeySet keys, const Tensor& a, const Tensor& b, Tensor& ou
 
 Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Tensor& b,
              const Scalar& beta, const Scalar& alpha) {
-  if (!suits_builtin(keys, a, b) || !is_one(beta) || !is_one(alpha) || !is_plain_float(bias) ||
-      bias.dim() != 1 || bias.size(0) != b.size(1) || bias.stride(0) != 1) {
-    return at::_ops::addmm::redispatch(below(keys), bias, a, b, beta, alpha);
-  }
-  return new_product(a, b, bias.const_data_ptr<float>());
+  return supply_product([&] {
+    if (!suits_builtin(keys, a, b) || !is_one(beta) || !is_one(alpha) || !is_plain_float(bias) ||
+        bias.dim() != 1 || bias.size(0) != b.size(1) || bias.stride(0) != 1) {
+      return at::_ops::addmm::redispatch(below(keys), bias, a, b, beta, alpha);
+    }
+    return new_product(a, b, bias.const_data_ptr<float>());
+  });
 }
 
 Tensor& addmm_in_place(DispatchKeySet keys, Tensor& out, const Tensor& a, const Tensor& b,

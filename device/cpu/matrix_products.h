@@ -1,6 +1,14 @@
 #pragma once
 
+#include <c10/core/DispatchKeySet.h>
+
 namespace deepshard::device::cpu {
+
+/// The keys that a kernel at BackendSelect passes a call on to.
+inline c10::DispatchKeySet below(c10::DispatchKeySet keys) {
+  return keys &
+         c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+}
 
 /// Routes LibTorch's fp32 `mm` and `addmm` to the thread's Tuning::matrix_library, once.
 void install_matrix_products();

@@ -1,10 +1,14 @@
-#include <deepshard/deepshard.h>
-#include <deepshard/device/cpu/allocator.h>
-#include <deepshard/tests/support/expect.h>
+// What `checkpoint` accepts, and that none of it changes a bit.
+#include <deepshard/tests/activation/block.h>
+#include <deepshard/tests/activation/outcomes.h>
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/nn/modules/batchnorm.h>
-#include <torch/nn/modules/dropout.h>
-#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/rnn.h>
+#include <torch/nn/modules/transformerlayer.h>
+
+#include <map>
 
 namespace deepshard::testing {
 namespace {
@@ -12,126 +16,132 @@ namespace {
 namespace nn = torch::nn;
 using at::Tensor;
 
-struct Block : nn::Module {
-  Tensor forward(const Tensor& x, const std::vector<Tensor>& skips) {
-    Tensor h = down(drop(norm(up(x)).tanh()));
-    for (const Tensor& skip : skips) h = h * skip.cos();
-    return h;
-  }
+Tensor through(const BlockHandle& block, const Tensor& x) { return block->forward(x); }
 
-  nn::Linear up = register_module("up", nn::Linear(16, 128));
-  nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(128));
-  nn::Dropout drop = register_module("drop", nn::Dropout(0.3));
-  nn::Linear down = register_module("down", nn::Linear(128, 16));
-};
+static_assert(!activation::SafeToRepeat<std::function<void()>>);
+static_assert(activation::kIsBorrowed<std::reference_wrapper<std::vector<Tensor>>> &&
+              activation::kIsBorrowed<Tensor*> && activation::kIsBorrowed<at::TensorList>);
 
-using Call =
-    std::function<Tensor(const std::shared_ptr<Block>&, const Tensor&, const std::vector<Tensor>&)>;
-
-Tensor direct(const std::shared_ptr<Block>& block, const Tensor& x,
-              const std::vector<Tensor>& skips) {
-  return block->forward(x, skips);
+TEST(Checkpoint, TakesModulesFunctionsAndMembersAndNeedsNoInputGradient) {
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([](const BlockHandle& block, const Caller& call) {
+        for (int step = 0; step < 3; ++step) {
+          Tensor h = call(block, noise({8, 16}));
+          h = call(&through, block, h);
+          h = call(&NoisyBlock::forward, block.get(), h);
+          call(block->up, h).square().mean().backward();
+        }
+      }));
 }
 
-Tensor recomputed(const std::shared_ptr<Block>& block, const Tensor& x,
-                  const std::vector<Tensor>& skips) {
-  return checkpoint(block, x, skips);
+TEST(Checkpoint, TakesAndReturnsContainersAndPlainValues) {
+  struct Pair {
+    Tensor value;
+    int64_t count;
+  };
+  const auto mix = [](const BlockHandle& block, const std::vector<Tensor>& list,
+                      const std::tuple<Tensor, std::optional<Tensor>, double>& tuple,
+                      const std::map<std::string, Tensor>& named, const Pair& pair,
+                      const std::string& key) {
+    const auto& [ids, mask, factor] = tuple;
+    const Tensor h = block->forward(list[0] * list[1] + named.at(key) * pair.value) * factor;
+    EXPECT_TRUE(list[0].is_same(list[1]) && !list[2].defined());
+    return Pair{h.index_select(0, ids).masked_fill(mask.value_or(Tensor()), 0), pair.count + 1};
+  };
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
+        const Tensor h = block->forward(noise({8, 16}));
+        const Pair result = call(
+            mix, block, std::vector<Tensor>{h, h, {}},
+            std::tuple{at::arange(5, test_device()), std::optional(noise({16}) > 0), 0.5},
+            std::map<std::string, Tensor>{{"key", h.cos()}}, Pair{h.sin(), 1}, std::string("key"));
+        EXPECT_EQ(result.count, 2);
+        result.value.square().sum().backward();
+      }));
 }
 
-/// The loss, the gradients, the buffers and the next random draw.
-std::vector<Tensor> outcome(const Call& call,
-                            const std::function<void(Block&, const Tensor&)>& finish) {
-  at::manual_seed(1);
-  const auto block = std::make_shared<Block>();
-  Tensor h = at::randn({8, 16});  // needs no gradient
-  std::vector<Tensor> skips;
-  for (int layer = 0; layer < 3; ++layer) skips.push_back(h = call(block, h, skips));
-  std::vector<Tensor> results{h.square().mean()};
-  finish(*block, results[0]);
-  for (const Tensor& weight : block->parameters()) results.push_back(weight.grad());
-  for (const Tensor& buffer : block->buffers()) results.push_back(buffer);
-  results.push_back(at::rand({4}));
-  return results;
-}
-
-void expect_no_difference(const Call& call,
-                          const std::function<void(Block&, const Tensor&)>& finish) {
-  const auto expected = outcome(direct, finish);
-  const auto actual = outcome(call, finish);
-  for (size_t i = 0; i < expected.size(); ++i) EXPECT_TRUE(identical(actual[i], expected[i])) << i;
-}
-
-void backward(Block& /*block*/, const Tensor& loss) { loss.backward(); }
-
-TEST(Checkpoint, ChangesNoGradientBufferOrRandomDraw) {
-  expect_no_difference(recomputed, backward);
-}
-
-TEST(Checkpoint, TakesFunctionsMembersAndNests) {
-  expect_no_difference(
-      [](auto block, auto x, auto skips) { return checkpoint(direct, block, x, skips); }, backward);
-  expect_no_difference(
-      [](auto block, auto x, auto skips) { return checkpoint(&Block::forward, block, x, skips); },
-      backward);
-  expect_no_difference(
-      [](auto block, auto x, auto skips) { return checkpoint(recomputed, block, x, skips); },
-      backward);
+TEST(Checkpoint, Nests) {
+  const auto twice = [](const Caller& call, const BlockHandle& block, const Tensor& x) {
+    return call(block, call(block, x).sin()) * x;
+  };
+  const auto four_times = [](const Caller& call, decltype(twice) inner, const BlockHandle& block,
+                             const Tensor& x) {
+    return call(inner, call, block, call(inner, call, block, x));
+  };
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
+        call(four_times, call, twice, block, noise({8, 16})).square().mean().backward();
+      }));
 }
 
 TEST(Checkpoint, AllowsASecondBackwardAndADoubleOne) {
-  expect_no_difference(recomputed, [](Block&, const Tensor& loss) {
-    loss.backward({}, true);
-    loss.backward();
-  });
-  expect_no_difference(recomputed, [](Block& block, const Tensor& loss) {
-    (loss + torch::autograd::grad({loss}, {block.up->weight}, {}, true, true)[0].square().sum())
-        .backward();
-  });
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([](const BlockHandle& block, const Caller& call) {
+        const Tensor loss = call(block, call(block, noise({8, 16}))).square().mean();
+        loss.backward({}, true);
+        const Tensor slope = torch::autograd::grad({loss}, {block->up->weight}, {}, true, true)[0];
+        (loss + slope.square().sum()).backward();
+      }));
 }
 
-TEST(Checkpoint, ReplaysInTheModeOfTheFirstPass) {
-  expect_no_difference(recomputed, [](Block& block, const Tensor& loss) {
-    block.eval();
-    loss.backward();
-    EXPECT_FALSE(block.drop->is_training());
-  });
-}
-
-TEST(Checkpoint, RefusesEditsThatWouldChangeTheReplay) {
-  const auto block = std::make_shared<Block>();
-  const Tensor x = at::randn({8, 16});
-  for (const Tensor& edited : {x, block->up->bias}) {
-    const Tensor loss = recomputed(block, x, {}).sum();
-    edited.detach().add_(1);
-    EXPECT_TRUE(fails_with("edited in place", [&] { loss.backward(); }));
-  }
-  EXPECT_TRUE(fails_with("edited in place",
-                         [&] { checkpoint([](const Tensor& t) { return t.relu_(); }, x); }));
-}
-
-TEST(Checkpoint, RefusesAReplayThatTakesAnotherPath) {
-  int calls = 0;
-  const Tensor y = checkpoint(
-      unchecked_captures([&](const Tensor& t) { return calls++ == 0 ? t.sin().sin() : t.sin(); }),
-      at::ones({3}).requires_grad_());
-  EXPECT_TRUE(fails_with("same path", [&] { y.sum().backward(); }));
-}
-
-TEST(Checkpoint, KeepsOnlyItsArguments) {
-  const device::TuningScope scope({.caching_allocator = true});
-  const auto block = std::make_shared<Block>();
-  const Tensor x = at::randn({1024, 16});
-  const auto live = [] { return device::cpu::tensor_arena().take_usage().live; };
-  const auto held_by = [&](const Call& call) {
-    const size_t before = live();
-    Tensor h = x;
-    for (int layer = 0; layer < 8; ++layer) h = call(block, h, {});
-    return live() - before;
+TEST(Checkpoint, MayDifferentiateInsideARegion) {
+  const auto force = [](const Caller& call, const BlockHandle& block, const Tensor& x) {
+    const Tensor position = x.clone().requires_grad_();
+    const Tensor energy = call(block, position).square().sum();
+    return torch::autograd::grad({energy}, {position}, {}, true, true)[0].sin() * energy;
   };
-  const size_t start = live();
-  EXPECT_EQ(held_by(recomputed), 8 * x.nbytes());
-  EXPECT_GT(held_by(direct), 200 * x.nbytes());
-  EXPECT_EQ(live(), start);
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
+        call(force, call, block, noise({8, 16})).square().mean().backward();
+      }));
+}
+
+struct StockLayers : nn::Module {
+  Tensor forward(const Tensor& ids) {
+    const Tensor h = std::get<0>(lstm(table(ids)));
+    return encoder(std::get<0>(gru(h)));
+  }
+
+  nn::Embedding table =
+      register_module("table", nn::Embedding(nn::EmbeddingOptions(9, 8).max_norm(1)));
+  nn::LSTM lstm =
+      register_module("lstm", nn::LSTM(nn::LSTMOptions(8, 8).num_layers(2).dropout(0.2)));
+  nn::GRU gru = register_module("gru", nn::GRU(8, 8));
+  nn::TransformerEncoderLayer encoder = register_module(
+      "encoder",
+      nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(8, 2).dim_feedforward(16)));
+};
+
+TEST(Checkpoint, HoldsForStockLayers) {
+  EXPECT_TRUE(recompute_changes_nothing<StockLayers>([](const auto& layers, const Caller& call) {
+    (call(layers, at::randint(9, {5, 3}).to(test_device())) * noise({8})).sum().backward();
+  }));
+}
+
+struct Chain : nn::Module {
+  Chain() {
+    for (int i = 0; i < 3; ++i) {
+      layers->push_back(std::make_shared<NoisyBlock>());
+      layers->push_back(nn::ReLU(nn::ReLUOptions(true)));
+    }
+  }
+
+  nn::Sequential layers = register_module("layers", nn::Sequential());
+};
+
+TEST(Checkpoint, CutsASequenceAnywhereEvenBeforeAnInPlaceLayer) {
+  for (const int64_t regions : {1, 2, 4, 6, 100}) {
+    EXPECT_TRUE(recompute_changes_nothing<Chain>([&](const auto& chain, const Caller& call) {
+      const Tensor x = noise({8, 16});
+      (call.recompute ? checkpoint_sequential(chain->layers, regions, x)
+                      : chain->layers->forward(x))
+          .square()
+          .mean()
+          .backward();
+    })) << regions;
+  }
+  EXPECT_TRUE(
+      fails_with("1 or more", [] { checkpoint_sequential(Chain().layers, 0, noise({8, 16})); }));
 }
 
 }  // namespace

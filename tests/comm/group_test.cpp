@@ -109,6 +109,18 @@ TEST(RanksGroup, AMissingRankIsNamed) {
   if (group.rank() == 1) std::ignore = fails_with("", [&] { group.barrier(); });
 }
 
+TEST(RanksGroup, ARankThatLeavesIsNamedLongBeforeTheDeadline) {
+  if (world().size() != 2) GTEST_SKIP();
+  {
+    const Group group = new_group(3600);
+    if (group.rank() == 0) {
+      EXPECT_TRUE(fails_with("rank 1 has left", [&] { group.barrier(); }));
+    }
+  }
+  world().barrier();
+  new_group().barrier("a later group, which gets no message of the old one");
+}
+
 TEST(RanksGroup, RefusesTensorsThatDoNotFit) {
   const Group group = new_group();
   EXPECT_TRUE(fails_with("contiguous", [&] { group.all_reduce(at::zeros({2, 3}).t()); }));

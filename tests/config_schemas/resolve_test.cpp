@@ -34,14 +34,14 @@ TEST(Config, DefaultsAreDeepSpeeds) {
   EXPECT_EQ(config.optimizer.lr, 1e-3);
   EXPECT_EQ(config.optimizer.weight_decay, 0);
   EXPECT_EQ(config.zero.stage, 0);
-  EXPECT_FALSE(config.activation_checkpointing);
+  EXPECT_FALSE(config.activations.enabled);
   EXPECT_TRUE(resolved({"optimizer.type=adam"}).config.optimizer.adam_w_mode);
   EXPECT_EQ(resolved({"optimizer.type=Adagrad"}).config.optimizer.lr, 1e-2);
   EXPECT_EQ(resolved({"optimizer.type=Lion"}).config.optimizer.beta2, 0.999);
   EXPECT_EQ(resolved({"optimizer.type=Adam", "optimizer.params.torch_adam=true"})
                 .config.optimizer.weight_decay,
             0.01);
-  EXPECT_TRUE(resolved({"activation_checkpointing={}"}).config.activation_checkpointing);
+  EXPECT_TRUE(resolved({"activation_checkpointing={}"}).config.activations.enabled);
 }
 
 TEST(Config, ValuesAreCoercedOrRefused) {

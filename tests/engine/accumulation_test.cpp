@@ -110,7 +110,7 @@ TEST(RanksAccumulation, ABadGradientOnOneRankSkipsTheUpdateOnAll) {
         make_mlp,
         stage + Settings{R"(optimizer={"type": "Adam", "params": {"lr": 0.01, "eps": 1e-6}})"});
     const double factor = world().rank() == world().size() - 1 ? NAN : 1;
-    twins.engine.backward(twins.net->loss(samples(4, 1)) * factor);
+    twins.engine.backward(twins.engine.forward(&Net::loss, twins.net, samples(4, 1)) * factor);
     EXPECT_TRUE(twins.engine.step().value_or(Update{}).skipped);
     twins.train(2);
   });

@@ -1,8 +1,10 @@
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <deepshard/tests/support/twins.h>
+#include <torch/nn/modules/embedding.h>
 
 namespace deepshard::testing {
 namespace {
@@ -65,6 +67,37 @@ TEST(RanksEngine, EditsOfWeightsBetweenUpdatesCount) {
       EXPECT_TRUE(close(weights[1], at::ones({200}) * 8, 0));
     });
   }
+}
+
+TEST(RanksEngine, EditsThatDifferBetweenRanksAreRefused) {
+  if (world().size() == 1) GTEST_SKIP();
+  torch::nn::Embedding table(torch::nn::EmbeddingOptions(4, 50).max_norm(1));
+  Engine engine(table, config_with({}), quiet());
+  engine.backward(table(at::ones({1}, at::kLong) * world().rank()).sum());
+  EXPECT_TRUE(fails_with("weight was edited differently", [&] { engine.step(); }));
+}
+
+TEST(Engine, WarnsOfAViewThatWouldGoStale) {
+  for (const bool viewed : {true, false}) {
+    std::string log;
+    const auto model = holding({at::ones({3, 2}), at::ones({3, 2}).t()});
+    const at::Tensor view = viewed ? model->parameters()[0].t() : at::Tensor();
+    const Engine engine(model, config_with({}), quiet(&log));
+    EXPECT_EQ(static_cast<bool>(contains(log, "weight w0, and no longer follows")), viewed);
+    EXPECT_FALSE(contains(log, "w1"));
+  }
+}
+
+TEST(Engine, KeepsItsThreadCountWhenItReplacesAnother) {
+  const int before = at::get_num_threads();
+  {
+    Engine engine(make_mlp(), config_with({}), quiet());
+    engine = Engine(make_mlp(), config_with({"deepshard.cpu.threads=3"}), quiet());
+    if (std::getenv("OMP_NUM_THREADS") == nullptr) {
+      EXPECT_EQ(at::get_num_threads(), 3);
+    }
+  }
+  EXPECT_EQ(at::get_num_threads(), before);
 }
 
 TEST(Engine, RefusesWhatItWouldTrainWrongly) {

@@ -108,6 +108,37 @@ TEST_F(CommandTrain, ADivergedRunFails) {
   EXPECT_TRUE(contains(outcome.error, "diverged"));
 }
 
+TEST_F(CommandTrain, ARunThatEndsOnBadWeightsFails) {
+  options["--steps"] = "1";
+  const Outcome outcome =
+      train(1, {"--set", R"(optimizer={"type": "Adam", "params": {"lr": 1e300}})"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(contains(outcome.error, "diverged"));
+}
+
+TEST_F(CommandTrain, FillsWhatATrainersConfigLeavesOpen) {
+  options["--config"] = scratch.write("auto.json", R"({"train_batch_size": "auto",
+      "optimizer": {"type": "AdamW", "params": {"lr": 2e-5}}, "scheduler": {"type": "WarmupDecayLR", "params":
+      {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})");
+  options["--steps"] = "010";
+  const auto rows = metrics(1);
+  ASSERT_EQ(rows.size(), 10);
+  EXPECT_NEAR(rows[2]["lr"], 2e-5, 1e-12);
+}
+
+TEST_F(CommandTrain, TensorParallelRecomputeGivesTheSameRun) {
+  if (!has_mpi()) GTEST_SKIP();
+  options["--eval-fraction"] = "0.01";
+  const auto alone = metrics(1);
+  const auto rows = metrics(4, {"--set", "tensor_parallel.autotp_size=2", "--set",
+                                "activation_checkpointing.partition_activations=true", "--set",
+                                "deepshard.activation_offload_path=" + scratch / "spill"});
+  ASSERT_EQ(rows.size(), alone.size());
+  for (size_t i = 0; i < rows.size(); ++i) EXPECT_NEAR(rows[i]["loss"], alone[i]["loss"], 2e-5);
+  EXPECT_NEAR(rows.back().at("eval_loss"), alone.back().at("eval_loss"), 2e-5);
+  expect_one_message("--set", "tensor_parallel.autotp_size=3", "must divide the model's 4 heads");
+}
+
 TEST(CommandValidate, ExitsByItsVerdict) {
   const Scratch scratch;
   const std::string file = scratch.write("c.json", "{\"train_batch_size\": 8,\n\"a\\\"\\n\": 1}");
@@ -132,6 +163,19 @@ TEST(CommandExample, Learns) {
       run_program("deepshard_example", {source_file("examples/regression.json")}, several());
   EXPECT_EQ(outcome.status, 0);
   EXPECT_TRUE(contains(outcome.error, "step 200: loss 0.0"));
+}
+
+TEST(CommandExample, TheUNetLearnsAlikeWithAndWithoutRecompute) {
+  const Outcome outcome =
+      run_program("deepshard_unet", {source_file("examples/unet/ds_config.json"), "30"});
+  std::smatch found;
+  ASSERT_TRUE(std::regex_search(
+      outcome.out, found,
+      std::regex(R"(accuracy (\S+), peak memory (\d+)[^]*accuracy (\S+), peak memory (\d+))")))
+      << outcome.error;
+  EXPECT_EQ(found[1], found[3]);
+  EXPECT_GT(std::stod(found[1]), 0.85);
+  EXPECT_LT(std::stoi(found[2]), std::stoi(found[4]));
 }
 
 }  // namespace

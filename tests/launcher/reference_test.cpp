@@ -22,7 +22,7 @@ void expect_recorded_run(const fs::path& folder) {
       .set("deepshard.transport=" + transport_name());
   const auto model = models::ModelSource(source_file("tests/reference/model")).build();
   Engine engine(model, source, quiet());
-  model->set_recompute(engine.config().activation_checkpointing);
+  model->set_recompute(engine.config().activations.enabled);
   const launcher::Dataset data(source_file("tests/reference/text.txt"), 32, 0, 256);
   const double loss_tolerance = std::stod(read_file(folder / "tolerance.txt"));
   const double norm_tolerance = engine.config().precision.bf16 ? 0.2 : 3e-3;

@@ -10,7 +10,7 @@ namespace {
 /// A weight whose gradient the test dictates.
 struct Probe {
   explicit Probe(const Settings& settings, double start = 0)
-      : weight(model->register_parameter("weight", at::full({100}, start))),
+      : weight(model->register_parameter("weight", at::full({100}, start, test_device()))),
         engine(model, config_with(settings), quiet()) {}
 
   std::optional<Update> feed(double gradient) {
@@ -59,6 +59,7 @@ TEST(RanksBf16, MasterWeightsKeepStepsThatBf16WouldLose) {
 TEST(RanksBf16, BuffersAndBatchNormKeepTheirType) {
   for_each_stage([](const Settings& stage) {
     const auto net = make_stateful();
+    net->to(test_device());
     const at::Tensor frequencies = at::arange(1, 65).to(at::kFloat).pow(-0.37);
     net->register_buffer("frequencies", frequencies.clone());
     Engine engine(net, config_with(stage + Settings{"bf16.enabled=true"}), quiet());
@@ -81,6 +82,17 @@ TEST(RanksBf16, EqualsPlainTrainingWithMasterWeights) {
                                        std::string("data_types.grad_accum_dtype=") + type})
           .train(1);
     });
+  }
+}
+
+TEST(RanksCounts, ReachNoHookAndOverflowNoType) {
+  for (const char* types : {"bf16.enabled=false", "bf16.enabled=true",
+                            "communication_data_type=fp16", "data_types.grad_accum_dtype=fp16"}) {
+    Probe probe({types});
+    probe.weight.register_hook([](const at::Tensor& g) { return g.clamp(-8, 8); });
+    probe.engine.backward((probe.weight.to(at::kFloat) * 10).sum(), {.count = 1 << 17});
+    probe.engine.step();
+    EXPECT_TRUE(probe.is(-8)) << types;
   }
 }
 

@@ -20,5 +20,6 @@ Verdict close(const at::Tensor& actual, const at::Tensor& expected, double toler
 
 /// The same type, shape and values.
 Verdict identical(const at::Tensor& actual, const at::Tensor& expected);
+Verdict identical(const std::vector<at::Tensor>& actual, const std::vector<at::Tensor>& expected);
 
 }  // namespace deepshard::testing

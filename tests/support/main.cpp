@@ -1,3 +1,4 @@
+#include <deepshard/tests/sim/sim.h>
 #include <deepshard/tests/support/ranks.h>
 #include <gtest/gtest.h>
 
@@ -6,7 +7,18 @@ namespace {
 
 std::string chosen_transport = "shared_memory";  // NOLINT(bugprone-throwing-static-initialization)
 
+bool simulated = false;
+
+class RaceReporter final : public ::testing::EmptyTestEventListener {
+  void OnTestEnd(const ::testing::TestInfo& /*test*/) override {
+    const std::vector<std::string> faults = sim::take_faults();
+    EXPECT_TRUE(faults.empty()) << faults.size() << " faults, the first: " << faults.front();
+  }
+};
+
 }  // namespace
+
+at::Device test_device() { return simulated ? sim::device() : at::kCPU; }
 
 const std::string& transport_name() { return chosen_transport; }
 
@@ -48,6 +60,11 @@ int main(int argc, char** argv) {
   ::testing::InitGoogleTest(&argc, argv);
   for (const std::string_view word : std::span(argv, argc).subspan(1)) {
     if (word.starts_with("--transport=")) chosen_transport = word.substr(word.find('=') + 1);
+    if (word == "--device=sim") simulated = true;
+  }
+  if (simulated) {
+    sim::install();
+    ::testing::UnitTest::GetInstance()->listeners().Append(new RaceReporter);
   }
   const int status = RUN_ALL_TESTS();
   return ::testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : status;

@@ -8,6 +8,9 @@
 // Tests in suites named Ranks* run alone, and on 2, 3 and 4 ranks with each transport.
 namespace deepshard::testing {
 
+/// The CPU, or with --device=sim the simulated accelerator. Suites named Sim* need that.
+at::Device test_device();
+
 /// All ranks of this run.
 const Group& world();
 

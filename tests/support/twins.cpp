@@ -4,9 +4,11 @@
 namespace deepshard::testing {
 namespace {
 
-std::shared_ptr<Net> seeded(const NetMaker& make, uint64_t seed) {
+std::shared_ptr<Net> seeded(const NetMaker& make, uint64_t seed, at::Device where) {
   at::manual_seed(seed);
-  return make();
+  auto net = make();
+  net->to(where);
+  return net;
 }
 
 std::vector<at::Tensor> copies(const std::vector<at::Tensor>& tensors) {
@@ -19,8 +21,8 @@ std::vector<at::Tensor> copies(const std::vector<at::Tensor>& tensors) {
 }  // namespace
 
 Twins::Twins(const NetMaker& make, const Settings& settings)
-    : net(seeded(make, world().rank())),
-      twin(seeded(make, 0)),
+    : net(seeded(make, world().rank(), test_device())),
+      twin(seeded(make, 0, at::kCPU)),
       engine(net, config_with(settings), quiet()),
       plain(twin, engine.config()),
       start_(copies(twin->parameters())) {}
@@ -62,7 +64,7 @@ void Twins::expect_update(const std::optional<Update>& update, double loss_sum, 
     const at::Tensor& weight = ours[i].value();
     const at::Tensor start = start_[i].to(at::kDouble);
     EXPECT_EQ(weight.dtype(), theirs[i].dtype());
-    EXPECT_TRUE(close(weight - start, theirs[i] - start, 3 * tolerance));
+    EXPECT_TRUE(close(weight.cpu() - start, theirs[i] - start, 3 * tolerance));
     const at::Tensor first = weight.detach().clone(at::MemoryFormat::Contiguous);
     world().broadcast(first, 0);
     EXPECT_TRUE(identical(weight, first));

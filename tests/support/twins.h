@@ -6,7 +6,8 @@
 
 namespace deepshard::testing {
 
-/// One model under an engine, and its twin under plain training on every rank's samples.
+/// One model under an engine, and its twin under plain training on every rank's samples. The
+/// engine's is on the test device, and the twin on the CPU.
 class Twins {
  public:
   /// Ranks start the engine's model from different values; the twin has rank 0's.

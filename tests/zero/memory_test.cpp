@@ -48,11 +48,11 @@ TEST(RanksMemory, EachStageHoldsOnlyItsShare) {
       const double gradients = kModelBytes / (number >= 2 ? world().size() : 1);
       const double padding = kModelBytes / 100;
       const double buckets = 3 * kLayerBytes;
-      const MemoryUse use = engine.memory_use();
-      EXPECT_NEAR(use.weights, kModelBytes, padding);
-      EXPECT_NEAR(use.optimizer, moments, padding);
-      EXPECT_NEAR(use.gradients, gradients, padding);
-      EXPECT_LE(use.peak_gradients, gradients + buckets + padding);
+      const MemoryReport use = engine.memory_report();
+      EXPECT_NEAR(use(MemoryKind::weights).now, kModelBytes, padding);
+      EXPECT_NEAR(use(MemoryKind::optimizer).now, moments, padding);
+      EXPECT_NEAR(use(MemoryKind::gradients).now, gradients, padding);
+      EXPECT_LE(use(MemoryKind::gradients).peak, gradients + buckets + padding);
       const double peak = static_cast<double>(arena.take_usage().peak_live) - others;
       EXPECT_GE(peak, kModelBytes + moments + gradients);
       EXPECT_LE(peak, kModelBytes + moments + gradients + buckets + 2 * padding);

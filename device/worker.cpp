@@ -1,9 +1,9 @@
-#include <deepshard/comm/worker.h>
 #include <deepshard/device/cpu/parallel.h>
+#include <deepshard/device/worker.h>
 
 #include <utility>
 
-namespace deepshard::comm {
+namespace deepshard::device {
 
 Worker::~Worker() {
   {
@@ -29,7 +29,7 @@ void Worker::wait_until_idle() {
 }
 
 void Worker::serve() {
-  device::cpu::stay_on_this_thread();
+  cpu::stay_on_this_thread();
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
@@ -43,4 +43,4 @@ void Worker::serve() {
   }
 }
 
-}  // namespace deepshard::comm
+}  // namespace deepshard::device

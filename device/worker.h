@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-namespace deepshard::comm {
+namespace deepshard::device {
 
 /// Runs jobs in order on a thread of its own, which starts with the first. Jobs must not throw.
 class Worker {
@@ -30,4 +30,4 @@ class Worker {
   std::thread thread_;
 };
 
-}  // namespace deepshard::comm
+}  // namespace deepshard::device

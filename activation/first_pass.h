@@ -1,0 +1,55 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <typeinfo>
+#include <vector>
+
+namespace deepshard {
+
+struct CheckpointOptions {
+  /// For errors and the profile. By default, the name of the first module, or the callable's type.
+  std::string name{};
+  /// Keep the results of matrix products and convolutions, and replay only the other operators.
+  /// By default, as the engine's `deepshard.selective_recompute` says.
+  std::optional<bool> selective{};
+};
+
+// The parts of `checkpoint` that are not templates. Not for direct use.
+namespace activation {
+
+/// A call, with its tensors taken out.
+struct RegionCall {
+  const std::type_info* callable;
+  std::vector<at::Tensor> tensors{};
+  std::vector<torch::nn::Module*> modules{};
+  /// Makes the call again, with these in the place of `tensors`.
+  std::function<void(std::span<const at::Tensor>)> replay{};
+};
+
+/// Records this thread's work as the first pass of a region, while it lives.
+class FirstPass {
+ public:
+  FirstPass(const CheckpointOptions& options, RegionCall call);
+  ~FirstPass();
+  FirstPass(const FirstPass&) = delete;
+  FirstPass& operator=(const FirstPass&) = delete;
+
+  /// Keeps the arguments, and drops what autograd has saved.
+  void finish();
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+/// The engine's `number_checkpoints`, inside its `forward`.
+std::optional<int64_t> configured_regions();
+
+}  // namespace activation
+}  // namespace deepshard

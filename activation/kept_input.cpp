@@ -1,0 +1,93 @@
+#include <ATen/ops/empty.h>
+#include <deepshard/activation/kept_input.h>
+#include <fmt/format.h>
+
+namespace deepshard::activation {
+namespace {
+
+at::Tensor counted(const at::Tensor& bytes, const device::Ledger& ledger) {
+  return device::with_owner(
+      bytes, ledger.claim(MemoryKind::kept_inputs, MemoryTier::device, bytes.numel()));
+}
+
+}  // namespace
+
+KeptInput::KeptInput(at::Tensor tensor, device::Ledger::Claim claim)
+    : original_(std::move(tensor)), claim_(std::move(claim)) {}
+
+KeptInput::KeptInput(Packing packing, const at::Tensor& bytes, Destination destination) {
+  Copy& copy = copy_.emplace(
+      Copy{std::move(packing), std::move(destination), bytes.device(), bytes.numel(), {}});
+  Shelf& shelf = copy.where.shelf;
+  const at::Tensor slice = own_slice(copy, bytes);
+  copy.block = shelf.take(slice.numel());
+  claim_ = copy.where.ledger.claim(MemoryKind::kept_inputs, shelf.tier(), slice.numel());
+  writing_ = shelf.write(*copy.block, slice);
+  if (writing_) source_ = counted(bytes, copy.where.ledger);
+}
+
+int64_t KeptInput::partition_serial() const {
+  return copy_ && copy_->where.sharers.size() > 1 ? copy_->where.serial : 0;
+}
+
+void KeptInput::finish_writing() {
+  if (writing_) writing_->wait();
+  writing_.reset();
+  source_.reset();
+}
+
+void KeptInput::prefetch() {
+  if (!copy_ || loaded_.defined()) return;
+  const Copy& copy = *copy_;
+  const Group& sharers = copy.where.sharers;
+  Shelf& shelf = copy.where.shelf;
+  const int64_t lead = copy.packing.lead();
+  if (sharers.size() == 1 && lead == 0 && source_.defined()) {
+    loaded_ = source_;  // the newest input has not left yet
+    return;
+  }
+  if (sharers.size() == 1 && lead == 0 && shelf.tier() == MemoryTier::device) {
+    loaded_ = device::with_owner(
+        copy.block->bytes,
+        std::make_shared<std::pair<std::shared_ptr<const void>, device::Ledger::Claim>>(copy.block,
+                                                                                        claim_));
+    reading_ = shelf.read(*copy.block, loaded_);
+    return;
+  }
+  finish_writing();
+  const int64_t padded = slice_size(copy.size, sharers.size()) * sharers.size();
+  loaded_ = counted(at::empty({lead + padded}, at::device(copy.device).dtype(at::kByte)),
+                    copy.where.ledger);
+  std::shared_ptr<Transfer> reading =
+      shelf.read(*copy.block, own_slice(copy, loaded_.narrow(0, lead, copy.size)));
+  reading_ = reading;
+  if (sharers.size() == 1) return;
+  gathering_ = sharers.all_gather(
+      loaded_.narrow(0, lead, padded),
+      {fmt::format("backward: kept input {}", copy.where.serial), true, [reading] {
+         if (reading) reading->wait();
+       }});
+}
+
+at::Tensor KeptInput::get() {
+  if (!copy_) return original_;
+  if (gathering_) gathering_->wait();
+  if (reading_) reading_->wait();
+  gathering_.reset();
+  reading_.reset();
+  return copy_->packing.unpack(loaded_);
+}
+
+void KeptInput::unload() {
+  gathering_.reset();
+  reading_.reset();
+  loaded_.reset();
+}
+
+at::Tensor KeptInput::own_slice(const Copy& copy, const at::Tensor& bytes) {
+  const int64_t length = slice_size(copy.size, copy.where.sharers.size());
+  const int rank = copy.where.sharers.rank();
+  return bytes.slice(0, rank * length, (rank + 1) * length);
+}
+
+}  // namespace deepshard::activation

@@ -1,0 +1,104 @@
+#include <deepshard/activation/pass.h>
+
+#include <algorithm>
+
+namespace deepshard::activation {
+namespace {
+
+uint64_t mix_tensor(uint64_t digest, const at::Tensor& tensor) {
+  digest = device::mix(
+      digest, 2 * static_cast<uint64_t>(tensor.scalar_type()) + (tensor.requires_grad() ? 1 : 0));
+  if (tensor.is_nested()) return digest;
+  for (const int64_t size : tensor.sizes()) digest = device::mix(digest, size);
+  return digest;
+}
+
+}  // namespace
+
+Pass::Pass(const Tape& tape, std::span<const at::Tensor> arguments)
+    : tape_(tape), arguments_(arguments), next_number_(arguments.size()) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    argument_locations_.emplace_back(arguments[i]);
+    remember(arguments[i], i);
+  }
+}
+
+void Pass::observe(device::OperatorCall& call) {
+  // Of a backward pass inside the region, only the results matter: its inputs are ours already.
+  const device::BackwardState backward = device::BackwardState::current();
+  const bool own_code = backward.id == backward_id_;
+  if (!own_code && backward.accumulates) {
+    tape_.refuse(
+        "it calls backward(), whose gradients a replay would add again; use torch::autograd::grad");
+  }
+  differentiated_ = differentiated_ || !own_code;
+  uint64_t digest = call.digest();
+  std::vector<device::StorageName> storages;
+  call.for_each_input([&](at::Tensor& tensor, bool written) {
+    if (own_code) {
+      if (!known_.contains(tensor.unsafeGetTensorImpl())) introduce(tensor);
+      digest = device::mix(digest, known_.at(tensor.unsafeGetTensorImpl()).number);
+      substitute(tensor);
+      digest = mix_tensor(digest, tensor);
+      if (written && !is_made_here(tensor)) before_write(tensor);
+    }
+    if (device::has_plain_storage(tensor)) storages.push_back(device::storage_name(tensor));
+  });
+  if (own_code) {
+    step(call, digest);
+  } else {
+    call.run();
+  }
+  call.for_each_result([&](const at::Tensor& result) {
+    note_new_memory(result, storages);
+    if (!known_.contains(result.unsafeGetTensorImpl()))
+      remember(result, own_code ? next_number_++ : UINT64_MAX);
+  });
+}
+
+bool Pass::substitute(at::Tensor& tensor) const {
+  const auto found = known_.find(tensor.unsafeGetTensorImpl());
+  if (found == known_.end()) return false;
+  if (found->second.stand_in.defined()) tensor = found->second.stand_in;
+  return true;
+}
+
+void Pass::remember(const at::Tensor& tensor, uint64_t number, at::Tensor stand_in) {
+  if (stand_in.defined()) remember(stand_in, number);
+  known_.try_emplace(
+      tensor.unsafeGetTensorImpl(),
+      Known{device::TensorName(tensor.getIntrusivePtr()), number, std::move(stand_in)});
+}
+
+/// No operator has returned this tensor. It may still be an alias, as `.data()` makes them.
+void Pass::introduce(const at::Tensor& tensor) {
+  if (device::has_plain_storage(tensor) && is_made_here(tensor))
+    return remember(tensor, next_number_++);
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (argument_locations_[i].holds(tensor)) return remember(tensor, i);
+    // The region also reaches the caller's tensor by another way, as a member, say.
+    if (tape_.arguments[i].location.holds(tensor)) {
+      return remember(tensor, i,
+                      tensor.requires_grad() ? arguments_[i] : arguments_[i].tensor_data());
+    }
+  }
+  remember(tensor, next_number_++, meet(tensor));
+}
+
+bool Pass::is_made_here(const at::Tensor& tensor) const {
+  if (device::has_plain_storage(tensor))
+    return made_here_.contains(tensor.storage().unsafeGetStorageImpl());
+  const auto is_this = [&](const Tape::Sighting& seen) { return seen.location.holds(tensor); };
+  return std::ranges::none_of(tape_.outside, is_this) &&
+         std::ranges::none_of(tape_.arguments, is_this);
+}
+
+void Pass::note_new_memory(const at::Tensor& result, std::span<const device::StorageName> inputs) {
+  if (!device::has_plain_storage(result)) return;
+  const c10::StorageImpl* storage = result.storage().unsafeGetStorageImpl();
+  if (std::ranges::count(inputs, storage, &device::StorageName::_unsafe_get_target) == 0) {
+    made_here_.try_emplace(storage, device::storage_name(result));
+  }
+}
+
+}  // namespace deepshard::activation

@@ -1,0 +1,90 @@
+#include <deepshard/activation/replayer.h>
+#include <deepshard/device/generators.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace deepshard::activation {
+namespace {
+
+bool have_equal_bits(const at::Tensor& now, const at::Tensor& past) {
+  return past.defined() && device::has_plain_storage(now) && now.sizes() == past.sizes() &&
+         now.dtype() == past.dtype() && now.device() == past.device() &&
+         device::element_bytes(now).equal(device::element_bytes(past));
+}
+
+}  // namespace
+
+at::Tensor PastMemory::at(const device::Location& location) {
+  const Tape::Copy* copy = tape_.copy_of(location);
+  const auto& view = location.view();
+  if (copy == nullptr || !view) return {};
+  at::Tensor& bytes = scratch_[copy];
+  if (!bytes.defined()) bytes = copy->written ? copy->bytes.clone() : copy->bytes;
+  return view->geometry.over(bytes);
+}
+
+void Replayer::observe(device::OperatorCall& call) {
+  if (ended_) {
+    call.for_each_input([&](at::Tensor& tensor, bool /*written*/) {
+      if (substitute(tensor)) return;
+      if (at::Tensor past = past_.at(device::Location(tensor)); past.defined())
+        tensor = std::move(past);
+    });
+    return call.run();
+  }
+  running_ = call.op();
+  Pass::observe(call);
+}
+
+at::Tensor Replayer::meet(const at::Tensor& outside) {
+  const Tape::Sighting* seen = met_ < tape_.outside.size() ? &tape_.outside[met_++] : nullptr;
+  const at::Tensor past = seen != nullptr ? past_.at(seen->location) : at::Tensor();
+  const auto name = [&] {
+    return fmt::format("a tensor of shape [{}]", fmt::join(outside.sizes(), ", "));
+  };
+  if (seen == nullptr || (!seen->location.holds(outside) && !have_equal_bits(outside, past))) {
+    differ(fmt::format(
+        "reads {} that the first pass did not; pass tensors that change as arguments", name()));
+  }
+  if (!past.defined() && seen->stamp.edited()) {
+    end();
+    tape_.refuse(
+        fmt::format("{} that it reads, perhaps a weight, was edited in place before backward; edit "
+                    "it afterwards, or edit a clone",
+                    name()));
+  }
+  if (!past.defined() && outside.requires_grad() == seen->requires_grad) return {};
+  return device::stand_in_for(past.defined() ? past : outside, seen->requires_grad, seen->leaf);
+}
+
+void Replayer::step(device::OperatorCall& call, uint64_t digest) {
+  if (steps_ == tape_.steps.size()) differ("comes after the end of the first pass");
+  const Tape::Step& first = tape_.steps[steps_];
+  if (first.op != call.op()) {
+    differ(fmt::format(
+        "takes the place of {}; take the same path both times, and fill caches before the region",
+        device::name_of(first.op)));
+  }
+  if (first.digest != digest) {
+    differ(
+        "has other tensors, shapes or settings than in the first pass; pass whatever changes, "
+        "modules included, as arguments");
+  }
+  ++steps_;
+  std::optional<device::GeneratorGuard> present;
+  if (const std::optional<at::Generator> generator = call.generator();
+      generator && first.random_state.defined()) {
+    if (std::ranges::count(rewound_, *generator) == 0) present.emplace(std::array{*generator});
+    device::set_state(*generator, first.random_state);
+  }
+  call.run();
+}
+
+void Replayer::differ(std::string_view how) {
+  end();
+  tape_.refuse(fmt::format("the replay differs from the first pass: its operator {}, {}, {}",
+                           steps_ + 1, device::name_of(running_), how));
+}
+
+}  // namespace deepshard::activation

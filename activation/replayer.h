@@ -1,0 +1,50 @@
+#pragma once
+
+#include <deepshard/activation/pass.h>
+
+namespace deepshard::activation {
+
+/// The outside tensors as they were before the first pass. Writes to them reach no one.
+class PastMemory {
+ public:
+  explicit PastMemory(const Tape& tape) : tape_(tape) {}
+
+  /// Undefined unless the tape has a copy of its storage.
+  at::Tensor at(const device::Location& location);
+
+ private:
+  const Tape& tape_;
+  std::unordered_map<const Tape::Copy*, at::Tensor> scratch_;
+};
+
+/// Holds a replay to the tape, and gives it the past's outside tensors and random draws.
+class Replayer final : public Pass {
+ public:
+  /// The `rewound` generators are put back after the replay. Others are, after each draw.
+  Replayer(const Tape& tape, std::span<const at::Tensor> arguments, PastMemory& past,
+           std::span<const at::Generator> rewound)
+      : Pass(tape, arguments), tape_(tape), past_(past), rewound_(rewound) {}
+
+  void observe(device::OperatorCall& call) override;
+
+  /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
+  void end() { ended_ = true; }
+  bool ended() const { return ended_; }
+
+ private:
+  at::Tensor meet(const at::Tensor& outside) override;
+  void before_write(const at::Tensor& /*tensor*/) override {}
+  void step(device::OperatorCall& call, uint64_t digest) override;
+
+  [[noreturn]] void differ(std::string_view how);
+
+  const Tape& tape_;
+  PastMemory& past_;
+  std::span<const at::Generator> rewound_;
+  device::Operator running_ = nullptr;
+  size_t met_ = 0;
+  size_t steps_ = 0;
+  bool ended_ = false;
+};
+
+}  // namespace deepshard::activation

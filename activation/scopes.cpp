@@ -1,0 +1,43 @@
+#include <deepshard/activation/scopes.h>
+#include <fmt/format.h>
+
+namespace deepshard::activation {
+namespace {
+
+thread_local StoreScope* innermost_scope = nullptr;
+
+}  // namespace
+
+StoreScope::StoreScope(std::shared_ptr<Store> store, std::shared_ptr<torch::nn::Module> model)
+    : store_(std::move(store)),
+      model_(std::move(model)),
+      outer_(std::exchange(innermost_scope, this)) {}
+
+StoreScope::~StoreScope() {
+  innermost_scope = outer_;
+  store_->end_forward();
+}
+
+StoreScope* StoreScope::current() { return innermost_scope; }
+
+Boundary::Boundary(Store* store, std::string_view region, std::string_view pass)
+    : store_(store), region_(region), pass_(pass) {
+  synchronize();
+  start_ = std::chrono::steady_clock::now();
+}
+
+void Boundary::leave() {
+  synchronize();
+  if (store_ == nullptr || !store_->config().profile) return;
+  const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start_;
+  store_->log(fmt::format("{}: {} {:.2f} ms", region_, pass_, time.count()));
+}
+
+void Boundary::synchronize() const {
+  // Without it, a profile would show only how long the work took to queue.
+  if (store_ != nullptr && (store_->config().synchronize || store_->config().profile)) {
+    device::synchronize(store_->device());
+  }
+}
+
+}  // namespace deepshard::activation

@@ -1,0 +1,214 @@
+#include <deepshard/activation/store.h>
+#include <deepshard/comm/consensus.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace deepshard::activation {
+
+/// One region's inputs.
+struct Store::Batch {
+  std::shared_ptr<Store> store;  // first, so that the shelf outlives the inputs
+  Inputs inputs;
+  std::weak_ptr<Batch> previous;
+};
+
+struct Store::Candidate {
+  Input input;
+  std::shared_ptr<KeptInput> kept{};  ///< by an earlier region
+  std::optional<Packing> packing{};   ///< if it can be copied
+  at::Tensor bytes{};
+  bool partitioned = false;
+};
+
+Fetch keep_in_place(std::vector<Input> inputs) {
+  return [inputs = std::move(inputs)] {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(inputs.size());
+    for (const Input& input : inputs) tensors.push_back(input.tensor);
+    return tensors;
+  };
+}
+
+Store::Store(ActivationConfig config, at::Device where, Group sharers)
+    : config_(std::move(config)),
+      device_(where),
+      sharers_(std::move(sharers)),
+      shelf_(Shelf::make(config_, where,
+                         [this](const std::string& line) { log("warning: " + line); })) {}
+
+Fetch Store::keep(std::span<const Input> inputs) {
+  const std::scoped_lock lock(mutex_);
+  finish_writes();
+  std::vector<Candidate> candidates;
+  for (const Input& input : inputs) candidates.push_back(examine(input));
+  if (sharers_.size() > 1) choose_partitions(candidates);
+
+  const auto batch = std::make_shared<Batch>(Batch{shared_from_this(), {}, newest_});
+  newest_ = batch;
+  std::erase_if(batches_, [](const auto& old) { return old.expired(); });
+  batches_.push_back(batch);
+  if (config_.contiguous) plan_arena(candidates);
+  const int64_t reserved = shelf_->reserved();
+  for (const Candidate& candidate : candidates) {
+    batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate));
+  }
+  if (settled_ && shelf_->reserved() > reserved)
+    warn_of_growth("the kept inputs are larger than in earlier steps");
+  return [batch] { return batch->store->fetch(*batch); };
+}
+
+Store::Candidate Store::examine(const Input& input) const {
+  Candidate candidate{input};
+  const at::Tensor& tensor = input.tensor;
+  if (!tensor.defined() || input.weight || !device::has_plain_storage(tensor) ||
+      tensor.device() != device_ || tensor.numel() == 0) {
+    return candidate;
+  }
+  candidate.kept = find_recent(tensor);
+  if (sharers_.size() > 1 || config_.contiguous || shelf_->tier() != MemoryTier::device) {
+    const Packing& packing = candidate.packing.emplace(tensor);
+    if (!candidate.kept || candidate.kept->partition_serial() != 0)
+      candidate.bytes = packing.pack(tensor);
+  }
+  return candidate;
+}
+
+std::shared_ptr<KeptInput> Store::find_recent(const at::Tensor& tensor) const {
+  const auto found = std::find_if(recent_.rbegin(), recent_.rend(), [&](const Recent& recent) {
+    return recent.location.holds(tensor) && !recent.stamp.edited();
+  });
+  return found == recent_.rend() ? nullptr : found->input.lock();
+}
+
+/// Only inputs with the same bytes on all ranks can be put together from their slices.
+void Store::choose_partitions(std::span<Candidate> candidates) const {
+  std::vector<int64_t> mine;  // 0 for what this rank will not partition
+  for (const Candidate& candidate : candidates) {
+    if (candidate.kept) {
+      mine.push_back(2 * candidate.kept->partition_serial());
+    } else {
+      mine.push_back(
+          candidate.packing ? static_cast<int64_t>(device::fingerprint(candidate.bytes) | 1U) : 0);
+    }
+  }
+  const std::vector<int64_t> all = comm::gather_numbers(sharers_, mine, "a region's inputs");
+  for (size_t i = 0; i < mine.size(); ++i) {
+    if (mine[i] == 0) continue;
+    bool alike = true;
+    for (size_t at = i; at < all.size(); at += mine.size()) alike = alike && all[at] == mine[i];
+    candidates[i].partitioned = alike;
+    if (!alike) candidates[i].kept = nullptr;  // the other ranks would not join in gathering it
+  }
+}
+
+void Store::plan_arena(std::span<const Candidate> candidates) {
+  if (config_.regions == 0) return warn_of_growth("number_checkpoints is not set");
+  if (std::ssize(batches_) > config_.regions) {
+    warn_of_growth(
+        fmt::format("there are more regions than number_checkpoints, {}", config_.regions));
+  }
+  int64_t region = 0;
+  for (const Candidate& candidate : candidates) {
+    if (candidate.kept || !candidate.packing) continue;
+    region += device::Pool::room_for(KeptInput::slice_size(
+        candidate.bytes.numel(), candidate.partitioned ? sharers_.size() : 1));
+  }
+  if (region > 0) shelf_->plan(region * config_.regions);
+}
+
+std::shared_ptr<KeptInput> Store::admit(const Candidate& candidate) {
+  const auto& [tensor, weight] = candidate.input;
+  if (!tensor.defined() || weight || !device::has_plain_storage(tensor)) {
+    return std::make_shared<KeptInput>(tensor, nullptr);
+  }
+  std::shared_ptr<KeptInput> kept;
+  if (candidate.packing &&
+      (candidate.partitioned || config_.contiguous || shelf_->tier() != MemoryTier::device)) {
+    kept = std::make_shared<KeptInput>(
+        *candidate.packing, candidate.bytes,
+        KeptInput::Destination{*shelf_, ledger_, candidate.partitioned ? sharers_ : Group(),
+                               candidate.partitioned ? ++partitioned_ : 0});
+    writing_.push_back(kept);
+  } else {
+    const MemoryTier tier = tensor.device() == device_ ? MemoryTier::device : MemoryTier::host;
+    const size_t bytes = std::min(tensor.nbytes(), tensor.storage().nbytes());
+    kept = std::make_shared<KeptInput>(
+        tensor, ledger_.claim(MemoryKind::kept_inputs, tier, static_cast<int64_t>(bytes)));
+  }
+  recent_.push_back({device::Location(tensor), device::VersionStamp(tensor), kept});
+  return kept;
+}
+
+std::vector<at::Tensor> Store::fetch(const Batch& batch) {
+  const std::scoped_lock lock(mutex_);
+  keep_loaded(batch.inputs);
+  finish_writes();
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(batch.inputs.size());
+  for (const auto& input : batch.inputs) tensors.push_back(input->get());
+  const std::shared_ptr<Batch> next = batch.previous.lock();  // backward goes in reverse
+  keep_loaded(next ? next->inputs : Inputs());
+  return tensors;
+}
+
+void Store::finish_writes() {
+  for (const auto& weak : std::exchange(writing_, {})) {
+    if (const auto input = weak.lock()) input->finish_writing();
+  }
+}
+
+void Store::keep_loaded(const Inputs& wanted) {
+  for (const auto& weak : std::exchange(loaded_, {wanted.begin(), wanted.end()})) {
+    const auto input = weak.lock();
+    if (input && std::ranges::count(wanted, input) == 0) input->unload();
+  }
+  for (const auto& input : wanted) input->prefetch();
+}
+
+device::Ledger::Claim Store::claim_product(const at::Tensor& product) const {
+  return ledger_.claim(MemoryKind::kept_products, MemoryTier::device,
+                       static_cast<int64_t>(product.nbytes()));
+}
+
+void Store::end_forward() {
+  const std::scoped_lock lock(mutex_);
+  recent_.clear();
+  newest_.reset();
+}
+
+void Store::settle() {
+  const std::scoped_lock lock(mutex_);
+  finish_writes();
+  keep_loaded({});
+  shelf_->consolidate();
+  settled_ = shelf_->reserved() > 0;
+}
+
+void Store::warn_of_growth(std::string_view cause) {
+  if (config_.contiguous && !std::exchange(warned_, true)) {
+    log(fmt::format(
+        "warning: the arena of contiguous_memory_optimization grows as needed, because {}; set "
+        "activation_checkpointing.number_checkpoints to the number of regions, or higher",
+        cause));
+  }
+}
+
+void Store::log(std::string line) {
+  const std::scoped_lock lock(mutex_);
+  lines_.push_back(std::move(line));
+}
+
+std::vector<std::string> Store::take_lines() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(lines_, {});
+}
+
+MemoryReport Store::memory_report() const {
+  const std::scoped_lock lock(mutex_);
+  MemoryReport report = ledger_.report();
+  report(MemoryKind::kept_inputs, shelf_->tier()).reserved = shelf_->reserved();
+  return report;
+}
+
+}  // namespace deepshard::activation

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <deepshard/activation/kept_input.h>
+#include <deepshard/device/versions.h>
+
+#include <mutex>
+#include <span>
+
+namespace deepshard::activation {
+
+struct Input {
+  at::Tensor tensor;    ///< may be undefined
+  bool weight = false;  ///< someone else keeps it anyway
+};
+
+/// Returns the tensors of a region's inputs.
+using Fetch = std::function<std::vector<at::Tensor>()>;
+
+Fetch keep_in_place(std::vector<Input> inputs);
+
+/// Holds an engine's kept inputs as its config says: partitioned, in an arena, offloaded. Regions
+/// share it, and may outlive the engine.
+class Store : public std::enable_shared_from_this<Store> {
+ public:
+  /// `sharers` are the ranks to partition among, as a group that nothing else uses.
+  Store(ActivationConfig config, at::Device where, Group sharers);
+
+  const ActivationConfig& config() const { return config_; }
+  at::Device device() const { return device_; }
+
+  /// Collective among the sharers, and so is the function that it returns.
+  Fetch keep(std::span<const Input> inputs);
+  device::Ledger::Claim claim_product(const at::Tensor& product) const;
+
+  /// Later regions share no input with earlier ones, whose memory may have been refilled.
+  void end_forward();
+  /// Between passes: ends all copies, and makes a grown arena one allocation.
+  void settle();
+
+  void log(std::string line);
+  /// The lines since the last call. The store has no log of its own, as it may outlive the engine.
+  std::vector<std::string> take_lines();
+  MemoryReport memory_report() const;
+
+ private:
+  using Inputs = std::vector<std::shared_ptr<KeptInput>>;
+  struct Batch;
+  struct Candidate;
+  struct Recent {
+    device::Location location;
+    device::VersionStamp stamp;
+    std::weak_ptr<KeptInput> input;
+  };
+
+  Candidate examine(const Input& input) const;
+  void choose_partitions(std::span<Candidate> candidates) const;
+  void plan_arena(std::span<const Candidate> candidates);
+  std::shared_ptr<KeptInput> admit(const Candidate& candidate);
+  std::vector<at::Tensor> fetch(const Batch& batch);
+  void finish_writes();
+  void keep_loaded(const Inputs& wanted);
+  void warn_of_growth(std::string_view cause);
+  std::shared_ptr<KeptInput> find_recent(const at::Tensor& tensor) const;
+
+  ActivationConfig config_;
+  at::Device device_;
+  Group sharers_;
+  device::Ledger ledger_;
+  std::vector<std::string> lines_;
+  mutable std::recursive_mutex mutex_;
+  std::unique_ptr<Shelf> shelf_;
+
+  std::vector<Recent> recent_;
+  std::weak_ptr<Batch> newest_;
+  std::vector<std::weak_ptr<Batch>> batches_;
+  std::vector<std::weak_ptr<KeptInput>> writing_;
+  std::vector<std::weak_ptr<KeptInput>> loaded_;
+  int64_t partitioned_ = 0;
+  bool settled_ = false;
+  bool warned_ = false;
+};
+
+}  // namespace deepshard::activation

@@ -1,0 +1,41 @@
+#include <ATen/Context.h>
+#include <deepshard/device/generators.h>
+#include <deepshard/device/operator_watch.h>
+
+#include <algorithm>
+
+namespace deepshard::device {
+
+std::vector<at::Generator> default_generators(std::span<const at::Device> devices) {
+  std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
+  for (const at::Device device : devices) {
+    if (device.is_meta()) continue;
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    if (std::ranges::count(generators, generator) == 0) generators.push_back(generator);
+  }
+  return generators;
+}
+
+at::Tensor state_of(at::Generator generator) {
+  const Unwatched unwatched;
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
+}
+
+void set_state(at::Generator generator, const at::Tensor& state) {
+  const Unwatched unwatched;
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(state);
+}
+
+GeneratorGuard::GeneratorGuard(std::span<const at::Generator> generators) {
+  for (const at::Generator& generator : generators) {
+    states_.emplace_back(generator, state_of(generator));
+  }
+}
+
+GeneratorGuard::~GeneratorGuard() {
+  for (const auto& [generator, state] : states_) set_state(generator, state);
+}
+
+}  // namespace deepshard::device

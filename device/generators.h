@@ -1,0 +1,30 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <vector>
+
+namespace deepshard::device {
+
+/// Those of the CPU and of `devices`, each once.
+std::vector<at::Generator> default_generators(std::span<const at::Device> devices);
+
+/// A generator's state, as bytes on the CPU.
+at::Tensor state_of(at::Generator generator);
+void set_state(at::Generator generator, const at::Tensor& state);
+
+/// Puts some generators back as they were when it was made.
+class GeneratorGuard {
+ public:
+  explicit GeneratorGuard(std::span<const at::Generator> generators);
+  ~GeneratorGuard();
+  GeneratorGuard(const GeneratorGuard&) = delete;
+  GeneratorGuard& operator=(const GeneratorGuard&) = delete;
+
+ private:
+  std::vector<std::pair<at::Generator, at::Tensor>> states_;
+};
+
+}  // namespace deepshard::device

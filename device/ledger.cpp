@@ -1,0 +1,23 @@
+#include <deepshard/device/ledger.h>
+
+#include <algorithm>
+
+namespace deepshard::device {
+
+Ledger::Claim Ledger::claim(MemoryKind kind, MemoryTier tier, int64_t bytes) const {
+  const auto add = [books = books_, kind, tier](int64_t change) {
+    const std::scoped_lock lock(books->mutex);
+    MemoryUse& use = books->report(kind, tier);
+    use.now += change;
+    use.peak = std::max(use.peak, use.now);
+  };
+  add(bytes);
+  return {books_.get(), [add, bytes](const void*) { add(-bytes); }};
+}
+
+MemoryReport Ledger::report() const {
+  const std::scoped_lock lock(books_->mutex);
+  return books_->report;
+}
+
+}  // namespace deepshard::device

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace c10 {
+struct FunctionSchema;
+}
+
+namespace deepshard::device {
+
+/// Order matters, and every bit of `value` reaches the whole result.
+constexpr uint64_t mix(uint64_t digest, uint64_t value) {
+  uint64_t x = (digest ^ value) * 0x9E3779B97F4A7C15 + 1;
+  x = (x ^ (x >> 32)) * 0xD6E8FEB86659FD93;
+  return x ^ (x >> 32);
+}
+
+using Operator = const c10::FunctionSchema*;
+std::string name_of(Operator op);
+
+/// A call of an operator as the program made it: above autocast and autograd, and without the
+/// operators that it calls in turn.
+class OperatorCall {
+ public:
+  virtual ~OperatorCall() = default;
+
+  virtual Operator op() const = 0;
+  /// Of every argument but the tensors.
+  virtual uint64_t digest() const = 0;
+  /// What it draws from, if it is random.
+  virtual std::optional<at::Generator> generator() const = 0;
+
+  /// `visit` may replace the tensor. It learns whether the operator may write to it.
+  virtual void for_each_input(c10::function_ref<void(at::Tensor&, bool written)> visit) = 0;
+  virtual void run() = 0;
+  virtual void for_each_result(c10::function_ref<void(const at::Tensor&)> visit) = 0;
+};
+
+class OperatorWatcher {
+ public:
+  virtual ~OperatorWatcher() = default;
+  /// Runs the call, or throws. Operators that it uses itself are not watched.
+  virtual void observe(OperatorCall& call) = 0;
+};
+
+/// While one lives, this thread's operators pass through the present watchers and then `watcher`.
+class WatchScope {
+ public:
+  explicit WatchScope(OperatorWatcher& watcher);
+  ~WatchScope();
+  WatchScope(const WatchScope&) = delete;
+  WatchScope& operator=(const WatchScope&) = delete;
+
+ private:
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+/// While one lives, the present watchers see nothing.
+class Unwatched {
+ public:
+  Unwatched();
+  ~Unwatched();
+  Unwatched(const Unwatched&) = delete;
+  Unwatched& operator=(const Unwatched&) = delete;
+
+ private:
+  std::vector<OperatorWatcher*> suspended_;
+  c10::impl::ExcludeDispatchKeyGuard keys_;
+};
+
+/// Tells the watchers that this flat tensor is about to be written through raw memory.
+void declare_write(const at::Tensor& flat);
+
+}  // namespace deepshard::device

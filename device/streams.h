@@ -1,0 +1,49 @@
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <memory>
+#include <optional>
+
+// A CPU has no streams: there, all of these are empty or do nothing.
+namespace deepshard::device {
+
+using Stream = std::optional<c10::Stream>;
+
+Stream current_stream(c10::Device device);
+Stream new_stream(c10::Device device);
+
+/// Blocks this thread until the stream's work is done.
+void synchronize(const Stream& stream);
+/// Likewise, for all the device's streams.
+void synchronize(c10::Device device);
+
+/// The work that a stream has been given so far.
+class Mark {
+ public:
+  Mark() = default;
+  explicit Mark(const Stream& stream);
+
+  /// Orders whatever this thread's current stream is given from now on after that work.
+  void await() const;
+
+ private:
+  Stream stream_;
+  std::shared_ptr<c10::Event> event_;
+};
+
+/// Orders work on some memory that callers on different streams take turns at.
+class Relay {
+ public:
+  explicit Relay(c10::Device device) : device_(device), last_(current_stream(device)) {}
+
+  /// The current stream waits for the one that had the last turn.
+  void take();
+
+ private:
+  c10::Device device_;
+  Stream last_;
+};
+
+}  // namespace deepshard::device

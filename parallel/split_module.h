@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deepshard/zero/split_owner.h>
+#include <torch/nn/module.h>
+
+#include <array>
+#include <map>
+
+namespace deepshard::parallel {
+
+/// How a whole tensor is divided among the ranks of a tensor group.
+struct Split {
+  int64_t dim = 0;
+  /// It consists of so many equal pieces, such as queries, keys and values. Each is divided.
+  int64_t pieces = 1;
+  /// Add zeros at the end, rather than refuse a length that the group does not divide.
+  bool pad = false;
+};
+
+/// The base of tensor-parallel layers. It tells the engine which tensors are shards.
+class SplitModule : public torch::nn::Module, public zero::SplitOwner {
+ public:
+  explicit SplitModule(Group group) : group_(std::move(group)) {}
+
+  const Group& group() const final { return group_; }
+  bool is_split(const std::string& name) const final { return splits_.contains(name); }
+
+  /// For loading: this rank's shard of a whole value for one of its split tensors.
+  at::Tensor shard(const std::string& name, const at::Tensor& whole) const;
+  const std::vector<int64_t>& whole_sizes(const std::string& name) const;
+
+ protected:
+  /// Register, and return, a copy of this rank's shard.
+  at::Tensor register_split(const std::string& name, const at::Tensor& whole, Split split,
+                            bool requires_grad = true);
+  at::Tensor register_split_buffer(const std::string& name, const at::Tensor& whole, Split split);
+
+  /// Collective. Throws Error unless all ranks pass the same tensor. One that needs a gradient is
+  /// compared only on the first call in each mode.
+  void require_replicated(const at::Tensor& input);
+
+ private:
+  struct Record {
+    Split split;
+    std::vector<int64_t> sizes;
+  };
+
+  at::Tensor declare(const std::string& name, const at::Tensor& whole, Split split);
+  const Record& record(const std::string& name) const;
+
+  Group group_;
+  std::map<std::string, Record> splits_;
+  std::array<bool, 2> compared_{};
+};
+
+}  // namespace deepshard::parallel

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+// A simulated accelerator, for testing device logic without one. It computes on the CPU. Its
+// asynchronous copies run only when something waits for them, its fresh and freed memory is
+// poisoned, and any two accesses that no event orders are recorded as a fault.
+namespace deepshard::testing::sim {
+
+/// Once, before any backward pass.
+void install();
+
+inline c10::Device device() { return {c10::kPrivateUse1, 0}; }
+
+/// The unordered accesses since the last call.
+std::vector<std::string> take_faults();
+
+struct Usage {
+  int64_t live = 0;
+  int64_t peak = 0;
+  int64_t allocations = 0;
+};
+/// Of device memory, or of pinned host memory. Restarts `peak` and `allocations`.
+Usage take_usage(bool pinned = false);
+
+/// How often the host has waited for the whole device.
+int64_t device_synchronizations();
+
+/// Streams are numbered, the default one 0. Waits that `dropped` picks are left out, as if the
+/// program had forgotten them. An empty function restores them.
+void drop_waits(std::function<bool(int waiter, int awaited)> dropped);
+
+}  // namespace deepshard::testing::sim

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <deepshard/tests/sim/sim.h>
+
+#include <array>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <span>
+
+namespace deepshard::testing::sim {
+
+inline constexpr int kStreams = 32;
+
+/// For each stream, how much of its work is known to come first.
+using Clock = std::array<int64_t, kStreams>;
+
+struct Event {
+  int stream = 0;
+  Clock clock{};
+};
+
+struct Access {
+  const std::byte* begin;
+  const std::byte* end;
+  bool write;
+};
+
+/// The device's streams and memory.
+class Timeline {
+ public:
+  static Timeline& instance();
+  /// This thread's.
+  static int& current_stream();
+
+  void* allocate(size_t bytes, bool pinned);
+  void release(void* memory);
+  bool is_pinned(const void* address);
+
+  /// Adds work to the current stream. With a `deferred` job, that runs once something waits for it.
+  /// Without one, the stream catches up, and the caller then does the work.
+  void issue(const std::string& what, std::span<const Access> accesses,
+             std::function<void()> deferred = {});
+
+  Event record(int stream);
+  void wait(int stream, const Event& event);
+  /// The host waits.
+  void synchronize(const Event& event);
+  void synchronize_device();
+  bool is_done(const Event& event);
+
+ private:
+  friend std::vector<std::string> take_faults();
+  friend Usage take_usage(bool);
+  friend int64_t device_synchronizations();
+  friend void drop_waits(std::function<bool(int, int)>);
+
+  struct Use {
+    Access access;
+    int stream;
+    int64_t tick;
+  };
+  struct Block {
+    size_t bytes;
+    bool pinned;
+    int stream;
+    std::vector<Use> uses;
+  };
+  struct Lane {
+    Clock clock{};
+    std::deque<std::pair<int64_t, std::function<void()>>> queue;
+  };
+
+  int64_t advance(int stream);
+  void run_until(int stream, int64_t tick);
+  void run_all();
+  Block* find(const void* address);
+  void check(const std::string& what, Block& block, const Access& access, int stream);
+
+  std::recursive_mutex mutex_;
+  std::array<Lane, kStreams> lanes_;
+  Clock host_{};
+  std::map<const std::byte*, Block> blocks_;
+  std::array<Usage, 2> usage_;  // device, pinned
+  int64_t synchronizations_ = 0;
+  std::vector<std::string> faults_;
+  std::function<bool(int, int)> dropped_;
+};
+
+}  // namespace deepshard::testing::sim
