@@ -67,7 +67,7 @@ def main() -> None:
     options = parser.parse_args()
 
     peers = {name: partial(run_peer, name, options) for name in options.peers}
-    race({"deepshard": partial(run_deepshard, options)} | peers, options.rounds)
+    race({"deepshard": partial(run_deepshard, options), **peers}, options.rounds)
 
 
 if __name__ == "__main__":

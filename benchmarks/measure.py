@@ -76,8 +76,9 @@ def race(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> None:
     results: dict[str, list[Result]] = {name: [] for name in contestants}
     for number in range(1, rounds + 1):
         for name, run in contestants.items():
-            results[name].append(run())
-            print(f"round {number}: {name} {results[name][-1].step_seconds:.3f} s", file=sys.stderr, flush=True)
+            result = run()
+            results[name].append(result)
+            print(f"round {number}: {name} {result.step_seconds:.3f} s", file=sys.stderr, flush=True)
 
     print("| | Seconds per step | Ratio (lowest to highest) | Peak MiB |\n|---|---|---|---|")
     first = next(iter(results.values()))

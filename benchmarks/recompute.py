@@ -8,15 +8,15 @@ from pathlib import Path
 
 from measure import race, train
 
-MODEL = {"model_type": "gpt2", "n_layer": 24, "n_embd": 256, "n_head": 4, "n_positions": 512, "vocab_size": 256}
-NO_DROPOUT = {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
+MODEL = {"model_type": "gpt2", "n_layer": 24, "n_embd": 128, "n_head": 2, "n_positions": 256}
+BYTES_WITHOUT_DROPOUT = {"vocab_size": 256, "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench recompute", description=__doc__)
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N")
     parser.add_argument("--steps", type=int, choices=range(1, 1000), default=2, metavar="N")
-    parser.add_argument("--micro-batch", type=int, choices=range(1, 65), default=16, metavar="N")
+    parser.add_argument("--micro-batch", type=int, choices=range(1, 65), default=32, metavar="N")
     parser.add_argument("--spill", default="/var/tmp", metavar="FOLDER", help="on a disk")
     options = parser.parse_args()
 
@@ -29,7 +29,7 @@ def main() -> None:
     }
     base = {"train_micro_batch_size_per_gpu": options.micro_batch, "optimizer": {"type": "AdamW"}}
     with tempfile.TemporaryDirectory() as model:
-        Path(model, "config.json").write_text(json.dumps(MODEL | NO_DROPOUT))
+        Path(model, "config.json").write_text(json.dumps(MODEL | BYTES_WITHOUT_DROPOUT))
         run = partial(train, arguments=[f"--model={model}"], ranks=1, steps=options.steps)
         race({name: partial(run, base | extra) for name, extra in variants.items()}, options.rounds)
 
