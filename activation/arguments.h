@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/core/Dict.h>
+#include <ATen/core/List.h>
 #include <torch/nn/module.h>
 
 #include <concepts>
@@ -39,6 +41,14 @@ template <class T>
 inline constexpr bool kIsBorrowed<std::reference_wrapper<T>> = Data<std::remove_cv_t<T>>;
 template <class T>
 inline constexpr bool kIsBorrowed<T*> = Data<std::remove_cv_t<T>>;
+
+template <class T>
+inline constexpr bool kIsBorrowed<std::shared_ptr<T>> =
+    kIsBorrowed<T*> && !std::is_base_of_v<torch::nn::Module, T>;
+template <class T>
+inline constexpr bool kIsBorrowed<c10::List<T>> = true;
+template <class Key, class Value>
+inline constexpr bool kIsBorrowed<c10::Dict<Key, Value>> = true;
 
 template <class Handle>
 torch::nn::Module* module_of(const Handle& handle) {

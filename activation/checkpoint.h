@@ -41,6 +41,7 @@ concept SafeToRepeat =
 
 /// Takes copies, so that neither pass can change what the other sees.
 template <class Callable, class... Args>
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
 auto call_with_copies(Callable callable, Args... args) {
   if constexpr (ModuleHandle<Callable>) {
     return callable->forward(std::move(args)...);
@@ -82,7 +83,7 @@ auto checkpoint(const CheckpointOptions& options, Callable callable, Args... arg
   const auto call = [&] {
     return activation::call_with_copies(std::move(callable), std::move(args)...);
   };
-  if (!at::GradMode::is_enabled()) return call();
+  if (!activation::should_recompute()) return call();
   activation::FirstPass pass(options, activation::take_apart(callable, args...));
   if constexpr (std::is_void_v<decltype(call())>) {
     call();

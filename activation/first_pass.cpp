@@ -7,6 +7,8 @@
 namespace deepshard::activation {
 namespace {
 
+thread_local int direct_call_scopes = 0;
+
 std::string region_name(const CheckpointOptions& options, const RegionCall& call,
                         const StoreScope* engine) {
   std::string name = options.name;
@@ -33,8 +35,11 @@ class FirstPass::State {
       boundary_.emplace(region_->store(), region_->tape().region, "first pass");
     }
     if (engine != nullptr) engine->count_region();
-    recorder_.emplace(region_->tape(), region_->arguments());
-    saving_.emplace([this](const at::Tensor& tensor) { return region_->save(tensor); });
+    recorder_ = std::make_unique<Recorder>(region_->tape(), region_->arguments());
+    saving_.emplace([this](const at::Tensor& tensor) {
+      recorder_->note_saved(tensor);
+      return region_->save(tensor);
+    });
     products_.emplace(!selective ? device::ProductScope::Supply()
                                  : [this](device::ComputeProduct compute) {
                                      return region_->keep_product(compute());
@@ -69,7 +74,7 @@ class FirstPass::State {
   const device::SavedTensorScope::Pack* outer_;
   std::shared_ptr<Region> region_;
   std::optional<Boundary> boundary_;
-  std::optional<Recorder> recorder_;
+  std::unique_ptr<Recorder> recorder_;
   std::optional<device::SavedTensorScope> saving_;
   std::optional<device::ProductScope> products_;
   std::optional<device::WatchScope> watching_;
@@ -81,6 +86,12 @@ FirstPass::FirstPass(const CheckpointOptions& options, RegionCall call)
 FirstPass::~FirstPass() = default;
 
 void FirstPass::finish() { state_->finish(); }
+
+bool should_recompute() { return at::GradMode::is_enabled() && direct_call_scopes == 0; }
+
+DirectCalls::DirectCalls() { ++direct_call_scopes; }
+
+DirectCalls::~DirectCalls() { --direct_call_scopes; }
 
 std::optional<int64_t> configured_regions() {
   // A replay runs outside the engine's scope, so a region's own code must not depend on it.

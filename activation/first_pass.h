@@ -48,6 +48,18 @@ class FirstPass {
   std::unique_ptr<State> state_;
 };
 
+/// False without gradients, and inside a DirectCalls.
+bool should_recompute();
+
+/// While one lives, `checkpoint` on this thread is an ordinary call.
+class DirectCalls {
+ public:
+  DirectCalls();
+  ~DirectCalls();
+  DirectCalls(const DirectCalls&) = delete;
+  DirectCalls& operator=(const DirectCalls&) = delete;
+};
+
 /// The engine's `number_checkpoints`, inside its `forward`.
 std::optional<int64_t> configured_regions();
 

@@ -39,7 +39,7 @@ void Pass::observe(device::OperatorCall& call) {
       if (!known_.contains(tensor.unsafeGetTensorImpl())) introduce(tensor);
       digest = device::mix(digest, known_.at(tensor.unsafeGetTensorImpl()).number);
       substitute(tensor);
-      digest = mix_tensor(digest, tensor);
+      digest = device::mix(mix_tensor(digest, tensor), check_filled(tensor, call.op(), written));
       if (written && !is_made_here(tensor)) before_write(tensor);
     }
     if (device::has_plain_storage(tensor)) storages.push_back(device::storage_name(tensor));
@@ -49,7 +49,10 @@ void Pass::observe(device::OperatorCall& call) {
   } else {
     call.run();
   }
+  const bool allocates = own_code && device::name_of(call.op()).find("empty") != std::string::npos;
   call.for_each_result([&](const at::Tensor& result) {
+    if (allocates && result.is_cpu() && device::has_plain_storage(result))
+      unfilled_.insert(result.storage().unsafeGetStorageImpl());
     note_new_memory(result, storages);
     if (!known_.contains(result.unsafeGetTensorImpl()))
       remember(result, own_code ? next_number_++ : UINT64_MAX);
@@ -75,6 +78,8 @@ void Pass::introduce(const at::Tensor& tensor) {
   if (device::has_plain_storage(tensor) && is_made_here(tensor))
     return remember(tensor, next_number_++);
   for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (tensor.requires_grad() && !tape_.arguments[i].requires_grad)
+      continue;  // that is a detached alias
     if (argument_locations_[i].holds(tensor)) return remember(tensor, i);
     // The region also reaches the caller's tensor by another way, as a member, say.
     if (tape_.arguments[i].location.holds(tensor)) {
@@ -83,6 +88,17 @@ void Pass::introduce(const at::Tensor& tensor) {
     }
   }
   remember(tensor, next_number_++, meet(tensor));
+}
+
+uint64_t Pass::check_filled(const at::Tensor& tensor, device::Operator op, bool written) {
+  if (unfilled_.empty() || !device::has_plain_storage(tensor) || device::reads_no_data(op) ||
+      unfilled_.erase(tensor.storage().unsafeGetStorageImpl()) == 0 || written) {
+    return 0;
+  }
+  const at::Tensor bytes = device::storage_bytes(tensor);
+  if (bytes.nbytes() > Tape::kSmall) return device::fingerprint(bytes);
+  meet_filled(bytes);
+  return 0;
 }
 
 bool Pass::is_made_here(const at::Tensor& tensor) const {

@@ -4,6 +4,7 @@
 #include <deepshard/device/saved_tensors.h>
 
 #include <span>
+#include <unordered_set>
 
 namespace deepshard::activation {
 
@@ -21,8 +22,12 @@ class Pass : public device::OperatorWatcher {
   virtual at::Tensor meet(const at::Tensor& outside) = 0;
   /// The tensor is, or is a view of, an argument or an outside tensor.
   virtual void before_write(const at::Tensor& tensor) = 0;
+  /// The first read of an `empty` CPU tensor that no operator has written, as torch::tensor makes
+  /// them. `bytes` is its storage, which is small.
+  virtual void meet_filled(const at::Tensor& bytes) = 0;
   virtual void step(device::OperatorCall& call, uint64_t digest) = 0;
 
+  bool is_own_code() const { return device::BackwardState::current().id == backward_id_; }
   bool has_differentiated() const { return differentiated_; }
 
   /// Replaces the tensor by its stand-in, if it has one already.
@@ -37,6 +42,7 @@ class Pass : public device::OperatorWatcher {
 
   void remember(const at::Tensor& tensor, uint64_t number, at::Tensor stand_in = {});
   void introduce(const at::Tensor& tensor);
+  uint64_t check_filled(const at::Tensor& tensor, device::Operator op, bool written);
   bool is_made_here(const at::Tensor& tensor) const;
   void note_new_memory(const at::Tensor& result, std::span<const device::StorageName> inputs);
 
@@ -48,6 +54,7 @@ class Pass : public device::OperatorWatcher {
   uint64_t next_number_;
   std::unordered_map<const c10::TensorImpl*, Known> known_;
   std::unordered_map<const c10::StorageImpl*, device::StorageName> made_here_;
+  std::unordered_set<const c10::StorageImpl*> unfilled_;
 };
 
 }  // namespace deepshard::activation

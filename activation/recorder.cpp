@@ -1,19 +1,19 @@
 #include <deepshard/activation/recorder.h>
 #include <deepshard/device/generators.h>
+#include <deepshard/device/storages.h>
 
 namespace deepshard::activation {
-namespace {
 
-// Outside storages up to this size are copied even if they are only read. They are statistics that
-// change later without a trace, or constants that each pass makes anew.
-constexpr size_t kLargestCopiedRead = size_t{64} << 10;
-
-}  // namespace
+void Recorder::note_saved(const at::Tensor& tensor) {
+  if (device::has_plain_storage(tensor))
+    saved_.try_emplace(tensor.storage().unsafeGetStorageImpl(), device::storage_name(tensor));
+}
 
 at::Tensor Recorder::meet(const at::Tensor& outside) {
   tape_.outside.emplace_back(outside);
+  // These are statistics that change later without a trace, or constants that each pass makes anew.
   if (!outside.requires_grad() && device::has_plain_storage(outside) &&
-      outside.storage().nbytes() <= kLargestCopiedRead) {
+      !device::is_intermittent(outside) && outside.storage().nbytes() <= Tape::kSmall) {
     copy_storage(outside);
   }
   return {};
@@ -31,6 +31,13 @@ void Recorder::step(device::OperatorCall& call, uint64_t digest) {
   const std::optional<at::Generator> generator = call.generator();
   tape_.steps.push_back(
       {call.op(), digest, generator ? device::state_of(*generator) : at::Tensor()});
+  tape_.addresses_storage =
+      tape_.addresses_storage || device::name_of(call.op()) == "aten::as_strided";
+  call.for_each_input([&](const at::Tensor& tensor, bool written) {
+    if (written && device::has_plain_storage(tensor) &&
+        saved_.contains(tensor.storage().unsafeGetStorageImpl()))
+      tape_.needed_steps = tape_.steps.size();
+  });
   call.run();
 }
 

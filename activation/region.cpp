@@ -1,6 +1,8 @@
 #include <c10/util/ScopeExit.h>
 #include <deepshard/activation/region.h>
+#include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/products.h>
+#include <deepshard/device/storages.h>
 
 #include <algorithm>
 
@@ -8,9 +10,6 @@ namespace deepshard::activation {
 namespace {
 
 using device::SavedTensorScope;
-
-/// Ends a replay. It is no std::exception, so that the model's own handlers let it pass.
-struct AllSaved {};
 
 // Set during the replay of a region that differentiates through its inner ones. Their own replays
 // would see the present outside tensors rather than the past ones, so they drop nothing.
@@ -86,16 +85,28 @@ void Region::drop_saved(const SavedTensorScope::Pack* outer) {
       return values;
     };
   } else {
-    std::vector<Input> inputs(first_values_.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const Tape::Sighting& seen = tape_.arguments[i];
-      if (!is_written(i)) inputs[i] = {first_values_[i], seen.requires_grad && seen.leaf};
-    }
+    std::vector<Input> inputs = take_inputs();
     kept_arguments_ = store_ ? store_->keep(inputs) : keep_in_place(std::move(inputs));
   }
   for (const auto& weak : saved_) {
     if (const auto saved = weak.lock()) saved->tensor.reset();
   }
+}
+
+/// For an argument that the region has edited, the input is the copy of its storage.
+std::vector<Input> Region::take_inputs() {
+  std::vector<Input> inputs(first_values_.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tape::Sighting& seen = tape_.arguments[i];
+    const at::Tensor& value = first_values_[i];
+    if (is_written(i)) {
+      inputs[i].tensor = std::move(tape_.copies.at(value.storage().unsafeGetStorageImpl()).bytes);
+    } else {
+      inputs[i] = {value, (seen.requires_grad && seen.leaf) || device::is_intermittent(value),
+                   tape_.addresses_storage};
+    }
+  }
+  return inputs;
 }
 
 void Region::release_arguments() {
@@ -143,14 +154,17 @@ void Region::replay() {
 }
 
 std::vector<at::Tensor> Region::past_arguments(PastMemory& past) {
-  for (size_t i = 0; i < tape_.arguments.size(); ++i) {
-    if (!is_written(i) && tape_.arguments[i].stamp.edited()) {
+  std::vector<at::Tensor> arguments = kept_arguments_();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Tape::Sighting& seen = tape_.arguments[i];
+    if (is_written(i)) {
+      if (arguments[i].defined()) past.supply(*tape_.copy_of(seen.location), arguments[i]);
+    } else if (seen.was_edited(arguments[i])) {
       tape_.refuse(
           "an argument was edited in place before backward, so the region cannot be recomputed; "
           "edit a clone instead");
     }
   }
-  std::vector<at::Tensor> arguments = kept_arguments_();
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Tape::Sighting& seen = tape_.arguments[i];
     arguments[i] = device::stand_in_for(is_written(i) ? past.at(seen.location) : arguments[i],
@@ -165,19 +179,34 @@ void Region::run_until_all_are_saved(std::span<const at::Tensor> arguments, Repl
   for (const std::optional<size_t> slot : slots_)
     tensors.push_back(slot ? arguments[*slot] : at::Tensor());
 
+  // A tensor that the region assigns to a member leads into this pass's graph, which reaches
+  // nothing.
+  const auto running = std::make_shared<bool>(true);
+  const auto require_running = [pass = std::weak_ptr(running), name = tape_.region] {
+    if (pass.expired())
+      fail(
+          "checkpoint of {}: backward has reached a tensor that the replay assigned to a member or "
+          "a capture; return it from the region instead",
+          name);
+  };
+  for (const at::Tensor& argument : arguments) {
+    if (argument.requires_grad())
+      argument.register_hook([require_running](const at::Tensor&) { require_running(); });
+  }
+
   std::vector<at::Tensor> values;
   std::deque<Product> products = std::exchange(products_, {});  // a second replay computes them
   try {
     const SavedTensorScope saving([&](const at::Tensor& tensor) -> SavedTensorScope::Unpack {
       const at::Tensor value = tensor.tensor_data();
-      if (!replayer.ended()) {
+      if (!replayer.is_stopping()) {
         values.push_back(value);
-        if (values.size() == saved_.size()) {
-          replayer.end();
-          throw AllSaved{};  // NOLINT(bugprone-std-exception-baseclass)
-        }
+        if (values.size() == saved_.size()) replayer.stop_soon();
       }
-      return [value] { return at::Tensor(value); };
+      return [value, require_running] {
+        require_running();
+        return at::Tensor(value);
+      };
     });
     const device::ProductScope supplying(
         products.empty() ? device::ProductScope::Supply() : [&](device::ComputeProduct compute) {
@@ -192,7 +221,7 @@ void Region::run_until_all_are_saved(std::span<const at::Tensor> arguments, Repl
         });
     const device::WatchScope watching(replayer);
     call_(tensors);
-  } catch (const AllSaved&) {  // NOLINT(bugprone-empty-catch): the usual way out
+  } catch (const Replayer::Done&) {  // NOLINT(bugprone-empty-catch): the usual way out
   }
 
   bool same = values.size() == saved_.size();

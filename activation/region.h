@@ -44,6 +44,7 @@ class Region : public std::enable_shared_from_this<Region> {
   };
 
   bool is_written(size_t argument) const;
+  std::vector<Input> take_inputs();
   at::Tensor fetch(const std::shared_ptr<Saved>& saved);
   void drop_used();
   void replay();

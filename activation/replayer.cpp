@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <deepshard/activation/replayer.h>
 #include <deepshard/device/generators.h>
 #include <fmt/ranges.h>
@@ -11,6 +12,15 @@ bool have_equal_bits(const at::Tensor& now, const at::Tensor& past) {
   return past.defined() && device::has_plain_storage(now) && now.sizes() == past.sizes() &&
          now.dtype() == past.dtype() && now.device() == past.device() &&
          device::element_bytes(now).equal(device::element_bytes(past));
+}
+
+/// These save their inputs first, and are worth cutting short. Another operator may have saved a
+/// tensor that it has yet to fill, as rrelu does.
+bool is_product(device::Operator op) {
+  constexpr std::array kNames{"aten::linear", "aten::addmm",   "aten::mm",    "aten::matmul",
+                              "aten::bmm",    "aten::baddbmm", "aten::einsum"};
+  const std::string& name = device::name_of(op);
+  return name.starts_with("aten::conv") || std::ranges::count(kNames, name) > 0;
 }
 
 }  // namespace
@@ -33,8 +43,31 @@ void Replayer::observe(device::OperatorCall& call) {
     });
     return call.run();
   }
-  running_ = call.op();
+  if (is_own_code()) running_ = call.op();
+  stop_if_due();
   Pass::observe(call);
+  stop_if_due();
+}
+
+void Replayer::stop_soon() {
+  stopping_ = true;
+  if (!in_step_ || is_product(running_)) stop_if_due();
+}
+
+/// An exception must not cross a backward pass inside the region: LibTorch would lose count of
+/// them.
+void Replayer::stop_if_due() {
+  if (!stopping_ || ended_ || steps_ < tape_.needed_steps || !is_own_code()) return;
+  end();
+  throw Done{};  // NOLINT(bugprone-std-exception-baseclass)
+}
+
+void Replayer::meet_filled(const at::Tensor& bytes) {
+  if (fills_ == tape_.fills.size() || tape_.fills[fills_].numel() != bytes.numel())
+    differ(
+        "reads a new tensor of another size than in the first pass; pass whatever changes as an "
+        "argument");
+  bytes.copy_(tape_.fills[fills_++]);
 }
 
 at::Tensor Replayer::meet(const at::Tensor& outside) {
@@ -47,7 +80,7 @@ at::Tensor Replayer::meet(const at::Tensor& outside) {
     differ(fmt::format(
         "reads {} that the first pass did not; pass tensors that change as arguments", name()));
   }
-  if (!past.defined() && seen->stamp.edited()) {
+  if (!past.defined() && seen->was_edited(outside)) {
     end();
     tape_.refuse(
         fmt::format("{} that it reads, perhaps a weight, was edited in place before backward; edit "
@@ -78,6 +111,8 @@ void Replayer::step(device::OperatorCall& call, uint64_t digest) {
     if (std::ranges::count(rewound_, *generator) == 0) present.emplace(std::array{*generator});
     device::set_state(*generator, first.random_state);
   }
+  in_step_ = true;
+  const auto leave = c10::make_scope_exit([this] { in_step_ = false; });
   call.run();
 }
 

@@ -9,6 +9,9 @@ class PastMemory {
  public:
   explicit PastMemory(const Tape& tape) : tape_(tape) {}
 
+  /// For a copy whose bytes were kept elsewhere.
+  void supply(const Tape::Copy& copy, const at::Tensor& bytes) { scratch_[&copy] = bytes.clone(); }
+
   /// Undefined unless the tape has a copy of its storage.
   at::Tensor at(const device::Location& location);
 
@@ -27,13 +30,19 @@ class Replayer final : public Pass {
 
   void observe(device::OperatorCall& call) override;
 
-  /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
-  void end() { ended_ = true; }
-  bool ended() const { return ended_; }
+  /// Ends a replay. It is no std::exception, so that the model's own handlers let it pass.
+  struct Done {};
+  /// All saved tensors are back. Throws Done, now or as soon as that is safe.
+  void stop_soon();
+  bool is_stopping() const { return stopping_ || ended_; }
 
  private:
+  /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
+  void end() { ended_ = true; }
+  void stop_if_due();
   at::Tensor meet(const at::Tensor& outside) override;
   void before_write(const at::Tensor& /*tensor*/) override {}
+  void meet_filled(const at::Tensor& bytes) override;
   void step(device::OperatorCall& call, uint64_t digest) override;
 
   [[noreturn]] void differ(std::string_view how);
@@ -43,7 +52,10 @@ class Replayer final : public Pass {
   std::span<const at::Generator> rewound_;
   device::Operator running_ = nullptr;
   size_t met_ = 0;
+  size_t fills_ = 0;
   size_t steps_ = 0;
+  bool in_step_ = false;
+  bool stopping_ = false;
   bool ended_ = false;
 };
 

@@ -11,10 +11,10 @@ namespace deepshard {
 namespace activation {
 
 template <class Layer, class... Extras>
-at::Tensor run_layers(std::vector<Layer> layers, at::Tensor x, const Extras&... extras) {
-  for (Layer& layer : layers) {
+at::Tensor run_layers(const std::vector<Layer>& layers, at::Tensor x, const Extras&... extras) {
+  for (const Layer& layer : layers) {
     if constexpr (ErasedModule<Layer>) {
-      x = layer.forward(std::move(x), extras...);
+      x = Layer(layer).forward(std::move(x), extras...);
     } else {
       x = call_with_copies(layer, std::move(x), extras...);
     }

@@ -137,6 +137,8 @@ void Transfer::wait() {
 std::unique_ptr<Shelf> Shelf::make(const ActivationConfig& config, at::Device where,
                                    const std::function<void(std::string)>& warn) {
   if (!config.offload_path.empty() && where.is_cpu()) {
+    std::error_code reported_below;
+    std::filesystem::create_directories(config.offload_path, reported_below);
     auto disk = std::make_unique<DiskShelf>(config.offload_path);
     if (disk->is_in_memory()) {
       warn(fmt::format("{}: {} is held in memory, so spilling frees none; name a folder on a disk",

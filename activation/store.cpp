@@ -61,7 +61,7 @@ Fetch Store::keep(std::span<const Input> inputs) {
 Store::Candidate Store::examine(const Input& input) const {
   Candidate candidate{input};
   const at::Tensor& tensor = input.tensor;
-  if (!tensor.defined() || input.weight || !device::has_plain_storage(tensor) ||
+  if (!tensor.defined() || input.weight || input.fixed || !device::has_plain_storage(tensor) ||
       tensor.device() != device_ || tensor.numel() == 0) {
     return candidate;
   }
@@ -118,7 +118,7 @@ void Store::plan_arena(std::span<const Candidate> candidates) {
 }
 
 std::shared_ptr<KeptInput> Store::admit(const Candidate& candidate) {
-  const auto& [tensor, weight] = candidate.input;
+  const auto& [tensor, weight, fixed] = candidate.input;
   if (!tensor.defined() || weight || !device::has_plain_storage(tensor)) {
     return std::make_shared<KeptInput>(tensor, nullptr);
   }

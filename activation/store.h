@@ -11,6 +11,7 @@ namespace deepshard::activation {
 struct Input {
   at::Tensor tensor;    ///< may be undefined
   bool weight = false;  ///< someone else keeps it anyway
+  bool fixed = false;   ///< a copy of its elements would not do
 };
 
 /// Returns the tensors of a region's inputs.

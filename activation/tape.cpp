@@ -6,6 +6,7 @@ namespace deepshard::activation {
 Tape::Sighting::Sighting(const at::Tensor& tensor)
     : location(tensor),
       stamp(tensor),
+      glimpse(device::glimpse(tensor)),
       requires_grad(tensor.requires_grad()),
       leaf(tensor.is_leaf()) {}
 

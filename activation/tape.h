@@ -18,8 +18,14 @@ struct Tape {
   struct Sighting {
     explicit Sighting(const at::Tensor& tensor);
 
+    /// `now` views the same elements. An edit through `.data()` leaves no stamp, but mostly shows.
+    bool was_edited(const at::Tensor& now) const {
+      return stamp.edited() || device::glimpse(now) != glimpse;
+    }
+
     device::Location location;
     device::VersionStamp stamp;
+    uint64_t glimpse;
     bool requires_grad;
     bool leaf;
   };
@@ -35,16 +41,24 @@ struct Tape {
     bool written;
   };
 
+  /// Memory up to this size is simply copied.
+  static constexpr size_t kSmall = size_t{64} << 10;
+
   /// Null unless that storage has been copied.
   const Copy* copy_of(const device::Location& location) const;
   /// Throws Error, naming the region.
   [[noreturn]] void refuse(std::string_view why) const;
 
   std::string region;
+  bool addresses_storage =
+      false;                    ///< it may read around an argument, which therefore must not move
   bool differentiates = false;  ///< it runs a backward pass of its own
   std::vector<Sighting> arguments;
   std::vector<Sighting> outside;  ///< in the order of first use
   std::vector<Step> steps;
+  size_t needed_steps = 0;  ///< up to the last one that writes to a saved tensor
+  std::vector<at::Tensor>
+      fills;  ///< small tensors that were filled through raw memory, in the order of first use
   std::unordered_map<const c10::StorageImpl*, Copy> copies;
 };
 

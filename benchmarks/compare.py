@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="gpt2")
     parser.add_argument("--peers", nargs="*", choices=["deepspeed", "ddp", "fsdp2"])
-    parser.add_argument("--stage", type=int, choices=range(3), default=2)
+    parser.add_argument("--stage", type=int, choices=range(4), default=2)
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--steps", type=int, choices=range(1, 1000), default=5, metavar="N")

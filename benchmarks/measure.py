@@ -26,20 +26,19 @@ class Result:
     peak_mib: float
 
 
-def tree_peak_mib(process: int) -> float:
-    """The high-water marks of the childless processes below this one, which are the ranks."""
+def tree_mib(process: int) -> float:
+    """The proportional set size of a process and its descendants, which counts shared pages once."""
     folder = Path("/proc", str(process))
     try:
         children = [int(n) for file in folder.glob("task/*/children") for n in file.read_text().split()]
-        if children:
-            return sum(map(tree_peak_mib, children))
-        return int((folder / "status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        own = int((folder / "smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
     except (OSError, IndexError):
         return 0  # it has just ended
+    return own + sum(map(tree_mib, children))
 
 
 def execute(command: list[str], environment: dict[str, str]) -> tuple[str, float]:
-    """Returns the output, and the ranks' peak resident memory."""
+    """Returns the output, and the job's peak memory."""
     peaks = [0.0]
     ended = threading.Event()
     with subprocess.Popen(
@@ -47,8 +46,8 @@ def execute(command: list[str], environment: dict[str, str]) -> tuple[str, float
     ) as job:
 
         def watch() -> None:
-            while not ended.wait(0.2):
-                peaks.append(tree_peak_mib(job.pid))
+            while not ended.wait(0.25):
+                peaks.append(tree_mib(job.pid))
 
         threading.Thread(target=watch, daemon=True).start()
         output = job.communicate()[0]

@@ -5,9 +5,11 @@ add_executable(deepshard_example examples/regression.cpp)
 deepshard_own_target(deepshard_example)
 target_link_libraries(deepshard_example PRIVATE deepshard)
 
-add_executable(deepshard_unet examples/unet/main.cpp)
-deepshard_own_target(deepshard_unet)
-target_link_libraries(deepshard_unet PRIVATE deepshard)
+foreach(example unet seq2seq)
+  add_executable(deepshard_${example} examples/${example}/main.cpp)
+  deepshard_own_target(deepshard_${example})
+  target_link_libraries(deepshard_${example} PRIVATE deepshard)
+endforeach()
 
 add_executable(deepshard_tests)
 list(TRANSFORM DEEPSHARD_FOLDERS PREPEND tests/ OUTPUT_VARIABLE test_folders)
@@ -23,7 +25,7 @@ target_compile_definitions(
   PRIVATE DEEPSHARD_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
           DEEPSHARD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
           DEEPSHARD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
-add_dependencies(deepshard_tests deepshard_command deepshard_example deepshard_unet)
+add_dependencies(deepshard_tests deepshard_command deepshard_example deepshard_unet deepshard_seq2seq)
 
 # Suites named Ranks* hold for any number of ranks. Those named Command* start programs, and
 # those named Sim* need the simulated device.
@@ -32,12 +34,12 @@ function(deepshard_add_test name)
   set(environment OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
                   OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
                   OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT "${environment}")
 endfunction()
 
 deepshard_add_test(one_process deepshard_tests --gtest_filter=-Command*:Sim*)
 deepshard_add_test(command deepshard_tests --gtest_filter=Command*)
-set(on_device Ranks*-RanksGroup*:RanksEngine*:RanksMemory*:RanksReference*)
+set(on_device Ranks*-RanksGroup*)  # whose tensors are all on the CPU
 deepshard_add_test(simulated deepshard_tests --device=sim --gtest_filter=Sim*:Checkpoint*:${on_device})
 if(MPI_CXX_FOUND)
   foreach(ranks 2 4)

@@ -1,4 +1,5 @@
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/StreamGuard.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/comm/shared_link.h>
@@ -42,7 +43,7 @@ class Group::State {
         transport_(link_ ? comm::transport_over(*link_) : comm::single_process_transport()) {}
 
   comm::RootLink* root() const { return root_.get(); }
-  const comm::Link* link() const { return link_; }
+  comm::Link* link() const { return link_; }
 
   Work start(std::string operation, const Call& call, at::Device where,
              std::function<double(Transport&)> work) {
@@ -169,6 +170,16 @@ Work Group::broadcast(const Tensor& values, int root, const Call& call) const {
                          transport.broadcast(data, root);
                          return 0.0;
                        });
+}
+
+Tensor Group::shared_bytes(int64_t size) const {
+  if (transport() != "shared_memory") return {};
+  std::shared_ptr<std::byte> memory;
+  state_->start(fmt::format("sharing {} bytes", size), {}, at::kCPU, [&](Transport&) {
+    memory = comm::share_memory(*state_->link(), size);
+    return 0.0;
+  });
+  return memory ? at::from_blob(memory.get(), {size}, [memory](void*) {}, at::kByte) : Tensor();
 }
 
 void Group::barrier(const std::string& label) const {

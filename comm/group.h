@@ -85,6 +85,10 @@ class Group {
 
   void barrier(const std::string& label = {}) const;
 
+  /// Zeroed bytes on the CPU that are one memory for all ranks. Undefined on all of them unless the
+  /// transport is shared memory, and there is room.
+  at::Tensor shared_bytes(int64_t size) const;
+
  private:
   class State;
   explicit Group(std::shared_ptr<State> state) : state_(std::move(state)) {}

@@ -38,11 +38,11 @@ struct Invitation {
 struct Layout {
   explicit Layout(int ranks)
       : outbox(piece_bytes(ranks) * ranks),
-        header((sizeof(Status) * (ranks + 1) / 4096 + 1) * 4096),
+        header((sizeof(Status) * ranks / 4096 + 1) * 4096),
         total(header + 2 * outbox * ranks) {}
 
   size_t outbox;
-  size_t header;  // the token, then a Status for each rank
+  size_t header;  // a Status for each rank
   size_t total;
 };
 
@@ -50,7 +50,7 @@ struct Unmap {
   size_t bytes;
   void operator()(std::byte* address) const { munmap(address, bytes); }
 };
-using Mapping = std::unique_ptr<std::byte, Unmap>;
+using Mapping = std::shared_ptr<std::byte>;
 
 class Descriptor {
  public:
@@ -72,6 +72,7 @@ bool has_size(const std::string& path, size_t bytes) {
          std::cmp_equal(info.st_size, bytes);
 }
 
+/// The token is at the file's end.
 Mapping accept(const Invitation& invitation, size_t bytes) {
   const std::string path = fmt::format("/proc/{}/fd/{}", invitation.process, invitation.descriptor);
   if (!has_size(path, bytes)) return nullptr;
@@ -79,7 +80,9 @@ Mapping accept(const Invitation& invitation, size_t bytes) {
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (address == MAP_FAILED) return nullptr;
   Mapping mapping(static_cast<std::byte*>(address), Unmap{bytes});
-  if (std::memcmp(address, &invitation.token, sizeof invitation.token) != 0) return nullptr;
+  if (std::memcmp(mapping.get() + bytes - sizeof invitation.token, &invitation.token,
+                  sizeof invitation.token) != 0)
+    return nullptr;
   return mapping;
 }
 
@@ -117,7 +120,7 @@ class SharedLink final : public Link {
   }
 
  private:
-  Status& status(int who) { return reinterpret_cast<Status*>(mapping_.get())[who + 1]; }
+  Status& status(int who) { return reinterpret_cast<Status*>(mapping_.get())[who]; }
 
   std::byte* outbox(int who) {
     return mapping_.get() + layout_.header + (2 * who + round_ % 2) * layout_.outbox;
@@ -157,27 +160,33 @@ class SharedLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> connect_shared(Link& root) {
-  const size_t bytes = Layout(root.size()).total;
-  const Descriptor file(root.rank() == 0 ? memfd_create("deepshard", MFD_CLOEXEC) : -1);
+std::shared_ptr<std::byte> share_memory(Link& link, size_t wanted) {
+  const size_t bytes = wanted + sizeof(Invitation::token);
+  const Descriptor file(link.rank() == 0 ? memfd_create("deepshard", MFD_CLOEXEC) : -1);
   std::random_device entropy;
   Invitation invitation{getpid(), file.get(), (uint64_t{entropy()} << 32) | entropy()};
   // Pages that are allocated now cannot raise SIGBUS later.
   if (file.get() >= 0 && (fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) != 0 ||
-                          write(file.get(), &invitation.token, sizeof invitation.token) < 0)) {
+                          pwrite(file.get(), &invitation.token, sizeof invitation.token,
+                                 static_cast<off_t>(wanted)) < 0)) {
     invitation.descriptor = -1;
   }
   const auto sent =
-      root.exchange({reinterpret_cast<std::byte*>(&invitation), 0, sizeof invitation, 0});
-  if (root.rank() != 0) std::memcpy(&invitation, sent[0], sizeof invitation);
+      link.exchange({reinterpret_cast<std::byte*>(&invitation), 0, sizeof invitation, 0});
+  if (link.rank() != 0) std::memcpy(&invitation, sent[0], sizeof invitation);
 
   Mapping mapping = accept(invitation, bytes);
   const std::byte mapped{mapping != nullptr};
-  const auto answers = root.exchange({&mapped, 0, 1});
-  for (int peer = 0; peer < root.size(); ++peer) {
-    if ((peer == root.rank() ? mapped : *answers[peer]) == std::byte{0}) return nullptr;
+  const auto answers = link.exchange({&mapped, 0, 1});
+  for (int peer = 0; peer < link.size(); ++peer) {
+    if ((peer == link.rank() ? mapped : *answers[peer]) == std::byte{0}) return nullptr;
   }
-  return std::make_unique<SharedLink>(root, std::move(mapping));
+  return mapping;
+}
+
+std::unique_ptr<Link> connect_shared(Link& root) {
+  Mapping mapping = share_memory(root, Layout(root.size()).total);
+  return mapping ? std::make_unique<SharedLink>(root, std::move(mapping)) : nullptr;
 }
 
 }  // namespace deepshard::comm

@@ -14,6 +14,7 @@ enum class OptimizerType { adam, adamw, sgd, adagrad, lion, lamb };
 enum class SchedulerType { warmup, warmup_decay, warmup_cosine, range_test, one_cycle };
 enum class WarmupType { log, linear };
 enum class TransportType { automatic, shared_memory, mpi, nccl };
+enum class OffloadDevice { none, cpu, nvme };
 enum class MatrixLibrary { automatic, libtorch, builtin };
 
 struct BatchSizes {
@@ -46,6 +47,7 @@ struct SchedulerConfig {
   int64_t last_batch_iteration{};
   double min_lr{};
   double max_lr{};
+  bool peak_from_optimizer{};  ///< `max_lr` is the optimizer's rate, by default
   // The three warm-up schedules
   int64_t warmup_steps{};
   int64_t total_steps{};
@@ -69,18 +71,46 @@ struct SchedulerConfig {
   double decay_momentum_rate{};
 };
 
+struct LossScaleConfig {
+  double fixed{};  ///< 0 means dynamic
+  int64_t initial_power{};
+  int64_t window{};
+  int64_t hysteresis{};
+  bool consecutive_hysteresis{};
+  double minimum{};
+};
+
 struct PrecisionConfig {
   bool bf16{};
+  bool fp16{};
+  LossScaleConfig loss_scale;
+  bool autocast{};
+  std::optional<DataType> autocast_type;
   bool check_grad_overflow{};
   std::optional<DataType> accumulation;
   std::optional<DataType> communication;
 };
 
+struct OffloadConfig {
+  OffloadDevice device{};
+  std::string path;
+};
+
+/// Sizes count elements.
 struct ZeroConfig {
   int64_t stage{};
   bool overlap_comm{};
   int64_t reduce_bucket_size{};
   int64_t allgather_bucket_size{};
+  int64_t sub_group_size{};
+  OffloadConfig offload_optimizer;
+  // Stage 3
+  OffloadConfig offload_param;
+  int64_t param_persistence_threshold{};
+  std::optional<int64_t> model_persistence_threshold;
+  int64_t prefetch_bucket_size{};
+  int64_t max_live_parameters{};
+  int64_t max_reuse_distance{};
 };
 
 /// Weights whose names fit one of the wildcard patterns in `match`.
@@ -125,6 +155,7 @@ struct Config {
   bool wall_clock_breakdown{};
   TransportType transport{};
   double timeout_seconds{};
+  int64_t replica_check_interval{};
   CpuConfig cpu;
 };
 

@@ -27,6 +27,10 @@ void store_betas(Config& config, const Json& value) {
   assign(config.optimizer.beta2, value[1]);
 }
 
+void store_autocast_type(Config& config, const Json& index) {
+  config.precision.autocast_type = index.get<int>() % 2 == 0 ? DataType::bf16 : DataType::fp16;
+}
+
 void store_groups(Config& config, const Json& value) {
   for (const Json& entry : value) {
     ParameterGroup& group = config.parameter_groups.emplace_back();
@@ -288,28 +292,51 @@ void add_precision(Table& t) {
   t.block("data_types");
   t.choice("data_types.grad_accum_dtype", types, kNone, INTO(precision.accumulation),
            "Type in which gradients accumulate; the weight's if absent");
-  t.choice("data_types.param_dtype", types, kNone, nullptr, "Must agree with `bf16.enabled`");
+  t.choice("data_types.param_dtype", types, kNone, nullptr,
+           "Must agree with `bf16.enabled` and `fp16.enabled`");
   t.choice("communication_data_type", types, kNone, INTO(precision.communication),
            "Type in which gradients travel; if absent, they travel as they are held");
   t.block("fp16");
-  t.add("fp16.enabled", boolean, false, nullptr, "use bf16.enabled, or fp32").is(refused);
-  t.without_effect(idle, "fp16 is off",
-                   {"fp16.loss_scale", "fp16.loss_scale_window", "fp16.hysteresis",
-                    "fp16.min_loss_scale", "fp16.initial_scale_power", "fp16.auto_cast",
-                    "fp16.consecutive_hysteresis", "fp16.fp16_master_weights_and_grads"});
+  t.add("fp16.enabled", boolean, false, INTO(precision.fp16),
+        "float16 weights and activations, with fp32 master weights and a loss scale");
+  t.add("fp16.loss_scale", number, 0.0, INTO(precision.loss_scale.fixed),
+        "A fixed scale, or 0 for a dynamic one");
+  t.add("fp16.initial_scale_power", integer, 16, INTO(precision.loss_scale.initial_power),
+        "The dynamic scale starts at 2 to this power")
+      .in({.highest = 127});
+  t.add("fp16.loss_scale_window", integer, 1000, INTO(precision.loss_scale.window),
+        "Clean updates between doublings");
+  t.add("fp16.hysteresis", integer, 2, INTO(precision.loss_scale.hysteresis),
+        "Overflows before the first halving");
+  t.add("fp16.consecutive_hysteresis", boolean, false,
+        INTO(precision.loss_scale.consecutive_hysteresis),
+        "Every clean update restores the hysteresis");
+  t.add("fp16.min_loss_scale", number, 1.0, INTO(precision.loss_scale.minimum),
+        "An overflow at this scale is an error");
+  t.add("fp16.auto_cast", boolean, false, nullptr, "`Engine::forward` always casts floating inputs")
+      .is(idle);
+  t.block("torch_autocast");
+  t.add("torch_autocast.enabled", boolean, false, INTO(precision.autocast),
+        "Run forward under LibTorch's autocast");
+  t.choice("torch_autocast.dtype",
+           {"bfloat16", "float16", "bf16", "fp16", "torch.bfloat16", "torch.float16"}, kNone,
+           store_autocast_type,
+           "If absent, the device's default. With float16, the `fp16` block's loss scale applies");
+  t.without_effect(idle, "communication_data_type decides for all gradients",
+                   {"torch_autocast.lower_precision_safe_modules"});
   t.without_effect(idle, "gradients always accumulate as they arrive",
                    {"bf16.immediate_grad_update"});
   t.without_effect(idle, "gradients are summed in fp32 and divided afterwards",
                    {"prescale_gradients", "gradient_predivide_factor"});
   t.without_effect(refused, {},
                    {"bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states",
-                    "data_types.buffer_dtype", "amp", "torch_autocast"});
+                    "data_types.buffer_dtype", "amp", "fp16.fp16_master_weights_and_grads"});
 }
 
 void add_zero(Table& t) {
   t.block("zero_optimization");
   t.add("zero_optimization.stage", integer, 0, INTO(zero.stage),
-        "1 shards optimizer state, 2 gradients too; 3 runs as 2, with a warning")
+        "1 shards optimizer state, 2 gradients too, 3 weights too")
       .in({.highest = 3});
   t.add("zero_optimization.overlap_comm", boolean, false, INTO(zero.overlap_comm),
         "Let backward go on while a bucket is reduced; true by default at stage 3");
@@ -325,10 +352,48 @@ void add_zero(Table& t) {
       .is(idle);
   const Names devices{"none", "cpu", "nvme"};
   t.block("zero_optimization.offload_optimizer");
-  t.choice("zero_optimization.offload_optimizer.device", devices, "none", nullptr,
-           "`cpu` is idle on a CPU device; `nvme` draws a warning");
+  t.choice("zero_optimization.offload_optimizer.device", devices, "none",
+           INTO(zero.offload_optimizer.device),
+           "Where optimizer state and gradient shards wait; `cpu` is idle on a CPU device");
+  t.add("zero_optimization.offload_optimizer.nvme_path", folder, kNone,
+        INTO(zero.offload_optimizer.path), "An existing folder, for `nvme`");
   t.block("zero_optimization.offload_param");
-  t.choice("zero_optimization.offload_param.device", devices, "none", nullptr, {}).is(unwired);
+  t.choice("zero_optimization.offload_param.device", devices, "none",
+           INTO(zero.offload_param.device),
+           "Where stage 3's weight shards wait; `cpu` is idle on a CPU device");
+  t.add("zero_optimization.offload_param.nvme_path", folder, kNone, INTO(zero.offload_param.path),
+        "An existing folder, for `nvme`");
+  t.add("zero_optimization.sub_group_size", integer, 1'000'000'000, INTO(zero.sub_group_size),
+        "Upper limit on the elements that the update works on at once");
+  t.add("zero_optimization.stage3_param_persistence_threshold", integer, 100'000,
+        INTO(zero.param_persistence_threshold),
+        "Weights of up to this many elements stay whole on every rank");
+  t.add("zero_optimization.stage3_model_persistence_threshold", integer, kNone,
+        INTO(zero.model_persistence_threshold), "Upper limit on the elements of all such weights");
+  t.add("zero_optimization.stage3_prefetch_bucket_size", integer, 50'000'000,
+        INTO(zero.prefetch_bucket_size), "How many elements of weights to gather ahead");
+  t.add("zero_optimization.stage3_max_live_parameters", integer, 1'000'000'000,
+        INTO(zero.max_live_parameters),
+        "Upper limit on gathered elements, beyond those in use; 25,000,000 by default with "
+        "`offload_param` on `nvme`");
+  t.add("zero_optimization.stage3_max_reuse_distance", integer, 1'000'000'000,
+        INTO(zero.max_reuse_distance),
+        "Keep a gathered weight that is needed again within this many elements");
+  t.without_effect(
+      idle, "reads and writes always overlap with the update, in buffers that are sized as needed",
+      {"zero_optimization.offload_optimizer.buffer_count",
+       "zero_optimization.offload_optimizer.pipeline_read",
+       "zero_optimization.offload_optimizer.pipeline_write",
+       "zero_optimization.offload_optimizer.fast_init",
+       "zero_optimization.offload_param.buffer_count",
+       "zero_optimization.offload_param.buffer_size",
+       "zero_optimization.offload_param.max_in_cpu"});
+  t.without_effect(
+      idle, "stage 3 gathers single weights as operators use them, whatever their module",
+      {"zero_optimization.stage3_module_granularity_threshold", "zero_optimization.leaf_module",
+       "zero_optimization.memory_efficient_linear", "zero_optimization.override_module_apply"});
+  t.without_effect(idle, "sparse gradients always work, and are reduced as dense ones",
+                   {"sparse_gradients"});
   t.without_effect(idle, "every bucket is split evenly among the ranks",
                    {"zero_optimization.round_robin_gradients",
                     "zero_optimization.use_multi_rank_bucket_allreduce"});
@@ -337,7 +402,7 @@ void add_zero(Table& t) {
   t.without_effect(idle, "DeepSpeed does not use it either",
                    {"zero_optimization.allgather_partitions", "disable_allgather",
                     "zero_optimization.cpu_offload_use_pin_memory"});
-  t.without_effect(idle, "a CPU device has no pinned memory",
+  t.without_effect(idle, "an accelerator's offloaded state is always pinned, and a CPU's never is",
                    {"zero_optimization.offload_optimizer.pin_memory",
                     "zero_optimization.offload_param.pin_memory"});
   t.without_effect(
@@ -345,42 +410,20 @@ void add_zero(Table& t) {
       {"zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_gradients",
        "zero_optimization.zero_quantized_nontrainable_weights",
        "zero_optimization.zeropp_loco_param", "zero_optimization.zenflow"});
-  t.without_effect(unwired, {},
-                   {"zero_optimization.offload_optimizer.nvme_path",
-                    "zero_optimization.offload_optimizer.buffer_count",
-                    "zero_optimization.offload_optimizer.pipeline_read",
-                    "zero_optimization.offload_optimizer.pipeline_write",
-                    "zero_optimization.offload_optimizer.fast_init",
-                    "zero_optimization.offload_optimizer.super_offload",
-                    "zero_optimization.offload_optimizer.ratio",
-                    "zero_optimization.offload_optimizer.cpuadam_cores_perc",
-                    "zero_optimization.offload_param.nvme_path",
-                    "zero_optimization.offload_param.buffer_count",
-                    "zero_optimization.offload_param.buffer_size",
-                    "zero_optimization.offload_param.max_in_cpu",
-                    "zero_optimization.sub_group_size",
-                    "zero_optimization.stage3_param_persistence_threshold",
-                    "zero_optimization.stage3_model_persistence_threshold",
-                    "zero_optimization.stage3_prefetch_bucket_size",
-                    "zero_optimization.stage3_max_live_parameters",
-                    "zero_optimization.stage3_max_reuse_distance",
-                    "zero_optimization.stage3_gather_16bit_weights_on_model_save",
-                    "zero_optimization.stage3_module_granularity_threshold",
-                    "zero_optimization.stage3_use_all_reduce_for_fetch_params",
-                    "zero_optimization.stage3_allgather_sequential",
-                    "zero_optimization.load_from_fp32_weights",
-                    "zero_optimization.elastic_checkpoint",
-                    "zero_optimization.legacy_stage1",
-                    "zero_optimization.zero_hpz_partition_size",
-                    "zero_optimization.mics_shard_size",
-                    "zero_optimization.mics_hierarchical_params_gather",
-                    "zero_optimization.memory_efficient_linear",
-                    "zero_optimization.pipeline_loading_checkpoint",
-                    "zero_optimization.override_module_apply",
-                    "zero_optimization.log_trace_cache_warnings",
-                    "zero_optimization.enable_sanity_checks",
-                    "zero_optimization.save_muon_momentum_buffer_in_memory",
-                    "zero_optimization.leaf_module"});
+  t.without_effect(
+      unwired, {},
+      {"zero_optimization.offload_optimizer.super_offload",
+       "zero_optimization.offload_optimizer.ratio",
+       "zero_optimization.offload_optimizer.cpuadam_cores_perc",
+       "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+       "zero_optimization.stage3_use_all_reduce_for_fetch_params",
+       "zero_optimization.stage3_allgather_sequential", "zero_optimization.load_from_fp32_weights",
+       "zero_optimization.elastic_checkpoint", "zero_optimization.legacy_stage1",
+       "zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size",
+       "zero_optimization.mics_hierarchical_params_gather",
+       "zero_optimization.pipeline_loading_checkpoint",
+       "zero_optimization.log_trace_cache_warnings", "zero_optimization.enable_sanity_checks",
+       "zero_optimization.save_muon_momentum_buffer_in_memory"});
 }
 
 void add_other_deepspeed_keys(Table& t) {
@@ -427,7 +470,6 @@ void add_other_deepspeed_keys(Table& t) {
                     "memory_breakdown",
                     "nebula",
                     "seq_parallel_communication_data_type",
-                    "sparse_gradients",
                     "tensorboard",
                     "timers",
                     "use_data_before_expert_parallelism",
@@ -442,6 +484,8 @@ void add_own_keys(Table& t) {
   t.add("deepshard.timeout_seconds", number, 1800.0, INTO(timeout_seconds),
         "How long a rank waits for another before it fails")
       .in({.lowest = 0.001, .highest = 1e7});
+  t.add("deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
+        "Compare the ranks' copies of the weights after this many updates; 0 is never");
   t.add("deepshard.parameter_groups", groups, Json::array(), store_groups,
         "Rate and decay by weight name; the first group that matches counts");
   t.add("deepshard.activation_offload_path", folder, kNone, INTO(activations.offload_path),

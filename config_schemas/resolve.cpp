@@ -184,6 +184,17 @@ void fill_defaults(Draft& draft) {
 
 void supply_optimizer(Draft& draft) {
   Json& root = draft.document.root;
+  const auto replace = [&](const char* block) {
+    if (!lookup(root, block).is_null())
+      draft.report(warning, idle, block, "has no effect: the program supplies its own");
+    root.erase(block);
+  };
+  if (draft.options.own_schedule) replace("scheduler");
+  if (draft.options.own_optimizer) {
+    replace("optimizer");
+    return apply_override(draft.document,
+                          R"(optimizer={"type": "SGD"})");  // stands for any without betas
+  }
   if (const Json& block = lookup(root, "optimizer"); !block.is_null() && block != Json::object()) {
     return;
   }
@@ -209,6 +220,8 @@ Config to_config(const Draft& draft) {
                           : Json(std::ranges::find(key.choices, value.get<std::string>()) -
                                  key.choices.begin()));
   }
+  config.scheduler.peak_from_optimizer = config.scheduler.type == SchedulerType::warmup &&
+                                         !draft.given.contains("scheduler.params.warmup_max_lr");
   config.activations.enabled = draft.given.contains("activation_checkpointing");
   return config;
 }

@@ -20,6 +20,9 @@ struct ResolveOptions {
   std::string default_optimizer{};
   /// Whether values that only a run can supply (an optimizer, an "auto") must be known by now.
   bool for_training = false;
+  /// The program brings its own, which replace the config's.
+  bool own_optimizer = false;
+  bool own_schedule = false;
 };
 
 struct Resolution {

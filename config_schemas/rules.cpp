@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace deepshard::config {
 namespace {
@@ -142,30 +143,77 @@ void precision_rules(Draft& d) {
   const char* weights = bf16 ? "bf16" : fp16 ? "fp16" : "fp32";
   if (const Json& type = d["data_types.param_dtype"]; !type.is_null() && type != weights) {
     d.report(error, invalid, "data_types.param_dtype",
-             "is {}, but the weights are {}; remove it, or change bf16.enabled", show(type),
-             weights);
+             "is {}, but the weights are {}; remove it, or change bf16.enabled or fp16.enabled",
+             show(type), weights);
   }
   if (!bf16 && d.given.contains("bf16.check_grad_overflow")) {
     d.report(note, idle, "bf16.check_grad_overflow", "has no effect: bf16 is off");
   }
 }
 
+void loss_scale_rules(Draft& d) {
+  const Json type = d["torch_autocast.dtype"];
+  const bool autocast = d["torch_autocast.enabled"] == true;
+  if (!autocast && !type.is_null())
+    d.report(note, idle, "torch_autocast.dtype", "has no effect: torch_autocast is off");
+  const bool scaled =
+      d["fp16.enabled"] == true ||
+      (autocast && (type.is_null() || type.get<std::string>().find("bf") == std::string::npos));
+  const bool dynamic = scaled && d["fp16.loss_scale"] == 0;
+  for (const std::string_view name : {"loss_scale", "initial_scale_power", "loss_scale_window",
+                                      "hysteresis", "consecutive_hysteresis", "min_loss_scale"}) {
+    const std::string key = fmt::format("fp16.{}", name);
+    if (!d.given.contains(key) || dynamic || (scaled && name == "loss_scale")) continue;
+    d.report(note, idle, key, "has no effect: {}",
+             scaled ? "the loss scale is fixed" : "fp16 is off");
+  }
+  for (const char* key : {"fp16.loss_scale_window", "fp16.min_loss_scale"}) {
+    if (dynamic && d[key] == 0)
+      d.report(error, invalid, key, "is 0, but a dynamic loss scale needs more");
+  }
+  if (const auto floor = d["fp16.min_loss_scale"].get<double>(); floor != std::floor(floor)) {
+    d.report(warning, invalid, "fp16.min_loss_scale",
+             "is {}, which works here, but DeepSpeed wants a whole number", floor);
+  }
+}
+
+void offload_rules(Draft& d, std::string_view name, bool applies) {
+  const std::string device = fmt::format("zero_optimization.{}.device", name);
+  const std::string path = fmt::format("zero_optimization.{}.nvme_path", name);
+  const bool has_path = d[path].is_string() && !d[path].get<std::string>().empty();
+  if (d[device] != "none" && !applies) {
+    d.report(note, idle, device, "has no effect below stage 3");
+  } else if (d[device] == "cpu") {
+    d.report(note, idle, device,
+             "has no effect on a CPU device, whose memory is the host's; there, use nvme");
+  } else if (d[device] == "nvme" && !has_path) {
+    d.report(d.options.for_training ? error : warning, invalid, path,
+             "is absent, but nvme needs a folder on a disk");
+  }
+  if (d[device] != "nvme" && has_path)
+    d.report(note, idle, path, "has no effect: the device is not nvme");
+}
+
 void zero_rules(Draft& d) {
-  if (d["zero_optimization.stage"] == 3) {
-    default_to(d, "zero_optimization.overlap_comm", true);
-    d.report(warning, unsupported, "zero_optimization.stage",
-             "stage 3 is not implemented, so this runs as stage 2: the results are the same, but "
-             "every rank holds all weights");
+  const Json stage = d["zero_optimization.stage"];
+  if (stage == 3) default_to(d, "zero_optimization.overlap_comm", true);
+  if (stage == 3 && d["zero_optimization.offload_param.device"] == "nvme") {
+    default_to(d, "zero_optimization.stage3_max_live_parameters", 25'000'000);
   }
   const std::string_view gather = "zero_optimization.allgather_bucket_size";
-  if (d["zero_optimization.stage"] == 0 && d.given.contains(gather)) {
+  if (stage == 0 && d.given.contains(gather))
     d.report(note, idle, gather, "has no effect: stage 0 gathers no weights");
+  for (const char* name : {"param_persistence_threshold", "model_persistence_threshold",
+                           "prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"}) {
+    const std::string key = fmt::format("zero_optimization.stage3_{}", name);
+    if (stage != 3 && d.given.contains(key))
+      d.report(note, idle, key, "has no effect below stage 3");
   }
-  const std::string_view offload = "zero_optimization.offload_optimizer.device";
-  if (d[offload] == "cpu") {
-    d.report(note, idle, offload, "has no effect on a CPU device: the state is in host memory");
-  } else if (d[offload] == "nvme") {
-    d.report(warning, unsupported, offload, "nvme is not implemented; the state stays in memory");
+  offload_rules(d, "offload_optimizer", true);
+  offload_rules(d, "offload_param", stage == 3);
+  if (d.options.own_optimizer && !d["deepshard.parameter_groups"].empty()) {
+    d.report(error, invalid, "deepshard.parameter_groups",
+             "cannot reach the program's own optimizer; make its groups there");
   }
 }
 
@@ -179,7 +227,8 @@ void activation_rules(Draft& d) {
                "without tensor parallelism, since only those ranks hold equal activations; set "
                "tensor_parallel.autotp_size to 2 or more");
   }
-  if (!d.given.contains("deepshard.activation_offload_path")) {
+  if (const Json& path = d["deepshard.activation_offload_path"];
+      path.is_null() || path.get<std::string>().empty()) {
     idle_if_on("cpu_checkpointing",
                "on a CPU device, where it frees nothing; there, set "
                "deepshard.activation_offload_path to spill to disk");
@@ -200,8 +249,8 @@ void refused_values(Draft& d) {
 }  // namespace
 
 void apply_rules(Draft& draft) {
-  for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules, zero_rules,
-                      activation_rules, refused_values}) {
+  for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules,
+                      loss_scale_rules, zero_rules, activation_rules, refused_values}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

@@ -85,9 +85,7 @@ std::string describe(const Range& range) {
                      range.highest);
 }
 
-bool is_path(const std::string& text) {
-  return !text.empty() && text.find('\0') == std::string::npos;
-}
+bool is_path(const std::string& text) { return text.find('\0') == std::string::npos; }
 
 }  // namespace
 

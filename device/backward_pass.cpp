@@ -107,10 +107,11 @@ class BackwardPass::Graph {
 
   std::optional<uint64_t> priority(size_t weight) const { return progress_[weight].priority; }
 
-  void run(double scale, bool retain_graph) {
-    scale_ = scale;
+  void run(Factors factors, bool retain_graph) {
+    scale_ = factors.delivered;
     for (Cut& cut : cuts_) {
       std::swap(cut.original, cut.node->next_edges()[cut.edge]);
+      if (!cut.write) continue;
       after(*cut.node, [this, &cut](const Tensor& gradient) {
         if (gradient.defined()) cut.write(scaled(gradient), sink_.open(cut.weight));
         arrived(cut.weight);
@@ -122,7 +123,10 @@ class BackwardPass::Graph {
     for (size_t weight = 0; weight < weights_.size(); ++weight) {
       if (progress_[weight].pending == 0) finish(weight);
     }
-    if (loss_.defined()) loss_.backward(at::ones_like(loss_), retain_graph);
+    if (!loss_.defined()) return;
+    // A factor that the loss's type cannot hold becomes an overflow, rather than an error.
+    const at::ScalarType wide = c10::promoteTypes(loss_.scalar_type(), at::kFloat);
+    loss_.backward(at::ones_like(loss_, wide).mul_(factors.loss).to(loss_.dtype()), retain_graph);
   }
 
  private:
@@ -130,7 +134,7 @@ class BackwardPass::Graph {
     ag::Node* node;
     size_t edge;
     size_t weight;
-    Writer write;
+    Writer write;  // empty if the gradient is not wanted
     ag::Edge original{};
   };
 
@@ -158,6 +162,11 @@ class BackwardPass::Graph {
     if (transposed && has_hooks(*target)) return false;
     if (transposed) target = target->next_edge(0).function.get();
     const std::optional<size_t> weight = weight_of(target);
+    const auto* leaf = dynamic_cast<ag::AccumulateGrad*>(target);
+    if (!weight && leaf != nullptr && sink_.belongs_elsewhere(leaf->variable)) {
+      cuts_.push_back({&node, edge, 0, {}});
+      return true;
+    }
     if (!weight || has_hooks(*target) || !node.post_hooks().empty()) return false;
     const Tensor& tensor = weights_[*weight];
     if (!tensor.requires_grad() || !sink_.accepts_in_place(*weight)) return false;
@@ -236,6 +245,6 @@ std::optional<uint64_t> BackwardPass::priority(size_t weight) const {
   return graph_->priority(weight);
 }
 
-void BackwardPass::run(double scale, bool retain_graph) { graph_->run(scale, retain_graph); }
+void BackwardPass::run(Factors factors, bool retain_graph) { graph_->run(factors, retain_graph); }
 
 }  // namespace deepshard::device

@@ -17,6 +17,8 @@ class GradientSink {
   };
 
   virtual ~GradientSink() = default;
+  /// Leaves that another sink owns get no gradient.
+  virtual bool belongs_elsewhere(const at::Tensor& leaf) const = 0;
   virtual bool accepts_in_place(size_t weight) const = 0;
   /// The caller adds a gradient to the slot, or fills it if it is blank.
   virtual Slot open(size_t weight) = 0;
@@ -41,8 +43,11 @@ class BackwardPass {
   /// Weights with a higher value complete earlier. Empty if the loss does not reach the weight.
   std::optional<uint64_t> priority(size_t weight) const;
 
-  /// Delivers `scale` x the gradients. Hooks and other leaves see them unscaled.
-  void run(double scale, bool retain_graph);
+  struct Factors {
+    double loss = 1;       ///< where backward starts
+    double delivered = 1;  ///< only for the sink: hooks and other leaves do not see it
+  };
+  void run(Factors factors, bool retain_graph);
 
  private:
   class Graph;

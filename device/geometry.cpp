@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/device/operator_watch.h>
+#include <deepshard/device/storages.h>
 
 namespace deepshard::device {
 namespace {
@@ -98,6 +99,23 @@ uint64_t fingerprint(const at::Tensor& bytes) {
   if (!bytes.is_cpu()) return fingerprint_with_operators(bytes);
   return std::hash<std::string_view>{}(
       {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+}
+
+uint64_t glimpse(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() || !has_plain_storage(tensor) || is_intermittent(tensor)) return 0;
+  const int64_t count = std::min<int64_t>(64, tensor.numel());
+  const auto* const bytes = static_cast<const char*>(tensor.const_data_ptr());
+  const auto size = static_cast<size_t>(tensor.element_size());
+  uint64_t digest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t gap = tensor.numel() / count;
+    int64_t index = i * gap + static_cast<int64_t>(mix(0, i) % gap);
+    int64_t offset = 0;
+    for (int64_t d = tensor.dim(); d-- > 0; index /= tensor.size(d))
+      offset += index % tensor.size(d) * tensor.stride(d);
+    digest = mix(digest, std::hash<std::string_view>{}({bytes + offset * size, size}));
+  }
+  return digest;
 }
 
 at::Tensor element_bytes(const at::Tensor& tensor) {

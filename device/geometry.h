@@ -65,6 +65,10 @@ at::Tensor stand_in_for(const at::Tensor& tensor, bool requires_grad, bool leaf)
 /// Equal for equal bytes on the same kind of device, and otherwise almost never.
 uint64_t fingerprint(const at::Tensor& bytes);
 
+/// A fingerprint of up to 64 spread elements, which costs next to nothing. It is 0 unless the
+/// tensor is plain CPU memory.
+uint64_t glimpse(const at::Tensor& tensor);
+
 /// The bytes of a tensor's elements, in row-major order.
 at::Tensor element_bytes(const at::Tensor& tensor);
 

@@ -3,7 +3,9 @@
 #include <deepshard/device/operator_watch.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <bit>
+#include <set>
 
 namespace deepshard::device {
 namespace {
@@ -12,6 +14,8 @@ namespace {
 constexpr c10::DispatchKey kWatchKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 thread_local std::vector<OperatorWatcher*> watchers;  // the outermost first
+
+std::atomic<OperatorWatcher*> first_watcher = nullptr;
 
 uint64_t mix_value(uint64_t digest, const c10::IValue& value) {
   if (value.isInt()) return mix(digest, value.toInt());
@@ -90,7 +94,9 @@ class BoxedCall final : public OperatorCall {
   }
 
   void run() override {
-    if (next_ < chain_.size()) {
+    if (first_in_line_ != nullptr) {
+      std::exchange(first_in_line_, nullptr)->observe(*this);
+    } else if (next_ < chain_.size()) {
       chain_[next_++]->observe(*this);
     } else {
       handle_.callBoxed(stack_);
@@ -109,6 +115,7 @@ class BoxedCall final : public OperatorCall {
   torch::jit::Stack& stack_;
   size_t first_;
   std::vector<OperatorWatcher*> chain_;
+  OperatorWatcher* first_in_line_ = first_watcher;
   size_t next_ = 0;
 };
 
@@ -119,19 +126,43 @@ void watch_operator(const c10::OperatorHandle& handle, torch::jit::Stack* stack)
 
 }  // namespace
 
-std::string name_of(Operator op) { return op->name(); }
+const std::string& name_of(Operator op) { return op->name(); }
 
-WatchScope::WatchScope(OperatorWatcher& watcher) {
+bool reads_no_data(Operator op) {
+  static const std::set<std::string, std::less<>> names{
+      "aten::t",          "aten::transpose", "aten::permute",
+      "aten::view",       "aten::view_as",   "aten::_unsafe_view",
+      "aten::alias",      "aten::detach",    "aten::as_strided",
+      "aten::expand",     "aten::squeeze",   "aten::unsqueeze",
+      "aten::slice",      "aten::select",    "aten::split",
+      "aten::chunk",      "aten::unbind",    "aten::empty_like",
+      "aten::zeros_like", "aten::ones_like", "aten::new_empty",
+      "aten::new_zeros",  "aten::new_ones",  "aten::_has_compatible_shallow_copy_type"};
+  return names.contains(name_of(op));
+}
+
+void set_first_watcher(OperatorWatcher& watcher) { first_watcher = &watcher; }
+
+FirstWatcherScope::FirstWatcherScope()
+    : included_before_(c10::impl::tls_is_dispatch_key_included(kWatchKey)),
+      excluded_before_(c10::impl::tls_is_dispatch_key_excluded(kWatchKey)) {
   // Never removed: another thread may be inside it.
   [[maybe_unused]] static const torch::Library* const installed = [] {
     auto* library = new torch::Library(torch::Library::IMPL, "_", kWatchKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&watch_operator>());
     return library;
   }();
-  watchers.push_back(&watcher);
+
   c10::impl::tls_set_dispatch_key_included(kWatchKey, true);
   c10::impl::tls_set_dispatch_key_excluded(kWatchKey, false);
 }
+
+FirstWatcherScope::~FirstWatcherScope() {
+  c10::impl::tls_set_dispatch_key_included(kWatchKey, included_before_);
+  c10::impl::tls_set_dispatch_key_excluded(kWatchKey, excluded_before_);
+}
+
+WatchScope::WatchScope(OperatorWatcher& watcher) { watchers.push_back(&watcher); }
 
 WatchScope::~WatchScope() { watchers.pop_back(); }
 

@@ -23,7 +23,10 @@ constexpr uint64_t mix(uint64_t digest, uint64_t value) {
 }
 
 using Operator = const c10::FunctionSchema*;
-std::string name_of(Operator op);
+const std::string& name_of(Operator op);
+
+/// Whether it only uses its tensors' shapes, or makes views of them.
+bool reads_no_data(Operator op);
 
 /// A call of an operator as the program made it: above autocast and autograd, and without the
 /// operators that it calls in turn.
@@ -50,6 +53,23 @@ class OperatorWatcher {
   virtual void observe(OperatorCall& call) = 0;
 };
 
+/// One watcher may come before all others, on every thread that has a scope. That includes
+/// autograd's threads, in a backward pass that began inside one.
+void set_first_watcher(OperatorWatcher& watcher);
+
+/// A scope for that watcher alone.
+class FirstWatcherScope {
+ public:
+  FirstWatcherScope();
+  ~FirstWatcherScope();
+  FirstWatcherScope(const FirstWatcherScope&) = delete;
+  FirstWatcherScope& operator=(const FirstWatcherScope&) = delete;
+
+ private:
+  bool included_before_;
+  bool excluded_before_;
+};
+
 /// While one lives, this thread's operators pass through the present watchers and then `watcher`.
 class WatchScope {
  public:
@@ -59,7 +79,7 @@ class WatchScope {
   WatchScope& operator=(const WatchScope&) = delete;
 
  private:
-  c10::impl::ForceDispatchKeyGuard keys_;
+  FirstWatcherScope first_;
 };
 
 /// While one lives, the present watchers see nothing.

@@ -36,6 +36,10 @@ void Mark::await() const {
   if (now && now != stream_) event_->block(*now);
 }
 
+void Mark::synchronize() const {
+  if (event_) event_->synchronize();
+}
+
 void Relay::take() {
   const Stream now = current_stream(device_);
   if (now != last_) Mark(std::exchange(last_, now)).await();

@@ -27,6 +27,8 @@ class Mark {
 
   /// Orders whatever this thread's current stream is given from now on after that work.
   void await() const;
+  /// Blocks this thread until that work is done.
+  void synchronize() const;
 
  private:
   Stream stream_;

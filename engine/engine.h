@@ -5,6 +5,7 @@
 #include <deepshard/config_schemas/source.h>
 #include <deepshard/device/memory_report.h>
 #include <deepshard/engine/arguments.h>
+#include <deepshard/zero/optimizer_factory.h>
 #include <torch/nn/module.h>
 
 #include <functional>
@@ -22,6 +23,11 @@ struct Options {
   std::map<std::string, std::string> auto_values{};
   /// The optimizer block to use if the config has none, as JSON text.
   std::string default_optimizer{};
+  /// A torch::optim optimizer of your own, in the place of the config's.
+  OptimizerFactory optimizer{};
+  /// The rate of each update, in the place of the config's scheduler. Updates count from 1, without
+  /// the skipped ones.
+  std::function<double(int64_t update)> schedule{};
   /// Receives rank 0's notes, warnings and progress, a line at a time. By default, stderr does.
   std::function<void(const std::string&)> log{};
 };
@@ -36,11 +42,12 @@ struct BackwardOptions {
 
 /// What one update did. It is the same on all ranks.
 struct Update {
-  int64_t step;      ///< from 1, skipped updates included
-  double loss;       ///< the mean over the global batch, before the update
-  double lr;         ///< before any group's `lr_scale`
-  double grad_norm;  ///< before clipping
-  bool skipped;      ///< the gradient was not finite, or all counts were 0
+  int64_t step;                        ///< from 1, skipped updates included
+  double loss;                         ///< the mean over the global batch, before the update
+  double lr;                           ///< before any group's `lr_scale`
+  double grad_norm;                    ///< before clipping
+  bool skipped;                        ///< the gradient was not finite, or all counts were 0
+  std::optional<double> loss_scale{};  ///< the one that it used, with fp16
 };
 
 /// Trains an unchanged model as a ds_config.json says. All ranks must create it together, and make
@@ -73,19 +80,46 @@ class Engine {
   auto forward(Function&& function, Args&&... args) {
     const ForwardScope scope(*this);
     return std::invoke(std::forward<Function>(function),
-                       engine::place(scope.placement, std::forward<Args>(args))...);
+                       engine::place(placement(), std::forward<Args>(args))...);
   }
 
   /// Adds the gradient of a scalar loss, the mean over this rank's micro-batch. Several calls
-  /// before one `step` add up. Gradients go to the engine's buffers, and `.grad` stays undefined.
+  /// before one `step` add up. Gradients go to the engine's buffers, not to `.grad`.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+
+  /// Does `backward(forward(function, args...))`, and first runs `function` as plain LibTorch
+  /// would: unsharded, and without recompute or tuning. The update then compares the two, and
+  /// throws Error, naming the first gradient, weight or buffer that differs. Use it for all
+  /// micro-batches of the first few updates. It changes no result.
+  template <class Function, class... Args>
+  void verify(const BackwardOptions& options, Function&& function, Args&&... args) {
+    verify_call([&] { return std::invoke(function, engine::place(placement(), args)...); },
+                options);
+  }
+  template <class Function, class... Args>
+    requires(!std::is_same_v<std::remove_cvref_t<Function>, BackwardOptions>)
+  void verify(Function&& function, Args&&... args) {
+    verify(BackwardOptions{}, std::forward<Function>(function), std::forward<Args>(args)...);
+  }
 
   /// Ends a micro-batch. After every `gradient_accumulation_steps` of them, updates the weights.
   std::optional<Update> step();
+  /// Likewise, but updates exactly if `boundary` is true.
+  std::optional<Update> step(bool boundary);
 
   /// Updates from the micro-batches since the last update, if there are any.
   std::optional<Update> flush();
 
+  /// Collective. A weight's whole gradient since the last update: the mean, before clipping.
+  at::Tensor gradient(const at::Tensor& weight);
+
+  /// Collective. Runs `work` while these weights, or else all, are whole and may be read, saved or
+  /// edited. Only stage 3 needs it. All ranks must make the same edits.
+  void with_whole_weights(const std::function<void()>& work,
+                          const std::vector<at::Tensor>& weights = {});
+
+  /// What `Options::optimizer` made, or null.
+  torch::optim::Optimizer* optimizer() const;
   const Config& config() const;
   const Mesh& mesh() const;
   const std::shared_ptr<torch::nn::Module>& model() const;
@@ -96,6 +130,9 @@ class Engine {
 
   Engine(const Options& options, const Factory& factory, const ConfigSource& config);
 
+  const engine::Placement& placement() const;
+  void verify_call(const std::function<at::Tensor()>& loss_of, const BackwardOptions& options);
+
   struct ForwardScope {
     explicit ForwardScope(const Engine& engine);
     ~ForwardScope();
@@ -104,7 +141,6 @@ class Engine {
 
     struct Parts;
     State& state;
-    const engine::Placement& placement;
     std::unique_ptr<Parts> parts;
   };
 

@@ -1,6 +1,6 @@
 
 #include <deepshard/engine/reporter.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 
@@ -22,6 +22,26 @@ void Reporter::relay(const std::vector<std::string>& lines) const {
   for (const std::string& line : lines) log_(line);
 }
 
+void Reporter::note_used(const zero::FlatWeights& weights, const std::vector<bool>& used) {
+  constexpr int kWatchedUpdates = 3;
+  constexpr size_t kMostNamed = 20;
+  if (updates_watched_ == kWatchedUpdates) return;
+  ever_used_.resize(used.size());
+  std::vector<std::string_view> idle;
+  for (size_t i = 0; i < used.size(); ++i) {
+    ever_used_[i] = ever_used_[i] || used[i];
+    if (!ever_used_[i] && weights.tensors()[i].requires_grad())
+      idle.emplace_back(weights.weights()[i].name());
+  }
+  if (++updates_watched_ < kWatchedUpdates || idle.empty()) return;
+  log_(
+      fmt::format("warning: {} of the trainable weights got no gradient in the first {} updates: "
+                  "{}{}; freeze them if that is meant",
+                  idle.size(), kWatchedUpdates,
+                  fmt::join(std::span(idle).first(std::min(idle.size(), kMostNamed)), ", "),
+                  idle.size() > kMostNamed ? ", ..." : ""));
+}
+
 void Reporter::report(const Update& update) {
   const ActivationConfig& wanted = config_.activations;
   if (update.step == 1 && regions_ == 0 &&
@@ -31,7 +51,10 @@ void Reporter::report(const Update& update) {
                         : "warning: the recompute settings under deepshard have no effect: nothing "
                           "was recomputed; built-in models need an activation_checkpointing block");
   }
-  if (update.skipped) {
+  if (update.skipped && update.loss_scale && !std::isfinite(update.grad_norm)) {
+    log_(fmt::format("step {} was skipped: its gradient overflowed at a loss scale of {}",
+                     update.step, *update.loss_scale));
+  } else if (update.skipped) {
     log_(fmt::format(
         "warning: step {} was skipped: {}", update.step,
         std::isfinite(update.grad_norm) ? "all its counts were 0" : "its gradient is not finite"));

@@ -26,7 +26,7 @@ std::string list_settings(const std::string& resolved_json) {
   for (const auto& [pointer, value] : flat.items()) {
     std::string key = pointer.substr(1);
     std::ranges::replace(key, '/', '.');
-    if (key == "deepshard.activation_offload_path") continue;  // each rank may have its own disk
+    if (key.ends_with("_path")) continue;  // each rank may have its own disk
     text += fmt::format("{} = {}\n", key, value.dump());
   }
   return text;
@@ -47,6 +47,14 @@ int share_of_cores(const Group& world) {
 
 }  // namespace
 
+device::Tuning tuning_of(const Config& config) {
+  return {config.cpu.caching_allocator, config.cpu.matrix_library};
+}
+
+GroupOptions group_options(const Config& config) {
+  return {config.transport, config.timeout_seconds};
+}
+
 Log log_for(const Options& options, const Group& world) {
   if (world.rank() != 0) return [](const std::string&) {};
   if (options.log) return options.log;
@@ -57,8 +65,8 @@ Config agree_on_config(const ConfigSource& source, const Options& options, const
                        const Log& log) {
   Resolution resolution;
   comm::fail_together(world, [&] {
-    resolution =
-        resolve(source, {world.size(), options.auto_values, options.default_optimizer, true});
+    resolution = resolve(source, {world.size(), options.auto_values, options.default_optimizer,
+                                  true, options.optimizer != nullptr, options.schedule != nullptr});
     std::string errors;
     for (const Finding& finding : resolution.findings) {
       // A misspelt key is often the cause of an error, so warnings go with it.

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <deepshard/device/tuning.h>
 #include <deepshard/engine/engine.h>
 
 namespace deepshard::engine {
 
 using Log = std::function<void(const std::string&)>;
+
+device::Tuning tuning_of(const Config& config);
+GroupOptions group_options(const Config& config);
 
 /// The user's log, or stderr, on rank 0. Silent elsewhere.
 Log log_for(const Options& options, const Group& world);

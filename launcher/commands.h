@@ -20,6 +20,7 @@ struct TrainArguments {
   std::string data;
   int64_t steps = 0;
   std::optional<int64_t> seq_len;
+  int64_t verify = 0;
   int64_t seed = 0;
   bool no_shuffle = false;
   bool byte_tokens = false;

@@ -31,6 +31,13 @@ Options engine_options(const TrainArguments& arguments, ConfigSource& source, co
   return options;
 }
 
+double resident_share(const ConfigSource& source, const Group& world) {
+  const Config config = resolve(source, {.world_size = world.size()}).config;
+  if (config.zero.stage < 3)
+    return 1.0 / static_cast<double>(std::max<int64_t>(1, config.tensor_parallel));
+  return config.zero.offload_param.device == OffloadDevice::nvme ? 0 : 1.0 / world.size();
+}
+
 std::unique_ptr<Dataset> open_data(const TrainArguments& arguments,
                                    const models::ModelSource& model) {
   if (model.has_tokenizer() && !arguments.byte_tokens) {
@@ -80,14 +87,17 @@ void announce(const Job& job, const TrainArguments& arguments, bool pretrained, 
   for (const at::Tensor& weight : job.model->parameters()) weights += weight.numel();
   progress.say(fmt::format("model: {}, {:.1f}M {} weights{} in {}{}", arguments.model,
                            static_cast<double>(weights) / 1e6, pretrained ? "loaded" : "random",
-                           split ? " per rank" : "", config.precision.bf16 ? "bf16" : "fp32",
+                           split ? " per rank" : "",
+                           config.precision.bf16   ? "bf16"
+                           : config.precision.fp16 ? "fp16"
+                                                   : "fp32",
                            describe_recompute(config.activations, layers)));
   progress.say(fmt::format("data: {}, {} samples of {} bytes, and {} held out", arguments.data,
                            job.data->training_samples(), job.data->length(),
                            job.data->held_out_samples()));
   progress.say(
       fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}", ranks.size(),
-                  ranks.transport(), at::get_num_threads(), std::min<int64_t>(2, config.zero.stage),
+                  ranks.transport(), at::get_num_threads(), config.zero.stage,
                   split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : ""));
   progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}",
                            config.batch.global, config.batch.micro, config.batch.accumulation,
@@ -105,14 +115,15 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
     config.emplace(arguments.config);
     for (const std::string& assignment : arguments.overrides) config->set(assignment);
     options = engine_options(arguments, *config, world, progress);
-    job.data = open_data(arguments, model.emplace(arguments.model));
+    job.data = open_data(arguments, model.emplace(arguments.model, resident_share(*config, world)));
     if (arguments.metrics) refuse_overwriting_inputs(arguments, *arguments.metrics);
   });
   comm::require_same(
       world,
-      fmt::format("--steps {}\n--seq-len {}\n--seed {}\n--no-shuffle {}\n{} + {} samples of data\n",
-                  arguments.steps, job.data->length(), arguments.seed, arguments.no_shuffle,
-                  job.data->training_samples(), job.data->held_out_samples()),
+      fmt::format("--steps {}\n--verify {}\n--seq-len {}\n--seed {}\n--no-shuffle {}\n{} + {} "
+                  "samples of data\n",
+                  arguments.steps, arguments.verify, job.data->length(), arguments.seed,
+                  arguments.no_shuffle, job.data->training_samples(), job.data->held_out_samples()),
       "the job");
 
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled them, or thrown

@@ -50,6 +50,10 @@ CLI::App* add_train(CLI::App& app, TrainArguments& to) {
   command->add_option("--seed", to.seed, "For weights, dropout and shuffling; by default, 0")
       ->transform(as_decimal)
       ->check(CLI::Range(int64_t{0}, int64_t{UINT32_MAX}));
+  command->add_option("--verify", to.verify, "Compare the first N updates with plain training")
+      ->type_name("N")
+      ->transform(as_decimal)
+      ->check(CLI::Range(int64_t{0}, kLargestCount));
   command->add_flag("--no-shuffle", to.no_shuffle, "Take samples in the file's order");
   command->add_flag("--byte-tokens", to.byte_tokens, "Ignore the model's tokenizer files");
   command

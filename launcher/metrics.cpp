@@ -16,7 +16,8 @@ void MetricsFile::write(const Update& update, double seconds, std::optional<doub
                               {"lr", update.lr},
                               {"grad_norm", update.grad_norm},
                               {"seconds", seconds}};
-  if (update.skipped) line["skipped"] = true;
+  if (update.loss_scale) line["loss_scale"] = *update.loss_scale;
+  if (update.skipped || update.loss_scale) line["skipped"] = update.skipped;
   if (eval_loss) line["eval_loss"] = *eval_loss;
   file_ << line.dump() << '\n' << std::flush;
   require_written();

@@ -67,16 +67,16 @@ Activation read_activation(const Reader& in) {
 
 }  // namespace
 
-void require_room(const Gpt2Config& c, const std::string& name) {
+void require_room(const Gpt2Config& c, const std::string& name, double share) {
   const double rows = static_cast<double>(c.vocab_size + c.n_positions) +
                       static_cast<double>(c.n_layer * (4 * c.n_embd + 2 * c.inner_width()));
-  const double gibibytes = rows * static_cast<double>(c.n_embd) * sizeof(float) / 0x1p30;
+  const double gibibytes = share * rows * static_cast<double>(c.n_embd) * sizeof(float) / 0x1p30;
   const double memory =
       static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 0x1p30;
   if (gibibytes > memory) {
     fail(
         "{}: the weights alone need {:.0f} GiB, and this machine has {:.0f}; choose a smaller "
-        "model",
+        "model, or ZeRO stage 3 with more ranks or offload_param",
         name, gibibytes, memory);
   }
 }
@@ -120,7 +120,7 @@ Gpt2Config read_gpt2_config(const std::filesystem::path& file) {
   c.activation_function = read_activation(in);
   if (c.n_embd % c.n_head != 0)
     in.refuse("n_head", fmt::format("a divisor of n_embd, {}", c.n_embd));
-  require_room(c, file.string());
+
   return c;
 }
 

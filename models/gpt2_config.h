@@ -33,10 +33,10 @@ struct Gpt2Config {
 /// By name. They have no dropout.
 const std::map<std::string, Gpt2Config>& gpt2_presets();
 
-/// Throws Error if the weights alone exceed this machine's memory.
-void require_room(const Gpt2Config& c, const std::string& name);
+/// Throws Error if this share of the weights alone exceeds this machine's memory.
+void require_room(const Gpt2Config& c, const std::string& name, double share);
 
-/// Throws Error for another architecture, a bad value, or a model that cannot fit in memory.
+/// Throws Error for another architecture, or a bad value.
 Gpt2Config read_gpt2_config(const std::filesystem::path& file);
 
 }  // namespace deepshard::models

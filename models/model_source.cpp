@@ -36,16 +36,17 @@ void refuse_unread_weights(const fs::path& folder) {
 
 }  // namespace
 
-ModelSource::ModelSource(const std::string& name) {
+ModelSource::ModelSource(const std::string& name, double resident_share) {
   if (fs::is_directory(name)) {
     open_folder(name);
   } else if (gpt2_presets().contains(name)) {
     config_ = gpt2_presets().at(name);
-    require_room(config_, name);
+
   } else {
     fail("the model {} is neither a folder with a config.json nor a preset ({})", name,
          fmt::join(std::views::keys(gpt2_presets()), ", "));
   }
+  require_room(config_, name, resident_share);
 }
 
 void ModelSource::open_folder(const fs::path& folder) {
@@ -99,6 +100,7 @@ void ModelSource::load_into(LanguageModel& model) {
                .item<bool>()) {
         fail("{} is damaged: {} has values that are not finite", file, name);
       }
+      storage::release_pages(value);
       if (name == "wte.weight") embedding = value;
     }
   }

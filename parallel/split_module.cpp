@@ -41,8 +41,7 @@ at::Tensor SplitModule::register_split_buffer(const std::string& name, const at:
 void SplitModule::require_replicated(const at::Tensor& input) {
   if (group_.size() == 1) return;
   // Other samples would be mixed without a trace. Computed inputs show in the replicas' gradients.
-  const bool is_sample =
-      !input.is_floating_point() || (at::GradMode::is_enabled() && !input.requires_grad());
+  const bool is_sample = !at::GradMode::is_enabled() || !input.requires_grad();
   const bool compared = std::exchange(compared_[is_training() ? 1 : 0], true);
   if (is_sample || !compared) require_alike(input, group_, "the input of " + name());
 }

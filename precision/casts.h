@@ -9,6 +9,9 @@ namespace deepshard::precision {
 
 at::ScalarType scalar_type(DataType type);
 
+/// The 16-bit type that the config asks the model to take, if any.
+std::optional<at::ScalarType> model_type(const PrecisionConfig& config);
+
 /// The type in which `owner` computes with one of its own weights.
 at::ScalarType weight_type(const PrecisionConfig& config, const torch::nn::Module& owner,
                            const at::Tensor& weight);
@@ -16,7 +19,7 @@ at::ScalarType weight_type(const PrecisionConfig& config, const torch::nn::Modul
 /// The type of an optimizer's copy of weights of this type, and of their moments.
 at::ScalarType master_type(at::ScalarType weights);
 
-/// The type for floating inputs: bf16 if it is on, else the one type that all the model's floating
+/// The type for floating inputs: that 16-bit type, else the one type that all the model's floating
 /// weights have, if there is one.
 std::optional<at::ScalarType> input_type(const PrecisionConfig& config,
                                          const torch::nn::Module& model);

@@ -4,6 +4,8 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/storage/mapped_file.h>
 #include <deepshard/storage/safetensors.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -121,6 +123,13 @@ Tensors read_safetensors(const std::filesystem::path& file) {
   } catch (const Error& fault) {
     fail("{} is damaged: {}; download or export it again", file.string(), fault.what());
   }
+}
+
+void release_pages(const at::Tensor& mapped) {
+  if (mapped.storage().resizable()) return;  // a misaligned tensor, which was copied
+  auto* const begin = static_cast<char*>(mapped.data_ptr());
+  const size_t lead = reinterpret_cast<uintptr_t>(begin) % getpagesize();
+  madvise(begin - lead, lead + mapped.nbytes(), MADV_DONTNEED);
 }
 
 Tensors read_sharded_safetensors(const std::filesystem::path& index) {

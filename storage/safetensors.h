@@ -14,6 +14,9 @@ using Tensors = std::map<std::string, at::Tensor>;
 /// Throws Error, naming the file, unless its header accounts for every byte exactly once.
 Tensors read_safetensors(const std::filesystem::path& file);
 
+/// Lets the system take the pages of such a tensor from this process. It stays readable.
+void release_pages(const at::Tensor& mapped);
+
 /// Reads every file that a Hugging Face `*.safetensors.index.json` names.
 Tensors read_sharded_safetensors(const std::filesystem::path& index);
 

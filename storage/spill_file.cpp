@@ -32,12 +32,10 @@ void block_size_signal() {
 
 SpillFile::SpillFile(const std::filesystem::path& folder, const std::string& setting)
     : place_(fmt::format("{} ({})", folder.string(), setting)) {
-  std::error_code fault;
-  std::filesystem::create_directories(folder, fault);
   file_ = open_nameless(folder);
   if (file_ < 0) {
-    fail("cannot create a file in {}: {}; name a folder that can be written to", place_,
-         fault ? fault.message() : std::generic_category().message(errno));
+    fail("cannot create a file in {}: {}; name a folder that exists and can be written to", place_,
+         std::generic_category().message(errno));
   }
   worker_.post(block_size_signal);
 }
@@ -48,21 +46,21 @@ SpillFile::~SpillFile() {
 }
 
 std::shared_future<void> SpillFile::write(int64_t offset, std::span<std::byte> bytes) {
-  return post(true, offset, bytes);
+  return post([=, this] { transfer(true, offset, bytes); });
 }
 
 std::shared_future<void> SpillFile::read(int64_t offset, std::span<std::byte> bytes) {
-  return post(false, offset, bytes);
+  return post([=, this] { transfer(false, offset, bytes); });
 }
 
 bool SpillFile::is_in_memory() const {
   struct statfs info{};
-  return fstatfs(file_, &info) == 0 && (info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC);
+  return fstatfs(file_, &info) == 0 &&
+         (std::cmp_equal(info.f_type, TMPFS_MAGIC) || std::cmp_equal(info.f_type, RAMFS_MAGIC));
 }
 
-std::shared_future<void> SpillFile::post(bool writing, int64_t offset, std::span<std::byte> bytes) {
-  const auto task =
-      std::make_shared<std::packaged_task<void()>>([=, this] { transfer(writing, offset, bytes); });
+std::shared_future<void> SpillFile::post(std::function<void()> job) {
+  const auto task = std::make_shared<std::packaged_task<void()>>(std::move(job));
   std::shared_future<void> done = task->get_future();
   worker_.post([task] { (*task)(); });
   return done;
@@ -76,14 +74,28 @@ void SpillFile::transfer(bool writing, int64_t offset, std::span<std::byte> byte
     if (moved > 0) {
       bytes = bytes.subspan(moved);
       offset += moved;
-    } else if (cause == ENOSPC || cause == EDQUOT || cause == EFBIG) {
-      fail("the disk of {} is full after {} bytes: {}; free some space, or name another folder",
-           place_, offset, std::generic_category().message(cause));
     } else if (cause != EINTR) {
-      fail("cannot {} the scratch file in {}: {}", writing ? "write" : "read", place_,
-           std::generic_category().message(cause));
+      refuse(writing ? "write" : "read", cause, offset);
     }
   }
+}
+
+void SpillFile::reserve(int64_t offset, int64_t bytes) {
+  if (bytes == 0) return;
+  post([=, this] {
+    if (fallocate(file_, 0, offset, bytes) == 0) return;
+    if (errno != EOPNOTSUPP || ftruncate(file_, offset + bytes) != 0)
+      refuse("extend", errno, offset);
+  }).get();
+}
+
+void SpillFile::refuse(std::string_view action, int cause, int64_t offset) const {
+  const std::string why = std::generic_category().message(cause);
+  if (cause == ENOSPC || cause == EDQUOT || cause == EFBIG) {
+    fail("the disk of {} is full after {} bytes: {}; free some space, or name another folder",
+         place_, offset, why);
+  }
+  fail("cannot {} the scratch file in {}: {}", action, place_, why);
 }
 
 }  // namespace deepshard::storage

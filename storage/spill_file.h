@@ -14,12 +14,15 @@ namespace deepshard::storage {
 /// writes run in order on a thread of its own; their memory must live until their future is ready.
 class SpillFile {
  public:
-  /// Creates the folder if it is missing. Throws Error if the file cannot be created there.
+  /// Throws Error if the file cannot be created there.
   /// `setting` names, in messages, what chose the folder.
   SpillFile(const std::filesystem::path& folder, const std::string& setting);
   ~SpillFile();
   SpillFile(const SpillFile&) = delete;
   SpillFile& operator=(const SpillFile&) = delete;
+
+  /// Claims disk space now, which reads as zeros. Throws Error if there is none.
+  void reserve(int64_t offset, int64_t bytes);
 
   /// The futures throw Error.
   std::shared_future<void> write(int64_t offset, std::span<std::byte> bytes);
@@ -29,8 +32,10 @@ class SpillFile {
   bool is_in_memory() const;
 
  private:
-  std::shared_future<void> post(bool writing, int64_t offset, std::span<std::byte> bytes);
+  std::shared_future<void> post(std::function<void()> job);
   void transfer(bool writing, int64_t offset, std::span<std::byte> bytes) const;
+
+  [[noreturn]] void refuse(std::string_view action, int cause, int64_t offset) const;
 
   std::string place_;
   int file_ = -1;

@@ -1,12 +1,16 @@
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/from_blob.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/storages.h>
+#include <deepshard/device/versions.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/flat_weights.h>
 #include <deepshard/zero/replicas.h>
 
 #include <algorithm>
+#include <mutex>
+#include <unordered_set>
 
 namespace deepshard::zero {
 namespace {
@@ -14,160 +18,225 @@ namespace {
 // Configs ask for 5e8. Beyond this, larger buckets are no faster, and stage 2 must hold them.
 constexpr int64_t kLargestBucket = int64_t{4} << 20;
 
-void replicate(const NamedTensor& entry, const Group& group) {
-  const at::Tensor& tensor = entry.tensor;
-  if (group.size() > 1) {
-    const bool sparse = tensor.layout() != at::kStrided;
-    const at::Tensor own = sparse ? tensor.to_dense() : tensor.contiguous();
-    const at::Tensor first = own.clone();
-    group.broadcast(first, 0, {"the first value of " + entry.name()});
-    // Constants are often expanded or sparse, and those cannot be written to.
-    if (!first.equal(own)) {
-      if (sparse)
-        fail("{} is sparse, and differs from rank 0's; build it alike on all ranks", entry.name());
-      if (tensor.is_non_overlapping_and_dense()) {
-        tensor.copy_(first);
-      } else {
-        tensor.set_data(first);
-      }
-    }
-  }
-  if (entry.type != tensor.scalar_type()) tensor.set_data(tensor.to(entry.type));
+struct Owned {
+  std::mutex mutex;
+  std::unordered_multiset<const c10::TensorImpl*> tensors;
+};
+
+Owned& owned_weights() {
+  static auto* const owned = new Owned;  // engines may outlive static objects
+  return *owned;
+}
+
+int64_t bytes_in(const Bucket& bucket, int64_t elements) {
+  return elements * static_cast<int64_t>(bucket.options.dtype().itemsize());
 }
 
 }  // namespace
 
-at::Tensor Weight::view_of(const at::Tensor& flat) const {
-  return flat.as_strided(place.sizes(), place.strides(), range.begin);
+Homes::Homes(const ZeroConfig& config)
+    : weights(config.stage == 3 ? config.offload_param : OffloadConfig{}, "offload_param", ledger),
+      optimizer(config.offload_optimizer, "offload_optimizer", ledger) {}
+
+bool gathers_weights(const ZeroConfig& config, const Group& data) {
+  return config.stage == 3 &&
+         (data.size() > 1 || config.offload_param.device != OffloadDevice::none);
 }
 
-FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, const Mesh& mesh)
-    : sharded_(config.stage > 0 && mesh.data().size() > 1) {
-  const Group& group = mesh.data();
+std::string sharded_weight_message(const Weight& weight) {
+  return fmt::format(
+      "The weight {} is sharded by ZeRO stage 3. Operators can read it inside Engine::forward; to "
+      "save it, edit it or read it otherwise, use Engine::with_whole_weights.",
+      weight.name());
+}
+
+FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, Mesh mesh, Homes& homes,
+                         Builder* builder)
+    : mesh_(std::move(mesh)), homes_(homes), sharded_(config.stage > 0 && mesh_.data().size() > 1) {
   const at::NoGradGuard no_grad;
+  const auto make_whole = [&](const NamedTensor& entry, bool constant) {
+    if (builder != nullptr) builder->restore(entry.tensor);
+    if (constant) require_equal_constant(entry, mesh_);
+  };
+  plan(inventory.weights, config);
+  share_memory();
+  for (Bucket& bucket : buckets_) {
+    for (const Member& member : bucket.layout.members)
+      make_whole(inventory.weights[member.item], bucket.dormant);
+    if (bucket.dormant && !bucket.gathered) {
+      replicate(inventory.weights[bucket.layout.members.front().item], mesh_.data());
+    } else {
+      fill(bucket);
+    }
+  }
+  for (const auto* list : {&inventory.constants, &inventory.buffers}) {
+    for (const NamedTensor& entry : *list) {
+      make_whole(entry, true);
+      replicate(entry, mesh_.data());
+    }
+  }
+  if (builder != nullptr) builder->finish(mesh_.world());
+  if (shares_memory()) mesh_.data().barrier("the first weights");
+  const std::scoped_lock lock(owned_weights().mutex);
+  for (const at::Tensor& tensor : tensors_)
+    owned_weights().tensors.insert(tensor.unsafeGetTensorImpl());
+}
+
+FlatWeights::~FlatWeights() {
+  const std::scoped_lock lock(owned_weights().mutex);
+  auto& all = owned_weights().tensors;
+  for (const at::Tensor& tensor : tensors_) all.erase(all.find(tensor.unsafeGetTensorImpl()));
+}
+
+bool FlatWeights::is_owned(const at::Tensor& tensor) {
+  const std::scoped_lock lock(owned_weights().mutex);
+  return owned_weights().tensors.contains(tensor.unsafeGetTensorImpl());
+}
+
+size_t FlatWeights::index_of(const at::Tensor& tensor) const {
+  const auto found =
+      std::ranges::find_if(tensors_, [&](const at::Tensor& own) { return own.is_same(tensor); });
+  if (found == tensors_.end()) fail("the tensor is not a weight that this engine can train");
+  return found - tensors_.begin();
+}
+
+void FlatWeights::plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config) {
+  const Group& data = mesh_.data();
+  const bool gathering = gathers_weights(config, data) &&
+                         (sharded_ || homes_.weights.offloads(entries.front().tensor.device()));
+  int64_t room_to_persist = config.model_persistence_threshold.value_or(INT64_MAX);
   std::vector<Item> items;
-  for (NamedTensor& entry : inventory.trained) {
+  std::vector<bool> gathered;
+  for (const NamedTensor& entry : entries) {
     const at::Tensor& tensor = entry.tensor;
-    items.push_back(
-        {tensor.numel(),
-         (static_cast<int>(tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 2 +
-             (entry.split ? 1 : 0)});
+    gathered.push_back(gathering && tensor.numel() > std::min(config.param_persistence_threshold,
+                                                              room_to_persist));
+    if (!gathered.back()) room_to_persist -= tensor.numel();
+    const int kind =
+        (static_cast<int>(tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 2 +
+        (entry.split ? 1 : 0);
+    const bool alone = gathered.back() || !tensor.requires_grad();
+    items.push_back({tensor.numel(), alone ? -1 - static_cast<int>(items.size()) : kind});
     tensor.mutable_grad().reset();
     tensors_.push_back(tensor);
-    identities_.push_back(tensor.unsafeGetTensorImpl());
-    weights_.push_back({std::move(entry.names)});
+    weights_.push_back({entry.names});
   }
-  std::ranges::sort(identities_);
 
   int64_t limit = std::min(kLargestBucket, config.reduce_bucket_size);
   if (config.stage > 0) limit = std::min(limit, config.allgather_bucket_size);
-  for (BucketLayout& layout : lay_out(items, group.size(), limit)) {
-    const NamedTensor& first = inventory.trained[layout.members.front().item];
-    buckets_.push_back(fill(std::move(layout), first, mesh));
+  for (BucketLayout& layout : lay_out(items, data.size(), limit)) {
+    for (const auto& [item, range] : layout.members) {
+      weights_[item].bucket = buckets_.size();
+      weights_[item].range = range;
+    }
+    const size_t first = layout.members.front().item;
+    const Range owned = sharded_ ? layout.chunk(data.rank(), data.size()) : Range{0, layout.size};
+    buckets_.push_back({std::move(layout), owned,
+                        at::device(tensors_[first].device()).dtype(entries[first].type),
+                        entries[first].split, gathered[first], !tensors_[first].requires_grad()});
   }
-  for (const NamedTensor& entry : inventory.frozen) replicate(entry, group);
-  for (const NamedTensor& entry : inventory.buffers) replicate(entry, group);
-  require_equal_constants(inventory, mesh);
-  forget_edits();
 }
 
-Bucket FlatWeights::fill(BucketLayout layout, const NamedTensor& first, const Mesh& mesh) {
-  const Group& group = mesh.data();
-  const at::ScalarType type = first.type;
-  const at::Tensor original =
-      at::zeros({layout.size}, tensors_[layout.members.front().item].options());
-  for (const auto& [item, range] : layout.members) {
-    // A dense order, such as channels-last, is kept: it decides which kernels run.
-    const at::Tensor& tensor = tensors_[item];
-    const at::Tensor order = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
-    weights_[item].bucket = buckets_.size();
-    weights_[item].range = range;
-    weights_[item].place =
-        original.as_strided(order.sizes(), order.strides(), range.begin).copy_(tensor);
+void FlatWeights::share_memory() {
+  int64_t bytes = 0;
+  for (const Bucket& bucket : buckets_)
+    bytes += bucket.gathered ? bytes_in(bucket, bucket.layout.size) : 0;
+  if (bytes == 0 || !device().is_cpu() || homes_.weights.offloads(device())) return;
+  window_ = mesh_.data().shared_bytes(bytes);
+  int64_t offset = 0;
+  for (Bucket& bucket : buckets_) {
+    if (!bucket.gathered || !shares_memory()) continue;
+    const int64_t length = bytes_in(bucket, bucket.layout.size);
+    bucket.whole = window_.narrow(0, std::exchange(offset, offset + length), length)
+                       .view(c10::typeMetaToScalarType(bucket.options.dtype()));
   }
-  if (!first.split) mesh.tensor().broadcast(original, 0, {"the first weights"});
-  group.broadcast(original, 0, {"the first weights"});
+}
 
-  const Range owned = sharded_ ? layout.chunk(group.rank(), group.size()) : Range{0, layout.size};
-  Bucket bucket{std::move(layout), owned, original.to(type), {}, first.split};
-  if (precision::master_type(type) != type) {
-    bucket.master =
-        original.slice(0, owned.begin, owned.end).to(precision::master_type(type), false, true);
-  }
+void FlatWeights::fill(Bucket& bucket) {
+  const at::ScalarType type = c10::typeMetaToScalarType(bucket.options.dtype());
+  const at::Tensor original =
+      at::zeros({bucket.layout.size}, tensors_[bucket.layout.members.front().item].options());
   for (const Member& member : bucket.layout.members) {
     Weight& weight = weights_[member.item];
-    weight.place = weight.view_of(bucket.weights);
-    const at::Tensor& tensor = tensors_[member.item];
-    if (tensor.storage().use_count() > 1 && device::has_tracked_alias(tensor))
-      left_behind_.push_back(weight.names.front());
-    tensors_[member.item].set_data(weight.place);
+    weight.place = device::hollow_like(tensors_[member.item], type);
+    weight.view_of(original).copy_(tensors_[member.item]);
+    rehouse(member.item, type);
+    device::withhold(weight.place.storage(), sharded_weight_message(weight));
   }
-  return bucket;
+  if (!bucket.split) mesh_.tensor().broadcast(original, 0, {"the first weights"});
+  mesh_.data().broadcast(original, 0, {"the first weights"});
+
+  const auto owned = [&](const at::Tensor& flat) {
+    return flat.slice(0, bucket.owned.begin, bucket.owned.end);
+  };
+  const auto claim = [&](int64_t elements) {
+    return homes_.ledger.claim(MemoryKind::weights, MemoryTier::device, bytes_in(bucket, elements));
+  };
+  comm::fail_together(mesh_.world(), [&] {  // a disk may be full
+    if (!bucket.dormant) keep_master(bucket, owned(original));
+    if (bucket.gathered && !shares_memory())
+      bucket.shard = homes_.weights.copy_of(owned(original).to(type), MemoryKind::weights);
+  });
+  if (bucket.gathered) {
+    if (shares_memory())
+      bucket.shard =
+          Resting(owned(bucket.whole).copy_(owned(original)), claim(bucket.owned.size()));
+    return;
+  }
+  bucket.whole = original.to(type);
+  bucket.claim = claim(bucket.layout.size);
+  bucket.shard = Resting(owned(bucket.whole));
+  for (const auto& [item, range] : bucket.layout.members) {
+    device::settle_at(weights_[item].place.storage(),
+                      bucket.whole.slice(0, range.begin, range.end));
+  }
 }
 
-void FlatWeights::reconcile(const torch::nn::Module& model) {
-  require_known(model, "");
-  const at::NoGradGuard no_grad;
-  // All are copied out before any is written back, in case two have traded places.
-  std::vector<std::pair<size_t, at::Tensor>> moved;
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    const at::Tensor& tensor = tensors_[i];
-    const at::Tensor& place = weights_[i].place;
-    if (tensor.sizes() != place.sizes() || tensor.dtype() != place.dtype() ||
-        tensor.device() != place.device()) {
-      fail("weight {} has changed its shape, type or device; do that before creating the engine",
-           weights_[i].names.front());
+/// Views that the program took earlier go on following a weight that can keep its storage.
+void FlatWeights::rehouse(size_t weight, at::ScalarType type) {
+  const at::Tensor& tensor = tensors_[weight];
+  if (tensor.scalar_type() == type && device::fills_its_storage(tensor)) {
+    weights_[weight].place = tensor.variable_data();
+    return;
+  }
+  if (tensor.storage().use_count() > 1 && device::has_tracked_alias(tensor))
+    left_behind_.push_back(weights_[weight].name());
+  tensor.set_data(weights_[weight].place);
+}
+
+void FlatWeights::keep_master(Bucket& bucket, const at::Tensor& owned) {
+  const at::ScalarType type = c10::typeMetaToScalarType(bucket.options.dtype());
+  if (precision::master_type(type) == type) return;
+  bucket.master =
+      homes_.optimizer.copy_of(owned.to(precision::master_type(type)), MemoryKind::optimizer);
+}
+
+std::vector<size_t> FlatWeights::wake() {
+  std::vector<size_t> woken;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    Bucket& bucket = buckets_[i];
+    const size_t first = bucket.layout.members.front().item;
+    if (!bucket.dormant || !tensors_[first].requires_grad()) continue;
+    mesh_.world().barrier("unfreezing weight " + weights_[first].name());
+    bucket.dormant = false;
+    if (bucket.gathered) {
+      keep_master(bucket, bucket.shard.read(device()));
+    } else {
+      fill(bucket);
     }
-    if (tensor.const_data_ptr() != place.const_data_ptr() || tensor.strides() != place.strides()) {
-      moved.emplace_back(i, tensor.clone());
-    }
+    woken.push_back(i);
   }
-  for (const auto& [i, value] : moved) {
-    tensors_[i].set_data(weights_[i].place.copy_(value));
-    replaced_[i] = true;
-  }
+  return woken;
 }
 
-bool FlatWeights::any_edited() const {
-  return std::ranges::any_of(stamps_, &device::VersionStamp::edited) ||
-         std::ranges::count(replaced_, true) > 0;
-}
-
-void FlatWeights::require_same_edits(const Mesh& mesh) const {
-  std::vector<int64_t> edited(tensors_.size());
-  for (size_t i = 0; i < edited.size(); ++i)
-    edited[i] = stamps_[i].edited() || replaced_[i] ? 1 : 0;
-  mesh.world().all_reduce(at::from_blob(edited.data(), {std::ssize(edited)}, at::kLong),
-                          {"step: edited weights"});
-  std::vector<Replica> replicas;
-  for (size_t i = 0; i < edited.size(); ++i) {
-    if (edited[i] > 0) replicas.push_back({weights_[i].names.front(), tensors_[i]});
-  }
-  require_equal(replicas, mesh.data(), mesh.world(),
-                "was edited differently on different ranks; make the same edit on all, and use no "
-                "layer that edits its weight in forward, as Embedding's max_norm does");
-}
-
-void FlatWeights::forget_edits() {
-  stamps_ = std::vector<device::VersionStamp>(tensors_.begin(), tensors_.end());
-  replaced_.assign(tensors_.size(), false);
-}
-
-void FlatWeights::require_known(const torch::nn::Module& module, const std::string& prefix) const {
-  for (const auto& item : module.named_parameters(false)) {
-    const at::Tensor& weight = item.value();
-    if (weight.defined() && weight.requires_grad() &&
-        !std::ranges::binary_search(identities_,
-                                    static_cast<const void*>(weight.unsafeGetTensorImpl()))) {
-      fail(
-          "weight {}{} was frozen or absent when the engine was created, so it has no optimizer "
-          "state; create the engine with it trainable, and freeze it afterwards",
-          prefix, item.key());
-    }
-  }
-  for (const auto& child : module.named_children()) {
-    require_known(*child.value(), prefix + child.key() + ".");
-  }
+at::Tensor FlatWeights::assemble(size_t bucket, const Resting& owned,
+                                 const std::string& label) const {
+  const at::Tensor mine = owned.read(device());
+  const Bucket& record = buckets_[bucket];
+  at::Tensor whole = at::empty({record.layout.size}, mine.options());
+  whole.slice(0, record.owned.begin, record.owned.end).copy_(mine);
+  if (sharded_) mesh_.data().all_gather(whole, {label});
+  return whole;
 }
 
 }  // namespace deepshard::zero

@@ -1,70 +1,78 @@
 #pragma once
 
 #include <deepshard/comm/mesh.h>
-#include <deepshard/device/versions.h>
+#include <deepshard/zero/bucket.h>
+#include <deepshard/zero/builder.h>
 #include <deepshard/zero/inventory.h>
-#include <deepshard/zero/layout.h>
 
 #include <vector>
 
 namespace deepshard::zero {
 
-/// The ownership record of one trained weight, however many names it has.
-struct Weight {
-  std::vector<std::string> names;
-  size_t bucket = 0;
-  Range range{};
-  at::Tensor place{};  ///< the view of the bucket that the weight should be
+struct Homes {
+  explicit Homes(const ZeroConfig& config);
 
-  /// The same view of another tensor with the bucket's layout.
-  at::Tensor view_of(const at::Tensor& flat) const;
+  device::Ledger ledger;
+  Home weights;
+  Home optimizer;
 };
 
-struct Bucket {
-  BucketLayout layout;
-  Range owned;  ///< what this rank updates
-  at::Tensor weights;
-  at::Tensor master;  ///< `owned` in fp32, if the weights are narrower
-  bool split;         ///< its weights are tensor-parallel shards, rather than replicas
-};
-
-/// Moves a model's trained weights into buckets, in the configured types, and gives every rank
-/// rank 0's weights and buffers.
+/// Moves a model's weights into buckets, in the configured types, and gives every rank rank 0's
+/// weights and buffers.
 class FlatWeights {
  public:
-  FlatWeights(Inventory inventory, const ZeroConfig& config, const Mesh& mesh);
+  /// Collective. `builder` may be null.
+  FlatWeights(Inventory inventory, const ZeroConfig& config, Mesh mesh, Homes& homes,
+              Builder* builder);
+  ~FlatWeights();
+  FlatWeights(const FlatWeights&) = delete;
+  FlatWeights& operator=(const FlatWeights&) = delete;
+
+  /// Whether any engine of this process has the tensor among its weights.
+  static bool is_owned(const at::Tensor& tensor);
 
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
   const std::vector<Weight>& weights() const { return weights_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
+  const Mesh& mesh() const { return mesh_; }
+  at::Device device() const { return tensors_.front().device(); }
   /// Whether each rank updates only its chunks.
   bool sharded() const { return sharded_; }
+  /// Whether the gathered buckets lie in memory that all ranks of the data group map.
+  bool shares_memory() const { return window_.defined(); }
+  /// Throws Error if it is not one of the weights.
+  size_t index_of(const at::Tensor& tensor) const;
 
-  /// Takes back weights that have been given other memory. Throws Error if one has changed its
-  /// shape or type, or if the model has a trainable weight that it did not have at the start.
-  void reconcile(const torch::nn::Module& model);
+  /// Collective if any dormant weight needs a gradient now. Returns their buckets, awake.
+  std::vector<size_t> wake();
 
-  /// Whether the program has changed a weight on this rank since `forget_edits`.
-  bool any_edited() const;
-  /// Collective. Throws Error if that has left the ranks with different values.
-  void require_same_edits(const Mesh& mesh) const;
-  void forget_edits();
+  /// Collective. A new tensor with the bucket's layout, from every rank's `owned` part.
+  at::Tensor assemble(size_t bucket, const Resting& owned, const std::string& label) const;
 
   /// The weights whose former memory is still used by other tensors.
   const std::vector<std::string>& left_behind() const { return left_behind_; }
 
  private:
-  Bucket fill(BucketLayout layout, const NamedTensor& first, const Mesh& mesh);
-  void require_known(const torch::nn::Module& module, const std::string& prefix) const;
+  void plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config);
+  void share_memory();
+  void fill(Bucket& bucket);
+  void keep_master(Bucket& bucket, const at::Tensor& owned);
+  void rehouse(size_t weight, at::ScalarType type);
 
+  Mesh mesh_;
+  Homes& homes_;
   bool sharded_;
   std::vector<at::Tensor> tensors_;
   std::vector<Weight> weights_;
   std::vector<Bucket> buckets_;
-  std::vector<const void*> identities_;  // sorted
-  std::vector<device::VersionStamp> stamps_;
-  std::vector<bool> replaced_;
+  at::Tensor window_;
   std::vector<std::string> left_behind_;
 };
+
+/// Whether stage 3 has anything to do: with one rank, only if the weights are offloaded.
+bool gathers_weights(const ZeroConfig& config, const Group& data);
+
+/// The message for raw access to a gathered weight that is not whole.
+std::string sharded_weight_message(const Weight& weight);
 
 }  // namespace deepshard::zero

@@ -1,12 +1,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/zeros.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/gradients.h>
 
 #include <algorithm>
-#include <numeric>
 
 namespace deepshard::zero {
 namespace {
@@ -29,31 +27,40 @@ void zero_gaps(const at::Tensor& flat, const BucketLayout& layout) {
 
 }  // namespace
 
-Gradients::Gradients(const FlatWeights& weights, const Config& config, Group group)
+Gradients::Gradients(const FlatWeights& weights, const Config& config, Home& home)
     : flat_(weights),
-      group_(std::move(group)),
-      transient_(weights.sharded() && config.zero.stage >= 2),
+      home_(home),
+      group_(weights.mesh().data()),
+      transient_(config.zero.stage >= 2 && (weights.sharded() || home.offloads(weights.device()))),
       overlap_(config.zero.overlap_comm),
       in_place_(config.cpu.gradients_in_place),
-      relay_(weights.tensors().front().device()),
+      relay_(weights.device()),
+      stores_(weights.buckets().size()),
       written_(weights.weights().size()),
-      used_(weights.weights().size()),
-      order_(weights.buckets().size()) {
+      used_(weights.weights().size()) {
   const PrecisionConfig& types = config.precision;
   if (types.communication) wire_ = precision::scalar_type(*types.communication);
-  for (const Bucket& bucket : flat_.buckets()) {
-    at::TensorOptions options = bucket.weights.options();
-    if (types.accumulation) options = options.dtype(precision::scalar_type(*types.accumulation));
-    const Range chunk = bucket.layout.chunk(group_.rank(), group_.size());
-    Store& store = stores_.emplace_back();
-    if (!transient_) store.whole = at::zeros({bucket.layout.size}, options);
-    store.chunk = transient_ ? at::zeros({chunk.size()}, options) : part(store.whole, chunk);
+  if (types.accumulation) accumulation_ = precision::scalar_type(*types.accumulation);
+  for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
+    if (!flat_.buckets()[bucket].dormant) wake(bucket);
   }
-  std::iota(order_.begin(), order_.end(), 0);
-  peak_bytes_ = held_bytes();
 }
 
-void Gradients::add(const at::Tensor& loss, double scale, bool retain_graph, bool last_pass) {
+void Gradients::wake(size_t bucket) {
+  const Bucket& record = flat_.buckets()[bucket];
+  const at::TensorOptions options =
+      accumulation_ ? record.options.dtype(*accumulation_) : record.options;
+  const Range chunk = record.layout.chunk(group_.rank(), group_.size());
+  Store& store = stores_[bucket];
+  if (!transient_) allocate_whole(bucket, options);
+  store.chunk = transient_ ? home_.zeros(chunk.size(), options, MemoryKind::gradients)
+                           : Resting(part(store.whole, chunk));
+  order_.push_back(bucket);
+  order_chosen_ = false;
+}
+
+void Gradients::add(const at::Tensor& loss, device::BackwardPass::Factors factors,
+                    bool retain_graph, bool last_pass) {
   require_no_stray_gradient();
   relay_.take();
   device::BackwardPass pass(loss, flat_.tensors(), *this);
@@ -64,9 +71,9 @@ void Gradients::add(const at::Tensor& loss, double scale, bool retain_graph, boo
     if (!transient_ && stores_[bucket].reduced) reopen(bucket);
     stores_[bucket].missing = flat_.buckets()[bucket].layout.members.size();
   }
-  pass.run(scale, retain_graph);
+  pass.run(factors, retain_graph);
   relay_.take();
-  land_until(0);
+  land_all();
   if (std::ranges::any_of(stores_, [](const Store& store) { return store.missing > 0; })) {
     fail("backward ended before every weight that the loss reaches had its gradient");
   }
@@ -78,7 +85,7 @@ Gradients::Squares Gradients::finish() {
   for (const size_t bucket : order_) {
     if (!stores_[bucket].reduced) launch(bucket);
   }
-  land_until(0);
+  land_all();
   Squares sums;
   for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
     (flat_.buckets()[bucket].split ? sums.split : sums.replicated) += stores_[bucket].squares;
@@ -86,15 +93,24 @@ Gradients::Squares Gradients::finish() {
   return sums;
 }
 
-void Gradients::align_replicas(const Group& tensor_group) const {
+double Gradients::align_replicas(const Group& tensor_group) const {
+  double squares = 0;
   for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
-    if (!flat_.buckets()[bucket].split)
-      tensor_group.broadcast(owned(bucket), 0, {"step: replicated gradients"});
+    if (!flat_.buckets()[bucket].split && !flat_.buckets()[bucket].dormant) {
+      const Resting values = owned(bucket);
+      const auto loan = values.borrow({0, values.size()}, flat_.device());
+      const at::Tensor own = loan->get().to(at::kDouble, false, true);
+      tensor_group.broadcast(loan->get(), 0, {"step: replicated gradients"});
+      squares += own.sub_(loan->get()).square_().sum().item<double>();
+      loan->give_back();
+      loan->finish();
+    }
   }
+  return squares;
 }
 
-at::Tensor Gradients::owned(size_t bucket) const {
-  return flat_.sharded() ? stores_[bucket].chunk : stores_[bucket].whole;
+Resting Gradients::owned(size_t bucket) const {
+  return flat_.sharded() || transient_ ? stores_[bucket].chunk : Resting(stores_[bucket].whole);
 }
 
 void Gradients::clear() {
@@ -103,19 +119,10 @@ void Gradients::clear() {
   used_.assign(used_.size(), false);
 }
 
-int64_t Gradients::held_bytes() const {
-  size_t bytes = 0;
-  for (const Store& store : stores_) {
-    if (store.whole.defined()) bytes += store.whole.nbytes();
-    if (transient_) bytes += store.chunk.nbytes();
-  }
-  return static_cast<int64_t>(bytes);
-}
-
 bool Gradients::accepts_in_place(size_t weight) const {
   const size_t bucket = flat_.weights()[weight].bucket;
   return in_place_ &&
-         (transient_ || stores_[bucket].whole.dtype() == flat_.buckets()[bucket].weights.dtype());
+         (transient_ || stores_[bucket].whole.dtype() == flat_.buckets()[bucket].options.dtype());
 }
 
 Gradients::Slot Gradients::open(size_t weight) {
@@ -139,17 +146,23 @@ const at::Tensor& Gradients::whole(size_t bucket) {
   Store& store = stores_[bucket];
   if (!store.whole.defined()) {
     while (!flights_.empty() && flights_.front().reduction.done()) land_until(flights_.size() - 1);
-    const Bucket& record = flat_.buckets()[bucket];
-    store.whole = at::empty({record.layout.size}, record.weights.options());
-    zero_gaps(store.whole, record.layout);
-    peak_bytes_ = std::max(peak_bytes_, held_bytes());
+    allocate_whole(bucket, flat_.buckets()[bucket].options);
   }
   return store.whole;
 }
 
+void Gradients::allocate_whole(size_t bucket, const at::TensorOptions& options) {
+  Store& store = stores_[bucket];
+  const BucketLayout& layout = flat_.buckets()[bucket].layout;
+  store.whole = at::empty({layout.size}, options);
+  store.claim = home_.ledger().claim(MemoryKind::gradients, MemoryTier::device,
+                                     static_cast<int64_t>(store.whole.nbytes()));
+  zero_gaps(store.whole, layout);
+}
+
 /// Registration order is only a guess at the order of use, so rank 0's first graph decides.
 void Gradients::choose_order(const device::BackwardPass& pass) {
-  std::vector<uint64_t> priority(order_.size(), UINT64_MAX);
+  std::vector<uint64_t> priority(stores_.size(), UINT64_MAX);
   for (size_t weight = 0; weight < flat_.weights().size(); ++weight) {
     // A weight that is not reached now may be later, and must not hold back the other buckets.
     uint64_t& lowest = priority[flat_.weights()[weight].bucket];
@@ -180,11 +193,14 @@ void Gradients::launch(size_t bucket) {
     if (!written_[weight]) part(values, range).zero_();
     written_[weight] = !transient_;
   }
-  const Call call{fmt::format("backward: gradient bucket {}", bucket), overlap_};
-  Flight flight{
-      bucket,
-      group_.reduce_scatter(store.chunk, values, {transient_ && store.reduced, wire_}, call),
-      std::nullopt};
+  const std::string& name =
+      flat_.weights()[flat_.buckets()[bucket].layout.members.front().item].name();
+  const Call call{fmt::format("backward: gradient bucket {}, of {}", bucket, name), overlap_};
+  const bool accumulate = transient_ && store.reduced;
+  const auto chunk = store.chunk.borrow({0, store.chunk.size()}, flat_.device(), accumulate);
+  Flight flight{bucket, chunk,
+                group_.reduce_scatter(chunk->get(), values, {accumulate, wire_}, call),
+                std::nullopt};
   if (!flat_.sharded()) flight.gathering = group_.all_gather(values, call);
   store.reduced = true;
   flights_.push_back(std::move(flight));
@@ -196,8 +212,18 @@ void Gradients::land_until(size_t in_flight) {
     const Flight& flight = flights_.front();
     stores_[flight.bucket].squares = flight.reduction.wait();
     if (flight.gathering) flight.gathering->wait();
-    if (transient_) stores_[flight.bucket].whole.reset();
+    if (!transient_) continue;
+    stores_[flight.bucket].whole.reset();
+    stores_[flight.bucket].claim.reset();
+    flight.chunk->give_back();
+    returning_.push_back(flight.chunk);
   }
+  for (; returning_.size() > kMostInFlight; returning_.pop_front()) returning_.front()->finish();
+}
+
+void Gradients::land_all() {
+  land_until(0);
+  for (; !returning_.empty(); returning_.pop_front()) returning_.front()->finish();
 }
 
 void Gradients::require_no_stray_gradient() const {
@@ -206,7 +232,7 @@ void Gradients::require_no_stray_gradient() const {
     fail(
         "weight {} has a gradient that did not come through this engine's backward, and would be "
         "lost; pass every loss to Engine::backward, or drop that gradient with zero_grad()",
-        flat_.weights()[weight].names.front());
+        flat_.weights()[weight].name());
   }
 }
 

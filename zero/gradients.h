@@ -12,16 +12,21 @@ namespace deepshard::zero {
 
 /// Collects the gradients of one update, summed over passes and ranks.
 ///
-/// Stages 0 and 1 keep whole buckets, and reduce them in place during the last pass. Stage 2 keeps
-/// only this rank's chunks: a bucket exists from its first gradient until it has been reduced, in
-/// every pass. All ranks reduce the buckets in one order, whatever order they fill in.
+/// Stages 0 and 1 keep whole buckets, and reduce them in place during the last pass. Later stages
+/// keep only this rank's chunks: a bucket exists from its first gradient until it has been reduced,
+/// in every pass. All ranks reduce the buckets in one order, whatever order they fill in.
 class Gradients final : private device::GradientSink {
  public:
-  Gradients(const FlatWeights& weights, const Config& config, Group group);
+  /// `home` takes the chunks of stages 2 and 3.
+  Gradients(const FlatWeights& weights, const Config& config, Home& home);
 
-  /// Adds the gradient of `scale` x loss. An undefined loss adds nothing, but takes part in the
+  /// Makes room for a bucket that was dormant.
+  void wake(size_t bucket);
+
+  /// Adds the gradient of a loss. An undefined loss adds nothing, but takes part in the
   /// collectives. None is still running when this returns.
-  void add(const at::Tensor& loss, double scale, bool retain_graph, bool last_pass);
+  void add(const at::Tensor& loss, device::BackwardPass::Factors factors, bool retain_graph,
+           bool last_pass);
 
   struct Squares {
     double replicated = 0;
@@ -30,51 +35,57 @@ class Gradients final : private device::GradientSink {
   /// Reduces whatever has not been. Returns this rank's share of the sums of squares.
   Squares finish();
 
-  /// After `finish`, gives the replicated weights the gradients of the group's rank 0.
-  void align_replicas(const Group& tensor_group) const;
+  /// After `finish`, gives the replicated weights the gradients of the group's rank 0. Returns the
+  /// sum of the squares of this rank's changes.
+  double align_replicas(const Group& tensor_group) const;
 
   /// Covers the bucket's `owned` range, after `finish`.
-  at::Tensor owned(size_t bucket) const;
+  Resting owned(size_t bucket) const;
   /// Whether a pass on this rank has reached the weight.
   bool used(size_t weight) const { return used_[weight]; }
 
   void clear();
 
-  int64_t held_bytes() const;
-  /// The most that was held at once, buckets in flight included.
-  int64_t peak_bytes() const { return peak_bytes_; }
-
  private:
   struct Store {
     at::Tensor whole;
-    at::Tensor chunk;
+    device::Ledger::Claim claim;  ///< for `whole`
+    Resting chunk;
     size_t missing = 0;  ///< weights yet to complete in this pass
     bool reduced = false;
     double squares = 0;
   };
   struct Flight {
     size_t bucket;
+    std::shared_ptr<Loan> chunk;
     Work reduction;
     std::optional<Work> gathering;
   };
 
+  bool belongs_elsewhere(const at::Tensor& leaf) const override {
+    return FlatWeights::is_owned(leaf);
+  }
   bool accepts_in_place(size_t weight) const override;
   Slot open(size_t weight) override;
   void complete(size_t weight) override;
 
   const at::Tensor& whole(size_t bucket);
+  void allocate_whole(size_t bucket, const at::TensorOptions& options);
   void choose_order(const device::BackwardPass& pass);
   void reopen(size_t bucket);
   void launch(size_t bucket);
   void land_until(size_t in_flight);
+  void land_all();
   void require_no_stray_gradient() const;
 
   const FlatWeights& flat_;
+  Home& home_;
   Group group_;
   bool transient_;  // whole buckets come and go
   bool overlap_;
   bool in_place_;
   std::optional<at::ScalarType> wire_;
+  std::optional<at::ScalarType> accumulation_;
   device::Relay relay_;  // autograd runs each node on the stream of its forward
 
   std::vector<Store> stores_;
@@ -85,7 +96,7 @@ class Gradients final : private device::GradientSink {
   bool reducing_ = false;
   size_t launched_ = 0;
   std::deque<Flight> flights_;
-  int64_t peak_bytes_ = 0;
+  std::deque<std::shared_ptr<Loan>> returning_;
 };
 
 }  // namespace deepshard::zero

@@ -1,4 +1,6 @@
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/geometry.h>
+#include <deepshard/device/storages.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/inventory.h>
 #include <deepshard/zero/split_owner.h>
@@ -6,6 +8,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace deepshard::zero {
 namespace {
@@ -30,11 +33,10 @@ class Collector {
     for (const auto& item : module.named_parameters(false)) {
       const at::Tensor& weight = item.value();
       if (!weight.defined()) continue;
-      add(weight.requires_grad() ? found_.trained : found_.frozen,
-          {{prefix + item.key()},
-           weight,
-           precision::weight_type(precision_, module, weight),
-           is_split(item.key())});
+      add(found_.weights, {{prefix + item.key()},
+                           weight,
+                           precision::weight_type(precision_, module, weight),
+                           is_split(item.key())});
     }
     for (const auto& item : module.named_buffers(false)) {
       const at::Tensor& buffer = item.value();
@@ -68,51 +70,58 @@ class Collector {
   std::unordered_map<const void*, std::pair<std::vector<NamedTensor>*, size_t>> places_;
 };
 
-void require_trainable(const NamedTensor& weight, at::Device device) {
-  const at::Tensor& t = weight.tensor;
-  if (!t.is_floating_point() || t.element_size() < 2 || t.layout() != at::kStrided) {
-    fail("weight {} is sparse, complex or 8-bit, which is not supported; freeze it", weight.name());
+/// Empty if there is none.
+std::string obstacle_to_training(const at::Tensor& t, at::Device device) {
+  if (!t.is_floating_point() || t.element_size() < 2 || !device::has_plain_storage(t)) {
+    return "is sparse, complex or 8-bit, which is not supported; freeze it";
   }
-  if (!t.is_leaf()) {
-    fail("weight {} is computed from another tensor; register a leaf, and compute it in forward",
-         weight.name());
-  }
-  if (t.device() != device) {
-    fail("weight {} is on {}, and others on {}; move the model to one device", weight.name(),
-         t.device().str(), device.str());
-  }
+  if (!t.is_leaf())
+    return "is computed from another tensor; register a leaf, and compute it in forward";
+  if (t.device() == device) return "";
+  return fmt::format("is on {}, and others on {}; move the model to one device", t.device().str(),
+                     device.str());
 }
 
-/// Giving each weight its own place in a bucket would untie tensors that only share memory.
-void require_apart(const Inventory& inventory) {
+/// The tensors that share memory with another. Giving each its own place in a bucket would untie
+/// them, so that is an error if one is trained.
+std::unordered_set<const void*> find_overlaps(const Inventory& inventory) {
+  using Address =
+      std::pair<const void*, uintptr_t>;  // in a storage that has no memory now, or absolute
   struct Extent {
-    uintptr_t begin;
-    uintptr_t end;
+    Address begin;
+    Address end;
     const NamedTensor* owner;
   };
   std::vector<Extent> extents;
-  for (const auto* list : {&inventory.trained, &inventory.frozen, &inventory.buffers}) {
+  for (const auto* list : {&inventory.weights, &inventory.buffers}) {
     for (const NamedTensor& entry : *list) {
       const at::Tensor& t = entry.tensor;
-      if (t.layout() != at::kStrided || t.numel() == 0) continue;
+      if (!device::has_plain_storage(t) || t.numel() == 0) continue;
       int64_t span = 1;
       for (int64_t d = 0; d < t.dim(); ++d) span += (t.size(d) - 1) * t.stride(d);
-      const auto begin = reinterpret_cast<uintptr_t>(t.const_data_ptr());
-      extents.push_back({begin, begin + span * t.element_size(), &entry});
+      const Address begin =
+          device::is_withheld(t)
+              ? Address(t.storage().unsafeGetStorageImpl(), t.storage_offset() * t.element_size())
+              : Address(nullptr, reinterpret_cast<uintptr_t>(t.const_data_ptr()));
+      extents.push_back({begin, {begin.first, begin.second + span * t.element_size()}, &entry});
     }
   }
   std::ranges::stable_sort(extents, {}, &Extent::begin);
+  std::unordered_set<const void*> overlapping;
   for (size_t i = 0; i < extents.size(); ++i) {
     for (size_t j = i + 1; j < extents.size() && extents[j].begin < extents[i].end; ++j) {
       const NamedTensor& a = *extents[i].owner;
       const NamedTensor& b = *extents[j].owner;
-      if (!a.tensor.requires_grad() && !b.tensor.requires_grad()) continue;
-      fail(
-          "{} and {} are different tensors in the same memory; to tie them, register one tensor "
-          "twice",
-          a.name(), b.name());
+      if (a.tensor.requires_grad() || b.tensor.requires_grad()) {
+        fail(
+            "{} and {} are different tensors in the same memory; to tie them, register one tensor "
+            "twice",
+            a.name(), b.name());
+      }
+      overlapping.insert({a.tensor.unsafeGetTensorImpl(), b.tensor.unsafeGetTensorImpl()});
     }
   }
+  return overlapping;
 }
 
 }  // namespace
@@ -123,13 +132,16 @@ std::string Inventory::describe() const {
     for (const auto& [names, tensor, type, split] : entries) {
       const bool strided = tensor.layout() == at::kStrided && !tensor.is_contiguous();
       text +=
-          fmt::format("{}{} {}: {} [{}]{}\n", split ? "split " : "", role, fmt::join(names, " = "),
-                      c10::toString(tensor.scalar_type()), fmt::join(tensor.sizes(), ", "),
+          fmt::format("{}{} {}: {} [{}]{}\n",
+                      std::string(split ? "split " : "") +
+                          (role == "weight" && !tensor.requires_grad() ? "frozen " : ""),
+                      role, fmt::join(names, " = "), c10::toString(tensor.scalar_type()),
+                      fmt::join(tensor.sizes(), ", "),
                       strided ? fmt::format(" strides {}", fmt::join(tensor.strides(), ", ")) : "");
     }
   };
-  list("weight", trained);
-  list("frozen weight", frozen);
+  list("weight", weights);
+  list("constant weight", constants);
   list("buffer", buffers);
   return text;
 }
@@ -139,13 +151,21 @@ Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& 
   Collector collector(precision, tensor_group);
   collector.visit(model, "");
   Inventory inventory = collector.take();
-  if (inventory.trained.empty()) {
+  const auto first = std::ranges::find_if(
+      inventory.weights, [](const NamedTensor& w) { return w.tensor.requires_grad(); });
+  if (first == inventory.weights.end()) {
     fail("the model has no weight that needs a gradient; register its modules and parameters");
   }
-  for (const NamedTensor& weight : inventory.trained) {
-    require_trainable(weight, inventory.trained.front().tensor.device());
+  const at::Device where = first->tensor.device();
+  const auto overlapping = find_overlaps(inventory);
+  for (NamedTensor& weight : std::exchange(inventory.weights, {})) {
+    const at::Tensor& t = weight.tensor;
+    const std::string obstacle = obstacle_to_training(t, where);
+    if (t.requires_grad() && !obstacle.empty()) fail("weight {} {}", weight.name(), obstacle);
+    const bool fits = t.requires_grad() || (obstacle.empty() && t.is_non_overlapping_and_dense() &&
+                                            !overlapping.contains(t.unsafeGetTensorImpl()));
+    (fits ? inventory.weights : inventory.constants).push_back(std::move(weight));
   }
-  require_apart(inventory);
   return inventory;
 }
 

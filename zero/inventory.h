@@ -20,8 +20,8 @@ struct NamedTensor {
 
 /// A model's distinct tensors, in the order of their registration.
 struct Inventory {
-  std::vector<NamedTensor> trained;
-  std::vector<NamedTensor> frozen;
+  std::vector<NamedTensor> weights;    ///< those that are trained, or could be
+  std::vector<NamedTensor> constants;  ///< frozen weights that no bucket could hold
   std::vector<NamedTensor> buffers;
 
   /// One line for each, to compare between ranks.

@@ -1,6 +1,5 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
-#include <deepshard/device/versions.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/optimizer.h>
 
@@ -11,6 +10,9 @@ namespace deepshard::zero {
 namespace {
 
 using device::Rule;
+
+// Offloaded state passes through buffers of this many elements, three sets at a time.
+constexpr int64_t kLargestOffloadedPiece = int64_t{1} << 20;
 
 Rule rule_for(const OptimizerConfig& config) {
   switch (config.type) {
@@ -31,57 +33,56 @@ Rule rule_for(const OptimizerConfig& config) {
 
 }  // namespace
 
+/// A part of one bucket's owned range.
+struct Optimizer::Piece {
+  size_t bucket;
+  Range range;
+  std::shared_ptr<Loan> gradient{};
+  std::array<std::shared_ptr<Loan>, 4> state{};  // the weights, the master and the moments, or null
+};
+
 Optimizer::Optimizer(const FlatWeights& weights, std::vector<WeightSettings> settings,
-                     const Config& config, const Mesh& mesh)
+                     const Config& config, Home& home)
     : flat_(weights),
+      home_(home),
       settings_(std::move(settings)),
       config_(config.optimizer),
       fused_(config.cpu.fused_kernels),
-      group_(mesh.data()),
-      tensor_group_(mesh.tensor()),
+      piece_size_(std::max(kAlignment, config.zero.sub_group_size / kAlignment * kAlignment)),
+      where_(home.offloads(weights.device()) ? at::kCPU : weights.device()),
       rule_(rule_for(config_)),
-      steps_(settings_.size()) {
-  const double start = rule_ == Rule::adagrad ? config_.initial_accumulator_value : 0;
-  for (const Bucket& bucket : flat_.buckets()) {
-    const auto moment = [&](int index) {
-      if (index >= device::moments_of(rule_)) return at::Tensor();
-      const at::ScalarType type = precision::master_type(bucket.weights.scalar_type());
-      return at::full({bucket.owned.size()}, start, bucket.weights.options().dtype(type));
-    };
-    operands_.push_back({bucket.weights.slice(0, bucket.owned.begin, bucket.owned.end),
-                         bucket.master,
-                         {},
-                         moment(0),
-                         moment(1)});
+      steps_(settings_.size()),
+      moments_(weights.buckets().size()) {
+  if (home.offloads(weights.device()) || config.zero.offload_param.device == OffloadDevice::nvme) {
+    piece_size_ = std::min(piece_size_, kLargestOffloadedPiece);
+  }
+  for (size_t bucket = 0; bucket < moments_.size(); ++bucket) {
+    if (!flat_.buckets()[bucket].dormant) wake(bucket);
+  }
+}
+
+void Optimizer::wake(size_t bucket) {
+  const Bucket& record = flat_.buckets()[bucket];
+  const at::TensorOptions options = record.options.dtype(
+      precision::master_type(c10::typeMetaToScalarType(record.options.dtype())));
+  for (int i = 0; i < device::moments_of(rule_); ++i)
+    moments_[bucket][i] = home_.zeros(record.owned.size(), options, MemoryKind::optimizer);
+  if (rule_ == Rule::adagrad && config_.initial_accumulator_value != 0) {
+    moments_[bucket][0].write(
+        at::full({record.owned.size()}, config_.initial_accumulator_value, options));
   }
 }
 
 void Optimizer::update(const Gradients& gradients, const std::vector<bool>& used,
                        double gradient_scale, const config::Rates& rates) {
-  const at::NoGradGuard no_grad;
   Plan plan(steps_.size());
   for (size_t weight = 0; weight < plan.size(); ++weight) {
     if (!used[weight]) continue;
     ++steps_[weight];
     plan[weight].emplace(coefficients(weight, rates)).gradient_scale = gradient_scale;
-    device::mark_written(flat_.tensors()[weight]);
   }
   if (rule_ == Rule::lamb_apply) apply_trust_ratios(gradients, plan);
-  for (size_t bucket = 0; bucket < operands_.size(); ++bucket) {
-    run(rule_, bucket, gradients, plan);
-    if (flat_.sharded())
-      group_.all_gather(flat_.buckets()[bucket].weights, {"step: updated weights"});
-  }
-}
-
-int64_t Optimizer::state_bytes() const {
-  size_t bytes = 0;
-  for (const device::UpdateOperands& state : operands_) {
-    for (const at::Tensor& tensor : {state.master, state.first, state.second}) {
-      if (tensor.defined()) bytes += tensor.nbytes();
-    }
-  }
-  return static_cast<int64_t>(bytes);
+  run(rule_, gradients, plan);
 }
 
 device::Coefficients<double> Optimizer::coefficients(size_t weight,
@@ -120,16 +121,14 @@ device::Coefficients<double> Optimizer::coefficients(size_t weight,
 /// LAMB needs each weight's whole norm, though the weight may straddle several ranks' chunks, or be
 /// split.
 void Optimizer::apply_trust_ratios(const Gradients& gradients, Plan& plan) {
-  std::vector<device::LambSquares> sums(plan.size());
-  for (size_t bucket = 0; bucket < operands_.size(); ++bucket) {
-    const auto found = run(Rule::lamb_measure, bucket, gradients, plan);
-    if (!flat_.buckets()[bucket].split && tensor_group_.rank() != 0) continue;  // counted once
-    const auto& members = flat_.buckets()[bucket].layout.members;
-    for (size_t i = 0; i < members.size(); ++i) sums[members[i].item] = found[i];
+  std::vector<device::LambSquares> sums = run(Rule::lamb_measure, gradients, plan);
+  const Mesh& mesh = flat_.mesh();
+  for (size_t weight = 0; weight < sums.size() && mesh.tensor().rank() != 0; ++weight) {
+    if (!flat_.buckets()[flat_.weights()[weight].bucket].split) sums[weight] = {};  // counted once
   }
   const at::Tensor numbers = at::from_blob(sums.data(), {2 * std::ssize(sums)}, at::kDouble);
-  if (flat_.sharded()) group_.all_reduce(numbers, {"step: LAMB's norms"});
-  tensor_group_.all_reduce(numbers, {"step: LAMB's norms"});
+  if (flat_.sharded()) mesh.data().all_reduce(numbers, {"step: LAMB's norms"});
+  mesh.tensor().all_reduce(numbers, {"step: LAMB's norms"});
   for (size_t weight = 0; weight < plan.size(); ++weight) {
     const auto [squares, direction] = sums[weight];
     auto& planned = plan[weight];
@@ -139,18 +138,71 @@ void Optimizer::apply_trust_ratios(const Gradients& gradients, Plan& plan) {
   }
 }
 
-std::vector<device::LambSquares> Optimizer::run(Rule rule, size_t bucket,
-                                                const Gradients& gradients, const Plan& plan) {
-  const Bucket& record = flat_.buckets()[bucket];
-  std::vector<device::Segment> segments;
-  for (const auto& [weight, range] : record.layout.members) {
-    const auto& planned = plan[weight];
-    const Range mine = clip(range, record.owned);
-    segments.push_back(planned ? device::Segment{mine.begin, mine.end, *planned}
-                               : device::Segment{});
+/// While one piece is computed, the next is being read and the last written.
+std::vector<device::LambSquares> Optimizer::run(Rule rule, const Gradients& gradients,
+                                                const Plan& plan) {
+  std::vector<device::LambSquares> sums(plan.size());
+  std::vector<Piece> pieces = cut(plan);
+  const auto retire = [](Piece& piece) {
+    for (auto& loan : piece.state) {
+      if (loan) std::exchange(loan, nullptr)->finish();
+    }
+  };
+  if (!pieces.empty()) borrow(pieces.front(), gradients);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (i + 1 < pieces.size()) borrow(pieces[i + 1], gradients);
+    Piece& piece = pieces[i];
+    const Bucket& bucket = flat_.buckets()[piece.bucket];
+    const Range window{bucket.owned.begin + piece.range.begin,
+                       bucket.owned.begin + piece.range.end};
+    std::vector<device::Segment> segments;
+    for (const auto& [weight, range] : bucket.layout.members) {
+      const auto& planned = plan[weight];
+      const Range mine = clip(range, window);
+      segments.push_back(planned ? device::Segment{mine.begin, mine.end, *planned}
+                                 : device::Segment{});
+    }
+    const auto get = [&](size_t slot) {
+      return piece.state[slot] ? piece.state[slot]->get() : at::Tensor();
+    };
+    const auto found = device::update(rule, {get(0), get(1), piece.gradient->get(), get(2), get(3)},
+                                      segments, fused_);
+    for (size_t member = 0; member < found.size(); ++member) {
+      sums[bucket.layout.members[member].item].weight += found[member].weight;
+      sums[bucket.layout.members[member].item].direction += found[member].direction;
+    }
+    piece.gradient.reset();
+    for (const auto& loan : piece.state) {
+      if (loan) loan->give_back();
+    }
+    if (i > 0) retire(pieces[i - 1]);
   }
-  operands_[bucket].gradient = gradients.owned(bucket);
-  return device::update(rule, operands_[bucket], segments, fused_);
+  if (!pieces.empty()) retire(pieces.back());
+  return sums;
+}
+
+std::vector<Optimizer::Piece> Optimizer::cut(const Plan& plan) const {
+  std::vector<Piece> pieces;
+  for (size_t bucket = 0; bucket < moments_.size(); ++bucket) {
+    const Bucket& record = flat_.buckets()[bucket];
+    const auto is_planned = [&](const Member& member) { return plan[member.item].has_value(); };
+    if (std::ranges::none_of(record.layout.members, is_planned)) continue;
+    for (int64_t at = 0, length = 0; at < record.owned.size(); at += length) {
+      length = std::min(piece_size_, record.owned.size() - at);
+      pieces.push_back({bucket, {at, at + length}});
+    }
+  }
+  return pieces;
+}
+
+void Optimizer::borrow(Piece& piece, const Gradients& gradients) const {
+  const Bucket& bucket = flat_.buckets()[piece.bucket];
+  const auto& [first, second] = moments_[piece.bucket];
+  const std::array sources{&bucket.shard, &bucket.master, &first, &second};
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i]->defined()) piece.state[i] = sources[i]->borrow(piece.range, where_);
+  }
+  piece.gradient = gradients.owned(piece.bucket).borrow(piece.range, where_);
 }
 
 }  // namespace deepshard::zero

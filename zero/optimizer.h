@@ -5,6 +5,7 @@
 #include <deepshard/zero/gradients.h>
 #include <deepshard/zero/parameter_groups.h>
 
+#include <array>
 #include <vector>
 
 namespace deepshard::zero {
@@ -13,34 +14,38 @@ namespace deepshard::zero {
 class Optimizer {
  public:
   Optimizer(const FlatWeights& weights, std::vector<WeightSettings> settings, const Config& config,
-            const Mesh& mesh);
+            Home& home);
 
-  /// Updates the weights that any rank has `used`, from `gradient_scale` x their gradients, and
-  /// gives every rank the results. The others get no decay and no momentum step.
+  /// Makes state for a bucket that was dormant.
+  void wake(size_t bucket);
+
+  /// Updates this rank's part of the weights that any rank has `used`, from `gradient_scale` x
+  /// their gradients. The others get no decay and no momentum step.
   void update(const Gradients& gradients, const std::vector<bool>& used, double gradient_scale,
               const config::Rates& rates);
 
-  /// Moments and master weights.
-  int64_t state_bytes() const;
-
  private:
   using Plan = std::vector<std::optional<device::Coefficients<double>>>;  // by weight
+  struct Piece;
 
   device::Coefficients<double> coefficients(size_t weight, const config::Rates& rates) const;
   void apply_trust_ratios(const Gradients& gradients, Plan& plan);
-  /// Returns the sums by member of the bucket.
-  std::vector<device::LambSquares> run(device::Rule rule, size_t bucket, const Gradients& gradients,
+  /// Returns the sums by weight.
+  std::vector<device::LambSquares> run(device::Rule rule, const Gradients& gradients,
                                        const Plan& plan);
+  std::vector<Piece> cut(const Plan& plan) const;
+  void borrow(Piece& piece, const Gradients& gradients) const;
 
   const FlatWeights& flat_;
+  Home& home_;
   std::vector<WeightSettings> settings_;
   OptimizerConfig config_;
   bool fused_;
-  Group group_;
-  Group tensor_group_;
+  int64_t piece_size_;
+  at::Device where_;  // the arithmetic runs
   device::Rule rule_;
-  std::vector<int64_t> steps_;                    // by weight
-  std::vector<device::UpdateOperands> operands_;  // by bucket
+  std::vector<int64_t> steps_;                   // by weight
+  std::vector<std::array<Resting, 2>> moments_;  // by bucket
 };
 
 }  // namespace deepshard::zero

@@ -19,17 +19,17 @@ std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Conf
   for (const ParameterGroup& group : config.parameter_groups) {
     for (const std::string& pattern : group.match) {
       const auto fitting = [&](const NamedTensor& weight) { return fits(pattern, weight); };
-      if (std::ranges::none_of(inventory.trained, fitting) &&
-          std::ranges::none_of(inventory.frozen, fitting)) {
+      if (std::ranges::none_of(inventory.weights, fitting) &&
+          std::ranges::none_of(inventory.constants, fitting)) {
         fail(
             R"(deepshard.parameter_groups: "{}" matches no weight; names look like "{}", and * matches any text)",
-            pattern, inventory.trained.back().name());
+            pattern, inventory.weights.back().name());
       }
     }
   }
   const double decay = config.optimizer.weight_decay;
   std::vector<WeightSettings> settings;
-  for (const NamedTensor& weight : inventory.trained) {
+  for (const NamedTensor& weight : inventory.weights) {
     const auto group = std::ranges::find_if(config.parameter_groups, [&](const ParameterGroup& g) {
       return std::ranges::any_of(g.match,
                                  [&](const auto& pattern) { return fits(pattern, weight); });

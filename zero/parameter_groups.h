@@ -11,7 +11,7 @@ struct WeightSettings {
   double weight_decay = 0;
 };
 
-/// By trained weight. Throws Error if a pattern fits no weight, which is nearly always a typo.
+/// By weight. Throws Error if a pattern fits no weight, which is nearly always a typo.
 std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Config& config);
 
 }  // namespace deepshard::zero

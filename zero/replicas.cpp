@@ -5,14 +5,15 @@
 
 namespace deepshard::zero {
 
+Replica::Replica(std::string its_name, const at::Tensor& tensor)
+    : name(std::move(its_name)),
+      fingerprint(static_cast<int64_t>(device::fingerprint(device::element_bytes(tensor)))) {}
+
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint) {
   if (group.size() == 1) return;
   std::vector<int64_t> mine;
-  for (const Replica& replica : replicas) {
-    mine.push_back(
-        static_cast<int64_t>(device::fingerprint(device::element_bytes(replica.tensor))));
-  }
+  for (const Replica& replica : replicas) mine.push_back(replica.fingerprint);
   const std::vector<int64_t> all = comm::gather_numbers(group, mine, "comparing replicas");
   comm::fail_together(world, [&] {
     for (size_t i = 0; i < mine.size(); ++i) {
@@ -21,17 +22,32 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
   });
 }
 
-void require_equal_constants(const Inventory& inventory, const Mesh& mesh) {
-  std::vector<Replica> replicas;
-  for (const auto* list : {&inventory.frozen, &inventory.buffers}) {
-    for (const NamedTensor& entry : *list) {
-      if (!entry.split && device::has_plain_storage(entry.tensor))
-        replicas.push_back({entry.name(), entry.tensor});
-    }
-  }
-  require_equal(replicas, mesh.tensor(), mesh.world(),
+void require_equal_constant(const NamedTensor& entry, const Mesh& mesh) {
+  if (mesh.tensor().size() == 1 || entry.split || !device::has_plain_storage(entry.tensor)) return;
+  require_equal(std::array{Replica(entry.name(), entry.tensor)}, mesh.tensor(), mesh.world(),
                 "differs between tensor-parallel ranks; build the model in the engine's factory, "
                 "or register it as split");
+}
+
+void replicate(const NamedTensor& entry, const Group& group) {
+  const at::Tensor& tensor = entry.tensor;
+  if (group.size() > 1) {
+    const bool sparse = tensor.layout() != at::kStrided;
+    const at::Tensor own = sparse ? tensor.to_dense() : tensor.contiguous();
+    const at::Tensor first = own.clone();
+    group.broadcast(first, 0, {"the first value of " + entry.name()});
+    // Constants are often expanded or sparse, and those cannot be written to.
+    if (!first.equal(own)) {
+      if (sparse)
+        fail("{} is sparse, and differs from rank 0's; build it alike on all ranks", entry.name());
+      if (tensor.is_non_overlapping_and_dense()) {
+        tensor.copy_(first);
+      } else {
+        tensor.set_data(first);
+      }
+    }
+  }
+  if (entry.type != tensor.scalar_type()) tensor.set_data(tensor.to(entry.type));
 }
 
 }  // namespace deepshard::zero

@@ -8,8 +8,10 @@
 namespace deepshard::zero {
 
 struct Replica {
+  Replica(std::string its_name, const at::Tensor& tensor);
+
   std::string name;
-  at::Tensor tensor;
+  int64_t fingerprint;
 };
 
 /// Collective over `world`. Throws on all its ranks, with the name and then `complaint`, unless
@@ -19,6 +21,9 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
 
 /// Collective. A frozen weight or a buffer that differs within the tensor group may be a shard,
 /// which rank 0's value would silently destroy. So that is an error.
-void require_equal_constants(const Inventory& inventory, const Mesh& mesh);
+void require_equal_constant(const NamedTensor& entry, const Mesh& mesh);
+
+/// Collective. Gives a tensor that stays in its own memory rank 0's value, and its configured type.
+void replicate(const NamedTensor& entry, const Group& group);
 
 }  // namespace deepshard::zero

@@ -20,7 +20,9 @@ Tensor through(const BlockHandle& block, const Tensor& x) { return block->forwar
 
 static_assert(!activation::SafeToRepeat<std::function<void()>>);
 static_assert(activation::kIsBorrowed<std::reference_wrapper<std::vector<Tensor>>> &&
-              activation::kIsBorrowed<Tensor*> && activation::kIsBorrowed<at::TensorList>);
+              activation::kIsBorrowed<Tensor*> &&
+              activation::kIsBorrowed<std::shared_ptr<std::vector<Tensor>>> &&
+              activation::kIsBorrowed<at::TensorList>);
 
 TEST(Checkpoint, TakesModulesFunctionsAndMembersAndNeedsNoInputGradient) {
   EXPECT_TRUE(
@@ -93,6 +95,34 @@ TEST(Checkpoint, MayDifferentiateInsideARegion) {
   EXPECT_TRUE(
       recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
         call(force, call, block, noise({8, 16})).square().mean().backward();
+      }));
+}
+
+TEST(Checkpoint, MayEndInItsOwnBackwardAnyNumberOfTimes) {
+  const auto force = [](const BlockHandle& block, const Tensor& x) {
+    const Tensor position = x.clone().requires_grad_();
+    return torch::autograd::grad({block->up(position).tanh().sum()}, {position}, {}, true, true)[0];
+  };
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
+        for (int step = 0; step < 70; ++step)
+          block->forward(call(force, block, noise({8, 16}))).square().mean().backward();
+      }));
+}
+
+TEST(Checkpoint, RunsWhateverStillFillsOrEditsASavedTensor) {
+  const auto leaky = [](const BlockHandle& block, const Tensor& x) {
+    return at::rrelu(block->forward(x), 0.1, 0.3, true);
+  };
+  const auto clamped = [](const BlockHandle& block, const Tensor& x) {
+    Tensor h = block->forward(x).sigmoid();
+    h.data().clamp_(0.45, 0.55);
+    return h;
+  };
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
+        const Tensor h = call(clamped, block, noise({8, 16}));
+        (h.is_cpu() ? call(leaky, block, h) : h).square().mean().backward();
       }));
 }
 

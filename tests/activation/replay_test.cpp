@@ -97,6 +97,19 @@ TEST(CheckpointReplay, RestoresRegisteredState) {
       }));
 }
 
+TEST(CheckpointReplay, SeesWhatWasPutIntoATensorThroughRawMemory) {
+  EXPECT_TRUE(
+      recompute_changes_nothing<NoisyBlock>([](const BlockHandle& block, const Caller& call) {
+        std::vector<float> factors(16, 1);
+        const auto scaled = unchecked_captures([&](const Tensor& x) {
+          return block->forward(x * at::tensor(factors).to(x.device()));
+        });
+        const Tensor h = call(scaled, noise({8, 16}));
+        factors[3] = 5;
+        call(scaled, h).square().mean().backward();
+      }));
+}
+
 TEST(CheckpointReplay, SurvivesAHandlerThatCatchesEverything) {
   EXPECT_TRUE(
       recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
@@ -175,6 +188,28 @@ TEST(CheckpointRefusal, EditsInPlace) {
   EXPECT_TRUE(backward_refuses(
       "edited in place",
       region([](const Tensor& t) { return t.exp().add_(1); }, x.clone().requires_grad_())));
+}
+
+TEST(CheckpointRefusal, AnEditThroughDataOnTheCpu) {
+  const Tensor codebook = at::randn({2048, 16});
+  const Tensor x = at::randn({8, 16}).requires_grad_();
+  for (const Tensor& edited : {codebook, x}) {
+    const Tensor y = region([codebook](const Tensor& t) { return t.mm(codebook.t()).sin(); }, x);
+    edited.data().mul_(0.9);
+    EXPECT_TRUE(backward_refuses("edited in place", y));
+  }
+}
+
+TEST(CheckpointRefusal, ABackwardFromATensorThatTheReplayAssigned) {
+  Tensor extra;
+  const Tensor y = region(
+      [&](const Tensor& t) {
+        extra = t.sum();
+        return t.sin();
+      },
+      noise({4}).requires_grad_());
+  y.sum().backward({}, true);
+  EXPECT_TRUE(backward_refuses("return it from the region", extra));
 }
 
 TEST(CheckpointRefusal, ABackwardInsideTheRegion) {

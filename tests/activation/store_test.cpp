@@ -1,11 +1,10 @@
 // The options of activation_checkpointing: they change no bit, and save what they promise.
 #include <c10/core/StreamGuard.h>
-#include <deepshard/device/cpu/allocator.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/examples/unet/unet.h>
 #include <deepshard/tests/activation/outcomes.h>
-#include <deepshard/tests/sim/sim.h>
 #include <deepshard/tests/support/files.h>
+#include <deepshard/tests/support/usage.h>
 #include <sys/resource.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -112,14 +111,18 @@ std::vector<Tensor> train(const ModelMaker& make, bool recompute, const Settings
   std::vector<Tensor> results;
   for (int step = 0; step < 3; ++step) {
     const Tensor loss = engine.forward(&Model::loss, model, engine.mesh());
-    if (step == 2) results = torch::autograd::grad({loss}, model->parameters(), {}, true);
+    if (step == 2)
+      results = engine.forward(
+          [&] { return torch::autograd::grad({loss}, model->parameters(), {}, true); });
     engine.backward(loss);
     engine.step();
   }
   EXPECT_EQ(engine.memory_report()(kept_inputs).now, 0);
-  for (const auto& list : {model->parameters(), model->buffers(), {at::rand({4}), noise({4})}}) {
-    for (const Tensor& tensor : list) results.push_back(tensor.cpu());
-  }
+  engine.with_whole_weights([&] {
+    for (const auto& list : {model->parameters(), model->buffers(), {at::rand({4}), noise({4})}}) {
+      for (const Tensor& tensor : list) results.push_back(tensor.detach().clone());
+    }
+  });
   for (Tensor& result : results) result = result.cpu();
   return results;
 }
@@ -143,26 +146,32 @@ TEST(RanksStore, NoMixOfOptionsChangesABit) {
 
 TEST(RanksStore, AWeightInManyRegionsIsReducedOnceAtEveryStage) {
   const ModelMaker make = std::make_shared<Awkward, bool>;
-  for (int stage = 0; stage <= 3; ++stage) {
-    const Settings settings{fmt::format("zero_optimization.stage={}", stage),
-                            "deepshard.selective_recompute=" + std::to_string(stage % 2)};
-    EXPECT_TRUE(identical(train(make, true, settings), train(make, false, settings)));
-  }
+  for_each_stage([&](const Settings& stage) {
+    const auto expected = train(make, false, stage);
+    EXPECT_TRUE(identical(train(make, true, stage), expected));
+    EXPECT_TRUE(identical(train(make, true, stage + Settings{"deepshard.selective_recompute=true"}),
+                          expected));
+  });
 }
 
 TEST(RanksStore, OverlapAndOtherStreamsChangeNoBit) {
   const Scratch scratch;
   const ModelMaker make = std::make_shared<Segmenter, bool>;
-  const Settings buckets{"zero_optimization.stage=2", "zero_optimization.reduce_bucket_size=1"};
-  const auto expected = train(make, false, buckets);
-  for (int repeat = 0; repeat < 3; ++repeat) {
-    const c10::OptionalStreamGuard stream(repeat == 0 ? std::nullopt
-                                                      : device::new_stream(test_device()));
-    EXPECT_TRUE(identical(
-        train(make, true,
-              buckets + offload(scratch) + Settings{"zero_optimization.overlap_comm=true"}),
-        expected));
-  }
+  for_each_stage([&](const Settings& stage) {
+    const Settings buckets = stage + Settings{"zero_optimization.reduce_bucket_size=1"};
+    const auto expected =
+        train(make, false,
+              buckets + Settings{"zero_optimization.overlap_comm=false",
+                                 "zero_optimization.stage3_prefetch_bucket_size=0"});
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      const c10::OptionalStreamGuard stream(repeat == 0 ? std::nullopt
+                                                        : device::new_stream(test_device()));
+      EXPECT_TRUE(identical(
+          train(make, true,
+                buckets + offload(scratch) + Settings{"zero_optimization.overlap_comm=true"}),
+          expected));
+    }
+  });
 }
 
 /// Twelve regions, whose inputs dwarf the weight. No group size divides an input.
@@ -202,13 +211,6 @@ class Column {
   Tensor weight = model->register_parameter("weight", at::ones({7}, test_device()));
   Engine engine;
 };
-
-/// What the allocator says, rather than the engine.
-sim::Usage take_device_usage() {
-  if (!test_device().is_cpu()) return sim::take_usage();
-  const auto usage = device::cpu::tensor_arena().take_usage();
-  return {static_cast<int64_t>(usage.live), static_cast<int64_t>(usage.peak_live)};
-}
 
 constexpr int64_t kSlack = 4096;  // alignment, and scalars
 
@@ -255,6 +257,28 @@ TEST(RanksStore, ATensorPassedToManyRegionsIsStoredOnce) {
   EXPECT_EQ(column.kept().now, Column::kInput);
 }
 
+TEST(RanksStore, HoldsEditedArgumentsAndCopesWithAliases) {
+  const Scratch scratch;
+  Column column(offload(scratch));
+  const auto loss_of = [&](const Caller& call) {
+    const auto edits = [](const Tensor& w, const Tensor& in) { return in.relu_() * w; };
+    const auto aliases =
+        unchecked_captures([w = column.weight](const Tensor& detached, const Tensor& in) {
+          return (in * w + detached).sin();
+        });
+    const auto peeks = [](const Tensor& in) {
+      return in.as_strided({5}, {1}, in.storage_offset() + 9).sin();
+    };
+    Tensor x = at::ones({Column::kRows, 7}, test_device()) * column.weight;
+    x = call(aliases, column.weight.detach(), call(edits, column.weight, x));
+    return call(peeks, x[1]).sum();
+  };
+  const Tensor loss = column.engine.forward(loss_of, Caller{true});
+  EXPECT_GE(column.kept(far_tier()).now, 2 * Column::kInput);
+  EXPECT_TRUE(identical(torch::autograd::grad({loss}, {column.weight}),
+                        torch::autograd::grad({loss_of({false})}, {column.weight})));
+}
+
 int64_t count_of(const std::string& text, std::string_view part) {
   int64_t count = 0;
   for (size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
@@ -262,12 +286,12 @@ int64_t count_of(const std::string& text, std::string_view part) {
 }
 
 TEST(CheckpointArena, IsSizedByTheCountAndOtherwiseGrowsWithOneWarning) {
-  for (const auto& [count, warnings] : {std::pair{"20", 0}, {"12", 0}, {"5", 1}, {"null", 1}}) {
-    Column column({option("contiguous_memory_optimization"), option("number_checkpoints", count)});
+  for (const auto& [count, warnings] : {std::pair{20, 0}, {12, 0}, {5, 1}, {0, 1}}) {
+    Column column({option("contiguous_memory_optimization"),
+                   option("number_checkpoints", std::to_string(count))});
     column.step();
     const int64_t reserved = column.kept().reserved;
-    EXPECT_NEAR(reserved, std::max(12, std::atoi(count)) * Column::kInput,
-                kSlack);  // NOLINT(bugprone-unchecked-string-to-number-conversion)
+    EXPECT_NEAR(reserved, std::max(12, count) * Column::kInput, kSlack);
     for (const int64_t rows : {Column::kRows, Column::kRows / 3, Column::kRows}) {
       const int64_t before = take_device_usage().live;
       const Tensor loss = column.forward(rows);

@@ -62,9 +62,7 @@ TEST(Config, EveryKeyIsAppliedRefusedOrReported) {
   EXPECT_TRUE(reports(resolved({"optimizer.type=SGD", "optimizer.params.eps=1"}), warning, unknown,
                       "optimizer.params.eps", "SGD"));
   EXPECT_TRUE(reports(resolved({"tensorboard.enabled=true"}), warning, unsupported, "tensorboard"));
-  EXPECT_TRUE(reports(resolved({"zero_optimization.stage=3"}), warning, unsupported,
-                      "zero_optimization.stage"));
-  EXPECT_TRUE(reports(resolved({"fp16.enabled=true"}), error, unsupported, "fp16.enabled"));
+  EXPECT_TRUE(reports(resolved({"amp.enabled=true"}), error, unsupported, "amp"));
   EXPECT_TRUE(reports(resolved({"optimizer.type=Muon"}), error, unsupported, "optimizer.type"));
   const Resolution offload = resolved({"zero_optimization.cpu_offload=true"});
   EXPECT_TRUE(reports(offload, warning, deprecated, "zero_optimization.cpu_offload"));

@@ -7,16 +7,19 @@ namespace deepshard::testing {
 namespace {
 
 /// Every path that a gradient can take to the update.
-void for_each_path(const std::function<void(const Settings&)>& test) {
-  for (const char* path :
-       {"zero_optimization.offload_optimizer.device=none",
-        "zero_optimization.offload_optimizer.device=cpu", "zero_optimization.overlap_comm=true",
-        "deepshard.cpu.gradients_in_place=false"}) {
+void for_each_path(const std::function<void(const Settings&)>& test, bool ranks_diverge = false) {
+  const Scratch scratch;
+  for (const std::string& path : Settings{
+           offload_to_disk("optimizer", scratch), "zero_optimization.offload_optimizer.device=none",
+           "zero_optimization.offload_optimizer.device=cpu", "zero_optimization.overlap_comm=true",
+           "deepshard.cpu.gradients_in_place=false"}) {
     SCOPED_TRACE(path);
-    for_each_stage([&](const Settings& stage) {
-      test(stage +
-           Settings{path, "zero_optimization.reduce_bucket_size=100", "optimizer.params.lr=0.2"});
-    });
+    for_each_stage(
+        [&](const Settings& stage) {
+          test(stage + Settings{path, "zero_optimization.reduce_bucket_size=100",
+                                "optimizer.params.lr=0.2"});
+        },
+        ranks_diverge);
   }
 }
 
@@ -41,20 +44,22 @@ TEST(RanksAccumulation, OneGlobalBatchGivesOneUpdateHoweverItIsCut) {
 
 TEST(RanksAccumulation, TwoBackwardCallsBeforeAStepAddUp) {
   for (const int micro_batches : {1, 2}) {
-    for_each_path([&](const Settings& path) {
-      Twins twins(make_branching,
-                  path + Settings{fmt::format("gradient_accumulation_steps={}", micro_batches)});
-      for (int round = 0; round < 2; ++round) {
-        double sum = 0;
-        std::optional<Update> update;
-        for (int micro = 0; micro < micro_batches; ++micro) {
-          sum += twins.backward(each(4));
-          sum += twins.backward(each(3));
-          update = twins.engine.step();
-        }
-        twins.expect_update(update, sum, micro_batches * world().size());
-      }
-    });
+    for_each_path(
+        [&](const Settings& path) {
+          Twins twins(make_branching, path + Settings{fmt::format("gradient_accumulation_steps={}",
+                                                                  micro_batches)});
+          for (int round = 0; round < 2; ++round) {
+            double sum = 0;
+            std::optional<Update> update;
+            for (int micro = 0; micro < micro_batches; ++micro) {
+              sum += twins.backward(each(4));
+              sum += twins.backward(each(3));
+              update = twins.engine.step();
+            }
+            twins.expect_update(update, sum, micro_batches * world().size());
+          }
+        },
+        true);
   }
 }
 
@@ -72,23 +77,41 @@ TEST(RanksAccumulation, AShortWindowIsFlushedWithItsOwnDivisor) {
   });
 }
 
-TEST(RanksAccumulation, CountsGiveTheMeanOverAllItems) {
+TEST(RanksAccumulation, TheProgramMayChooseTheBoundaries) {
   for_each_path([](const Settings& path) {
-    Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=3"});
-    double sum = 0;
-    double items = 0;
-    std::optional<Update> update;
-    for (int64_t micro = 0; micro < 3; ++micro) {
-      std::vector<int64_t> sizes;
-      for (int64_t rank = 0; rank < world().size(); ++rank) {
-        sizes.push_back((5 * micro + 3 * rank + 1) % 11);  // 0 for rank 0's last
-        items += static_cast<double>(sizes.back());
+    Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=2"});
+    for (const int length : {1, 3}) {
+      double sum = 0;
+      std::optional<Update> update;
+      for (int micro = 1; micro <= length; ++micro) {
+        EXPECT_FALSE(update);
+        sum += twins.backward(each(4));
+        update = twins.engine.step(micro == length);
       }
-      sum += twins.backward(sizes, true);
-      update = twins.engine.step();
+      twins.expect_update(update, sum, length * world().size());
     }
-    twins.expect_update(update, sum, items);
   });
+}
+
+TEST(RanksAccumulation, CountsGiveTheMeanOverAllItems) {
+  for_each_path(
+      [](const Settings& path) {
+        Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=3"});
+        double sum = 0;
+        double items = 0;
+        std::optional<Update> update;
+        for (int64_t micro = 0; micro < 3; ++micro) {
+          std::vector<int64_t> sizes;
+          for (int64_t rank = 0; rank < world().size(); ++rank) {
+            sizes.push_back((5 * micro + 3 * rank + 1) % 11);  // 0 for rank 0's last
+            items += static_cast<double>(sizes.back());
+          }
+          sum += twins.backward(sizes, true);
+          update = twins.engine.step();
+        }
+        twins.expect_update(update, sum, items);
+      },
+      true);
 }
 
 TEST(RanksAccumulation, ARetainedGraphServesASecondBackward) {

@@ -32,12 +32,12 @@ TEST(RanksEngine, RankZerosWeightsAndBuffersReachAllRanks) {
   for_each_stage([&](const Settings& stage) {
     const auto net = build(world().rank());
     const auto first = build(0);
-    const Engine engine(net, config_with(stage), quiet());
+    net->to(test_device());
+    Engine engine(net, config_with(stage), quiet());
     EXPECT_EQ(engine.mesh().data().transport(),
               world().size() > 1 ? transport_name() : "single_process");
-    for (const auto& w : first->named_parameters()) {
-      EXPECT_TRUE(identical(net->named_parameters()[w.key()], w.value())) << w.key();
-    }
+    engine.with_whole_weights(
+        [&] { EXPECT_TRUE(identical(net->parameters(), first->parameters())); });
     for (const auto& b : first->named_buffers()) {
       EXPECT_TRUE(identical(net->named_buffers()[b.key()], b.value())) << b.key();
     }
@@ -56,15 +56,19 @@ TEST(RanksEngine, RanksThatDisagreeAllStop) {
 TEST(RanksEngine, EditsOfWeightsBetweenUpdatesCount) {
   for (const char* precision : {"bf16.enabled=false", "bf16.enabled=true"}) {
     for_each_stage([&](const Settings& stage) {
-      const auto model = holding({at::ones({200}), at::ones({200})});
+      const auto model = holding({at::ones({200}, test_device()), at::ones({200}, test_device())});
       const auto weights = model->parameters();
       Engine engine(model, config_with(stage + Settings{precision}), quiet());
-      weights[0].detach().fill_(5);
-      weights[1].set_data(weights[1].detach() * 9);
-      engine.backward((weights[0] + weights[1]).sum());
+      engine.with_whole_weights([&] {
+        weights[0].detach().fill_(5);
+        weights[1].set_data(weights[1].detach() * 9);
+      });
+      engine.backward(engine.forward([&] { return (weights[0] + weights[1]).sum(); }));
       engine.step();
-      EXPECT_TRUE(close(weights[0], at::ones({200}) * 4, 0));
-      EXPECT_TRUE(close(weights[1], at::ones({200}) * 8, 0));
+      engine.with_whole_weights([&] {
+        EXPECT_TRUE(close(weights[0], at::ones({200}) * 4, 0));
+        EXPECT_TRUE(close(weights[1], at::ones({200}) * 8, 0));
+      });
     });
   }
 }
@@ -77,15 +81,23 @@ TEST(RanksEngine, EditsThatDifferBetweenRanksAreRefused) {
   EXPECT_TRUE(fails_with("weight was edited differently", [&] { engine.step(); }));
 }
 
-TEST(Engine, WarnsOfAViewThatWouldGoStale) {
-  for (const bool viewed : {true, false}) {
-    std::string log;
-    const auto model = holding({at::ones({3, 2}), at::ones({3, 2}).t()});
-    const at::Tensor view = viewed ? model->parameters()[0].t() : at::Tensor();
-    const Engine engine(model, config_with({}), quiet(&log));
-    EXPECT_EQ(static_cast<bool>(contains(log, "weight w0, and no longer follows")), viewed);
-    EXPECT_FALSE(contains(log, "w1"));
-  }
+TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrDrawsAWarning) {
+  for_each_stage([](const Settings& stage) {
+    const auto model = holding({at::ones({30, 2}, test_device())});
+    const at::Tensor view = model->parameters()[0].t();
+    Engine engine(model, config_with(stage + Settings{"optimizer.params.lr=0.25"}), quiet());
+    for (const double expected : {60.0, 15.0}) {
+      engine.backward(engine.forward([&] { return view.square().sum(); }));
+      EXPECT_EQ(engine.step().value_or(Update{}).loss, expected);
+    }
+  });
+  std::string log;
+  const auto model = holding({at::ones({3, 2}), at::ones({3, 2})});
+  const at::Tensor view = model->parameters()[0].t();
+  const Engine engine(model, config_with({"bf16.enabled=true"}), quiet(&log));
+  EXPECT_EQ(static_cast<bool>(contains(log, "weight w0, and no longer follows")),
+            world().rank() == 0);
+  EXPECT_FALSE(contains(log, "w1"));
 }
 
 TEST(Engine, KeepsItsThreadCountWhenItReplacesAnother) {
@@ -106,7 +118,7 @@ TEST(Engine, RefusesWhatItWouldTrainWrongly) {
                       holding({shared.slice(0, 0, 4).detach(), shared.slice(0, 2).detach()})));
   EXPECT_TRUE(refuses("complex", holding({at::ones({2}, at::kComplexFloat)})));
   EXPECT_TRUE(refuses("no weight", holding({})));
-  EXPECT_TRUE(refuses("fp16.enabled", make_mlp(), {"fp16.enabled=true"}));
+  EXPECT_TRUE(refuses("amp", make_mlp(), {"amp.enabled=true"}));
   EXPECT_TRUE(refuses("default_optimizer", make_mlp(), {"optimizer=null"}));
 }
 
@@ -118,16 +130,18 @@ TEST(Engine, RefusesCallsThatWouldLoseAGradient) {
   EXPECT_TRUE(fails_with("gradients enabled", [&] { engine.backward(net->loss(x).detach()); }));
   engine.backward(net->loss(x), {.count = 4});
   EXPECT_TRUE(fails_with("count", [&] { engine.backward(net->loss(x)); }));
+  EXPECT_TRUE(fails_with("Engine::backward", [&] { net->loss(x).backward(); }));
+  engine.step();
   net->loss(x).backward();
-  EXPECT_TRUE(fails_with("did not come through", [&] { engine.step(); }));
+  EXPECT_TRUE(fails_with("did not come through", [&] { engine.backward(net->loss(x)); }));
 }
 
-TEST(Engine, RefusesAWeightThatWasUnfrozen) {
-  const auto net = make_odd_sizes();
+TEST(Engine, RefusesAWeightThatWasAddedLater) {
+  const auto net = make_mlp();
   Engine engine(net, config_with({}), quiet());
-  net->named_parameters()["frozen"].requires_grad_(true);
+  net->register_parameter("late", at::ones({2}));
   engine.backward(net->loss(samples(4, 1)));
-  EXPECT_TRUE(fails_with("weight frozen was frozen", [&] { engine.step(); }));
+  EXPECT_TRUE(fails_with("weight late was absent", [&] { engine.step(); }));
 }
 
 TEST(Engine, AGraphFromBeforeAnUpdateIsRefusedAsInPlainLibTorch) {

@@ -139,6 +139,28 @@ TEST_F(CommandTrain, TensorParallelRecomputeGivesTheSameRun) {
   expect_one_message("--set", "tensor_parallel.autotp_size=3", "must divide the model's 4 heads");
 }
 
+TEST_F(CommandTrain, VerifiesStageThreeAndEvaluatesAnUnevenRemainder) {
+  options["--eval-fraction"] = "0.004";
+  const auto alone = metrics(1);
+  const std::vector<std::string> sharded{
+      "--verify", "2",
+      "--set",    "deepshard.transport=mpi",
+      "--set",    R"(zero_optimization={"stage": 3, "stage3_param_persistence_threshold": 0})"};
+  EXPECT_TRUE(contains(train(several(), sharded).out, "verified: the first 2 updates"));
+  EXPECT_NEAR(read_json_lines(options.at("--metrics")).back().at("eval_loss"),
+              alone.back().at("eval_loss"), 2e-5);
+}
+
+TEST_F(CommandTrain, ADynamicLossScaleMayTakeManyStepsToSettle) {
+  options["--steps"] = "30";
+  const auto rows = metrics(
+      1, {"--seq-len", "4", "--set", R"(fp16={"enabled": true, "initial_scale_power": 38})"});
+  ASSERT_EQ(rows.size(), 30);
+  EXPECT_EQ(rows[21]["skipped"], true);
+  EXPECT_EQ(rows[2]["loss_scale"], 0x1p37);
+  EXPECT_EQ(rows.back()["skipped"], false);
+}
+
 TEST(CommandValidate, ExitsByItsVerdict) {
   const Scratch scratch;
   const std::string file = scratch.write("c.json", "{\"train_batch_size\": 8,\n\"a\\\"\\n\": 1}");
@@ -163,6 +185,23 @@ TEST(CommandExample, Learns) {
       run_program("deepshard_example", {source_file("examples/regression.json")}, several());
   EXPECT_EQ(outcome.status, 0);
   EXPECT_TRUE(contains(outcome.error, "step 200: loss 0.0"));
+}
+
+TEST(CommandExample, TheGrusLossesAgreeAcrossStages) {
+  const Outcome outcome = run_program(
+      "deepshard_seq2seq", {source_file("examples/seq2seq/ds_config.json"), "10"}, several());
+  const std::regex line(R"(loss (\S+), validation (\S+), +(\d+) KiB)");
+  const std::vector<std::smatch> rows(
+      std::sregex_iterator(outcome.out.begin(), outcome.out.end(), line), std::sregex_iterator());
+  ASSERT_EQ(rows.size(), 8) << outcome.error;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    for (const int column : {1, 2})
+      EXPECT_NEAR(std::stod(rows[i][column]), std::stod(rows[i / 4 * 4][column]), 2e-5);
+    if (i % 4 > 0 && has_mpi()) {
+      EXPECT_LT(std::stoi(rows[i][3]), std::stoi(rows[i - 1][3]));
+    }
+    EXPECT_LT(std::stod(rows[i][2]), 3);
+  }
 }
 
 TEST(CommandExample, TheUNetLearnsAlikeWithAndWithoutRecompute) {

@@ -21,6 +21,7 @@ void expect_recorded_run(const fs::path& folder) {
       .set("gradient_accumulation_steps=2")
       .set("deepshard.transport=" + transport_name());
   const auto model = models::ModelSource(source_file("tests/reference/model")).build();
+  model->to(test_device());
   Engine engine(model, source, quiet());
   model->set_recompute(engine.config().activations.enabled);
   const launcher::Dataset data(source_file("tests/reference/text.txt"), 32, 0, 256);

@@ -124,18 +124,20 @@ struct SplitRun {
 
   /// Calls `visit(name, weight, owner)`; the owner is null unless the weight is split.
   void for_each_weight(const std::function<void(const std::string&, const Tensor&,
-                                                const parallel::SplitModule*)>& visit) const {
-    for (const auto& module : net->named_modules("", false)) {
-      const auto* owner = module.value()->as<parallel::SplitModule>();
-      for (const auto& weight : module.value()->named_parameters(false)) {
-        SCOPED_TRACE(module.key() + "." + weight.key());
-        visit(module.key() + "." + weight.key(), weight.value(),
-              owner != nullptr && owner->is_split(weight.key()) ? owner : nullptr);
+                                                const parallel::SplitModule*)>& visit) {
+    engine.with_whole_weights([&] {
+      for (const auto& module : net->named_modules("", false)) {
+        const auto* owner = module.value()->as<parallel::SplitModule>();
+        for (const auto& weight : module.value()->named_parameters(false)) {
+          SCOPED_TRACE(module.key() + "." + weight.key());
+          visit(module.key() + "." + weight.key(), weight.value(),
+                owner != nullptr && owner->is_split(weight.key()) ? owner : nullptr);
+        }
       }
-    }
+    });
   }
 
-  void expect_identical_replicas() const {
+  void expect_identical_replicas() {
     for_each_weight(
         [&](const std::string&, const Tensor& weight, const parallel::SplitModule* owner) {
           const Tensor first = weight.detach().clone();
@@ -277,9 +279,15 @@ TEST(RanksTensorParallel, RefusesRanksThatWouldDrift) {
     mixed.engine.forward(&Net::loss, mixed.net, samples(4, world().rank()));
   }));
 
+  const parallel::ColumnLinear layer(nn::Linear(kFeatures, 12), mixed.engine.mesh().tensor());
+  EXPECT_TRUE(fails_with("need the same samples", [&] {
+    const at::NoGradGuard evaluating;
+    for (const int seed : {0, world().rank()}) layer.ptr()->forward(samples(4, seed));
+  }));
+
   for (const int sound_steps : {0, 1}) {
     SplitRun run([](const Group& ranks) { return std::make_shared<SplitNet>(ranks, 0.3); },
-                 world().size(), {});
+                 world().size(), {"bf16.enabled=true"});
     if (sound_steps == 1) run.step(0);
     at::manual_seed(world().rank());
     EXPECT_TRUE(

@@ -1,29 +1,10 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/zeros.h>
-#include <deepshard/tests/support/twins.h>
+#include <deepshard/tests/precision/probe.h>
 
 namespace deepshard::testing {
 namespace {
-
-/// A weight whose gradient the test dictates.
-struct Probe {
-  explicit Probe(const Settings& settings, double start = 0)
-      : weight(model->register_parameter("weight", at::full({100}, start, test_device()))),
-        engine(model, config_with(settings), quiet()) {}
-
-  std::optional<Update> feed(double gradient) {
-    engine.backward((weight.to(at::kFloat) * gradient).sum());
-    return engine.step();
-  }
-
-  Verdict is(double value) const { return close(weight, at::full({100}, value), 0); }
-
-  std::shared_ptr<torch::nn::Module> model = std::make_shared<torch::nn::Module>();
-  at::Tensor weight;
-  Engine engine;
-};
 
 TEST(RanksBf16, Fp32AccumulationKeepsSmallTerms) {
   for_each_stage([](const Settings& stage) {
@@ -43,7 +24,7 @@ TEST(RanksBf16, ALargeGradientIsReducedWithoutOverflowOrScaling) {
     const Update update = probe.feed(1e6).value_or(Update{});
     EXPECT_FALSE(update.skipped);
     EXPECT_NEAR(update.grad_norm, 10 * million, 10 * million / 256);
-    EXPECT_TRUE(close(probe.weight, at::full({100}, -million), 1.0 / 128));
+    EXPECT_TRUE(close(probe.value(), at::full({100}, -million), 1.0 / 128));
   });
 }
 
@@ -101,10 +82,10 @@ TEST(RanksCommunicationType, NarrowsGradientsOnlyIfAsked) {
   for_each_stage([&](const Settings& stage) {
     Probe whole(stage);
     whole.feed(fine);
-    EXPECT_TRUE(close(whole.weight, at::full({100}, -fine), 1e-6));
+    EXPECT_TRUE(close(whole.value(), at::full({100}, -fine), 1e-6));
     Probe narrowed(stage + Settings{"communication_data_type=bf16"});
     narrowed.feed(fine);
-    EXPECT_TRUE(close(narrowed.weight, at::full({100}, world().size() > 1 ? -1 : -fine), 1e-6));
+    EXPECT_TRUE(close(narrowed.value(), at::full({100}, world().size() > 1 ? -1 : -fine), 1e-6));
   });
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 #include <deepshard/device/generators.h>
+#include <deepshard/device/storages.h>
 #include <deepshard/tests/sim/backend.h>
 #include <deepshard/tests/sim/timeline.h>
 #include <torch/library.h>
@@ -26,9 +27,10 @@ Tensor shaped_like(const Tensor& model, c10::Storage storage) {
 }
 
 /// Resizing it leaves the device's memory alone.
-c10::Storage host_alias(const c10::Storage& storage) {
+c10::Storage host_alias(const c10::Storage& storage, bool with_data = true) {
   return {c10::Storage::use_byte_size_t(), storage.nbytes(),
-          c10::DataPtr(storage.mutable_data(), c10::kCPU), c10::GetCPUAllocator(), true};
+          c10::DataPtr(with_data ? storage.mutable_data() : nullptr, c10::kCPU),
+          c10::GetCPUAllocator(), true};
 }
 
 c10::Storage upload(const c10::Storage& host) {
@@ -144,13 +146,15 @@ class HostCall {
     const c10::AliasInfo* alias = argument.alias_info();
     const bool written =
         alias != nullptr ? alias->isWrite() : argument.name().starts_with("running_");
-    if (alias == nullptr || written) accesses_.push_back(access_to(tensor, written));  // not a view
+    const bool is_view = alias != nullptr && !written;
+    if (!is_view) accesses_.push_back(access_to(tensor, written));
     const auto same = std::ranges::find_if(
-        pairs_, [&](const Pair& pair) { return pair.device.is_alias_of(tensor); });
-    pairs_.push_back({tensor,
-                      shaped_like(tensor, same != pairs_.end() ? same->host.storage()
-                                                               : host_alias(tensor.storage())),
-                      written});
+        pairs_, [&](const Pair& pair) { return device::have_one_storage(pair.device, tensor); });
+    pairs_.push_back(
+        {tensor,
+         shaped_like(tensor, same != pairs_.end() ? same->host.storage()
+                                                  : host_alias(tensor.storage(), !is_view)),
+         written});
     return pairs_.back().host;
   }
 
@@ -174,7 +178,8 @@ class HostCall {
       if (pair.written && pair.host.is_same(result)) return pair.device;
     }
     for (const Pair& pair : pairs_) {
-      if (pair.host.is_alias_of(result)) return shaped_like(result, pair.device.storage());
+      if (device::have_one_storage(pair.host, result))
+        return shaped_like(result, pair.device.storage());
     }
     return shaped_like(result, upload(result.storage()));
   }
@@ -255,6 +260,13 @@ void install_kernels() {
     return Tensor(at::detail::empty_strided_generic(sizes, strides, device_allocator(), kKeys,
                                                     c10::dtype_or_default(type)));
   });
+  m.impl("set_.source_Storage_storage_offset",
+         [](Tensor& self, c10::Storage storage, int64_t offset, at::IntArrayRef sizes,
+            at::IntArrayRef strides) -> Tensor& {
+           self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+           self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+           return self;
+         });
   m.impl("_copy_from", TORCH_FN(copy_between));
   m.impl("_has_compatible_shallow_copy_type", [](const Tensor&, const Tensor&) { return true; });
   // LibTorch's defaults for these either refuse a new device, or round unlike the CPU.

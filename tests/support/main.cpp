@@ -47,6 +47,22 @@ ConfigSource config_with(const Settings& settings) {
   return source;
 }
 
+Settings stage_three() {
+  return {"zero_optimization.stage=3", "zero_optimization.stage3_param_persistence_threshold=8"};
+}
+
+bool gathers_in_lockstep() {
+  return world().size() > 1 && (transport_name() == "mpi" || simulated);
+}
+
+void for_each_stage(const std::function<void(const Settings&)>& test, bool ranks_diverge) {
+  for (int stage = 0; stage <= (ranks_diverge && gathers_in_lockstep() ? 2 : 3); ++stage) {
+    const std::string setting = "zero_optimization.stage=" + std::to_string(stage);
+    SCOPED_TRACE(setting);
+    test(stage == 3 ? stage_three() : Settings{setting});
+  }
+}
+
 Options quiet(std::string* log) {
   return {.world = world(), .log = [log](const std::string& line) {
             if (log != nullptr) *log += line + "\n";

@@ -88,11 +88,12 @@ PlainTrainer::PlainTrainer(const std::shared_ptr<Net>& net, const Config& config
     : config_(config) {
   for (const Tensor& weight : net->parameters()) {
     const bool seen = std::ranges::any_of(weights_, [&](auto& w) { return w.is_same(weight); });
-    if (weight.requires_grad() && !seen) {
+    if (!seen) {
       weights_.push_back(weight);
       masters_.push_back(weight.detach().clone().requires_grad_());
     }
     if (config.precision.bf16) weight.set_data(weight.to(at::kBFloat16));
+    if (config.precision.fp16) weight.set_data(weight.to(at::kHalf));
   }
   step_ = make_step(masters_, config.optimizer);
 }

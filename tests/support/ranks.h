@@ -25,6 +25,16 @@ Settings operator+(Settings first, const Settings& second);
 /// SGD at a rate of 1 without clipping, so that an update subtracts the gradient; then `settings`.
 ConfigSource config_with(const Settings& settings);
 
+/// Stage 3, with all but the smallest weights sharded.
+Settings stage_three();
+
+/// Whether stage 3 gathers by messages in this run, and so needs all ranks to use the same weights.
+bool gathers_in_lockstep();
+
+/// Runs `test` with the settings of each stage. With `ranks_diverge`, not those that would refuse
+/// it.
+void for_each_stage(const std::function<void(const Settings&)>& test, bool ranks_diverge = false);
+
 /// Logs nothing, or into `log`.
 Options quiet(std::string* log = nullptr);
 

@@ -1,4 +1,5 @@
 #include <ATen/Context.h>
+#include <deepshard/precision/casts.h>
 #include <deepshard/tests/support/twins.h>
 
 namespace deepshard::testing {
@@ -20,10 +21,10 @@ std::vector<at::Tensor> copies(const std::vector<at::Tensor>& tensors) {
 
 }  // namespace
 
-Twins::Twins(const NetMaker& make, const Settings& settings)
+Twins::Twins(const NetMaker& make, const Settings& settings, const Options& options)
     : net(seeded(make, world().rank(), test_device())),
       twin(seeded(make, 0, at::kCPU)),
-      engine(net, config_with(settings), quiet()),
+      engine(net, config_with(settings), options),
       plain(twin, engine.config()),
       start_(copies(twin->parameters())) {}
 
@@ -38,8 +39,9 @@ double Twins::backward(const std::vector<int64_t>& sizes, bool counted) {
     }
     if (sizes[rank] == 0) continue;
     const std::vector<at::Tensor> buffers = copies(twin->buffers());
-    const at::Tensor loss = twin->loss(engine.config().precision.bf16 ? x.to(at::kBFloat16) : x) *
-                            (counted ? sizes[rank] : 1);
+    const at::Tensor loss =
+        twin->loss(x.to(precision::model_type(engine.config().precision).value_or(at::kFloat))) *
+        (counted ? sizes[rank] : 1);
     plain.backward(loss);
     sum += loss.item<double>();
     // A rank's buffers follow its own samples only.
@@ -50,18 +52,20 @@ double Twins::backward(const std::vector<int64_t>& sizes, bool counted) {
 
 void Twins::expect_update(const std::optional<Update>& update, double loss_sum, double divisor) {
   const double norm = plain.update(divisor);
-  const double tolerance = engine.config().precision.bf16 ? 3e-2 : 1e-4;
+  const double tolerance = precision::model_type(engine.config().precision) ? 3e-2 : 1e-4;
   if (!update) FAIL() << "the engine made no update";
   EXPECT_FALSE(update->skipped);
-  EXPECT_NEAR(update->loss, loss_sum / divisor, tolerance * loss_sum / divisor);
+  EXPECT_NEAR(update->loss, loss_sum / divisor, tolerance * std::abs(loss_sum) / divisor);
   EXPECT_NEAR(update->grad_norm, norm, tolerance * norm);
 
   // Changes are compared, because they are far smaller than the weights.
   const auto ours = net->named_parameters();
+  std::vector<at::Tensor> values;
+  engine.with_whole_weights([&] { values = copies(ours.values()); });
   const auto theirs = twin->parameters();
   for (size_t i = 0; i < theirs.size(); ++i) {
     SCOPED_TRACE(ours[i].key());
-    const at::Tensor& weight = ours[i].value();
+    const at::Tensor& weight = values[i];
     const at::Tensor start = start_[i].to(at::kDouble);
     EXPECT_EQ(weight.dtype(), theirs[i].dtype());
     EXPECT_TRUE(close(weight.cpu() - start, theirs[i] - start, 3 * tolerance));
@@ -86,14 +90,6 @@ void Twins::train(int updates) {
       update = engine.step();
     }
     expect_update(update, sum, static_cast<double>(batch.accumulation * world().size()));
-  }
-}
-
-void for_each_stage(const std::function<void(const Settings&)>& test) {
-  for (int stage = 0; stage <= 2; ++stage) {
-    const std::string setting = "zero_optimization.stage=" + std::to_string(stage);
-    SCOPED_TRACE(setting);
-    test({setting});
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/tests/support/expect.h>
+#include <deepshard/tests/support/files.h>
 #include <deepshard/tests/support/plain.h>
 #include <deepshard/tests/support/ranks.h>
 
@@ -11,7 +12,7 @@ namespace deepshard::testing {
 class Twins {
  public:
   /// Ranks start the engine's model from different values; the twin has rank 0's.
-  Twins(const NetMaker& make, const Settings& settings);
+  Twins(const NetMaker& make, const Settings& settings, const Options& options = quiet());
 
   /// One backward of both, in which rank r has sizes[r] new samples. Returns the sum of the ranks'
   /// losses, each weighted by its size if `counted`.
@@ -33,7 +34,10 @@ class Twins {
   uint64_t batches_ = 0;
 };
 
-/// Runs `test` with "zero_optimization.stage=N" for each stage.
-void for_each_stage(const std::function<void(const Settings&)>& test);
+/// The setting that puts "optimizer" or "param" into the scratch folder.
+inline std::string offload_to_disk(const std::string& what, const Scratch& scratch) {
+  return "zero_optimization.offload_" + what + "=" +
+         Json{{"device", "nvme"}, {"nvme_path", scratch / ""}}.dump();
+}
 
 }  // namespace deepshard::testing

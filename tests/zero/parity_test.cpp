@@ -5,24 +5,30 @@
 namespace deepshard::testing {
 namespace {
 
-std::string optimizer(std::string_view type, std::string_view params) {
+std::string optimizer_block(std::string_view type, std::string_view params) {
   return fmt::format(R"(optimizer={{"type": "{}", "params": {{{}}}}})", type, params);
 }
 
-std::string adam() { return optimizer("AdamW", R"("lr": 0.01, "weight_decay": 0.1, "eps": 1e-6)"); }
-std::string lamb() { return optimizer("Lamb", R"("lr": 0.05, "weight_decay": 0.1, "eps": 1e-6)"); }
+std::string adam() {
+  return optimizer_block("AdamW", R"("lr": 0.01, "weight_decay": 0.1, "eps": 1e-6)");
+}
+std::string lamb() {
+  return optimizer_block("Lamb", R"("lr": 0.05, "weight_decay": 0.1, "eps": 1e-6)");
+}
 
 TEST(RanksParity, EveryOptimizerEqualsPlainTraining) {
   for (const std::string& rule :
-       {adam(), lamb(), optimizer("Adam", R"("lr": 0.01, "weight_decay": 0.1, "eps": 1e-6)"),
-        optimizer("Adam", R"("lr": 0.01, "weight_decay": 0.1, "eps": 1e-6, "adam_w_mode": false)"),
-        optimizer("SGD", R"("lr": 0.1, "weight_decay": 0.1)"),
-        optimizer("SGD", R"("lr": 0.1, "momentum": 0.9, "dampening": 0.3)"),
-        optimizer("SGD", R"("lr": 0.1, "momentum": 0.9, "nesterov": true, "weight_decay": 0.1)"),
-        optimizer("Adagrad", R"("lr": 0.1, "lr_decay": 0.2, "weight_decay": 0.1,
+       {adam(), lamb(), optimizer_block("Adam", R"("lr": 0.01, "weight_decay": 0.1, "eps": 1e-6)"),
+        optimizer_block("Adam",
+                        R"("lr": 0.01, "weight_decay": 0.1, "eps": 1e-6, "adam_w_mode": false)"),
+        optimizer_block("SGD", R"("lr": 0.1, "weight_decay": 0.1)"),
+        optimizer_block("SGD", R"("lr": 0.1, "momentum": 0.9, "dampening": 0.3)"),
+        optimizer_block("SGD",
+                        R"("lr": 0.1, "momentum": 0.9, "nesterov": true, "weight_decay": 0.1)"),
+        optimizer_block("Adagrad", R"("lr": 0.1, "lr_decay": 0.2, "weight_decay": 0.1,
                                 "initial_accumulator_value": 0.01)"),
-        optimizer("Lion", R"("lr": 0.01, "betas": [0.9, 0.95], "weight_decay": 0.5)"),
-        optimizer("Lamb", R"("lr": 0.05, "eps_inside_sqrt": true, "bias_correction": false,
+        optimizer_block("Lion", R"("lr": 0.01, "betas": [0.9, 0.95], "weight_decay": 0.5)"),
+        optimizer_block("Lamb", R"("lr": 0.05, "eps_inside_sqrt": true, "bias_correction": false,
                              "min_coeff": 0.04, "max_coeff": 0.2)")}) {
     SCOPED_TRACE(rule);
     for_each_stage(
@@ -35,20 +41,23 @@ TEST(RanksParity, EveryOptimizerEqualsPlainTraining) {
 TEST(RanksParity, EveryModelEqualsPlainTraining) {
   for (const auto make : {make_mlp, make_tied, make_odd_sizes, make_stateful, make_branching}) {
     for (const char* overlap : {"true", "false"}) {
-      for_each_stage([&](const Settings& stage) {
-        Twins(make, stage + Settings{optimizer("SGD", R"("lr": 0.2, "momentum": 0.5)"),
-                                     "gradient_accumulation_steps=2",
-                                     "zero_optimization.reduce_bucket_size=64",
-                                     std::string("zero_optimization.overlap_comm=") + overlap})
-            .train(3);
-      });
+      for_each_stage(
+          [&](const Settings& stage) {
+            Twins(make, stage + Settings{optimizer_block("SGD", R"("lr": 0.2, "momentum": 0.5)"),
+                                         "gradient_accumulation_steps=2",
+                                         "zero_optimization.reduce_bucket_size=64",
+                                         std::string("zero_optimization.overlap_comm=") + overlap})
+                .train(3);
+          },
+          make == make_branching);
     }
   }
 }
 
 TEST(RanksParity, WeightsThatNoRankUsedGetNoDecayAndNoStep) {
   for_each_stage(
-      [](const Settings& stage) { Twins(make_branching, stage + Settings{adam()}).train(8); });
+      [](const Settings& stage) { Twins(make_branching, stage + Settings{adam()}).train(8); },
+      true);
 }
 
 TEST(RanksShardEdges, OddSizesAndMixedTypesHoldForAnyBucketSize) {
@@ -77,13 +86,14 @@ TEST(RanksClipping, CoversTheWholeModelOnce) {
   }
 }
 
-TEST(RanksClipping, AppliesInBf16) {
-  for (const char* offload : {"none", "cpu"}) {
+TEST(RanksClipping, AppliesIn16Bits) {
+  for (const auto& [offload, type] : {std::pair{"none", "bf16.enabled=true"},
+                                      {"cpu", "bf16.enabled=true"},
+                                      {"cpu", R"(fp16={"enabled": true, "loss_scale": 64})"}}) {
     for_each_stage([&](const Settings& stage) {
-      Twins(
-          make_tied,
-          stage + Settings{"gradient_clipping=0.01", "optimizer.params.lr=400", "bf16.enabled=true",
-                           std::string("zero_optimization.offload_optimizer.device=") + offload})
+      Twins(make_tied,
+            stage + Settings{"gradient_clipping=0.01", "optimizer.params.lr=400", type,
+                             std::string("zero_optimization.offload_optimizer.device=") + offload})
           .train(1);
     });
   }
@@ -92,23 +102,28 @@ TEST(RanksClipping, AppliesInBf16) {
 TEST(RanksParameterGroups, SetRateAndDecayByName) {
   for_each_stage([](const Settings& stage) {
     const auto net = make_mlp();
+    net->to(test_device());
+    std::map<std::string, at::Tensor> before;
     Engine engine(net,
                   config_with(stage + Settings{"optimizer.params.weight_decay=0.5",
                                                R"(deepshard.parameter_groups=[
                                                   {"match": ["*.bias", "norm.*"], "weight_decay": 0},
                                                   {"match": "out.*", "lr_scale": 0.5}])"}),
                   quiet());
-    std::map<std::string, at::Tensor> before;
-    for (const auto& item : net->named_parameters()) before[item.key()] = item->detach().clone();
-    engine.backward(net->loss(samples(4, 1)) * 0);
+    engine.with_whole_weights([&] {
+      for (const auto& item : net->named_parameters()) before[item.key()] = item->detach().clone();
+    });
+    engine.backward(engine.forward(&Net::loss, net, samples(4, 1)) * 0);
     engine.step();
     const std::map<std::string, double> kept{{"in.weight", 0.5},   {"in.bias", 1},
                                              {"norm.weight", 1},   {"norm.bias", 1},
                                              {"out.weight", 0.75}, {"out.bias", 1}};
-    for (const auto& item : net->named_parameters()) {
-      EXPECT_TRUE(close(item.value(), before[item.key()] * kept.at(item.key()), 1e-6))
-          << item.key();
-    }
+    engine.with_whole_weights([&] {
+      for (const auto& item : net->named_parameters()) {
+        EXPECT_TRUE(close(item.value(), before[item.key()] * kept.at(item.key()), 1e-6))
+            << item.key();
+      }
+    });
   });
 }
 

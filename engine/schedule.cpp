@@ -1,0 +1,34 @@
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/engine/schedule.h>
+
+#include <cmath>
+
+namespace deepshard::engine {
+
+Schedule::Schedule(const Config& config, std::function<double(int64_t)> own,
+                   zero::OwnOptimizer* optimizer)
+    : base_(config.optimizer),
+      scheduler_(config.scheduler),
+      own_(std::move(own)),
+      optimizer_(optimizer) {
+  if (optimizer == nullptr) return;
+  base_.lr = optimizer->rate();
+  if (scheduler_.peak_from_optimizer) scheduler_.max_lr = base_.lr;
+}
+
+config::Rates Schedule::prepare(int64_t update) const {
+  config::Rates rates = config::rates_at(base_, scheduler_, update);
+  if (own_) rates.lr = own_(update);
+  if (own_ && (!std::isfinite(rates.lr) || rates.lr < 0)) {
+    fail("Options::schedule gave {} for update {}, but a rate must be 0 or more", rates.lr, update);
+  }
+  if (optimizer_ == nullptr) return rates;
+  if (own_ || scheduler_.type) {
+    optimizer_->set_rate(rates.lr);
+  } else {
+    rates.lr = optimizer_->rate();
+  }
+  return rates;
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,137 @@
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/cpu/allocator.h>
+#include <deepshard/engine/shards.h>
+#include <deepshard/parallel/random.h>
+#include <deepshard/precision/casts.h>
+
+#include <numeric>
+
+namespace deepshard::engine {
+
+Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
+               const OptimizerFactory& own, const Log& log) {
+  const device::TuningScope tuning(tuning_of(config));
+  std::optional<zero::Builder> builder;
+  zero::Inventory inventory = build(factory, config, mesh, builder);
+  weights = std::make_unique<zero::FlatWeights>(std::move(inventory), config.zero, mesh, *homes,
+                                                builder ? &*builder : nullptr);
+  builder.reset();
+  placement = {weights->device(), precision::input_type(config.precision, *model)};
+  parallel::align_generators(mesh.tensor(), placement.device);
+  if (config.cpu.caching_allocator) device::cpu::tensor_arena().trim(0);
+
+  gatherer = std::make_unique<zero::Gatherer>(*weights, config.zero, homes->ledger);
+  edits = std::make_unique<zero::Edits>(*weights);
+  grad_guard = std::make_unique<zero::GradGuard>(*weights);
+  comm::fail_together(mesh.world(), [&] {
+    if (own && (homes->optimizer.offloads(placement.device) ||
+                homes->weights.offloads(placement.device))) {
+      fail(
+          "the program's own optimizer cannot be offloaded; turn offload off, or use the config's "
+          "optimizer");
+    }
+    gradients = std::make_unique<zero::Gradients>(*weights, config, homes->optimizer);
+    if (own) {
+      own_optimizer = std::make_unique<zero::OwnOptimizer>(*weights, own);
+    } else {
+      optimizer = std::make_unique<zero::Optimizer>(*weights, settings, config, homes->optimizer);
+    }
+  });
+  report(config, log);
+}
+
+zero::Inventory Shards::build(const Engine::Factory& factory, const Config& config,
+                              const Mesh& mesh, std::optional<zero::Builder>& builder) {
+  comm::fail_together(mesh.world(), [&] {
+    homes = std::make_unique<zero::Homes>(config.zero);
+    if (zero::gathers_weights(config.zero, mesh.data())) builder.emplace(config.zero, mesh.data());
+  });
+  // The ranks of a tensor group cut their shards from one model.
+  parallel::align_generators(mesh.tensor(), at::kCPU);
+  zero::Inventory inventory;
+  comm::fail_together(mesh.world(), [&] {
+    {
+      std::optional<device::WatchScope> watching;
+      if (builder) watching.emplace(*builder);
+      model = factory(mesh);
+    }
+    if (!model) fail("the model is null");
+    inventory = zero::take_inventory(*model, config.precision, mesh.tensor());
+    settings = zero::assign_groups(inventory, config);
+  });
+  comm::require_same(mesh.world(), inventory.describe(), "the model");
+  return inventory;
+}
+
+void Shards::report(const Config& config, const Log& log) const {
+  if (weights->mesh().tensor().size() > 1 &&
+      std::ranges::none_of(weights->buckets(), &zero::Bucket::split)) {
+    log("warning: tensor_parallel.autotp_size: the model has no tensor-parallel layer, so the "
+        "ranks of each group repeat the same work");
+  }
+  for (const std::string& name : weights->left_behind()) {
+    log(
+        fmt::format("warning: another tensor, such as a view, shared the memory of weight {}, and "
+                    "no longer follows it; take views in forward, or after creating the engine",
+                    name));
+  }
+  if (weights->shares_memory()) {
+    log("note: the ranks read each other's weight shards in shared memory, so stage 3's prefetch "
+        "size, live limit and reuse distance have nothing to do");
+  } else if (config.zero.stage == 3 &&
+             std::ranges::none_of(weights->buckets(), &zero::Bucket::gathered)) {
+    log(weights->sharded()
+            ? "note: stage 3 shards no weight: none is above stage3_param_persistence_threshold"
+            : "note: stage 3 shards no weight: there is one data-parallel rank");
+  }
+}
+
+void Shards::wake() {
+  for (const size_t bucket : weights->wake()) {
+    if (own_optimizer) {
+      fail(
+          "weight {} was frozen when the engine was created, so the program's own optimizer does "
+          "not have it; create the engine with it trainable, and freeze it afterwards",
+          weights->weights()[weights->buckets()[bucket].layout.members.front().item].name());
+    }
+    gradients->wake(bucket);
+    optimizer->wake(bucket);
+  }
+}
+
+void Shards::update(const std::vector<bool>& used, double gradient_scale,
+                    const config::Rates& rates) {
+  const at::NoGradGuard no_grad;
+  if (own_optimizer) {
+    own_optimizer->update(*gradients, used, gradient_scale);
+  } else {
+    optimizer->update(*gradients, used, gradient_scale, rates);
+  }
+  const Group& data = weights->mesh().data();
+  for (const zero::Bucket& bucket : weights->buckets()) {
+    bool changed = false;
+    for (const zero::Member& member : bucket.layout.members) {
+      if (!used[member.item]) continue;
+      device::mark_written(weights->tensors()[member.item]);
+      changed = true;
+    }
+    if (changed && weights->sharded() && !bucket.gathered)
+      data.all_gather(bucket.whole, {"step: updated weights"});
+  }
+  if (weights->shares_memory()) data.barrier("step: updated weights");
+}
+
+std::vector<size_t> Shards::buckets_of(const std::vector<at::Tensor>& tensors) const {
+  std::vector<size_t> buckets(tensors.empty() ? weights->buckets().size() : 0);
+  std::iota(buckets.begin(), buckets.end(), 0);
+  for (size_t i = 0; i < weights->tensors().size(); ++i) {
+    const auto is_this = [&](const at::Tensor& tensor) {
+      return tensor.is_same(weights->tensors()[i]);
+    };
+    if (std::ranges::any_of(tensors, is_this)) buckets.push_back(weights->weights()[i].bucket);
+  }
+  return buckets;
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <deepshard/engine/setup.h>
+#include <deepshard/zero/edits.h>
+#include <deepshard/zero/gatherer.h>
+#include <deepshard/zero/grad_guard.h>
+#include <deepshard/zero/optimizer.h>
+#include <deepshard/zero/own_optimizer.h>
+
+namespace deepshard::engine {
+
+/// A model and its training state, laid out as the config says.
+class Shards {
+ public:
+  /// Collective. Builds the model.
+  Shards(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
+         const OptimizerFactory& own, const Log& log);
+
+  /// Collective if a weight has been unfrozen.
+  void wake();
+  /// Collective. Updates the weights that any rank has `used`, and gives all ranks the results.
+  void update(const std::vector<bool>& used, double gradient_scale, const config::Rates& rates);
+
+  /// Of all weights, if `tensors` is empty.
+  std::vector<size_t> buckets_of(const std::vector<at::Tensor>& tensors) const;
+
+  std::shared_ptr<torch::nn::Module> model;
+  std::vector<zero::WeightSettings> settings;  ///< by weight
+  Placement placement{at::kCPU, std::nullopt};
+  std::unique_ptr<zero::Homes> homes;
+  std::unique_ptr<zero::FlatWeights> weights;
+  std::unique_ptr<zero::Gatherer> gatherer;
+  std::unique_ptr<zero::Edits> edits;
+  std::unique_ptr<zero::Gradients> gradients;
+  std::unique_ptr<zero::GradGuard> grad_guard;
+  // One of these two is null.
+  std::unique_ptr<zero::Optimizer> optimizer;
+  std::unique_ptr<zero::OwnOptimizer> own_optimizer;
+
+ private:
+  zero::Inventory build(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
+                        std::optional<zero::Builder>& builder);
+  void report(const Config& config, const Log& log) const;
+};
+
+}  // namespace deepshard::engine

@@ -1,0 +1,227 @@
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/ambient_state.h>
+#include <deepshard/device/cpu/allocator.h>
+#include <deepshard/engine/state.h>
+#include <deepshard/precision/autocast.h>
+#include <deepshard/precision/casts.h>
+#include <deepshard/zero/gather_scope.h>
+
+#include <cmath>
+
+namespace deepshard {
+namespace {
+
+using engine::Phase;
+
+// Cached memory goes back to the system after this many updates without use.
+constexpr int64_t kIdleUpdates = 4;
+
+std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& mesh,
+                                              at::Device where) {
+  // Gathers run ahead in the background, so they cannot share a group with the layers' own sums.
+  const Group sharers = config.activations.partition
+                            ? mesh.tensor().split(0, engine::group_options(config))
+                            : Group();
+  std::shared_ptr<activation::Store> store;
+  comm::fail_together(mesh.world(), [&] {
+    store = std::make_shared<activation::Store>(config.activations, where, sharers);
+  });
+  return store;
+}
+
+}  // namespace
+
+Engine::State::State(const Factory& factory, const ConfigSource& source, const Options& options,
+                     const Group& world, const engine::Log& log)
+    : config(engine::agree_on_config(source, options, world, log)),
+      mesh(world, {.tensor = std::max(1, static_cast<int>(config.tensor_parallel))},
+           engine::group_options(config)),
+      reporter(config, log),
+      threads_(config.cpu, mesh.world()),
+      own_optimizer_(options.optimizer) {
+  if (config.transport == TransportType::shared_memory && mesh.world().transport() == "mpi") {
+    log("warning: deepshard.transport: the ranks cannot share memory, so MPI is used");
+  }
+  shards = std::make_unique<engine::Shards>(factory, config, mesh, options.optimizer, log);
+  const at::Device where = shards->placement.device;
+  store = make_store(config, mesh, where);
+  reporter.relay(store->take_lines());
+  schedule_ =
+      std::make_unique<engine::Schedule>(config, options.schedule, shards->own_optimizer.get());
+  if (config.precision.fp16 || precision::autocast_type(config.precision, where) == at::kHalf)
+    scaler_.emplace(config.precision.loss_scale);
+}
+
+Engine::State::~State() {
+  verifier_.reset();
+  shards.reset();
+  store.reset();
+  trim_cache(0);
+}
+
+void Engine::State::backward(const at::Tensor& loss, const BackwardOptions& options) {
+  if (verifier_ && !window_.is_empty())
+    fail(
+        "backward follows verify within one update; use verify for all its micro-batches, or for "
+        "none");
+  add_gradient(loss, options);
+  verifier_.reset();
+}
+
+void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
+                           const std::function<at::Tensor()>& forward,
+                           const BackwardOptions& options) {
+  require_sound();
+  window_.check(options.count);
+  if (!verifier_ && (steps_ > 0 || !window_.is_empty())) {
+    fail(
+        "verify needs the optimizer's history, so it covers only the first updates; call it from "
+        "the first micro-batch on");
+  }
+  at::Tensor loss;
+  attempt(Phase::verify, [&] {
+    if (!verifier_) verifier_ = std::make_unique<engine::Verifier>(*shards, config, own_optimizer_);
+    verifier_->run_plain(loss_of, static_cast<double>(options.count.value_or(1)), loss_factor());
+    if (options.count != 0) loss = forward();
+  });
+  add_gradient(loss, options);
+  attempt(Phase::verify, [&] {
+    verifier_->check_forward(loss);  // only now, since a replay may have touched the buffers
+    shards->grad_guard->raise();
+  });
+}
+
+void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions& options) {
+  require_sound();
+  window_.check(options.count);
+  const at::Tensor loss = options.count == 0 ? at::Tensor() : given;
+  if (options.count != 0 && (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())) {
+    fail("backward needs a loss of one element that was computed with gradients enabled");
+  }
+  attempt(Phase::backward, [&] {
+    const at::NoGradGuard no_grad;
+    shards->wake();
+    const PrecisionConfig& types = config.precision;
+    const bool through_fp16 =
+        types.fp16 || types.communication == DataType::fp16 || types.accumulation == DataType::fp16;
+    if (window_.is_empty()) window_.start(loss_factor(), through_fp16, options.count, mesh);
+    const auto factors = window_.add_loss(loss, options.count);
+    {
+      const zero::GatherScope gathering(*shards->gatherer, false);
+      shards->gradients->add(loss, factors, options.retain_graph,
+                             window_.micro_batches() + 1 == config.batch.accumulation);
+    }
+    shards->gatherer->end_cycle();
+    store->settle();
+    shards->grad_guard->raise();
+  });
+  reporter.relay(store->take_lines());
+}
+
+std::optional<Update> Engine::State::step(std::optional<bool> boundary) {
+  require_sound();
+  window_.end_micro_batch();
+  shards->grad_guard->lower();
+  return boundary.value_or(window_.micro_batches() >= config.batch.accumulation) ? flush()
+                                                                                 : std::nullopt;
+}
+
+std::optional<Update> Engine::State::flush() {
+  require_sound();
+  if (shards->gatherer->has_open_scope())
+    fail("the weights cannot be updated inside with_whole_weights; leave it first");
+  if (window_.has_open_micro_batch()) window_.end_micro_batch();
+  if (window_.micro_batches() == 0) return std::nullopt;
+  Update result{};
+  attempt(Phase::update, [&] { result = update(); });
+  reporter.report(result);
+  return result;
+}
+
+at::Tensor Engine::State::gradient(const at::Tensor& weight) {
+  require_sound();
+  const zero::FlatWeights& flat = *shards->weights;
+  const zero::Weight& record = flat.weights()[flat.index_of(weight)];
+  if (window_.is_empty())
+    fail("there is no gradient now; ask for it between backward and the update");
+  if (flat.buckets()[record.bucket].dormant) return {};
+  at::Tensor mean;
+  attempt(Phase::update, [&] {
+    shards->gradients->finish();
+    const at::Tensor whole = flat.assemble(record.bucket, shards->gradients->owned(record.bucket),
+                                           "the gradient of " + record.name());
+    mean = record.view_of(whole)
+               .to(precision::master_type(weight.scalar_type()))
+               .div(window_.divisor_so_far(mesh.data()));
+    if (window_.has_open_micro_batch()) shards->grad_guard->raise();
+  });
+  return mean;
+}
+
+Update Engine::State::update() {
+  shards->gatherer->end_cycle();
+  const engine::Totals totals =
+      window_.close(*shards->gradients, *shards->weights, shards->edits->inspect(*shards->model));
+  if (totals.edited) shards->edits->accept();
+  const bool overflow = !std::isfinite(totals.grad_norm);
+  const bool checked = !config.precision.bf16 || config.precision.check_grad_overflow;
+  const bool skipped = totals.count == 0 || (checked && overflow);
+  const config::Rates rates = schedule_->prepare(applied_ + 1);
+  const Update result{++steps_, totals.loss,
+                      rates.lr, totals.grad_norm,
+                      skipped,  scaler_ ? std::optional(scaler_->scale()) : std::nullopt};
+  if (verifier_) verifier_->check_gradients(totals, skipped);
+  if (!skipped) {
+    const double limit = config.gradient_clipping;
+    const double clip = limit > 0 ? std::min(1.0, limit / (totals.grad_norm + 1e-6)) : 1;
+    shards->update(totals.used, clip / totals.divisor, rates);
+    ++applied_;
+    if (verifier_) verifier_->check_update(rates);
+  }
+  if (scaler_ && totals.count != 0 && !scaler_->update(overflow)) {
+    fail<comm::SharedError>(
+        "the gradient of step {} is not finite even at the lowest loss scale, {}; lower the "
+        "learning rate, or use bf16",
+        steps_, scaler_->scale());
+  }
+  reporter.note_used(*shards->weights, totals.used);
+  if (config.replica_check_interval > 0 && steps_ % config.replica_check_interval == 0)
+    shards->edits->require_equal_replicas();
+  shards->edits->forget();
+  shards->gradients->clear();
+  device::forget_casts();
+  trim_cache(kIdleUpdates);
+  return result;
+}
+
+/// As in DeepSpeed, the scale applies to the mean over the micro-batches.
+double Engine::State::loss_factor() const {
+  return scaler_ ? scaler_->scale() / static_cast<double>(config.batch.accumulation) : 1;
+}
+
+/// After a failure half-way, the gradients or the weights are neither old nor new.
+void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
+  const device::TuningScope tuning(engine::tuning_of(config));
+  shards->grad_guard->lower();
+  reporter.begin(phase);
+  failure_ = "it was re-entered, or interrupted";
+  try {
+    work();
+  } catch (const std::exception& fault) {
+    failure_ = comm::message_of(fault);
+    throw;
+  }
+  failure_.reset();
+  reporter.end(phase);
+}
+
+void Engine::State::require_sound() const {
+  if (failure_) fail("this engine cannot go on after an earlier failure: {}", *failure_);
+}
+
+void Engine::State::trim_cache(int64_t idle_updates) const {
+  if (config.cpu.caching_allocator) device::cpu::tensor_arena().trim(idle_updates);
+}
+
+}  // namespace deepshard

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <deepshard/activation/store.h>
+#include <deepshard/engine/reporter.h>
+#include <deepshard/engine/schedule.h>
+#include <deepshard/engine/verifier.h>
+#include <deepshard/precision/loss_scaler.h>
+
+namespace deepshard {
+
+/// The order of work in a training step.
+class Engine::State {
+ public:
+  State(const Factory& factory, const ConfigSource& source, const Options& options,
+        const Group& world, const engine::Log& log);
+  ~State();
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  void backward(const at::Tensor& loss, const BackwardOptions& options);
+  /// `forward` runs `loss_of` in the engine's scope.
+  void verify(const std::function<at::Tensor()>& loss_of,
+              const std::function<at::Tensor()>& forward, const BackwardOptions& options);
+  std::optional<Update> step(std::optional<bool> boundary);
+  std::optional<Update> flush();
+  at::Tensor gradient(const at::Tensor& weight);
+
+  const Config config;
+  const Mesh mesh;
+  engine::Reporter reporter;
+  std::unique_ptr<engine::Shards> shards;
+  std::shared_ptr<activation::Store> store;
+
+ private:
+  void add_gradient(const at::Tensor& given, const BackwardOptions& options);
+  Update update();
+  double loss_factor() const;
+  void attempt(engine::Phase phase, const std::function<void()>& work);
+  void require_sound() const;
+  void trim_cache(int64_t idle_updates) const;
+
+  engine::ThreadCount threads_;
+  OptimizerFactory own_optimizer_;
+  std::unique_ptr<engine::Schedule> schedule_;
+  std::optional<precision::LossScaler> scaler_;
+  std::unique_ptr<engine::Verifier> verifier_;
+  engine::Window window_;
+  int64_t steps_ = 0;
+  int64_t applied_ = 0;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace deepshard

@@ -1,0 +1,282 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros_like.h>
+#include <deepshard/activation/first_pass.h>
+#include <deepshard/activation/snapshots.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/ambient_state.h>
+#include <deepshard/device/generators.h>
+#include <deepshard/device/geometry.h>
+#include <deepshard/engine/verifier.h>
+#include <deepshard/precision/autocast.h>
+#include <deepshard/precision/casts.h>
+#include <deepshard/zero/gather_scope.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/optim/optimizer.h>
+
+#include <cmath>
+
+namespace deepshard::engine {
+namespace {
+
+using at::Tensor;
+
+// Shares of a tensor's norm.
+constexpr double kWideTolerance = 2e-3;
+constexpr double kNarrowTolerance = 5e-2;
+constexpr double kUpdateTolerance = 1e-2;
+
+double length(const Tensor& tensor) {
+  return tensor.detach().to(at::kDouble).norm().item<double>();
+}
+
+bool is_narrow(std::optional<DataType> type) {
+  return type.value_or(DataType::fp32) != DataType::fp32;
+}
+
+std::vector<std::pair<std::string, Tensor>> dense_buffers(const torch::nn::Module& model) {
+  std::vector<std::pair<std::string, Tensor>> buffers;
+  for (const auto& buffer : model.named_buffers()) {
+    if (device::has_plain_storage(buffer.value()))
+      buffers.emplace_back(buffer.key(), buffer.value());
+  }
+  return buffers;
+}
+
+}  // namespace
+
+Verifier::Verifier(Shards& shards, const Config& config, const OptimizerFactory& own)
+    : shards_(shards), config_(config), flat_(*shards.weights) {
+  const PrecisionConfig& types = config.precision;
+  const bool narrow =
+      types.autocast || is_narrow(types.accumulation) || is_narrow(types.communication) ||
+      std::ranges::any_of(flat_.tensors(), [](const Tensor& t) { return t.element_size() < 4; });
+  tolerance_ = narrow ? kNarrowTolerance : kWideTolerance;
+  for (size_t i = 0; i < flat_.weights().size(); ++i) {
+    plains_.push_back(
+        {{}, {}, {}, PlainOptimizer(config.optimizer, shards.settings[i], sharers_of(i))});
+  }
+  if (!own) return;
+  NamedTensors tensors;
+  const std::vector<Tensor> values = masters();
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i].defined())
+      tensors.insert(flat_.weights()[i].name(),
+                     plains_[i].master = values[i].clone().requires_grad_());
+  }
+  own_ = own(tensors);
+}
+
+void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, double loss_scale) {
+  const at::Device where = flat_.device();
+  const auto buffers = dense_buffers(*shards_.model);
+  std::vector<Tensor> before;
+  for (const auto& [name, buffer] : buffers) before.push_back(buffer.detach().clone());
+  std::vector<size_t> indices;
+  std::vector<Tensor> trained;
+  for (size_t i = 0; i < plains_.size(); ++i) {
+    if (!flat_.tensors()[i].requires_grad()) continue;
+    indices.push_back(i);
+    trained.push_back(flat_.tensors()[i]);
+  }
+
+  const auto differentiate = [&] {
+    const device::GeneratorGuard draws(device::default_generators({&where, 1}));
+    const device::TuningScope untuned({});
+    const activation::DirectCalls direct;
+    const zero::GatherScope other_engines(*shards_.gatherer, true);
+    Tensor loss;
+    {
+      const device::FreshCasts casts;
+      const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where),
+                                              where);
+      loss = loss_of();
+    }
+    if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
+      fail("verify needs a function that returns a loss of one element, with gradients enabled");
+    loss_ = loss.detach().clone();
+    const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
+    const auto gradients =
+        torch::autograd::grad({scaled}, trained, {}, false, false, /*allow_unused=*/true);
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!gradients[i].defined()) continue;
+      const Tensor term =
+          gradients[i].to_dense().to(precision::master_type(gradients[i].scalar_type())) *
+          (count / loss_scale);
+      Tensor& sum = plains_[indices[i]].sum;
+      sum = sum.defined() ? sum + term : term.contiguous();
+    }
+  };
+  const std::array<torch::nn::Module*, 1> roots{shards_.model.get()};
+  shards_.gatherer->with_whole(shards_.buckets_of({}), false, [&] {
+    loss_.reset();
+    if (count > 0) activation::Snapshots(roots).revisit(differentiate);
+  });
+
+  const at::NoGradGuard no_grad;
+  buffers_.clear();
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Tensor& buffer = buffers[i].second;
+    buffers_.push_back(buffer.clone());
+    if (buffer.sizes() != before[i].sizes()) {
+      buffer.set_data(before[i]);
+    } else if (!buffer.equal(before[i])) {
+      buffer.variable_data().copy_(before[i]);
+    }
+  }
+}
+
+void Verifier::check_forward(const Tensor& loss) {
+  const auto buffers = dense_buffers(*shards_.model);
+  for (size_t i = 0; i < buffers.size() && i < buffers_.size(); ++i) {
+    const Tensor& ours = buffers[i].second;
+    if (ours.equal(buffers_[i])) continue;
+    // A statistic may be all rounding error, as the mean of centred values is.
+    compare("buffer " + buffers[i].first, ours, buffers_[i],
+            ours.is_floating_point() ? tolerance_ * (length(buffers_[i]) + 1e-2) : 0);
+  }
+  if (loss_.defined() && loss_.isfinite().item<bool>())
+    compare("the loss", loss, loss_, tolerance_ * (length(loss_) + 1e-2));
+  conclude();
+}
+
+void Verifier::check_gradients(const Totals& totals, bool skipped) {
+  const at::NoGradGuard no_grad;
+  const Group& data = flat_.mesh().data();
+  const std::vector<Tensor> sums =
+      assemble([&](size_t bucket) { return shards_.gradients->owned(bucket); });
+  const std::vector<Tensor> values = masters();
+  std::vector<int64_t> used(plains_.size());
+  for (size_t i = 0; i < used.size(); ++i) used[i] = plains_[i].sum.defined() ? 1 : 0;
+  data.all_reduce(at::from_blob(used.data(), {std::ssize(used)}, at::kLong),
+                  {"verify: the used weights"});
+
+  double squares = 0;
+  for (size_t i = 0; i < plains_.size(); ++i) {
+    Plain& plain = plains_[i];
+    plain.gradient.reset();
+    if (used[i] == 0 || !values[i].defined()) continue;
+    if (!plain.sum.defined()) plain.sum = at::zeros_like(values[i], at::MemoryFormat::Contiguous);
+    data.all_reduce(plain.sum, {"verify: the gradient of " + flat_.weights()[i].name()});
+    squares += std::pow(norm_across(plain.sum.div_(totals.count), sharers_of(i)), 2);
+    plain.gradient = sums[i].to(values[i].dtype()) / totals.divisor;
+    // The program may have edited the weight since the last update.
+    plain.master = plain.master.defined() ? plain.master.copy_(values[i]) : values[i].clone();
+  }
+  const double norm = std::sqrt(squares);
+  // Whether fp16 overflows depends on the order of the sums.
+  const bool may_overflow = tolerance_ == kNarrowTolerance;
+  for (size_t i = 0; i < plains_.size() && std::isfinite(norm) && !(skipped && may_overflow); ++i) {
+    const Plain& plain = plains_[i];
+    const std::string what = "the gradient of " + flat_.weights()[i].name();
+    if (plain.gradient.defined()) {
+      // A gradient may be all rounding error, as that of a bias before a normalisation is.
+      compare(what, plain.gradient, plain.sum,
+              tolerance_ * std::max(length(plain.sum), tolerance_ * norm));
+    } else if (sums[i].defined()) {
+      compare(what, sums[i], at::zeros_like(sums[i]), 0);
+    }
+  }
+  if (!skipped && std::isfinite(norm) &&
+      !(std::abs(totals.grad_norm - norm) <= tolerance_ * norm) && difference_.empty()) {
+    difference_ =
+        fmt::format("the gradient norm is {}, but {} in plain training", totals.grad_norm, norm);
+  }
+  for (Plain& plain : plains_) plain.sum.reset();
+  conclude();
+  if (skipped) ++update_;
+}
+
+void Verifier::check_update(const config::Rates& rates) {
+  const at::NoGradGuard no_grad;
+  std::vector<Tensor> before;
+  for (const Plain& plain : plains_)
+    before.push_back(plain.gradient.defined() ? plain.master.clone() : Tensor());
+  const std::vector<Tensor> expected = plain_update(rates);
+  const std::vector<Tensor> actual = masters();
+  shards_.gatherer->with_whole(shards_.buckets_of({}), false, [&] {
+    for (size_t i = 0; i < plains_.size(); ++i) {
+      if (!actual[i].defined()) continue;
+      const std::string& name = flat_.weights()[i].name();
+      const Tensor& weight = flat_.tensors()[i];
+      if (before[i].defined() && expected[i].isfinite().all().item<bool>()) {
+        compare("the update of weight " + name, actual[i] - before[i], expected[i] - before[i],
+                kUpdateTolerance * length(expected[i] - before[i]) + 3e-7 * length(before[i]));
+        compare("weight " + name, weight, actual[i].to(weight.dtype()), 0);
+      }
+    }
+  });
+  for (Plain& plain : plains_) plain.gradient.reset();
+  conclude();
+  ++update_;
+}
+
+std::vector<Tensor> Verifier::plain_update(const config::Rates& rates) {
+  double squares = 0;
+  for (size_t i = 0; i < plains_.size(); ++i) {
+    if (plains_[i].gradient.defined())
+      squares += std::pow(norm_across(plains_[i].gradient, sharers_of(i)), 2);
+  }
+  const double limit = config_.gradient_clipping;
+  const double clip = limit > 0 ? std::min(1.0, limit / (std::sqrt(squares) + 1e-6)) : 1;
+  std::vector<Tensor> results(plains_.size());
+  for (size_t i = 0; i < plains_.size(); ++i) {
+    Plain& plain = plains_[i];
+    const Tensor clipped = plain.gradient.defined() ? plain.gradient * clip : Tensor();
+    if (own_ && plain.master.defined()) (results[i] = plain.master).mutable_grad() = clipped;
+    if (!own_ && clipped.defined()) results[i] = plain.optimizer.step(plain.master, clipped, rates);
+  }
+  if (!own_) return results;
+  const auto& groups = shards_.own_optimizer->get().param_groups();
+  for (size_t i = 0; i < groups.size(); ++i)
+    own_->param_groups().at(i).options().set_lr(groups[i].options().get_lr());
+  own_->step();
+  return results;
+}
+
+Group Verifier::sharers_of(size_t weight) const {
+  return flat_.buckets()[flat_.weights()[weight].bucket].split ? flat_.mesh().tensor() : Group();
+}
+
+std::vector<Tensor> Verifier::assemble(const std::function<zero::Resting(size_t)>& owned) const {
+  std::vector<Tensor> values(flat_.weights().size());
+  for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket) {
+    if (flat_.buckets()[bucket].dormant) continue;
+    const Tensor whole = flat_.assemble(bucket, owned(bucket), "verify");
+    for (const zero::Member& member : flat_.buckets()[bucket].layout.members)
+      values[member.item] = flat_.weights()[member.item].view_of(whole);
+  }
+  return values;
+}
+
+/// Where the program has edited a 16-bit weight, that replaces its master.
+std::vector<Tensor> Verifier::masters() const {
+  const auto& buckets = flat_.buckets();
+  return assemble([&](size_t bucket) {
+    if (!buckets[bucket].master.defined()) return buckets[bucket].shard;
+    const Tensor master = buckets[bucket].master.read(flat_.device());
+    const Tensor narrow = buckets[bucket].shard.read(flat_.device());
+    return zero::Resting(
+        master.where(master.to(narrow.dtype()).eq(narrow), narrow.to(master.dtype())));
+  });
+}
+
+void Verifier::compare(const std::string& what, const Tensor& ours, const Tensor& plain,
+                       double allowed) {
+  if (!difference_.empty()) return;
+  const double distance = ours.sizes() == plain.sizes()
+                              ? length(ours.detach().to(at::kDouble) - plain.to(at::kDouble))
+                              : INFINITY;
+  if (distance <= allowed) return;
+  difference_ = fmt::format("{} differs from plain training's by {:.3g}, against a norm of {:.3g}",
+                            what, distance, length(plain));
+}
+
+void Verifier::conclude() {
+  comm::fail_together(flat_.mesh().world(), [&] {
+    if (!difference_.empty()) fail("verify: in update {}, {}", update_, difference_);
+  });
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deepshard/engine/plain_optimizer.h>
+#include <deepshard/engine/shards.h>
+#include <deepshard/engine/window.h>
+
+namespace deepshard::engine {
+
+/// Repeats the engine's work as plain training, and compares. Each part starts from the engine's
+/// own result of the part before, so that rounding never adds up to a false alarm. All calls are
+/// collective, and throw on all ranks.
+class Verifier {
+ public:
+  /// Before the first update.
+  Verifier(Shards& shards, const Config& config, const OptimizerFactory& own);
+
+  /// Runs one micro-batch, and leaves the model and the random generators as they were. `count` is
+  /// its weight in the mean.
+  void run_plain(const std::function<at::Tensor()>& loss_of, double count, double loss_scale);
+  /// After the engine's forward of the same micro-batch.
+  void check_forward(const at::Tensor& loss);
+  /// Before the update.
+  void check_gradients(const Totals& totals, bool skipped);
+  /// After it, unless it was skipped.
+  void check_update(const config::Rates& rates);
+
+ private:
+  struct Plain {
+    at::Tensor master;
+    at::Tensor sum;       // of the plain gradients; undefined if there is none
+    at::Tensor gradient;  // the engine's
+    PlainOptimizer optimizer;
+  };
+
+  Group sharers_of(size_t weight) const;
+  /// By weight; undefined for dormant ones.
+  std::vector<at::Tensor> assemble(const std::function<zero::Resting(size_t bucket)>& owned) const;
+  std::vector<at::Tensor> masters() const;
+  std::vector<at::Tensor> plain_update(const config::Rates& rates);
+  void compare(const std::string& what, const at::Tensor& ours, const at::Tensor& plain,
+               double allowed);
+  void conclude();
+
+  Shards& shards_;
+  const Config& config_;
+  const zero::FlatWeights& flat_;
+  double tolerance_;
+  std::vector<Plain> plains_;  // by weight
+  std::shared_ptr<torch::optim::Optimizer> own_;
+  std::vector<at::Tensor> buffers_;
+  at::Tensor loss_;
+  int64_t update_ = 1;
+  std::string difference_;  // the first on this rank
+};
+
+}  // namespace deepshard::engine

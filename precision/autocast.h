@@ -1,0 +1,25 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+#include <deepshard/config_schemas/config.h>
+
+namespace deepshard::precision {
+
+/// What `torch_autocast` casts to on this device, if it is on.
+std::optional<at::ScalarType> autocast_type(const PrecisionConfig& config, at::Device where);
+
+/// While one lives, autocast is on for this thread. Without a type, it changes nothing.
+class AutocastScope {
+ public:
+  AutocastScope(std::optional<at::ScalarType> type, at::Device where);
+  ~AutocastScope();
+  AutocastScope(const AutocastScope&) = delete;
+  AutocastScope& operator=(const AutocastScope&) = delete;
+
+ private:
+  at::DeviceType device_;
+  std::optional<std::pair<bool, at::ScalarType>> before_;
+};
+
+}  // namespace deepshard::precision

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+
+namespace deepshard::precision {
+
+/// The factor that keeps fp16 gradients from underflowing. It follows DeepSpeed's rules for ZeRO.
+class LossScaler {
+ public:
+  explicit LossScaler(const LossScaleConfig& config);
+
+  double scale() const { return scale_; }
+  bool is_dynamic() const { return config_.fixed == 0; }
+
+  /// Hears how an update went. Returns false for an overflow that no lower scale can cure.
+  bool update(bool overflow);
+
+ private:
+  LossScaleConfig config_;
+  double scale_;
+  int64_t patience_;
+  int64_t clean_ = 0;
+};
+
+}  // namespace deepshard::precision

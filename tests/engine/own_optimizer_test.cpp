@@ -1,0 +1,145 @@
+#include <ATen/ATen.h>
+#include <deepshard/tests/support/twins.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/schedulers/step_lr.h>
+#include <torch/optim/sgd.h>
+
+namespace deepshard::testing {
+namespace {
+
+namespace optim = torch::optim;
+using at::Tensor;
+
+/// Matrices decay, and the rest learn twice as fast.
+std::shared_ptr<optim::Optimizer> grouped_rmsprop(const NamedTensors& tensors) {
+  std::vector<Tensor> matrices;
+  std::vector<Tensor> others;
+  for (const auto& tensor : tensors)
+    (tensor->dim() > 1 ? matrices : others).push_back(tensor.value());
+  const auto options = [](double lr, double decay) {
+    return std::make_unique<optim::RMSpropOptions>(
+        optim::RMSpropOptions(lr).eps(1e-3).momentum(0.5).weight_decay(decay));
+  };
+  return std::make_shared<optim::RMSprop>(std::vector<optim::OptimizerParamGroup>{
+      {matrices, options(0.01, 0.1)}, {others, options(0.02, 0)}});
+}
+
+/// Scales each weight's gradient to a norm of 1, and so needs it whole.
+struct Normalising : optim::SGD {
+  explicit Normalising(const NamedTensors& tensors) : SGD(tensors.values(), 0.1) {}
+
+  Tensor step(LossClosure closure) override {
+    for (const Tensor& weight : param_groups()[0].params())
+      weight.grad().div_(weight.grad().norm());
+    return SGD::step(closure);
+  }
+};
+
+std::shared_ptr<optim::Optimizer> normalising(const NamedTensors& tensors) {
+  return std::make_shared<Normalising>(tensors);
+}
+
+/// `rate` gives the first group's rate for each update, or leaves it to a StepLR on both sides.
+void expect_plain_optimizer(const NetMaker& make, const OptimizerFactory& factory,
+                            const Settings& settings, const Options& base,
+                            const std::function<double(int)>& rate) {
+  at::manual_seed(1);
+  const auto net = make();
+  at::manual_seed(1);
+  const auto twin = make();
+  net->to(test_device());
+  Options options = base;
+  options.optimizer = factory;
+  Engine engine(net, config_with(settings), options);
+  NamedTensors trained;
+  for (const auto& weight : twin->named_parameters()) {
+    if (weight->requires_grad()) trained.insert(weight.key(), weight.value());
+  }
+  const auto plain = factory(trained);
+  const double first = plain->param_groups()[0].options().get_lr();
+  std::vector<double> ratios;
+  for (const auto& group : plain->param_groups())
+    ratios.push_back(group.options().get_lr() / first);
+  optim::StepLR ours(*engine.optimizer(), 1, 0.5);
+  optim::StepLR theirs(*plain, 1, 0.5);
+  for (int update = 1; update <= 4; ++update) {
+    engine.backward(
+        engine.forward(&Net::loss, net, samples(4, update * world().size() + world().rank())));
+    plain->zero_grad();
+    for (int rank = 0; rank < world().size(); ++rank)
+      (twin->loss(samples(4, update * world().size() + rank)) / world().size()).backward();
+    for (size_t i = 0; rate && i < ratios.size(); ++i)
+      plain->param_groups()[i].options().set_lr(rate(update) * ratios[i]);
+    EXPECT_DOUBLE_EQ(engine.step().value_or(Update{}).lr,
+                     plain->param_groups()[0].options().get_lr());
+    plain->step();
+    ours.step();
+    theirs.step();
+  }
+  engine.with_whole_weights([&] {
+    for (const auto& weight : net->named_parameters())
+      EXPECT_TRUE(close(weight.value(), twin->named_parameters()[weight.key()], 1e-4))
+          << weight.key();
+  });
+}
+
+TEST(RanksOwnOptimizer, IsShardedExactlyUnderAnyKindOfSchedule) {
+  Options scheduled = quiet();
+  scheduled.schedule = [](int64_t update) { return 0.01 / static_cast<double>(update); };
+  const std::string warmup =
+      R"(scheduler={"type": "WarmupLR", "params": {"warmup_num_steps": 4, "warmup_type": "linear"}})";
+  for_each_stage([&](const Settings& stage) {
+    expect_plain_optimizer(make_odd_sizes, grouped_rmsprop, stage, quiet(), nullptr);
+    expect_plain_optimizer(make_odd_sizes, grouped_rmsprop, stage, scheduled,
+                           [](int update) { return 0.01 / update; });
+    expect_plain_optimizer(make_mlp, grouped_rmsprop, stage + Settings{warmup}, quiet(),
+                           [](int update) { return 0.01 * std::max(0, update - 2) / 4; });
+  });
+}
+
+TEST(RanksOwnOptimizer, WorksOnMasterWeights) {
+  for_each_stage([](const Settings& stage) {
+    Options options = quiet();
+    options.optimizer = [](const NamedTensors& tensors) {
+      return std::make_unique<optim::SGD>(tensors.values(), 1e-3);
+    };
+    const auto model = std::make_shared<torch::nn::Module>();
+    const Tensor weight = model->register_parameter("weight", at::ones({100}, test_device()));
+    Engine engine(model, config_with(stage + Settings{"bf16.enabled=true"}), options);
+    for (int step = 0; step < 125; ++step) {
+      engine.backward(engine.forward([&] { return weight.sum(); }));
+      engine.step();
+    }
+    engine.with_whole_weights([&] { EXPECT_TRUE(close(weight, at::full({100}, 0.875), 0)); });
+  });
+}
+
+TEST(RanksOwnOptimizer, OneThatNeedsWholeWeightsIsExactOrRefusedAtTheStart) {
+  expect_plain_optimizer(make_mlp, normalising, {}, quiet(), nullptr);
+  if (world().size() == 1) return;
+  const OptimizerFactory lbfgs = [](const NamedTensors& tensors) {
+    return std::make_shared<optim::LBFGS>(tensors.values());
+  };
+  for (const OptimizerFactory& factory : {OptimizerFactory(normalising), lbfgs}) {
+    EXPECT_TRUE(fails_with("cannot be sharded", [&] {
+      expect_plain_optimizer(make_mlp, factory, {"zero_optimization.stage=1"}, quiet(), nullptr);
+    }));
+  }
+}
+
+TEST(OwnSchedule, DrivesTheConfigsOptimizer) {
+  Options options = quiet();
+  options.schedule = [](int64_t update) { return update == 1 ? 0.25 : -1; };
+  const auto model = std::make_shared<torch::nn::Module>();
+  const Tensor weight = model->register_parameter("weight", at::ones({3}));
+  Engine engine(model, config_with({}), options);
+  engine.backward(weight.sum());
+  engine.step();
+  EXPECT_TRUE(identical(weight, at::full({3}, 0.75)));
+  engine.backward(weight.sum());
+  EXPECT_TRUE(fails_with("must be 0 or more", [&] { engine.step(); }));
+}
+
+}  // namespace
+}  // namespace deepshard::testing

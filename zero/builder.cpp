@@ -1,0 +1,139 @@
+#include <ATen/ops/empty.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/storages.h>
+#include <deepshard/zero/builder.h>
+
+#include <algorithm>
+#include <set>
+
+namespace deepshard::zero {
+namespace {
+
+constexpr size_t kSmallestSharded = size_t{64} << 10;
+constexpr int64_t kMostWholeElements = int64_t{16} << 20;
+
+c10::Storage lock(const device::StorageName& name) { return c10::Storage(name.lock()); }
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  at::Tensor bytes = at::empty({0}, at::device(storage.device()).dtype(at::kByte));
+  bytes.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+  return device::storage_bytes(bytes);
+}
+
+}  // namespace
+
+Builder::Builder(const ZeroConfig& config, Group group)
+    : group_(std::move(group)),
+      home_(config.offload_param, "offload_param", {}),
+      budget_(4 * std::min(kMostWholeElements, config.max_live_parameters)) {}
+
+void Builder::observe(device::OperatorCall& call) {
+  std::set<int64_t> in_use;
+  const auto touch = [&](Entries::iterator entry) {
+    entries_.splice(entries_.end(), entries_, entry);
+    in_use.insert(entry->serial);
+  };
+  std::set<const c10::StorageImpl*> inputs;
+  call.for_each_input([&](const at::Tensor& tensor, bool /*written*/) {
+    if (device::has_plain_storage(tensor)) inputs.insert(tensor.storage().unsafeGetStorageImpl());
+    const auto entry = find(tensor);
+    if (entry == entries_.end()) return;
+    if (!entry->whole) join(*entry);
+    touch(entry);
+  });
+  call.run();
+  call.for_each_result([&](const at::Tensor& tensor) {
+    if (!device::has_plain_storage(tensor) || tensor.storage().nbytes() < kSmallestSharded) return;
+    const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+    if (inputs.contains(storage) || index_.contains(storage)) return;
+    entries_.push_back(
+        {device::storage_name(tensor), static_cast<int64_t>(storage->nbytes()), ++serial_});
+    touch(index_[storage] = std::prev(entries_.end()));
+  });
+  if (!in_use.empty()) shard_until_within_budget(in_use.size());
+}
+
+void Builder::restore(const at::Tensor& tensor) {
+  const auto entry = find(tensor);
+  if (entry == entries_.end()) return;
+  if (!entry->whole) join(*entry);
+  index_.erase(entry->storage._unsafe_get_target());
+  entries_.erase(entry);
+}
+
+void Builder::finish(const Group& world) {
+  bool lost = false;
+  for (Entry& entry : entries_) {
+    if (entry.storage.expired()) continue;
+    if (!entry.whole) join(entry);
+    lost = lost || entry.overwritten;
+  }
+  index_.clear();
+  entries_.clear();
+  comm::fail_together(world, [&] {
+    if (lost)
+      fail(
+          "the factory made a large tensor that is not part of the model, and differs between "
+          "ranks; at stage 3, make such tensors outside the factory");
+  });
+}
+
+Builder::Entries::iterator Builder::find(const at::Tensor& tensor) {
+  if (!device::has_plain_storage(tensor)) return entries_.end();
+  const auto found = index_.find(tensor.storage().unsafeGetStorageImpl());
+  return found == index_.end() ? entries_.end() : found->second;
+}
+
+void Builder::shard_until_within_budget(size_t in_use) {
+  int64_t whole = 0;
+  entries_.remove_if([&](const Entry& entry) {
+    if (entry.storage.expired()) return index_.erase(entry.storage._unsafe_get_target()) > 0;
+    whole += entry.whole ? entry.bytes : 0;
+    return false;
+  });
+  auto entry = entries_.begin();
+  for (size_t left = entries_.size(); left > in_use && whole > budget_; --left, ++entry) {
+    if (!entry->whole) continue;
+    whole -= entry->bytes;
+    cut(*entry);
+  }
+}
+
+void Builder::cut(Entry& entry) {
+  const c10::Storage storage = lock(entry.storage);
+  const at::Tensor bytes = bytes_of(storage);
+  if (std::exchange(entry.bytes, bytes.numel()) != bytes.numel())
+    entry.shard = {};  // it was resized
+  const bool first = group_.rank() == 0;
+  const uint64_t own = first ? 0 : device::fingerprint(bytes);
+  group_.broadcast(bytes, 0,
+                   {fmt::format("building the model: sharding its large tensor {}", entry.serial)});
+  entry.overwritten = entry.overwritten || (!first && own != device::fingerprint(bytes));
+
+  const int64_t length = (entry.bytes + group_.size() - 1) / group_.size();
+  const at::Tensor mine = bytes.slice(0, group_.rank() * length, (group_.rank() + 1) * length);
+  if (!entry.shard.defined())
+    entry.shard = home_.zeros(mine.numel(), mine.options(), MemoryKind::weights);
+  entry.shard.write(mine);
+  device::withhold(
+      storage,
+      "This tensor was cut into shards while the model was being built at ZeRO stage 3. Only "
+      "operators can use it; to fill it from raw memory, use copy_(from_blob(...)).");
+  entry.whole = false;
+}
+
+void Builder::join(Entry& entry) {
+  const c10::Storage storage = lock(entry.storage);
+  const int64_t length = (entry.bytes + group_.size() - 1) / group_.size();
+  const at::Tensor whole =
+      at::empty({length * group_.size()}, at::device(storage.device()).dtype(at::kByte));
+  whole.narrow(0, group_.rank() * length, entry.shard.size())
+      .copy_(entry.shard.read(storage.device()));
+  group_.all_gather(
+      whole, {fmt::format("building the model: gathering its large tensor {}", entry.serial)});
+  device::settle_at(storage, whole.narrow(0, 0, entry.bytes));
+  entry.whole = true;
+}
+
+}  // namespace deepshard::zero

@@ -1,0 +1,134 @@
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/storages.h>
+#include <deepshard/zero/edits.h>
+#include <deepshard/zero/replicas.h>
+
+#include <algorithm>
+
+namespace deepshard::zero {
+
+bool Edits::inspect(const torch::nn::Module& model) {
+  require_known(model, "");
+  bool edited = false;
+  for (size_t i = 0; i < stamps_.size(); ++i) {
+    const at::Tensor& tensor = flat_.tensors()[i];
+    const Weight& weight = flat_.weights()[i];
+    if (!weight.place.defined()) continue;
+    if (tensor.sizes() != weight.place.sizes() || tensor.dtype() != weight.place.dtype() ||
+        tensor.device() != weight.place.device()) {
+      fail("weight {} has changed its shape, type or device; do that before creating the engine",
+           weight.name());
+    }
+    edited = edited || stamps_[i].edited() || has_moved(i);
+  }
+  return edited;
+}
+
+void Edits::accept() {
+  const at::NoGradGuard no_grad;
+  const Mesh& mesh = flat_.mesh();
+  const auto complaint =
+      "was edited differently on different ranks; make the same edit on all, and use no layer that "
+      "edits its weight in forward, as Embedding's max_norm does";
+  // A gathered weight can be edited only in a scope, which has compared it already.
+  std::vector<int64_t> edited(stamps_.size());
+  for (size_t i = 0; i < edited.size(); ++i) {
+    const Weight& weight = flat_.weights()[i];
+    const bool whole = !flat_.buckets()[weight.bucket].gathered;
+    edited[i] = weight.place.defined() && (has_moved(i) || (whole && stamps_[i].edited())) ? 1 : 0;
+  }
+  mesh.world().all_reduce(at::from_blob(edited.data(), {std::ssize(edited)}, at::kLong),
+                          {"step: edited weights"});
+  std::vector<Replica> replicas;
+  std::vector<std::pair<size_t, at::Tensor>>
+      moved;  // all are copied first, in case two have traded places
+  for (size_t i = 0; i < edited.size(); ++i) {
+    if (edited[i] == 0) continue;
+    const std::string& name = flat_.weights()[i].name();
+    if (flat_.buckets()[flat_.weights()[i].bucket].gathered && edited[i] != mesh.world().size()) {
+      fail(
+          "weight {} was given other memory on some ranks only; at stage 3, do that on all or none",
+          name);
+    }
+    replicas.emplace_back(name, flat_.tensors()[i]);
+    if (has_moved(i)) moved.emplace_back(i, flat_.tensors()[i].clone());
+  }
+  require_equal(replicas, mesh.data(), mesh.world(), complaint);
+  for (const auto& [i, value] : moved) take_back(i, value);
+  if (flat_.shares_memory()) mesh.data().barrier("step: edited weights");
+}
+
+void Edits::forget() {
+  stamps_ = std::vector<device::VersionStamp>(flat_.tensors().begin(), flat_.tensors().end());
+  if (!identities_.empty()) return;
+  for (const at::Tensor& tensor : flat_.tensors())
+    identities_.push_back(tensor.unsafeGetTensorImpl());
+  std::ranges::sort(identities_);
+}
+
+void Edits::require_equal_replicas() const {
+  const Mesh& mesh = flat_.mesh();
+  std::vector<Replica> across_data;
+  std::vector<Replica> across_tensor;
+  for (size_t i = 0; i < stamps_.size(); ++i) {
+    const Weight& weight = flat_.weights()[i];
+    const Bucket& bucket = flat_.buckets()[weight.bucket];
+    if (!bucket.gathered && mesh.data().size() > 1)
+      across_data.emplace_back(weight.name(), flat_.tensors()[i]);
+    if (!bucket.split && mesh.tensor().size() > 1) {
+      across_tensor.emplace_back(
+          weight.name(), bucket.gathered ? bucket.shard.read(at::kCPU) : flat_.tensors()[i]);
+    }
+  }
+  const auto complaint =
+      "is no longer the same on all ranks; something has changed it on some of them, through "
+      ".data() or a pointer";
+  require_equal(across_data, mesh.data(), mesh.world(), complaint);
+  require_equal(across_tensor, mesh.tensor(), mesh.world(), complaint);
+}
+
+bool Edits::has_moved(size_t weight) const {
+  const at::Tensor& tensor = flat_.tensors()[weight];
+  const Weight& record = flat_.weights()[weight];
+  if (!device::have_one_storage(tensor, record.place) ||
+      tensor.strides() != record.place.strides() || tensor.storage_offset() != 0)
+    return true;
+  const Bucket& bucket = flat_.buckets()[record.bucket];
+  if (bucket.gathered || tensor.numel() == 0) return false;
+  return tensor.const_data_ptr() != static_cast<const std::byte*>(bucket.whole.const_data_ptr()) +
+                                        record.range.begin * tensor.element_size();
+}
+
+void Edits::take_back(size_t weight, const at::Tensor& value) const {
+  const Weight& record = flat_.weights()[weight];
+  const Bucket& bucket = flat_.buckets()[record.bucket];
+  const at::Tensor whole =
+      bucket.gathered ? at::zeros({bucket.layout.size}, bucket.options) : bucket.whole;
+  record.view_of(whole).copy_(value);
+  if (bucket.gathered) {
+    bucket.shard.write(whole.slice(0, bucket.owned.begin, bucket.owned.end));
+  } else {
+    device::point_at(record.place.storage(), whole.slice(0, record.range.begin, record.range.end));
+  }
+  flat_.tensors()[weight].set_data(record.place);
+}
+
+void Edits::require_known(const torch::nn::Module& module, const std::string& prefix) const {
+  for (const auto& item : module.named_parameters(false)) {
+    const at::Tensor& weight = item.value();
+    if (weight.defined() && weight.requires_grad() &&
+        !std::ranges::binary_search(identities_,
+                                    static_cast<const void*>(weight.unsafeGetTensorImpl()))) {
+      fail(
+          "weight {}{} was absent when the engine was created, or frozen and not dense floats of "
+          "its own, so it cannot be trained; create the engine with it trainable",
+          prefix, item.key());
+    }
+  }
+  for (const auto& child : module.named_children())
+    require_known(*child.value(), prefix + child.key() + ".");
+}
+
+}  // namespace deepshard::zero

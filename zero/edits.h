@@ -1,0 +1,35 @@
+#pragma once
+
+#include <deepshard/device/versions.h>
+#include <deepshard/zero/flat_weights.h>
+
+namespace deepshard::zero {
+
+/// What the program has done to the weights behind the engine's back.
+class Edits {
+ public:
+  explicit Edits(const FlatWeights& weights) : flat_(weights) { forget(); }
+
+  /// Returns whether this rank has edited a weight, or given one other memory, since `forget`.
+  /// Throws Error if one has changed its shape or type, or if the model has a trainable weight that
+  /// the engine does not.
+  bool inspect(const torch::nn::Module& model);
+  /// Collective. Throws Error if that has left the ranks with different values. Otherwise takes the
+  /// moved weights back.
+  void accept();
+  void forget();
+
+  /// Collective. Throws Error unless all copies of each weight have the same bits.
+  void require_equal_replicas() const;
+
+ private:
+  bool has_moved(size_t weight) const;
+  void take_back(size_t weight, const at::Tensor& value) const;
+  void require_known(const torch::nn::Module& module, const std::string& prefix) const;
+
+  const FlatWeights& flat_;
+  std::vector<device::VersionStamp> stamps_;
+  std::vector<const void*> identities_;  // sorted
+};
+
+}  // namespace deepshard::zero

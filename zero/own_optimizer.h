@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deepshard/zero/gradients.h>
+#include <deepshard/zero/optimizer_factory.h>
+
+namespace deepshard::zero {
+
+/// The program's torch::optim optimizer, working on this rank's part of each weight.
+class OwnOptimizer {
+ public:
+  /// Throws Error if parts would not give the result of whole weights.
+  OwnOptimizer(const FlatWeights& weights, const OptimizerFactory& factory);
+
+  torch::optim::Optimizer& get() const { return *optimizer_; }
+  /// Of its first group.
+  double rate() const;
+  /// Keeps the ratios that the groups' rates had at the start.
+  void set_rate(double rate);
+
+  void update(const Gradients& gradients, const std::vector<bool>& used, double gradient_scale);
+
+ private:
+  struct Part {
+    size_t weight;
+    Range range;  ///< within the bucket's owned range
+    at::Tensor parameter;
+  };
+
+  at::Tensor shaped(const Part& part, const at::Tensor& owned) const;
+
+  const FlatWeights& flat_;
+  bool whole_;  // no weight is divided
+  std::vector<Part> parts_;
+  std::shared_ptr<torch::optim::Optimizer> optimizer_;
+  std::vector<double> first_rates_;
+};
+
+}  // namespace deepshard::zero

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <deepshard/config_schemas/config.h>
+#include <deepshard/device/ledger.h>
+#include <deepshard/zero/layout.h>
+
+#include <functional>
+#include <memory>
+
+namespace deepshard {
+namespace storage {
+class SpillFile;
+}
+
+namespace zero {
+
+/// A part of a resting tensor, on the device that works on it. If that is where it rests, it is the
+/// memory itself, and nothing is copied.
+class Loan {
+ public:
+  Loan() = default;
+  virtual ~Loan() = default;
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+
+  /// Waits until it has arrived. Throws Error if it could not be read.
+  virtual at::Tensor get() = 0;
+  /// Starts to write it back.
+  virtual void give_back() {}
+  /// Waits for that. Throws Error if it failed.
+  virtual void finish() {}
+};
+
+/// A flat tensor that waits between uses on a device, in pinned host memory or on disk. Copies
+/// share it.
+class Resting {
+ public:
+  Resting() = default;
+  explicit Resting(at::Tensor memory, device::Ledger::Claim claim = {});
+
+  bool defined() const { return size_ >= 0; }
+  int64_t size() const { return size_; }
+  /// Undefined on disk.
+  const at::Tensor& memory() const { return memory_; }
+
+  /// Starts to bring `range` to `where`. Without `read`, its values are arbitrary.
+  std::shared_ptr<Loan> borrow(Range range, at::Device where, bool read = true) const;
+  /// All of it, perhaps without a copy.
+  at::Tensor read(at::Device where) const { return borrow({0, size_}, where)->get(); }
+  void write(const at::Tensor& values) const;
+
+ private:
+  friend class Home;
+
+  at::Tensor memory_;
+  std::shared_ptr<storage::SpillFile> file_;
+  int64_t offset_ = 0;
+  int64_t size_ = -1;
+  at::ScalarType type_ = at::kByte;
+  device::Ledger::Claim claim_;
+};
+
+/// Where one `offload_...` block puts things.
+class Home {
+ public:
+  /// Throws Error, naming `block`, if no file can be created in the folder.
+  Home(const OffloadConfig& config, std::string_view block, device::Ledger ledger);
+
+  /// Whether what belongs to `where` rests elsewhere.
+  bool offloads(at::Device where) const {
+    return file_ != nullptr || (to_host_ && !where.is_cpu());
+  }
+  const device::Ledger& ledger() const { return ledger_; }
+
+  /// These claim their disk space at once, and throw Error if there is none.
+  Resting zeros(int64_t size, const at::TensorOptions& options, MemoryKind kind);
+  Resting copy_of(const at::Tensor& values, MemoryKind kind);
+
+ private:
+  bool to_host_;
+  std::shared_ptr<storage::SpillFile> file_;
+  int64_t file_size_ = 0;
+  device::Ledger ledger_;
+};
+
+}  // namespace zero
+}  // namespace deepshard
