@@ -113,7 +113,7 @@ class BackwardPass::Graph {
       std::swap(cut.original, cut.node->next_edges()[cut.edge]);
       if (!cut.write) continue;
       after(*cut.node, [this, &cut](const Tensor& gradient) {
-        if (gradient.defined()) cut.write(scaled(gradient), sink_.open(cut.weight));
+        if (gradient.defined() && scale_ != 0) cut.write(scaled(gradient), sink_.open(cut.weight));
         arrived(cut.weight);
       });
     }
@@ -220,7 +220,8 @@ class BackwardPass::Graph {
 
   void finish(size_t weight) {
     Tensor& gradient = weights_[weight].mutable_grad();
-    if (gradient.defined()) add(scaled(std::exchange(gradient, {}).detach()), sink_.open(weight));
+    const Tensor taken = std::exchange(gradient, {});
+    if (taken.defined() && scale_ != 0) add(scaled(taken.detach()), sink_.open(weight));
     sink_.complete(weight);
   }
 

@@ -45,7 +45,7 @@ class BackwardPass {
 
   struct Factors {
     double loss = 1;       ///< where backward starts
-    double delivered = 1;  ///< only for the sink: hooks and other leaves do not see it
+    double delivered = 1;  ///< hooks and other leaves do not see it; with 0, the sink gets nothing
   };
   void run(Factors factors, bool retain_graph);
 

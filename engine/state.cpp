@@ -83,7 +83,7 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
   attempt(Phase::verify, [&] {
     if (!verifier_) verifier_ = std::make_unique<engine::Verifier>(*shards, config, own_optimizer_);
     verifier_->run_plain(loss_of, static_cast<double>(options.count.value_or(1)), loss_factor());
-    if (options.count != 0) loss = forward();
+    if (options.count != 0 || shards->gatherer->is_collective()) loss = forward();
   });
   add_gradient(loss, options);
   attempt(Phase::verify, [&] {
@@ -95,7 +95,10 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
 void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions& options) {
   require_sound();
   window_.check(options.count);
-  const at::Tensor loss = options.count == 0 ? at::Tensor() : given;
+  // A rank without samples may still have to take part in the others' gathers.
+  const bool keeps_step =
+      shards->gatherer->is_collective() && given.defined() && given.requires_grad();
+  const at::Tensor loss = options.count == 0 && !keeps_step ? at::Tensor() : given;
   if (options.count != 0 && (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())) {
     fail("backward needs a loss of one element that was computed with gradients enabled");
   }

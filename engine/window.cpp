@@ -84,7 +84,7 @@ device::BackwardPass::Factors Window::add_loss(const at::Tensor& loss,
                                                std::optional<int64_t> count) {
   open_ = true;
   if (count) count_ = count_.value_or(0) + *count;
-  if (loss.defined()) losses_.emplace_back(loss.detach().clone(), count.value_or(1));
+  if (count != 0) losses_.emplace_back(loss.detach().clone(), count.value_or(1));
   return {loss_factor_, static_cast<double>(count.value_or(1)) / unit_};
 }
 

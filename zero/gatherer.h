@@ -4,6 +4,7 @@
 #include <deepshard/zero/flat_weights.h>
 #include <deepshard/zero/use_order.h>
 
+#include <algorithm>
 #include <functional>
 #include <mutex>
 
@@ -34,6 +35,11 @@ class Gatherer {
   /// they then go back to the shards, and it is an error if they differ between ranks.
   void with_whole(std::span<const size_t> buckets, bool keep_edits,
                   const std::function<void()>& work);
+  /// Whether a pass needs all ranks.
+  bool is_collective() const {
+    return flat_.sharded() && !flat_.shares_memory() &&
+           std::ranges::any_of(flat_.buckets(), &Bucket::gathered);
+  }
   bool has_open_scope() const { return scopes_ > 0; }
 
  private:

@@ -94,24 +94,22 @@ TEST(RanksAccumulation, TheProgramMayChooseTheBoundaries) {
 }
 
 TEST(RanksAccumulation, CountsGiveTheMeanOverAllItems) {
-  for_each_path(
-      [](const Settings& path) {
-        Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=3"});
-        double sum = 0;
-        double items = 0;
-        std::optional<Update> update;
-        for (int64_t micro = 0; micro < 3; ++micro) {
-          std::vector<int64_t> sizes;
-          for (int64_t rank = 0; rank < world().size(); ++rank) {
-            sizes.push_back((5 * micro + 3 * rank + 1) % 11);  // 0 for rank 0's last
-            items += static_cast<double>(sizes.back());
-          }
-          sum += twins.backward(sizes, true);
-          update = twins.engine.step();
-        }
-        twins.expect_update(update, sum, items);
-      },
-      true);
+  for_each_path([](const Settings& path) {
+    Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=3"});
+    double sum = 0;
+    double items = 0;
+    std::optional<Update> update;
+    for (int64_t micro = 0; micro < 3; ++micro) {
+      std::vector<int64_t> sizes;
+      for (int64_t rank = 0; rank < world().size(); ++rank) {
+        sizes.push_back((5 * micro + 3 * rank + 1) % 11);  // 0 for rank 0's last
+        items += static_cast<double>(sizes.back());
+      }
+      sum += twins.backward(sizes, true);
+      update = twins.engine.step();
+    }
+    twins.expect_update(update, sum, items);
+  });
 }
 
 TEST(RanksAccumulation, ARetainedGraphServesASecondBackward) {
