@@ -3,6 +3,7 @@ project(deepshard VERSION 0.1.0 LANGUAGES CXX)
 
 option(DEEPSHARD_MPI "Use MPI if it is found; without it, there is one process" ON)
 option(DEEPSHARD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(DEEPSHARD_CONFIG_ONLY "Build only deepshard-config, which needs neither LibTorch nor MPI" OFF)
 option(DEEPSHARD_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -27,6 +28,19 @@ add_library(deepshard_config STATIC)
 deepshard_add_folders(deepshard_config config_schemas)
 deepshard_own_target(deepshard_config)
 
+add_library(deepshard_config_commands STATIC)
+deepshard_add_folders(deepshard_config_commands launcher/config EXCEPT main)
+deepshard_own_target(deepshard_config_commands)
+target_compile_definitions(deepshard_config_commands PRIVATE DEEPSHARD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(deepshard_config_commands PUBLIC deepshard_config CLI11::CLI11)
+
+add_executable(deepshard-config launcher/config/main.cpp)
+deepshard_own_target(deepshard-config)
+target_link_libraries(deepshard-config PRIVATE deepshard_config_commands)
+if(DEEPSHARD_CONFIG_ONLY)
+  return()
+endif()
+
 add_library(deepshard STATIC)
 add_library(deepshard::deepshard ALIAS deepshard)
 deepshard_add_folders(deepshard device storage comm precision activation zero parallel engine
@@ -50,15 +64,15 @@ deepshard_torch_target(deepshard_models)
 target_link_libraries(deepshard_models PUBLIC deepshard)
 
 add_library(deepshard_launcher STATIC)
-deepshard_add_folders(deepshard_launcher launcher EXCEPT main)
+deepshard_add_folders(deepshard_launcher launcher EXCEPT "main|config/[a-z_]+")
 deepshard_torch_target(deepshard_launcher)
-target_link_libraries(deepshard_launcher PUBLIC deepshard_models)
+target_link_libraries(deepshard_launcher PUBLIC deepshard_models deepshard_config_commands)
 
 add_executable(deepshard_command launcher/main.cpp)
 set_target_properties(deepshard_command PROPERTIES OUTPUT_NAME deepshard)
 deepshard_own_target(deepshard_command)
-target_compile_definitions(deepshard_command PRIVATE DEEPSHARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(deepshard_command PRIVATE deepshard_launcher CLI11::CLI11)
+target_link_libraries(deepshard_command PRIVATE deepshard_launcher)
+add_dependencies(deepshard_command deepshard-config)
 
 if(DEEPSHARD_TESTS)
   include(cmake/tests.cmake)

@@ -1,7 +1,14 @@
-find_package(Threads REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
+add_library(deepshard_fmt INTERFACE)
+if(DEEPSHARD_CONFIG_ONLY)
+  find_package(fmt 9 REQUIRED)
+  target_link_libraries(deepshard_fmt INTERFACE fmt::fmt)
+  return()
+endif()
+
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # LibTorch's own CMake package demands a CUDA toolkit whenever LibTorch was built with one, so its
 # CPU libraries are found directly.
@@ -17,7 +24,6 @@ target_include_directories(deepshard_libtorch SYSTEM INTERFACE
 target_link_libraries(deepshard_libtorch INTERFACE ${LIBTORCH_CPU_LIBRARY} ${LIBTORCH_C10_LIBRARY})
 
 # LibTorch's headers may come with a copy of fmt, and one program must not mix two versions.
-add_library(deepshard_fmt INTERFACE)
 find_library(FMT_BESIDE_LIBTORCH fmt PATHS ${LIBTORCH_INCLUDE_DIR}/../lib NO_DEFAULT_PATH)
 if(EXISTS ${LIBTORCH_INCLUDE_DIR}/fmt/format.h AND NOT FMT_BESIDE_LIBTORCH)
   target_include_directories(deepshard_fmt SYSTEM INTERFACE ${LIBTORCH_INCLUDE_DIR})

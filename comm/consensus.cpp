@@ -1,8 +1,10 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 namespace deepshard::comm {
 namespace {
@@ -68,6 +70,12 @@ void require_same(const Group& group, const std::string& text, const std::string
     fail("{} has {}, where rank 0 has {}; it must be the same on all ranks", what,
          line_at(text, at), line_at(first, at));
   });
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
 }
 
 std::string message_of(const std::exception& fault) {

@@ -31,6 +31,8 @@ void fail_together(const Group& group, const std::function<void()>& work);
 /// Throws SharedError, quoting the first line that differs, unless all ranks pass the same text.
 void require_same(const Group& group, const std::string& text, const std::string& what);
 
+std::string host_name();
+
 /// An exception's message, without LibTorch's stack trace.
 std::string message_of(const std::exception& fault);
 

@@ -1,5 +1,8 @@
 #include <deepshard/config_schemas/batch.h>
 #include <deepshard/config_schemas/fail.h>
+#include <fmt/ranges.h>
+
+#include <set>
 
 namespace deepshard::config {
 namespace {
@@ -35,6 +38,24 @@ BatchSizes derive_batch_sizes(const GivenBatchSizes& given, int64_t ranks) {
   }
   (given.micro ? sizes.accumulation : sizes.micro) *= sizes.global / known;
   return sizes;
+}
+
+std::string describe_fitting_ranks(const GivenBatchSizes& given, int64_t group) {
+  constexpr size_t kMostListed = 12;
+  if (!given.global)
+    return group == 1 ? "any number of ranks" : fmt::format("any multiple of {} ranks", group);
+  const int64_t most = *given.global / given.micro.value_or(1) / given.accumulation.value_or(1);
+  std::set<int64_t> counts{most};
+  for (int64_t count = 1; !(given.micro && given.accumulation) && count * count <= most; ++count) {
+    if (most % count == 0) counts.insert({count, most / count});
+  }
+  std::vector<double> listed;
+  for (const int64_t count : counts) {
+    if (listed.size() < kMostListed)
+      listed.push_back(static_cast<double>(count) * static_cast<double>(group));
+  }
+  const std::string others = counts.size() > kMostListed ? ", ..." : "";
+  return fmt::format("these numbers of ranks: {}{}", fmt::join(listed, ", "), others);
 }
 
 }  // namespace deepshard::config

@@ -15,4 +15,7 @@ struct GivenBatchSizes {
 /// Completes global = micro x accumulation x ranks. Throws Error if that cannot hold.
 BatchSizes derive_batch_sizes(const GivenBatchSizes& given, int64_t ranks);
 
+/// Which numbers of ranks the sizes allow, in words. Each data-parallel rank is `group` processes.
+std::string describe_fitting_ranks(const GivenBatchSizes& given, int64_t group);
+
 }  // namespace deepshard::config

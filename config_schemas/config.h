@@ -21,6 +21,8 @@ struct BatchSizes {
   int64_t global{};
   int64_t micro{};
   int64_t accumulation{};
+
+  bool operator==(const BatchSizes&) const = default;
 };
 
 struct OptimizerConfig {
@@ -40,6 +42,8 @@ struct OptimizerConfig {
   double min_coeff{};
   double max_coeff{};
   bool eps_inside_sqrt{};
+
+  bool operator==(const OptimizerConfig&) const = default;
 };
 
 struct SchedulerConfig {
@@ -69,6 +73,8 @@ struct SchedulerConfig {
   double min_momentum{};
   double max_momentum{};
   double decay_momentum_rate{};
+
+  bool operator==(const SchedulerConfig&) const = default;
 };
 
 struct LossScaleConfig {
@@ -78,6 +84,8 @@ struct LossScaleConfig {
   int64_t hysteresis{};
   bool consecutive_hysteresis{};
   double minimum{};
+
+  bool operator==(const LossScaleConfig&) const = default;
 };
 
 struct PrecisionConfig {
@@ -89,11 +97,15 @@ struct PrecisionConfig {
   bool check_grad_overflow{};
   std::optional<DataType> accumulation;
   std::optional<DataType> communication;
+
+  bool operator==(const PrecisionConfig&) const = default;
 };
 
 struct OffloadConfig {
   OffloadDevice device{};
   std::string path;
+
+  bool operator==(const OffloadConfig&) const = default;
 };
 
 /// Sizes count elements.
@@ -111,6 +123,8 @@ struct ZeroConfig {
   int64_t prefetch_bucket_size{};
   int64_t max_live_parameters{};
   int64_t max_reuse_distance{};
+
+  bool operator==(const ZeroConfig&) const = default;
 };
 
 /// Weights whose names fit one of the wildcard patterns in `match`.
@@ -118,6 +132,8 @@ struct ParameterGroup {
   std::vector<std::string> match;
   double lr_scale = 1;
   std::optional<double> weight_decay;
+
+  bool operator==(const ParameterGroup&) const = default;
 };
 
 struct ActivationConfig {
@@ -130,6 +146,8 @@ struct ActivationConfig {
   bool profile{};
   bool selective{};
   std::string offload_path;
+
+  bool operator==(const ActivationConfig&) const = default;
 };
 
 struct CpuConfig {
@@ -138,6 +156,8 @@ struct CpuConfig {
   bool fused_kernels{};
   bool gradients_in_place{};
   MatrixLibrary matrix_library{};
+
+  bool operator==(const CpuConfig&) const = default;
 };
 
 /// A ds_config.json after defaults and batch arithmetic.
@@ -157,6 +177,8 @@ struct Config {
   double timeout_seconds{};
   int64_t replica_check_interval{};
   CpuConfig cpu;
+
+  bool operator==(const Config&) const = default;
 };
 
 }  // namespace deepshard

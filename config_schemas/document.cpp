@@ -1,167 +1,80 @@
 #include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/config_schemas/likeness.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <fstream>
-#include <set>
-#include <sstream>
+#include <iostream>
 #include <system_error>
 
 namespace deepshard::config {
 namespace {
 
-constexpr size_t kMaxKeyLength = 1024;
-constexpr size_t kMaxKeys = 100'000;
+namespace fs = std::filesystem;
 
-Finding syntax_error(std::string key, int64_t line, std::string message) {
-  return {Finding::Severity::error, Finding::Kind::syntax, std::move(key), line,
-          std::move(message)};
+std::string hint_for_missing(const fs::path& file) {
+  const std::string name = lower_case(file.filename().string());
+  if (file.string().find('{') != std::string::npos)
+    return "; this must be a file's path, or - for standard input";
+  std::error_code unreadable;
+  int looked_at = 0;
+  for (const auto& entry :
+       fs::directory_iterator(file.has_parent_path() ? file.parent_path() : ".", unreadable)) {
+    const std::string other = lower_case(entry.path().filename().string());
+    const bool alike =
+        name.size() > 5 && (other.starts_with(name + ".") || edit_distance(name, other) <= 2);
+    if (alike && entry.path().filename() != file.filename())
+      return fmt::format("; did you mean {}?",
+                         (file.parent_path() / entry.path().filename()).string());
+    if (++looked_at == 1000) break;
+  }
+  return "";
 }
 
-/// A first pass, which builds nothing: notes lines, and finds faults that a JSON value cannot show.
-class Survey final : public nlohmann::json_sax<Json> {
- public:
-  Survey(std::string_view text, Document& document)
-      : text_(text), stream_(std::string(text)), document_(document) {}
-
-  void run() { Json::sax_parse(stream_, this, Json::input_format_t::json, true, true); }
-
-  bool null() override { return true; }
-  bool boolean(bool) override { return true; }
-  bool number_integer(number_integer_t) override { return true; }
-  bool number_unsigned(number_unsigned_t) override { return true; }
-  bool number_float(number_float_t, const string_t&) override { return true; }
-  bool string(string_t&) override { return true; }
-  bool binary(binary_t&) override { return true; }
-  bool start_object(size_t) override { return enter(); }
-  bool start_array(size_t) override { return enter(); }
-  bool end_object() override { return leave(); }
-  bool end_array() override { return leave(); }
-
-  bool key(string_t& name) override {
-    Level& level = levels_.back();
-    path_ = level.path.empty() ? name : level.path + "." + name;
-    if (path_.size() > kMaxKeyLength || ++keys_ > kMaxKeys) {
-      return refuse(fmt::format("the limits are {} keys, of {} bytes each with their blocks' names",
-                                kMaxKeys, kMaxKeyLength));
-    }
-    if (!level.names.insert(name).second) {
-      document_.faults.push_back(syntax_error(
-          path_, line(),
-          fmt::format("is given twice (also on line {}); remove one", document_.lines[path_])));
-    }
-    document_.lines[path_] = line();
-    return true;
-  }
-
-  bool parse_error(size_t position, const std::string&, const Json::exception& error) override {
-    std::string_view reason = error.what();
-    for (const std::string_view prefix_end : {"] ", " - "}) {
-      if (const size_t at = reason.find(prefix_end); at != std::string_view::npos) {
-        reason.remove_prefix(at + prefix_end.size());
-      }
-    }
-    const auto stop = std::min(position, text_.size() + 1) - 1;
-    const size_t before = text_.substr(0, stop).find_last_not_of(" \t\r\n");
-    const bool trailing_comma = stop < text_.size() && before != std::string_view::npos &&
-                                text_[before] == ',' && (text_[stop] == '}' || text_[stop] == ']');
-    document_.faults.push_back(
-        trailing_comma
-            ? syntax_error("", line_at(before), "a comma follows the last member; remove it")
-            : syntax_error("", line_at(stop),
-                           fmt::format("not JSON: {:.200}. Keys and text need double quotes, true "
-                                       "and false are lower case, and commas separate members",
-                                       reason)));
-    return false;
-  }
-
- private:
-  struct Level {
-    std::string path;
-    std::set<std::string> names;
-  };
-
-  bool enter() {
-    levels_.push_back({path_, {}});
-    return levels_.size() <= kMaxDepth ||
-           refuse(fmt::format("blocks nest deeper than the limit of {} levels", kMaxDepth));
-  }
-
-  bool leave() {
-    path_ = std::move(levels_.back().path);
-    levels_.pop_back();
-    return true;
-  }
-
-  bool refuse(std::string message) {
-    document_.faults.push_back(syntax_error("", line(), std::move(message)));
-    return false;
-  }
-
-  int64_t line() {
-    return line_at(
-        static_cast<size_t>(stream_.rdbuf()->pubseekoff(0, std::ios::cur, std::ios::in)));
-  }
-
-  int64_t line_at(size_t position) {
-    for (; counted_ < std::min(position, text_.size()); ++counted_) {
-      if (text_[counted_] == '\n') ++line_;
-    }
-    return line_;
-  }
-
-  std::string_view text_;
-  std::istringstream stream_;
-  Document& document_;
-  std::vector<Level> levels_;
-  std::string path_;
-  size_t keys_ = 0;
-  size_t counted_ = 0;
-  int64_t line_ = 1;
-};
-
-std::string_view fault_of_whole(std::string_view text) {
-  if (text.size() > kMaxBytes) return "the file is larger than the limit of 16 MiB";
-  if (text.find('\0') != std::string_view::npos) {
-    return "the file holds zero bytes, so it is UTF-16 or not text; save it as UTF-8";
-  }
-  if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) return "the file is empty";
-  return {};
+size_t characters_in(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](unsigned char byte) { return byte >> 6U != 2; });
 }
 
 }  // namespace
 
-std::string read_text(const std::filesystem::path& file) {
-  std::ifstream stream(file, std::ios::binary);
+Finding Document::locate(Finding finding, const Span& span) const {
+  constexpr size_t kReach = 60;  // a minified file is one long line
+  if (span.line == 0) return finding;
+  const std::string_view all = text;
+  std::string_view before =
+      all.substr(span.offset - std::min(span.offset, kReach), std::min(span.offset, kReach));
+  before.remove_prefix(before.find_last_of("\r\n") + 1);
+  if (before.starts_with("\xEF\xBB\xBF")) before.remove_prefix(3);
+  std::string_view rest = all.substr(span.offset, 2 * kReach);
+  rest = rest.substr(0, rest.find_first_of("\r\n"));
+  finding.line = span.line;
+  finding.column = span.column;
+  finding.excerpt = printable(before) + printable(rest);
+  finding.mark_begin = characters_in(printable(before));
+  finding.mark_width = characters_in(printable(rest.substr(0, span.length)));
+  return finding;
+}
+
+std::string read_text(const fs::path& file) {
+  std::ifstream opened;
+  if (file != "-") opened.open(file, std::ios::binary);
+  std::istream& stream = file == "-" ? std::cin : opened;
   std::string text;
   std::array<char, 65536> block{};
   while (stream && text.size() <= kMaxBytes) {
     stream.read(block.data(), block.size());
     text.append(block.data(), static_cast<size_t>(stream.gcount()));
   }
-  if (!stream && !stream.eof()) {
-    fail("cannot read {:.200}: {}", file.string(), std::generic_category().message(errno));
-  }
-  return text;
-}
-
-Document parse_document(std::string_view text) {
-  Document document;
-  if (const std::string_view fault = fault_of_whole(text); !fault.empty()) {
-    document.faults.push_back(syntax_error("", 0, std::string(fault)));
-    return document;
-  }
-  Survey(text, document).run();
-  if (!document.faults.empty()) return document;
-  Json root = Json::parse(text, nullptr, true, true);
-  if (root.is_object()) {
-    document.root = std::move(root);
-  } else {
-    document.faults.push_back(syntax_error("", 1, "the file must hold one JSON object, {...}"));
-  }
-  return document;
+  if (stream || stream.eof()) return text;
+  const int cause = errno;
+  const std::string hint = cause == ENOENT   ? hint_for_missing(file)
+                           : cause == EISDIR ? "; name the file inside it"
+                                             : "";
+  fail("cannot read {}: {}{}", printable(file.string().substr(0, 200)),
+       std::generic_category().message(cause), printable(hint));
 }
 
 Json read_object(const std::filesystem::path& file) {
@@ -178,8 +91,10 @@ void apply_override(Document& document, std::string_view assignment) {
   const size_t equals = assignment.find('=');
   const std::string key(assignment.substr(0, equals));
   const auto refuse = [&](std::string_view why) {
+    document.complete = false;
     document.faults.push_back(
-        syntax_error("", 0, fmt::format("the override '{:.100}' {}", assignment, why)));
+        {Finding::Severity::error, Finding::Kind::syntax, "", 0,
+         fmt::format("the override '{}' {}", printable(assignment.substr(0, 100)), why)});
   };
   if (equals == std::string_view::npos || ("." + key + ".").find("..") != std::string::npos ||
       std::cmp_greater_equal(std::ranges::count(key, '.'), kMaxDepth)) {
@@ -193,10 +108,11 @@ void apply_override(Document& document, std::string_view assignment) {
   }
   const std::string_view text = assignment.substr(equals + 1);
   Document value = parse_document(fmt::format("{{\"value\": {}}}", text));
-  const bool is_json = value.faults.empty() && value.root.size() == 1;
+  const bool is_json = value.faults.empty() && value.root.size() == 1 &&
+                       (value.plain_json || text.find_first_of("{[") == 0);
   if (!is_json && text.find_first_of("{[\"") == 0) return refuse("has a value that is not JSON");
   store(document.root, key, is_json ? std::move(value.root["value"]) : Json(text));
-  std::erase_if(document.lines, [&](const auto& entry) {
+  std::erase_if(document.places, [&](const auto& entry) {
     return entry.first == key || entry.first.starts_with(key + ".");
   });
 }

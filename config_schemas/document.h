@@ -16,18 +16,40 @@ using Json = nlohmann::json;
 inline constexpr size_t kMaxBytes = size_t{16} << 20;
 inline constexpr size_t kMaxDepth = 64;
 
-/// A JSON object, with the line of each key.
-struct Document {
-  Json root = Json::object();
-  std::map<std::string, int64_t, std::less<>> lines;  ///< by dotted key
-  std::vector<Finding> faults;                        ///< if any, `root` is not to be trusted
+inline constexpr size_t kMaxFindings = 1000;
+
+/// Some characters of a document's text.
+struct Span {
+  size_t offset = 0;  ///< in bytes, as is the length
+  size_t length = 0;
+  int64_t line = 0;
+  int64_t column = 0;
 };
 
-/// Reads a file or pipe, stopping just past kMaxBytes. Throws Error.
+struct Place {
+  Span name;
+  Span value;
+};
+
+/// An object, with the place of each key.
+struct Document {
+  std::string text;
+  Json root = Json::object();
+  std::map<std::string, Place, std::less<>> places;  ///< by dotted key
+  std::vector<Finding> faults;
+  std::vector<Finding> liberties;  ///< what was understood here, but would not be by DeepSpeed
+  bool complete = true;            ///< false if a fault stopped the reading
+  bool plain_json = true;
+
+  /// Gives a finding its line, column and excerpt.
+  Finding locate(Finding finding, const Span& span) const;
+};
+
+/// Reads a file, a pipe, or for "-" standard input, stopping just past kMaxBytes. Throws Error.
 std::string read_text(const std::filesystem::path& file);
 
-/// JSON, with comments and a byte-order mark allowed. Duplicate keys are faults.
-Document parse_document(std::string_view text);
+/// JSON as people write it; docs/config.md lists what that allows.
+Document parse_document(std::string_view bytes);
 
 /// Reads and parses a file. Throws Error at its first fault.
 Json read_object(const std::filesystem::path& file);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/keys.h>
 #include <deepshard/config_schemas/resolve.h>
 #include <fmt/format.h>
 
@@ -15,6 +15,7 @@ struct Draft {
   Json values = Json::object();                   ///< checked and canonical; later, with defaults
   std::set<std::string, std::less<>> given{};     ///< keys with a valid value from the user
   std::set<std::string, std::less<>> unfilled{};  ///< keys left as "auto"
+  std::set<std::string, std::less<>> filled{};    ///< keys whose "auto" the caller supplied
   std::set<std::string, std::less<>> rejected{};  ///< keys with an error
   std::vector<Finding> findings{};
 
@@ -23,16 +24,23 @@ struct Draft {
   template <class... Args>
   void report(Finding::Severity severity, Finding::Kind kind, std::string_view key,
               fmt::format_string<Args...> message, Args&&... args) {
-    const auto line = document.lines.find(key);
-    findings.push_back({severity, kind, std::string(key),
-                        line == document.lines.end() ? 0 : line->second,
-                        fmt::format(message, std::forward<Args>(args)...)});
-    if (severity == Finding::Severity::error) rejected.emplace(key);
+    add({severity, kind, std::string(key), 0, fmt::format(message, std::forward<Args>(args)...)});
   }
+  /// A warning for those who share the file with DeepSpeed. Training does not show it.
+  void unlike_deepspeed(std::string_view key, std::string_view how);
+  void add(Finding finding);
 };
 
 /// Rewrites old and alternative spellings in the document.
 void modernize(Draft& draft);
+
+/// Warns of a value that DeepSpeed would refuse or misread in this form. `checked` is its canonical
+/// one.
+void compare_value(Draft& draft, const Key& key, const Json& written, const Json& checked);
+/// Likewise, for combinations of keys.
+void compare_combinations(Draft& draft);
+/// Whether DeepSpeed refuses an unknown key at this path, rather than ignoring it.
+bool deepspeed_is_strict(std::string_view path);
 
 /// Defaults and limits that depend on other keys.
 void apply_rules(Draft& draft);

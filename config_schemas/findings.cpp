@@ -1,10 +1,20 @@
+#include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/findings.h>
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
 
 namespace deepshard {
+namespace {
+
+std::string paint(const std::string& text, Finding::Severity severity, bool colour) {
+  constexpr std::array kColours{31, 35, 36};
+  return colour
+             ? fmt::format("\033[1;{}m{}\033[0m", kColours.at(static_cast<size_t>(severity)), text)
+             : text;
+}
+
+}  // namespace
 
 std::string_view name_of(Finding::Severity severity) {
   constexpr std::array kNames{"error", "warning", "note"};
@@ -17,13 +27,22 @@ std::string_view name_of(Finding::Kind kind) {
   return kNames.at(static_cast<size_t>(kind));
 }
 
-std::string describe(const Finding& finding, std::string_view file) {
-  std::string text = fmt::format(
-      "{}{}: {}: {}{}{}", file, finding.line > 0 ? fmt::format(":{}", finding.line) : "",
-      name_of(finding.severity), finding.key, finding.key.empty() ? "" : ": ", finding.message);
-  // A key may hold line breaks or terminal escapes.
-  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
-  return text;
+std::string describe(const Finding& finding, std::string_view file, bool colour) {
+  const std::string place =
+      finding.line > 0 ? fmt::format(":{}:{}", finding.line, finding.column) : "";
+  return fmt::format("{}{}: {} {}{}{}", config::printable(file), place,
+                     paint(fmt::format("{}:", name_of(finding.severity)), finding.severity, colour),
+                     config::printable(finding.key), finding.key.empty() ? "" : ": ",
+                     config::printable(finding.message));
+}
+
+std::string illustrate(const Finding& finding, std::string_view file, bool colour) {
+  std::string text = describe(finding, file, colour);
+  if (finding.excerpt.empty()) return text;
+  const std::string underline = "^" + std::string(std::max<size_t>(finding.mark_width, 1) - 1, '~');
+  return fmt::format("{}\n{:>5} | {}\n      | {}{}", text, finding.line, finding.excerpt,
+                     std::string(finding.mark_begin, ' '),
+                     paint(underline, finding.severity, colour));
 }
 
 }  // namespace deepshard

@@ -16,12 +16,19 @@ struct Finding {
   std::string key;  ///< dotted; empty if the finding is about the whole file
   int64_t line{};   ///< from 1; 0 if the key is not in the file
   std::string message;
+  int64_t column{};       ///< from 1, in characters
+  std::string excerpt{};  ///< the source line, or a part of it, safe to print
+  size_t mark_begin{};    ///< what to underline in it, in characters
+  size_t mark_width{};
 };
 
 std::string_view name_of(Finding::Severity severity);
 std::string_view name_of(Finding::Kind kind);
 
-/// "file:line: severity: key: message", on one line.
-std::string describe(const Finding& finding, std::string_view file);
+/// "file:line:column: severity: key: message", on one line.
+std::string describe(const Finding& finding, std::string_view file, bool colour = false);
+
+/// That line, and below it the underlined source line, if there is one.
+std::string illustrate(const Finding& finding, std::string_view file, bool colour = false);
 
 }  // namespace deepshard

@@ -41,10 +41,13 @@ void store_groups(Config& config, const Json& value) {
 }
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `field` is a member's name
-#define INTO(field) [](Config& config, const Json& value) { assign(config.field, value); }
+#define INTO(field)                                                                \
+  Store {                                                                          \
+    [](Config& config, const Json& value) { assign(config.field, value); }, #field \
+  }
 
 using Names = std::vector<std::string_view>;
-using Store = void (*)(Config&, const Json&);
+constexpr Store kNoField;
 constexpr Range kPositive{.lowest = 1};
 constexpr Range kFraction{.highest = 1, .below_highest = true};
 const Json kNone;
@@ -54,10 +57,11 @@ class Table {
  public:
   Table& add(std::string_view path, Type type, Json fallback, Store store, std::string_view help) {
     rows_.push_back({path, type, std::move(fallback), store, help});
+    rows_.back().subsystem = subsystem_;
     return *this;
   }
   Table& block(std::string_view path, std::string_view help = {}) {
-    return add(path, Type::block, kNone, nullptr, help);
+    return add(path, Type::block, kNone, kNoField, help);
   }
   Table& choice(std::string_view path, Names choices, Json fallback, Store store,
                 std::string_view help) {
@@ -68,9 +72,16 @@ class Table {
   /// Keys whose values are never read.
   void without_effect(Support support, std::string_view help, const Names& paths) {
     for (const std::string_view path : paths) {
-      add(path, Type::any, kNone, nullptr, help).is(support);
+      add(path, Type::any, kNone, kNoField, help).is(support);
     }
   }
+
+  /// A block that is not acted on, whose misspelt keys should still be found.
+  void opaque(std::string_view path, Support support, Names members) {
+    add(path, Type::any, kNone, kNoField, {}).is(support).set(&Key::members, std::move(members));
+  }
+  /// For the rows that follow.
+  void taken_by(std::string_view subsystem) { subsystem_ = subsystem; }
 
   Table& in(Range range) { return set(&Key::range, range); }
   Table& only_for(Names types) { return set(&Key::only_for, std::move(types)); }
@@ -87,18 +98,21 @@ class Table {
   }
 
   std::vector<Key> rows_;
+  std::string_view subsystem_;
 };
 
 using enum Type;
 using enum Support;
 
 void add_basics(Table& t) {
+  t.taken_by("launcher");
   t.add("train_batch_size", integer, kNone, INTO(batch.global),
         "Samples per update, over all ranks")
       .in(kPositive);
   t.add("train_micro_batch_size_per_gpu", integer, kNone, INTO(batch.micro),
         "Samples per rank in one forward pass")
       .in(kPositive);
+  t.taken_by("engine");
   t.add("gradient_accumulation_steps", integer, kNone, INTO(batch.accumulation),
         "Micro-batches per update")
       .in(kPositive);
@@ -112,10 +126,13 @@ void add_basics(Table& t) {
 }
 
 void add_activations(Table& t) {
+  t.taken_by("activation");
   t.block("activation_checkpointing", "Its presence makes built-in models recompute their layers");
+  t.taken_by("engine");
   t.add("activation_checkpointing.partition_activations", boolean, false,
         INTO(activations.partition),
         "Each tensor-parallel rank keeps only its share of a region's inputs");
+  t.taken_by("activation");
   t.add("activation_checkpointing.cpu_checkpointing", boolean, false, INTO(activations.offload),
         "Kept inputs wait in pinned host memory; idle on a CPU device");
   t.add("activation_checkpointing.contiguous_memory_optimization", boolean, false,
@@ -134,6 +151,7 @@ void add_optimizer(Table& t) {
   const Names adam{"Adam", "AdamW"};
   const Names moments{"Adam", "AdamW", "Lamb"};
   const Names with_betas{"Adam", "AdamW", "Lion", "Lamb"};
+  t.taken_by("zero");
   t.block("optimizer");
   t.choice("optimizer.type", {"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"}, kNone,
            INTO(optimizer.type), "The update rule")
@@ -145,7 +163,8 @@ void add_optimizer(Table& t) {
       .only_for({"Adagrad"});
   t.add("optimizer.params.weight_decay", number, 0.0, INTO(optimizer.weight_decay),
         "Applies to every weight, biases and norms included");
-  t.add("optimizer.params.betas", betas, {0.9, 0.999}, store_betas, "Decay rates of the moments")
+  t.add("optimizer.params.betas", betas, {0.9, 0.999}, {store_betas, "optimizer.beta1"},
+        "Decay rates of the moments")
       .in(kFraction)
       .only_for(with_betas);
   t.add("optimizer.params.eps", number, 1e-8, INTO(optimizer.eps), "Added to the denominator")
@@ -158,7 +177,7 @@ void add_optimizer(Table& t) {
   t.add("optimizer.params.adam_w_mode", boolean, true, INTO(optimizer.adam_w_mode),
         "False makes Adam add the decay to the gradient; AdamW ignores it")
       .only_for(adam);
-  t.add("optimizer.params.torch_adam", boolean, false, nullptr,
+  t.add("optimizer.params.torch_adam", boolean, false, kNoField,
         "Use PyTorch's default for decoupled `weight_decay`, 0.01")
       .only_for(adam);
   t.add("optimizer.params.momentum", number, 0.0, INTO(optimizer.momentum), "Momentum factor")
@@ -186,7 +205,7 @@ void add_optimizer(Table& t) {
   t.without_effect(idle, "there is one implementation of each optimizer",
                    {"optimizer.legacy_fusion", "optimizer.params.foreach", "optimizer.params.fused",
                     "zero_force_ds_cpu_optimizer"});
-  t.add("zero_allow_untested_optimizer", boolean, false, nullptr,
+  t.add("zero_allow_untested_optimizer", boolean, false, kNoField,
         "every optimizer works at every stage")
       .is(idle);
 }
@@ -195,6 +214,7 @@ void add_scheduler(Table& t) {
   const Names warmup{"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"};
   const Names range{"LRRangeTest"};
   const Names cycle{"OneCycle"};
+  t.taken_by("config_schemas");
   t.block("scheduler");
   t.choice("scheduler.type",
            {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"}, kNone,
@@ -284,18 +304,22 @@ void add_scheduler(Table& t) {
 
 void add_precision(Table& t) {
   const Names types{"fp32", "bf16", "fp16"};
+  t.taken_by("precision");
   t.block("bf16");
   t.add("bf16.enabled", boolean, false, INTO(precision.bf16),
         "bfloat16 weights and activations, with fp32 master weights");
+  t.taken_by("engine");
   t.add("bf16.check_grad_overflow", boolean, true, INTO(precision.check_grad_overflow),
         "Skip a bf16 update whose gradient is not finite");
+  t.taken_by("zero");
   t.block("data_types");
   t.choice("data_types.grad_accum_dtype", types, kNone, INTO(precision.accumulation),
            "Type in which gradients accumulate; the weight's if absent");
-  t.choice("data_types.param_dtype", types, kNone, nullptr,
+  t.choice("data_types.param_dtype", types, kNone, kNoField,
            "Must agree with `bf16.enabled` and `fp16.enabled`");
   t.choice("communication_data_type", types, kNone, INTO(precision.communication),
            "Type in which gradients travel; if absent, they travel as they are held");
+  t.taken_by("precision");
   t.block("fp16");
   t.add("fp16.enabled", boolean, false, INTO(precision.fp16),
         "float16 weights and activations, with fp32 master weights and a loss scale");
@@ -313,14 +337,15 @@ void add_precision(Table& t) {
         "Every clean update restores the hysteresis");
   t.add("fp16.min_loss_scale", number, 1.0, INTO(precision.loss_scale.minimum),
         "An overflow at this scale is an error");
-  t.add("fp16.auto_cast", boolean, false, nullptr, "`Engine::forward` always casts floating inputs")
+  t.add("fp16.auto_cast", boolean, false, kNoField,
+        "`Engine::forward` always casts floating inputs")
       .is(idle);
   t.block("torch_autocast");
   t.add("torch_autocast.enabled", boolean, false, INTO(precision.autocast),
         "Run forward under LibTorch's autocast");
   t.choice("torch_autocast.dtype",
            {"bfloat16", "float16", "bf16", "fp16", "torch.bfloat16", "torch.float16"}, kNone,
-           store_autocast_type,
+           {store_autocast_type, "precision.autocast_type"},
            "If absent, the device's default. With float16, the `fp16` block's loss scale applies");
   t.without_effect(idle, "communication_data_type decides for all gradients",
                    {"torch_autocast.lower_precision_safe_modules"});
@@ -334,6 +359,7 @@ void add_precision(Table& t) {
 }
 
 void add_zero(Table& t) {
+  t.taken_by("zero");
   t.block("zero_optimization");
   t.add("zero_optimization.stage", integer, 0, INTO(zero.stage),
         "1 shards optimizer state, 2 gradients too, 3 weights too")
@@ -344,10 +370,10 @@ void add_zero(Table& t) {
         "Upper limit on a bucket's elements");
   t.add("zero_optimization.allgather_bucket_size", integer, 500'000'000,
         INTO(zero.allgather_bucket_size), "A second upper limit, at stages 1 and 2");
-  t.add("zero_optimization.contiguous_gradients", boolean, true, nullptr,
+  t.add("zero_optimization.contiguous_gradients", boolean, true, kNoField,
         "gradients always live in flat buffers")
       .is(idle);
-  t.add("zero_optimization.reduce_scatter", boolean, true, nullptr,
+  t.add("zero_optimization.reduce_scatter", boolean, true, kNoField,
         "buckets are always reduce-scattered")
       .is(idle);
   const Names devices{"none", "cpu", "nvme"};
@@ -427,14 +453,15 @@ void add_zero(Table& t) {
 }
 
 void add_other_deepspeed_keys(Table& t) {
+  t.taken_by("engine");
   t.block("tensor_parallel");
   t.add("tensor_parallel.autotp_size", integer, 0, INTO(tensor_parallel),
         "Ranks that split each layer between them; 0 and 1 mean none");
   t.block("pipeline");
-  t.add("pipeline.stages", integer, kNone, nullptr, "Sizes above 1 are refused");
-  t.add("sequence_parallel_size", integer, 1, nullptr, "Sizes above 1 are refused").in(kPositive);
-  t.choice("gradient_allreduce_op", {"mean", "sum"}, "mean", nullptr, "`sum` is refused");
-  t.add("managed_gradient_accumulation", boolean, true, nullptr, "False is refused");
+  t.add("pipeline.stages", integer, kNone, kNoField, "Sizes above 1 are refused");
+  t.add("sequence_parallel_size", integer, 1, kNoField, "Sizes above 1 are refused").in(kPositive);
+  t.choice("gradient_allreduce_op", {"mean", "sum"}, "mean", kNoField, "`sum` is refused");
+  t.add("managed_gradient_accumulation", boolean, true, kNoField, "False is refused");
   t.without_effect(refused, {},
                    {"compression_training", "curriculum_learning", "data_efficiency", "elasticity",
                     "expert_parallel", "progressive_layer_drop", "quantize_training",
@@ -452,32 +479,47 @@ void add_other_deepspeed_keys(Table& t) {
                     "pipeline.pipe_partitioned",
                     "pipeline.grad_partitioned",
                     "pipeline.use_reentrant",
-                    "aio",
                     "autotuning",
-                    "checkpoint",
-                    "comet",
-                    "comms_logger",
-                    "compile",
-                    "csv_monitor",
                     "data_parallel_size",
                     "dataloader_drop_last",
                     "datastates_ckpt",
                     "dump_state",
-                    "flops_profiler",
                     "graph_harvesting",
-                    "hybrid_engine",
                     "log_level",
                     "memory_breakdown",
                     "nebula",
                     "seq_parallel_communication_data_type",
-                    "tensorboard",
-                    "timers",
                     "use_data_before_expert_parallelism",
-                    "vocabulary_size",
-                    "wandb"});
+                    "vocabulary_size"});
+  t.opaque("tensorboard", unwired, {"enabled", "output_path", "job_name"});
+  t.opaque("csv_monitor", unwired, {"enabled", "output_path", "job_name"});
+  t.opaque("wandb", unwired, {"enabled", "group", "team", "project"});
+  t.opaque("comet", unwired,
+           {"enabled", "samples_log_interval", "project", "workspace", "api_key", "experiment_name",
+            "experiment_key", "online", "mode"});
+  t.opaque("comms_logger", unwired, {"enabled", "verbose", "prof_all", "debug", "prof_ops"});
+  t.opaque("flops_profiler", unwired,
+           {"enabled", "profile_step", "module_depth", "top_modules", "detailed", "output_file",
+            "recompute_fwd_factor"});
+  t.opaque("aio", unwired,
+           {"block_size", "queue_depth", "intra_op_parallelism", "single_submit", "overlap_events",
+            "use_gds"});
+  t.opaque("checkpoint", unwired,
+           {"tag_validation", "load_universal", "use_node_local_storage", "parallel_write",
+            "checkpoint_serialization", "writer"});
+  t.opaque("hybrid_engine", unwired,
+           {"enabled", "max_out_tokens", "inference_tp_size", "release_inference_cache",
+            "pin_parameters", "tp_gather_partition_size"});
+  t.opaque("timers", unwired, {"throughput"});
+  t.opaque("compile", unwired,
+           {"deepcompile", "free_activation", "free_activation_threshold", "offload_activation",
+            "offload_opt_states", "offload_parameters", "double_buffer", "symmetric_memory",
+            "debug_log", "sync_before_reduce", "sync_after_reduce", "sync_before_allgather",
+            "sync_after_allgather", "keep_int_input_tensors", "keep_all_input_tensors", "passes"});
 }
 
 void add_own_keys(Table& t) {
+  t.taken_by("engine");
   t.block("deepshard");
   t.choice("deepshard.transport", {"auto", "shared_memory", "mpi", "nccl"}, "auto", INTO(transport),
            "`auto` is shared memory if all ranks share a host, else MPI; `nccl` is refused");
@@ -486,22 +528,27 @@ void add_own_keys(Table& t) {
       .in({.lowest = 0.001, .highest = 1e7});
   t.add("deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
         "Compare the ranks' copies of the weights after this many updates; 0 is never");
-  t.add("deepshard.parameter_groups", groups, Json::array(), store_groups,
+  t.taken_by("zero");
+  t.add("deepshard.parameter_groups", groups, Json::array(), {store_groups, "parameter_groups"},
         "Rate and decay by weight name; the first group that matches counts");
+  t.taken_by("activation");
   t.add("deepshard.activation_offload_path", folder, kNone, INTO(activations.offload_path),
         "On a CPU device, kept inputs wait in a nameless file in this folder");
   t.add("deepshard.selective_recompute", boolean, false, INTO(activations.selective),
         "Regions keep their matrix products and convolutions, and replay only the rest");
+  t.taken_by("engine");
   t.block("deepshard.cpu");
   t.add("deepshard.cpu.threads", integer, kNone, INTO(cpu.threads),
         "Threads per rank; if absent, its share of the cores. `OMP_NUM_THREADS` outranks it")
       .in({.lowest = 1, .highest = 4096});
   t.add("deepshard.cpu.caching_allocator", boolean, true, INTO(cpu.caching_allocator),
         "Reuse tensors' memory, on huge pages");
+  t.taken_by("zero");
   t.add("deepshard.cpu.fused_kernels", boolean, true, INTO(cpu.fused_kernels),
         "One vectorised pass for the update; false uses LibTorch operators");
   t.add("deepshard.cpu.gradients_in_place", boolean, true, INTO(cpu.gradients_in_place),
         "Write matrix and embedding gradients straight into their bucket");
+  t.taken_by("engine");
   t.choice("deepshard.cpu.matrix_library", {"auto", "libtorch", "builtin"}, "auto",
            INTO(cpu.matrix_library), "What computes fp32 matrix products");
 }

@@ -3,6 +3,7 @@
 #include <deepshard/config_schemas/config.h>
 #include <deepshard/config_schemas/document.h>
 
+#include <array>
 #include <limits>
 #include <optional>
 #include <span>
@@ -27,21 +28,42 @@ struct Range {
   bool below_highest = false;
 };
 
+/// How a value reaches the Config.
+struct Store {
+  void (*write)(Config&, const Json&) = nullptr;  ///< a choice arrives as its index
+  std::string_view field{};                       ///< as it is spelt in the source
+};
+
 /// One row of the table. A path may have several rows, with different `only_for`.
 struct Key {
   std::string_view path;
   Type type = Type::any;
-  Json fallback{};                                ///< null: none
-  void (*store)(Config&, const Json&) = nullptr;  ///< a choice arrives as its index
+  Json fallback{};  ///< null: none
+  Store store{};
   std::string_view help{};
   std::vector<std::string_view> only_for{};  ///< values of the `type` of the top-level block
   Range range{};
   std::vector<std::string_view> choices{};
   bool required = false;
   Support support = Support::applied;
+  std::string_view subsystem{};  ///< the folder whose code acts on it
+  std::vector<std::string_view>
+      members{};  ///< of a block that is not acted on, where they are known
 };
 
+inline std::string_view top_block(std::string_view path) { return path.substr(0, path.find('.')); }
+inline std::string_view last_name(std::string_view path) {
+  return path.substr(path.rfind('.') + 1);
+}
+
 std::span<const Key> keys();
+
+/// Names that are rewritten before the table is consulted. So are stage 3's keys without their
+/// prefix.
+inline constexpr std::array<std::string_view, 5> kOldSpellings{
+    "bfloat16", "allgather_size", "zero_optimization.cpu_offload",
+    "zero_optimization.cpu_offload_param",
+    "zero_optimization.stage3_gather_fp16_weights_on_model_save"};
 
 /// The row for `path` that applies when its block's type is `block_type`, or null.
 const Key* find_key(std::string_view path, std::string_view block_type);
@@ -54,5 +76,8 @@ std::string allowed(const Key& key);
 
 /// docs/config-keys.md
 std::string reference_page();
+
+/// config_schemas/ds_config.schema.json
+std::string json_schema();
 
 }  // namespace deepshard::config

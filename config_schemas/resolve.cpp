@@ -1,8 +1,8 @@
 #include <deepshard/config_schemas/draft.h>
-#include <deepshard/config_schemas/keys.h>
+#include <deepshard/config_schemas/likeness.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <numeric>
 
 namespace deepshard {
 namespace config {
@@ -11,59 +11,33 @@ namespace {
 using enum Finding::Severity;
 using enum Finding::Kind;
 
-std::string_view top_block(std::string_view path) { return path.substr(0, path.find('.')); }
-
-std::string_view last_name(std::string_view path) { return path.substr(path.rfind('.') + 1); }
-
 /// The checked `type` of the optimizer or scheduler that `path` lies in; empty if there is none.
 std::string block_type(const Draft& draft, std::string_view path) {
   const Json& type = lookup(draft[top_block(path)], "type");
   return type.is_string() ? type.get<std::string>() : "";
 }
 
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced =
-          diagonal + (std::tolower(static_cast<unsigned char>(letter)) == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, replaced}));
-    }
-  }
-  return row.back();
-}
-
-std::string hint_for_unknown(std::string_view path) {
-  if (last_name(path) == "max_grad_norm") return "; use gradient_clipping";
-  const Key* best = nullptr;
-  size_t best_distance = 4;
-  for (const Key& key : keys()) {
-    if (path.size() > key.path.size() + 3) continue;
-    const size_t distance = edit_distance(path, key.path);
-    if (distance < best_distance && distance * 2 < last_name(key.path).size()) {
-      best = &key;
-      best_distance = distance;
-    }
-  }
-  for (const Key& key : keys()) {
-    if (best == nullptr && last_name(key.path) == last_name(path) &&
-        std::ranges::count(keys(), last_name(path),
-                           [](const Key& k) { return last_name(k.path); }) < 3) {
-      best = &key;
-    }
-  }
-  return best == nullptr ? "" : fmt::format("; did you mean {}?", best->path);
-}
-
 void report_unknown(Draft& draft, const std::string& path) {
+  const char* const elsewhere = deepspeed_is_strict(path) ? " (DeepSpeed refuses it)" : "";
   if (std::ranges::count(keys(), path, &Key::path) > 0) {
-    draft.report(warning, unknown, path, "is not a parameter of {}, and is ignored",
-                 block_type(draft, path));
+    draft.report(warning, unknown, path, "is not a parameter of {}, and is ignored{}; remove it",
+                 block_type(draft, path), elsewhere);
   } else {
-    draft.report(warning, unknown, path, "is not a known key, and is ignored{}",
+    draft.report(warning, unknown, path, "is not a known key, and is ignored{}{}", elsewhere,
                  hint_for_unknown(path));
+  }
+}
+
+void check_members(Draft& draft, const Key& key, const Json& block) {
+  if (key.members.empty() || !block.is_object()) return;
+  for (const auto& [name, value] : block.items()) {
+    if (name.starts_with('_') || std::ranges::count(key.members, name) > 0 ||
+        draft.findings.size() > kMaxFindings)
+      continue;
+    const std::string path = fmt::format("{}.{}", key.path, name);
+    draft.report(warning, unknown, path, "is not a known key{}; this block has {}",
+                 deepspeed_is_strict(path) ? " (DeepSpeed refuses it)" : "",
+                 fmt::join(key.members, ", "));
   }
 }
 
@@ -102,11 +76,14 @@ Json fill_auto(Draft& draft, const Key& key) {
   const auto text = draft.options.auto_values.find(std::string(key.path));
   if (text != draft.options.auto_values.end()) {
     draft.report(note, defaulted, key.path, R"("auto" becomes {})", text->second);
+    draft.filled.emplace(key.path);
     const Json value = Json::parse(text->second, nullptr, false);
     return value.is_discarded() ? Json(text->second) : value;
   }
   draft.unfilled.emplace(key.path);
-  if (!key.required && key.type != Type::any) {
+  if (key.path == "scheduler.params.warmup_max_lr") {
+    draft.report(note, defaulted, key.path, R"("auto" becomes the optimizer's lr)");
+  } else if (!key.required && key.type != Type::any) {
     draft.report(
         note, defaulted, key.path, R"("auto" {})",
         key.fallback.is_null() ? "counts as absent" : "becomes the default, " + show(key.fallback));
@@ -123,6 +100,11 @@ void read_value(Draft& draft, const Key& key, Json value) {
   if (value.is_null()) return;
   const std::optional<Json> checked = coerce(key, value);
   if (!checked) {
+    if (value.is_string() && is_placeholder(value.get<std::string>())) {
+      return draft.report(error, invalid, key.path,
+                          "is the unfilled template placeholder {}; replace it by {}", show(value),
+                          allowed(key));
+    }
     // DeepSpeed knows more optimizers and schedulers than these.
     const bool lacking = key.type == Type::choice && key.required && value.is_string();
     return draft.report(error, lacking ? unsupported : invalid, key.path, "is {}, but must be {}",
@@ -134,6 +116,8 @@ void read_value(Draft& draft, const Key& key, Json value) {
     return read_block(draft, *checked, std::string(key.path) + ".");
   }
   store(draft.values, key.path, *checked);
+  compare_value(draft, key, value, *checked);
+  check_members(draft, key, *checked);
   report_support(draft, key, *checked);
 }
 
@@ -145,6 +129,7 @@ void read_block(Draft& draft, const Json& block, const std::string& prefix) {
     if (block_type(draft, prefix).empty()) return;
   }
   for (const auto& [name, value] : block.items()) {
+    if (draft.findings.size() > kMaxFindings) return;
     const std::string path = prefix + name;
     if (name.starts_with('_') || name == "$schema" || (type != nullptr && name == "type")) continue;
     const Key* key = find_key(path, block_type(draft, path));
@@ -162,7 +147,7 @@ void read_block(Draft& draft, const Json& block, const std::string& prefix) {
 bool applies(const Draft& draft, const Key& key) {
   const std::string_view block = top_block(key.path);
   const bool typed = block == "optimizer" || block == "scheduler";
-  if ((typed || block == "activation_checkpointing") && draft[block].is_null()) return false;
+  if (typed && draft[block].is_null()) return false;
   const std::string type = block_type(draft, key.path);
   if (typed && type.empty()) return last_name(key.path) == "type";
   return find_key(key.path, type) == &key;
@@ -214,16 +199,39 @@ Config to_config(const Draft& draft) {
   Config config;
   for (const Key& key : keys()) {
     const Json& value = draft[key.path];
-    if (key.store == nullptr || value.is_null() || !applies(draft, key)) continue;
-    key.store(config, key.type != Type::choice
-                          ? value
-                          : Json(std::ranges::find(key.choices, value.get<std::string>()) -
-                                 key.choices.begin()));
+    if (key.store.write == nullptr || value.is_null() || !applies(draft, key)) continue;
+    key.store.write(config, key.type != Type::choice
+                                ? value
+                                : Json(std::ranges::find(key.choices, value.get<std::string>()) -
+                                       key.choices.begin()));
   }
   config.scheduler.peak_from_optimizer = config.scheduler.type == SchedulerType::warmup &&
                                          !draft.given.contains("scheduler.params.warmup_max_lr");
   config.activations.enabled = draft.given.contains("activation_checkpointing");
   return config;
+}
+
+std::vector<Setting> list_settings(const Draft& draft) {
+  using enum Setting::Origin;
+  std::vector<Setting> settings;
+  for (const Key& key : keys()) {
+    const Json& value = draft[key.path];
+    if (key.type == Type::block || value.is_null() || !applies(draft, key)) continue;
+    const auto place = draft.document.places.find(key.path);
+    const int64_t line = place == draft.document.places.end() ? 0 : place->second.name.line;
+    Setting::Origin origin = value == key.fallback ? fallback : derived;
+    if (draft.given.contains(key.path)) origin = line > 0 ? file : override;
+    if (draft.filled.contains(key.path) || draft.unfilled.contains(key.path)) origin = automatic;
+    const auto says_idle = [&](const Finding& finding) {
+      return finding.kind == idle && finding.key == key.path;
+    };
+    const bool acts =
+        key.support == Support::applied && std::ranges::none_of(draft.findings, says_idle);
+    settings.push_back({std::string(key.path),
+                        value.dump(-1, ' ', false, Json::error_handler_t::replace), origin, line,
+                        acts ? key.subsystem : ""});
+  }
+  return settings;
 }
 
 }  // namespace
@@ -233,23 +241,44 @@ bool Resolution::valid() const {
   return std::ranges::count(findings, Finding::Severity::error, &Finding::severity) == 0;
 }
 
+const Setting* Resolution::find(std::string_view key) const {
+  const auto found = std::ranges::find(settings, key, &Setting::key);
+  return found == settings.end() ? nullptr : &*found;
+}
+
 Resolution resolve(const ConfigSource& source, const ResolveOptions& options) {
   using namespace config;
   Draft draft{options, parse_document(source.text())};
   for (const std::string& assignment : source.overrides())
     apply_override(draft.document, assignment);
-  if (draft.document.faults.empty()) supply_optimizer(draft);
-  if (!draft.document.faults.empty()) return {{}, std::move(draft.document.faults), "{}"};
+  if (draft.document.complete) {
+    modernize(draft);
+    supply_optimizer(draft);
+  }
+  if (!draft.document.complete) return {{}, std::move(draft.document.faults), "{}"};
+  draft.findings.insert(draft.findings.end(), draft.document.faults.begin(),
+                        draft.document.faults.end());
+  if (!options.for_training) {
+    draft.findings.insert(draft.findings.end(), draft.document.liberties.begin(),
+                          draft.document.liberties.end());
+    if (!draft.document.plain_json)
+      draft.report(note, syntax, "",
+                   "the file is not plain JSON, which Hugging Face's Trainer needs");
+  }
 
-  modernize(draft);
   read_block(draft, draft.document.root, "");
+  if (draft.findings.size() > kMaxFindings) {
+    draft.report(error, invalid, "", "there are more than {} findings, so this is hardly a config",
+                 kMaxFindings);
+    return {{}, std::move(draft.findings), "{}"};
+  }
   fill_defaults(draft);
   apply_rules(draft);
   std::ranges::stable_sort(draft.findings, {}, [](const Finding& finding) {
     return std::pair(finding.severity, finding.line);
   });
-  return {to_config(draft), std::move(draft.findings),
-          draft.values.dump(-1, ' ', false, Json::error_handler_t::replace)};
+  return {to_config(draft), draft.findings,
+          draft.values.dump(-1, ' ', false, Json::error_handler_t::replace), list_settings(draft)};
 }
 
 }  // namespace deepshard

@@ -25,12 +25,27 @@ struct ResolveOptions {
   bool own_schedule = false;
 };
 
+/// One value of the resolved config.
+struct Setting {
+  enum class Origin { file, override, automatic, fallback, derived };
+
+  std::string key;
+  std::string value;  ///< as JSON
+  Origin origin;
+  int64_t line;
+  std::string_view subsystem;  ///< empty if nothing acts on it
+};
+
 struct Resolution {
   Config config;  ///< meaningful if valid() and resolved for training
   std::vector<Finding> findings;
   std::string resolved_json;  ///< the nested config, with defaults filled in
 
+  std::vector<Setting> settings{};
+
   bool valid() const;
+  /// Null if it has no value.
+  const Setting* find(std::string_view key) const;
 };
 
 /// Reports every fault as a finding rather than by throwing.

@@ -54,7 +54,12 @@ void batch_rules(Draft& d) {
   if (std::ranges::any_of(kKeys, [&](auto key) { return d.rejected.contains(key); })) return;
   const GivenBatchSizes given{integer(d[kKeys[0]]), integer(d[kKeys[1]]), integer(d[kKeys[2]])};
   const bool automatic = d.unfilled.contains(kKeys[0]) || d.unfilled.contains(kKeys[1]);
-  if (!given.global && !given.micro && automatic && !d.options.for_training) return;
+  if (!given.global && !given.micro && automatic && !d.options.for_training) {
+    if (!d.options.world_size)
+      d.report(note, defaulted, kKeys[0],
+               "the batch sizes are left to the program, so they fit any number of ranks");
+    return;
+  }
   try {
     if (!ranks) {
       // Any rank count will do, so try the one that is most likely to fit.
@@ -62,6 +67,10 @@ void batch_rules(Draft& d) {
                                   ? *given.global / *given.micro / *given.accumulation
                                   : 1;
       derive_batch_sizes(given, std::max<int64_t>(1, fitting));
+      const int64_t per_group =
+          std::max<int64_t>(1, integer(d["tensor_parallel.autotp_size"]).value_or(1));
+      d.report(note, defaulted, kKeys[given.global ? 0 : 1], "the batch sizes fit {}",
+               describe_fitting_ranks(given, per_group));
       return;
     }
     const BatchSizes sizes = derive_batch_sizes(given, *ranks);
@@ -107,6 +116,8 @@ void scheduler_rules(Draft& d) {
   if (type.is_null()) return;
   const auto path = [](std::string_view name) { return fmt::format("scheduler.params.{}", name); };
   const bool own_peak = d.given.contains(path("warmup_max_lr"));
+  const bool automatic_peak = d.unfilled.contains(path("warmup_max_lr"));
+  if (automatic_peak) default_to(d, path("warmup_max_lr"), Json(d["optimizer.params.lr"]));
   if (type == "WarmupLR") default_to(d, path("warmup_max_lr"), Json(d["optimizer.params.lr"]));
   if (type == "OneCycle") {
     default_to(d, path("cycle_second_step_size"), Json(d[path("cycle_first_step_size")]));
@@ -121,11 +132,19 @@ void scheduler_rules(Draft& d) {
     }
   }
   if (const Json& total = d[path("total_num_steps")];
-      !total.is_null() && d[path("warmup_num_steps")] > total) {
+      !total.is_null() && !d.unfilled.contains(path("warmup_num_steps")) &&
+      d[path("warmup_num_steps")] > total) {
     d.report(warning, invalid, path("warmup_num_steps"),
              "is above total_num_steps, {}, so the warm-up never ends", show(total));
   }
-  const bool uses_optimizer_lr = type == "WarmupCosineLR" || (type == "WarmupLR" && !own_peak);
+  const bool starts_at_zero = d[path("warmup_min_lr")] == 0 || d[path("warmup_min_ratio")] == 0;
+  if (starts_at_zero && d[path("last_batch_iteration")] == -1) {
+    d.report(note, defaulted, "scheduler.type",
+             "the first two updates run at a rate of 0, as in DeepSpeed; to avoid that, set {}",
+             type == "WarmupCosineLR" ? "warmup_min_ratio" : "warmup_min_lr");
+  }
+  const bool uses_optimizer_lr =
+      automatic_peak || type == "WarmupCosineLR" || (type == "WarmupLR" && !own_peak);
   if (!uses_optimizer_lr && d.given.contains("optimizer.params.lr") &&
       d["optimizer.params.lr"] != d[path("warmup_max_lr")]) {
     const bool surprising = type == "WarmupDecayLR" && !own_peak;
@@ -170,10 +189,6 @@ void loss_scale_rules(Draft& d) {
   for (const char* key : {"fp16.loss_scale_window", "fp16.min_loss_scale"}) {
     if (dynamic && d[key] == 0)
       d.report(error, invalid, key, "is 0, but a dynamic loss scale needs more");
-  }
-  if (const auto floor = d["fp16.min_loss_scale"].get<double>(); floor != std::floor(floor)) {
-    d.report(warning, invalid, "fp16.min_loss_scale",
-             "is {}, which works here, but DeepSpeed wants a whole number", floor);
   }
 }
 
@@ -249,8 +264,9 @@ void refused_values(Draft& d) {
 }  // namespace
 
 void apply_rules(Draft& draft) {
-  for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules,
-                      loss_scale_rules, zero_rules, activation_rules, refused_values}) {
+  for (auto* rules :
+       {batch_rules, optimizer_rules, scheduler_rules, precision_rules, loss_scale_rules,
+        zero_rules, activation_rules, refused_values, compare_combinations}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

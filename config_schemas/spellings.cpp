@@ -1,5 +1,7 @@
 #include <deepshard/config_schemas/draft.h>
-#include <deepshard/config_schemas/keys.h>
+#include <deepshard/config_schemas/encoding.h>
+
+#include <algorithm>
 
 namespace deepshard::config {
 namespace {
@@ -17,6 +19,50 @@ Json take(Draft& draft, const std::string& block, const std::string& name) {
   return value;
 }
 
+void move_places(Document& document, const std::string& from, const std::string& to) {
+  std::vector<std::pair<std::string, Place>> moved;
+  const auto note = [&](const auto& entry) {
+    moved.emplace_back(to + entry.first.substr(from.size()), entry.second);
+  };
+  if (const auto own = document.places.find(from); own != document.places.end()) note(*own);
+  std::for_each(document.places.lower_bound(from + "."), document.places.lower_bound(from + "/"),
+                note);
+  document.places.insert(moved.begin(), moved.end());
+}
+
+bool is_known(const std::string& path) {
+  const std::string_view zero = "zero_optimization.";
+  const bool prefixed =
+      path.starts_with(zero) &&
+      find_key(fmt::format("{}stage3_{}", zero, path.substr(zero.size())), "") != nullptr;
+  return prefixed || std::ranges::count(keys(), path, &Key::path) > 0 ||
+         std::ranges::count(kOldSpellings, path) > 0;
+}
+
+/// Gives known keys their lower-case names.
+void fold_case(Draft& draft, Json& block, const std::string& prefix) {
+  std::vector<std::string> names;
+  for (const auto& member : block.items()) names.push_back(member.key());
+  for (const std::string& name : names) {
+    const std::string lower = lower_case(name);
+    if ((lower == name && !block[name].is_object()) || draft.findings.size() > kMaxFindings ||
+        !is_known(prefix + lower))
+      continue;
+    if (lower != name) {
+      if (block.contains(lower)) {
+        draft.report(error, syntax, prefix + name, "is given twice, also as {}; remove one", lower);
+      } else {
+        draft.report(warning, unknown, prefix + name,
+                     "is read as {} here, but not by DeepSpeed; write it in lower case", lower);
+        block[lower] = std::move(block[name]);
+        move_places(draft.document, prefix + name, prefix + lower);
+      }
+      block.erase(name);
+    }
+    if (block[lower].is_object()) fold_case(draft, block[lower], prefix + lower + ".");
+  }
+}
+
 void respell(Draft& draft, const std::string& from, const std::string& to, Json value, bool old) {
   if (!lookup(draft.document.root, to).is_null()) {
     return draft.report(error, invalid, from,
@@ -24,9 +70,7 @@ void respell(Draft& draft, const std::string& from, const std::string& to, Json 
   }
   if (old) draft.report(warning, deprecated, from, "is deprecated; use {}", to);
   store(draft.document.root, to, std::move(value));
-  if (const auto line = draft.document.lines.find(from); line != draft.document.lines.end()) {
-    draft.document.lines[to] = line->second;
-  }
+  move_places(draft.document, from, to);
 }
 
 void respell_zero(Draft& draft) {
@@ -61,6 +105,7 @@ void respell_zero(Draft& draft) {
 
 void modernize(Draft& draft) {
   Json& root = draft.document.root;
+  fold_case(draft, root, "");
   if (Json block = take(draft, "", "bfloat16"); !block.is_null()) {
     if (lookup(root, "bf16").is_null()) {
       respell(draft, "bfloat16", "bf16", std::move(block), true);
@@ -83,11 +128,19 @@ void modernize(Draft& draft) {
 
   const std::string shape = "scheduler.params.warmup_type";
   if (const Json& name = lookup(root, shape);
-      name.is_string() && name != "log" && name != "linear" && name != "auto") {
+      name.is_string() && name != "auto" && !coerce(*find_key(shape, "WarmupLR"), name)) {
     draft.report(warning, invalid, shape,
                  R"(is {}, which is not "log" or "linear"; as in DeepSpeed, "log" is used)",
                  show(name));
     store(root, shape, "log");
+  }
+  const std::string torch_adam = "optimizer.params.torch_adam";
+  if (const Json& flag = lookup(root, torch_adam); flag.is_string() && flag != "auto" &&
+                                                   !flag.get<std::string>().empty() &&
+                                                   !coerce(*find_key(torch_adam, "Adam"), flag)) {
+    draft.report(warning, invalid, torch_adam,
+                 "is {}, which counts as true, as in DeepSpeed; write true", show(flag));
+    store(root, torch_adam, true);
   }
 }
 

@@ -1,5 +1,7 @@
 // What each type of key accepts.
+#include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/keys.h>
+#include <deepshard/config_schemas/likeness.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -11,7 +13,7 @@
 namespace deepshard::config {
 namespace {
 
-constexpr double kLargestInteger = 9007199254740992.0;  // 2^53
+constexpr double kLargestInteger = 1e18;  // leaves room in int64_t for a size in bytes
 
 bool same_word(std::string_view a, std::string_view b) {
   return std::ranges::equal(
@@ -85,7 +87,7 @@ std::string describe(const Range& range) {
                      range.highest);
 }
 
-bool is_path(const std::string& text) { return text.find('\0') == std::string::npos; }
+bool is_path(const std::string& text) { return printable(text) == text && !is_placeholder(text); }
 
 }  // namespace
 
@@ -135,7 +137,7 @@ std::string allowed(const Key& key) {
     case Type::choice:
       return fmt::format("one of {}", fmt::join(key.choices, ", "));
     case Type::folder:
-      return "a folder's path";
+      return "a folder's path, without control characters";
     case Type::betas:
       return "a list of two numbers " + describe(key.range);
     case Type::groups:

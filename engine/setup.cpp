@@ -5,9 +5,7 @@
 #include <deepshard/device/cpu/processor.h>
 #include <deepshard/engine/setup.h>
 #include <fmt/format.h>
-#include <unistd.h>
 
-#include <array>
 #include <cstdlib>
 #include <mutex>
 
@@ -34,9 +32,7 @@ std::string list_settings(const std::string& resolved_json) {
 
 int share_of_cores(const Group& world) {
   namespace cpu = device::cpu;
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  const std::string host = fmt::format("{} ", name.data());
+  const std::string host = comm::host_name() + " ";
   const cpu::CoreSet mine = cpu::usable_cores();
   std::vector<cpu::CoreSet> neighbours;
   for (const std::string& text : comm::gather_text(world, host + mine.to_string(), "cores")) {
@@ -73,7 +69,7 @@ Config agree_on_config(const ConfigSource& source, const Options& options, const
       if (resolution.valid()) {
         log(describe(finding, source.name()));
       } else if (finding.severity != Finding::Severity::note) {
-        errors += "\n" + describe(finding, source.name());
+        errors += "\n" + illustrate(finding, source.name());
       }
     }
     if (!errors.empty()) throw Error("the config is not valid:" + errors);

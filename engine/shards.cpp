@@ -1,6 +1,7 @@
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/cpu/allocator.h>
+#include <deepshard/device/storages.h>
 #include <deepshard/engine/shards.h>
 #include <deepshard/parallel/random.h>
 #include <deepshard/precision/casts.h>
@@ -76,6 +77,16 @@ void Shards::report(const Config& config, const Log& log) const {
                     "no longer follows it; take views in forward, or after creating the engine",
                     name));
   }
+  for (const auto& buffer : model->named_buffers()) {
+    if (!precision::model_type(config.precision) || !buffer->defined() ||
+        buffer->scalar_type() != at::kFloat || buffer.key().find("running_") != std::string::npos)
+      continue;
+    log(
+        fmt::format("note: buffer {} stays fp32, as all buffers do; where it meets 16-bit "
+                    "activations, cast it in forward, or turn torch_autocast on too",
+                    buffer.key()));
+    break;
+  }
   if (weights->shares_memory()) {
     log("note: the ranks read each other's weight shards in shared memory, so stage 3's prefetch "
         "size, live limit and reuse distance have nothing to do");
@@ -127,7 +138,7 @@ std::vector<size_t> Shards::buckets_of(const std::vector<at::Tensor>& tensors) c
   std::iota(buckets.begin(), buckets.end(), 0);
   for (size_t i = 0; i < weights->tensors().size(); ++i) {
     const auto is_this = [&](const at::Tensor& tensor) {
-      return tensor.is_same(weights->tensors()[i]);
+      return tensor.defined() && device::have_one_storage(tensor, weights->tensors()[i]);
     };
     if (std::ranges::any_of(tensors, is_this)) buckets.push_back(weights->weights()[i].bucket);
   }

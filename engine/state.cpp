@@ -83,7 +83,7 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
   attempt(Phase::verify, [&] {
     if (!verifier_) verifier_ = std::make_unique<engine::Verifier>(*shards, config, own_optimizer_);
     verifier_->run_plain(loss_of, static_cast<double>(options.count.value_or(1)), loss_factor());
-    if (options.count != 0 || shards->gatherer->is_collective()) loss = forward();
+    loss = forward();
   });
   add_gradient(loss, options);
   attempt(Phase::verify, [&] {

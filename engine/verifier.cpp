@@ -31,6 +31,10 @@ double length(const Tensor& tensor) {
   return tensor.detach().to(at::kDouble).norm().item<double>();
 }
 
+bool have_same_bits(const Tensor& a, const Tensor& b) {
+  return device::element_bytes(a).equal(device::element_bytes(b));
+}
+
 bool is_narrow(std::optional<DataType> type) {
   return type.value_or(DataType::fp32) != DataType::fp32;
 }
@@ -66,6 +70,10 @@ Verifier::Verifier(Shards& shards, const Config& config, const OptimizerFactory&
                      plains_[i].master = values[i].clone().requires_grad_());
   }
   own_ = own(tensors);
+  if (own_.use_count() > 1)
+    fail(
+        "verify makes a second optimizer, and Options::optimizer has kept a pointer to it; keep "
+        "none there, and use Engine::optimizer()");
 }
 
 void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, double loss_scale) {
@@ -93,6 +101,7 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
                                               where);
       loss = loss_of();
     }
+    if (count == 0) return;
     if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
       fail("verify needs a function that returns a loss of one element, with gradients enabled");
     loss_ = loss.detach().clone();
@@ -111,7 +120,7 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
   const std::array<torch::nn::Module*, 1> roots{shards_.model.get()};
   shards_.gatherer->with_whole(shards_.buckets_of({}), false, [&] {
     loss_.reset();
-    if (count > 0) activation::Snapshots(roots).revisit(differentiate);
+    activation::Snapshots(roots).revisit(differentiate);
   });
 
   const at::NoGradGuard no_grad;
@@ -121,7 +130,7 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
     buffers_.push_back(buffer.clone());
     if (buffer.sizes() != before[i].sizes()) {
       buffer.set_data(before[i]);
-    } else if (!buffer.equal(before[i])) {
+    } else if (!have_same_bits(buffer, before[i])) {
       buffer.variable_data().copy_(before[i]);
     }
   }
@@ -131,7 +140,7 @@ void Verifier::check_forward(const Tensor& loss) {
   const auto buffers = dense_buffers(*shards_.model);
   for (size_t i = 0; i < buffers.size() && i < buffers_.size(); ++i) {
     const Tensor& ours = buffers[i].second;
-    if (ours.equal(buffers_[i])) continue;
+    if (have_same_bits(ours, buffers_[i])) continue;
     // A statistic may be all rounding error, as the mean of centred values is.
     compare("buffer " + buffers[i].first, ours, buffers_[i],
             ours.is_floating_point() ? tolerance_ * (length(buffers_[i]) + 1e-2) : 0);
@@ -156,13 +165,14 @@ void Verifier::check_gradients(const Totals& totals, bool skipped) {
   for (size_t i = 0; i < plains_.size(); ++i) {
     Plain& plain = plains_[i];
     plain.gradient.reset();
-    if (used[i] == 0 || !values[i].defined()) continue;
+    if (!values[i].defined()) continue;
+    // The program may have edited the weight since the last update.
+    plain.master = plain.master.defined() ? plain.master.copy_(values[i]) : values[i].clone();
+    if (used[i] == 0) continue;
     if (!plain.sum.defined()) plain.sum = at::zeros_like(values[i], at::MemoryFormat::Contiguous);
     data.all_reduce(plain.sum, {"verify: the gradient of " + flat_.weights()[i].name()});
     squares += std::pow(norm_across(plain.sum.div_(totals.count), sharers_of(i)), 2);
     plain.gradient = sums[i].to(values[i].dtype()) / totals.divisor;
-    // The program may have edited the weight since the last update.
-    plain.master = plain.master.defined() ? plain.master.copy_(values[i]) : values[i].clone();
   }
   const double norm = std::sqrt(squares);
   // Whether fp16 overflows depends on the order of the sums.
@@ -183,6 +193,13 @@ void Verifier::check_gradients(const Totals& totals, bool skipped) {
     difference_ =
         fmt::format("the gradient norm is {}, but {} in plain training", totals.grad_norm, norm);
   }
+  const PrecisionConfig& types = config_.precision;
+  const bool sums_narrowly =
+      types.accumulation ? is_narrow(types.accumulation) : types.bf16 || types.fp16;
+  if (!difference_.empty() && sums_narrowly && config_.batch.accumulation > 1) {
+    difference_ +=
+        "; long sums lose that much in 16 bits, unless data_types.grad_accum_dtype is fp32";
+  }
   for (Plain& plain : plains_) plain.sum.reset();
   conclude();
   if (skipped) ++update_;
@@ -200,7 +217,10 @@ void Verifier::check_update(const config::Rates& rates) {
       if (!actual[i].defined()) continue;
       const std::string& name = flat_.weights()[i].name();
       const Tensor& weight = flat_.tensors()[i];
-      if (before[i].defined() && expected[i].isfinite().all().item<bool>()) {
+      if (!before[i].defined() && plains_[i].master.defined()) {
+        compare("weight " + name + ", which has no gradient,", weight,
+                plains_[i].master.to(weight.dtype()), 0);
+      } else if (before[i].defined() && expected[i].isfinite().all().item<bool>()) {
         compare("the update of weight " + name, actual[i] - before[i], expected[i] - before[i],
                 kUpdateTolerance * length(expected[i] - before[i]) + 3e-7 * length(before[i]));
         compare("weight " + name, weight, actual[i].to(weight.dtype()), 0);
@@ -230,7 +250,7 @@ std::vector<Tensor> Verifier::plain_update(const config::Rates& rates) {
   if (!own_) return results;
   const auto& groups = shards_.own_optimizer->get().param_groups();
   for (size_t i = 0; i < groups.size(); ++i)
-    own_->param_groups().at(i).options().set_lr(groups[i].options().get_lr());
+    own_->param_groups().at(i).set_options(groups[i].options().clone());
   own_->step();
   return results;
 }

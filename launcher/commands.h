@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/launcher/config/commands.h>
 #include <deepshard/launcher/progress.h>
 
 #include <cstdint>
@@ -10,15 +11,10 @@
 // Each command returns the process's exit status.
 namespace deepshard::launcher {
 
-inline constexpr int kFailed = 1;
-inline constexpr int kWrongCall = 2;
-
-struct TrainArguments {
-  std::string config;
-  std::vector<std::string> overrides;
+struct TrainArguments : RunArguments {
   std::string model;
   std::string data;
-  int64_t steps = 0;
+
   std::optional<int64_t> seq_len;
   int64_t verify = 0;
   int64_t seed = 0;
@@ -26,7 +22,10 @@ struct TrainArguments {
   bool byte_tokens = false;
   double eval_fraction = 0;
   std::optional<std::string> metrics;
+  bool ignore_estimate = false;
   ProgressStyle progress = ProgressStyle::automatic;
+
+  int64_t steps() const { return flags.steps.value_or(0); }
 };
 
 int train(const TrainArguments& arguments);
@@ -34,14 +33,16 @@ int train(const TrainArguments& arguments);
 /// Prints once, however many ranks were launched.
 void print_on_first_rank(const std::string& out, const std::string& error);
 
-struct ValidateArguments {
-  std::string config;
-  std::vector<std::string> overrides;
-  std::optional<int64_t> world_size;
+struct EstimateArguments : RunArguments {
+  std::string model;
+  std::optional<double> parameters;
+  std::optional<int64_t> seq_len;
+  int64_t world_size = 1;
+  int64_t hosts = 1;
+  bool accelerator = false;
   bool json = false;
-  bool strict = false;
 };
 
-int validate(const ValidateArguments& arguments);
+int estimate(EstimateArguments arguments);
 
 }  // namespace deepshard::launcher

@@ -1,41 +1,37 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/config_schemas/resolve.h>
 #include <deepshard/launcher/job.h>
+#include <deepshard/launcher/room.h>
 #include <deepshard/models/model_source.h>
+
+#include <set>
 
 namespace deepshard::launcher {
 namespace {
 
 namespace fs = std::filesystem;
 
-Options engine_options(const TrainArguments& arguments, ConfigSource& source, const Group& world,
-                       Progress& progress) {
-  Options options{
-      .world = world,
-      .auto_values = {{"scheduler.params.total_num_steps", std::to_string(arguments.steps)},
-                      {"scheduler.params.warmup_num_steps", "1"}},
-      .default_optimizer = R"({"type": "AdamW"})",
-      .log = [&progress](const std::string& line) { progress.say(line); }};
-  // Configs written for Hugging Face's Trainer leave the batch sizes and the peak rate to it.
-  const Resolution given =
-      resolve(source, {.world_size = world.size(), .default_optimizer = options.default_optimizer});
-  options.auto_values["scheduler.params.warmup_max_lr"] =
-      fmt::format("{}", given.config.optimizer.lr);
-  if (given.valid() && given.config.batch.micro == 0) {
-    source.set("train_micro_batch_size_per_gpu=auto");
-    options.auto_values["train_micro_batch_size_per_gpu"] = "8";
-  }
-  return options;
+/// Only rank 0 has the job's standard input.
+ConfigSource read_config(const std::string& file, const Group& world) {
+  std::string text;
+  comm::fail_together(world, [&] {
+    if (file != "-" || world.rank() == 0) text = config::read_text(file);
+  });
+  if (file == "-") text = comm::gather_text(world, text, "the config").front();
+  return ConfigSource::from_text(std::move(text), file);
 }
 
-double resident_share(const ConfigSource& source, const Group& world) {
-  const Config config = resolve(source, {.world_size = world.size()}).config;
-  if (config.zero.stage < 3)
-    return 1.0 / static_cast<double>(std::max<int64_t>(1, config.tensor_parallel));
-  return config.zero.offload_param.device == OffloadDevice::nvme ? 0 : 1.0 / world.size();
+void require_room_here(const Reading& reading, const models::Gpt2Config& model, int64_t sequence,
+                       const std::vector<std::string>& hosts, int rank) {
+  const Resolution resolution = resolve(reading.source, reading.options);
+  if (!resolution.valid()) return;  // the engine will say why
+  const engine::Deployment deployment{std::ssize(hosts),
+                                      std::ssize(std::set(hosts.begin(), hosts.end())), sequence};
+  require_room(resolution.config, models::shape_of(model, sequence), deployment,
+               std::ranges::count(hosts, hosts[rank]), memory_limit());
 }
 
 std::unique_ptr<Dataset> open_data(const TrainArguments& arguments,
@@ -108,21 +104,25 @@ void announce(const Job& job, const TrainArguments& arguments, bool pretrained, 
 
 Job set_up(const TrainArguments& arguments, const Group& world, Progress& progress) {
   Job job;
-  std::optional<ConfigSource> config;
+  const ConfigSource written = read_config(arguments.config, world);
+  const std::vector<std::string> hosts = comm::gather_text(world, comm::host_name(), "the hosts");
+  std::optional<Reading> reading;
   std::optional<models::ModelSource> model;
-  Options options;
   comm::fail_together(world, [&] {
-    config.emplace(arguments.config);
-    for (const std::string& assignment : arguments.overrides) config->set(assignment);
-    options = engine_options(arguments, *config, world, progress);
-    job.data = open_data(arguments, model.emplace(arguments.model, resident_share(*config, world)));
+    const models::Gpt2Config& shape = model.emplace(arguments.model).config();
+    RunArguments run = static_cast<const RunArguments&>(arguments);
+    run.flags.model_width = shape.n_embd;
+    reading = prepare_reading(written, run, world.size());
+    job.data = open_data(arguments, *model);
     if (arguments.metrics) refuse_overwriting_inputs(arguments, *arguments.metrics);
+    if (!arguments.ignore_estimate)
+      require_room_here(*reading, shape, job.data->length(), hosts, world.rank());
   });
   comm::require_same(
       world,
       fmt::format("--steps {}\n--verify {}\n--seq-len {}\n--seed {}\n--no-shuffle {}\n{} + {} "
                   "samples of data\n",
-                  arguments.steps, arguments.verify, job.data->length(), arguments.seed,
+                  arguments.steps(), arguments.verify, job.data->length(), arguments.seed,
                   arguments.no_shuffle, job.data->training_samples(), job.data->held_out_samples()),
       "the job");
 
@@ -131,8 +131,12 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
   const int64_t layers = model->config().n_layer;
   at::manual_seed(arguments.seed);
   job.engine = std::make_unique<Engine>(
-      [&](const Mesh& mesh) { return job.model = std::move(*model).build(mesh.tensor()); }, *config,
-      options);
+      [&](const Mesh& mesh) { return job.model = std::move(*model).build(mesh.tensor()); },
+      reading->source,
+      Options{.world = world,
+              .auto_values = reading->options.auto_values,
+              .default_optimizer = reading->options.default_optimizer,
+              .log = [&progress](const std::string& line) { progress.say(line); }});
   // NOLINTEND(bugprone-unchecked-optional-access)
   job.model->set_recompute(job.engine->config().activations.enabled);
   // Each data-parallel rank drops out other elements. The generator reads only the seed's low 32

@@ -69,23 +69,30 @@ bool has_finite_weights(Job& job) {
 
 void run(const TrainArguments& arguments, const Group& world) {
   Progress progress(world.rank() == 0 ? arguments.progress : ProgressStyle::silent,
-                    arguments.steps);
+                    arguments.steps());
   Job job = set_up(arguments, world, progress);
   const SampleOrder order(
       job.data->training_samples(),
       arguments.no_shuffle ? std::nullopt : std::optional<uint64_t>(arguments.seed));
   const int64_t tokens = job.engine->config().batch.global * job.data->length();
   int bad_updates = 0;
-  for (int64_t done = 0; done < arguments.steps; ++done) {
+  int64_t verified = 0;  // a skipped update has nothing to compare
+  for (int64_t done = 0; done < arguments.steps(); ++done) {
     const auto start = std::chrono::steady_clock::now();
-    const Update update = train_one_update(job, order, done, done < arguments.verify);
+    const Update update = train_one_update(job, order, done, verified < arguments.verify);
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     progress.advance(update.step, update.loss, tokens, seconds.count());
 
-    if (update.step == std::min(arguments.verify, arguments.steps)) {
-      progress.say(fmt::format("verified: the first {} updates equal plain training", update.step));
+    if (verified < arguments.verify) {
+      verified += update.skipped ? 0 : 1;
+      if (verified == arguments.verify || update.step == arguments.steps()) {
+        progress.say(
+            verified == 0
+                ? "warning: nothing was verified, because every update was skipped"
+                : fmt::format("verified: the first {} updates equal plain training", verified));
+      }
     }
-    const bool last = update.step == arguments.steps;
+    const bool last = update.step == arguments.steps();
     std::optional<double> eval_loss;
     if (last && job.data->held_out_samples() > 0) {
       eval_loss = evaluate(job);

@@ -1,8 +1,8 @@
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/models/gpt2_config.h>
-#include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace deepshard::models {
@@ -67,18 +67,43 @@ Activation read_activation(const Reader& in) {
 
 }  // namespace
 
-void require_room(const Gpt2Config& c, const std::string& name, double share) {
-  const double rows = static_cast<double>(c.vocab_size + c.n_positions) +
-                      static_cast<double>(c.n_layer * (4 * c.n_embd + 2 * c.inner_width()));
-  const double gibibytes = share * rows * static_cast<double>(c.n_embd) * sizeof(float) / 0x1p30;
-  const double memory =
-      static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 0x1p30;
-  if (gibibytes > memory) {
-    fail(
-        "{}: the weights alone need {:.0f} GiB, and this machine has {:.0f}; choose a smaller "
-        "model, or ZeRO stage 3 with more ranks or offload_param",
-        name, gibibytes, memory);
-  }
+engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence) {
+  const auto real = [](int64_t size) { return static_cast<double>(size); };
+  const double layers = real(c.n_layer);
+  const double width = real(c.n_embd);
+  const double inner = real(c.inner_width());
+  const double table = real(c.vocab_size) * width;
+  // With dropout, attention keeps its whole matrix, the mask and their product.
+  const double attention = c.attn_pdrop > 0 ? 3 * real(c.n_head) * real(sequence) + width : 0;
+  return {.weights = {{table, c.tie_word_embeddings ? 1.0 : 2.0, true},
+                      {real(c.n_positions) * width, 1, false},
+                      {3 * width * width, layers, true},
+                      {width * width, layers, true},
+                      {width * inner, 2 * layers, true},
+                      {3 * width, layers, true},
+                      {inner, layers, true},
+                      {width, 6 * layers + 2, false}},
+          .tied = c.tie_word_embeddings ? table : 0,
+          .layers = layers,
+          .width = width,
+          .saved_replicated = (c.resid_pdrop > 0 ? 6 : 4) * width,
+          .saved_split = 4 * width + 2 * inner + attention,
+          .products_replicated = 2 * width,
+          .products_split = 3 * width + inner,
+          .logits = real(c.vocab_size)};
+}
+
+Gpt2Config gpt2_like(double weights) {
+  // Published models are about 128 times as wide as they are deep.
+  const double width = 64 * std::max(1.0, std::round(std::cbrt(weights * 128 / 12) / 64));
+  const double vocabulary = std::clamp(std::floor(weights / 3 / width), 1.0, 50257.0);
+  const double body = std::max(0.0, weights - (vocabulary + 1024) * width);
+  const double layers = std::max(1.0, std::round(body / 12 / width / width));
+  const double inner =
+      std::max(1.0, std::round((body / layers - (4 * width + 9) * width) / (2 * width + 1)));
+  const auto whole = [](double size) { return static_cast<int64_t>(size); };
+  return {whole(layers), whole(width), whole(width / 64), 1024, whole(vocabulary), 0, 0, 0,
+          whole(inner)};
 }
 
 const std::map<std::string, Gpt2Config>& gpt2_presets() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/engine/memory_plan.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -33,8 +35,10 @@ struct Gpt2Config {
 /// By name. They have no dropout.
 const std::map<std::string, Gpt2Config>& gpt2_presets();
 
-/// Throws Error if this share of the weights alone exceeds this machine's memory.
-void require_room(const Gpt2Config& c, const std::string& name, double share);
+engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence);
+
+/// A model of the usual proportions with about so many weights.
+Gpt2Config gpt2_like(double weights);
 
 /// Throws Error for another architecture, or a bad value.
 Gpt2Config read_gpt2_config(const std::filesystem::path& file);

@@ -36,7 +36,7 @@ void refuse_unread_weights(const fs::path& folder) {
 
 }  // namespace
 
-ModelSource::ModelSource(const std::string& name, double resident_share) {
+ModelSource::ModelSource(const std::string& name) {
   if (fs::is_directory(name)) {
     open_folder(name);
   } else if (gpt2_presets().contains(name)) {
@@ -46,7 +46,6 @@ ModelSource::ModelSource(const std::string& name, double resident_share) {
     fail("the model {} is neither a folder with a config.json nor a preset ({})", name,
          fmt::join(std::views::keys(gpt2_presets()), ", "));
   }
-  require_room(config_, name, resident_share);
 }
 
 void ModelSource::open_folder(const fs::path& folder) {

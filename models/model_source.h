@@ -15,8 +15,8 @@ namespace deepshard::models {
 class ModelSource {
  public:
   /// A folder wins over a preset of the same name. Throws Error, before any weight is allocated, if
-  /// a file is damaged, or if the share of the weights that a rank keeps in memory cannot fit.
-  explicit ModelSource(const std::string& name, double resident_share = 1);
+  /// a file is damaged.
+  explicit ModelSource(const std::string& name);
 
   const Gpt2Config& config() const { return config_; }
   bool has_weights() const { return !weights_file_.empty(); }

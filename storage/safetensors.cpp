@@ -79,6 +79,7 @@ Json take_header(std::string_view& bytes) {
   if (length > bytes.size()) fail("its header would be longer than the file");
   config::Document header = config::parse_document(bytes.substr(0, length));
   if (!header.faults.empty()) fail("its header is not valid: {}", header.faults.front().message);
+  if (!header.plain_json) fail("its header is not valid: it is not JSON");
   bytes.remove_prefix(length);
   return std::move(header.root);
 }

@@ -52,6 +52,9 @@ void Edits::accept() {
           "weight {} was given other memory on some ranks only; at stage 3, do that on all or none",
           name);
     }
+    if (device::is_withheld(flat_.tensors()[i]))
+      fail("weight {} was set to a view of a sharded weight; at stage 3, pass set_data a clone",
+           name);
     replicas.emplace_back(name, flat_.tensors()[i]);
     if (has_moved(i)) moved.emplace_back(i, flat_.tensors()[i].clone());
   }

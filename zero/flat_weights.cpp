@@ -15,9 +15,6 @@
 namespace deepshard::zero {
 namespace {
 
-// Configs ask for 5e8. Beyond this, larger buckets are no faster, and stage 2 must hold them.
-constexpr int64_t kLargestBucket = int64_t{4} << 20;
-
 struct Owned {
   std::mutex mutex;
   std::unordered_multiset<const c10::TensorImpl*> tensors;

@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/storages.h>
@@ -57,6 +58,8 @@ void Gatherer::acquire(size_t bucket, bool written) {
   ++slot.users;
   if (slot.writable) return;
   if (flat_.shares_memory()) return attach(bucket, flat_.buckets()[bucket].whole);
+  const c10::InferenceMode ordinary_tensors(
+      false);  // another thread fills them, and training may reuse them
   const at::NoGradGuard no_grad;
   relay_.take();
   order_.use(bucket);

@@ -11,6 +11,9 @@ namespace deepshard::zero {
 /// Weights and chunks start at multiples of this many elements. The gaps hold zeros.
 inline constexpr int64_t kAlignment = 32;
 
+/// Configs ask for 5e8. Beyond this, larger buckets are no faster, and stage 2 must hold them.
+inline constexpr int64_t kLargestBucket = int64_t{4} << 20;
+
 struct Range {
   int64_t begin = 0;
   int64_t end = 0;

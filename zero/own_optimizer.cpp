@@ -6,6 +6,8 @@
 #include <deepshard/zero/own_optimizer.h>
 #include <torch/optim/optimizer.h>
 
+#include <unordered_set>
+
 namespace deepshard::zero {
 namespace {
 
@@ -20,6 +22,23 @@ std::shared_ptr<torch::optim::Optimizer> make_own(const OptimizerFactory& factor
   std::shared_ptr<torch::optim::Optimizer> optimizer = factory(tensors);
   if (!optimizer || optimizer->param_groups().empty())
     fail("Options::optimizer returned no optimizer, or one without weights");
+  std::unordered_set<const void*> given;
+  for (const auto& tensor : tensors) given.insert(tensor->unsafeGetTensorImpl());
+  for (const auto& group : optimizer->param_groups()) {
+    for (const at::Tensor& held : group.params()) {
+      if (given.erase(held.unsafeGetTensorImpl()) == 0)
+        fail(
+            "Options::optimizer must build its optimizer on the tensors that it is passed, each "
+            "once, and not on the model's parameters");
+    }
+  }
+  for (const auto& tensor : tensors) {
+    if (given.contains(tensor->unsafeGetTensorImpl()))
+      fail(
+          "Options::optimizer left out weight {}, which would never train; include it, or freeze "
+          "it before creating the engine",
+          tensor.key());
+  }
   return optimizer;
 }
 

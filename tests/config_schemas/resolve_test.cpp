@@ -1,7 +1,9 @@
 #include <deepshard/config_schemas/keys.h>
-#include <deepshard/config_schemas/resolve.h>
+#include <deepshard/config_schemas/trainer.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/files.h>
+
+#include <regex>
 
 namespace deepshard::testing {
 namespace {
@@ -97,6 +99,155 @@ TEST(Config, AnyValueForAnyKeyEndsInAVerdict) {
       ASSERT_TRUE(Json::parse(resolved(settings).resolved_json).is_object()) << settings.back();
     }
   }
+}
+
+Resolution of_text(const std::string& text, const ResolveOptions& options = {}) {
+  return resolve(ConfigSource::from_text(text), options);
+}
+
+TEST(Config, AllFindingsComeAtOnceWithTheirPlaceAndAFix) {
+  const Resolution all = of_text(
+      "{\"train_batch_size\": ${BATCH},\n \"stage\": 2, \"stage\": 3,\n\t\"fp16\": {\"enabled\": "
+      "true, \"loss_scale_window\": 0, \"loss_scale\": 0},\n"
+      "\"BF16\": {\"Enabled\": True}, \"tensorboard\": {\"job\": 1}}");
+  EXPECT_TRUE(reports(all, error, invalid, "train_batch_size", "unfilled template placeholder"));
+  EXPECT_TRUE(reports(all, error, syntax, "stage", "twice"));
+  EXPECT_TRUE(reports(all, warning, unknown, "stage", "this belongs in zero_optimization"));
+  EXPECT_TRUE(reports(all, error, invalid, "fp16.loss_scale_window", "needs more"));
+  EXPECT_TRUE(reports(all, error, invalid, "bf16.enabled", "choose one"));
+  EXPECT_TRUE(reports(all, warning, unknown, "BF16", "lower case"));
+  EXPECT_TRUE(reports(all, warning, unknown, "tensorboard.job", "job_name"));
+  const Finding typo =
+      of_text("{\"train_batch_size\": 8,\n  \"\u00E9\": 1, \"gradient_cliping\": 1}").findings[0];
+  EXPECT_EQ(illustrate(typo, "c.json"),
+            "c.json:2:11: warning: gradient_cliping: is not a known key, and is ignored; did you "
+            "mean gradient_clipping?\n"
+            "    2 |   \"\u00E9\": 1, \"gradient_cliping\": 1}\n"
+            "      |           ^~~~~~~~~~~~~~~~~~");
+  EXPECT_TRUE(reports(resolved({"fp16.loss_scale=Infinity"}), error, invalid, "fp16.loss_scale",
+                      "a number from 0"));
+  EXPECT_FALSE(contains(
+      illustrate(of_text("{\"\033[2J\": 1, \"train_batch_size\": 1}").findings[0], "c"), "\033"));
+}
+
+TEST(Config, WarnsOfWhatDeepSpeedWouldRefuseButNotInTraining) {
+  for (const auto& [setting, key] : std::vector<std::pair<std::string, std::string>>{
+           {R"(train_batch_size="8")", "train_batch_size"},
+           {"optimizer.type=SGD", "optimizer.type"},
+           {"zero_optimization.offload_optimizer.device=CPU",
+            "zero_optimization.offload_optimizer.device"},
+           {"activation_checkpointing.contiguous_memory_optimization=true",
+            "activation_checkpointing.contiguous_memory_optimization"},
+           {"prescale_gradients=true", "prescale_gradients"},
+           {"zero_optimization.allgather_bucket_size=7",
+            "zero_optimization.allgather_bucket_size"}}) {
+    const std::vector<std::string> settings{"optimizer.type=Adam", "zero_optimization.stage=2",
+                                            setting};
+    EXPECT_TRUE(reports(resolved(settings), warning, invalid, key, "but DeepSpeed"));
+    EXPECT_FALSE(reports(resolved(settings, {.world_size = 2, .for_training = true}), warning,
+                         invalid, key));
+  }
+}
+
+TEST(Config, SaysWhatIsIdleWhatSurprisesAndWhichRanksFit) {
+  EXPECT_TRUE(reports(resolved({"activation_checkpointing.partition_activations=true"}), note, idle,
+                      "activation_checkpointing.partition_activations", "autotp_size"));
+  EXPECT_TRUE(reports(resolved({"optimizer.type=Adam", "optimizer.params.weight_decay=0.1"}), note,
+                      defaulted, "optimizer.type", "as AdamW"));
+  EXPECT_TRUE(reports(resolved({}), note, defaulted, "gradient_clipping", "1.0"));
+  EXPECT_TRUE(reports(resolved({"scheduler.type=WarmupLR"}), note, defaulted, "scheduler.type",
+                      "rate of 0"));
+  EXPECT_TRUE(reports(resolved({"train_batch_size=12", "train_micro_batch_size_per_gpu=2"}, {}),
+                      note, defaulted, "train_batch_size", "ranks: 1, 2, 3, 6"));
+  EXPECT_TRUE(reports(resolved({"train_micro_batch_size_per_gpu=2", "gradient_accumulation_steps=2",
+                                "tensor_parallel.autotp_size=4"},
+                               {}),
+                      note, defaulted, "train_batch_size", "ranks: 8"));
+}
+
+TEST(Config, TheTrainersFlagsFillAutoAndMayNotContradictTheFile) {
+  const auto played = [](const config::TrainerFlags& flags) {
+    ConfigSource source = ConfigSource::from_text(
+        R"({"train_batch_size": "auto", "gradient_clipping": 2, "bf16": {"enabled": "auto"},
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})");
+    ResolveOptions options{.world_size = 2, .for_training = true};
+    config::play_trainer(flags, source, options);
+    return resolve(source, options).config;
+  };
+  const Config usual = played({.steps = 50, .warmup_ratio = 0.1, .model_width = 101});
+  EXPECT_EQ(usual.batch, (BatchSizes{16, 8, 1}));
+  EXPECT_EQ(usual.scheduler.max_lr, 5e-5);
+  EXPECT_EQ(usual.scheduler.warmup_steps, 5);
+  EXPECT_EQ(usual.zero.reduce_bucket_size, 10201);
+  EXPECT_EQ(usual.zero.prefetch_bucket_size, 9180);
+  EXPECT_EQ(usual.zero.param_persistence_threshold, 1010);
+  const Config chosen = played({{{"optimizer.params.lr", {"--lr", "0.5"}},
+                                 {"bf16.enabled", {"--bf16", "true"}},
+                                 {"gradient_accumulation_steps", {"--accumulation", "3"}}},
+                                50});
+  EXPECT_EQ(chosen.scheduler.max_lr, 0.5);
+  EXPECT_TRUE(chosen.precision.bf16);
+  EXPECT_EQ(chosen.batch.global, 48);
+  EXPECT_TRUE(fails_with("--max-grad-norm asks for 1",
+                         [&] { played({{{"gradient_clipping", {"--max-grad-norm", "1"}}}}); }));
+}
+
+std::string source_of(std::string_view folder) {
+  std::string text;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(source_file(folder))) {
+    const bool only_stores =
+        entry.path().filename() == "keys.cpp" || entry.path().filename() == "config.h";
+    if (entry.is_regular_file() && !only_stores) text += read_file(entry.path());
+  }
+  return text;
+}
+
+std::vector<Json> other_values(const config::Key& key) {
+  using config::Type;
+  if (key.type == Type::choice) return {key.choices.begin(), key.choices.end()};
+  if (key.type == Type::boolean) return {true, false};
+  if (key.type == Type::betas) return {Json::array({0.5, 0.5})};
+  if (key.type == Type::groups) return {Json::parse(R"([{"match": "*"}])")};
+  if (key.type == Type::folder) return {"/scratch"};
+  if (key.type == Type::number) return {0.25};
+  return {2, 3};
+}
+
+TEST(Config, EveryKeyIsConsumedByItsSubsystemOrCoveredByAFinding) {
+  for (const config::Key& key : config::keys()) {
+    if (key.type == config::Type::block) continue;
+    SCOPED_TRACE(key.path);
+    std::vector<std::string> base{"optimizer.type=Adam", "optimizer.params.adam_w_mode=true",
+                                  "scheduler.type=WarmupLR"};
+    if (!key.only_for.empty())
+      base.push_back(fmt::format("{}.type={}", config::top_block(key.path), key.only_for.back()));
+    const Config before = resolved(base).config;
+    bool changes = false;
+    bool reported = false;
+    for (const Json& value : other_values(key)) {
+      std::vector<std::string> settings = base;
+      settings.push_back(fmt::format("{}={}", key.path, value.dump()));
+      const Resolution after = resolved(settings);
+      changes = changes || after.config != before;
+      reported = reported || std::ranges::any_of(after.findings, [&](const Finding& f) {
+                   return f.key == key.path && f.kind != defaulted;
+                 });
+    }
+    EXPECT_TRUE(changes || reported);
+    if (key.store.write == nullptr) continue;
+    EXPECT_TRUE(changes);
+    const std::regex use(fmt::format(R"((\.|::){}\b)", config::last_name(key.store.field)));
+    EXPECT_TRUE(std::regex_search(source_of(key.subsystem), use))
+        << key.subsystem << " never reads " << key.store.field;
+  }
+}
+
+TEST(Config, TheSchemaIsCurrent) {
+  EXPECT_TRUE(read_file(source_file("config_schemas/ds_config.schema.json")) ==
+              config::json_schema())
+      << "run: ./run exec deepshard schema > config_schemas/ds_config.schema.json";
 }
 
 TEST(Config, TheReferencePageIsCurrent) {

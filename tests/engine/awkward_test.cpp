@@ -118,7 +118,7 @@ TEST(RanksAwkward, WhatMessagesCannotServeFailsAtOnceAndNamesTheWeight) {
 }
 
 void evaluate(Twins& twins) {
-  const at::NoGradGuard no_grad;
+  const c10::InferenceMode inference;
   twins.net->eval();
   twins.twin->eval();
   EXPECT_TRUE(close(twins.engine.forward(&Net::loss, twins.net, samples(3, 99)),

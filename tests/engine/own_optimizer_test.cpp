@@ -128,6 +128,27 @@ TEST(RanksOwnOptimizer, OneThatNeedsWholeWeightsIsExactOrRefusedAtTheStart) {
   }
 }
 
+TEST(OwnOptimizer, MustHoldExactlyTheTensorsThatItIsGiven) {
+  const auto net = make_mlp();
+  const auto refuses = [&](std::string_view part, const OptimizerFactory& factory) {
+    Options options = quiet();
+    options.optimizer = factory;
+    return fails_with(part, [&] {
+      Engine(net, config_with({}), options).verify(&Net::loss, net, samples(4, 1));
+    });
+  };
+  EXPECT_TRUE(refuses("not on the model's parameters", [&](const NamedTensors&) {
+    return std::make_shared<optim::SGD>(net->parameters(), 1);
+  }));
+  EXPECT_TRUE(refuses("left out weight in.bias", [](const NamedTensors& all) {
+    return std::make_shared<optim::SGD>(std::vector{all["in.weight"]}, 1);
+  }));
+  std::shared_ptr<optim::Optimizer> kept;
+  EXPECT_TRUE(refuses("has kept a pointer", [&](const NamedTensors& all) {
+    return kept = std::make_shared<optim::SGD>(all.values(), 1);
+  }));
+}
+
 TEST(OwnSchedule, DrivesTheConfigsOptimizer) {
   Options options = quiet();
   options.schedule = [](int64_t update) { return update == 1 ? 0.25 : -1; };

@@ -1,6 +1,6 @@
 #include <ATen/ATen.h>
 #include <deepshard/tests/support/twins.h>
-#include <torch/optim/sgd.h>
+#include <torch/optim/adagrad.h>
 
 namespace deepshard::testing {
 namespace {
@@ -20,17 +20,19 @@ std::vector<Tensor> train_verified(const NetMaker& make, const Settings& setting
   const auto net = make();
   net->to(test_device());
   net->register_buffer("calls", at::zeros({}));
+
   Engine engine(
       net,
       config_with(Settings{"gradient_accumulation_steps=2", "optimizer.params.lr=0.1"} + settings),
       options);
   for (int micro = 0; micro < 8; ++micro) {
     const int64_t count = 2 + (micro + world().rank()) % 3;
+    const int64_t counted = micro % 2 == 1 && world().rank() == 1 ? 0 : count;
     const Tensor x = samples(count, micro * world().size() + world().rank());
     if (micro / 2 < verified) {
-      engine.verify({.count = count}, loss, net, x);
+      engine.verify({.count = counted}, loss, net, x);
     } else {
-      engine.backward(engine.forward(loss, net, x), {.count = count});
+      engine.backward(engine.forward(loss, net, x), {.count = counted});
     }
     engine.step();
   }
@@ -89,16 +91,16 @@ TEST(RanksVerify, FindsAPlantedFault) {
   int passes = 0;
   const Loss spoilt = [&](const std::shared_ptr<Net>& net, const Tensor& x) {
     const Tensor bias = net->named_parameters()["out.bias"].sum();
-    return net->loss(x) + (bias - bias.detach()) *
-                              (++passes == 6 && world().rank() == world().size() - 1 ? 0.01 : 0);
+    return net->loss(x) +
+           (bias - bias.detach()) * (++passes == 6 && world().rank() == 0 ? 0.01 : 0);
   };
-  // An optimizer that is not the same twice.
+  // An optimizer whose state starts otherwise each time that it is made.
   int made = 0;
   Options fickle = quiet();
   fickle.optimizer = [&](const NamedTensors& tensors) {
-    const bool whole = tensors["in.weight"].size(0) == 67;
-    return std::make_shared<torch::optim::SGD>(
-        tensors.values(), torch::optim::SGDOptions(0.1).weight_decay(whole ? ++made : 0));
+    const double start = tensors["in.weight"].size(0) == 67 ? 100.0 * ++made : 1;
+    return std::make_shared<torch::optim::Adagrad>(
+        tensors.values(), torch::optim::AdagradOptions(1).initial_accumulator_value(start));
   };
   for_each_stage([&](const Settings& stage) {
     passes = 0;

@@ -159,6 +159,38 @@ TEST_F(CommandTrain, ADynamicLossScaleMayTakeManyStepsToSettle) {
   EXPECT_EQ(rows[21]["skipped"], true);
   EXPECT_EQ(rows[2]["loss_scale"], 0x1p37);
   EXPECT_EQ(rows.back()["skipped"], false);
+  options["--steps"] = "2";
+  EXPECT_TRUE(
+      contains(train(1, {"--verify", "2", "--fp16", "--set", "fp16.initial_scale_power=38"}).out,
+               "nothing was verified"));
+}
+
+TEST_F(CommandTrain, RefusesARunThatCannotFit) {
+  scratch.write("huge/config.json",
+                R"({"model_type": "gpt2", "n_embd": 268435456, "n_head": 1, "n_positions": 32})");
+  expect_one_message("--model", scratch / "huge", "this run needs about");
+}
+
+TEST(CommandConfig, ExplainsEstimatesAndChecksSeveralFiles) {
+  const std::string file = source_file("examples/ds_config.json");
+  const std::string explained = run_program("deepshard-config", {"explain", file, "--world-size",
+                                                                 "2", "--steps", "90", "--bf16"})
+                                    .out;
+  for (const char* row :
+       {R"(train_batch_size +8 +derived +launcher)", R"(params.lr +0.002 +line 6 +zero)",
+        R"(total_num_steps +90 +"auto", line 10 +schedule)", R"(bf16.enabled +true +the command)",
+        R"(params.eps +1e-08 +default)", R"(0.002 \| +\*+)"}) {
+    EXPECT_EQ(occurrences(explained, row), 1) << row << explained;
+  }
+  const Outcome both =
+      run_program("deepshard-config", {"validate", file, "absent.json", file, "--json"});
+  EXPECT_EQ(both.status, 2);
+  EXPECT_EQ(occurrences(both.out, R"("valid":true)"), 2);
+  const Json plan =
+      Json::parse(run_program("deepshard", {"estimate", "--config", file, "--parameters", "7e9",
+                                            "--world-size", "100", "--json"})
+                      .out);
+  EXPECT_NEAR(plan["device"]["optimizer"], 8 * 7e9 / 100, 1e7);
 }
 
 TEST(CommandValidate, ExitsByItsVerdict) {

@@ -29,7 +29,7 @@ TEST(ModelSource, RefusesFoldersThatItWouldReadWrongly) {
   EXPECT_TRUE(refuses_folder("calls for floats [300, 48]", {{"vocab_size", 300}}));
   EXPECT_TRUE(refuses_folder("a divisor", {{"n_head", 5}}));
   EXPECT_TRUE(refuses_folder("model_type", {{"model_type", "bert"}}));
-  EXPECT_TRUE(refuses_folder("smaller model", {{"n_embd", 1 << 28}}));
+
   EXPECT_TRUE(refuses_folder("looks like weights", Json::object(), "pytorch_model.bin"));
   EXPECT_TRUE(fails_with("gpt2-nano", [] { ModelSource("gpt3").build(); }));
 }

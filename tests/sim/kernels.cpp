@@ -26,6 +26,15 @@ Tensor shaped_like(const Tensor& model, c10::Storage storage) {
   return result;
 }
 
+/// A view has its base's keys, so that it is no inference tensor unless its base is one.
+Tensor view_like(const Tensor& model, const Tensor& base) {
+  Tensor result = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), model.dtype());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
+                                                      model.storage_offset());
+  return result;
+}
+
 /// Resizing it leaves the device's memory alone.
 c10::Storage host_alias(const c10::Storage& storage, bool with_data = true) {
   return {c10::Storage::use_byte_size_t(), storage.nbytes(),
@@ -178,8 +187,7 @@ class HostCall {
       if (pair.written && pair.host.is_same(result)) return pair.device;
     }
     for (const Pair& pair : pairs_) {
-      if (device::have_one_storage(pair.host, result))
-        return shaped_like(result, pair.device.storage());
+      if (device::have_one_storage(pair.host, result)) return view_like(result, pair.device);
     }
     return shaped_like(result, upload(result.storage()));
   }

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <deepshard/config_schemas/resolve.h>
+
+namespace deepshard::config {
+
+/// What a command line says, as Hugging Face's TrainingArguments would.
+struct TrainerFlags {
+  struct Flag {
+    std::string name;
+    std::string value;  ///< as JSON
+  };
+  std::map<std::string, Flag> given{};  ///< by dotted key
+  std::optional<int64_t> steps{};
+  std::optional<double> warmup_ratio{};
+  std::optional<int64_t> model_width{};
+};
+
+/// Fills "auto" as the Trainer would: from the flags, else from its defaults and the model. A flag
+/// also supplies a key that is absent. Throws Error if one contradicts the config.
+void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& options);
+
+}  // namespace deepshard::config

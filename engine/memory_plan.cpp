@@ -1,0 +1,231 @@
+#include <deepshard/engine/memory_plan.h>
+#include <deepshard/zero/layout.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+namespace deepshard::engine {
+namespace {
+
+constexpr double kMebibyte = 1 << 20;
+// Measured: a rank's own share of LibTorch and MPI, and the code pages that a host's ranks share.
+constexpr double kPrivateRuntime = 70 * kMebibyte;
+constexpr double kSharedRuntime = 100 * kMebibyte;
+
+double bytes_of(std::optional<DataType> type, double otherwise) {
+  return !type ? otherwise : type == DataType::fp32 ? 4 : 2;
+}
+
+double moments_of(const OptimizerConfig& optimizer) {
+  if (optimizer.type == OptimizerType::sgd) return optimizer.momentum == 0 ? 0 : 1;
+  return optimizer.type == OptimizerType::adagrad || optimizer.type == OptimizerType::lion ? 1 : 2;
+}
+
+class Planner {
+ public:
+  Planner(const Config& config, const ModelShape& model, const Deployment& deployment)
+      : config_(config),
+        zero_(config.zero),
+        model_(model),
+        deployment_(deployment),
+        group_(static_cast<double>(std::max<int64_t>(1, config.tensor_parallel))),
+        replicas_(static_cast<double>(deployment.ranks) / group_),
+        element_(config.precision.bf16 || config.precision.fp16 ? 2 : 4),
+        tokens_(static_cast<double>(config.batch.micro) * static_cast<double>(deployment.sequence)),
+        weight_tier_(zero_.stage == 3 ? tier_of(zero_.offload_param) : MemoryTier::device),
+        state_tier_(tier_of(zero_.offload_optimizer)) {
+    const bool gathers = zero_.stage == 3 && (replicas_ > 1 || weight_tier_ != MemoryTier::device);
+    double small = 0;
+    for (const auto& [elements, count, split] : model.weights) {
+      const double own = elements / (split ? group_ : 1);
+      all_ += own * count;
+      largest_ = std::max(largest_, own);
+      if (own <= static_cast<double>(zero_.param_persistence_threshold)) small += own * count;
+    }
+    gathered_ =
+        gathers ? all_ - std::min(small, static_cast<double>(
+                                             zero_.model_persistence_threshold.value_or(INT64_MAX)))
+                : 0;
+    in_place_ = !deployment.accelerator && deployment.hosts == 1 &&
+                config.transport != TransportType::mpi && weight_tier_ == MemoryTier::device;
+  }
+
+  MemoryPlan plan() {
+    add_state();
+    add_passes();
+    const double per_host =
+        std::ceil(static_cast<double>(deployment_.ranks) / static_cast<double>(deployment_.hosts));
+    add("program", deployment_.accelerator ? MemoryTier::host : MemoryTier::device,
+        kPrivateRuntime + kSharedRuntime / per_host);
+    plan_.sent_per_update = traffic();
+    return std::move(plan_);
+  }
+
+ private:
+  MemoryTier tier_of(const OffloadConfig& offload) const {
+    if (offload.device == OffloadDevice::nvme) return MemoryTier::disk;
+    return offload.device == OffloadDevice::cpu && deployment_.accelerator ? MemoryTier::host
+                                                                           : MemoryTier::device;
+  }
+
+  bool shards_gradients() const {
+    return zero_.stage >= 2 && (replicas_ > 1 || state_tier_ != MemoryTier::device);
+  }
+
+  void add(std::string_view kind, MemoryTier tier, double bytes) {
+    const auto same = std::ranges::find_if(
+        plan_.rows, [&](const auto& row) { return row.kind == kind && row.tier == tier; });
+    if (same != plan_.rows.end()) {
+      same->bytes += bytes;
+    } else if (bytes > 0) {
+      plan_.rows.push_back({kind, tier, bytes});
+    }
+  }
+
+  double live_gathered() const {
+    if (gathered_ == 0 || in_place_) return 0;
+    const auto reach = std::max(static_cast<double>(zero_.max_reuse_distance) / 2,
+                                static_cast<double>(zero_.prefetch_bucket_size));
+    return std::min(gathered_,
+                    std::max(largest_, std::min(reach + largest_,
+                                                static_cast<double>(zero_.max_live_parameters))));
+  }
+
+  void add_state() {
+    add("weights", MemoryTier::device, (all_ - gathered_) * element_);
+    add("weights", weight_tier_, gathered_ / replicas_ * element_);
+    add("gathered weights", MemoryTier::device, live_gathered() * element_);
+    const double gradient = all_ * bytes_of(config_.precision.accumulation, element_);
+    add("gradients", shards_gradients() ? state_tier_ : MemoryTier::device,
+        gradient / (shards_gradients() ? replicas_ : 1));
+    const double states = moments_of(config_.optimizer) + (element_ < 4 ? 1 : 0);
+    add("optimizer", state_tier_, 4 * states * all_ / (zero_.stage >= 1 ? replicas_ : 1));
+  }
+
+  /// The peak is either at the logits' gradient, or at the start of the layers' backward.
+  void add_passes() {
+    const ActivationConfig& options = config_.activations;
+    const double element = config_.precision.autocast ? 2 : element_;
+    const double layer =
+        tokens_ * (model_.saved_replicated + model_.saved_split / group_) * element;
+    double held = model_.layers * layer;
+    double replayed = 0;
+    if (options.enabled) {
+      const double regions = options.regions > 0
+                                 ? std::min(model_.layers, static_cast<double>(options.regions))
+                                 : model_.layers;
+      const double input = tokens_ * model_.width * element;
+      const MemoryTier tier =
+          deployment_.accelerator
+              ? (options.offload ? MemoryTier::host : MemoryTier::device)
+              : (options.offload_path.empty() ? MemoryTier::device : MemoryTier::disk);
+      add("kept inputs", tier, regions * input / (options.partition ? group_ : 1));
+      held = options.selective
+                 ? model_.layers * tokens_ *
+                       (model_.products_replicated + model_.products_split / group_) * element
+                 : 0;
+      replayed = std::ceil(model_.layers / regions) * layer;
+    }
+    const double logits = tokens_ * model_.logits / group_ * 4;
+    double buckets = 0;
+    if (shards_gradients()) {
+      const double bucket = std::min(
+          all_, static_cast<double>(std::min(zero::kLargestBucket, zero_.reduce_bucket_size)));
+      buckets = (std::max(model_.tied / group_, largest_) + bucket * (zero_.overlap_comm ? 3 : 1)) *
+                element_;
+    }
+    if (config_.precision.autocast && !options.enabled) held += all_ * 2;  // the weights' casts
+    const double in_layers = replayed + layer / 2;
+    const bool peaks_at_logits = 3 * logits > buckets + std::max(logits, in_layers);
+    add("activations", MemoryTier::device,
+        held + (peaks_at_logits ? 3 * logits : std::max(logits, in_layers)));
+    add("gradient buckets", MemoryTier::device, peaks_at_logits ? 0 : buckets);
+  }
+
+  double traffic() const {
+    const auto passes = static_cast<double>(config_.batch.accumulation);
+    const double reductions = all_ * bytes_of(config_.precision.communication, element_) *
+                              (zero_.stage >= 2 ? passes : 1);
+    const double kept = gathered_ == 0 ? 0 : live_gathered() / gathered_;  // need no second gather
+    const double gathers =
+        (all_ - gathered_ + (in_place_ ? 0 : gathered_ * passes * (2 - kept))) * element_;
+    const double sums = passes * (model_.layers * (config_.activations.enabled ? 5 : 4) + 2);
+    return (reductions + gathers) * (replicas_ - 1) / replicas_ +
+           sums * 2 * tokens_ * model_.width * element_ * (group_ - 1) / group_;
+  }
+
+  const Config& config_;
+  const ZeroConfig& zero_;
+  const ModelShape& model_;
+  const Deployment& deployment_;
+  double group_;
+  double replicas_;
+  double element_;
+  double tokens_;
+  MemoryTier weight_tier_;
+  MemoryTier state_tier_;
+  double all_ = 0;  // elements of this rank's part of the model
+  double largest_ = 0;
+  double gathered_ = 0;
+  bool in_place_;
+  MemoryPlan plan_;
+};
+
+}  // namespace
+
+double ModelShape::total() const {
+  double sum = 0;
+  for (const Weights& each : weights) sum += each.elements * each.count;
+  return sum;
+}
+
+double MemoryPlan::total(MemoryTier tier) const {
+  double sum = 0;
+  for (const Row& row : rows) sum += row.tier == tier ? row.bytes : 0;
+  return sum;
+}
+
+MemoryPlan plan_memory(const Config& config, const ModelShape& model,
+                       const Deployment& deployment) {
+  return Planner(config, model, deployment).plan();
+}
+
+double host_bytes(const MemoryPlan& plan, const Deployment& deployment) {
+  return plan.total(MemoryTier::host) +
+         (deployment.accelerator ? 0 : plan.total(MemoryTier::device));
+}
+
+std::string suggest_a_fit(Config config, const ModelShape& model, const Deployment& deployment,
+                          double limit) {
+  const std::vector<std::pair<const char*, std::function<void(Config&)>>> remedies{
+      {"an activation_checkpointing block", [](Config& c) { c.activations.enabled = true; }},
+      {"zero_optimization.stage 3", [](Config& c) { c.zero.stage = 3; }},
+      {"a micro-batch of 1 with more accumulation", [](Config& c) { c.batch.micro = 1; }},
+      {"offload_optimizer on nvme at stage 3",
+       [](Config& c) {
+         c.zero.stage = 3;
+         c.zero.offload_optimizer.device = OffloadDevice::nvme;
+       }},
+      {"offload_param on nvme at stage 3", [](Config& c) {
+         c.zero.offload_param.device = OffloadDevice::nvme;
+         c.zero.max_live_parameters = std::min<int64_t>(c.zero.max_live_parameters, 25'000'000);
+       }}};
+  const auto need = [&](const Config& c) {
+    return host_bytes(plan_memory(c, model, deployment), deployment);
+  };
+  std::vector<const char*> taken;
+  for (const auto& [name, apply] : remedies) {
+    Config changed = config;
+    apply(changed);
+    if (need(changed) > limit && need(changed) > 0.97 * need(config)) continue;
+    config = changed;
+    taken.push_back(name);
+    if (need(config) <= limit)
+      return fmt::format("it would fit with {}", fmt::join(taken, ", and "));
+  }
+  return "choose a smaller model or --seq-len, or more hosts";
+}
+
+}  // namespace deepshard::engine

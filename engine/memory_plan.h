@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+#include <deepshard/device/memory_report.h>
+
+#include <array>
+#include <string_view>
+#include <vector>
+
+// Predicts memory and traffic by arithmetic alone. Sizes are doubles, so no model overflows them.
+namespace deepshard::engine {
+
+/// Elements, before any tensor-parallel split.
+struct ModelShape {
+  struct Weights {
+    double elements;
+    double count;
+    bool split;
+  };
+  std::vector<Weights> weights;
+  /// Of a weight that both ends of the model use, whose gradient is open for all of backward.
+  double tied = 0;
+  double layers = 0;
+  // Per token.
+  double width = 0;
+  double saved_replicated = 0;  ///< by one layer
+  double saved_split = 0;
+  double products_replicated = 0;  ///< the part of those that selective recompute keeps
+  double products_split = 0;
+  double logits = 0;
+
+  double total() const;
+};
+
+struct Deployment {
+  int64_t ranks = 1;
+  int64_t hosts = 1;
+  int64_t sequence = 1;
+  bool accelerator = false;
+};
+
+/// Bytes on one rank, at its peak.
+struct MemoryPlan {
+  struct Row {
+    std::string_view kind;
+    MemoryTier tier;
+    double bytes;
+  };
+  std::vector<Row> rows;
+  double sent_per_update = 0;
+
+  double total(MemoryTier tier) const;
+};
+
+MemoryPlan plan_memory(const Config& config, const ModelShape& model, const Deployment& deployment);
+
+/// What a rank needs of its host's memory.
+double host_bytes(const MemoryPlan& plan, const Deployment& deployment);
+
+/// Changes of the config, the cheapest first, after which it needs at most `limit` of those, in
+/// words; or what else to do.
+std::string suggest_a_fit(Config config, const ModelShape& model, const Deployment& deployment,
+                          double limit);
+
+}  // namespace deepshard::engine

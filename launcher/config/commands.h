@@ -1,0 +1,47 @@
+#pragma once
+
+#include <deepshard/config_schemas/trainer.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+// The commands that need neither LibTorch nor MPI. Each returns the process's exit status.
+namespace deepshard::launcher {
+
+inline constexpr int kFailed = 1;
+inline constexpr int kWrongCall = 2;
+
+struct ValidateArguments {
+  std::vector<std::string> files;
+  std::vector<std::string> overrides;
+  std::optional<int64_t> world_size;
+  bool json = false;
+  bool strict = false;
+  std::string colour = "auto";
+};
+
+int validate(const ValidateArguments& arguments);
+
+/// A config as `train` would read it.
+struct RunArguments {
+  std::string config;
+  std::vector<std::string> overrides;
+  config::TrainerFlags flags;
+};
+
+struct Reading {
+  ConfigSource source;
+  ResolveOptions options;
+};
+
+/// Applies the overrides and the flags. Throws Error if they contradict the config.
+Reading prepare_reading(ConfigSource source, const RunArguments& arguments, int64_t world_size);
+
+/// Prints the findings that are at least as grave as `least`. Returns whether the config is valid.
+bool print_findings(const Resolution& resolution, const std::string& file, Finding::Severity least,
+                    const std::string& colour = "auto");
+
+int explain(const RunArguments& arguments, int64_t world_size);
+
+}  // namespace deepshard::launcher

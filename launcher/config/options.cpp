@@ -1,0 +1,147 @@
+#include <deepshard/config_schemas/error.h>
+#include <deepshard/config_schemas/keys.h>
+#include <deepshard/launcher/config/options.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <sstream>
+
+namespace deepshard::launcher {
+namespace {
+
+void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
+  command
+      .add_option_function<std::string>(
+          "--set", [&overrides](const std::string& text) { overrides.push_back(text); },
+          "Override a config key; may be repeated")
+      ->type_name("KEY=JSON")
+      ->trigger_on_parse();
+}
+
+CLI::Validator real_number(double highest) {
+  return {[highest](const std::string& text) {
+            const double value = std::strtod(text.c_str(), nullptr);
+            return value >= 0 && value <= highest ? std::string()
+                                                  : fmt::format("must be from 0 to {}", highest);
+          },
+          ""};
+}
+
+}  // namespace
+
+CLI::Option* whole_number(CLI::Option* option, int64_t lowest, int64_t highest) {
+  // CLI11 would read a leading zero as octal.
+  const auto as_decimal = [](const std::string& text) {
+    return text.empty() ? text
+                        : text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
+  };
+  return option->transform(as_decimal)->check(CLI::Range(lowest, highest).description(""));
+}
+
+void add_run_options(CLI::App& command, RunArguments& to) {
+  add_overrides(command, to.overrides);
+  whole_number(command.add_option("--steps", to.flags.steps, "Number of updates"));
+  const auto flag = [&]<class Value>(const std::string& names, const std::string& key,
+                                     Value /*type*/) {
+    const auto take = [&to, key, name = names.substr(0, names.find(','))](const Value& value) {
+      to.flags.given[key] = {name, fmt::format("{}", value)};
+    };
+    return command.add_option_function<Value>(names, take, key)
+        ->group(R"(Values for keys that are "auto" or absent)");
+  };
+  whole_number(flag("--micro-batch,--per_device_train_batch_size", "train_micro_batch_size_per_gpu",
+                    int64_t{}));
+  whole_number(flag("--accumulation,--gradient_accumulation_steps", "gradient_accumulation_steps",
+                    int64_t{}));
+  flag("--lr,--learning_rate", "optimizer.params.lr", 0.0)->check(real_number(1e30));
+  flag("--weight-decay,--weight_decay", "optimizer.params.weight_decay", 0.0)
+      ->check(real_number(1e30));
+  flag("--betas", "optimizer.params.betas", std::vector<double>())
+      ->expected(2)
+      ->check(real_number(1));
+  flag("--eps,--adam_epsilon", "optimizer.params.eps", 0.0)->check(real_number(1e30));
+  flag("--max-grad-norm,--max_grad_norm", "gradient_clipping", 0.0)->check(real_number(1e30));
+  CLI::Option* steps = whole_number(
+      flag("--warmup-steps,--warmup_steps", "scheduler.params.warmup_num_steps", int64_t{}));
+  command
+      .add_option("--warmup-ratio,--warmup_ratio", to.flags.warmup_ratio,
+                  "The same, as a share of --steps")
+      ->check(real_number(1))
+      ->excludes(steps)
+      ->needs("--steps")
+      ->group(steps->get_group());
+  for (const std::string type : {"bf16", "fp16"}) {
+    command
+        .add_flag_callback(
+            "--" + type, [&to, type] { to.flags.given[type + ".enabled"] = {"--" + type, "true"}; },
+            type + ".enabled")
+        ->group(steps->get_group());
+  }
+}
+
+int reading_command(const std::function<int()>& command) {
+  try {
+    return command();
+  } catch (const Error& fault) {
+    fmt::print(stderr, "deepshard: error: {}\n", fault.what());
+    return kWrongCall;
+  }
+}
+
+Program::Program(const std::string& name)
+    : app_("Distributed training on LibTorch, configured by DeepSpeed's ds_config.json", name) {
+  app_.set_version_flag("--version", "deepshard " DEEPSHARD_VERSION);
+  app_.require_subcommand(1);
+
+  CLI::App& checking =
+      add("validate", "Check ds_config.json files", [this] { return validate(validation_); });
+  checking.add_option("config", validation_.files, "The files; - is standard input")->required();
+  whole_number(checking.add_option("--world-size", validation_.world_size,
+                                   "Check the batch sizes for this many ranks"));
+  checking.add_flag("--json", validation_.json,
+                    "Print the findings and the resolved config as JSON");
+  checking.add_flag("--strict", validation_.strict, "Turn warnings into errors");
+  checking.add_option("--color", validation_.colour, "By default, on a terminal")
+      ->check(CLI::IsMember({"auto", "always", "never"}));
+  add_overrides(checking, validation_.overrides);
+
+  CLI::App& explaining = add(
+      "explain", "Show every value that training would use, and the learning rate's course",
+      [this] { return reading_command([this] { return explain(explanation_, world_size_); }); });
+  explaining.add_option("config,--config", explanation_.config, "The file")->required();
+  whole_number(
+      explaining.add_option("--world-size", world_size_, "The number of ranks; by default, 1"));
+  add_run_options(explaining, explanation_);
+
+  const auto printing = [](std::string (*text)()) {
+    return [text] {
+      fmt::print("{}", text());
+      return 0;
+    };
+  };
+  add("schema", "Print the config's JSON Schema", printing(config::json_schema));
+  add("keys", "Print the reference of config keys, as Markdown", printing(config::reference_page));
+}
+
+CLI::App& Program::add(const std::string& name, const std::string& purpose,
+                       std::function<int()> action) {
+  CLI::App* command = app_.add_subcommand(name, purpose);
+  actions_[command] = std::move(action);
+  return *command;
+}
+
+int Program::run(int argc, char** argv,
+                 const std::function<void(const std::string&, const std::string&)>& print) {
+  try {
+    app_.parse(argc, argv);
+  } catch (const CLI::ParseError& fault) {
+    std::ostringstream out;
+    std::ostringstream error;
+    const int status = app_.exit(fault, out, error);
+    print(out.str(), error.str());
+    return status == 0 ? 0 : kWrongCall;
+  }
+  return actions_.at(app_.get_subcommands().front())();
+}
+
+}  // namespace deepshard::launcher

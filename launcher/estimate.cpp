@@ -1,0 +1,82 @@
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/room.h>
+#include <deepshard/models/model_source.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace deepshard::launcher {
+namespace {
+
+constexpr std::array<std::pair<MemoryTier, const char*>, 3> kTierNames{
+    {{MemoryTier::device, "device"}, {MemoryTier::host, "host"}, {MemoryTier::disk, "disk"}}};
+
+void print_plan_as_json(const engine::MemoryPlan& plan, double weights) {
+  nlohmann::ordered_json answer{{"weights", weights}};
+  for (const auto& [tier, name] : kTierNames) {
+    answer[name]["total"] = std::round(plan.total(tier));
+    for (const auto& row : plan.rows) {
+      if (row.tier == tier) answer[name][std::string(row.kind)] = std::round(row.bytes);
+    }
+  }
+  answer["sent_per_update"] = std::round(plan.sent_per_update);
+  fmt::print("{}\n", answer.dump(2));
+}
+
+void print_bars(const engine::MemoryPlan& plan) {
+  constexpr double kLongestBar = 40;
+  const double most = std::ranges::max(plan.rows, {}, &engine::MemoryPlan::Row::bytes).bytes;
+  for (const auto& [tier, name] : kTierNames) {
+    fmt::print("\n{:<20}{:>10}\n", fmt::format("{} per rank", name),
+               in_binary_units(plan.total(tier)));
+    for (const auto& row : plan.rows) {
+      if (row.tier != tier) continue;
+      fmt::print("  {:<18}{:>10}  {}\n", row.kind, in_binary_units(row.bytes),
+                 std::string(static_cast<size_t>(std::ceil(kLongestBar * row.bytes / most)), '#'));
+    }
+  }
+}
+
+}  // namespace
+
+int estimate(EstimateArguments arguments) {
+  if (arguments.parameters && !(*arguments.parameters >= 1e6 && *arguments.parameters <= 1e15))
+    fail("--parameters must be from 1e6 to 1e15");
+  if (arguments.hosts > arguments.world_size)
+    fail("--hosts is {}, which is more than --world-size", arguments.hosts);
+  const models::Gpt2Config model = arguments.parameters
+                                       ? models::gpt2_like(*arguments.parameters)
+                                       : models::ModelSource(arguments.model).config();
+  arguments.flags.model_width = model.n_embd;
+  const auto [source, options] = prepare_reading(arguments.config, arguments, arguments.world_size);
+  const Resolution resolution = resolve(source, options);
+  if (!resolution.valid() || !arguments.json)
+    print_findings(resolution, source.name(), Finding::Severity::warning);
+  if (!resolution.valid()) return kFailed;
+
+  const Config& config = resolution.config;
+  const engine::Deployment deployment{arguments.world_size, arguments.hosts,
+                                      arguments.seq_len.value_or(model.n_positions),
+                                      arguments.accelerator};
+  const engine::ModelShape shape = models::shape_of(model, deployment.sequence);
+  const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
+  if (arguments.json) {
+    print_plan_as_json(plan, shape.total());
+    return 0;
+  }
+  fmt::print(
+      "{:.1f}M weights in {} layers of width {}; ranks: {}, ZeRO stage {}, micro-batch {} of {} "
+      "tokens\n",
+      shape.total() / 1e6, model.n_layer, model.n_embd, deployment.ranks, config.zero.stage,
+      config.batch.micro, deployment.sequence);
+  print_bars(plan);
+  const double per_host =
+      std::ceil(static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts));
+  fmt::print("\nmemory of each host: {}\nsent by each rank in an update: {}\n",
+             in_binary_units(per_host * engine::host_bytes(plan, deployment)),
+             in_binary_units(plan.sent_per_update));
+  return 0;
+}
+
+}  // namespace deepshard::launcher
