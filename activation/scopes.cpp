@@ -21,7 +21,10 @@ StoreScope::~StoreScope() {
 StoreScope* StoreScope::current() { return innermost_scope; }
 
 Boundary::Boundary(Store* store, std::string_view region, std::string_view pass)
-    : store_(store), region_(region), pass_(pass) {
+    : store_(store),
+      region_(region),
+      pass_(pass),
+      span_(device::TraceEvent::Kind::compute, pass, 0, region) {
   synchronize();
   start_ = std::chrono::steady_clock::now();
 }

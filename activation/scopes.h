@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/store.h>
+#include <deepshard/device/trace.h>
 #include <torch/nn/module.h>
 
 #include <chrono>
@@ -44,6 +45,7 @@ class Boundary {
   std::string_view region_;
   std::string_view pass_;
   std::chrono::steady_clock::time_point start_;
+  device::TraceSpan span_;
 };
 
 }  // namespace deepshard::activation

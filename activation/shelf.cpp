@@ -2,6 +2,7 @@
 #include <c10/core/StreamGuard.h>
 #include <deepshard/activation/shelf.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/trace.h>
 #include <deepshard/storage/spill_file.h>
 
 namespace deepshard::activation {
@@ -74,6 +75,9 @@ class PinnedShelf final : public Shelf {
     const device::Mark computed(device::current_stream(where_));
     const c10::OptionalStreamGuard on_copy_stream(copies_);
     computed.await();
+    const device::TraceSpan span(device::TraceEvent::Kind::copy,
+                                 to.is_cpu() ? "to host" : "to device",
+                                 static_cast<int64_t>(to.nbytes()));
     to.copy_(from, /*non_blocking=*/true);
     return [copied = device::Mark(copies_)] { copied.await(); };
   }

@@ -18,6 +18,8 @@ PEER_ENVIRONMENT = ENVIRONMENT | {
     "GLOO_SOCKET_IFNAME": "lo",
     "DS_ACCELERATOR": "cpu",
 }
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,7 @@ def run_deepshard(options: argparse.Namespace) -> Result:
 
 
 def run_peer(peer: str, options: argparse.Namespace) -> Result:
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", str(HERE / "peers/peer_bench.py")]
-    command += [f"--peer={peer}"]
+    command = [*TORCHRUN, str(HERE / "peers/peer_bench.py"), f"--peer={peer}"]
     command += [f"--{name}={getattr(options, name)}" for name in ("workload", "stage", "dtype", "steps")]
     output, peak = execute(command, PEER_ENVIRONMENT)
     report = next(line for line in output.splitlines() if line.startswith('{"peer"'))

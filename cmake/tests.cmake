@@ -11,6 +11,10 @@ foreach(example unet seq2seq)
   target_link_libraries(deepshard_${example} PRIVATE deepshard)
 endforeach()
 
+add_executable(deepshard_endurance benchmarks/endurance.cpp)
+deepshard_own_target(deepshard_endurance)
+target_link_libraries(deepshard_endurance PRIVATE deepshard_models)
+
 add_executable(deepshard_tests)
 list(TRANSFORM DEEPSHARD_FOLDERS PREPEND tests/ OUTPUT_VARIABLE test_folders)
 deepshard_add_folders(deepshard_tests ${test_folders} tests/sim tests/support)

@@ -43,7 +43,8 @@ std::vector<std::string> gather_text(const Group& group, const std::string& text
   return texts;
 }
 
-void fail_together(const Group& group, const std::function<void()>& work) {
+void fail_together(const Group& group, const std::function<void()>& work,
+                   const std::string& label) {
   std::string mine;
   try {
     work();
@@ -51,7 +52,7 @@ void fail_together(const Group& group, const std::function<void()>& work) {
     mine = message_of(fault);
     if (mine.empty()) mine = "an exception without a message";
   }
-  const auto all = gather_text(group, mine, "the outcome of set-up");
+  const auto all = gather_text(group, mine, label);
   const auto first = std::ranges::find_if_not(all, &std::string::empty);
   if (first == all.end()) return;
   if (first == all.begin()) throw SharedError(*first);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <deepshard/comm/failure.h>
 #include <deepshard/comm/group.h>
-#include <deepshard/config_schemas/error.h>
 
 #include <functional>
 #include <span>
@@ -9,12 +9,6 @@
 #include <vector>
 
 namespace deepshard::comm {
-
-/// Thrown on every rank at the same point with the same message, so one rank can report it.
-class SharedError : public Error {
- public:
-  using Error::Error;
-};
 
 /// Every rank's text, by rank.
 std::vector<std::string> gather_text(const Group& group, const std::string& text,
@@ -26,7 +20,8 @@ std::vector<int64_t> gather_numbers(const Group& group, std::span<const int64_t>
 
 /// Runs `work`, which must make no collective call. If it throws on any rank, throws SharedError
 /// on all.
-void fail_together(const Group& group, const std::function<void()>& work);
+void fail_together(const Group& group, const std::function<void()>& work,
+                   const std::string& label = "the outcome of set-up");
 
 /// Throws SharedError, quoting the first line that differs, unless all ranks pass the same text.
 void require_same(const Group& group, const std::string& text, const std::string& what);

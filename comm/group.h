@@ -11,11 +11,15 @@
 #include <string_view>
 
 namespace deepshard {
+namespace comm {
+class Watch;
+}
 
 /// A collective that has been started. Its tensors must be left alone until it is done.
 class Work {
  public:
-  explicit Work(std::shared_future<double> result) : result_(std::move(result)) {}
+  Work(std::shared_future<double> result, std::shared_ptr<comm::Watch> watch)
+      : result_(std::move(result)), watch_(std::move(watch)) {}
 
   bool done() const {
     return result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -23,10 +27,11 @@ class Work {
 
   /// Throws Error if the collective failed. For a reduce-scatter, returns the sum of the squares
   /// of this rank's result.
-  double wait() const { return result_.get(); }
+  double wait() const;
 
  private:
   std::shared_future<double> result_;
+  std::shared_ptr<comm::Watch> watch_;
 };
 
 struct GroupOptions {
@@ -84,6 +89,13 @@ class Group {
   Work broadcast(const at::Tensor& values, int root, const Call& call = {}) const;
 
   void barrier(const std::string& label = {}) const;
+
+  /// Not collective. Makes every call that this rank has not yet started fail with `reason`, on all
+  /// ranks, rather than wait for the deadline.
+  void abandon(const std::string& reason) const;
+
+  /// Whether one thread may use the group while another goes on with the program's own work.
+  bool is_free_threaded() const;
 
   /// Zeroed bytes on the CPU that are one memory for all ranks. Undefined on all of them unless the
   /// transport is shared memory, and there is room.

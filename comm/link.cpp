@@ -1,19 +1,19 @@
 #include <deepshard/comm/link.h>
 #include <deepshard/config_schemas/fail.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace deepshard::comm {
 
-void Link::time_out(int missing_rank) const {
-  fail(
-      "rank {} did not take part within {:g} s; it has stopped, or is busy elsewhere (raise "
-      "deepshard.timeout_seconds if that is expected)",
-      missing_rank, timeout_.count());
-}
-
-void Link::deserted(int missing_rank) {
-  fail("rank {} has left the group; it failed, or ran out of batches first", missing_rank);
+void Link::review(Delay& delay) const {
+  const auto now = std::chrono::steady_clock::now();
+  delay.waited += std::min<Seconds>(now - delay.checked, std::chrono::seconds(1));
+  delay.checked = now;
+  delay.overdue = delay.waited > timeout_;
+  if (judge_) judge_(delay);
+  if (delay.left || delay.overdue)
+    fail("rank {} did not take part in setting up a group", delay.peer);
 }
 
 std::optional<Launch> detect_launch() {

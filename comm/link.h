@@ -3,9 +3,11 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -28,6 +30,15 @@ constexpr size_t piece_bytes(int ranks) {
   return bytes;
 }
 
+/// A wait that is taking long.
+struct Delay {
+  int peer;
+  Seconds waited{};  ///< without the time for which this process was itself stopped
+  bool left = false;
+  bool overdue = false;
+  std::chrono::steady_clock::time_point checked = std::chrono::steady_clock::now();
+};
+
 /// Moves bytes among two or more ranks. One thread uses it at a time.
 class Link {
  public:
@@ -49,14 +60,18 @@ class Link {
   /// Throws Error if a rank does not take part in time.
   virtual std::span<const std::byte* const> exchange(const Round& round) = 0;
 
+  /// It is called every few hundredths of a second in a wait, and may end that by throwing.
+  void on_delay(std::function<void(const Delay&)> judge) { judge_ = std::move(judge); }
+
  protected:
-  [[noreturn]] void time_out(int missing_rank) const;
-  [[noreturn]] static void deserted(int missing_rank);
+  /// Throws Error if the wait should end.
+  void review(Delay& delay) const;
 
  private:
   int rank_;
   int size_;
   Seconds timeout_;
+  std::function<void(const Delay&)> judge_;
 };
 
 /// The link that a launcher provides, from which all others are made.
@@ -66,6 +81,13 @@ class RootLink : public Link {
 
   /// Joins the ranks that give the same color, in their present order.
   virtual std::unique_ptr<RootLink> split(int color, Seconds timeout) = 0;
+
+  /// Whether another thread may use it even while the program goes on with work of its own.
+  virtual bool is_free_threaded() const = 0;
+
+  /// Letters are short, pass outside the rounds, and never block.
+  virtual void post(int peer, std::string letter) = 0;
+  virtual std::optional<std::string> collect() = 0;
 };
 
 /// Links the ranks of an MPI communicator, given by its Fortran handle, or else those that were

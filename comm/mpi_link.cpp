@@ -15,6 +15,7 @@ using Clock = std::chrono::steady_clock;
 
 // Every call holds this, so MPI_THREAD_SERIALIZED is enough however many groups there are.
 std::mutex mpi_mutex;
+bool started_mpi = false;
 
 template <class Function, class... Args>
 void call(Function function, Args... args) {
@@ -86,6 +87,30 @@ class Membership {
     try_to_free();
   }
 
+  void post(int peer, std::string text) {
+    if (left_) return;
+    forget_delivered();
+    Letter& letter = sent_.emplace_back(Letter{std::move(text), MPI_REQUEST_NULL});
+    MPI_Isend(letter.text.data(), static_cast<int>(letter.text.size()), MPI_BYTE, peer, kLetter,
+              communicator_, &letter.request);
+  }
+
+  std::optional<std::string> collect() {
+    if (communicator_ == MPI_COMM_NULL) return std::nullopt;
+    int found = 0;
+    MPI_Status status;
+    // The first call may only make progress.
+    for (int attempt = 0; attempt < 2 && found == 0; ++attempt)
+      MPI_Iprobe(MPI_ANY_SOURCE, kLetter, communicator_, &found, &status);
+    if (found == 0) return std::nullopt;
+    int length = 0;
+    MPI_Get_count(&status, MPI_BYTE, &length);
+    std::string text(length, '\0');
+    MPI_Recv(text.data(), length, MPI_BYTE, status.MPI_SOURCE, kLetter, communicator_,
+             MPI_STATUS_IGNORE);
+    return text;
+  }
+
   bool has_left(int peer) {
     int done = 0;
     MPI_Test(&farewells_[peer], &done, MPI_STATUS_IGNORE);
@@ -94,6 +119,19 @@ class Membership {
 
  private:
   static constexpr int kFarewell = 1;
+  static constexpr int kLetter = 2;
+
+  struct Letter {
+    std::string text;
+    MPI_Request request;
+  };
+
+  void forget_delivered() {
+    sent_.remove_if([](Letter& letter) {
+      int done = 0;
+      return MPI_Test(&letter.request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+    });
+  }
 
   static std::list<Membership>& all() {
     static auto* const list = new std::list<Membership>;  // links may outlive static objects
@@ -103,7 +141,11 @@ class Membership {
   static int leave_all(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
     for (Membership& membership : all()) membership.leave();
     for (Membership& membership : all()) {
-      while (!membership.try_to_free()) std::this_thread::sleep_for(std::chrono::microseconds(100));
+      while (!membership.try_to_free()) {
+        for (Membership& other : all())
+          other.try_to_free();  // a peer may wait on its letters there
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+      }
     }
     return MPI_SUCCESS;
   }
@@ -113,7 +155,11 @@ class Membership {
     if (!left_) return false;
     int done = 0;
     const int status = MPI_Testall(2 * size_, farewells_.data(), &done, MPI_STATUSES_IGNORE);
-    if (status == MPI_SUCCESS && done == 0) return false;
+    while (collect()) {
+    }
+    forget_delivered();
+    if (status == MPI_SUCCESS && (done == 0 || !sent_.empty())) return false;
+
     MPI_Comm_free(&communicator_);
     return true;
   }
@@ -121,6 +167,7 @@ class Membership {
   MPI_Comm communicator_;
   int size_;
   std::vector<MPI_Request> farewells_;  // receives by rank, then sends
+  std::list<Letter> sent_;
   bool left_ = false;
 };
 
@@ -131,6 +178,8 @@ class MpiLink final : public RootLink {
       : RootLink(ask(MPI_Comm_rank, communicator), ask(MPI_Comm_size, communicator), timeout),
         communicator_(communicator),
         allows_threads_(ask(MPI_Query_thread) >= MPI_THREAD_SERIALIZED),
+        free_threaded_(ask(MPI_Query_thread) == MPI_THREAD_MULTIPLE ||
+                       (started_mpi && allows_threads_)),
         inbox_(piece_bytes(size()) * size()),
         requests_(2 * static_cast<size_t>(size()), MPI_REQUEST_NULL) {
     call(MPI_Comm_set_errhandler, communicator_, MPI_ERRORS_RETURN);
@@ -148,6 +197,17 @@ class MpiLink final : public RootLink {
 
   std::string_view name() const override { return "mpi"; }
   bool allows_threads() const override { return allows_threads_; }
+  bool is_free_threaded() const override { return free_threaded_; }
+
+  void post(int peer, std::string letter) override {
+    const std::scoped_lock lock(mpi_mutex);
+    membership_->post(peer, std::move(letter));
+  }
+
+  std::optional<std::string> collect() override {
+    const std::scoped_lock lock(mpi_mutex);
+    return membership_->collect();
+  }
 
   std::span<const std::byte* const> exchange(const Round& round) override {
     const auto sends = [&](int who) { return round.only_sender.value_or(who) == who; };
@@ -162,8 +222,12 @@ class MpiLink final : public RootLink {
              &requests_[size() + peer]);
       }
     }
-    const auto start = Clock::now();
-    for (int i = 0; i < 2 * size(); ++i) await(requests_[i], i % size(), start);
+    try {
+      for (int i = 0; i < 2 * size(); ++i) await(requests_[i], i % size());
+    } catch (...) {
+      cancel_receives();
+      throw;
+    }
     return messages_;
   }
 
@@ -176,18 +240,16 @@ class MpiLink final : public RootLink {
  private:
   std::byte* inbox(int peer) { return inbox_.data() + peer * piece_bytes(size()); }
 
-  void await(MPI_Request& request, int peer, Clock::time_point start) {
+  void await(MPI_Request& request, int peer) {
+    Delay delay{peer};
     while (!poll(request, Clock::now(), std::min(timeout(), Seconds(0.05)))) {
-      const bool left = [&] {
+      delay.left = [&] {
         const std::scoped_lock lock(mpi_mutex);
         return membership_->has_left(peer);
       }();
       // A farewell may overtake the end of the last message.
-      if (left && poll(request, Clock::now(), std::chrono::seconds(1))) return;
-      if (!left && Clock::now() - start <= timeout()) continue;
-      cancel_receives();
-      if (left) deserted(peer);
-      time_out(peer);
+      if (delay.left && poll(request, Clock::now(), std::chrono::seconds(1))) return;
+      review(delay);
     }
   }
 
@@ -203,6 +265,8 @@ class MpiLink final : public RootLink {
   MPI_Comm communicator_;
   Membership* membership_ = nullptr;
   bool allows_threads_;
+  bool free_threaded_;
+
   std::vector<std::byte> inbox_;
   std::vector<const std::byte*> messages_;
   std::vector<MPI_Request> requests_;  // receives by rank, then sends
@@ -211,6 +275,7 @@ class MpiLink final : public RootLink {
 void start_mpi() {
   int provided = 0;
   call(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+  started_mpi = true;
   // MPI_Finalize waits for the other ranks. A failing rank skips it, so the launcher ends them.
   on_exit(
       [](int status, void*) {

@@ -67,7 +67,7 @@ class Descriptor {
 };
 
 bool has_size(const std::string& path, size_t bytes) {
-  struct stat info{};
+  struct stat info {};
   return stat(path.c_str(), &info) == 0 && S_ISREG(info.st_mode) &&
          std::cmp_equal(info.st_size, bytes);
 }
@@ -135,13 +135,14 @@ class SharedLink final : public Link {
   void await(int peer) {
     Status& theirs = status(peer);
     const uint32_t behind = round_ - 1;
-    const auto start = Clock::now();
+    Delay delay{peer};
+    const auto start = delay.checked;
     while (theirs.round == behind) {
-      if (theirs.closed && theirs.round == behind) deserted(peer);
-      const Seconds waited = Clock::now() - start;
-      if (waited > timeout()) time_out(peer);
+      const auto now = Clock::now();
+      delay.left = theirs.closed && theirs.round == behind;
+      if (delay.left || now - delay.checked >= std::chrono::milliseconds(20)) review(delay);
       // Waking costs more than most waits last. Yielding gives the core to whoever can use it.
-      if (waited < std::chrono::milliseconds(2)) {
+      if (now - start < std::chrono::milliseconds(2)) {
         std::this_thread::yield();
         continue;
       }

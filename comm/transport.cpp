@@ -1,6 +1,5 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/transport.h>
-#include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/sum.h>
 
 #include <array>
@@ -13,7 +12,7 @@ using at::Tensor;
 
 class SingleProcess final : public Transport {
  public:
-  void agree(const std::string& /*operation*/) override {}
+  std::vector<std::string> compare(const std::string& /*operation*/) override { return {}; }
   double reduce_scatter(const Tensor& out, const Tensor& in, bool accumulate,
                         at::ScalarType /*wire*/) override {
     return device::sum_into(out, {&in, 1}, accumulate);
@@ -29,15 +28,23 @@ class Piecewise final : public Transport {
  public:
   explicit Piecewise(Link& link) : link_(link), piece_(piece_bytes(link.size())) {}
 
-  void agree(const std::string& operation) override {
-    std::array<char, 192> mine{};
-    operation.copy(mine.data(), mine.size() - 1);
-    const auto all = link_.exchange({reinterpret_cast<std::byte*>(mine.data()), 0, mine.size()});
-    for (int peer = 0; peer < link_.size(); ++peer) {
-      if (peer == link_.rank() || std::memcmp(all[peer], mine.data(), mine.size()) == 0) continue;
-      fail("rank {} is at {} instead; all ranks must make the same calls in the same order", peer,
-           reinterpret_cast<const char*>(all[peer]));
-    }
+  std::vector<std::string> compare(const std::string& operation) override {
+    struct Tag {
+      size_t digest;
+      std::array<char, 184> text;
+    } mine{std::hash<std::string>()(operation), {}};
+    operation.copy(mine.text.data(), mine.text.size() - 1);
+    const auto all = link_.exchange({reinterpret_cast<std::byte*>(&mine), 0, sizeof mine});
+    const auto tag_of = [&](int peer) -> const Tag& {
+      return peer == link_.rank() ? mine : *reinterpret_cast<const Tag*>(all[peer]);
+    };
+    bool same = true;
+    for (int peer = 0; peer < link_.size(); ++peer)
+      same = same && tag_of(peer).digest == mine.digest;
+    std::vector<std::string> texts;
+    for (int peer = 0; !same && peer < link_.size(); ++peer)
+      texts.emplace_back(tag_of(peer).text.data());
+    return texts;
   }
 
   double reduce_scatter(const Tensor& out, const Tensor& in, bool accumulate,

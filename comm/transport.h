@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace deepshard::comm {
 
@@ -13,8 +14,8 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  /// Throws Error unless every rank passes the same text.
-  virtual void agree(const std::string& operation) = 0;
+  /// Empty if every rank passes the same text. Otherwise the start of each rank's.
+  virtual std::vector<std::string> compare(const std::string& operation) = 0;
 
   virtual double reduce_scatter(const at::Tensor& out, const at::Tensor& in, bool accumulate,
                                 at::ScalarType wire) = 0;

@@ -46,6 +46,16 @@ void compare_combinations(Draft& d) {
     d.unlike_deepspeed("optimizer.type",
                        "refuses it under ZeRO; set zero_allow_untested_optimizer");
   }
+  if (!d["scheduler.type"].is_null() && lookup(d.document.root, "scheduler.params").is_null())
+    d.unlike_deepspeed("scheduler.type", R"(needs a "params" block beside it)");
+  if (optimizer == "SGD" && lookup(d.document.root, "optimizer.type") != "SGD")
+    d.unlike_deepspeed("optimizer.type", R"(knows it only as "SGD")");
+  if (d["optimizer.params.torch_adam"] == true &&
+      d.given.contains("optimizer.params.bias_correction"))
+    d.unlike_deepspeed("optimizer.params.bias_correction",
+                       "refuses it with torch_adam; remove one");
+  if (optimizer == "Lamb" && d["fp16.enabled"] == true && d["fp16.loss_scale"] != 0)
+    d.unlike_deepspeed("fp16.loss_scale", "needs a dynamic scale for Lamb; set it to 0");
   const std::string_view contiguous = "activation_checkpointing.contiguous_memory_optimization";
   if (d[contiguous] == true && (d["activation_checkpointing.partition_activations"] != true ||
                                 d["activation_checkpointing.number_checkpoints"].is_null())) {

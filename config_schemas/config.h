@@ -160,6 +160,42 @@ struct CpuConfig {
   bool operator==(const CpuConfig&) const = default;
 };
 
+struct SinkConfig {
+  bool enabled{};
+  std::string output_path;
+  std::string job_name;
+
+  bool operator==(const SinkConfig&) const = default;
+};
+
+struct CommsLoggerConfig {
+  bool enabled{};
+  bool verbose{};
+  bool prof_all{};
+  bool debug{};
+  std::vector<std::string> prof_ops;
+
+  bool operator==(const CommsLoggerConfig&) const = default;
+};
+
+struct FlopsProfilerConfig {
+  bool enabled{};
+  int64_t profile_step{};
+  int64_t module_depth{};
+  int64_t top_modules{};
+  bool detailed{};
+  std::string output_file;
+
+  bool operator==(const FlopsProfilerConfig&) const = default;
+};
+
+struct TimelineConfig {
+  std::string path;
+  int64_t steps{};
+
+  bool operator==(const TimelineConfig&) const = default;
+};
+
 /// A ds_config.json after defaults and batch arithmetic.
 struct Config {
   BatchSizes batch;
@@ -176,7 +212,13 @@ struct Config {
   TransportType transport{};
   double timeout_seconds{};
   int64_t replica_check_interval{};
+  int64_t save_buffer_bytes{};
   CpuConfig cpu;
+  SinkConfig tensorboard;
+  SinkConfig csv_monitor;
+  CommsLoggerConfig comms_logger;
+  FlopsProfilerConfig flops_profiler;
+  TimelineConfig timeline;
 
   bool operator==(const Config&) const = default;
 };

@@ -49,7 +49,7 @@ struct Document {
 std::string read_text(const std::filesystem::path& file);
 
 /// JSON as people write it; docs/config.md lists what that allows.
-Document parse_document(std::string_view bytes);
+Document parse_document(std::string_view bytes, size_t most_keys = 100'000);
 
 /// Reads and parses a file. Throws Error at its first fault.
 Json read_object(const std::filesystem::path& file);

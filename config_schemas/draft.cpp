@@ -3,6 +3,8 @@
 namespace deepshard::config {
 
 void Draft::add(Finding finding) {
+  // What the default in its place would mean is beside the point.
+  if (finding.severity != Finding::Severity::error && rejected.contains(finding.key)) return;
   if (finding.severity == Finding::Severity::error) rejected.emplace(finding.key);
   if (const auto place = document.places.find(finding.key); place != document.places.end()) {
     const Span& span =

@@ -31,6 +31,8 @@ struct Draft {
   void add(Finding finding);
 };
 
+/// Gives blocks and keys the names by which an override reaches them.
+void fold_names(Draft& draft);
 /// Rewrites old and alternative spellings in the document.
 void modernize(Draft& draft);
 

@@ -92,7 +92,7 @@ class Table {
 
  private:
   template <class T>
-  Table& set(T Key::* field, T value) {
+  Table& set(T Key::*field, T value) {
     rows_.back().*field = std::move(value);
     return *this;
   }
@@ -452,6 +452,49 @@ void add_zero(Table& t) {
        "zero_optimization.save_muon_momentum_buffer_in_memory"});
 }
 
+void add_monitors(Table& t) {
+  t.taken_by("engine");
+  t.block("tensorboard");
+  t.add("tensorboard.enabled", boolean, false, INTO(tensorboard.enabled),
+        "Write TensorBoard's event files");
+  t.add("tensorboard.output_path", folder, "", INTO(tensorboard.output_path), "If empty, `runs`");
+  t.add("tensorboard.job_name", text, "DeepSpeedJobName", INTO(tensorboard.job_name),
+        "A folder within that");
+  t.block("csv_monitor");
+  t.add("csv_monitor.enabled", boolean, false, INTO(csv_monitor.enabled),
+        "Write a CSV file for each figure");
+  t.add("csv_monitor.output_path", folder, "", INTO(csv_monitor.output_path),
+        "If empty, `csv_monitor`");
+  t.add("csv_monitor.job_name", text, "DeepSpeedJobName", INTO(csv_monitor.job_name),
+        "A folder within that");
+  t.block("comms_logger");
+  t.add("comms_logger.enabled", boolean, false, INTO(comms_logger.enabled),
+        "Log a summary of rank 0's collectives at the end");
+  t.add("comms_logger.verbose", boolean, false, INTO(comms_logger.verbose), "Also log each one");
+  t.add("comms_logger.prof_all", boolean, true, INTO(comms_logger.prof_all),
+        "If false, only those in `prof_ops`");
+  t.add("comms_logger.prof_ops", names, Json::array(), INTO(comms_logger.prof_ops),
+        "Of all_reduce, all_gather, reduce_scatter, broadcast and barrier");
+  t.add("comms_logger.debug", boolean, false, INTO(comms_logger.debug),
+        "Tell calls apart by their purpose too");
+  t.block("flops_profiler");
+  t.add("flops_profiler.enabled", boolean, false, INTO(flops_profiler.enabled),
+        "Count the arithmetic of one update");
+  t.add("flops_profiler.profile_step", integer, 1, INTO(flops_profiler.profile_step),
+        "The number of updates before that one");
+  t.add("flops_profiler.module_depth", integer, -1, INTO(flops_profiler.module_depth),
+        "How deep in the model the report goes; -1 is all the way")
+      .in({.lowest = -1});
+  t.add("flops_profiler.top_modules", integer, 1, INTO(flops_profiler.top_modules),
+        "How many of the costliest modules to name at each depth");
+  t.add("flops_profiler.detailed", boolean, true, INTO(flops_profiler.detailed),
+        "List every module");
+  t.add("flops_profiler.output_file", folder, kNone, INTO(flops_profiler.output_file),
+        "If absent, the report goes to the log");
+  t.without_effect(idle, "recompute is counted as it runs",
+                   {"flops_profiler.recompute_fwd_factor"});
+}
+
 void add_other_deepspeed_keys(Table& t) {
   t.taken_by("engine");
   t.block("tensor_parallel");
@@ -491,16 +534,12 @@ void add_other_deepspeed_keys(Table& t) {
                     "seq_parallel_communication_data_type",
                     "use_data_before_expert_parallelism",
                     "vocabulary_size"});
-  t.opaque("tensorboard", unwired, {"enabled", "output_path", "job_name"});
-  t.opaque("csv_monitor", unwired, {"enabled", "output_path", "job_name"});
+
   t.opaque("wandb", unwired, {"enabled", "group", "team", "project"});
   t.opaque("comet", unwired,
            {"enabled", "samples_log_interval", "project", "workspace", "api_key", "experiment_name",
             "experiment_key", "online", "mode"});
-  t.opaque("comms_logger", unwired, {"enabled", "verbose", "prof_all", "debug", "prof_ops"});
-  t.opaque("flops_profiler", unwired,
-           {"enabled", "profile_step", "module_depth", "top_modules", "detailed", "output_file",
-            "recompute_fwd_factor"});
+
   t.opaque("aio", unwired,
            {"block_size", "queue_depth", "intra_op_parallelism", "single_submit", "overlap_events",
             "use_gds"});
@@ -528,6 +567,14 @@ void add_own_keys(Table& t) {
       .in({.lowest = 0.001, .highest = 1e7});
   t.add("deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
         "Compare the ranks' copies of the weights after this many updates; 0 is never");
+  t.add("deepshard.save_buffer_bytes", integer, int64_t{1} << 30, INTO(save_buffer_bytes),
+        "The most that a rank copies so that training can go on while a save is written");
+  t.block("deepshard.timeline");
+  t.add("deepshard.timeline.path", folder, kNone, INTO(timeline.path),
+        "Write a timeline for Perfetto to this file");
+  t.add("deepshard.timeline.steps", integer, 10, INTO(timeline.steps),
+        "How many updates it covers, from the first")
+      .in({.lowest = 1, .highest = 10'000});
   t.taken_by("zero");
   t.add("deepshard.parameter_groups", groups, Json::array(), {store_groups, "parameter_groups"},
         "Rate and decay by weight name; the first group that matches counts");
@@ -563,7 +610,7 @@ std::span<const Key> keys() {
     using namespace rows;
     Table table;
     for (auto* add : {add_basics, add_activations, add_optimizer, add_scheduler, add_precision,
-                      add_zero, add_other_deepspeed_keys, add_own_keys}) {
+                      add_zero, add_monitors, add_other_deepspeed_keys, add_own_keys}) {
       add(table);
     }
     return table.take();

@@ -13,7 +13,19 @@
 
 namespace deepshard::config {
 
-enum class Type { block, boolean, integer, number, choice, folder, betas, groups, any };
+enum class Type {
+  block,
+  boolean,
+  integer,
+  number,
+  choice,
+  folder,
+  text,
+  names,
+  betas,
+  groups,
+  any
+};
 
 enum class Support {
   applied,

@@ -52,6 +52,13 @@ std::string hint_for_unknown(std::string_view given) {
   if (last_name(path) == "max_grad_norm") return "; use gradient_clipping";
   if (path == "zero") return "; did you mean zero_optimization?";
   if (last_name(path) == "learning_rate") return "; did you mean optimizer.params.lr?";
+  if (path.starts_with("optimizer.") || path.starts_with("scheduler.")) {
+    const std::string inner = fmt::format("{}.params.{}", top_block(path), last_name(path));
+    if (std::ranges::count(keys(), inner, &Key::path) > 0)
+      return fmt::format("; this belongs in {}.params", top_block(path));
+  }
+  if (edit_distance(path, "zero_optimization.cpu_offload") <= 2)
+    return "; did you mean zero_optimization.offload_optimizer?";
   const auto misspelt = nearest_keys(path, true, 3);
   const auto misplaced = nearest_keys(path, false, 0);
   if (!misplaced.empty() && misplaced.size() < 3 &&
@@ -64,7 +71,12 @@ std::string hint_for_unknown(std::string_view given) {
     }
     return fmt::format("; this belongs {}", fmt::join(blocks, " or "));
   }
-  const auto candidates = misspelt.empty() ? nearest_keys(path, false, 2) : misspelt;
+  auto candidates = misspelt.empty() ? nearest_keys(path, false, 2) : misspelt;
+  if (candidates.empty()) {
+    for (const Key& key : keys()) {
+      if (key.path.starts_with(path + "_")) candidates.insert(key.path);
+    }
+  }
   return candidates.empty() || candidates.size() > 2
              ? ""
              : fmt::format("; did you mean {}?", fmt::join(candidates, " or "));
@@ -74,7 +86,8 @@ bool is_placeholder(std::string_view text) {
   if (text.size() < 2) return false;
   const bool shouted =
       text.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == std::string_view::npos &&
-      text.find('_') != std::string_view::npos && std::isdigit(text[0]) == 0;
+      (text.find('_') != std::string_view::npos || text.ends_with("SIZE")) &&
+      std::isdigit(text[0]) == 0;
   const auto wrapped = [&](char open, char close) {
     return text.front() == open && text.back() == close;
   };

@@ -11,7 +11,7 @@ namespace deepshard::config {
 namespace {
 
 constexpr size_t kMaxKeyLength = 1024;
-constexpr size_t kMaxKeys = 100'000;
+
 constexpr size_t kMaxValues = 1'000'000;
 
 /// Also .5, 1., +1 and 1_000. Null if the word is no number.
@@ -34,7 +34,8 @@ Json number_in(std::string_view word) {
 
 class Parser {
  public:
-  explicit Parser(Document& document) : document_(document), in_(document) {}
+  Parser(Document& document, size_t most_keys)
+      : document_(document), in_(document), most_keys_(most_keys) {}
 
   void run() {
     in_.skip();
@@ -88,10 +89,10 @@ class Parser {
       const std::string name = key();
       place.name = in_.since(place.name);
       const std::string path = prefix + name;
-      if (path.size() > kMaxKeyLength || ++keys_ > kMaxKeys) {
+      if (path.size() > kMaxKeyLength || ++keys_ > most_keys_) {
         in_.stop(place.name,
                  fmt::format("the limits are {} keys, of {} bytes each with their blocks' names",
-                             kMaxKeys, kMaxKeyLength));
+                             most_keys_, kMaxKeyLength));
       }
       in_.skip();
       if (!in_.take(":")) refuse_without_colon(name, place.name);
@@ -198,13 +199,14 @@ class Parser {
 
   Document& document_;
   Scanner in_;
+  size_t most_keys_;
   size_t keys_ = 0;
   size_t values_ = 0;
 };
 
 }  // namespace
 
-Document parse_document(std::string_view bytes) {
+Document parse_document(std::string_view bytes, size_t most_keys) {
   Document document;
   const auto refuse = [&](const char* why) {
     document.faults.push_back({Finding::Severity::error, Finding::Kind::syntax, "", 0, why});
@@ -225,7 +227,7 @@ Document parse_document(std::string_view bytes) {
         fmt::format("DeepSpeed would not read {}; save the file as UTF-8", decoded->encoding));
   }
   try {
-    Parser(document).run();
+    Parser(document, most_keys).run();
   } catch (const Scanner::Stop&) {
     document.complete = false;
   }

@@ -1,4 +1,5 @@
 #include <deepshard/config_schemas/draft.h>
+#include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/likeness.h>
 #include <fmt/ranges.h>
 
@@ -58,9 +59,19 @@ bool switched_on(const Json& value) {
          coerce({.path = {}, .type = Type::boolean}, value) != std::optional<Json>(false);
 }
 
+/// Numbers that mean "off".
+bool is_neutral(std::string_view path, const Json& value) {
+  const std::string_view name = last_name(path);
+  return ((name == "ratio" || name == "zero_hpz_partition_size") && value == 1) ||
+         (name == "mics_shard_size" && value == -1);
+}
+
 void report_support(Draft& draft, const Key& key, const Json& value) {
-  if (key.support == Support::applied) return;
-  if (key.support == Support::idle) {
+  if (key.support == Support::applied || is_neutral(key.path, value)) return;
+  if (value.is_string() && key.type == Type::any && is_placeholder(value.get<std::string>())) {
+    draft.report(warning, invalid, key.path,
+                 "is the unfilled template placeholder {}; fill or remove it", show(value));
+  } else if (key.support == Support::idle) {
     draft.report(note, idle, key.path, "has no effect: {}", key.help);
   } else if (switched_on(value) && key.support == Support::unwired) {
     draft.report(warning, unsupported, key.path, "is not implemented, and is ignored");
@@ -84,9 +95,14 @@ Json fill_auto(Draft& draft, const Key& key) {
   if (key.path == "scheduler.params.warmup_max_lr") {
     draft.report(note, defaulted, key.path, R"("auto" becomes the optimizer's lr)");
   } else if (!key.required && key.type != Type::any) {
+    const bool open = !draft.options.for_training && draft.options.auto_values.empty();
     draft.report(
-        note, defaulted, key.path, R"("auto" {})",
+        note, defaulted, key.path, R"("auto" {}{})",
+        open ? "is left to the program; otherwise it " : "",
         key.fallback.is_null() ? "counts as absent" : "becomes the default, " + show(key.fallback));
+  } else if (key.required && !draft.options.for_training) {
+    draft.report(note, defaulted, key.path,
+                 R"("auto" has no default here, so the program must supply it)");
   }
   return {};
 }
@@ -94,6 +110,11 @@ Json fill_auto(Draft& draft, const Key& key) {
 void read_block(Draft& draft, const Json& block, const std::string& prefix);
 
 void read_value(Draft& draft, const Key& key, Json value) {
+  if (value.is_string() && value != "auto" && key.type != Type::text && key.type != Type::folder &&
+      lower_case(value.get<std::string>()) == "auto") {
+    draft.unlike_deepspeed(key.path, R"(knows only "auto", in lower case)");
+    value = "auto";
+  }
   if (value == "auto" && std::ranges::count(key.choices, "auto") == 0 && key.type != Type::any) {
     value = fill_auto(draft, key);
   }
@@ -131,6 +152,8 @@ void read_block(Draft& draft, const Json& block, const std::string& prefix) {
   for (const auto& [name, value] : block.items()) {
     if (draft.findings.size() > kMaxFindings) return;
     const std::string path = prefix + name;
+    if (name.starts_with('_') && deepspeed_is_strict(path))
+      draft.unlike_deepspeed(path, "refuses comments in this block; move it to the top level");
     if (name.starts_with('_') || name == "$schema" || (type != nullptr && name == "type")) continue;
     const Key* key = find_key(path, block_type(draft, path));
     if (key != nullptr && name.find('.') != std::string::npos) {
@@ -249,6 +272,7 @@ const Setting* Resolution::find(std::string_view key) const {
 Resolution resolve(const ConfigSource& source, const ResolveOptions& options) {
   using namespace config;
   Draft draft{options, parse_document(source.text())};
+  if (draft.document.complete) fold_names(draft);
   for (const std::string& assignment : source.overrides())
     apply_override(draft.document, assignment);
   if (draft.document.complete) {

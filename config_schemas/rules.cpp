@@ -1,6 +1,7 @@
 #include <deepshard/config_schemas/batch.h>
 #include <deepshard/config_schemas/draft.h>
 #include <deepshard/config_schemas/error.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -210,6 +211,7 @@ void offload_rules(Draft& d, std::string_view name, bool applies) {
 }
 
 void zero_rules(Draft& d) {
+  if (d.rejected.contains("zero_optimization.stage")) return;
   const Json stage = d["zero_optimization.stage"];
   if (stage == 3) default_to(d, "zero_optimization.overlap_comm", true);
   if (stage == 3 && d["zero_optimization.offload_param.device"] == "nvme") {
@@ -251,6 +253,21 @@ void activation_rules(Draft& d) {
   idle_if_on("synchronize_checkpoint_boundary", "on a CPU device, which never runs ahead");
 }
 
+void monitor_rules(Draft& d) {
+  constexpr std::array kCalls{"all_reduce", "all_gather", "reduce_scatter", "broadcast", "barrier"};
+  for (const Json& name : d["comms_logger.prof_ops"]) {
+    const auto is_meant = [&](const char* call) {
+      return name.get<std::string>().starts_with(call);
+    };
+    if (d["comms_logger.prof_all"] == false && std::ranges::none_of(kCalls, is_meant))
+      d.report(warning, idle, "comms_logger.prof_ops", "names {}, which is not one of {}",
+               show(name), fmt::join(kCalls, ", "));
+  }
+  if (d.given.contains("deepshard.timeline.steps") && d["deepshard.timeline.path"].is_null())
+    d.report(warning, idle, "deepshard.timeline.steps",
+             "has no effect without deepshard.timeline.path");
+}
+
 void refused_values(Draft& d) {
   const auto refuse = [&](std::string_view key, const Json& value) {
     if (d[key] == value)
@@ -266,7 +283,7 @@ void refused_values(Draft& d) {
 void apply_rules(Draft& draft) {
   for (auto* rules :
        {batch_rules, optimizer_rules, scheduler_rules, precision_rules, loss_scale_rules,
-        zero_rules, activation_rules, refused_values, compare_combinations}) {
+        zero_rules, activation_rules, monitor_rules, refused_values, compare_combinations}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

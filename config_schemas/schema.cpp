@@ -28,7 +28,8 @@ Json value_schema(const Key& key) {
   if (key.type == Type::integer || key.type == Type::number)
     return number_schema(key.type == Type::integer ? "integer" : "number", key.range);
   if (key.type == Type::boolean) return {{"type", "boolean"}};
-  if (key.type == Type::folder) return {{"type", "string"}};
+  if (key.type == Type::folder || key.type == Type::text) return {{"type", "string"}};
+  if (key.type == Type::names) return list_of({{"type", "string"}});
   if (key.type == Type::betas)
     return {{"allOf",
              {list_of(number_schema("number", key.range)), {{"minItems", 2}, {"maxItems", 2}}}}};

@@ -103,7 +103,7 @@ void respell_zero(Draft& draft) {
 
 }  // namespace
 
-void modernize(Draft& draft) {
+void fold_names(Draft& draft) {
   Json& root = draft.document.root;
   fold_case(draft, root, "");
   if (Json block = take(draft, "", "bfloat16"); !block.is_null()) {
@@ -114,6 +114,11 @@ void modernize(Draft& draft) {
                    "is not read, because bf16 is given; remove it");
     }
   }
+}
+
+void modernize(Draft& draft) {
+  Json& root = draft.document.root;
+  fold_names(draft);
   if (const Json on = lookup(root, "zero_optimization"); on.is_boolean()) {
     const int stage = on == true ? 1 : 0;
     draft.report(warning, deprecated, "zero_optimization",

@@ -3,6 +3,7 @@
 #include <deepshard/config_schemas/trainer.h>
 
 #include <cmath>
+#include <utility>
 
 namespace deepshard::config {
 namespace {
@@ -27,31 +28,47 @@ std::map<std::string, std::string> trainer_defaults(const TrainerFlags& flags) {
   return values;
 }
 
+bool is_explicit(const Setting* setting) {
+  return setting != nullptr &&
+         (setting->origin == Setting::Origin::file || setting->origin == Setting::Origin::override);
+}
+
+void require_agreement(const TrainerFlags::Flag& flag, const Setting* setting) {
+  if (!is_explicit(setting) || Json::parse(setting->value) == Json::parse(flag.value)) return;
+  fail(R"({} asks for {}, but the config's {} is {}; make that "auto", or drop the flag)",
+       flag.name, flag.value, setting->key, setting->value);
+}
+
 }  // namespace
 
 void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
-  options.default_optimizer = R"({"type": "AdamW"})";
+  options.default_optimizer = R"({"type": "AdamW", "params": {"lr": "auto"}})";
   options.auto_values = trainer_defaults(flags);
   const Resolution written = resolve(source, {});
   if (written.settings.empty()) return;  // it cannot be read, as the caller will hear
+  // A flag must not paper over a fault in the file.
+  for (const Finding& finding : written.findings) {
+    if (finding.severity == Finding::Severity::error &&
+        (finding.key == "optimizer" || finding.key == "optimizer.type" ||
+         flags.given.contains(finding.key)))
+      return;
+  }
   if (flags.warmup_ratio && flags.steps) {
     const double steps =
         std::max(1.0, std::ceil(*flags.warmup_ratio * static_cast<double>(*flags.steps)));
     flags.given[kWarmupSteps] = {"--warmup-ratio", fmt::format("{:.0f}", steps)};
   }
+  bool has_optimizer = written.find("optimizer.type") != nullptr;
   for (const auto& [key, flag] : flags.given) {
     const Setting* setting = written.find(key);
-    const bool is_explicit = setting != nullptr && (setting->origin == Setting::Origin::file ||
-                                                    setting->origin == Setting::Origin::override);
-    if (is_explicit && Json::parse(setting->value) != Json::parse(flag.value)) {
-      fail(R"({} asks for {}, but the config's {} is {}; make that "auto", or drop the flag)",
-           flag.name, flag.value, key, setting->value);
-    }
+    require_agreement(flag, setting);
+    if (key == "optimizer.params.lr")
+      require_agreement(flag, written.find("scheduler.params.warmup_max_lr"));
     if (key.starts_with("scheduler.") && setting == nullptr)
       fail("{} needs a scheduler with a warm-up in the config, such as WarmupLR", flag.name);
-    if (key.starts_with("optimizer.") && written.find("optimizer.type") == nullptr)
-      source.set("optimizer.type=AdamW");
-    if (!is_explicit) source.set(key + "=auto");
+    if (key.starts_with("optimizer.") && !std::exchange(has_optimizer, true))
+      source.set("optimizer=" + options.default_optimizer);
+    if (!is_explicit(setting)) source.set(key + "=auto");
     options.auto_values[key] = flag.value;
   }
   // A global batch in the config decides the micro-batch; only without one does the default apply.

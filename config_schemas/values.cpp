@@ -87,6 +87,11 @@ std::string describe(const Range& range) {
                      range.highest);
 }
 
+std::optional<Json> as_text(const Json& value) {
+  const bool fits = value.is_string() && value == printable(value.get<std::string>());
+  return fits ? std::optional(value) : std::nullopt;
+}
+
 bool is_path(const std::string& text) { return printable(text) == text && !is_placeholder(text); }
 
 }  // namespace
@@ -116,6 +121,10 @@ std::optional<Json> coerce(const Key& key, const Json& value) {
     case Type::folder:
       if (value.is_string() && is_path(value.get<std::string>())) return value;
       break;
+    case Type::text:
+      return as_text(value);
+    case Type::names:
+      return as_list(value, as_text);
     case Type::groups:
       return as_list(value, as_group);
     case Type::any:
@@ -137,7 +146,11 @@ std::string allowed(const Key& key) {
     case Type::choice:
       return fmt::format("one of {}", fmt::join(key.choices, ", "));
     case Type::folder:
-      return "a folder's path, without control characters";
+      return "a path, without control characters";
+    case Type::text:
+      return "text, without control characters";
+    case Type::names:
+      return "a list of names";
     case Type::betas:
       return "a list of two numbers " + describe(key.range);
     case Type::groups:

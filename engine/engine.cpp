@@ -1,4 +1,5 @@
 #include <deepshard/activation/scopes.h>
+#include <deepshard/comm/consensus.h>
 #include <deepshard/device/ambient_state.h>
 #include <deepshard/engine/state.h>
 #include <deepshard/precision/autocast.h>
@@ -26,7 +27,8 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
 
 void Engine::verify_call(const std::function<at::Tensor()>& loss_of,
                          const BackwardOptions& options) {
-  state_->verify(loss_of, [&] { return forward(loss_of); }, options);
+  state_->verify(
+      loss_of, [&] { return forward(loss_of); }, options);
 }
 
 std::optional<Update> Engine::step() { return state_->step(std::nullopt); }
@@ -39,7 +41,20 @@ at::Tensor Engine::gradient(const at::Tensor& weight) { return state_->gradient(
 
 void Engine::with_whole_weights(const std::function<void()>& work,
                                 const std::vector<at::Tensor>& weights) {
+  state_->saver->secure();
   state_->shards->gatherer->with_whole(state_->shards->buckets_of(weights), true, work);
+}
+
+void Engine::save(const std::filesystem::path& folder, const SaveOptions& options) {
+  state_->save(folder, options);
+}
+
+bool Engine::is_saving() const { return state_->saver->is_busy(); }
+
+std::filesystem::path Engine::wait_for_save() { return state_->saver->wait(); }
+
+Loaded Engine::load(const std::filesystem::path& path, const LoadOptions& options) {
+  return state_->load(path, options);
 }
 
 torch::optim::Optimizer* Engine::optimizer() const {
@@ -83,7 +98,12 @@ struct Engine::ForwardScope::Parts {
 Engine::ForwardScope::ForwardScope(const Engine& engine)
     : state(*engine.state_), parts(std::make_unique<Parts>(state, engine.placement().device)) {
   state.reporter.relay(state.store->take_lines());
+  state.forward_fault.clear();
   state.reporter.begin(engine::Phase::forward);
+}
+
+void Engine::ForwardScope::note(const std::exception& fault) const {
+  state.forward_fault = comm::message_of(fault);
 }
 
 Engine::ForwardScope::~ForwardScope() {

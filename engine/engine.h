@@ -5,6 +5,7 @@
 #include <deepshard/config_schemas/source.h>
 #include <deepshard/device/memory_report.h>
 #include <deepshard/engine/arguments.h>
+#include <deepshard/engine/saves/options.h>
 #include <deepshard/zero/optimizer_factory.h>
 #include <torch/nn/module.h>
 
@@ -59,9 +60,9 @@ class Engine {
   /// Moves the model's weights into flat buffers, and gives every rank rank 0's values. A holder is
   /// ruled out first, because asking whether it can be called with a mesh is a compile error.
   template <class Make>
-    requires(!std::is_base_of_v<torch::detail::ModuleHolderIndicator, Make> &&
-             std::is_invocable_v<Make&, const Mesh&>)
-  Engine(Make factory, const ConfigSource& config, const Options& options = {})
+  requires(!std::is_base_of_v<torch::detail::ModuleHolderIndicator, Make> &&
+           std::is_invocable_v<Make&, const Mesh&>)
+      Engine(Make factory, const ConfigSource& config, const Options& options = {})
       : Engine(options, Factory(std::move(factory)), config) {}
   Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
          const Options& options = {});
@@ -79,8 +80,13 @@ class Engine {
   template <class Function, class... Args>
   auto forward(Function&& function, Args&&... args) {
     const ForwardScope scope(*this);
-    return std::invoke(std::forward<Function>(function),
-                       engine::place(placement(), std::forward<Args>(args))...);
+    try {
+      return std::invoke(std::forward<Function>(function),
+                         engine::place(placement(), std::forward<Args>(args))...);
+    } catch (const std::exception& fault) {
+      scope.note(fault);
+      throw;
+    }
   }
 
   /// Adds the gradient of a scalar loss, the mean over this rank's micro-batch. Several calls
@@ -97,8 +103,8 @@ class Engine {
                 options);
   }
   template <class Function, class... Args>
-    requires(!std::is_same_v<std::remove_cvref_t<Function>, BackwardOptions>)
-  void verify(Function&& function, Args&&... args) {
+  requires(!std::is_same_v<std::remove_cvref_t<Function>, BackwardOptions>) void verify(
+      Function&& function, Args&&... args) {
     verify(BackwardOptions{}, std::forward<Function>(function), std::forward<Args>(args)...);
   }
 
@@ -117,6 +123,18 @@ class Engine {
   /// edited. Only stage 3 needs it. All ranks must make the same edits.
   void with_whole_weights(const std::function<void()>& work,
                           const std::vector<at::Tensor>& weights = {});
+
+  /// Collective, between updates. Adds a save to a run's folder, and writes it in the background.
+  /// It first waits for the save before. If it throws, no save is lost and training can go on.
+  void save(const std::filesystem::path& folder, const SaveOptions& options = {});
+  bool is_saving() const;
+  /// Returns the last save's path once it is whole, or throws Error if it failed. Either happens
+  /// once; after that the path is empty.
+  std::filesystem::path wait_for_save();
+
+  /// Collective, between updates. Goes on from a save, or from the newest in a run's folder, on any
+  /// layout. Throws Error, having changed nothing, if that is absent, damaged or another model's.
+  Loaded load(const std::filesystem::path& path, const LoadOptions& options = {});
 
   /// What `Options::optimizer` made, or null.
   torch::optim::Optimizer* optimizer() const;
@@ -138,6 +156,8 @@ class Engine {
     ~ForwardScope();
     ForwardScope(const ForwardScope&) = delete;
     ForwardScope& operator=(const ForwardScope&) = delete;
+
+    void note(const std::exception& fault) const;
 
     struct Parts;
     State& state;

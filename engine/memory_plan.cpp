@@ -59,6 +59,13 @@ class Planner {
         std::ceil(static_cast<double>(deployment_.ranks) / static_cast<double>(deployment_.hosts));
     add("program", deployment_.accelerator ? MemoryTier::host : MemoryTier::device,
         kPrivateRuntime + kSharedRuntime / per_host);
+    if (deployment_.verified) {
+      constexpr double kBytesPerWeight =
+          40;  // plain training's whole state, and what is compared with it
+      add("verify", MemoryTier::device,
+          kBytesPerWeight * model_.total() /
+              static_cast<double>(std::max<int64_t>(1, config_.tensor_parallel)));
+    }
     plan_.sent_per_update = traffic();
     return std::move(plan_);
   }
@@ -215,6 +222,11 @@ std::string suggest_a_fit(Config config, const ModelShape& model, const Deployme
   const auto need = [&](const Config& c) {
     return host_bytes(plan_memory(c, model, deployment), deployment);
   };
+  Deployment unverified = deployment;
+  unverified.verified = false;
+  if (deployment.verified &&
+      host_bytes(plan_memory(config, model, unverified), unverified) <= limit)
+    return "it would fit without --verify";
   std::vector<const char*> taken;
   for (const auto& [name, apply] : remedies) {
     Config changed = config;

@@ -37,6 +37,7 @@ struct Deployment {
   int64_t hosts = 1;
   int64_t sequence = 1;
   bool accelerator = false;
+  bool verified = false;
 };
 
 /// Bytes on one rank, at its peak.

@@ -10,12 +10,17 @@ Reporter::Reporter(const Config& config, Log log) : config_(config), log_(std::m
 
 void Reporter::begin(Phase phase) {
   Timer& timer = timers_[static_cast<size_t>(phase)];
-  if (timer.depth++ == 0) timer.start = Clock::now();
+  if (timer.depth++ > 0) return;
+  timer.start = Clock::now();
+  timer.span = std::make_unique<device::TraceSpan>(device::TraceEvent::Kind::compute,
+                                                   kPhaseNames[static_cast<size_t>(phase)]);
 }
 
 void Reporter::end(Phase phase) {
   Timer& timer = timers_[static_cast<size_t>(phase)];
-  if (--timer.depth == 0) timer.total += Clock::now() - timer.start;
+  if (--timer.depth > 0) return;
+  timer.total += Clock::now() - timer.start;
+  timer.span.reset();
 }
 
 void Reporter::relay(const std::vector<std::string>& lines) const {
@@ -44,7 +49,7 @@ void Reporter::note_used(const zero::FlatWeights& weights, const std::vector<boo
 
 void Reporter::report(const Update& update) {
   const ActivationConfig& wanted = config_.activations;
-  if (update.step == 1 && regions_ == 0 &&
+  if (!std::exchange(has_reported_, true) && regions_ == 0 &&
       (wanted.enabled || wanted.selective || !wanted.offload_path.empty())) {
     log_(wanted.enabled ? "warning: activation_checkpointing has no effect: the model has not "
                           "called deepshard::checkpoint inside Engine::forward"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/device/trace.h>
 #include <deepshard/engine/setup.h>
 #include <deepshard/zero/flat_weights.h>
 
@@ -8,7 +9,9 @@
 
 namespace deepshard::engine {
 
-enum class Phase { forward, backward, update, verify };
+enum class Phase { forward, backward, update, verify, save, load };
+inline constexpr std::array<std::string_view, 6> kPhaseNames{"forward", "backward", "update",
+                                                             "verify",  "save",     "load"};
 
 /// The engine's log lines: `steps_per_print`, `wall_clock_breakdown`, and warnings during training.
 class Reporter {
@@ -29,12 +32,14 @@ class Reporter {
     int depth = 0;
     Clock::time_point start;
     Clock::duration total{};
+    std::unique_ptr<device::TraceSpan> span;
   };
 
   const Config& config_;
   Log log_;
-  std::array<Timer, 4> timers_{};
+  std::array<Timer, kPhaseNames.size()> timers_{};
   int64_t regions_ = 0;
+  bool has_reported_ = false;
   std::vector<bool> ever_used_;
   int updates_watched_ = 0;
 };

@@ -4,7 +4,7 @@
 #include <deepshard/config_schemas/resolve.h>
 #include <deepshard/device/cpu/processor.h>
 #include <deepshard/engine/setup.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cstdlib>
 #include <mutex>
@@ -17,17 +17,16 @@ std::mutex thread_count_mutex;
 int live_thread_counts = 0;
 int programs_thread_count = 0;
 
-/// One "key = value" line for each setting.
-std::string list_settings(const std::string& resolved_json) {
+std::vector<std::string> list_settings(const std::string& resolved_json) {
   const config::Json flat = config::Json::parse(resolved_json).flatten();
-  std::string text;
+  std::vector<std::string> lines;
   for (const auto& [pointer, value] : flat.items()) {
     std::string key = pointer.substr(1);
     std::ranges::replace(key, '/', '.');
     if (key.ends_with("_path")) continue;  // each rank may have its own disk
-    text += fmt::format("{} = {}\n", key, value.dump());
+    lines.push_back(fmt::format("{} = {}", key, value.dump()));
   }
-  return text;
+  return lines;
 }
 
 int share_of_cores(const Group& world) {
@@ -57,8 +56,8 @@ Log log_for(const Options& options, const Group& world) {
   return [](const std::string& line) { fmt::print(stderr, "deepshard: {}\n", line); };
 }
 
-Config agree_on_config(const ConfigSource& source, const Options& options, const Group& world,
-                       const Log& log) {
+Agreement agree_on_config(const ConfigSource& source, const Options& options, const Group& world,
+                          const Log& log) {
   Resolution resolution;
   comm::fail_together(world, [&] {
     resolution = resolve(source, {world.size(), options.auto_values, options.default_optimizer,
@@ -74,8 +73,9 @@ Config agree_on_config(const ConfigSource& source, const Options& options, const
     }
     if (!errors.empty()) throw Error("the config is not valid:" + errors);
   });
-  comm::require_same(world, list_settings(resolution.resolved_json), "the config");
-  return resolution.config;
+  Agreement agreement{resolution.config, list_settings(resolution.resolved_json)};
+  comm::require_same(world, fmt::format("{}\n", fmt::join(agreement.settings, "\n")), "the config");
+  return agreement;
 }
 
 ThreadCount::ThreadCount(const CpuConfig& config, const Group& world) {

@@ -13,9 +13,14 @@ GroupOptions group_options(const Config& config);
 /// The user's log, or stderr, on rank 0. Silent elsewhere.
 Log log_for(const Options& options, const Group& world);
 
+struct Agreement {
+  Config config;
+  std::vector<std::string> settings;  ///< "key = value", without those that may differ by rank
+};
+
 /// Collective. Logs the findings, and throws on all ranks if any is an error or if ranks differ.
-Config agree_on_config(const ConfigSource& source, const Options& options, const Group& world,
-                       const Log& log);
+Agreement agree_on_config(const ConfigSource& source, const Options& options, const Group& world,
+                          const Log& log);
 
 /// Collective. Gives this rank its share of the host's cores for as long as it lives.
 class ThreadCount {

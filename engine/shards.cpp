@@ -98,8 +98,8 @@ void Shards::report(const Config& config, const Log& log) const {
   }
 }
 
-void Shards::wake() {
-  for (const size_t bucket : weights->wake()) {
+void Shards::wake(const std::vector<bool>& also) {
+  for (const size_t bucket : weights->wake(also)) {
     if (own_optimizer) {
       fail(
           "weight {} was frozen when the engine was created, so the program's own optimizer does "
@@ -119,15 +119,19 @@ void Shards::update(const std::vector<bool>& used, double gradient_scale,
   } else {
     optimizer->update(*gradients, used, gradient_scale, rates);
   }
+  spread(used);
+}
+
+void Shards::spread(const std::vector<bool>& changed) const {
   const Group& data = weights->mesh().data();
   for (const zero::Bucket& bucket : weights->buckets()) {
-    bool changed = false;
+    bool any = false;
     for (const zero::Member& member : bucket.layout.members) {
-      if (!used[member.item]) continue;
+      if (!changed[member.item]) continue;
       device::mark_written(weights->tensors()[member.item]);
-      changed = true;
+      any = true;
     }
-    if (changed && weights->sharded() && !bucket.gathered)
+    if (any && weights->sharded() && !bucket.gathered && !bucket.dormant)
       data.all_gather(bucket.whole, {"step: updated weights"});
   }
   if (weights->shares_memory()) data.barrier("step: updated weights");

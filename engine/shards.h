@@ -16,10 +16,13 @@ class Shards {
   Shards(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
          const OptimizerFactory& own, const Log& log);
 
-  /// Collective if a weight has been unfrozen.
-  void wake();
+  /// Collective if a dormant weight has been unfrozen, or is among `also`.
+  void wake(const std::vector<bool>& also = {});
   /// Collective. Updates the weights that any rank has `used`, and gives all ranks the results.
   void update(const std::vector<bool>& used, double gradient_scale, const config::Rates& rates);
+
+  /// Collective. Gives all ranks the shards of the weights that have `changed`.
+  void spread(const std::vector<bool>& changed) const;
 
   /// Of all weights, if `tensors` is empty.
   std::vector<size_t> buckets_of(const std::vector<at::Tensor>& tensors) const;

@@ -34,7 +34,7 @@ std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& 
 
 Engine::State::State(const Factory& factory, const ConfigSource& source, const Options& options,
                      const Group& world, const engine::Log& log)
-    : config(engine::agree_on_config(source, options, world, log)),
+    : agreement(engine::agree_on_config(source, options, world, log)),
       mesh(world, {.tensor = std::max(1, static_cast<int>(config.tensor_parallel))},
            engine::group_options(config)),
       reporter(config, log),
@@ -51,9 +51,15 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
       std::make_unique<engine::Schedule>(config, options.schedule, shards->own_optimizer.get());
   if (config.precision.fp16 || precision::autocast_type(config.precision, where) == at::kHalf)
     scaler_.emplace(config.precision.loss_scale);
+  saver = std::make_unique<saves::Saver>(config, mesh.world(), log);
+  monitors_ = std::make_unique<monitors::Monitors>(config, mesh.world(), *shards->model, log);
 }
 
 Engine::State::~State() {
+  if (std::uncaught_exceptions() > exceptions_at_start_ && !forward_fault.empty())
+    abandon(fmt::format("rank {} failed in forward: {}", mesh.world().rank(), forward_fault));
+  saver.reset();
+  monitors_.reset();
   verifier_.reset();
   shards.reset();
   store.reset();
@@ -74,7 +80,7 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
                            const BackwardOptions& options) {
   require_sound();
   window_.check(options.count);
-  if (!verifier_ && (steps_ > 0 || !window_.is_empty())) {
+  if (!verifier_ && (counters_.step > 0 || !window_.is_empty())) {
     fail(
         "verify needs the optimizer's history, so it covers only the first updates; call it from "
         "the first micro-batch on");
@@ -138,7 +144,9 @@ std::optional<Update> Engine::State::flush() {
   if (window_.micro_batches() == 0) return std::nullopt;
   Update result{};
   attempt(Phase::update, [&] { result = update(); });
+  saver->hear_loss(result.loss);
   reporter.report(result);
+  monitors_->record(result, counters_.samples);
   return result;
 }
 
@@ -164,32 +172,34 @@ at::Tensor Engine::State::gradient(const at::Tensor& weight) {
 
 Update Engine::State::update() {
   shards->gatherer->end_cycle();
+  counters_.samples += window_.micro_batches() * config.batch.micro * mesh.data().size();
   const engine::Totals totals =
       window_.close(*shards->gradients, *shards->weights, shards->edits->inspect(*shards->model));
+  saver->secure();
   if (totals.edited) shards->edits->accept();
   const bool overflow = !std::isfinite(totals.grad_norm);
   const bool checked = !config.precision.bf16 || config.precision.check_grad_overflow;
   const bool skipped = totals.count == 0 || (checked && overflow);
-  const config::Rates rates = schedule_->prepare(applied_ + 1);
-  const Update result{++steps_, totals.loss,
-                      rates.lr, totals.grad_norm,
-                      skipped,  scaler_ ? std::optional(scaler_->scale()) : std::nullopt};
+  const config::Rates rates = schedule_->prepare(counters_.applied + 1);
+  const Update result{++counters_.step, totals.loss,
+                      rates.lr,         totals.grad_norm,
+                      skipped,          scaler_ ? std::optional(scaler_->scale()) : std::nullopt};
   if (verifier_) verifier_->check_gradients(totals, skipped);
   if (!skipped) {
     const double limit = config.gradient_clipping;
     const double clip = limit > 0 ? std::min(1.0, limit / (totals.grad_norm + 1e-6)) : 1;
     shards->update(totals.used, clip / totals.divisor, rates);
-    ++applied_;
+    ++counters_.applied;
     if (verifier_) verifier_->check_update(rates);
   }
   if (scaler_ && totals.count != 0 && !scaler_->update(overflow)) {
     fail<comm::SharedError>(
         "the gradient of step {} is not finite even at the lowest loss scale, {}; lower the "
         "learning rate, or use bf16",
-        steps_, scaler_->scale());
+        counters_.step, scaler_->scale());
   }
   reporter.note_used(*shards->weights, totals.used);
-  if (config.replica_check_interval > 0 && steps_ % config.replica_check_interval == 0)
+  if (config.replica_check_interval > 0 && counters_.step % config.replica_check_interval == 0)
     shards->edits->require_equal_replicas();
   shards->edits->forget();
   shards->gradients->clear();
@@ -213,10 +223,32 @@ void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
     work();
   } catch (const std::exception& fault) {
     failure_ = comm::message_of(fault);
+    if (dynamic_cast<const comm::GroupError*>(&fault) != nullptr) {
+      abandon(*failure_);
+    } else if (dynamic_cast<const comm::SharedError*>(&fault) == nullptr) {
+      abandon(fmt::format("rank {} failed in {}: {}", mesh.world().rank(),
+                          engine::kPhaseNames[static_cast<size_t>(phase)], *failure_));
+    }
     throw;
   }
   failure_.reset();
   reporter.end(phase);
+}
+
+void Engine::State::attempt_safely(Phase phase, const std::function<void()>& work) {
+  try {
+    attempt(phase, work);
+  } catch (const comm::SharedError&) {
+    failure_.reset();
+    reporter.end(phase);
+    throw;
+  }
+}
+
+/// The other ranks would wait for this one until the deadline.
+void Engine::State::abandon(const std::string& reason) const {
+  for (const Group* group : {&mesh.world(), &mesh.data(), &mesh.tensor(), &mesh.pipeline()})
+    group->abandon(reason);
 }
 
 void Engine::State::require_sound() const {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <deepshard/activation/store.h>
+#include <deepshard/engine/monitors/monitors.h>
 #include <deepshard/engine/reporter.h>
+#include <deepshard/engine/saves/saver.h>
 #include <deepshard/engine/schedule.h>
 #include <deepshard/engine/verifier.h>
 #include <deepshard/precision/loss_scaler.h>
@@ -25,17 +27,28 @@ class Engine::State {
   std::optional<Update> flush();
   at::Tensor gradient(const at::Tensor& weight);
 
-  const Config config;
+  void save(const std::filesystem::path& folder, const SaveOptions& options);
+  Loaded load(const std::filesystem::path& path, const LoadOptions& options);
+
+  const engine::Agreement agreement;
+  const Config& config = agreement.config;
   const Mesh mesh;
   engine::Reporter reporter;
   std::unique_ptr<engine::Shards> shards;
   std::shared_ptr<activation::Store> store;
+  std::unique_ptr<saves::Saver> saver;
+  std::string forward_fault;  ///< what the last forward threw
 
  private:
   void add_gradient(const at::Tensor& given, const BackwardOptions& options);
   Update update();
   double loss_factor() const;
   void attempt(engine::Phase phase, const std::function<void()>& work);
+  /// As `attempt`, for work that has changed nothing when it throws SharedError.
+  void attempt_safely(engine::Phase phase, const std::function<void()>& work);
+  void abandon(const std::string& reason) const;
+  void come_to_rest(engine::Phase phase);
+  void resume(const saves::Manifest& manifest);
   void require_sound() const;
   void trim_cache(int64_t idle_updates) const;
 
@@ -45,8 +58,9 @@ class Engine::State {
   std::optional<precision::LossScaler> scaler_;
   std::unique_ptr<engine::Verifier> verifier_;
   engine::Window window_;
-  int64_t steps_ = 0;
-  int64_t applied_ = 0;
+  std::unique_ptr<monitors::Monitors> monitors_;
+  saves::Counters counters_;
+  int exceptions_at_start_ = std::uncaught_exceptions();
   std::optional<std::string> failure_;
 };
 

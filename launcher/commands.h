@@ -11,6 +11,19 @@
 // Each command returns the process's exit status.
 namespace deepshard::launcher {
 
+/// Training was asked to stop, and has saved.
+inline constexpr int kStopped = 3;
+
+struct SaveArguments {
+  std::optional<std::string> output;
+  int64_t every = 0;
+  int64_t keep_last = 0;
+  bool resume = false;
+  bool resume_if_present = false;
+  std::optional<std::string> resume_from;
+  bool overwrite = false;
+};
+
 struct TrainArguments : RunArguments {
   std::string model;
   std::string data;
@@ -22,6 +35,7 @@ struct TrainArguments : RunArguments {
   bool byte_tokens = false;
   double eval_fraction = 0;
   std::optional<std::string> metrics;
+  SaveArguments saves;
   bool ignore_estimate = false;
   ProgressStyle progress = ProgressStyle::automatic;
 
@@ -44,5 +58,21 @@ struct EstimateArguments : RunArguments {
 };
 
 int estimate(EstimateArguments arguments);
+
+struct ExportArguments {
+  std::string save;
+  std::string output;
+  std::string dtype;
+};
+
+int export_save(const ExportArguments& arguments);
+
+struct InspectArguments {
+  std::string path;
+  bool tensors = false;
+  bool json = false;
+};
+
+int inspect(const InspectArguments& arguments);
 
 }  // namespace deepshard::launcher

@@ -1,6 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/dataset.h>
+#include <deepshard/storage/checksum.h>
 
 #include <algorithm>
 #include <array>
@@ -26,6 +27,16 @@ void refuse_containers(const std::string& name, std::string_view bytes) {
       std::pair{"version https://git-lfs"sv, "a Git LFS pointer; fetch the real file"}};
   for (const auto& [magic, kind] : kKinds) {
     if (bytes.starts_with(magic)) fail("the data file {} is {} first", name, kind);
+  }
+  // Without its mark, UTF-16 shows as letters with a zero between each two.
+  const std::string_view head = bytes.substr(0, 256);
+  for (const size_t zero : {0, 1}) {
+    bool is_wide = head.size() >= 32;
+    for (size_t i = 0; is_wide && i < head.size(); ++i)
+      is_wide = i % 2 == zero ? head[i] == 0
+                              : std::isprint(static_cast<unsigned char>(head[i])) != 0 ||
+                                    std::isspace(static_cast<unsigned char>(head[i])) != 0;
+    if (is_wide) fail("the data file {} is UTF-16 text; convert it to UTF-8 first", name);
   }
 }
 
@@ -58,6 +69,16 @@ void Dataset::require_samples(int64_t global_batch) const {
       "update needs {}; use more data, or lower --seq-len{} or train_batch_size",
       name_, file_.bytes().size(), training_samples(), length_, global_batch,
       held_out_ > 0 ? ", --eval-fraction" : "");
+}
+
+std::string Dataset::fingerprint() const {
+  constexpr size_t kBlock = size_t{64} << 10;
+  constexpr size_t kMostBlocks = 256;
+  const std::string_view bytes = file_.bytes();
+  uint32_t sum = 0;
+  for (size_t at = 0; at < bytes.size(); at += std::max(kBlock, bytes.size() / kMostBlocks))
+    sum = storage::checksum(bytes.substr(at, kBlock), sum);
+  return fmt::format("{}-{:08x}", bytes.size(), sum);
 }
 
 Batch Dataset::read(std::span<const int64_t> samples) const {

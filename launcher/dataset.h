@@ -27,6 +27,9 @@ class Dataset {
   /// Throws Error if there are fewer training samples than this.
   void require_samples(int64_t global_batch) const;
 
+  /// Tells files apart by their size and by blocks from all over them, without reading all.
+  std::string fingerprint() const;
+
   Batch read(std::span<const int64_t> samples) const;
 
  private:

@@ -59,6 +59,13 @@ int estimate(EstimateArguments arguments) {
   const engine::Deployment deployment{arguments.world_size, arguments.hosts,
                                       arguments.seq_len.value_or(model.n_positions),
                                       arguments.accelerator};
+  if (!arguments.parameters && deployment.sequence > model.n_positions)
+    fail("--seq-len is {}, but the model has only {} positions", deployment.sequence,
+         model.n_positions);
+  if (!arguments.parameters && config.tensor_parallel > 1 &&
+      model.n_head % config.tensor_parallel != 0)
+    fail("tensor_parallel.autotp_size is {}, which does not divide the model's {} heads",
+         config.tensor_parallel, model.n_head);
   const engine::ModelShape shape = models::shape_of(model, deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   if (arguments.json) {

@@ -25,11 +25,12 @@ ConfigSource read_config(const std::string& file, const Group& world) {
 }
 
 void require_room_here(const Reading& reading, const models::Gpt2Config& model, int64_t sequence,
-                       const std::vector<std::string>& hosts, int rank) {
+                       bool verified, const std::vector<std::string>& hosts, int rank) {
   const Resolution resolution = resolve(reading.source, reading.options);
   if (!resolution.valid()) return;  // the engine will say why
   const engine::Deployment deployment{std::ssize(hosts),
-                                      std::ssize(std::set(hosts.begin(), hosts.end())), sequence};
+                                      std::ssize(std::set(hosts.begin(), hosts.end())), sequence,
+                                      false, verified};
   require_room(resolution.config, models::shape_of(model, sequence), deployment,
                std::ranges::count(hosts, hosts[rank]), memory_limit());
 }
@@ -65,6 +66,37 @@ void refuse_overwriting_inputs(const TrainArguments& arguments, const std::strin
       fail("--metrics would overwrite the input {}; name another file", input.string());
     }
   }
+}
+
+std::string describe_job(const TrainArguments& arguments, const RunRecord& record) {
+  std::string text =
+      fmt::format("--steps {}\n--verify {}\n--save-every {}\n{} --output\n", arguments.steps(),
+                  arguments.verify, arguments.saves.every, arguments.saves.output ? "an" : "no");
+  for (const nlohmann::json* part : {&record.data, &record.model}) {
+    for (const auto& [key, value] : part->items())
+      text += fmt::format("{} {}\n", key, value.dump());
+  }
+  return text;
+}
+
+void resume(Job& job, const TrainArguments& arguments) {
+  const std::string& save = job.folder->origin();
+  const Loaded loaded = job.engine->load(save);
+  job.step = loaded.step;
+  job.samples = loaded.samples;
+  comm::fail_together(job.engine->mesh().world(), [&] {
+    const std::optional<RunRecord> saved = RunRecord::parse(loaded.state.text);
+    if (!saved)
+      fail(
+          "{} was written by another program, so its place in the data is unknown; export it, and "
+          "pass that as --model",
+          save);
+    job.record.require_sequel_of(*saved, save);
+    job.record.bad_updates = saved->bad_updates;
+    if (job.step > arguments.steps())
+      fail("{} is already at step {}, beyond --steps {}, which counts from the run's start", save,
+           job.step, arguments.steps());
+  });
 }
 
 std::string describe_recompute(const ActivationConfig& config, int64_t layers) {
@@ -114,17 +146,19 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
     run.flags.model_width = shape.n_embd;
     reading = prepare_reading(written, run, world.size());
     job.data = open_data(arguments, *model);
+    job.record = {nlohmann::json::parse(models::write_gpt2_config(shape)),
+                  {{"--data", job.data->fingerprint()},
+                   {"--seq-len", job.data->length()},
+                   {"--seed", arguments.seed},
+                   {"--no-shuffle", arguments.no_shuffle},
+                   {"--eval-fraction", arguments.eval_fraction}}};
     if (arguments.metrics) refuse_overwriting_inputs(arguments, *arguments.metrics);
     if (!arguments.ignore_estimate)
-      require_room_here(*reading, shape, job.data->length(), hosts, world.rank());
+      require_room_here(*reading, shape, job.data->length(), arguments.verify > 0, hosts,
+                        world.rank());
   });
-  comm::require_same(
-      world,
-      fmt::format("--steps {}\n--verify {}\n--seq-len {}\n--seed {}\n--no-shuffle {}\n{} + {} "
-                  "samples of data\n",
-                  arguments.steps(), arguments.verify, job.data->length(), arguments.seed,
-                  arguments.no_shuffle, job.data->training_samples(), job.data->held_out_samples()),
-      "the job");
+  comm::require_same(world, describe_job(arguments, job.record), "the job");
+  job.folder = std::make_unique<RunFolder>(arguments.saves, world);
 
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled them, or thrown
   const bool pretrained = model->has_weights();
@@ -143,11 +177,19 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
   // bits.
   at::manual_seed(arguments.seed + uint64_t{0x9E3779B9} * (job.engine->mesh().data().rank() + 1));
 
+  const bool resumes = !job.folder->origin().empty();
+  if (resumes) resume(job, arguments);
+
   comm::fail_together(world, [&] {
     job.data->require_samples(job.engine->config().batch.global);
     if (arguments.metrics && world.rank() == 0) job.metrics.emplace(*arguments.metrics);
   });
-  announce(job, arguments, pretrained, layers, progress);
+  announce(job, arguments, pretrained || resumes, layers, progress);
+  if (resumes) {
+    progress.say(fmt::format("resumed {} after step {}", job.folder->origin(), job.step));
+  } else if (arguments.saves.resume_if_present) {
+    progress.say("there is no save to resume, so the run starts afresh");
+  }
   return job;
 }
 

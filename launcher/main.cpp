@@ -9,14 +9,46 @@ namespace {
 
 constexpr const char* kModelHelp = "A preset (gpt2, gpt2-nano, ...) or a Hugging Face folder";
 
+void add_save_options(CLI::App& command, SaveArguments& to) {
+  CLI::App& group = *command.add_option_group("Saves");
+  const CLI::Validator named([](const std::string& text) { return text.empty() ? "is empty" : ""; },
+                             "");
+  CLI::Option* output = group
+                            .add_option("--output,--output_dir", to.output,
+                                        "The run's folder; the last step is always saved")
+                            ->check(named);
+  whole_number(group.add_option("--save-every,--save_steps", to.every,
+                                "Also save after every so many updates"))
+      ->needs(output);
+  whole_number(group.add_option("--keep-last,--save_total_limit", to.keep_last,
+                                "Remove all but so many of the run's saves"))
+      ->needs(output);
+  CLI::Option* resume =
+      group.add_flag("--resume", to.resume, "Go on from the newest save in --output")
+          ->needs(output);
+  CLI::Option* if_present = group
+                                .add_flag("--resume-if-present", to.resume_if_present,
+                                          "The same, but start afresh if there is none")
+                                ->needs(output)
+                                ->excludes(resume);
+  group.add_option("--resume-from", to.resume_from, "Go on from this save, or this run's newest")
+      ->check(named)
+      ->excludes(resume);
+  group
+      .add_flag("--overwrite", to.overwrite,
+                "Remove another run's saves from --output, once this run has one")
+      ->needs(output)
+      ->excludes(resume)
+      ->excludes(if_present);
+}
+
 void add_train(Program& program, TrainArguments& to) {
   CLI::App& command =
       program.add("train", "Train a language model; start it with mpirun for several ranks",
                   [&to] { return train(to); });
   const CLI::Validator fraction(
       [](const std::string& text) {
-        const double value = std::strtod(text.c_str(), nullptr);
-        return value >= 0 && value < 1 ? "" : "must be at least 0 and below 1";
+        return std::strtod(text.c_str(), nullptr) < 1 ? "" : "must be below 1";
       },
       "in [0, 1)");
   command
@@ -41,6 +73,7 @@ void add_train(Program& program, TrainArguments& to) {
   command
       .add_option("--eval-fraction", to.eval_fraction,
                   "Share of the samples, at the end, to hold out and evaluate")
+      ->check(real_number(1))
       ->check(fraction);
   command.add_option("--metrics", to.metrics, "Write a JSON line per update to this file");
   command
@@ -51,6 +84,7 @@ void add_train(Program& program, TrainArguments& to) {
           },
           "By default, a bar on a terminal and lines elsewhere")
       ->check(CLI::IsMember({"bar", "lines"}));
+  add_save_options(command, to.saves);
 }
 
 void add_estimate(Program& program, EstimateArguments& to) {
@@ -60,8 +94,10 @@ void add_estimate(Program& program, EstimateArguments& to) {
   command.add_option("--config,--deepspeed_config", to.config, "A ds_config.json")->required();
   CLI::App* model = command.add_option_group("The model")->require_option(1);
   model->add_option("--model", to.model, kModelHelp);
-  model->add_option("--parameters", to.parameters,
-                    "The number of weights of a GPT of the usual proportions, such as 7e9");
+  model
+      ->add_option("--parameters", to.parameters,
+                   "The number of weights of a GPT of the usual proportions, such as 7e9")
+      ->check(real_number(1e15));
   whole_number(
       command.add_option("--world-size", to.world_size, "The number of ranks; by default, 1"));
   whole_number(command.add_option("--hosts", to.hosts, "The number of machines; by default, 1"));
@@ -73,11 +109,34 @@ void add_estimate(Program& program, EstimateArguments& to) {
   add_run_options(command, to);
 }
 
+void add_export(Program& program, ExportArguments& to) {
+  CLI::App& command = program.add("export", "Write a save's weights as a Hugging Face folder",
+                                  [&to] { return export_save(to); });
+  command.add_option("save", to.save, "A save, or a run's folder for its newest")->required();
+  command.add_option("output,--output", to.output, "A folder that is absent or empty")->required();
+  command
+      .add_option("--dtype", to.dtype,
+                  "The weights' type; by default, the most precise that the save has")
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+}
+
+void add_inspect(Program& program, InspectArguments& to) {
+  CLI::App& command = program.add("inspect", "List a save, or a run's saves, and check every byte",
+                                  [&to] { return reading_command([&to] { return inspect(to); }); });
+  command.add_option("save", to.path, "A save, or a run's folder")->required();
+  command.add_flag("--tensors", to.tensors, "List the tensors too");
+  command.add_flag("--json", to.json, "Print JSON");
+}
+
 int dispatch(int argc, char** argv) {
   Program program("deepshard");
   TrainArguments training;
   EstimateArguments estimation;
+  ExportArguments exportation;
+  InspectArguments inspection;
   add_train(program, training);
+  add_export(program, exportation);
+  add_inspect(program, inspection);
   add_estimate(program, estimation);
   return program.run(argc, argv, print_on_first_rank);
 }

@@ -67,11 +67,11 @@ void Progress::say(const std::string& line) {
 
 void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds) {
   // The first step also warms up the allocator, and says little about the rest.
-  const double weight = step == 1 ? 1 : std::max(0.05, 1 / static_cast<double>(step - 1));
+  const double weight = ++seen_ == 1 ? 1 : std::max(0.05, 1 / static_cast<double>(seen_ - 1));
   step_seconds_ += (seconds - step_seconds_) * weight;
   const auto now = std::chrono::steady_clock::now();
   const std::chrono::milliseconds pause(style_ == ProgressStyle::bar ? 100 : 2000);
-  if (style_ == ProgressStyle::silent || (step > 1 && step < steps_ && now - shown_ < pause))
+  if (style_ == ProgressStyle::silent || (seen_ > 1 && step < steps_ && now - shown_ < pause))
     return;
   shown_ = now;
 

@@ -20,11 +20,12 @@ class Progress {
   void say(const std::string& line);
   void advance(int64_t step, double loss, int64_t tokens, double seconds);
 
- private:
   void end_bar();
 
+ private:
   ProgressStyle style_;
   int64_t steps_;
+  int64_t seen_ = 0;
   double step_seconds_ = 0;
   bool bar_showing_ = false;
   std::chrono::steady_clock::time_point shown_;

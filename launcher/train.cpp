@@ -1,11 +1,17 @@
+#include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/sample_order.h>
+#include <deepshard/launcher/stop_request.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <numeric>
+#include <thread>
 
 namespace deepshard::launcher {
 namespace {
@@ -18,13 +24,12 @@ at::Tensor loss_of(Job& job, std::span<const int64_t> samples) {
 }
 
 /// A global batch is laid out as [micro-batch, rank, sample].
-Update train_one_update(Job& job, const SampleOrder& order, int64_t updates_done, bool verified) {
+Update train_one_update(Job& job, const SampleOrder& order, bool verified) {
   const BatchSizes& sizes = job.engine->config().batch;
   const Group& data = job.engine->mesh().data();
   std::vector<int64_t> samples(sizes.micro);
   for (int64_t micro = 0;; ++micro) {
-    int64_t position =
-        updates_done * sizes.global + (micro * data.size() + data.rank()) * sizes.micro;
+    int64_t position = job.samples + (micro * data.size() + data.rank()) * sizes.micro;
     for (int64_t& sample : samples) sample = order[position++];
     if (verified) {
       const Batch batch = job.data->read(samples);
@@ -57,80 +62,185 @@ double evaluate(Job& job) {
   return total / static_cast<double>(count);
 }
 
+/// Collective.
 bool has_finite_weights(Job& job) {
   const at::NoGradGuard no_grad;
-  return job.engine->forward([&] {
-    double sum = 0;  // finite only if every term is
+  double sum = 0;  // finite only if every term is
+  job.engine->forward([&] {
     for (const at::Tensor& weight : job.model->parameters())
       sum += weight.sum(at::kFloat).item<double>();
-    return std::isfinite(sum);
   });
+  job.engine->mesh().world().all_reduce(at::from_blob(&sum, {1}, at::kDouble),
+                                        {"the check of the weights"});
+  return std::isfinite(sum);
 }
 
-void run(const TrainArguments& arguments, const Group& world) {
-  Progress progress(world.rank() == 0 ? arguments.progress : ProgressStyle::silent,
-                    arguments.steps());
-  Job job = set_up(arguments, world, progress);
-  const SampleOrder order(
-      job.data->training_samples(),
-      arguments.no_shuffle ? std::nullopt : std::optional<uint64_t>(arguments.seed));
-  const int64_t tokens = job.engine->config().batch.global * job.data->length();
-  int bad_updates = 0;
-  int64_t verified = 0;  // a skipped update has nothing to compare
-  for (int64_t done = 0; done < arguments.steps(); ++done) {
-    const auto start = std::chrono::steady_clock::now();
-    const Update update = train_one_update(job, order, done, verified < arguments.verify);
-    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-    progress.advance(update.step, update.loss, tokens, seconds.count());
+class Run {
+ public:
+  Run(Job& job, const TrainArguments& arguments, Progress& progress)
+      : job_(job),
+        arguments_(arguments),
+        progress_(progress),
+        world_(job.engine->mesh().world()),
+        order_(job.data->training_samples(),
+               arguments.no_shuffle ? std::nullopt : std::optional<uint64_t>(arguments.seed)),
+        to_verify_(job.step == 0 ? arguments.verify : 0) {}
 
-    if (verified < arguments.verify) {
-      verified += update.skipped ? 0 : 1;
-      if (verified == arguments.verify || update.step == arguments.steps()) {
-        progress.say(
-            verified == 0
-                ? "warning: nothing was verified, because every update was skipped"
-                : fmt::format("verified: the first {} updates equal plain training", verified));
-      }
+  int finish() {
+    if (to_verify_ < arguments_.verify)
+      progress_.say("note: --verify covers only a run's first updates, so it is skipped");
+    if (job_.step == arguments_.steps()) {
+      progress_.say("nothing is left to train; raise --steps to go on");
+      if (arguments_.saves.output && saves::list(*arguments_.saves.output).empty()) save();
     }
-    const bool last = update.step == arguments.steps();
-    std::optional<double> eval_loss;
-    if (last && job.data->held_out_samples() > 0) {
-      eval_loss = evaluate(job);
-      progress.say(fmt::format("held-out loss {:.4f}", *eval_loss));
-    }
-    const bool sound =
-        !last || (has_finite_weights(job) && std::isfinite(update.loss + eval_loss.value_or(0)));
-    comm::fail_together(job.engine->mesh().world(), [&] {
-      if (job.metrics) job.metrics->write(update, seconds.count(), eval_loss);
-      if (!sound)
-        fail(
-            "training has diverged: the last loss or weights are not finite; lower the learning "
-            "rate");
-    });
-
-    // A dynamic scale is expected to overflow, and fails by itself when it can go no lower.
-    const bool adapts = update.loss_scale && job.engine->config().precision.loss_scale.fixed == 0;
-    bad_updates = adapts || std::isfinite(update.grad_norm) ? 0 : bad_updates + 1;
-    if (bad_updates == kMostBadUpdatesInARow || (last && bad_updates > 1)) {
-      fail<comm::SharedError>(
-          "training has diverged: the last {} gradients were not finite; lower the learning rate",
-          bad_updates);
-    }
+    bool stops = false;
+    while (job_.step < arguments_.steps() && !stops) stops = advance();
+    report_save();
+    if (job_.step == arguments_.steps()) return 0;
+    progress_.say(fmt::format("stopped on request after step {}; --resume goes on", job_.step));
+    return kStopped;
   }
+
+ private:
+  /// Returns whether a rank has been asked to stop.
+  bool advance() {
+    const auto start = std::chrono::steady_clock::now();
+    const Update update = train_one_update(job_, order_, verified_ < to_verify_);
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    const int64_t batch = job_.engine->config().batch.global;
+    job_.step = update.step;
+    job_.samples += batch;
+    progress_.advance(update.step, update.loss, batch * job_.data->length(), seconds.count());
+    const bool last = update.step == arguments_.steps();
+    count_verified(update, last);
+    std::optional<double> eval_loss;
+    if (last && job_.data->held_out_samples() > 0) {
+      eval_loss = evaluate(job_);
+      progress_.say(fmt::format("held-out loss {:.4f}", *eval_loss));
+    }
+    comm::fail_together(
+        world_,
+        [&] {
+          if (job_.metrics) job_.metrics->write(update, seconds.count(), eval_loss);
+        },
+        "the metrics");
+    count_bad_updates(update, last);
+
+    std::array<int64_t, 2> counts{is_asked_to_stop() ? 1 : 0, job_.engine->is_saving() ? 1 : 0};
+    if (arguments_.saves.output)
+      world_.all_reduce(at::from_blob(counts.data(), {2}, at::kLong), {"the requests to stop"});
+    const bool stops = counts[0] > 0;
+    if (counts[1] == 0) report_save();
+    const bool is_due = arguments_.saves.every > 0 && update.step % arguments_.saves.every == 0;
+    if (!last && !stops && !is_due) return false;
+    const bool finite = std::isfinite(update.loss + eval_loss.value_or(0));
+    // With fp16, an overflow in forward may pass.
+    if (!finite && !last && !stops) return false;
+    if ((!finite && (last || !update.skipped)) || !has_finite_weights(job_))
+      diverge("the last loss or weights are not finite");
+    if (arguments_.saves.output) save();
+    return stops;
+  }
+
+  void count_verified(const Update& update, bool last) {
+    if (verified_ == to_verify_) return;
+    verified_ += update.skipped ? 0 : 1;  // a skipped update has nothing to compare
+    if (verified_ < to_verify_ && !last) return;
+    progress_.say(
+        verified_ == 0
+            ? "warning: nothing was verified, because every update was skipped"
+            : fmt::format("verified: the first {} updates equal plain training", verified_));
+  }
+
+  void count_bad_updates(const Update& update, bool last) {
+    // A dynamic scale is expected to overflow, and fails by itself when it can go no lower.
+    const bool adapts = update.loss_scale && job_.engine->config().precision.loss_scale.fixed == 0;
+    int64_t& bad = job_.record.bad_updates;
+    bad = adapts || std::isfinite(update.grad_norm) ? 0 : bad + 1;
+    if (bad >= kMostBadUpdatesInARow || (last && bad > 1))
+      diverge(fmt::format("the last {} gradients were not finite", bad));
+  }
+
+  [[noreturn]] void diverge(const std::string& sign) const {
+    fail<comm::SharedError>(
+        "training has diverged: {}; lower the learning rate{}", sign,
+        arguments_.saves.output ? ". This state was not saved, and earlier saves are kept" : "");
+  }
+
+  void save() {
+    report_save();
+    const SaveArguments& wanted = arguments_.saves;
+    job_.engine->save(wanted.output.value_or(""),
+                      {{job_.record.text()}, wanted.keep_last, wanted.overwrite});
+  }
+
+  void report_save() {
+    if (const std::filesystem::path save = job_.engine->wait_for_save(); !save.empty())
+      progress_.say("saved " + (arguments_.saves.output.value_or("") / save.filename()).string());
+  }
+
+  Job& job_;
+  const TrainArguments& arguments_;
+  Progress& progress_;
+  Group world_;
+  SampleOrder order_;
+  int64_t to_verify_;
+  int64_t verified_ = 0;
+};
+
+/// LLVM's OpenMP notes itself in a file, to detect a second copy, and a killed rank would leave
+/// that.
+void remove_openmp_note() {
+  at::init_num_threads();
+  shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", getpid(), getuid()).c_str());
+}
+
+void print_error(const std::string& message) {
+  fmt::print(stderr, "deepshard: error: {}\n", message);
+}
+
+/// Of a failure that only some ranks know. The first rank to exit makes mpirun end the others, so
+/// those that have it at second hand wait, and speak only if nobody has.
+void report_failure(const std::exception& fault, const Group& world) {
+  const auto* of_group = dynamic_cast<const comm::GroupError*>(&fault);
+  if (of_group != nullptr && of_group->is_echo())
+    std::this_thread::sleep_for(std::chrono::seconds(5));
+  print_error(of_group != nullptr || world.size() == 1
+                  ? comm::message_of(fault)
+                  : fmt::format("on rank {}: {}", world.rank(), comm::message_of(fault)));
 }
 
 }  // namespace
 
 int train(const TrainArguments& arguments) {
+  remove_openmp_note();
+  if (arguments.saves.output) listen_for_stop_requests();
+  comm::set_long_wait_listener(
+      [](const std::string& news) { fmt::print(stderr, "deepshard: warning: {}\n", news); });
   const Group world = Group::world();
+  Progress progress(world.rank() == 0 ? arguments.progress : ProgressStyle::silent,
+                    arguments.steps());
+  int status = kFailed;
   try {
-    run(arguments, world);
-    return 0;
+    Job job = set_up(arguments, world, progress);
+    try {
+      status = Run(job, arguments, progress).finish();
+    } catch (const comm::SharedError&) {
+      throw;
+    } catch (const std::exception& fault) {
+      // At once: taking the engine down could wait for ranks that are gone.
+      report_failure(fault, world);
+      std::_Exit(kFailed);
+    }
   } catch (const comm::SharedError& fault) {
-    if (world.rank() == 0) fmt::print(stderr, "deepshard: error: {}\n", fault.what());
-    world.barrier("the error report");  // the first rank to exit makes the launcher end the others
+    progress.end_bar();
+    if (world.rank() == 0) print_error(fault.what());
+  } catch (const std::exception& fault) {
+    report_failure(fault, world);
     return kFailed;
   }
+  world.barrier("the end of the run");
+  return status;
 }
 
 void print_on_first_rank(const std::string& out, const std::string& error) {

@@ -117,6 +117,37 @@ const std::map<std::string, Gpt2Config>& gpt2_presets() {
   return presets;
 }
 
+std::string write_gpt2_config(const Gpt2Config& c) {
+  constexpr std::array kActivations{"gelu_new", "gelu", "relu", "silu"};
+  constexpr int64_t kPublishedVocabulary = 50257;
+  const Json end_of_text =
+      c.vocab_size == kPublishedVocabulary ? Json(kPublishedVocabulary - 1) : Json();
+  return Json{{"model_type", "gpt2"},
+              {"architectures", Json::array({"GPT2LMHeadModel"})},
+              {"n_layer", c.n_layer},
+              {"n_embd", c.n_embd},
+              {"n_head", c.n_head},
+              {"n_positions", c.n_positions},
+              {"vocab_size", c.vocab_size},
+              {"n_inner", c.inner_width()},
+              {"embd_pdrop", c.embd_pdrop},
+              {"attn_pdrop", c.attn_pdrop},
+              {"resid_pdrop", c.resid_pdrop},
+              {"activation_function", kActivations[static_cast<size_t>(c.activation_function)]},
+              {"layer_norm_epsilon", c.layer_norm_epsilon},
+              {"initializer_range", c.initializer_range},
+              {"scale_attn_weights", c.scale_attn_weights},
+              {"scale_attn_by_inverse_layer_idx", c.scale_attn_by_inverse_layer_idx},
+              {"tie_word_embeddings", c.tie_word_embeddings},
+              {"bos_token_id", end_of_text},
+              {"eos_token_id", end_of_text}}
+      .dump(2);
+}
+
+std::string published_name(const std::string& weight) {
+  return weight.starts_with("lm_head.") ? weight : "transformer." + weight;
+}
+
 Gpt2Config read_gpt2_config(const std::filesystem::path& file) {
   const Reader in(file);
   if (in["model_type"] != "gpt2")

@@ -40,6 +40,12 @@ engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence);
 /// A model of the usual proportions with about so many weights.
 Gpt2Config gpt2_like(double weights);
 
+/// The text of a config.json.
+std::string write_gpt2_config(const Gpt2Config& c);
+
+/// A weight's name in a Hugging Face folder.
+std::string published_name(const std::string& weight);
+
 /// Throws Error for another architecture, or a bad value.
 Gpt2Config read_gpt2_config(const std::filesystem::path& file);
 

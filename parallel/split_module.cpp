@@ -1,4 +1,3 @@
-#include <ATen/ops/zeros.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/parallel/alike.h>
 #include <deepshard/parallel/split_module.h>
@@ -6,26 +5,16 @@
 
 namespace deepshard::parallel {
 at::Tensor SplitModule::shard(const std::string& name, const at::Tensor& whole) const {
-  const auto& [split, sizes] = record(name);
+  const std::vector<int64_t>& sizes = whole_sizes(name);
   if (whole.sizes() != sizes) {
     fail("the whole of {} has the shape [{}], not [{}]", name, fmt::join(sizes, ", "),
          fmt::join(whole.sizes(), ", "));
   }
-  const int64_t dim = split.dim;
-  const at::Tensor pieces =
-      whole.detach().unflatten(dim, {split.pieces, sizes[dim] / split.pieces});
-  const int64_t length = (pieces.size(dim + 1) + group_.size() - 1) / group_.size();
-  const at::Tensor own =
-      pieces.slice(dim + 1, group_.rank() * length, (group_.rank() + 1) * length);
-  std::vector<int64_t> padded = own.sizes().vec();
-  padded[dim + 1] = length;
-  const at::Tensor result = at::zeros(padded, whole.options());
-  result.narrow(dim + 1, 0, own.size(dim + 1)).copy_(own);
-  return result.flatten(dim, dim + 1).variable_data();
+  return split_shape(name).cut(whole, group_.rank(), group_.size());
 }
 
 const std::vector<int64_t>& SplitModule::whole_sizes(const std::string& name) const {
-  return record(name).sizes;
+  return split_shape(name).sizes;
 }
 
 at::Tensor SplitModule::register_split(const std::string& name, const at::Tensor& whole,
@@ -62,7 +51,7 @@ at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& whole
   return shard(name, whole);
 }
 
-const SplitModule::Record& SplitModule::record(const std::string& name) const {
+const zero::SplitShape& SplitModule::split_shape(const std::string& name) const {
   const auto found = splits_.find(name);
   if (found == splits_.end()) fail("{} is not a split tensor of {}", name, this->name());
   return found->second;

@@ -8,14 +8,7 @@
 
 namespace deepshard::parallel {
 
-/// How a whole tensor is divided among the ranks of a tensor group.
-struct Split {
-  int64_t dim = 0;
-  /// It consists of so many equal pieces, such as queries, keys and values. Each is divided.
-  int64_t pieces = 1;
-  /// Add zeros at the end, rather than refuse a length that the group does not divide.
-  bool pad = false;
-};
+using zero::Split;
 
 /// The base of tensor-parallel layers. It tells the engine which tensors are shards.
 class SplitModule : public torch::nn::Module, public zero::SplitOwner {
@@ -40,16 +33,11 @@ class SplitModule : public torch::nn::Module, public zero::SplitOwner {
   void require_replicated(const at::Tensor& input);
 
  private:
-  struct Record {
-    Split split;
-    std::vector<int64_t> sizes;
-  };
-
   at::Tensor declare(const std::string& name, const at::Tensor& whole, Split split);
-  const Record& record(const std::string& name) const;
+  const zero::SplitShape& split_shape(const std::string& name) const final;
 
   Group group_;
-  std::map<std::string, Record> splits_;
+  std::map<std::string, zero::SplitShape> splits_;
   std::array<bool, 2> compared_{};
 };
 

@@ -10,6 +10,13 @@ LossScaler::LossScaler(const LossScaleConfig& config)
       scale_(is_dynamic() ? std::exp2(config.initial_power) : config.fixed),
       patience_(config.hysteresis) {}
 
+void LossScaler::restore(const State& state) {
+  if (!is_dynamic()) return;
+  scale_ = state.scale;
+  patience_ = state.patience;
+  clean_ = state.clean;
+}
+
 bool LossScaler::update(bool overflow) {
   if (!is_dynamic()) return true;
   if (overflow) {

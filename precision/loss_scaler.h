@@ -15,6 +15,15 @@ class LossScaler {
   /// Hears how an update went. Returns false for an overflow that no lower scale can cure.
   bool update(bool overflow);
 
+  struct State {
+    double scale;
+    int64_t patience;
+    int64_t clean;
+  };
+  State state() const { return {scale_, patience_, clean_}; }
+  /// A fixed scale stays as the config says.
+  void restore(const State& state);
+
  private:
   LossScaleConfig config_;
   double scale_;

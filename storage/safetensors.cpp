@@ -30,14 +30,23 @@ struct Entry {
   uint64_t end;
 };
 
+constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> kStoredTypes{
+    {{"F64", at::kDouble},
+     {"F32", at::kFloat},
+     {"F16", at::kHalf},
+     {"BF16", at::kBFloat16},
+     {"I64", at::kLong},
+     {"I32", at::kInt},
+     {"I16", at::kShort},
+     {"I8", at::kChar},
+     {"U8", at::kByte},
+     {"BOOL", at::kBool}}};
+
 at::ScalarType parse_type(const std::string& name, const Json& type) {
-  static const std::map<Json, at::ScalarType> types{
-      {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf},  {"BF16", at::kBFloat16},
-      {"I64", at::kLong},   {"I32", at::kInt},   {"I16", at::kShort}, {"I8", at::kChar},
-      {"U8", at::kByte},    {"BOOL", at::kBool}};
-  const auto found = types.find(type);
-  if (found == types.end()) fail("tensor {} has the unknown type {}", show(name), show(type));
-  return found->second;
+  for (const auto& [spelling, meaning] : kStoredTypes) {
+    if (type.is_string() && type.get_ref<const std::string&>() == spelling) return meaning;
+  }
+  fail("tensor {} has the unknown type {}", show(name), show(type));
 }
 
 bool is_list_of_counts(const Json& list) {
@@ -77,7 +86,7 @@ Json take_header(std::string_view& bytes) {
   std::memcpy(&length, bytes.data(), sizeof length);
   bytes.remove_prefix(sizeof length);
   if (length > bytes.size()) fail("its header would be longer than the file");
-  config::Document header = config::parse_document(bytes.substr(0, length));
+  config::Document header = config::parse_document(bytes.substr(0, length), /*most_keys=*/SIZE_MAX);
   if (!header.faults.empty()) fail("its header is not valid: {}", header.faults.front().message);
   if (!header.plain_json) fail("its header is not valid: it is not JSON");
   bytes.remove_prefix(length);
@@ -106,7 +115,8 @@ Tensors parse(const std::shared_ptr<MappedFile>& file) {
     char* const address = const_cast<char*>(data.data()) + entry.begin;
     at::Tensor& tensor = tensors[entry.name];
     if (reinterpret_cast<uintptr_t>(address) % c10::elementSize(entry.type) == 0) {
-      tensor = at::from_blob(address, entry.shape, [file](void*) {}, entry.type);
+      tensor = at::from_blob(
+          address, entry.shape, [file](void*) {}, entry.type);
     } else {
       tensor = at::empty(entry.shape, entry.type);
       std::copy_n(address, tensor.nbytes(), static_cast<char*>(tensor.data_ptr()));
@@ -124,6 +134,13 @@ Tensors read_safetensors(const std::filesystem::path& file) {
   } catch (const Error& fault) {
     fail("{} is damaged: {}; download or export it again", file.string(), fault.what());
   }
+}
+
+std::string_view stored_type_name(at::ScalarType type) {
+  for (const auto& [spelling, meaning] : kStoredTypes) {
+    if (meaning == type) return spelling;
+  }
+  return {};
 }
 
 void release_pages(const at::Tensor& mapped) {

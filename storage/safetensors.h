@@ -20,4 +20,7 @@ void release_pages(const at::Tensor& mapped);
 /// Reads every file that a Hugging Face `*.safetensors.index.json` names.
 Tensors read_sharded_safetensors(const std::filesystem::path& index);
 
+/// The format's name for a type; empty if it has none.
+std::string_view stored_type_name(at::ScalarType type);
+
 }  // namespace deepshard::storage

@@ -1,4 +1,5 @@
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/trace.h>
 #include <deepshard/storage/spill_file.h>
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -54,7 +55,7 @@ std::shared_future<void> SpillFile::read(int64_t offset, std::span<std::byte> by
 }
 
 bool SpillFile::is_in_memory() const {
-  struct statfs info{};
+  struct statfs info {};
   return fstatfs(file_, &info) == 0 &&
          (std::cmp_equal(info.f_type, TMPFS_MAGIC) || std::cmp_equal(info.f_type, RAMFS_MAGIC));
 }
@@ -67,6 +68,8 @@ std::shared_future<void> SpillFile::post(std::function<void()> job) {
 }
 
 void SpillFile::transfer(bool writing, int64_t offset, std::span<std::byte> bytes) const {
+  const device::TraceSpan span(device::TraceEvent::Kind::copy, writing ? "to disk" : "from disk",
+                               std::ssize(bytes));
   while (!bytes.empty()) {
     const ssize_t moved = writing ? pwrite(file_, bytes.data(), bytes.size(), offset)
                                   : pread(file_, bytes.data(), bytes.size(), offset);

@@ -208,12 +208,13 @@ void FlatWeights::keep_master(Bucket& bucket, const at::Tensor& owned) {
       homes_.optimizer.copy_of(owned.to(precision::master_type(type)), MemoryKind::optimizer);
 }
 
-std::vector<size_t> FlatWeights::wake() {
+std::vector<size_t> FlatWeights::wake(const std::vector<bool>& also) {
   std::vector<size_t> woken;
   for (size_t i = 0; i < buckets_.size(); ++i) {
     Bucket& bucket = buckets_[i];
     const size_t first = bucket.layout.members.front().item;
-    if (!bucket.dormant || !tensors_[first].requires_grad()) continue;
+    if (!bucket.dormant || !(tensors_[first].requires_grad() || (!also.empty() && also[first])))
+      continue;
     mesh_.world().barrier("unfreezing weight " + weights_[first].name());
     bucket.dormant = false;
     if (bucket.gathered) {

@@ -43,8 +43,9 @@ class FlatWeights {
   /// Throws Error if it is not one of the weights.
   size_t index_of(const at::Tensor& tensor) const;
 
-  /// Collective if any dormant weight needs a gradient now. Returns their buckets, awake.
-  std::vector<size_t> wake();
+  /// Collective if any dormant weight needs a gradient now, or is among `also`, which is by weight.
+  /// Returns their buckets, awake.
+  std::vector<size_t> wake(const std::vector<bool>& also);
 
   /// Collective. A new tensor with the bucket's layout, from every rank's `owned` part.
   at::Tensor assemble(size_t bucket, const Resting& owned, const std::string& label) const;

@@ -27,22 +27,20 @@ class Collector {
           "with mesh.tensor()",
           prefix, module.name());
     }
-    const auto is_split = [&](const std::string& name) {
-      return owner != nullptr && owner->is_split(name);
+    const auto entry = [&](const std::string& name, const at::Tensor& tensor, at::ScalarType type) {
+      const bool split = owner != nullptr && owner->is_split(name);
+      return NamedTensor{
+          {prefix + name}, tensor, type, split, split ? owner->split_shape(name) : SplitShape{}};
     };
     for (const auto& item : module.named_parameters(false)) {
       const at::Tensor& weight = item.value();
       if (!weight.defined()) continue;
-      add(found_.weights, {{prefix + item.key()},
-                           weight,
-                           precision::weight_type(precision_, module, weight),
-                           is_split(item.key())});
+      add(found_.weights,
+          entry(item.key(), weight, precision::weight_type(precision_, module, weight)));
     }
     for (const auto& item : module.named_buffers(false)) {
       const at::Tensor& buffer = item.value();
-      if (buffer.defined())
-        add(found_.buffers,
-            {{prefix + item.key()}, buffer, buffer.scalar_type(), is_split(item.key())});
+      if (buffer.defined()) add(found_.buffers, entry(item.key(), buffer, buffer.scalar_type()));
     }
     for (const auto& child : module.named_children()) {
       visit(*child.value(), prefix + child.key() + ".");
@@ -61,6 +59,7 @@ class Collector {
       NamedTensor& known = (*place->second.first)[place->second.second];
       known.names.push_back(entry.name());
       known.split |= entry.split;
+      if (entry.split) known.whole = entry.whole;
     }
   }
 
@@ -129,7 +128,7 @@ std::unordered_set<const void*> find_overlaps(const Inventory& inventory) {
 std::string Inventory::describe() const {
   std::string text;
   const auto list = [&](std::string_view role, const std::vector<NamedTensor>& entries) {
-    for (const auto& [names, tensor, type, split] : entries) {
+    for (const auto& [names, tensor, type, split, whole] : entries) {
       const bool strided = tensor.layout() == at::kStrided && !tensor.is_contiguous();
       text +=
           fmt::format("{}{} {}: {} [{}]{}\n",
@@ -146,11 +145,16 @@ std::string Inventory::describe() const {
   return text;
 }
 
-Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision,
-                         const Group& tensor_group) {
+Inventory list_tensors(const torch::nn::Module& model, const PrecisionConfig& precision,
+                       const Group& tensor_group) {
   Collector collector(precision, tensor_group);
   collector.visit(model, "");
-  Inventory inventory = collector.take();
+  return collector.take();
+}
+
+Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision,
+                         const Group& tensor_group) {
+  Inventory inventory = list_tensors(model, precision, tensor_group);
   const auto first = std::ranges::find_if(
       inventory.weights, [](const NamedTensor& w) { return w.tensor.requires_grad(); });
   if (first == inventory.weights.end()) {

@@ -2,6 +2,7 @@
 
 #include <deepshard/comm/group.h>
 #include <deepshard/config_schemas/config.h>
+#include <deepshard/zero/split.h>
 #include <torch/nn/module.h>
 
 #include <string>
@@ -14,6 +15,7 @@ struct NamedTensor {
   at::Tensor tensor;
   at::ScalarType type;  ///< what the config asks it to become
   bool split;           ///< a shard, which differs between the ranks of the tensor group
+  SplitShape whole{};   ///< if it is one
 
   const std::string& name() const { return names.front(); }
 };
@@ -27,6 +29,10 @@ struct Inventory {
   /// One line for each, to compare between ranks.
   std::string describe() const;
 };
+
+/// As they are now, with the constants among the weights.
+Inventory list_tensors(const torch::nn::Module& model, const PrecisionConfig& precision,
+                       const Group& tensor_group);
 
 /// Throws Error for a model that flat buffers would train wrongly.
 Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision,

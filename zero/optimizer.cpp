@@ -73,6 +73,22 @@ void Optimizer::wake(size_t bucket) {
   }
 }
 
+std::string_view Optimizer::family() const {
+  if (config_.type == OptimizerType::sgd) return "SGD";
+  return rule_ == Rule::adam      ? "Adam"
+         : rule_ == Rule::adagrad ? "Adagrad"
+         : rule_ == Rule::lion    ? "Lion"
+                                  : "Lamb";
+}
+
+std::vector<Optimizer::Moment> Optimizer::moments(size_t bucket) const {
+  const auto& [first, second] = moments_[bucket];
+  if (!first.defined()) return {};
+  if (rule_ == Rule::adagrad) return {{"sum", config_.initial_accumulator_value, first}};
+  if (second.defined()) return {{"exp_avg", 0, first}, {"exp_avg_sq", 0, second}};
+  return {{rule_ == Rule::lion ? "exp_avg" : "momentum_buffer", 0, first}};
+}
+
 void Optimizer::update(const Gradients& gradients, const std::vector<bool>& used,
                        double gradient_scale, const config::Rates& rates) {
   Plan plan(steps_.size());

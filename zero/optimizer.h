@@ -24,6 +24,17 @@ class Optimizer {
   void update(const Gradients& gradients, const std::vector<bool>& used, double gradient_scale,
               const config::Rates& rates);
 
+  /// Optimizers of one family can continue from each other's state.
+  std::string_view family() const;
+  struct Moment {
+    std::string_view name;
+    double initial;
+    const Resting& values;
+  };
+  std::vector<Moment> moments(size_t bucket) const;
+  /// How many updates each weight has had.
+  std::vector<int64_t>& steps() { return steps_; }
+
  private:
   using Plan = std::vector<std::optional<device::Coefficients<double>>>;  // by weight
   struct Piece;

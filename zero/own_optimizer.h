@@ -20,6 +20,8 @@ class OwnOptimizer {
   void update(const Gradients& gradients, const std::vector<bool>& used, double gradient_scale);
 
  private:
+  friend class OwnState;
+
   struct Part {
     size_t weight;
     Range range;  ///< within the bucket's owned range

@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <deepshard/device/streams.h>
+#include <deepshard/device/trace.h>
 #include <deepshard/storage/spill_file.h>
 #include <deepshard/zero/resting.h>
 #include <fmt/format.h>
@@ -39,6 +40,9 @@ class CopiedLoan final : public Loan {
 
  private:
   void start(const at::Tensor& to, const at::Tensor& from) {
+    const device::TraceSpan span(device::TraceEvent::Kind::copy,
+                                 to.is_cpu() ? "to host" : "to device",
+                                 static_cast<int64_t>(to.nbytes()));
     to.copy_(from, /*non_blocking=*/true);
     copied_ = device::Mark(device::current_stream(to.is_cpu() ? from.device() : to.device()));
   }

@@ -41,6 +41,7 @@ class Resting {
 
   bool defined() const { return size_ >= 0; }
   int64_t size() const { return size_; }
+  at::ScalarType type() const { return type_; }
   /// Undefined on disk.
   const at::Tensor& memory() const { return memory_; }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/zero/split.h>
 
 #include <string>
 
@@ -13,6 +14,7 @@ class SplitOwner {
   virtual ~SplitOwner() = default;
   virtual const Group& group() const = 0;
   virtual bool is_split(const std::string& name) const = 0;
+  virtual const SplitShape& split_shape(const std::string& name) const = 0;
 };
 
 }  // namespace deepshard::zero

@@ -18,20 +18,25 @@ void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
       ->trigger_on_parse();
 }
 
+}  // namespace
+
 CLI::Validator real_number(double highest) {
-  return {[highest](const std::string& text) {
-            const double value = std::strtod(text.c_str(), nullptr);
-            return value >= 0 && value <= highest ? std::string()
+  return {[highest](const std::string& text) -> std::string {
+            // CLI11 would drop the comma of 0,001.
+            char* end = nullptr;
+            const double value = std::strtod(text.c_str(), &end);
+            if (text.empty() || *end != '\0') return "must be a number such as 0.001 or 1e-3";
+            return value >= 0 && value <= highest ? ""
                                                   : fmt::format("must be from 0 to {}", highest);
           },
           ""};
 }
 
-}  // namespace
-
 CLI::Option* whole_number(CLI::Option* option, int64_t lowest, int64_t highest) {
   // CLI11 would read a leading zero as octal.
   const auto as_decimal = [](const std::string& text) {
+    if (text.find(',') != std::string::npos)
+      throw CLI::ValidationError("must be a whole number, without commas");
     return text.empty() ? text
                         : text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
   };
@@ -40,7 +45,7 @@ CLI::Option* whole_number(CLI::Option* option, int64_t lowest, int64_t highest) 
 
 void add_run_options(CLI::App& command, RunArguments& to) {
   add_overrides(command, to.overrides);
-  whole_number(command.add_option("--steps", to.flags.steps, "Number of updates"));
+  whole_number(command.add_option("--steps,--max_steps", to.flags.steps, "Number of updates"));
   const auto flag = [&]<class Value>(const std::string& names, const std::string& key,
                                      Value /*type*/) {
     const auto take = [&to, key, name = names.substr(0, names.find(','))](const Value& value) {
@@ -61,8 +66,11 @@ void add_run_options(CLI::App& command, RunArguments& to) {
       ->check(real_number(1));
   flag("--eps,--adam_epsilon", "optimizer.params.eps", 0.0)->check(real_number(1e30));
   flag("--max-grad-norm,--max_grad_norm", "gradient_clipping", 0.0)->check(real_number(1e30));
-  CLI::Option* steps = whole_number(
-      flag("--warmup-steps,--warmup_steps", "scheduler.params.warmup_num_steps", int64_t{}));
+  // A warm-up of one step is DeepSpeed's shortest.
+  CLI::Option* steps =
+      whole_number(
+          flag("--warmup-steps,--warmup_steps", "scheduler.params.warmup_num_steps", int64_t{}))
+          ->transform([](const std::string& text) { return text == "0" ? "1" : text; });
   command
       .add_option("--warmup-ratio,--warmup_ratio", to.flags.warmup_ratio,
                   "The same, as a share of --steps")
@@ -73,7 +81,10 @@ void add_run_options(CLI::App& command, RunArguments& to) {
   for (const std::string type : {"bf16", "fp16"}) {
     command
         .add_flag_callback(
-            "--" + type, [&to, type] { to.flags.given[type + ".enabled"] = {"--" + type, "true"}; },
+            "--" + type,
+            [&to, type] {
+              to.flags.given[type + ".enabled"] = {"--" + type, "true"};
+            },
             type + ".enabled")
         ->group(steps->get_group());
   }

@@ -12,6 +12,9 @@ inline constexpr int64_t kLargestCount = 1'000'000'000;
 /// Makes an option take a decimal whole number in a range.
 CLI::Option* whole_number(CLI::Option* option, int64_t lowest = 1, int64_t highest = kLargestCount);
 
+/// From 0 to `highest`.
+CLI::Validator real_number(double highest);
+
 /// --set, --steps, and the flags that fill "auto".
 void add_run_options(CLI::App& command, RunArguments& to);
 

@@ -46,6 +46,9 @@ int validate_one(const std::string& file, const ValidateArguments& arguments) {
     resolution = resolve(source, {.world_size = arguments.world_size});
   } catch (const Error& fault) {
     fmt::print(stderr, "deepshard: error: {}\n", fault.what());
+    const Resolution unread{
+        {}, {{Finding::Severity::error, Finding::Kind::syntax, "", 0, fault.what()}}, "{}"};
+    if (arguments.json) print_json(unread, file, false, arguments.files.size() > 1);
     return kWrongCall;
   }
   for (Finding& finding : resolution.findings) {

@@ -103,6 +103,8 @@ TEST(RanksGroup, AMissingRankIsNamed) {
   const Group group = new_group(1);
   if (group.rank() == 0) {
     EXPECT_TRUE(fails_with("rank 1 did not take part", [&] { group.barrier(); }));
+  } else {
+    std::this_thread::sleep_for(std::chrono::seconds(3));  // a wait elsewhere would be a deadlock
   }
   world().barrier();
   // The late rank takes the message that waits for it, which a later group would otherwise get.

@@ -63,7 +63,7 @@ TEST(Config, EveryKeyIsAppliedRefusedOrReported) {
                       "zero_optimisation", "did you mean zero_optimization"));
   EXPECT_TRUE(reports(resolved({"optimizer.type=SGD", "optimizer.params.eps=1"}), warning, unknown,
                       "optimizer.params.eps", "SGD"));
-  EXPECT_TRUE(reports(resolved({"tensorboard.enabled=true"}), warning, unsupported, "tensorboard"));
+  EXPECT_TRUE(reports(resolved({"wandb.enabled=true"}), warning, unsupported, "wandb"));
   EXPECT_TRUE(reports(resolved({"amp.enabled=true"}), error, unsupported, "amp"));
   EXPECT_TRUE(reports(resolved({"optimizer.type=Muon"}), error, unsupported, "optimizer.type"));
   const Resolution offload = resolved({"zero_optimization.cpu_offload=true"});
@@ -190,8 +190,9 @@ TEST(Config, TheTrainersFlagsFillAutoAndMayNotContradictTheFile) {
   EXPECT_EQ(chosen.scheduler.max_lr, 0.5);
   EXPECT_TRUE(chosen.precision.bf16);
   EXPECT_EQ(chosen.batch.global, 48);
-  EXPECT_TRUE(fails_with("--max-grad-norm asks for 1",
-                         [&] { played({{{"gradient_clipping", {"--max-grad-norm", "1"}}}}); }));
+  EXPECT_TRUE(fails_with("--max-grad-norm asks for 1", [&] {
+    played({{{"gradient_clipping", {"--max-grad-norm", "1"}}}});
+  }));
 }
 
 std::string source_of(std::string_view folder) {
@@ -204,13 +205,41 @@ std::string source_of(std::string_view folder) {
   return text;
 }
 
+Resolution with_flag(const std::string& text, const std::string& key, const std::string& value) {
+  ConfigSource source = ConfigSource::from_text(text);
+  source.set("train_batch_size=8");
+  ResolveOptions options{.world_size = 1};
+  config::play_trainer({.given = {{key, {"--flag", value}}}}, source, options);
+  return resolve(source, options);
+}
+
+TEST(Config, C1_AFlagHidesNoFaultOfTheFile) {
+  const std::string lr = "optimizer.params.lr";
+  EXPECT_FALSE(with_flag(R"({"optimizer": {"type": "Adafactor"}})", lr, "0.1").valid());
+  EXPECT_FALSE(
+      with_flag(R"({"optimizer": {"type": "Adam", "params": {"lr": -1}}})", lr, "0.1").valid());
+  EXPECT_TRUE(fails_with("warmup_max_lr", [&] {
+    with_flag(R"({"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 1}}})", lr, "0.1");
+  }));
+  EXPECT_EQ(with_flag("{}", "optimizer.params.eps", "0.1").config.optimizer.lr, 5e-5);
+}
+
+TEST(Config, C2_AFlagReachesAKeyInAnySpelling) {
+  EXPECT_TRUE(with_flag(R"({"bfloat16": {"enabled": "AUTO"}})", "bf16.enabled", "true")
+                  .config.precision.bf16);
+  const Resolution upper = with_flag(R"({"Gradient_Clipping": "auto"})", "gradient_clipping", "3");
+  EXPECT_TRUE(upper.valid());
+  EXPECT_EQ(upper.config.gradient_clipping, 3);
+}
+
 std::vector<Json> other_values(const config::Key& key) {
   using config::Type;
   if (key.type == Type::choice) return {key.choices.begin(), key.choices.end()};
   if (key.type == Type::boolean) return {true, false};
   if (key.type == Type::betas) return {Json::array({0.5, 0.5})};
   if (key.type == Type::groups) return {Json::parse(R"([{"match": "*"}])")};
-  if (key.type == Type::folder) return {"/scratch"};
+  if (key.type == Type::folder || key.type == Type::text) return {"/scratch"};
+  if (key.type == Type::names) return {Json::array({"barrier"})};
   if (key.type == Type::number) return {0.25};
   return {2, 3};
 }

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <deepshard/config_schemas/error.h>
+
+#include <functional>
+#include <string>
+
+namespace deepshard::comm {
+
+/// Thrown on every rank at the same point with the same message, so one rank can report it.
+class SharedError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A group can no longer be used. Each of its ranks hears so, in the call that it has reached.
+class GroupError : public Error {
+ public:
+  GroupError(const std::string& message, bool echo) : Error(message), echo_(echo) {}
+
+  /// Whether another rank has the same news, and is the one to report it.
+  bool is_echo() const { return echo_; }
+
+ private:
+  bool echo_;
+};
+
+/// For the whole process: who is told, on any thread, of a wait for a stopped rank, or of one that
+/// has lasted a minute. Set it before the first group is made.
+void set_long_wait_listener(std::function<void(const std::string&)> listener);
+
+}  // namespace deepshard::comm

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+#include <deepshard/device/flops.h>
+#include <deepshard/device/trace.h>
+#include <torch/nn/module.h>
+
+#include <unordered_map>
+
+namespace deepshard::monitors {
+
+/// This rank's arithmetic from now on, by module. LibTorch does not say which module is running, so
+/// a product counts for the one whose weight it uses, and one without a weight, as in attention,
+/// for the parent of the module before it.
+class FlopsProfile {
+ public:
+  explicit FlopsProfile(const torch::nn::Module& model);
+
+  std::vector<std::string> report(const FlopsProfilerConfig& config, int64_t step) const;
+
+ private:
+  struct Node {
+    std::string name;
+    size_t parent;
+    int64_t depth;
+    double weights = 0;
+    double flops = 0;  // in forward
+  };
+  struct Pass {
+    double flops = 0;
+    double seconds = 0;
+  };
+
+  void add(const torch::nn::Module& module, const Node& place);
+  void hear_input(const at::Tensor& input);
+  void hear_flops(double flops);
+  void hear_span(const device::TraceEvent& event);
+
+  std::vector<Node> nodes_;                         // each after its parent
+  std::unordered_map<const void*, size_t> owners_;  // by storage
+  size_t current_ = 0;
+  bool has_weight_ = false;
+  Pass forward_;
+  Pass backward_;
+  double update_seconds_ = 0;
+  device::TraceListener listener_;
+  device::FlopCounter counter_;
+};
+
+}  // namespace deepshard::monitors

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deepshard/engine/monitors/comms_log.h>
+#include <deepshard/engine/monitors/flops_profile.h>
+#include <deepshard/engine/monitors/scalars.h>
+#include <deepshard/engine/monitors/timeline.h>
+#include <deepshard/engine/setup.h>
+
+namespace deepshard::monitors {
+
+/// Those that the config turns on. A file that cannot be opened is an error. One that fails later
+/// draws a warning, and training goes on without it.
+class Monitors {
+ public:
+  /// Collective.
+  Monitors(const Config& config, Group world, const torch::nn::Module& model, engine::Log log);
+  ~Monitors();
+  Monitors(const Monitors&) = delete;
+  Monitors& operator=(const Monitors&) = delete;
+
+  /// Collective.
+  void record(const Update& update, int64_t samples);
+  void resume_after(int64_t samples);
+
+ private:
+  void advance_profile(int64_t step);
+  void say(const std::vector<std::string>& lines) const;
+  bool succeeds(const std::function<void()>& writing) const;
+
+  const Config& config_;
+  Group world_;
+  const torch::nn::Module& model_;
+  engine::Log log_;
+  int64_t updates_ = 0;  // of this process
+  std::vector<std::unique_ptr<ScalarSink>> sinks_;
+  std::unique_ptr<CommsLog> comms_;
+  std::unique_ptr<Timeline> timeline_;
+  std::unique_ptr<FlopsProfile> profile_;
+};
+
+}  // namespace deepshard::monitors

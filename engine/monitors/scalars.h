@@ -1,0 +1,28 @@
+#pragma once
+
+#include <deepshard/config_schemas/config.h>
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+namespace deepshard::monitors {
+
+struct Scalar {
+  std::string_view name;
+  double value;
+};
+
+/// Where an update's figures go. All calls throw Error if the file cannot be written.
+class ScalarSink {
+ public:
+  virtual ~ScalarSink() = default;
+  virtual void write(int64_t samples, std::span<const Scalar> scalars) = 0;
+  /// What an earlier process wrote beyond this point will be trained again.
+  virtual void resume_after(int64_t samples) = 0;
+};
+
+std::unique_ptr<ScalarSink> open_event_file(const SinkConfig& config);
+std::unique_ptr<ScalarSink> open_csv_files(const SinkConfig& config);
+
+}  // namespace deepshard::monitors

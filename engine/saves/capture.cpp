@@ -1,0 +1,130 @@
+#include <deepshard/comm/consensus.h>
+#include <deepshard/device/generators.h>
+#include <deepshard/device/geometry.h>
+#include <deepshard/engine/saves/capture.h>
+#include <deepshard/zero/own_state.h>
+
+namespace deepshard::saves {
+namespace {
+
+using Reach = Snapshot::Reach;
+
+class Capture {
+ public:
+  Capture(engine::Shards& shards, Snapshot& snapshot)
+      : shards_(shards), flat_(*shards.weights), mesh_(flat_.mesh()), snapshot_(snapshot) {
+    if (shards.own_optimizer) own_.emplace(*shards.own_optimizer);
+  }
+
+  /// Every data-parallel rank writes its chunk, also where it holds more.
+  void add_weight(Entry& entry, size_t index) {
+    const zero::Weight& weight = flat_.weights()[index];
+    const zero::Bucket& bucket = flat_.buckets()[weight.bucket];
+    const zero::Range share =
+        zero::clip(bucket.layout.chunk(mesh_.data().rank(), mesh_.data().size()), weight.range);
+    const bool writes =
+        holds_a_first_copy(entry) &&
+        (share.size() > 0 || (weight.range.size() == 0 && mesh_.data().rank() == 0));
+    // `start` is where the weight's first element is, or would be, in the source.
+    const auto add = [&](std::string_view kind, const zero::Resting& source, int64_t start,
+                         Reach reach) {
+      if (!writes) return;
+      const zero::Range range =
+          share.size() > 0 ? zero::Range{start + share.begin, start + share.end} : zero::Range{};
+      snapshot_.add_pieces(kind, entry.part, share.begin, weight.name(), source, range,
+                           own_ ? Reach::program : reach);
+    };
+    const int64_t start = weight.range.begin - bucket.owned.begin;
+    add("value", bucket.shard, start, bucket.gathered ? Reach::engine : Reach::program);
+    if (bucket.master.defined()) add("master", bucket.master, start, Reach::engine);
+    if (own_) {
+      const zero::OwnState::OfWeight state = own_->get(index);
+      entry.record.steps = state.steps;
+      for (const auto& [name, values] : state.moments) {
+        entry.record.moments.push_back(name);
+        add(name, zero::Resting(values), std::min<int64_t>(start, 0), Reach::program);
+      }
+      return;
+    }
+    entry.record.steps = shards_.optimizer->steps()[index];
+    for (const auto& moment : shards_.optimizer->moments(weight.bucket)) {
+      entry.record.moments.emplace_back(moment.name);
+      add(moment.name, moment.values, start, Reach::engine);
+    }
+  }
+
+  void add_loose(const Entry& entry, const at::Tensor& flat, size_t writer) {
+    if (holds_a_first_copy(entry) &&
+        std::cmp_equal(writer % mesh_.data().size(), mesh_.data().rank()))
+      snapshot_.add_pieces("value", entry.part, 0, entry.record.name(), zero::Resting(flat),
+                           {0, flat.numel()}, Reach::program);
+  }
+
+  void add_rank_state(const ProgramState& program, Manifest& manifest) {
+    const at::Device where = flat_.device();
+    for (const at::Generator& generator : device::default_generators({&where, 1}))
+      snapshot_.add("rank/generator/" + c10::DeviceTypeName(generator.device().type(), true),
+                    device::state_of(generator));
+    snapshot_.add("rank/text", bytes_of(program.text));
+    for (const auto& [name, tensor] : program.tensors) snapshot_.add("rank/tensor/" + name, tensor);
+    manifest.tensor_ranks = mesh_.tensor().size();
+    manifest.optimizer = own_ ? own_->family() : shards_.optimizer->family();
+    if (!own_) return;
+    manifest.rates = own_->rates();
+    if (!own_->family().empty()) return;
+    snapshot_.add("rank/optimizer", bytes_of(own_->archive()));
+    snapshot_.add("rank/optimizer_layout", bytes_of(std::to_string(own_->layout())));
+  }
+
+ private:
+  bool holds_a_first_copy(const Entry& entry) const { return entry.part == mesh_.tensor().rank(); }
+
+  engine::Shards& shards_;
+  const zero::FlatWeights& flat_;
+  const Mesh& mesh_;
+  Snapshot& snapshot_;
+  std::optional<zero::OwnState> own_;
+};
+
+}  // namespace
+
+void capture(engine::Shards& shards, const Config& config, const ProgramState& program,
+             Snapshot& snapshot, Manifest& manifest) {
+  const Group& world = shards.weights->mesh().world();
+  struct Buffer {
+    std::string name;
+    at::Tensor values;
+    int first_holder;
+  };
+  std::vector<Buffer> buffers;
+  std::vector<int64_t> prints;
+  comm::fail_together(
+      world,
+      [&] {
+        Capture capture(shards, snapshot);
+        for (Entry& entry : catalog(shards, config)) {
+          if (entry.weight) {
+            capture.add_weight(entry, *entry.weight);
+          } else if (const at::Tensor flat = encode(entry); entry.record.buffer) {
+            capture.add_loose(entry, flat, 0);
+            buffers.push_back({entry.record.name(), flat, entry.part});
+            prints.push_back(
+                static_cast<int64_t>(device::fingerprint(device::element_bytes(flat))));
+          } else {
+            capture.add_loose(entry, flat, manifest.tensors.size());
+          }
+          manifest.tensors.push_back(std::move(entry.record));
+        }
+        capture.add_rank_state(program, manifest);
+      },
+      "save: collecting the state");
+
+  // Statistics such as BatchNorm's differ between ranks.
+  const std::vector<int64_t> all = comm::gather_numbers(world, prints, "save: the buffers");
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (prints[i] != all[buffers[i].first_holder * prints.size() + i])
+      snapshot.add("rank/buffer/" + buffers[i].name, buffers[i].values);
+  }
+}
+
+}  // namespace deepshard::saves

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <deepshard/engine/saves/catalog.h>
+#include <deepshard/engine/saves/options.h>
+#include <deepshard/engine/saves/snapshot.h>
+
+namespace deepshard::saves {
+
+/// Collective. Puts this rank's share of the training state into the snapshot, and describes the
+/// whole in the manifest.
+void capture(engine::Shards& shards, const Config& config, const ProgramState& program,
+             Snapshot& snapshot, Manifest& manifest);
+
+}  // namespace deepshard::saves

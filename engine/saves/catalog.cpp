@@ -1,0 +1,73 @@
+#include <ATen/ops/empty.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/geometry.h>
+#include <deepshard/engine/saves/catalog.h>
+#include <deepshard/storage/safetensors.h>
+#include <torch/csrc/jit/serialization/pickle.h>
+
+#include <numeric>
+
+namespace deepshard::saves {
+
+std::vector<Entry> catalog(const engine::Shards& shards, const Config& config) {
+  const zero::FlatWeights& flat = *shards.weights;
+  const Group& group = flat.mesh().tensor();
+  std::unordered_map<const void*, size_t> in_buckets;
+  for (size_t i = 0; i < flat.weights().size(); ++i) {
+    if (flat.weights()[i].place.defined()) in_buckets[flat.tensors()[i].unsafeGetTensorImpl()] = i;
+  }
+  const zero::Inventory inventory = zero::list_tensors(*shards.model, config.precision, group);
+  std::vector<Entry> entries;
+  for (const auto* list : {&inventory.weights, &inventory.buffers}) {
+    for (const auto& [names, tensor, type, split, whole] : *list) {
+      Entry& entry =
+          entries.emplace_back(Entry{{}, tensor, std::nullopt, split ? group.rank() : 0});
+      TensorRecord& record = entry.record;
+      record.names = names;
+      record.buffer = list == &inventory.buffers;
+      record.shape = split ? whole.sizes : tensor.sizes().vec();
+      record.order.resize(tensor.dim());
+      std::iota(record.order.begin(), record.order.end(), 0);
+      record.parts = split ? group.size() : 1;
+      record.split_dim = whole.split.dim;
+      record.split_pieces = whole.split.pieces;
+      record.pickled = !device::has_plain_storage(tensor) ||
+                       storage::stored_type_name(tensor.scalar_type()).empty();
+      if (record.pickled && split)
+        fail("{} cannot be saved: it is split, and not dense and real", record.name());
+      if (const auto found = in_buckets.extract(tensor.unsafeGetTensorImpl())) {
+        entry.weight = found.mapped();
+        const at::Tensor& place = flat.weights()[found.mapped()].place;
+        std::ranges::stable_sort(record.order, std::greater(),
+                                 [&](int64_t dim) { return place.stride(dim); });
+      }
+    }
+  }
+  if (!in_buckets.empty())
+    fail("weight {} is no longer part of the model",
+         flat.weights()[in_buckets.begin()->second].name());
+  return entries;
+}
+
+at::Tensor encode(const Entry& entry) {
+  if (!entry.record.pickled) return entry.tensor.detach().contiguous().view(-1);
+  const std::vector<char> bytes = torch::jit::pickle_save(entry.tensor.detach().cpu());
+  return bytes_of({bytes.data(), bytes.size()});
+}
+
+at::Tensor unpickle(const at::Tensor& bytes) {
+  const std::string text = text_of(bytes);
+  return torch::jit::pickle_load(std::vector<char>(text.begin(), text.end())).toTensor();
+}
+
+at::Tensor bytes_of(std::string_view text) {
+  at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
+  std::ranges::copy(text, static_cast<char*>(bytes.data_ptr()));
+  return bytes;
+}
+
+std::string text_of(const at::Tensor& bytes) {
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+}
+
+}  // namespace deepshard::saves

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <deepshard/storage/durable.h>
+#include <deepshard/zero/split.h>
+
+#include <string>
+#include <vector>
+
+// docs/save-format.md describes these.
+namespace deepshard::saves {
+
+inline constexpr int64_t kFormatVersion = 1;
+inline constexpr const char* kManifestName = "manifest.json";
+
+struct TensorRecord {
+  std::vector<std::string> names;
+  bool buffer = false;
+  std::vector<int64_t> shape;  ///< of the whole
+  std::vector<int64_t> order;  ///< a part's dimensions as they lie in memory, the slowest first
+  int64_t parts = 1;
+  int64_t split_dim = 0;
+  int64_t split_pieces = 1;
+  bool pickled = false;
+  int64_t steps = 0;
+  std::vector<std::string> moments;
+
+  const std::string& name() const { return names.front(); }
+  zero::SplitShape split() const { return {{split_dim, split_pieces}, shape}; }
+};
+
+struct FileRecord {
+  std::string name;
+  int64_t bytes = 0;
+  uint32_t crc32c = 0;
+};
+
+struct Counters {
+  std::string run;  ///< a random name, which a resumed run keeps
+  int64_t step = 0;
+  int64_t applied = 0;  ///< the steps that were not skipped, which the schedule follows
+  int64_t samples = 0;
+  double loss_scale = 0;  ///< 0 unless it is dynamic
+  int64_t scale_patience = 0;
+  int64_t scale_clean_steps = 0;
+};
+
+struct Manifest {
+  Counters counters;
+  int64_t tensor_ranks = 1;
+  std::string optimizer;      ///< the family; empty if only its own archive has its state
+  std::vector<double> rates;  ///< of the groups of the program's optimizer
+  std::vector<std::string> settings;
+  std::vector<FileRecord> files;  ///< by rank
+  std::vector<TensorRecord> tensors;
+
+  std::string text() const;
+  /// Throws Error, naming the file, if it is missing, damaged or of a later version.
+  static Manifest read(const std::filesystem::path& save);
+};
+
+/// The name of some elements of a tensor, in a rank's file.
+std::string piece_name(std::string_view kind, int64_t part, int64_t begin, std::string_view tensor);
+
+}  // namespace deepshard::saves

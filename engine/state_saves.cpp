@@ -1,0 +1,117 @@
+// The engine's part in saving and loading.
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/ambient_state.h>
+#include <deepshard/engine/saves/loader.h>
+#include <deepshard/engine/state.h>
+
+#include <random>
+
+namespace deepshard {
+namespace {
+
+std::string name_a_run(const Group& world) {
+  std::random_device random;
+  return comm::gather_text(world, fmt::format("{:08x}{:08x}", random(), random()),
+                           "save: the run's name")
+      .front();
+}
+
+std::vector<std::string> describe_changes(const std::vector<std::string>& saved,
+                                          const std::vector<std::string>& present) {
+  const auto by_key = [](const std::vector<std::string>& lines) {
+    std::map<std::string, std::string> values;
+    for (const std::string& line : lines)
+      values[line.substr(0, line.find(' '))] = line.substr(line.find('=') + 2);
+    return values;
+  };
+  auto before = by_key(saved);
+  auto now = by_key(present);
+  before.try_emplace("scheduler.type", "absent");
+  now.try_emplace("scheduler.type", "absent");
+  std::vector<std::string> notes;
+  for (const auto& [key, value] : now) {
+    constexpr std::array kMonitors{"tensorboard.", "csv_monitor.", "comms_logger.",
+                                   "flops_profiler.", "deepshard.timeline."};
+    const auto is_of = [&name = key](const char* block) { return name.starts_with(block); };
+    if (before.contains(key) && before[key] != value && std::ranges::none_of(kMonitors, is_of))
+      notes.push_back(fmt::format("note: {} was {} in the save, and is {} from here on", key,
+                                  before[key], value));
+  }
+  return notes;
+}
+
+}  // namespace
+
+void Engine::State::save(const std::filesystem::path& folder, const SaveOptions& options) {
+  come_to_rest(engine::Phase::save);
+  attempt_safely(engine::Phase::save, [&] {
+    const at::NoGradGuard no_grad;
+    saver->wait();
+    if (counters_.run.empty()) counters_.run = name_a_run(mesh.world());
+    saves::Manifest manifest;
+    manifest.counters = counters_;
+    manifest.settings = agreement.settings;
+    if (scaler_ && scaler_->is_dynamic()) {
+      const auto [scale, patience, clean] = scaler_->state();
+      manifest.counters.loss_scale = scale;
+      manifest.counters.scale_patience = patience;
+      manifest.counters.scale_clean_steps = clean;
+    }
+    saver->start(*shards, std::move(manifest), folder, options);
+  });
+}
+
+Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions& options) {
+  come_to_rest(engine::Phase::load);
+  const at::NoGradGuard no_grad;
+  std::unique_ptr<saves::Loader> loader;
+  attempt_safely(engine::Phase::load, [&] {
+    saver->wait();
+    saver->keep_all();
+    loader = std::make_unique<saves::Loader>(path, *shards, config, options);
+  });
+  Loaded loaded{};
+  attempt(engine::Phase::load, [&] {
+    verifier_.reset();
+    loaded = loader->apply();
+    shards->edits->forget();
+    device::forget_casts();
+    if (!options.weights_only) resume(loader->manifest());
+  });
+  return loaded;
+}
+
+/// Afterwards the shards hold all that the program has done to the weights.
+void Engine::State::come_to_rest(engine::Phase phase) {
+  require_sound();
+  const std::string_view name = engine::kPhaseNames[static_cast<size_t>(phase)];
+  if (!window_.is_empty())
+    fail(
+        "{} was called while gradients wait for an update; call it after an update, or flush first",
+        name);
+  if (shards->gatherer->has_open_scope())
+    fail("{} was called inside with_whole_weights; leave it first", name);
+  attempt(phase, [&] {
+    shards->gatherer->end_cycle();
+    const int64_t edited = shards->edits->inspect(*shards->model) ? 1 : 0;
+    const auto all = comm::gather_numbers(mesh.world(), std::array{edited},
+                                          fmt::format("{} after step {}", name, counters_.step));
+    if (std::ranges::max(all) == 0) return;
+    saver->secure();
+    shards->edits->accept();
+    shards->edits->forget();
+  });
+}
+
+void Engine::State::resume(const saves::Manifest& manifest) {
+  const saves::Counters& saved = manifest.counters;
+  counters_ = {
+      .run = saved.run, .step = saved.step, .applied = saved.applied, .samples = saved.samples};
+  if (scaler_ && saved.loss_scale > 0)
+    scaler_->restore({saved.loss_scale, saved.scale_patience, saved.scale_clean_steps});
+  reporter.relay(describe_changes(manifest.settings, agreement.settings));
+  monitors_->resume_after(saved.samples);
+}
+
+}  // namespace deepshard

@@ -1,0 +1,71 @@
+#include <deepshard/comm/link.h>
+#include <deepshard/config_schemas/encoding.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/engine/saves/catalog.h>
+#include <deepshard/engine/saves/export.h>
+#include <deepshard/engine/saves/folder.h>
+#include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/run_record.h>
+#include <unistd.h>
+
+namespace deepshard::launcher {
+namespace {
+
+void write_folder(const saves::Reader& save, const std::filesystem::path& folder,
+                  const std::string& dtype) {
+  const std::map<std::string, std::pair<std::optional<at::ScalarType>, const char*>> types{
+      {"", {std::nullopt, "float32"}},
+      {"fp32", {at::kFloat, "float32"}},
+      {"bf16", {at::kBFloat16, "bfloat16"}},
+      {"fp16", {at::kHalf, "float16"}}};
+  const auto& [type, type_name] = types.at(dtype);
+  std::optional<RunRecord> record = RunRecord::parse(saves::text_of(save.of_rank(0, "text")));
+  const auto rename = [&](const std::string& name) {
+    return record ? models::published_name(name) : name;
+  };
+  for (const std::string& name :
+       saves::export_tensors(save, folder / "model.safetensors", type, rename))
+    fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
+               config::printable(name));
+  if (!record)
+    return fmt::print("note: there is no config.json, because the model is a program's own\n");
+  record->model["torch_dtype"] = type_name;
+  storage::write_file(folder / "config.json", record->model.dump(2) + "\n");
+}
+
+}  // namespace
+
+int export_save(const ExportArguments& arguments) {
+  namespace files = std::filesystem;
+  if (const auto launch = comm::detect_launch(); launch && launch->size > 1)
+    fail("export needs only one process; start it without mpirun");
+  if (arguments.output.empty()) fail("the output folder has no name");
+  const files::path output = arguments.output;
+  if (files::exists(output) && !(files::is_directory(output) && files::is_empty(output)))
+    fail("{} exists, and is not an empty folder; name another", arguments.output);
+  const files::path save = saves::find(arguments.save);
+  saves::require_whole(save, Group());
+  const saves::Reader reader(save);
+  // An existing folder is filled rather than replaced: it may be a mount, or the present directory.
+  const files::path unfinished = output / fmt::format("{}.partial", getpid());
+  const bool existed = files::exists(output);
+  try {
+    storage::make_folder(unfinished);
+    write_folder(reader, unfinished, arguments.dtype);
+    // A config.json without weights would read as a model that starts from random values.
+    for (const char* name : {"model.safetensors", "config.json"}) {
+      if (files::exists(unfinished / name)) storage::publish(unfinished / name, output / name);
+    }
+    files::remove(unfinished);
+  } catch (...) {
+    std::error_code ignored;
+    files::remove_all(unfinished, ignored);
+    if (!existed) files::remove(output, ignored);
+    throw;
+  }
+  fmt::print("exported step {} of {} to {}\n", reader.manifest().counters.step, save.string(),
+             arguments.output);
+  return 0;
+}
+
+}  // namespace deepshard::launcher

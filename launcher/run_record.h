@@ -1,0 +1,24 @@
+#pragma once
+
+#include <deepshard/models/gpt2_config.h>
+
+#include <nlohmann/json.hpp>
+#include <optional>
+
+namespace deepshard::launcher {
+
+/// What `train` keeps in a save, as its program's text.
+struct RunRecord {
+  nlohmann::json model;  ///< its config.json
+  nlohmann::json data;   ///< whatever decides which sample comes when
+  int64_t bad_updates = 0;
+
+  std::string text() const;
+  /// Nothing for another program's text.
+  static std::optional<RunRecord> parse(const std::string& text);
+
+  /// Throws Error unless this run can go on where `saved` stopped.
+  void require_sequel_of(const RunRecord& saved, const std::string& save) const;
+};
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,24 @@
+#include <deepshard/launcher/stop_request.h>
+
+#include <atomic>
+#include <csignal>
+
+namespace deepshard::launcher {
+namespace {
+
+std::atomic<bool> asked_to_stop;
+
+}  // namespace
+
+void listen_for_stop_requests() {
+  for (const int number : {SIGTERM, SIGUSR1, SIGINT}) {
+    struct sigaction action {};
+    action.sa_handler = [](int) { asked_to_stop = true; };
+    action.sa_flags = SA_RESTART | (number == SIGINT ? static_cast<int>(SA_RESETHAND) : 0);
+    sigaction(number, &action, nullptr);
+  }
+}
+
+bool is_asked_to_stop() { return asked_to_stop; }
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,95 @@
+// Every deadline here is an hour, so only a prompt failure ends these tests.
+#include <deepshard/tests/engine/trainee.h>
+
+namespace deepshard::testing {
+namespace {
+
+class RanksFailure : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (world().size() == 1) GTEST_SKIP();
+  }
+
+  static Settings patient() {
+    return {"deepshard.timeout_seconds=3600", "zero_optimization.stage=2"};
+  }
+  static bool is_odd_one() { return world().rank() == 1; }
+};
+
+TEST_F(RanksFailure, L1_ARankWithFewerBatchesIsNamed) {
+  const auto train = [] { Trainee(make_mlp, patient()).train(1, is_odd_one() ? 2 : 3); };
+  if (is_odd_one()) return train();
+  EXPECT_TRUE(fails_with("rank 1 has left", train));
+}
+
+TEST_F(RanksFailure, L1_ARankThatSavesAloneIsNamed) {
+  const SharedScratch scratch;
+  Trainee trainee(make_mlp, patient());
+  trainee.train(1, 1);
+  EXPECT_TRUE(fails_with("rank 1 is at save after step 1", [&] {
+    if (is_odd_one()) trainee.engine.save(scratch / "run");
+    trainee.train(2, 2);
+  }));
+  EXPECT_FALSE(has_save(scratch / "run"));
+}
+
+TEST_F(RanksFailure, L1_AnExceptionInForwardReachesAllRanks) {
+  EXPECT_TRUE(fails_with("the sample is corrupt", [] {
+    Trainee trainee(make_mlp, patient());
+    trainee.train(1, 1);
+    if (is_odd_one()) trainee.engine.forward([] { throw Error("the sample is corrupt"); });
+    trainee.train(2, 2);
+  }));
+}
+
+TEST_F(RanksFailure, L1_AnExceptionInBackwardReachesAllRanks) {
+  Trainee trainee(make_mlp, patient());
+  EXPECT_TRUE(fails_with("the hook has failed", [&] {
+    const at::Tensor loss = trainee.engine.forward(&Net::loss, trainee.net, samples(4, 1)) * 1;
+    if (is_odd_one())
+      loss.register_hook([](const at::Tensor&) { throw Error("the hook has failed"); });
+    trainee.engine.backward(loss);
+    trainee.engine.step();
+  }));
+  world().barrier("the engines live until all have heard");
+}
+
+TEST_F(RanksFailure, L1_AnExtraCallAtStageThreeEndsOrIsNamed) {
+  Trainee trainee(make_mlp, patient() + stage_three());
+  const auto train = [&] {
+    if (is_odd_one()) {
+      const at::NoGradGuard no_grad;
+      trainee.engine.forward(&Net::loss, trainee.net, samples(4, 1));
+    }
+    trainee.train(1, 1);
+  };
+  if (!gathers_in_lockstep()) return train();
+  EXPECT_TRUE(fails_with("rank 1", train));
+}
+
+TEST_F(RanksFailure, L1_AnotherModelOrConfigIsQuoted) {
+  EXPECT_TRUE(fails_with("on rank 1: the model has",
+                         [] { Trainee(is_odd_one() ? make_tied : make_mlp, patient()); }));
+  EXPECT_TRUE(fails_with("gradient_clipping = 2.0", [] {
+    Trainee(make_mlp,
+            patient() + Settings{is_odd_one() ? "gradient_clipping=2" : "gradient_clipping=1"});
+  }));
+}
+
+TEST_F(RanksFailure, L1_WaitsInDifferentGroupsAreFound) {
+  const Group first = new_group(3600);
+  const Group second = new_group(3600);
+  std::string message;
+  try {
+    is_odd_one() ? first.barrier("evaluation") : second.barrier("training");
+  } catch (const comm::GroupError& fault) {
+    message = fault.what();
+    for (const Group* group : {&first, &second}) group->abandon(message);
+  }
+  for (const char* part : {"wait for each other", "evaluation", "training"})
+    EXPECT_TRUE(contains(message, part));
+  world().barrier();
+}
+
+}  // namespace
+}  // namespace deepshard::testing
