@@ -13,11 +13,11 @@ from compare import PEER_ENVIRONMENT, TORCHRUN
 from measure import HERE, WARMUP_STEPS, execute, train
 
 PERIOD = 8  # steps
-SAVES = 4
+SAVES = 3
 
 
-def time_deepshard(stage: int, folder: str) -> tuple[float, float]:
-    """Returns the seconds that a save adds to the steps that it overlaps, and those until it is on disk."""
+def time_deepshard(stage: int, folder: str) -> tuple[float, float, float]:
+    """Returns a save's seconds: of standstill, until it is on disk, and added to the steps in all."""
     timeline = Path(folder, "timeline.json")
     steps = (SAVES + 1) * PERIOD
     config = {
@@ -37,20 +37,25 @@ def time_deepshard(stage: int, folder: str) -> tuple[float, float]:
     # From the end of one update to the end of the next, so that all work for a save lies within.
     periods = list(pairwise(end for _, end in spans("update")))
     writes = spans("writing a save")
-    stalls = []
+    seconds = [stop - start for start, stop in periods]
+    stalls, losses = [], []
     for begin, end in writes:
         first = max(i for i, (start, _) in enumerate(periods) if start < begin)
         count = sum(start < end for start, _ in periods[first:])
-        seconds = [stop - start for start, stop in periods]
+        resumed = min(start for start, _ in spans("forward") if start > begin)
+        later = sum(stop - start for start, stop in spans("securing a save") if resumed < start < end)
+        stalls.append(resumed - periods[first][0] + later)
         usual = median(seconds[first - 3 : first] + seconds[first + count : first + count + 3])
-        stalls.append(sum(seconds[first : first + count]) - count * usual)
-    return median(stalls), median(end - begin for begin, end in writes)
+        losses.append(sum(seconds[first : first + count]) - count * usual)
+    return median(stalls), median(end - begin for begin, end in writes), median(losses)
 
 
-def time_deepspeed(stage: int, folder: str) -> float:
+def time_deepspeed(stage: int, folder: str) -> tuple[float, float]:
+    """Returns the seconds of the call, and those until its files are on disk."""
     command = [*TORCHRUN, str(HERE / "peers/peer_save.py")]
     output, _ = execute([*command, f"--stage={stage}", f"--saves={SAVES}", f"--folder={folder}"], PEER_ENVIRONMENT)
-    return float(output.split("save seconds ")[1].split()[0])
+    call, synced = output.split("save seconds ")[1].split()[:2]
+    return float(call), float(synced)
 
 
 def main() -> None:
@@ -63,17 +68,19 @@ def main() -> None:
     rows = []
     for number in range(1, options.rounds + 1):
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            stall, writing = time_deepshard(options.stage, folder)
+            stall, writing, loss = time_deepshard(options.stage, folder)
         os.sync()
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            theirs = time_deepspeed(options.stage, folder)
+            theirs, synced = time_deepspeed(options.stage, folder)
         os.sync()
-        rows.append((stall, writing, theirs, stall / theirs))
+        rows.append((stall, writing, loss, theirs, synced, stall / theirs))
         print(f"round {number}: {stall:.3f} s against {theirs:.3f} s", file=sys.stderr, flush=True)
-    stalls, writings, peers, shares = zip(*rows)
-    print("| Stall, s | Until on disk, s | DeepSpeed's save, s | Share (lowest to highest) |\n|---|---|---|---|")
-    print(f"| {median(stalls):.2f} | {median(writings):.2f} | {median(peers):.2f} ", end="")
-    print(f"| {median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f}) |")
+    stall, writing, loss, theirs, synced, share = (median(column) for column in zip(*rows))
+    print("| | Training stands still, s | Until on disk, s |\n|---|---|---|")
+    print(f"| deepshard | {stall:.2f} | {writing:.2f} |\n| DeepSpeed | {theirs:.2f} | {synced:.2f} |\n")
+    shares = [row[-1] for row in rows]
+    print(f"The stall is {share:.2f} of DeepSpeed's ({min(shares):.2f} to {max(shares):.2f}).")
+    print(f"With the slowing of the steps that it overlaps, a save costs {loss:.2f} s.")
 
 
 if __name__ == "__main__":

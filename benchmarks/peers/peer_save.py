@@ -1,6 +1,7 @@
-"""Print the median seconds for which DeepSpeed's save_checkpoint stops the training of GPT-2 124M."""
+"""Print the seconds for which DeepSpeed's save_checkpoint stops GPT-2 124M, and those until it is on disk."""
 
 import argparse
+import os
 import shutil
 import time
 from pathlib import Path
@@ -25,17 +26,19 @@ def main() -> None:
     workload = WORKLOADS["gpt2"]
     peer = make_deepspeed(workload.model(), args)
     engine: Any = peer.forward
-    seconds = []
+    seconds, synced = [], []
     for number in range(args.saves):
         train_step(peer, workload.batch())
         dist.barrier()
         start = time.perf_counter()
         engine.save_checkpoint(args.folder, tag=str(number))
         seconds.append(time.perf_counter() - start)
+        os.sync()
+        synced.append(time.perf_counter() - start)
         if dist.get_rank() == 0:
-            shutil.rmtree(Path(args.folder, str(number)))  # so that its pages slow no later save
+            shutil.rmtree(Path(args.folder, str(number)))
     if dist.get_rank() == 0:
-        print(f"save seconds {median(seconds)}", flush=True)
+        print(f"save seconds {median(seconds)} {median(synced)}", flush=True)
     dist.destroy_process_group()
 
 
