@@ -53,7 +53,8 @@ def time_deepshard(stage: int, folder: str) -> tuple[float, float, float]:
 def time_deepspeed(stage: int, folder: str) -> tuple[float, float]:
     """Returns the seconds of the call, and those until its files are on disk."""
     command = [*TORCHRUN, str(HERE / "peers/peer_save.py")]
-    output, _ = execute([*command, f"--stage={stage}", f"--saves={SAVES}", f"--folder={folder}"], PEER_ENVIRONMENT)
+    command += [f"--stage={stage}", f"--saves={SAVES}", f"--folder={folder}"]
+    output, _ = execute(command, PEER_ENVIRONMENT)
     call, synced = output.split("save seconds ")[1].split()[:2]
     return float(call), float(synced)
 

@@ -248,9 +248,7 @@ Tensor Group::shared_bytes(int64_t size) const {
                   memory = comm::share_memory(*state_->link(), size);
                   return 0.0;
                 });
-  return memory ? at::from_blob(
-                      memory.get(), {size}, [memory](void*) {}, at::kByte)
-                : Tensor();
+  return memory ? at::from_blob(memory.get(), {size}, [memory](void*) {}, at::kByte) : Tensor();
 }
 
 void Group::barrier(const std::string& label) const {

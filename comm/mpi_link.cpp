@@ -93,7 +93,7 @@ class Membership {
     Letter& letter = sent_.emplace_back(Letter{std::move(text), MPI_REQUEST_NULL});
     MPI_Isend(letter.text.data(), static_cast<int>(letter.text.size()), MPI_BYTE, peer, kLetter,
               communicator_, &letter.request);
-  }
+  }  // NOLINT(clang-analyzer-optin.mpi.MPI-Checker): forget_delivered tests the request
 
   std::optional<std::string> collect() {
     if (communicator_ == MPI_COMM_NULL) return std::nullopt;

@@ -67,7 +67,7 @@ class Descriptor {
 };
 
 bool has_size(const std::string& path, size_t bytes) {
-  struct stat info {};
+  struct stat info{};
   return stat(path.c_str(), &info) == 0 && S_ISREG(info.st_mode) &&
          std::cmp_equal(info.st_size, bytes);
 }

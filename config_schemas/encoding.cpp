@@ -63,7 +63,7 @@ size_t utf8_length(std::string_view text) {
     if (byte(i) >> 6U != 2) return 0;
     code = code << 6U | (byte(i) & 0x3FU);
   }
-  const bool overlong = code < (length == 2 ? 0x80 : length == 3 ? 0x800 : 0x10000);
+  const bool overlong = code < (length == 2 ? 0x80U : length == 3 ? 0x800U : 0x10000U);
   return overlong || code > 0x10FFFF || code >> 11U == 0x1B ? 0 : length;
 }
 

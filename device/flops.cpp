@@ -85,8 +85,8 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
   double flops = 0;
   try {
     flops = flops_of(call.name(), call.inputs());
-  } catch (
-      const c10::Error&) {  // NOLINT(bugprone-empty-catch): the operator itself will refuse them
+  } catch (const c10::Error&) {
+    return nullptr;  // the operator itself will refuse such inputs
   }
   if (flops <= 0) return nullptr;
   ears->flops(flops);

@@ -60,9 +60,9 @@ class Engine {
   /// Moves the model's weights into flat buffers, and gives every rank rank 0's values. A holder is
   /// ruled out first, because asking whether it can be called with a mesh is a compile error.
   template <class Make>
-  requires(!std::is_base_of_v<torch::detail::ModuleHolderIndicator, Make> &&
-           std::is_invocable_v<Make&, const Mesh&>)
-      Engine(Make factory, const ConfigSource& config, const Options& options = {})
+    requires(!std::is_base_of_v<torch::detail::ModuleHolderIndicator, Make> &&
+             std::is_invocable_v<Make&, const Mesh&>)
+  Engine(Make factory, const ConfigSource& config, const Options& options = {})
       : Engine(options, Factory(std::move(factory)), config) {}
   Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
          const Options& options = {});
@@ -103,8 +103,8 @@ class Engine {
                 options);
   }
   template <class Function, class... Args>
-  requires(!std::is_same_v<std::remove_cvref_t<Function>, BackwardOptions>) void verify(
-      Function&& function, Args&&... args) {
+    requires(!std::is_same_v<std::remove_cvref_t<Function>, BackwardOptions>)
+  void verify(Function&& function, Args&&... args) {
     verify(BackwardOptions{}, std::forward<Function>(function), std::forward<Args>(args)...);
   }
 

@@ -47,7 +47,7 @@ void Engine::State::save(const std::filesystem::path& folder, const SaveOptions&
   come_to_rest(engine::Phase::save);
   attempt_safely(engine::Phase::save, [&] {
     const at::NoGradGuard no_grad;
-    saver->wait();
+    comm::fail_together(mesh.world(), [&] { saver->wait(); }, "the save before");
     if (counters_.run.empty()) counters_.run = name_a_run(mesh.world());
     saves::Manifest manifest;
     manifest.counters = counters_;
@@ -67,7 +67,7 @@ Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions&
   const at::NoGradGuard no_grad;
   std::unique_ptr<saves::Loader> loader;
   attempt_safely(engine::Phase::load, [&] {
-    saver->wait();
+    comm::fail_together(mesh.world(), [&] { saver->wait(); }, "the save before");
     saver->keep_all();
     loader = std::make_unique<saves::Loader>(path, *shards, config, options);
   });
@@ -77,7 +77,11 @@ Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions&
     loaded = loader->apply();
     shards->edits->forget();
     device::forget_casts();
-    if (!options.weights_only) resume(loader->manifest());
+    if (options.weights_only) return;
+    const std::string own_run = counters_.run;
+    resume(loader->manifest());
+    if (options.fork) counters_.run = own_run;
+    saver->go_back_to(loaded.save);
   });
   return loaded;
 }

@@ -80,6 +80,7 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
   const at::Device where = flat_.device();
   const auto buffers = dense_buffers(*shards_.model);
   std::vector<Tensor> before;
+  before.reserve(buffers.size());
   for (const auto& [name, buffer] : buffers) before.push_back(buffer.detach().clone());
   std::vector<size_t> indices;
   std::vector<Tensor> trained;
@@ -208,6 +209,7 @@ void Verifier::check_gradients(const Totals& totals, bool skipped) {
 void Verifier::check_update(const config::Rates& rates) {
   const at::NoGradGuard no_grad;
   std::vector<Tensor> before;
+  before.reserve(plains_.size());
   for (const Plain& plain : plains_)
     before.push_back(plain.gradient.defined() ? plain.master.clone() : Tensor());
   const std::vector<Tensor> expected = plain_update(rates);

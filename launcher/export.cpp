@@ -44,8 +44,16 @@ int export_save(const ExportArguments& arguments) {
   if (files::exists(output) && !(files::is_directory(output) && files::is_empty(output)))
     fail("{} exists, and is not an empty folder; name another", arguments.output);
   const files::path save = saves::find(arguments.save);
-  saves::require_whole(save, Group());
-  const saves::Reader reader(save);
+  const saves::Reader reader = [&] {
+    try {
+      saves::require_whole(save, Group());
+      return saves::Reader(save);
+    } catch (const Error&) {
+      if (files::exists(save)) throw;
+      fail("its run has just removed {}; try again, or give that run a higher --keep-last",
+           save.string());
+    }
+  }();
   // An existing folder is filled rather than replaced: it may be a mount, or the present directory.
   const files::path unfinished = output / fmt::format("{}.partial", getpid());
   const bool existed = files::exists(output);

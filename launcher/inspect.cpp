@@ -82,6 +82,8 @@ int inspect(const InspectArguments& arguments) {
   bool whole = true;
   for (const auto& save : all) {
     Listing listing = examine_save(save);
+    if (listing["whole"] == false && !std::filesystem::exists(save))
+      continue;  // its run has removed it
     whole = whole && listing["whole"] == true;
     if (!arguments.json) print_listing(listing, arguments.tensors && save == all.back());
     if (!arguments.tensors) listing.erase("tensors");

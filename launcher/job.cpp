@@ -3,6 +3,7 @@
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/room.h>
 #include <deepshard/models/model_source.h>
@@ -24,14 +25,12 @@ ConfigSource read_config(const std::string& file, const Group& world) {
   return ConfigSource::from_text(std::move(text), file);
 }
 
-void require_room_here(const Reading& reading, const models::Gpt2Config& model, int64_t sequence,
+void require_room_here(const Config& config, const models::Gpt2Config& model, int64_t sequence,
                        bool verified, const std::vector<std::string>& hosts, int rank) {
-  const Resolution resolution = resolve(reading.source, reading.options);
-  if (!resolution.valid()) return;  // the engine will say why
   const engine::Deployment deployment{std::ssize(hosts),
                                       std::ssize(std::set(hosts.begin(), hosts.end())), sequence,
                                       false, verified};
-  require_room(resolution.config, models::shape_of(model, sequence), deployment,
+  require_room(config, models::shape_of(model, sequence), deployment,
                std::ranges::count(hosts, hosts[rank]), memory_limit());
 }
 
@@ -51,7 +50,9 @@ std::unique_ptr<Dataset> open_data(const TrainArguments& arguments,
                                    model.config().vocab_size);
 }
 
-void refuse_overwriting_inputs(const TrainArguments& arguments, const std::string& output) {
+void refuse_overwriting_inputs(const TrainArguments& arguments, std::string_view setting,
+                               const fs::path& output) {
+  if (output.empty()) return;
   std::vector<fs::path> inputs{arguments.config, arguments.data};
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(arguments.model, absent)) {
@@ -63,9 +64,11 @@ void refuse_overwriting_inputs(const TrainArguments& arguments, const std::strin
   }
   for (const fs::path& input : inputs) {
     if (fs::equivalent(input, output, absent)) {
-      fail("--metrics would overwrite the input {}; name another file", input.string());
+      fail("{} would overwrite the input {}; name another file", setting, input.string());
     }
   }
+  if (output.has_parent_path() && saves::has_serial(fs::weakly_canonical(output).parent_path()))
+    fail("{} lies inside a save; name another file", setting);
 }
 
 std::string describe_job(const TrainArguments& arguments, const RunRecord& record) {
@@ -81,7 +84,14 @@ std::string describe_job(const TrainArguments& arguments, const RunRecord& recor
 
 void resume(Job& job, const TrainArguments& arguments) {
   const std::string& save = job.folder->origin();
-  const Loaded loaded = job.engine->load(save);
+  Loaded loaded{};
+  try {
+    loaded = job.engine->load(save, {.fork = job.folder->forks()});
+  } catch (const comm::SharedError& fault) {
+    if (std::string_view(fault.what()).find("The last good save") == std::string_view::npos) throw;
+    fail<comm::SharedError>("{}, with --resume-from in the place of any other resume flag",
+                            fault.what());
+  }
   job.step = loaded.step;
   job.samples = loaded.samples;
   comm::fail_together(job.engine->mesh().world(), [&] {
@@ -152,9 +162,15 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
                    {"--seed", arguments.seed},
                    {"--no-shuffle", arguments.no_shuffle},
                    {"--eval-fraction", arguments.eval_fraction}}};
-    if (arguments.metrics) refuse_overwriting_inputs(arguments, *arguments.metrics);
+    const Resolution resolution = resolve(reading->source, reading->options);
+    if (!resolution.valid()) return;  // the engine will say why
+    refuse_overwriting_inputs(arguments, "--metrics", arguments.metrics.value_or(""));
+    refuse_overwriting_inputs(arguments, "deepshard.timeline.path",
+                              resolution.config.timeline.path);
+    refuse_overwriting_inputs(arguments, "flops_profiler.output_file",
+                              resolution.config.flops_profiler.output_file);
     if (!arguments.ignore_estimate)
-      require_room_here(*reading, shape, job.data->length(), arguments.verify > 0, hosts,
+      require_room_here(resolution.config, shape, job.data->length(), arguments.verify > 0, hosts,
                         world.rank());
   });
   comm::require_same(world, describe_job(arguments, job.record), "the job");
@@ -182,7 +198,7 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
 
   comm::fail_together(world, [&] {
     job.data->require_samples(job.engine->config().batch.global);
-    if (arguments.metrics && world.rank() == 0) job.metrics.emplace(*arguments.metrics);
+    if (arguments.metrics && world.rank() == 0) job.metrics.emplace(*arguments.metrics, resumes);
   });
   announce(job, arguments, pretrained || resumes, layers, progress);
   if (resumes) {

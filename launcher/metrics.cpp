@@ -6,7 +6,16 @@
 
 namespace deepshard::launcher {
 
-MetricsFile::MetricsFile(std::string path) : path_(std::move(path)), file_(path_) {
+MetricsFile::MetricsFile(std::string path, bool resumes) : path_(std::move(path)) {
+  // A link may be /dev/stdout.
+  if (resumes && std::filesystem::is_regular_file(std::filesystem::symlink_status(path_)) &&
+      !std::filesystem::is_empty(path_)) {
+    std::ofstream earlier(path_ + ".earlier", std::ios::app);
+    if (!(earlier << std::ifstream(path_).rdbuf() << std::flush))
+      fail("cannot keep the earlier metrics in {}.earlier: {}", path_,
+           std::generic_category().message(errno));
+  }
+  file_.open(path_);
   require_written();
 }
 

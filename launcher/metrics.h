@@ -11,8 +11,9 @@ namespace deepshard::launcher {
 /// One JSON line per update, flushed at once. Values that are not finite are written as null.
 class MetricsFile {
  public:
-  /// Replaces the file. Throws Error, as does `write`, if it cannot.
-  explicit MetricsFile(std::string path);
+  /// Replaces the file; if the run `resumes`, its lines are first added to PATH.earlier. Throws
+  /// Error, as does `write`, if it cannot.
+  MetricsFile(std::string path, bool resumes);
 
   void write(const Update& update, double seconds, std::optional<double> eval_loss);
 

@@ -16,6 +16,8 @@ RunFolder::RunFolder(const SaveArguments& arguments, const Group& world) {
     if (world.rank() == 0) open(arguments);
   });
   origin_ = comm::gather_text(world, origin_, "the save to resume").front();
+  forks_ = comm::gather_numbers(world, std::array<int64_t, 1>{forks_ ? 1 : 0}, "the save to resume")
+               .front() != 0;
 }
 
 RunFolder::~RunFolder() {
@@ -42,9 +44,10 @@ void RunFolder::open(const SaveArguments& arguments) {
     origin_ = saves::find(output);
   } else if (arguments.resume_from) {
     origin_ = saves::find(*arguments.resume_from);
-    if (is_used && !arguments.overwrite)
-      saves::require_own(output, saves::Manifest::read(origin_).counters.run);
-  } else if (is_used && !arguments.overwrite) {
+    std::error_code absent;
+    forks_ = !std::filesystem::equivalent(std::filesystem::path(origin_) / "..", output, absent);
+  }
+  if (is_used && !arguments.overwrite && (origin_.empty() || forks_)) {
     fail(
         "{} already holds a run, up to {}; pass --resume to go on with it, name another --output, "
         "or pass --overwrite",

@@ -19,11 +19,15 @@ class RunFolder {
   /// The save to go on from; empty for a new run.
   const std::string& origin() const { return origin_; }
 
+  /// Whether that lies in another folder.
+  bool forks() const { return forks_; }
+
  private:
   void open(const SaveArguments& arguments);
   void lock(const std::string& folder);
 
   std::string origin_;
+  bool forks_ = false;
   int lock_ = -1;
 };
 

@@ -11,8 +11,11 @@ std::atomic<bool> asked_to_stop;
 }  // namespace
 
 void listen_for_stop_requests() {
+  // Ctrl-C also ends a `tee` behind this process, and that must not keep it from saving.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // the write then fails with a message
   for (const int number : {SIGTERM, SIGUSR1, SIGINT}) {
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_handler = [](int) { asked_to_stop = true; };
     action.sa_flags = SA_RESTART | (number == SIGINT ? static_cast<int>(SA_RESETHAND) : 0);
     sigaction(number, &action, nullptr);

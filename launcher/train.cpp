@@ -138,8 +138,20 @@ class Run {
     if (!finite && !last && !stops) return false;
     if ((!finite && (last || !update.skipped)) || !has_finite_weights(job_))
       diverge("the last loss or weights are not finite");
+    // No update will follow to show that these weights work.
+    if ((last || stops) && !update.skipped && arguments_.saves.output && !gives_finite_loss())
+      diverge("the last weights give no finite loss");
     if (arguments_.saves.output) save();
     return stops;
+  }
+
+  bool gives_finite_loss() {
+    const at::NoGradGuard no_grad;
+    job_.model->eval();  // so that it draws no random number
+    auto loss = loss_of(job_, std::array{order_[job_.samples - 1]}).item<double>();
+    job_.model->train();
+    world_.all_reduce(at::from_blob(&loss, {1}, at::kDouble), {"the check of the last weights"});
+    return std::isfinite(loss);
   }
 
   void count_verified(const Update& update, bool last) {
@@ -195,9 +207,12 @@ void remove_openmp_note() {
   shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", getpid(), getuid()).c_str());
 }
 
-void print_error(const std::string& message) {
-  fmt::print(stderr, "deepshard: error: {}\n", message);
+/// It does not throw if nobody reads it any more.
+void print_line(std::string_view kind, const std::string& message) {
+  std::fputs(fmt::format("deepshard: {}: {}\n", kind, message).c_str(), stderr);
 }
+
+void print_error(const std::string& message) { print_line("error", message); }
 
 /// Of a failure that only some ranks know. The first rank to exit makes mpirun end the others, so
 /// those that have it at second hand wait, and speak only if nobody has.
@@ -215,8 +230,7 @@ void report_failure(const std::exception& fault, const Group& world) {
 int train(const TrainArguments& arguments) {
   remove_openmp_note();
   if (arguments.saves.output) listen_for_stop_requests();
-  comm::set_long_wait_listener(
-      [](const std::string& news) { fmt::print(stderr, "deepshard: warning: {}\n", news); });
+  comm::set_long_wait_listener([](const std::string& news) { print_line("warning", news); });
   const Group world = Group::world();
   Progress progress(world.rank() == 0 ? arguments.progress : ProgressStyle::silent,
                     arguments.steps());

@@ -115,8 +115,7 @@ Tensors parse(const std::shared_ptr<MappedFile>& file) {
     char* const address = const_cast<char*>(data.data()) + entry.begin;
     at::Tensor& tensor = tensors[entry.name];
     if (reinterpret_cast<uintptr_t>(address) % c10::elementSize(entry.type) == 0) {
-      tensor = at::from_blob(
-          address, entry.shape, [file](void*) {}, entry.type);
+      tensor = at::from_blob(address, entry.shape, [file](void*) {}, entry.type);
     } else {
       tensor = at::empty(entry.shape, entry.type);
       std::copy_n(address, tensor.nbytes(), static_cast<char*>(tensor.data_ptr()));

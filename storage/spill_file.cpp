@@ -55,7 +55,7 @@ std::shared_future<void> SpillFile::read(int64_t offset, std::span<std::byte> by
 }
 
 bool SpillFile::is_in_memory() const {
-  struct statfs info {};
+  struct statfs info{};
   return fstatfs(file_, &info) == 0 &&
          (std::cmp_equal(info.f_type, TMPFS_MAGIC) || std::cmp_equal(info.f_type, RAMFS_MAGIC));
 }

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kSmallestSharded = size_t{64} << 10;
 constexpr int64_t kMostWholeElements = int64_t{16} << 20;
 
-c10::Storage lock(const device::StorageName& name) { return c10::Storage(name.lock()); }
+c10::Storage lock(const device::StorageName& name) { return {name.lock()}; }
 
 at::Tensor bytes_of(const c10::Storage& storage) {
   at::Tensor bytes = at::empty({0}, at::device(storage.device()).dtype(at::kByte));

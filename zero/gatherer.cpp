@@ -22,9 +22,9 @@ std::vector<int64_t> sizes_of(const FlatWeights& flat) {
 
 }  // namespace
 
-Gatherer::Gatherer(const FlatWeights& weights, const ZeroConfig& config, device::Ledger ledger)
+Gatherer::Gatherer(const FlatWeights& weights, ZeroConfig config, device::Ledger ledger)
     : flat_(weights),
-      config_(config),
+      config_(std::move(config)),
       ledger_(std::move(ledger)),
       relay_(weights.device()),
       order_(sizes_of(weights)),

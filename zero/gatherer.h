@@ -15,7 +15,7 @@ namespace deepshard::zero {
 /// once.
 class Gatherer {
  public:
-  Gatherer(const FlatWeights& weights, const ZeroConfig& config, device::Ledger ledger);
+  Gatherer(const FlatWeights& weights, ZeroConfig config, device::Ledger ledger);
   ~Gatherer();
   Gatherer(const Gatherer&) = delete;
   Gatherer& operator=(const Gatherer&) = delete;

@@ -49,7 +49,7 @@ Gradients::Gradients(const FlatWeights& weights, const Config& config, Home& hom
 void Gradients::wake(size_t bucket) {
   const Bucket& record = flat_.buckets()[bucket];
   const at::TensorOptions options =
-      accumulation_ ? record.options.dtype(*accumulation_) : record.options;
+      accumulation_ ? record.options.dtype(accumulation_) : record.options;
   const Range chunk = record.layout.chunk(group_.rank(), group_.size());
   Store& store = stores_[bucket];
   if (!transient_) allocate_whole(bucket, options);

@@ -59,9 +59,10 @@ class EventFile final : public ScalarSink {
     add(samples, wire::field(kSummary, values));
   }
 
-  /// On the start of a session, TensorBoard hides the earlier points from its step on.
+  /// On the start of a session, TensorBoard hides the earlier points from its step on. One of its
+  /// loaders ignores the first start that it sees.
   void resume_after(int64_t samples) override {
-    add(samples + 1, wire::field(kSession, wire::field(1, int64_t{1})));
+    for (int i = 0; i < 2; ++i) add(samples + 1, wire::field(kSession, wire::field(1, int64_t{1})));
   }
 
  private:

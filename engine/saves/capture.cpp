@@ -32,7 +32,7 @@ class Capture {
       const zero::Range range =
           share.size() > 0 ? zero::Range{start + share.begin, start + share.end} : zero::Range{};
       snapshot_.add_pieces(kind, entry.part, share.begin, weight.name(), source, range,
-                           own_ ? Reach::program : reach);
+                           own_ ? Reach::program : reach, kind == "value" && !bucket.dormant);
     };
     const int64_t start = weight.range.begin - bucket.owned.begin;
     add("value", bucket.shard, start, bucket.gathered ? Reach::engine : Reach::program);

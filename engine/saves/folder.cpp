@@ -56,6 +56,13 @@ std::string run_of(const Path& save) {
   }
 }
 
+bool has_its_files(const Path& save) {
+  return std::ranges::all_of(Manifest::read(save).files, [&](const FileRecord& file) {
+    std::error_code absent;
+    return std::cmp_equal(fs::file_size(save / file.name, absent), file.bytes);
+  });
+}
+
 std::string check_file(const Path& file, const FileRecord& record) {
   std::error_code absent;
   const auto size = fs::file_size(file, absent);
@@ -68,6 +75,8 @@ std::string check_file(const Path& file, const FileRecord& record) {
 }
 
 }  // namespace
+
+bool has_serial(const Path& save) { return serial_of(save.filename().string()).has_value(); }
 
 std::vector<Path> list(const Path& folder) {
   std::vector<Path> saves = entries_of(folder);
@@ -134,13 +143,19 @@ void discard(const Path& save) {
   fs::remove_all(doomed, ignored);
 }
 
-void prune(const Path& folder, const std::string& run, int64_t keep, bool others) {
+void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
+           const std::set<Path>& abandoned) {
   if (keep == 0 && !others) return;
   const std::vector<Path> saves = list(folder);
   int64_t kept = 0;
   for (size_t i = saves.size(); i-- > 0;) {
     // One whose manifest cannot be read may be a later version's.
-    if (run_of(saves[i]) == run ? keep > 0 && ++kept > keep : others) discard(saves[i]);
+    const bool is_own = run_of(saves[i]) == run;
+    if (is_own ? keep > 0 && kept == keep : others) {
+      discard(saves[i]);
+    } else if (is_own && !abandoned.contains(saves[i]) && has_its_files(saves[i])) {
+      ++kept;
+    }
   }
 }
 
@@ -173,8 +188,7 @@ void require_whole(const Path& save, const Group& readers) {
   comm::fail_together(
       readers,
       [&] {
-        if (serial_of(save.filename().string()))
-          others = list(save.has_parent_path() ? save.parent_path() : ".");
+        if (has_serial(save)) others = list(save.has_parent_path() ? save.parent_path() : ".");
       },
       "checking a save");
   for (size_t i = others.size(); i-- > 0;) {

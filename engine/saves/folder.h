@@ -3,11 +3,16 @@
 #include <deepshard/comm/group.h>
 #include <deepshard/engine/saves/manifest.h>
 
+#include <set>
+
 // A run's folder holds saves named 0003-step-200. The first number counts them, so their order
 // holds when a run goes back to an earlier step. Only whole saves ever have such a name.
 namespace deepshard::saves {
 
 using Path = std::filesystem::path;
+
+/// Whether it is named so.
+bool has_serial(const Path& save);
 
 /// The oldest first.
 std::vector<Path> list(const Path& folder);
@@ -25,7 +30,9 @@ Path commit(const Path& unfinished, const Manifest& manifest);
 void discard(const Path& save);
 
 /// Removes all but the last `keep` (0: all) of a run's saves, and perhaps those of other runs.
-void prune(const Path& folder, const std::string& run, int64_t keep, bool others);
+/// Those that are `abandoned`, or lack a file, do not count.
+void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
+           const std::set<Path>& abandoned);
 
 /// Collective. Reads every byte once, and returns what is wrong, naming the files; empty if
 /// nothing.

@@ -21,8 +21,7 @@ Loader::Loader(const Path& path, engine::Shards& shards, const Config& config,
       mesh_(flat_.mesh()),
       resumes_(!options.weights_only) {
   const Group& world = mesh_.world();
-  comm::fail_together(
-      world, [&] { save_ = find(path); }, "load: finding the save");
+  comm::fail_together(world, [&] { save_ = find(path); }, "load: finding the save");
   comm::require_same(world, save_.filename().string() + (resumes_ ? "" : ", weights only"),
                      "the save to load");
   require_whole(save_, world);

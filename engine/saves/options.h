@@ -25,6 +25,8 @@ struct SaveOptions {
 struct LoadOptions {
   /// Take only the weights and buffers. The engine remains a run of its own.
   bool weights_only = false;
+  /// Take everything, but remain a run of its own, which cannot save among the other's saves.
+  bool fork = false;
 };
 
 struct Loaded {

@@ -29,7 +29,7 @@ void Saver::start(engine::Shards& shards, Manifest manifest, const Path& folder,
       [&] {
         if (folder.empty()) fail("the folder for a save has no name");
         if (options.keep < 0) fail("SaveOptions::keep is {}, but must be 0 or more", options.keep);
-        place = std::filesystem::absolute(folder);
+        place = std::filesystem::weakly_canonical(std::filesystem::absolute(folder));
         if (world_.rank() != 0) return;
         if (!options.overwrite || list(folder).empty()) require_own(folder, manifest.counters.run);
         storage::make_folder(folder);
@@ -49,10 +49,11 @@ void Saver::start(engine::Shards& shards, Manifest manifest, const Path& folder,
   result_ = task->get_future();
   warned_ = false;
   updates_unheard_ = 0;
-  pruning_ = [result = result_, place, run, keep = options.keep, others = options.overwrite] {
+  prunings_[place] = [result = result_, place, run, abandoned = abandoned_, keep = options.keep,
+                      others = options.overwrite] {
     try {
       result.get();
-      prune(place, run, keep, others);
+      prune(place, run, keep, others, abandoned);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the old saves just stay
     }
   };
@@ -111,9 +112,18 @@ void Saver::secure() {
 void Saver::hear_loss(double loss) {
   constexpr int kTimeToAsk = 3;  // a program that polls gets the error instead
   diverged_ = !std::isfinite(loss);
-  if (!is_busy() && updates_unheard_ <= kTimeToAsk && ++updates_unheard_ == kTimeToAsk)
-    warn_of_failure();
+  if (!is_busy()) ++updates_unheard_;
+  if (updates_unheard_ == kTimeToAsk) warn_of_failure();
   tidy();
+}
+
+void Saver::go_back_to(const Path& save) {
+  if (world_.rank() != 0) return;
+  const Path place = std::filesystem::canonical(save);
+  if (!has_serial(place)) return;
+  const std::vector<Path> all = list(place.parent_path());
+  abandoned_.insert(std::ranges::find(all, place), all.end());
+  abandoned_.erase(place);
 }
 
 bool Saver::is_busy() const {
@@ -135,9 +145,10 @@ void Saver::warn_of_failure() {
 }
 
 void Saver::tidy() {
-  if (diverged_ || !pruning_) return;
-  if (auto pruning = std::exchange(pruning_, nullptr); world_.rank() == 0)
-    worker_.post(std::move(pruning));
+  if (diverged_) return;
+  for (auto& [folder, pruning] : std::exchange(prunings_, {})) {
+    if (world_.rank() == 0) worker_.post(std::move(pruning));
+  }
 }
 
 }  // namespace deepshard::saves

@@ -5,6 +5,7 @@
 #include <deepshard/engine/saves/folder.h>
 
 #include <future>
+#include <set>
 
 namespace deepshard::saves {
 
@@ -28,9 +29,12 @@ class Saver {
 
   /// Calls off the removal of old saves that is due, since one of them may be wanted.
   void keep_all() {
-    pruning_ = nullptr;
+    prunings_.clear();
     worker_.wait_until_idle();
   }
+
+  /// The saves after that one no longer count among those to keep, since they may be bad.
+  void go_back_to(const Path& save);
 
   bool is_busy() const;
   /// Throws Error, once, if it failed. Empty if there is none that has not been waited for.
@@ -47,9 +51,10 @@ class Saver {
   std::optional<Group> writers_;  // the background's own
   std::shared_ptr<Snapshot> snapshot_;
   std::shared_future<Path> result_;
-  std::function<void()> pruning_;
+  std::map<Path, std::function<void()>> prunings_;  // by folder
+  std::set<Path> abandoned_;
   bool diverged_ = false;
-  int updates_unheard_ = 0;  // since the save ended, without a call of `wait`
+  int64_t updates_unheard_ = 0;  // since the save ended, without a call of `wait`
   bool warned_ = false;
   device::Worker worker_;  // last, so that it stops first
 };

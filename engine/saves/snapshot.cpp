@@ -27,7 +27,7 @@ void Snapshot::add(std::string name, const at::Tensor& tensor) {
 
 void Snapshot::add_pieces(std::string_view kind, int64_t part, int64_t first,
                           const std::string& tensor, const zero::Resting& source, zero::Range range,
-                          Reach reach) {
+                          Reach reach, bool is_trained) {
   int64_t at = range.begin;
   do {  // an empty tensor still has a type
     const zero::Range cut{at, std::min(range.end, at + kLargestPiece)};
@@ -35,7 +35,8 @@ void Snapshot::add_pieces(std::string_view kind, int64_t part, int64_t first,
                        {cut.size()},
                        source,
                        cut,
-                       reach});
+                       reach,
+                       is_trained ? tensor : ""});
     at = cut.end;
   } while (at < range.end);
 }
@@ -80,7 +81,10 @@ storage::Receipt Snapshot::write(const std::filesystem::path& file) {
         std::unique_lock lock(mutex_);
         if (piece.stage == Piece::Stage::in_place) piece.stage = Piece::Stage::being_read;
         lock.unlock();
-        return piece.source.borrow(piece.range, at::kCPU)->get();
+        at::Tensor values = piece.source.borrow(piece.range, at::kCPU)->get();
+        if (!piece.trained.empty() && values.numel() > 0 && std::isnan(values.max().item<double>()))
+          fail("weight {} holds NaN, so training has diverged; load the last save", piece.trained);
+        return values;
       };
       const auto release = [this, &piece] {
         const std::scoped_lock lock(mutex_);

@@ -18,9 +18,11 @@ class Snapshot {
   enum class Reach { program, engine };  ///< who could change it
 
   void add(std::string name, const at::Tensor& tensor);
-  /// `range` of `source` holds a tensor's elements from `first` on.
+  /// `range` of `source` holds a tensor's elements from `first` on. A NaN in trained values fails
+  /// the save, which would otherwise take the place of a good one.
   void add_pieces(std::string_view kind, int64_t part, int64_t first, const std::string& tensor,
-                  const zero::Resting& source, zero::Range range, Reach reach);
+                  const zero::Resting& source, zero::Range range, Reach reach,
+                  bool is_trained = false);
 
   /// Afterwards, whatever lies within that reach may change.
   void secure(Reach reach);
@@ -39,6 +41,7 @@ class Snapshot {
     zero::Resting source;
     zero::Range range;
     Reach reach;
+    std::string trained{};  // the weight's name
     Stage stage = Stage::in_place;
   };
 

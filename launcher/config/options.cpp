@@ -47,7 +47,7 @@ void add_run_options(CLI::App& command, RunArguments& to) {
   add_overrides(command, to.overrides);
   whole_number(command.add_option("--steps,--max_steps", to.flags.steps, "Number of updates"));
   const auto flag = [&]<class Value>(const std::string& names, const std::string& key,
-                                     Value /*type*/) {
+                                     const Value& /*type*/) {
     const auto take = [&to, key, name = names.substr(0, names.find(','))](const Value& value) {
       to.flags.given[key] = {name, fmt::format("{}", value)};
     };
@@ -81,10 +81,7 @@ void add_run_options(CLI::App& command, RunArguments& to) {
   for (const std::string type : {"bf16", "fp16"}) {
     command
         .add_flag_callback(
-            "--" + type,
-            [&to, type] {
-              to.flags.given[type + ".enabled"] = {"--" + type, "true"};
-            },
+            "--" + type, [&to, type] { to.flags.given[type + ".enabled"] = {"--" + type, "true"}; },
             type + ".enabled")
         ->group(steps->get_group());
   }

@@ -26,6 +26,7 @@ std::string as_utf16(std::string_view ascii, bool big_endian, bool marked) {
 TEST(Document, EveryWayOfSavingGivesTheCleanResult) {
   const std::string clean = R"({"a": {"b": [0.5, 1000], "c": true}, "d": "x y", "e": null})";
   for (const std::string& text : std::vector<std::string>{
+           // NOLINTNEXTLINE(bugprone-suspicious-missing-comma)
            "\xEF\xBB\xBF{ // note\r\n\"a\": {\r\n\"b\": /* x */ [5e-1, 1e3,], # more\r\"c\": "
            "true,},\r\n\"d\": \"x y\", \"e\": null}\r\n\x1A",
            "a: {\n  b: [\n    .5\n    1_000\n  ]\n  c: TRUE // caf\xE9\n}\nd: x y\ne: null\n",

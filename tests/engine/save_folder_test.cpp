@@ -100,13 +100,51 @@ TEST(RanksSaves, ASaveThatGivesNoFiniteLossDisplacesNoOther) {
     Trainee trainee(make_mlp, adamw());
     trainee.save(scratch / "run", {.keep = 1});
     trainee.train(1, 1);
-    trainee.net->parameters()[0].detach().fill_(NAN);
+    trainee.net->parameters()[0].detach().fill_(INFINITY);
     for (int step = 2; step <= 4; ++step) {
       trainee.save(scratch / "run", {.keep = 1});
       trainee.train(step, step);
     }
   }
   EXPECT_EQ(names_in(scratch / "run").front(), "0001-step-0");
+}
+
+TEST(RanksSaves, WeightsWithNanAreNotSaved) {
+  const SharedScratch scratch;
+  {
+    Trainee trainee(make_mlp, adamw());
+    trainee.save(scratch / "run", {.keep = 1});
+    trainee.net->parameters()[2].detach()[66].fill_(NAN);
+    trainee.engine.save(scratch / "run", {.keep = 1});
+    // Whichever ranks have heard of a failure, all or none throw in the next collective call.
+    if (world().rank() == 0) {
+      EXPECT_TRUE(
+          fails_with("weight norm.weight holds NaN", [&] { trainee.engine.wait_for_save(); }));
+    }
+    if (world().size() > 1) {
+      EXPECT_TRUE(fails_with("holds NaN", [&] { trainee.engine.load(scratch / "run"); }));
+    }
+    trainee.engine.load(scratch / "run");
+  }
+  EXPECT_EQ(names_in(scratch / "run"), Settings{"0001-step-0"});
+}
+
+TEST(RanksSaves, EachFolderKeepsItsOwnFewAndAbandonedSavesDoNotCount) {
+  const SharedScratch scratch;
+  {
+    Trainee trainee(make_mlp, adamw());
+    for (int step = 1; step <= 3; ++step) {
+      trainee.train(step, step);
+      trainee.engine.save(scratch / "run", {.keep = 2});
+      trainee.engine.save(scratch / "best", {.keep = 1});
+    }
+    trainee.train(4, 4);
+    trainee.engine.load(scratch / "run/0002-step-2");
+    trainee.train(3, 4);
+    trainee.engine.save(scratch / "run/", {.keep = 2});
+  }
+  EXPECT_EQ(names_in(scratch / "best"), Settings{"0003-step-3"});
+  EXPECT_EQ(names_in(scratch / "run"), (Settings{"0002-step-2", "0003-step-3", "0004-step-4"}));
 }
 
 TEST(RanksSaves, AnotherRunsFolderIsRefusedUnlessAsked) {

@@ -81,7 +81,25 @@ TEST_F(CommandSaves, ADivergedRunKeepsItsGoodSave) {
       refuses("diverged", command("run", 50,
                                   {"--resume", "--save-every", "1", "--keep-last", "1", "--set",
                                    "scheduler=null", "--set", "optimizer.params.lr=1e300"})));
+  EXPECT_TRUE(
+      refuses("no finite loss", command("run", 3,
+                                        {"--resume", "--keep-last", "1", "--set", "scheduler=null",
+                                         "--set", "optimizer.params.lr=1e30"})));
   EXPECT_TRUE(state_of("run") == good);
+}
+
+TEST_F(CommandSaves, AForkIsARunOfItsOwn) {
+  train(1, command("base", 2));
+  train(1, command("fork", 4, {"--resume-from", scratch / "base"}));
+  EXPECT_EQ(read_json_lines(scratch / "metrics.earlier").size(), 2);
+  EXPECT_TRUE(
+      refuses("already holds a run", command("fork", 3, {"--resume-from", scratch / "base"})));
+  EXPECT_TRUE(refuses(
+      "would overwrite the input",
+      command("fork", 5,
+              {"--resume", "--set", "deepshard.timeline.path=" + scratch / "config.json"})));
+  train(1, command("fork", 3, {"--resume-from", scratch / "base", "--overwrite"}));
+  EXPECT_FALSE(std::filesystem::exists(scratch / "fork/0001-step-4"));
 }
 
 }  // namespace

@@ -121,7 +121,7 @@ TEST(Memory, SubGroupsBoundTheUpdatesBuffers) {
     return take_device_usage().peak - before;
   };
   for (const int64_t size : {10'000, 100'000})
-    EXPECT_NEAR(peak_in_update(size), 3 * 2 * 4 * size, size);
+    EXPECT_NEAR(peak_in_update(size), size * 3 * 2 * 4, size);
 }
 
 TEST(RanksMemory, AFactoryThatWouldLoseItsOwnTensorIsRefused) {
