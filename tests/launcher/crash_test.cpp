@@ -1,3 +1,4 @@
+#include <deepshard/engine/saves/folder.h>
 #include <deepshard/tests/launcher/saving_run.h>
 
 #include <csignal>
@@ -18,10 +19,10 @@ class CommandCrash : public SavingRun {
 
   /// Sends a rank a signal once training is under way, and expects the job to leave nothing behind.
   static Outcome interrupt(const Words& words, int count, size_t rank, int signal,
-                           std::chrono::microseconds delay = {}) {
+                           std::chrono::microseconds delay = {}, const char* cue = "\nstep ") {
     const auto files = shared_memory_files();
     RunningProgram job("deepshard", words, ranks(count));
-    if (!job.await_output("\nstep ")) return job.wait();
+    if (!job.await_output(cue)) return job.wait();
     const std::vector<int> processes = job.ranks();
     std::this_thread::sleep_for(delay);
     if (!processes.empty()) kill(processes[rank % processes.size()], signal);
@@ -63,10 +64,15 @@ TEST_F(CommandCrash, S3_KillsAtRandomMomentsLoseNothing) {
     saving.insert(saving.end(), {"--resume-if-present", "--save-every", "1", "--keep-last", "1"});
     for (int i = 0; i < kKillsPerRun; ++i) {
       const size_t rank = random() % 2;
-      EXPECT_NE(interrupt(command(run, kEndless, saving), 2, rank, SIGKILL,
-                          std::chrono::microseconds(random() % 100'000))
-                    .status,
-                0);
+      const std::chrono::microseconds delay(random() % 100'000);
+      // Every fourth may come during the job's first save.
+      const Outcome outcome = interrupt(command(run, kEndless, saving), 2, rank, SIGKILL, delay,
+                                        i % 4 == 0 ? "\nstep " : "\nsaved ");
+      ASSERT_EQ(outcome.status, has_mpi() ? 128 + SIGKILL : -SIGKILL) << outcome.error;
+      if (const size_t at = outcome.out.rfind("-step-"); at != std::string::npos) {
+        const int64_t announced = std::stoll(outcome.out.substr(at + 6));
+        EXPECT_GE(saves::Manifest::read(saves::find(scratch / run)).counters.step, announced);
+      }
     }
     const int64_t steps = saved_step(run) + 2;
     train(2, command(run, steps, saving));
