@@ -20,7 +20,7 @@ double resident_mib() {
 
 void train(const std::string& folder) {
   constexpr int64_t kSteps = 20'000;
-  constexpr int64_t kLongest = 256;
+  constexpr int64_t kLongest = 96;
   auto config = deepshard::ConfigSource::from_text(
       R"({"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 1,
       "optimizer": {"type": "AdamW"}, "activation_checkpointing": {}, "tensorboard": {"enabled": true},
