@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(deepshard VERSION 0.1.0 LANGUAGES CXX)
 
 option(DEEPSHARD_MPI "Use MPI if it is found; without it, there is one process" ON)
+set(DEEPSHARD_CUDA AUTO CACHE STRING "Build for GPUs: ON, OFF, or AUTO for whenever LibTorch has CUDA")
 option(DEEPSHARD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(DEEPSHARD_CONFIG_ONLY "Build only deepshard-config, which needs neither LibTorch nor MPI" OFF)
 option(DEEPSHARD_WERROR "Treat warnings as errors" OFF)
@@ -41,12 +42,15 @@ if(DEEPSHARD_CONFIG_ONLY)
   return()
 endif()
 
+include(cmake/cuda.cmake)
+
 add_library(deepshard STATIC)
 add_library(deepshard::deepshard ALIAS deepshard)
 deepshard_add_folders(deepshard device storage comm precision activation zero parallel engine
-                      EXCEPT "kernels|gemm|mpi_link|no_mpi")
+                      EXCEPT "kernels|gemm|mpi_link|no_mpi|cuda/backend|no_cuda")
 deepshard_torch_target(deepshard)
 deepshard_add_cpu_kernels(deepshard)
+deepshard_add_accelerator(deepshard)
 target_link_libraries(deepshard PUBLIC deepshard_config)
 
 add_library(deepshard_root_link OBJECT comm/$<IF:$<BOOL:${MPI_CXX_FOUND}>,mpi_link,no_mpi>.cpp)

@@ -1,10 +1,29 @@
 #include <deepshard/activation/store.h>
 #include <deepshard/comm/consensus.h>
+#include <deepshard/device/late_checks.h>
+#include <deepshard/device/operator_watch.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 
 namespace deepshard::activation {
+namespace {
+
+constexpr int kTrusted = 3;  // comparisons
+constexpr int64_t kOnTrust = 3;
+
+void compare_late(const at::Tensor& bytes, const Group& sharers) {
+  const at::Tensor own = device::fingerprint_in_place(bytes);
+  const at::Tensor first = own.clone();
+  sharers.broadcast(first, 0, {"a region's inputs"});
+  device::late_checks(bytes.device())
+      ->add(
+          own.ne(first),
+          "a region's input was the same on all tensor-parallel ranks in the first passes, but no "
+          "longer is; turn activation_checkpointing.partition_activations off");
+}
+
+}  // namespace
 
 /// One region's inputs.
 struct Store::Batch {
@@ -82,15 +101,15 @@ std::shared_ptr<KeptInput> Store::find_recent(const at::Tensor& tensor) const {
 }
 
 /// Only inputs with the same bytes on all ranks can be put together from their slices.
-void Store::choose_partitions(std::span<Candidate> candidates) const {
-  std::vector<int64_t> mine;  // 0 for what this rank will not partition
+void Store::choose_partitions(std::span<Candidate> candidates) {
+  std::vector<Record*> records;
+  std::vector<int64_t> mine;
+  const uint64_t region = device::mix(regions_in_pass_++, candidates.size());
   for (const Candidate& candidate : candidates) {
-    if (candidate.kept) {
-      mine.push_back(2 * candidate.kept->partition_serial());
-    } else {
-      mine.push_back(
-          candidate.packing ? static_cast<int64_t>(device::fingerprint(candidate.bytes) | 1U) : 0);
-    }
+    const at::Tensor& tensor = candidate.input.tensor;
+    const int64_t rank = candidate.packing ? tensor.dim() : -1;
+    records.push_back(&records_[device::mix(device::mix(region, mine.size()), rank)]);
+    mine.push_back(vouch_for(candidate, *records.back()));
   }
   const std::vector<int64_t> all = comm::gather_numbers(sharers_, mine, "a region's inputs");
   for (size_t i = 0; i < mine.size(); ++i) {
@@ -99,7 +118,24 @@ void Store::choose_partitions(std::span<Candidate> candidates) const {
     for (size_t at = i; at < all.size(); at += mine.size()) alike = alike && all[at] == mine[i];
     candidates[i].partitioned = alike;
     if (!alike) candidates[i].kept = nullptr;  // the other ranks would not join in gathering it
+    if (mine[i] % 2 == 0) continue;
+    records[i]->unlike = records[i]->unlike || !alike;
+    records[i]->alike = std::min(records[i]->alike + 1, kTrusted);
+    if (alike && (mine[i] & 3) == kOnTrust) compare_late(candidates[i].bytes, sharers_);
   }
+}
+
+/// What must be equal on all ranks, or 0 if this one will not partition the input. The host cannot
+/// read a fingerprint without waiting for the accelerator, so there an input is soon taken to be as
+/// it was before, and that is checked late.
+int64_t Store::vouch_for(const Candidate& candidate, const Record& record) const {
+  if (candidate.kept) return 2 * candidate.kept->partition_serial();
+  if (!candidate.packing) return 0;
+  if (device::late_checks(device_) != nullptr) {
+    if (record.unlike) return 0;
+    if (record.alike == kTrusted) return 4 * candidate.bytes.numel() + kOnTrust;
+  }
+  return static_cast<int64_t>(device::fingerprint(candidate.bytes) << 2 | 1U);
 }
 
 void Store::plan_arena(std::span<const Candidate> candidates) {
@@ -175,6 +211,7 @@ void Store::end_forward() {
   const std::scoped_lock lock(mutex_);
   recent_.clear();
   newest_.reset();
+  regions_in_pass_ = 0;
 }
 
 void Store::settle() {

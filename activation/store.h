@@ -3,6 +3,7 @@
 #include <deepshard/activation/kept_input.h>
 #include <deepshard/device/versions.h>
 
+#include <map>
 #include <mutex>
 #include <span>
 
@@ -53,8 +54,15 @@ class Store : public std::enable_shared_from_this<Store> {
     std::weak_ptr<KeptInput> input;
   };
 
+  /// What the comparisons of one of a pass's inputs have shown so far.
+  struct Record {
+    int alike = 0;
+    bool unlike = false;
+  };
+
   Candidate examine(const Input& input) const;
-  void choose_partitions(std::span<Candidate> candidates) const;
+  void choose_partitions(std::span<Candidate> candidates);
+  int64_t vouch_for(const Candidate& candidate, const Record& record) const;
   void plan_arena(std::span<const Candidate> candidates);
   std::shared_ptr<KeptInput> admit(const Candidate& candidate);
   std::vector<at::Tensor> fetch(const Batch& batch);
@@ -76,6 +84,8 @@ class Store : public std::enable_shared_from_this<Store> {
   std::vector<std::weak_ptr<Batch>> batches_;
   std::vector<std::weak_ptr<KeptInput>> writing_;
   std::vector<std::weak_ptr<KeptInput>> loaded_;
+  std::map<uint64_t, Record> records_;
+  int64_t regions_in_pass_ = 0;
   int64_t partitioned_ = 0;
   bool settled_ = false;
   bool warned_ = false;

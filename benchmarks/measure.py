@@ -64,21 +64,25 @@ def train(config: Mapping[str, object], arguments: list[str], ranks: int, steps:
         config_file.write_text(json.dumps(config))
         command = f"mpirun --oversubscribe --bind-to none -np {ranks} deepshard train".split()
         command += [f"--config={config_file}", f"--metrics={metrics}", f"--steps={WARMUP_STEPS + steps}"]
-        command += [f"--data={HERE.parent / 'tests/reference/text.txt'}", *arguments]
+        command += ["--device=cpu", f"--data={HERE.parent / 'tests/reference/text.txt'}", *arguments]
         _, peak = execute(command, ENVIRONMENT)
         seconds = [json.loads(line)["seconds"] for line in metrics.read_text().splitlines()]
     return Result(median(seconds[WARMUP_STEPS:]), peak)
 
 
-def race(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> None:
-    """Prints a table. Ratios are to the first contestant's time in the same round."""
+def take_turns(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, list[Result]]:
     results: dict[str, list[Result]] = {name: [] for name in contestants}
     for number in range(1, rounds + 1):
         for name, run in contestants.items():
             result = run()
             results[name].append(result)
             print(f"round {number}: {name} {result.step_seconds:.3f} s", file=sys.stderr, flush=True)
+    return results
 
+
+def race(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> None:
+    """Prints a table. Ratios are to the first contestant's time in the same round."""
+    results = take_turns(contestants, rounds)
     print("| | Seconds per step | Ratio (lowest to highest) | Peak MiB |\n|---|---|---|---|")
     first = next(iter(results.values()))
     for name, own in results.items():

@@ -78,3 +78,23 @@ function(deepshard_add_cpu_kernels target)
                                                                 DEEPSHARD_KERNELS_NAME="${set}")
   endforeach()
 endfunction()
+
+function(deepshard_add_accelerator target)
+  add_library(deepshard_backend OBJECT device/$<IF:$<BOOL:${DEEPSHARD_HAS_CUDA}>,cuda/backend,no_cuda>.cpp)
+  deepshard_own_target(deepshard_backend)
+  target_link_libraries(deepshard_backend PRIVATE deepshard_libtorch)
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:deepshard_backend>)
+  if(NOT DEEPSHARD_HAS_CUDA)
+    return()
+  endif()
+  target_link_libraries(deepshard_backend PRIVATE deepshard_libtorch_cuda)
+  target_link_libraries(${target} PUBLIC deepshard_libtorch_cuda)
+
+  add_library(deepshard_cuda_kernels OBJECT device/cuda/launch.cu)
+  target_include_directories(deepshard_cuda_kernels PRIVATE ${DEEPSHARD_HEADERS})
+  target_link_libraries(deepshard_cuda_kernels PRIVATE deepshard_libtorch)
+  # Without contraction, a GPU rounds as the CPU does. CMake 3.22 cannot ask nvcc for C++20.
+  target_compile_options(deepshard_cuda_kernels PRIVATE -std=c++20 --fmad=false
+                                                        $<$<BOOL:${DEEPSHARD_WERROR}>:--Werror=all-warnings>)
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:deepshard_cuda_kernels>)
+endfunction()

@@ -15,9 +15,14 @@ add_executable(deepshard_endurance benchmarks/endurance.cpp)
 deepshard_own_target(deepshard_endurance)
 target_link_libraries(deepshard_endurance PRIVATE deepshard_models)
 
-add_executable(deepshard_tests)
+add_library(deepshard_sim_grid OBJECT tests/sim/grid.cpp)
+deepshard_own_target(deepshard_sim_grid)
+target_link_libraries(deepshard_sim_grid PRIVATE deepshard_libtorch)
+target_compile_options(deepshard_sim_grid PRIVATE -ffp-contract=off)
+
+add_executable(deepshard_tests $<TARGET_OBJECTS:deepshard_sim_grid>)
 list(TRANSFORM DEEPSHARD_FOLDERS PREPEND tests/ OUTPUT_VARIABLE test_folders)
-deepshard_add_folders(deepshard_tests ${test_folders} tests/sim tests/support)
+deepshard_add_folders(deepshard_tests ${test_folders} tests/sim tests/support EXCEPT sim/grid)
 deepshard_own_target(deepshard_tests)
 target_link_libraries(deepshard_tests PRIVATE deepshard_launcher GTest::gtest OpenMP::OpenMP_CXX)
 # The work is in the library and in LibTorch, so optimizing the tests would only slow the build.
@@ -31,29 +36,43 @@ target_compile_definitions(
           DEEPSHARD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
 add_dependencies(deepshard_tests deepshard_command deepshard_example deepshard_unet deepshard_seq2seq)
 
-# Suites named Ranks* hold for any number of ranks. Those named Command* start programs, and
-# those named Sim* need the simulated device.
-function(deepshard_add_test name)
-  add_test(NAME ${name} COMMAND ${ARGN} --gtest_brief=1)
+# Suites named Ranks* hold for any number of ranks. Those named Command* start programs. Those named
+# Accelerator* need a GPU or the simulated device, and Sim* the latter.
+function(deepshard_add_test name ranks filter)
+  if(ranks GREATER 1 AND NOT MPI_CXX_FOUND)
+    return()
+  elseif(ranks GREATER 1)
+    set(launcher ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks})
+  endif()
+  add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:deepshard_tests> --gtest_filter=${filter}
+                                --gtest_brief=1 ${ARGN})
   set(environment OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
                   OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
                   OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 ENVIRONMENT "${environment}")
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
 endfunction()
 
-deepshard_add_test(one_process deepshard_tests --gtest_filter=-Command*:Sim*)
-deepshard_add_test(command deepshard_tests --gtest_filter=Command*)
-set(on_device Ranks*-RanksGroup*)  # whose tensors are all on the CPU
-deepshard_add_test(simulated deepshard_tests --device=sim --gtest_filter=Sim*:Checkpoint*:${on_device})
-if(MPI_CXX_FOUND)
-  foreach(ranks 2 4)
-    deepshard_add_test(simulated_on_${ranks} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
-                       $<TARGET_FILE:deepshard_tests> --device=sim --gtest_filter=${on_device})
-  endforeach()
-  foreach(transport shared_memory mpi)
-    foreach(ranks 2 3 4)
-      deepshard_add_test(${transport}_on_${ranks} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
-                         $<TARGET_FILE:deepshard_tests> --transport=${transport} --gtest_filter=Ranks*)
-    endforeach()
-  endforeach()
+deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
+deepshard_add_test(command 1 Command*)
+foreach(ranks 2 3 4)
+  deepshard_add_test(shared_memory_on_${ranks} ${ranks} Ranks* --transport=shared_memory)
+  deepshard_add_test(mpi_on_${ranks} ${ranks} Ranks* --transport=mpi)
+endforeach()
+
+set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
+deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure* --hosts=0,1,0)
+deepshard_add_test(hosts_on_6 6 RanksGroup* --hosts=0,1,1,2,1,0)
+deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.WeightsThat*)
+
+deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint*:Ranks* --device=sim)
+deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
+deepshard_add_test(simulated_on_4 4 Ranks* --device=sim)
+deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksRunAhead*:RanksCommand* --device=sim --shared-card)
+
+if(DEEPSHARD_HAS_CUDA)
+  # The other suites count on the simulated device's books, or on the CPU's very bits.
+  set(parity ${core}:RanksParity*:RanksParameterGroups*:RanksRunAhead*:RanksCommand*:RanksOffload.Holds*)
+  deepshard_add_test(cuda 1 Accelerator*:Checkpoint*:${parity} --device=cuda)
+  deepshard_add_test(cuda_on_2 2 ${parity} --device=cuda)
+  deepshard_add_test(cuda_on_4 4 ${core} --device=cuda)
 endif()

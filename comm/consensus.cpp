@@ -74,6 +74,8 @@ void require_same(const Group& group, const std::string& text, const std::string
 }
 
 std::string host_name() {
+  if (const char* given = std::getenv("DEEPSHARD_HOST"); given != nullptr && *given != 0)
+    return given;
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();

@@ -26,6 +26,7 @@ void fail_together(const Group& group, const std::function<void()>& work,
 /// Throws SharedError, quoting the first line that differs, unless all ranks pass the same text.
 void require_same(const Group& group, const std::string& text, const std::string& what);
 
+/// DEEPSHARD_HOST, or else the system's name.
 std::string host_name();
 
 /// An exception's message, without LibTorch's stack trace.

@@ -4,7 +4,6 @@
 #include <deepshard/config_schemas/config.h>
 
 #include <functional>
-#include <future>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,26 +11,22 @@
 
 namespace deepshard {
 namespace comm {
-class Watch;
+class Flight;
 }
 
-/// A collective that has been started. Its tensors must be left alone until it is done.
+/// A collective that has been started. Its tensors must be left alone until `wait` has returned.
 class Work {
  public:
-  Work(std::shared_future<double> result, std::shared_ptr<comm::Watch> watch)
-      : result_(std::move(result)), watch_(std::move(watch)) {}
+  Work() = default;
+  explicit Work(std::shared_ptr<comm::Flight> flight) : flight_(std::move(flight)) {}
 
-  bool done() const {
-    return result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  }
-
-  /// Throws Error if the collective failed. For a reduce-scatter, returns the sum of the squares
-  /// of this rank's result.
-  double wait() const;
+  bool done() const;
+  /// Throws Error if the collective failed. On an accelerator, the current stream waits for the
+  /// result, and the host only until the work has been queued.
+  void wait() const;
 
  private:
-  std::shared_future<double> result_;
-  std::shared_ptr<comm::Watch> watch_;
+  std::shared_ptr<comm::Flight> flight_;
 };
 
 struct GroupOptions {
@@ -50,11 +45,14 @@ struct Call {
 struct Reduction {
   bool accumulate = false;               ///< add to what the result holds
   std::optional<at::ScalarType> wire{};  ///< the type in which values travel, if not their own
+  /// One double on the result's device, which becomes the sum of the result's squares.
+  at::Tensor squares{};
 };
 
 /// Ranks that make the same collective calls in the same order, on contiguous tensors of any size.
 /// Calls that differ between ranks fail, as do those that pass the deadline; so do all later ones.
-/// Sums run in the order of the ranks, in fp32 for 16-bit values. Copies are the same group.
+/// Sums run in the order of the ranks (on the CPUs of several hosts, each host's first), in fp32
+/// for 16-bit values. Copies are the same group.
 class Group {
  public:
   /// This process alone.
@@ -71,8 +69,9 @@ class Group {
 
   int rank() const;
   int size() const;
-  /// "single_process", "shared_memory" or "mpi".
-  std::string_view transport() const;
+  /// "single_process", "shared_memory", "hierarchical" or "mpi". For an accelerator that it has
+  /// carried a tensor of, also "nccl".
+  std::string_view transport(at::Device where = at::kCPU) const;
 
   /// `in` has size() equal chunks; `out` on rank r becomes the sum of every rank's chunk r, and may
   /// be that chunk itself.
@@ -88,7 +87,16 @@ class Group {
 
   Work broadcast(const at::Tensor& values, int root, const Call& call = {}) const;
 
+  /// All ranks call it. Each sends at most one tensor and receives at most one, of the same size
+  /// and type as its sender's. An undefined or empty tensor stands for none. Only those two ranks
+  /// carry the data.
+  Work send_receive(const at::Tensor& sent, int to, const at::Tensor& received, int from,
+                    const Call& call = {}) const;
   void barrier(const std::string& label = {}) const;
+
+  /// Not collective. NCCL's work may fail after `wait`, and leave its tensors wrong. This then
+  /// throws Error, as every later call does. Call it after reading a last result from the GPU.
+  void check() const;
 
   /// Not collective. Makes every call that this rank has not yet started fail with `reason`, on all
   /// ranks, rather than wait for the deadline.

@@ -16,6 +16,16 @@ void Link::review(Delay& delay) const {
     fail("rank {} did not take part in setting up a group", delay.peer);
 }
 
+int64_t local_rank() {
+  // Slurm's comes last: ranks of an mpirun inside a Slurm job inherit that of their daemon.
+  for (const char* variable : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                               "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
+    if (const char* rank = std::getenv(variable))
+      return std::max<int64_t>(0, std::strtoll(rank, nullptr, 10));
+  }
+  return 0;
+}
+
 std::optional<Launch> detect_launch() {
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     if (const char* size = std::getenv(variable)) {

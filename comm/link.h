@@ -74,6 +74,13 @@ class Link {
   std::function<void(const Delay&)> judge_;
 };
 
+/// Bytes for or from one rank.
+struct Parcel {
+  int peer;
+  std::byte* data;
+  size_t bytes;
+};
+
 /// The link that a launcher provides, from which all others are made.
 class RootLink : public Link {
  public:
@@ -81,6 +88,11 @@ class RootLink : public Link {
 
   /// Joins the ranks that give the same color, in their present order.
   virtual std::unique_ptr<RootLink> split(int color, Seconds timeout) = 0;
+
+  /// Sends and receives parcels of any size at once. Those between two ranks match in order. If it
+  /// throws, it keeps `memory` for good, because a parcel that is under way cannot be stopped.
+  virtual void swap(std::span<const Parcel> sends, std::span<const Parcel> receives,
+                    std::shared_ptr<const void> memory) = 0;
 
   /// Whether another thread may use it even while the program goes on with work of its own.
   virtual bool is_free_threaded() const = 0;
@@ -100,5 +112,8 @@ struct Launch {
   int64_t size;
 };
 std::optional<Launch> detect_launch();
+
+/// This process's place among those of its host, as the launcher says; else 0.
+int64_t local_rank();
 
 }  // namespace deepshard::comm

@@ -21,4 +21,8 @@ Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
   data_ = axis(stage_size / shape.tensor, rank / stage_size * shape.tensor + rank % shape.tensor);
 }
 
+void Mesh::check() const {
+  for (const Group* group : {&world_, &data_, &tensor_, &pipeline_}) group->check();
+}
+
 }  // namespace deepshard

@@ -22,6 +22,9 @@ class Mesh {
   const Group& tensor() const { return tensor_; }
   const Group& pipeline() const { return pipeline_; }
 
+  /// Group::check, for each.
+  void check() const;
+
  private:
   Group world_;
   Group data_;

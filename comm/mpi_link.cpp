@@ -56,6 +56,12 @@ bool poll(MPI_Request& request, Clock::time_point start, Seconds timeout) {
   }
 }
 
+void keep_for_good(std::shared_ptr<const void> memory) {
+  static auto* const kept = new std::vector<std::shared_ptr<const void>>;
+  const std::scoped_lock lock(mpi_mutex);
+  kept->push_back(std::move(memory));
+}
+
 /// MPI does not say when a rank lets go of a communicator, so each rank tells all others. The
 /// communicator is freed once they all have. Its members need the mutex, unless MPI is ending.
 class Membership {
@@ -225,10 +231,37 @@ class MpiLink final : public RootLink {
     try {
       for (int i = 0; i < 2 * size(); ++i) await(requests_[i], i % size());
     } catch (...) {
-      cancel_receives();
+      cancel(std::span(requests_).first(size()));  // a late message must not land in a freed inbox
       throw;
     }
     return messages_;
+  }
+
+  void swap(std::span<const Parcel> sends, std::span<const Parcel> receives,
+            std::shared_ptr<const void> memory) override {
+    constexpr size_t kLongest = size_t{1} << 30;  // MPI counts in ints
+    constexpr int kParcel = 3;
+    std::vector<MPI_Request> requests;
+    std::vector<int> peers;
+    const auto start = [&](auto function, std::span<const Parcel> parcels) {
+      for (const auto& [peer, data, bytes] : parcels) {
+        for (size_t at = 0; at < bytes; at += kLongest) {
+          peers.push_back(peer);
+          call(function, data + at, static_cast<int>(std::min(kLongest, bytes - at)), MPI_BYTE,
+               peer, kParcel, communicator_, &requests.emplace_back(MPI_REQUEST_NULL));
+        }
+      }
+    };
+    start(MPI_Irecv, receives);
+    const size_t receiving = requests.size();
+    try {
+      start(MPI_Isend, sends);
+      for (size_t i = 0; i < requests.size(); ++i) await(requests[i], peers[i]);
+    } catch (...) {
+      keep_for_good(std::move(memory));
+      cancel(std::span(requests).first(receiving));
+      throw;
+    }
   }
 
   std::unique_ptr<RootLink> split(int color, Seconds timeout) override {
@@ -253,9 +286,8 @@ class MpiLink final : public RootLink {
     }
   }
 
-  /// A late message must not land in a freed inbox.
-  void cancel_receives() {
-    for (MPI_Request& request : std::span(requests_).first(size())) {
+  static void cancel(std::span<MPI_Request> receives) {
+    for (MPI_Request& request : receives) {
       if (request == MPI_REQUEST_NULL) continue;
       call(MPI_Cancel, &request);
       poll(request, Clock::now(), std::chrono::seconds(1));

@@ -1,3 +1,4 @@
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/transport.h>
 #include <deepshard/device/sum.h>
@@ -12,110 +13,136 @@ using at::Tensor;
 
 class SingleProcess final : public Transport {
  public:
-  std::vector<std::string> compare(const std::string& /*operation*/) override { return {}; }
-  double reduce_scatter(const Tensor& out, const Tensor& in, bool accumulate,
-                        at::ScalarType /*wire*/) override {
-    return device::sum_into(out, {&in, 1}, accumulate);
+  SingleProcess() : Transport(0, 1) {}
+
+  void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
+    device::sum_rows(out, in.unsqueeze(0), how.accumulate, how.squares);
   }
   void all_gather(const Tensor& /*whole*/) override {}
   void all_reduce(const Tensor& /*values*/) override {}
   void broadcast(const Tensor& /*values*/, int /*root*/) override {}
+  void send_receive(const Tensor& sent, int /*to*/, const Tensor& received, int /*from*/) override {
+    if (sent.defined() && sent.numel() > 0) received.copy_(sent);
+  }
 };
 
 std::byte* bytes_of(const Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
 
-class Piecewise final : public Transport {
+class Piecewise final : public HostTransport {
  public:
-  explicit Piecewise(Link& link) : link_(link), piece_(piece_bytes(link.size())) {}
+  Piecewise(Link& link, RootLink* root)
+      : HostTransport(link, root), link_(link), piece_(piece_bytes(link.size())) {}
 
-  std::vector<std::string> compare(const std::string& operation) override {
-    struct Tag {
-      size_t digest;
-      std::array<char, 184> text;
-    } mine{std::hash<std::string>()(operation), {}};
-    operation.copy(mine.text.data(), mine.text.size() - 1);
-    const auto all = link_.exchange({reinterpret_cast<std::byte*>(&mine), 0, sizeof mine});
-    const auto tag_of = [&](int peer) -> const Tag& {
-      return peer == link_.rank() ? mine : *reinterpret_cast<const Tag*>(all[peer]);
-    };
-    bool same = true;
-    for (int peer = 0; peer < link_.size(); ++peer)
-      same = same && tag_of(peer).digest == mine.digest;
-    std::vector<std::string> texts;
-    for (int peer = 0; !same && peer < link_.size(); ++peer)
-      texts.emplace_back(tag_of(peer).text.data());
-    return texts;
-  }
-
-  double reduce_scatter(const Tensor& out, const Tensor& in, bool accumulate,
-                        at::ScalarType wire) override {
-    const Tensor rows = in.view({link_.size(), out.numel()});
-    const auto step = static_cast<int64_t>(piece_ / c10::elementSize(wire));
-    double squares = 0;
-    for (int64_t at = 0; at < out.numel(); at += step) {
-      const Tensor pieces = rows.slice(1, at, at + step).to(at::kCPU, wire);
-      squares += exchange_and_sum(out.slice(0, at, at + step), pieces, accumulate);
-    }
-    return squares;
+  void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
+    const Tensor rows = in.view({size(), out.numel()});
+    const auto step = static_cast<int64_t>(piece_ / c10::elementSize(how.wire));
+    for (int64_t at = 0; at < out.numel(); at += step)
+      exchange_and_sum(out.slice(0, at, at + step), rows.slice(1, at, at + step).to(how.wire), how);
   }
 
   void all_reduce(const Tensor& values) override {
     const auto step = static_cast<int64_t>(piece_) / values.element_size();
     for (int64_t at = 0; at < values.numel(); at += step) {
       const Tensor piece = values.slice(0, at, at + step);
-      exchange_and_sum(piece, piece.cpu().expand({link_.size(), -1}), false);
+      exchange_and_sum(piece, piece.expand({size(), -1}), {false, values.scalar_type()});
     }
   }
 
   void all_gather(const Tensor& whole) override {
-    const Tensor host = whole.cpu();
-    const size_t chunk = host.nbytes() / link_.size();
+    const size_t chunk = whole.nbytes() / size();
     for (size_t at = 0; at < chunk; at += piece_) {
       const size_t bytes = std::min(piece_, chunk - at);
-      std::byte* const first = bytes_of(host) + at;
-      const auto all = link_.exchange({first + link_.rank() * chunk, 0, bytes});
-      for (int peer = 0; peer < link_.size(); ++peer) {
-        if (peer != link_.rank()) std::memcpy(first + peer * chunk, all[peer], bytes);
+      std::byte* const first = bytes_of(whole) + at;
+      const auto all = link_.exchange({first + rank() * chunk, 0, bytes});
+      for (int peer = 0; peer < size(); ++peer) {
+        if (peer != rank()) std::memcpy(first + peer * chunk, all[peer], bytes);
       }
     }
-    if (!whole.is_cpu()) whole.copy_(host);
   }
 
   void broadcast(const Tensor& values, int root) override {
-    const Tensor host = values.cpu();
-    for (size_t at = 0; at < host.nbytes(); at += piece_) {
-      const size_t bytes = std::min(piece_, host.nbytes() - at);
-      const auto all = link_.exchange({bytes_of(host) + at, 0, bytes, root});
-      if (root != link_.rank()) std::memcpy(bytes_of(host) + at, all[root], bytes);
+    for (size_t at = 0; at < values.nbytes(); at += piece_) {
+      const size_t bytes = std::min(piece_, values.nbytes() - at);
+      const auto all = link_.exchange({bytes_of(values) + at, 0, bytes, root});
+      if (root != rank()) std::memcpy(bytes_of(values) + at, all[root], bytes);
     }
-    if (!values.is_cpu()) values.copy_(host);
   }
 
  private:
   /// Row r of `rows` goes to rank r. Sums in the order of the ranks.
-  double exchange_and_sum(const Tensor& out, const Tensor& rows, bool accumulate) {
+  void exchange_and_sum(const Tensor& out, const Tensor& rows, const Summing& how) {
     const auto bytes = [&](int64_t count) {
       return static_cast<size_t>(count * rows.element_size());
     };
     const auto all = link_.exchange({bytes_of(rows), bytes(rows.stride(0)), bytes(rows.size(1))});
     std::vector<Tensor> parts;
-    for (int peer = 0; peer < link_.size(); ++peer) {
-      const Tensor part = peer == link_.rank() ? rows[peer]
-                                               : at::from_blob(const_cast<std::byte*>(all[peer]),
-                                                               {rows.size(1)}, rows.options());
-      parts.push_back(part.to(out.device()));
+    parts.reserve(size());
+    for (int peer = 0; peer < size(); ++peer) {
+      parts.push_back(peer == rank() ? rows[peer]
+                                     : at::from_blob(const_cast<std::byte*>(all[peer]),
+                                                     {rows.size(1)}, rows.options()));
     }
-    return device::sum_into(out, parts, accumulate);
+    device::sum_into(out, parts, how.accumulate, how.squares);
   }
 
   Link& link_;
   size_t piece_;
 };
 
+/// Every rank's value, by rank.
+template <class Value>
+std::vector<Value> exchange_values(Link& link, const Value& mine) {
+  const auto all = link.exchange({reinterpret_cast<const std::byte*>(&mine), 0, sizeof mine});
+  std::vector<Value> values(link.size(), mine);
+  for (int peer = 0; peer < link.size(); ++peer) {
+    if (peer != link.rank()) std::memcpy(&values[peer], all[peer], sizeof mine);
+  }
+  return values;
+}
+
 }  // namespace
+
+void Transport::all_reduce(const Tensor& values) {
+  const int64_t chunk = (values.numel() + size() - 1) / size();
+  const int64_t padding = chunk * size() - values.numel();
+  const Tensor whole = padding == 0 ? values : at::constant_pad_nd(values, {0, padding});
+  reduce_scatter(whole.narrow(0, rank() * chunk, chunk), whole, {false, values.scalar_type()});
+  all_gather(whole);
+  if (padding > 0) values.copy_(whole.narrow(0, 0, values.numel()));
+}
+
+void HostTransport::send_receive(const Tensor& sent, int to, const Tensor& received, int from) {
+  swap(std::vector(sent.defined() ? 1 : 0, Message(to, sent)),
+       std::vector(received.defined() ? 1 : 0, Message(from, received)));
+}
+
+void HostTransport::swap(const std::vector<Message>& sends, const std::vector<Message>& receives) {
+  const auto tensors = std::make_shared<std::vector<Tensor>>();
+  const auto parcels_of = [&](const std::vector<Message>& messages) {
+    std::vector<Parcel> parcels;
+    for (const auto& [peer, values] : messages) {
+      parcels.push_back({peer, bytes_of(values), values.nbytes()});
+      tensors->push_back(values);
+    }
+    return parcels;
+  };
+  root_->swap(parcels_of(sends), parcels_of(receives), tensors);
+}
 
 std::unique_ptr<Transport> single_process_transport() { return std::make_unique<SingleProcess>(); }
 
-std::unique_ptr<Transport> transport_over(Link& link) { return std::make_unique<Piecewise>(link); }
+std::unique_ptr<Transport> transport_over(Link& link, RootLink* root) {
+  return std::make_unique<Piecewise>(link, root);
+}
+
+std::vector<std::string> compare(Link& link, const std::string& operation) {
+  const size_t digest = std::hash<std::string>()(operation);
+  if (std::ranges::count(exchange_values(link, digest), digest) == link.size()) return {};
+  std::array<char, 256> start{};
+  operation.copy(start.data(), start.size() - 1);
+  std::vector<std::string> texts;
+  for (const auto& text : exchange_values(link, start)) texts.emplace_back(text.data());
+  return texts;
+}
 
 }  // namespace deepshard::comm

@@ -37,6 +37,13 @@ std::string ranks_are(const std::vector<int>& ranks) {
       ranks.size() > kMostNamed ? fmt::format(" and {} more", ranks.size() - kMostNamed) : "");
 }
 
+std::string explain_silence(const Process& process) {
+  if (process.health() == Process::Health::stopped) return "a signal has stopped it";
+  return fmt::format(
+      "{}it is frozen, or busy elsewhere (raise deepshard.timeout_seconds if that is expected)",
+      process.place == Process::self().place ? "" : "the network no longer reaches its host, or ");
+}
+
 }  // namespace
 
 void set_long_wait_listener(std::function<void(const std::string&)> listener) {
@@ -148,9 +155,7 @@ void Watch::judge(const Delay& delay) {
     cause = "has died; if it printed no error, it was killed, as happens when memory runs out";
   } else if (delay.overdue) {
     cause = fmt::format("did not take part within {:g} s; {}", timeout_.count(),
-                        health == stopped ? "a signal has stopped it"
-                                          : "it is frozen, or busy elsewhere (raise "
-                                            "deepshard.timeout_seconds if that is expected)");
+                        explain_silence(board_->processes_[missing]));
   }
   if (!cause.empty()) {
     conclude(
@@ -164,6 +169,12 @@ void Watch::judge(const Delay& delay) {
                     health == stopped ? "has been stopped by a signal" : "is late",
                     timeout_.count(), tell(path)));
   }
+}
+
+void Watch::listen() {
+  const std::scoped_lock lock(board_->mutex_);
+  if (may_use_mail()) board_->read_letters();
+  throw_if_failed();
 }
 
 void Watch::hear_probe(std::vector<Hop> path) {

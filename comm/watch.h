@@ -69,6 +69,8 @@ class Watch {
   /// These run on the thread that does the work, and throw GroupError.
   void begin(const std::string& operation);
   void judge(const Delay& delay);
+  /// During a wait that is for no rank in particular.
+  void listen();
   /// `operations` are by rank.
   [[noreturn]] void refuse_mismatch(const std::vector<std::string>& operations);
   [[noreturn]] void fail_with(const std::string& cause);

@@ -561,7 +561,7 @@ void add_own_keys(Table& t) {
   t.taken_by("engine");
   t.block("deepshard");
   t.choice("deepshard.transport", {"auto", "shared_memory", "mpi", "nccl"}, "auto", INTO(transport),
-           "`auto` is shared memory if all ranks share a host, else MPI; `nccl` is refused");
+           "`auto` is NCCL between GPUs, shared memory within a host, and MPI between hosts");
   t.add("deepshard.timeout_seconds", number, 1800.0, INTO(timeout_seconds),
         "How long a rank waits for another before it fails")
       .in({.lowest = 0.001, .highest = 1e7});
@@ -592,7 +592,7 @@ void add_own_keys(Table& t) {
         "Reuse tensors' memory, on huge pages");
   t.taken_by("zero");
   t.add("deepshard.cpu.fused_kernels", boolean, true, INTO(cpu.fused_kernels),
-        "One vectorised pass for the update; false uses LibTorch operators");
+        "deepshard's own kernels for the update, on a GPU too; false uses LibTorch operators");
   t.add("deepshard.cpu.gradients_in_place", boolean, true, INTO(cpu.gradients_in_place),
         "Write matrix and embedding gradients straight into their bucket");
   t.taken_by("engine");

@@ -254,7 +254,8 @@ void activation_rules(Draft& d) {
 }
 
 void monitor_rules(Draft& d) {
-  constexpr std::array kCalls{"all_reduce", "all_gather", "reduce_scatter", "broadcast", "barrier"};
+  constexpr std::array kCalls{"all_reduce", "all_gather",   "reduce_scatter",
+                              "broadcast",  "send_receive", "barrier"};
   for (const Json& name : d["comms_logger.prof_ops"]) {
     const auto is_meant = [&](const char* call) {
       return name.get<std::string>().starts_with(call);
@@ -273,7 +274,6 @@ void refused_values(Draft& d) {
     if (d[key] == value)
       d.report(error, unsupported, key, "{} is not implemented; remove it", show(value));
   };
-  refuse("deepshard.transport", "nccl");
   refuse("gradient_allreduce_op", "sum");
   refuse("managed_gradient_accumulation", false);
 }

@@ -12,6 +12,7 @@ AmbientState::AmbientState(std::span<const at::Device> devices)
 void AmbientState::revisit(const std::function<void()>& work) const {
   const at::ThreadLocalStateGuard thread(thread_);
   const TuningScope tuning(tuning_);
+  const LateCheckScope checks(checks_);
   const FreshCasts casts;
   const GeneratorGuard present(generators_);
   for (size_t i = 0; i < generators_.size(); ++i) set_state(generators_[i], states_[i]);

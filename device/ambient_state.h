@@ -2,6 +2,7 @@
 
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/Generator.h>
+#include <deepshard/device/late_checks.h>
 #include <deepshard/device/tuning.h>
 
 #include <functional>
@@ -25,6 +26,7 @@ class AmbientState {
  private:
   at::ThreadLocalState thread_;
   Tuning tuning_ = current_tuning();
+  std::shared_ptr<LateChecks> checks_ = LateCheckScope::current();
   std::vector<at::Generator> generators_;
   std::vector<at::Tensor> states_;
 };

@@ -80,6 +80,8 @@ Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& we
   if (const auto* embedding = dynamic_cast<ag::generated::EmbeddingBackward0*>(&node)) {
     // Rows added one at a time to a 16-bit total would lose more than LibTorch's dense sum does.
     if (transposed || embedding->scale_grad_by_freq || weight.element_size() < 4) return {};
+    // A GPU's index_add_ sums in no fixed order, unlike LibTorch's dense gradient.
+    if (!weight.is_cpu() && !embedding->sparse) return {};
     return embedding_writer(embedding->indices_, embedding->padding_idx.expect_int());
   }
   return {};

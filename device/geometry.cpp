@@ -3,6 +3,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/device/operator_watch.h>
@@ -19,11 +20,11 @@ at::Tensor view_of_storage(const at::Tensor& source, at::ScalarType type, at::In
   return view;
 }
 
-uint64_t fingerprint_with_operators(const at::Tensor& bytes) {
+at::Tensor fingerprint_with_operators(const at::Tensor& bytes) {
   constexpr int64_t kPiece = int64_t{8} << 20;  // bounds the temporaries
   constexpr int64_t kOdd = 0x2545F4914F6CDD1D;
   const at::TensorOptions words = bytes.options().dtype(at::kLong);
-  const at::Tensor total = at::zeros({}, words);
+  const at::Tensor total = at::scalar_tensor(bytes.numel(), words);
   for (int64_t at = 0; at < bytes.numel(); at += kPiece) {
     const at::Tensor piece = bytes.slice(0, at, at + kPiece);
     const at::Tensor x = at::zeros({(piece.numel() + 7) / 8}, words);
@@ -32,7 +33,7 @@ uint64_t fingerprint_with_operators(const at::Tensor& bytes) {
     for (int round = 0; round < 3; ++round) x.bitwise_xor_(x.bitwise_right_shift(31)).mul_(kOdd);
     total.add_(x.sum());
   }
-  return mix(total.item<int64_t>(), bytes.numel());
+  return total;
 }
 
 }  // namespace
@@ -96,9 +97,14 @@ at::Tensor stand_in_for(const at::Tensor& tensor, bool requires_grad, bool leaf)
 }
 
 uint64_t fingerprint(const at::Tensor& bytes) {
-  if (!bytes.is_cpu()) return fingerprint_with_operators(bytes);
+  if (!bytes.is_cpu()) return fingerprint_with_operators(bytes).item<int64_t>();
   return std::hash<std::string_view>{}(
       {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+}
+
+at::Tensor fingerprint_in_place(const at::Tensor& bytes) {
+  return bytes.is_cpu() ? at::scalar_tensor(static_cast<int64_t>(fingerprint(bytes)), at::kLong)
+                        : fingerprint_with_operators(bytes);
 }
 
 uint64_t glimpse(const at::Tensor& tensor) {

@@ -64,6 +64,8 @@ at::Tensor stand_in_for(const at::Tensor& tensor, bool requires_grad, bool leaf)
 
 /// Equal for equal bytes on the same kind of device, and otherwise almost never.
 uint64_t fingerprint(const at::Tensor& bytes);
+/// The same, as a Long on their device, so that the host need not wait for it.
+at::Tensor fingerprint_in_place(const at::Tensor& bytes);
 
 /// A fingerprint of up to 64 spread elements, which costs next to nothing. It is 0 unless the
 /// tensor is plain CPU memory.

@@ -36,8 +36,8 @@ int64_t Pool::room_for(int64_t bytes) {
 
 void Pool::grow(int64_t bytes) {
   const auto chunk = std::make_shared<Chunk>();
-  chunk->size = room_for(bytes);
-  chunk->memory = allocate_(chunk->size);
+  chunk->memory = allocate_(room_for(bytes));
+  chunk->size = chunk->memory.defined() ? chunk->memory.numel() : room_for(bytes);
   chunk->give(0, chunk->size);
   chunks_.push_back(chunk);
 }

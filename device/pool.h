@@ -20,6 +20,7 @@ class Pool {
     int64_t offset;
   };
 
+  /// `allocate` may give more than it is asked for.
   explicit Pool(std::function<at::Tensor(int64_t bytes)> allocate);
 
   /// What a block of this size takes up.

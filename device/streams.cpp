@@ -1,6 +1,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <deepshard/device/streams.h>
 
+#include <map>
+#include <mutex>
 #include <utility>
 
 namespace deepshard::device {
@@ -13,6 +15,18 @@ Stream current_stream(c10::Device device) {
 Stream new_stream(c10::Device device) {
   if (device.is_cpu()) return std::nullopt;
   return c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
+}
+
+Stream lane_stream(c10::Device device, Lane lane) {
+  if (device.is_cpu()) return std::nullopt;
+  static std::mutex mutex;
+  static auto* const streams = new std::map<std::tuple<c10::DeviceType, int, Lane>, Stream>;
+  const std::scoped_lock lock(mutex);
+  Stream& stream = (*streams)[{device.type(), device.index(), lane}];
+  // A collective holds up other ranks, so it gets the high priority.
+  const int priority = lane == Lane::collectives ? -1 : 0;
+  if (!stream) stream = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device, priority);
+  return stream;
 }
 
 void synchronize(const Stream& stream) {
@@ -31,9 +45,11 @@ Mark::Mark(const Stream& stream) : stream_(stream) {
 }
 
 void Mark::await() const {
-  if (!stream_) return;
-  const Stream now = current_stream(stream_->device());
-  if (now && now != stream_) event_->block(*now);
+  if (stream_) await(current_stream(stream_->device()));
+}
+
+void Mark::await(const Stream& waiter) const {
+  if (stream_ && waiter && waiter != stream_) event_->block(*waiter);
 }
 
 void Mark::synchronize() const {

@@ -14,6 +14,11 @@ using Stream = std::optional<c10::Stream>;
 Stream current_stream(c10::Device device);
 Stream new_stream(c10::Device device);
 
+enum class Lane { collectives, to_device, to_host };
+
+/// The process's one stream for that work on that device.
+Stream lane_stream(c10::Device device, Lane lane);
+
 /// Blocks this thread until the stream's work is done.
 void synchronize(const Stream& stream);
 /// Likewise, for all the device's streams.
@@ -27,8 +32,11 @@ class Mark {
 
   /// Orders whatever this thread's current stream is given from now on after that work.
   void await() const;
+  /// Likewise, for another stream of the device.
+  void await(const Stream& waiter) const;
   /// Blocks this thread until that work is done.
   void synchronize() const;
+  bool is_done() const { return !event_ || event_->query(); }
 
  private:
   Stream stream_;

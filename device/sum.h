@@ -8,8 +8,13 @@ namespace deepshard::device {
 
 /// out = parts[0] + parts[1] + ... (+ out, if `accumulate`), in that order, and in fp32 if the
 /// types are narrower. The tensors are flat and of one length; a part may be `out` itself.
-/// Returns the sum of the squares of `out`, taken in the same pass.
-double sum_into(const at::Tensor& out, std::span<const at::Tensor> parts, bool accumulate);
+/// If `squares` is defined, the same pass adds the sum of the squares of `out` to that one double.
+void sum_into(const at::Tensor& out, std::span<const at::Tensor> parts, bool accumulate,
+              const at::Tensor& squares);
+
+/// Likewise, for the rows of a matrix. Only this form has a kernel on an accelerator.
+void sum_rows(const at::Tensor& out, const at::Tensor& rows, bool accumulate,
+              const at::Tensor& squares);
 
 /// Whether the CPU kernels can read and write this tensor directly.
 bool fits_cpu_kernels(const at::Tensor& flat);

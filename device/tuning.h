@@ -10,6 +10,7 @@ namespace deepshard::device {
 struct Tuning {
   bool caching_allocator = false;
   MatrixLibrary matrix_library = MatrixLibrary::libtorch;
+  bool fused_kernels = false;  ///< for deepshard's own layers
 };
 
 const Tuning& current_tuning();

@@ -1,4 +1,7 @@
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
+#include <deepshard/device/accelerator.h>
 #include <deepshard/device/cpu/parallel.h>
 #include <deepshard/device/cpu/processor.h>
 #include <deepshard/device/sum.h>
@@ -16,7 +19,8 @@ struct TensorMath {
 };
 
 template <Rule R>
-LambSquares update_with_operators(const UpdateOperands& all, const Segment& piece) {
+void update_with_operators(const UpdateOperands& all, const Segment& piece,
+                           const at::Tensor& sums) {
   const auto part = [&](const at::Tensor& t) {
     return t.defined() ? t.slice(0, piece.begin, piece.end) : t;
   };
@@ -33,11 +37,9 @@ LambSquares update_with_operators(const UpdateOperands& all, const Segment& piec
   if (master.defined()) master.copy_(w);
   if constexpr (kMoments<R> > 0) part(all.first).copy_(first);
   if constexpr (kMoments<R> > 1) part(all.second).copy_(second);
-  if constexpr (R != Rule::lamb_measure) return {};
-  const auto squares = [](const at::Tensor& t) {
-    return t.to(at::kDouble).square().sum().item<double>();
-  };
-  return {squares(w), squares(g)};
+  const auto squares = [](const at::Tensor& t) { return t.to(at::kDouble).square().sum(); };
+  if (R == Rule::lamb_measure && sums.defined())
+    sums[piece.weight].add_(at::stack({squares(w), squares(g)}));
 }
 
 Coefficients<float> to_float(const Coefficients<double>& c) {
@@ -46,56 +48,111 @@ Coefficients<float> to_float(const Coefficients<double>& c) {
           f(c.beta2),          f(c.gain2), f(c.root_scale), f(c.eps),  f(c.eps_inside), c.nesterov};
 }
 
-LambSquares update_with_kernel(Rule rule, const UpdateOperands& all, const Segment& piece) {
-  const auto floats = [](const at::Tensor& t) {
-    return t.defined() ? t.mutable_data_ptr<float>() : nullptr;
-  };
+template <class Element>
+Element* address(const at::Tensor& tensor) {
+  return tensor.defined() ? static_cast<Element*>(tensor.mutable_data_ptr()) : nullptr;
+}
+
+LambSquares update_on_cpu(Rule rule, const UpdateOperands& all, const Segment& piece) {
   const bool mixed = all.master.defined();
-  const cpu::UpdateTask task{
-      rule,
-      to_float(piece.coefficients),
-      floats(mixed ? all.master : all.weights),
-      mixed ? static_cast<uint16_t*>(all.weights.mutable_data_ptr()) : nullptr,
-      all.gradient.const_data_ptr(),
-      all.gradient.scalar_type() == at::kBFloat16,
-      floats(all.first),
-      floats(all.second)};
+  const cpu::UpdateTask task{rule,
+                             to_float(piece.coefficients),
+                             address<float>(mixed ? all.master : all.weights),
+                             mixed ? all.weights.mutable_data_ptr() : nullptr,
+                             all.gradient.const_data_ptr(),
+                             all.gradient.scalar_type() == at::kBFloat16,
+                             address<float>(all.first),
+                             address<float>(all.second)};
   return cpu::kernels().update(task, piece.begin, piece.end);
+}
+
+/// One launch, for up to kMostSegments.
+void update_on_accelerator(Rule rule, const UpdateOperands& all, std::span<const Segment> segments,
+                           const Steering& steering) {
+  grid::Update task{rule,
+                    address<float>(all.master.defined() ? all.master : all.weights),
+                    all.weights.mutable_data_ptr(),
+                    grid_type_of(all.weights),
+                    all.gradient.const_data_ptr(),
+                    grid_type_of(all.gradient),
+                    address<float>(all.first),
+                    address<float>(all.second),
+                    address<Gate>(steering.gate),
+                    nullptr,
+                    {}};
+  const double* const trust = address<double>(steering.trust);
+  int64_t blocks = 0;
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const auto& [begin, end, coefficients, weight] = segments[i];
+    blocks += grid::blocks_for(end - begin);
+    task.segments[i] = {begin, end, blocks, trust != nullptr ? trust + weight : nullptr,
+                        to_float(coefficients)};
+  }
+  at::Tensor partial;
+  if (rule == Rule::lamb_measure)
+    partial = at::empty({blocks, 2}, all.weights.options().dtype(at::kDouble));
+  task.sums = address<LambSquares>(partial);
+  launch(task, blocks,
+         {{all.gradient, steering.gate, steering.trust},
+          {all.weights, all.master, all.first, all.second, partial}});
+  for (size_t i = 0; partial.defined() && steering.sums.defined() && i < segments.size(); ++i) {
+    const int64_t first = i == 0 ? 0 : task.segments[i - 1].end_block;
+    steering.sums[segments[i].weight].add_(
+        partial.slice(0, first, task.segments[i].end_block).sum(0));
+  }
+}
+
+/// Pieces share the work among threads, and bound the operators' temporaries.
+std::vector<Segment> cut_segments(std::span<const Segment> segments, int64_t longest,
+                                  const at::Tensor& trust) {
+  const at::Tensor factors = trust.defined() ? trust.cpu() : trust;
+  std::vector<Segment> pieces;
+  for (Segment piece : segments) {
+    if (factors.defined())
+      piece.coefficients.rate *= factors.const_data_ptr<double>()[piece.weight];
+    for (const int64_t end = piece.end; piece.begin < end; piece.begin = piece.end) {
+      piece.end = std::min(piece.begin + longest, end);
+      pieces.push_back(piece);
+    }
+  }
+  return pieces;
 }
 
 }  // namespace
 
-std::vector<LambSquares> update(Rule rule, const UpdateOperands& operands,
-                                std::span<const Segment> segments, bool fused) {
-  // Pieces share the work among threads, and bound the operators' temporaries.
-  const int64_t longest = operands.weights.is_cpu() ? kUpdatePiece : 128 * kUpdatePiece;
-  std::vector<Segment> pieces;
-  std::vector<size_t> owners;
-  for (size_t i = 0; i < segments.size(); ++i) {
-    for (int64_t at = segments[i].begin; at < segments[i].end; at += longest) {
-      pieces.push_back({at, std::min(at + longest, segments[i].end), segments[i].coefficients});
-      owners.push_back(i);
+void update(Rule rule, const UpdateOperands& operands, std::span<const Segment> segments,
+            const Steering& steering, bool fused) {
+  if (fused && fits_accelerator(operands.weights) && fits_accelerator(operands.gradient)) {
+    for (size_t at = 0; at < segments.size(); at += grid::Update::kMostSegments) {
+      const size_t count = std::min<size_t>(grid::Update::kMostSegments, segments.size() - at);
+      update_on_accelerator(rule, operands, segments.subspan(at, count), steering);
     }
+    return;
   }
-
+  TORCH_INTERNAL_ASSERT(!steering.gate.defined());
+  const std::vector<Segment> pieces = cut_segments(
+      segments, operands.weights.is_cpu() ? kUpdatePiece : 128 * kUpdatePiece, steering.trust);
+  if (!fused || !fits_cpu_kernels(operands.weights) || !fits_cpu_kernels(operands.gradient)) {
+    for (const Segment& piece : pieces)
+      with_rule(rule, [&]<Rule R>() { update_with_operators<R>(operands, piece, steering.sums); });
+    return;
+  }
   std::vector<LambSquares> partial(pieces.size());
-  if (fused && fits_cpu_kernels(operands.weights) && fits_cpu_kernels(operands.gradient)) {
-    cpu::parallel_for(std::ssize(pieces), [&](int64_t i) {
-      partial[i] = update_with_kernel(rule, operands, pieces[i]);
-    });
-  } else {
-    for (size_t i = 0; i < pieces.size(); ++i) {
-      partial[i] =
-          with_rule(rule, [&]<Rule R>() { return update_with_operators<R>(operands, pieces[i]); });
-    }
+  cpu::parallel_for(std::ssize(pieces),
+                    [&](int64_t i) { partial[i] = update_on_cpu(rule, operands, pieces[i]); });
+  auto* const sums = address<LambSquares>(steering.sums);
+  for (size_t i = 0; sums != nullptr && i < pieces.size(); ++i) {
+    sums[pieces[i].weight].weight += partial[i].weight;
+    sums[pieces[i].weight].direction += partial[i].direction;
   }
+}
 
-  std::vector<LambSquares> sums(segments.size());
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    sums[owners[i]].weight += partial[i].weight;
-    sums[owners[i]].direction += partial[i].direction;
-  }
-  return sums;
+at::Tensor judge_on_device(const GateRule& rule, const at::Tensor& squares,
+                           const at::Tensor& faults) {
+  at::Tensor gate = at::empty({sizeof(Gate) / sizeof(double)}, squares.options());
+  launch(grid::Judge{rule, address<double>(squares), address<double>(faults), address<Gate>(gate)},
+         1, {{squares, faults}, {gate}});
+  return gate;
 }
 
 int moments_of(Rule rule) {

@@ -1,6 +1,8 @@
 #pragma once
 
-#include <cstdint>
+#include <deepshard/device/elements.h>
+
+#include <type_traits>
 
 namespace deepshard::device {
 
@@ -23,11 +25,11 @@ struct Coefficients {
   bool nesterov = false;
 };
 
-/// Every optimizer's arithmetic, once. `Math::Value` is one element in the CPU kernels and a whole
+/// Every optimizer's arithmetic, once. `Math::Value` is one element in the kernels and a whole
 /// tensor elsewhere. Rule::lamb_measure leaves `w` alone, and returns its direction in `g`.
 template <Rule R, class Math, class Scalar, class Value = typename Math::Value>
-[[gnu::always_inline]] inline void apply_rule(const Coefficients<Scalar>& c, Value& w, Value& g,
-                                              Value& first, Value& second) {
+DEEPSHARD_ELEMENTWISE void apply_rule(const Coefficients<Scalar>& c, Value& w, Value& g,
+                                      Value& first, Value& second) {
   constexpr bool kLamb = R == Rule::lamb_measure || R == Rule::lamb_apply;
   g = g * c.gradient_scale;
   if (!kLamb && c.l2 != 0) g = g + w * c.l2;
@@ -63,6 +65,38 @@ inline constexpr int kMoments = R == Rule::sgd                                  
                                 : R == Rule::momentum || R == Rule::adagrad || R == Rule::lion ? 1
                                                                                                : 2;
 
+/// With fp32 weights, `master` is the weights, and `weights` is not used.
+template <class Weight, class Gradient>
+struct UpdateArrays {
+  float* master;
+  Weight* weights;
+  const Gradient* gradient;
+  float* first;
+  float* second;
+};
+
+/// Loads, updates, casts and stores element `i`. For Rule::lamb_measure, returns its direction.
+template <Rule R, class Weight, class Gradient>
+DEEPSHARD_ELEMENTWISE float update_element(const Coefficients<float>& coefficients,
+                                           const UpdateArrays<Weight, Gradient>& at, int64_t i) {
+  constexpr bool kMixed = !std::is_same_v<Weight, float>;
+  float w = at.master[i];
+  // See "Edited weights" in update.h.
+  if constexpr (kMixed) {
+    const float stored = widen(at.weights[i]);
+    w = widen(narrow<Weight>(w)) == stored ? w : stored;
+  }
+  float g = widen(at.gradient[i]);
+  float m = kMoments<R> > 0 ? at.first[i] : 0;
+  float v = kMoments<R> > 1 ? at.second[i] : 0;
+  apply_rule<R, FloatMath>(coefficients, w, g, m, v);
+  at.master[i] = w;
+  if constexpr (kMixed) at.weights[i] = narrow<Weight>(w);
+  if constexpr (kMoments<R> > 0) at.first[i] = m;
+  if constexpr (kMoments<R> > 1) at.second[i] = v;
+  return g;
+}
+
 /// Calls `visit.operator()<R>()` for the R that equals `rule`.
 template <class Visitor>
 [[gnu::always_inline]] inline auto with_rule(Rule rule, const Visitor& visit) {
@@ -90,5 +124,30 @@ struct LambSquares {
   double weight;
   double direction;
 };
+
+/// What the host knows of an update before its gradient has been measured.
+struct GateRule {
+  double unit;   ///< undoes the loss scale
+  double share;  ///< 1 over the count of items, or 0 if there are none
+  double divisor;
+  double clip_limit;  ///< 0 for none
+  bool skips_overflow;
+};
+
+/// Whether an update applies, and how. All are doubles, so that a tensor can hold it.
+struct Gate {
+  double norm;
+  double gradient_scale;  ///< unscales, averages and clips
+  double is_open;
+};
+
+DEEPSHARD_ELEMENTWISE Gate judge(const GateRule& rule, double squares, double faults) {
+  const double norm = ::sqrt(squares) * rule.unit * rule.share;
+  const double ratio = rule.clip_limit / (norm + 1e-6);
+  const double clip = rule.clip_limit > 0 && ratio < 1 ? ratio : 1;
+  const bool overflow = !(norm < INFINITY);
+  const bool is_open = rule.share != 0 && faults == 0 && !(rule.skips_overflow && overflow);
+  return {norm, clip / rule.divisor, is_open ? 1.0 : 0.0};
+}
 
 }  // namespace deepshard::device

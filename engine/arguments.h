@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <deepshard/device/pinned.h>
 
 #include <optional>
 #include <type_traits>
@@ -22,8 +23,8 @@ decltype(auto) place(const Placement& to, Argument&& argument) {
   if constexpr (std::is_same_v<Value, at::Tensor>) {
     if (!argument.defined()) return Value();
     const at::ScalarType own = argument.scalar_type();
-    return argument.to(to.device,
-                       argument.is_floating_point() ? to.floating_type.value_or(own) : own);
+    return device::move_to(argument, to.device,
+                           argument.is_floating_point() ? to.floating_type.value_or(own) : own);
   } else if constexpr (std::is_same_v<Value, std::optional<at::Tensor>>) {
     return argument ? Value(place(to, *argument)) : Value();
   } else if constexpr (std::is_same_v<Value, std::vector<at::Tensor>>) {

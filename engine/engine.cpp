@@ -30,11 +30,11 @@ void Engine::verify_call(const std::function<at::Tensor()>& loss_of,
   state_->verify(loss_of, [&] { return forward(loss_of); }, options);
 }
 
-std::optional<Update> Engine::step() { return state_->step(std::nullopt); }
+StepResult Engine::step() { return state_->step(std::nullopt); }
 
-std::optional<Update> Engine::step(bool boundary) { return state_->step(boundary); }
+StepResult Engine::step(bool boundary) { return state_->step(boundary); }
 
-std::optional<Update> Engine::flush() { return state_->flush(); }
+StepResult Engine::flush() { return state_->flush(); }
 
 at::Tensor Engine::gradient(const at::Tensor& weight) { return state_->gradient(weight); }
 
@@ -85,13 +85,15 @@ struct Engine::ForwardScope::Parts {
       : tuning(engine::tuning_of(state.config)),
         gathering(*state.shards->gatherer, !at::GradMode::is_enabled()),
         autocast(precision::autocast_type(state.config.precision, where), where),
-        regions(state.store, state.shards->model) {}
+        regions(state.store, state.shards->model),
+        checks(at::GradMode::is_enabled() ? state.late_checks() : nullptr) {}
 
   device::TuningScope tuning;
   zero::GatherScope gathering;
   device::FreshCasts casts;
   precision::AutocastScope autocast;
   activation::StoreScope regions;
+  device::LateCheckScope checks;
 };
 
 Engine::ForwardScope::ForwardScope(const Engine& engine)

@@ -6,6 +6,7 @@
 #include <deepshard/device/memory_report.h>
 #include <deepshard/engine/arguments.h>
 #include <deepshard/engine/saves/options.h>
+#include <deepshard/engine/update.h>
 #include <deepshard/zero/optimizer_factory.h>
 #include <torch/nn/module.h>
 
@@ -39,16 +40,6 @@ struct BackwardOptions {
   /// ignored.
   std::optional<int64_t> count{};
   bool retain_graph = false;
-};
-
-/// What one update did. It is the same on all ranks.
-struct Update {
-  int64_t step;                        ///< from 1, skipped updates included
-  double loss;                         ///< the mean over the global batch, before the update
-  double lr;                           ///< before any group's `lr_scale`
-  double grad_norm;                    ///< before clipping
-  bool skipped;                        ///< the gradient was not finite, or all counts were 0
-  std::optional<double> loss_scale{};  ///< the one that it used, with fp16
 };
 
 /// Trains an unchanged model as a ds_config.json says. All ranks must create it together, and make
@@ -109,12 +100,13 @@ class Engine {
   }
 
   /// Ends a micro-batch. After every `gradient_accumulation_steps` of them, updates the weights.
-  std::optional<Update> step();
+  StepResult step();
   /// Likewise, but updates exactly if `boundary` is true.
-  std::optional<Update> step(bool boundary);
+  StepResult step(bool boundary);
 
-  /// Updates from the micro-batches since the last update, if there are any.
-  std::optional<Update> flush();
+  /// Updates from the micro-batches since the last update, if there are any. If not, it brings a
+  /// GPU's logs up to date.
+  StepResult flush();
 
   /// Collective. A weight's whole gradient since the last update: the mean, before clipping.
   at::Tensor gradient(const at::Tensor& weight);

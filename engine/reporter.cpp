@@ -1,4 +1,5 @@
 
+#include <deepshard/device/streams.h>
 #include <deepshard/engine/reporter.h>
 #include <fmt/ranges.h>
 
@@ -19,6 +20,7 @@ void Reporter::begin(Phase phase) {
 void Reporter::end(Phase phase) {
   Timer& timer = timers_[static_cast<size_t>(phase)];
   if (--timer.depth > 0) return;
+  if (config_.wall_clock_breakdown && std::uncaught_exceptions() == 0) device::synchronize(device_);
   timer.total += Clock::now() - timer.start;
   timer.span.reset();
 }

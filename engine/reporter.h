@@ -18,6 +18,9 @@ class Reporter {
  public:
   Reporter(const Config& config, Log log);
 
+  /// With `wall_clock_breakdown`, phases wait for it, or they would time only the queueing.
+  void follow(at::Device where) { device_ = where; }
+
   void begin(Phase phase);
   void end(Phase phase);
   void count_regions(int64_t regions) { regions_ += regions; }
@@ -37,6 +40,7 @@ class Reporter {
 
   const Config& config_;
   Log log_;
+  at::Device device_ = at::kCPU;
   std::array<Timer, kPhaseNames.size()> timers_{};
   int64_t regions_ = 0;
   bool has_reported_ = false;

@@ -43,7 +43,7 @@ int share_of_cores(const Group& world) {
 }  // namespace
 
 device::Tuning tuning_of(const Config& config) {
-  return {config.cpu.caching_allocator, config.cpu.matrix_library};
+  return {config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels};
 }
 
 GroupOptions group_options(const Config& config) {
@@ -54,6 +54,26 @@ Log log_for(const Options& options, const Group& world) {
   if (world.rank() != 0) return [](const std::string&) {};
   if (options.log) return options.log;
   return [](const std::string& line) { fmt::print(stderr, "deepshard: {}\n", line); };
+}
+
+void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log) {
+  const Group& busiest = mesh.data().size() > 1 ? mesh.data() : mesh.tensor();
+  const std::string_view used = busiest.transport(where);
+  if (config.transport == TransportType::shared_memory && mesh.world().transport() == "mpi") {
+    log("warning: deepshard.transport: the ranks cannot share memory, so MPI is used");
+  } else if (config.transport == TransportType::nccl && where.is_cpu()) {
+    log(fmt::format(
+        "warning: deepshard.transport: NCCL needs GPUs, and the model is on the CPU, so "
+        "{} is used",
+        used));
+  } else if (!where.is_cpu() && busiest.size() > 1 && used != "nccl" &&
+             (config.transport == TransportType::nccl ||
+              config.transport == TransportType::automatic)) {
+    log(
+        fmt::format("warning: NCCL needs a GPU for each rank, and some share one; so their tensors "
+                    "pass through pinned memory and {}, which is far slower",
+                    used));
+  }
 }
 
 Agreement agree_on_config(const ConfigSource& source, const Options& options, const Group& world,

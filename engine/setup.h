@@ -13,6 +13,9 @@ GroupOptions group_options(const Config& config);
 /// The user's log, or stderr, on rank 0. Silent elsewhere.
 Log log_for(const Options& options, const Group& world);
 
+/// Warns if the ranks cannot have the transport that the config asks for, or that GPUs should have.
+void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log);
+
 struct Agreement {
   Config config;
   std::vector<std::string> settings;  ///< "key = value", without those that may differ by rank

@@ -66,6 +66,7 @@ zero::Inventory Shards::build(const Engine::Factory& factory, const Config& conf
 }
 
 void Shards::report(const Config& config, const Log& log) const {
+  report_transport(config, weights->mesh(), placement.device, log);
   if (weights->mesh().tensor().size() > 1 &&
       std::ranges::none_of(weights->buckets(), &zero::Bucket::split)) {
     log("warning: tensor_parallel.autotp_size: the model has no tensor-parallel layer, so the "
@@ -119,6 +120,13 @@ void Shards::update(const std::vector<bool>& used, double gradient_scale,
   } else {
     optimizer->update(*gradients, used, gradient_scale, rates);
   }
+  spread(used);
+}
+
+void Shards::update_if(const at::Tensor& gate, const std::vector<bool>& used,
+                       const config::Rates& rates) {
+  const at::NoGradGuard no_grad;
+  optimizer->update_if(gate, *gradients, used, rates);
   spread(used);
 }
 

@@ -21,6 +21,8 @@ class Shards {
   /// Collective. Updates the weights that any rank has `used`, and gives all ranks the results.
   void update(const std::vector<bool>& used, double gradient_scale, const config::Rates& rates);
 
+  /// Likewise, if `optimizer` obeys gates.
+  void update_if(const at::Tensor& gate, const std::vector<bool>& used, const config::Rates& rates);
   /// Collective. Gives all ranks the shards of the weights that have `changed`.
   void spread(const std::vector<bool>& changed) const;
 

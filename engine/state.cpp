@@ -7,15 +7,10 @@
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/gather_scope.h>
 
-#include <cmath>
-
 namespace deepshard {
 namespace {
 
 using engine::Phase;
-
-// Cached memory goes back to the system after this many updates without use.
-constexpr int64_t kIdleUpdates = 4;
 
 std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& mesh,
                                               at::Device where) {
@@ -40,11 +35,9 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
       reporter(config, log),
       threads_(config.cpu, mesh.world()),
       own_optimizer_(options.optimizer) {
-  if (config.transport == TransportType::shared_memory && mesh.world().transport() == "mpi") {
-    log("warning: deepshard.transport: the ranks cannot share memory, so MPI is used");
-  }
   shards = std::make_unique<engine::Shards>(factory, config, mesh, options.optimizer, log);
   const at::Device where = shards->placement.device;
+  reporter.follow(where);
   store = make_store(config, mesh, where);
   reporter.relay(store->take_lines());
   schedule_ =
@@ -58,6 +51,7 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
 Engine::State::~State() {
   if (std::uncaught_exceptions() > exceptions_at_start_ && !forward_fault.empty())
     abandon(fmt::format("rank {} failed in forward: {}", mesh.world().rank(), forward_fault));
+  finish_alone();
   saver.reset();
   monitors_.reset();
   verifier_.reset();
@@ -128,26 +122,28 @@ void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions&
   reporter.relay(store->take_lines());
 }
 
-std::optional<Update> Engine::State::step(std::optional<bool> boundary) {
+StepResult Engine::State::step(std::optional<bool> boundary) {
   require_sound();
   window_.end_micro_batch();
   shards->grad_guard->lower();
   return boundary.value_or(window_.micro_batches() >= config.batch.accumulation) ? flush()
-                                                                                 : std::nullopt;
+                                                                                 : StepResult();
 }
 
-std::optional<Update> Engine::State::flush() {
+StepResult Engine::State::flush() {
   require_sound();
   if (shards->gatherer->has_open_scope())
     fail("the weights cannot be updated inside with_whole_weights; leave it first");
   if (window_.has_open_micro_batch()) window_.end_micro_batch();
-  if (window_.micro_batches() == 0) return std::nullopt;
-  Update result{};
-  attempt(Phase::update, [&] { result = update(); });
-  saver->hear_loss(result.loss);
-  reporter.report(result);
-  monitors_->record(result, counters_.samples);
-  return result;
+  if (window_.micro_batches() == 0) {
+    if (pending_) attempt(Phase::update, [&] { catch_up(); });
+    return {};
+  }
+  std::shared_ptr<engine::Outcome> outcome;
+  attempt(Phase::update, [&] { outcome = update(); });
+  if (pending_ && !pending_->gated) book(*std::exchange(pending_, std::nullopt));
+  monitors_->end_update(counters_.step);
+  return StepResult(outcome);
 }
 
 at::Tensor Engine::State::gradient(const at::Tensor& weight) {
@@ -168,44 +164,6 @@ at::Tensor Engine::State::gradient(const at::Tensor& weight) {
     if (window_.has_open_micro_batch()) shards->grad_guard->raise();
   });
   return mean;
-}
-
-Update Engine::State::update() {
-  shards->gatherer->end_cycle();
-  counters_.samples += window_.micro_batches() * config.batch.micro * mesh.data().size();
-  const engine::Totals totals =
-      window_.close(*shards->gradients, *shards->weights, shards->edits->inspect(*shards->model));
-  saver->secure();
-  if (totals.edited) shards->edits->accept();
-  const bool overflow = !std::isfinite(totals.grad_norm);
-  const bool checked = !config.precision.bf16 || config.precision.check_grad_overflow;
-  const bool skipped = totals.count == 0 || (checked && overflow);
-  const config::Rates rates = schedule_->prepare(counters_.applied + 1);
-  const Update result{++counters_.step, totals.loss,
-                      rates.lr,         totals.grad_norm,
-                      skipped,          scaler_ ? std::optional(scaler_->scale()) : std::nullopt};
-  if (verifier_) verifier_->check_gradients(totals, skipped);
-  if (!skipped) {
-    const double limit = config.gradient_clipping;
-    const double clip = limit > 0 ? std::min(1.0, limit / (totals.grad_norm + 1e-6)) : 1;
-    shards->update(totals.used, clip / totals.divisor, rates);
-    ++counters_.applied;
-    if (verifier_) verifier_->check_update(rates);
-  }
-  if (scaler_ && totals.count != 0 && !scaler_->update(overflow)) {
-    fail<comm::SharedError>(
-        "the gradient of step {} is not finite even at the lowest loss scale, {}; lower the "
-        "learning rate, or use bf16",
-        counters_.step, scaler_->scale());
-  }
-  reporter.note_used(*shards->weights, totals.used);
-  if (config.replica_check_interval > 0 && counters_.step % config.replica_check_interval == 0)
-    shards->edits->require_equal_replicas();
-  shards->edits->forget();
-  shards->gradients->clear();
-  device::forget_casts();
-  trim_cache(kIdleUpdates);
-  return result;
 }
 
 /// As in DeepSpeed, the scale applies to the mean over the micro-batches.

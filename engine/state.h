@@ -2,6 +2,7 @@
 
 #include <deepshard/activation/store.h>
 #include <deepshard/engine/monitors/monitors.h>
+#include <deepshard/engine/outcome.h>
 #include <deepshard/engine/reporter.h>
 #include <deepshard/engine/saves/saver.h>
 #include <deepshard/engine/schedule.h>
@@ -23,12 +24,15 @@ class Engine::State {
   /// `forward` runs `loss_of` in the engine's scope.
   void verify(const std::function<at::Tensor()>& loss_of,
               const std::function<at::Tensor()>& forward, const BackwardOptions& options);
-  std::optional<Update> step(std::optional<bool> boundary);
-  std::optional<Update> flush();
+  StepResult step(std::optional<bool> boundary);
+  StepResult flush();
   at::Tensor gradient(const at::Tensor& weight);
 
   void save(const std::filesystem::path& folder, const SaveOptions& options);
   Loaded load(const std::filesystem::path& path, const LoadOptions& options);
+
+  /// Null while checks are to be made at once.
+  std::shared_ptr<device::LateChecks> late_checks() const;
 
   const engine::Agreement agreement;
   const Config& config = agreement.config;
@@ -41,7 +45,21 @@ class Engine::State {
 
  private:
   void add_gradient(const at::Tensor& given, const BackwardOptions& options);
-  Update update();
+  /// An update that the engine's own books do not have yet.
+  struct Pending {
+    std::shared_ptr<engine::Outcome> outcome;
+    std::vector<bool> used;
+    bool gated;  ///< the optimizer has counted it, though the device may have skipped it
+  };
+
+  std::shared_ptr<engine::Outcome> update();
+  void update_now(engine::Outcome& outcome, const engine::Totals& totals,
+                  const config::Rates& rates);
+  bool runs_ahead() const;
+  void compare_replicas();
+  void catch_up();
+  void book(const Pending& pending);
+  void finish_alone() noexcept;
   double loss_factor() const;
   void attempt(engine::Phase phase, const std::function<void()>& work);
   /// As `attempt`, for work that has changed nothing when it throws SharedError.
@@ -60,6 +78,9 @@ class Engine::State {
   engine::Window window_;
   std::unique_ptr<monitors::Monitors> monitors_;
   saves::Counters counters_;
+  int64_t own_updates_ = 0;  // of this process
+  std::optional<Pending> pending_;
+  std::shared_ptr<device::LateChecks> checks_ = std::make_shared<device::LateChecks>();
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::optional<std::string> failure_;
 };

@@ -97,7 +97,10 @@ void Engine::State::come_to_rest(engine::Phase phase) {
   if (shards->gatherer->has_open_scope())
     fail("{} was called inside with_whole_weights; leave it first", name);
   attempt(phase, [&] {
+    catch_up();
     shards->gatherer->end_cycle();
+    device::synchronize(shards->placement.device);
+    mesh.check();
     const int64_t edited = shards->edits->inspect(*shards->model) ? 1 : 0;
     const auto all = comm::gather_numbers(mesh.world(), std::array{edited},
                                           fmt::format("{} after step {}", name, counters_.step));

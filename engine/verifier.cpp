@@ -151,7 +151,8 @@ void Verifier::check_forward(const Tensor& loss) {
   conclude();
 }
 
-void Verifier::check_gradients(const Totals& totals, bool skipped) {
+void Verifier::check_gradients(const Totals& totals, const Update& update) {
+  const bool skipped = update.skipped;
   const at::NoGradGuard no_grad;
   const Group& data = flat_.mesh().data();
   const std::vector<Tensor> sums =
@@ -173,7 +174,7 @@ void Verifier::check_gradients(const Totals& totals, bool skipped) {
     if (!plain.sum.defined()) plain.sum = at::zeros_like(values[i], at::MemoryFormat::Contiguous);
     data.all_reduce(plain.sum, {"verify: the gradient of " + flat_.weights()[i].name()});
     squares += std::pow(norm_across(plain.sum.div_(totals.count), sharers_of(i)), 2);
-    plain.gradient = sums[i].to(values[i].dtype()) / totals.divisor;
+    plain.gradient = sums[i].to(values[i].dtype()) / totals.divisor();
   }
   const double norm = std::sqrt(squares);
   // Whether fp16 overflows depends on the order of the sums.
@@ -190,9 +191,9 @@ void Verifier::check_gradients(const Totals& totals, bool skipped) {
     }
   }
   if (!skipped && std::isfinite(norm) &&
-      !(std::abs(totals.grad_norm - norm) <= tolerance_ * norm) && difference_.empty()) {
+      !(std::abs(update.grad_norm - norm) <= tolerance_ * norm) && difference_.empty()) {
     difference_ =
-        fmt::format("the gradient norm is {}, but {} in plain training", totals.grad_norm, norm);
+        fmt::format("the gradient norm is {}, but {} in plain training", update.grad_norm, norm);
   }
   const PrecisionConfig& types = config_.precision;
   const bool sums_narrowly =

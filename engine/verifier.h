@@ -20,7 +20,7 @@ class Verifier {
   /// After the engine's forward of the same micro-batch.
   void check_forward(const at::Tensor& loss);
   /// Before the update.
-  void check_gradients(const Totals& totals, bool skipped);
+  void check_gradients(const Totals& totals, const Update& update);
   /// After it, unless it was skipped.
   void check_update(const config::Rates& rates);
 

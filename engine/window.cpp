@@ -1,6 +1,10 @@
+#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/pinned.h>
 #include <deepshard/engine/window.h>
 
 #include <algorithm>
@@ -15,54 +19,87 @@ constexpr std::string_view kAllOrNone =
     "call on every rank, or in none";
 
 struct Field {
-  enum : size_t { replicated, divisor, loss, counted, split, edited, first_flag };
+  enum : size_t { divisor, counted, edited, first_flag };
+};
+
+struct Figure {
+  enum : int64_t { loss, replicated, split, faults };
 };
 
 at::Tensor view_of(std::vector<double>& numbers) {
   return at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kDouble);
 }
 
-/// Adds up what the ranks hold a part of, and takes from rank 0 what they should agree on. Returns
-/// whether their replicated gradients are alike, as far as the sums of squares show.
-bool join_tensor_ranks(std::vector<double>& sums, const Group& group) {
+/// Adds up the flags, and takes from rank 0 what the ranks should agree on.
+void join_tensor_ranks(std::vector<double>& sums, const Group& group) {
   const size_t length = sums.size();
   std::vector<double> all(length * group.size());
   std::ranges::copy(sums, &all[length * group.rank()]);
   group.all_gather(view_of(all), {"step: the tensor group's totals"});
   std::copy_n(all.begin(), length, sums.begin());
-  bool alike = true;
   for (size_t at = length; at < all.size(); ++at) {
     const size_t field = at % length;
-    if (field >= Field::split || !std::isfinite(all[at])) {
+    if (field >= Field::edited) {
       sums[field] += all[at];
     } else if (field == Field::divisor && all[at] != sums[field]) {
       fail<comm::SharedError>(
           "tensor-parallel ranks gave backward different counts; they need the same samples");
-    } else if (field == Field::replicated) {
-      alike = alike && all[at] == sums[field];
     }
   }
-  return alike || !std::isfinite(sums[Field::replicated]);
+}
+
+/// Likewise for the figures, but an overflow on any rank counts. Returns whether the replicated
+/// gradients are known to be alike, as far as the sums of squares show.
+bool join_tensor_ranks(const at::Tensor& figures, const Group& group) {
+  const at::Tensor all = figures.repeat({group.size(), 1});
+  group.all_gather(all, {"step: the tensor group's figures"});
+  const at::Tensor shared = all.slice(1, 0, Figure::split);
+  const at::Tensor others = shared.slice(0, 1);
+  const bool alike =
+      all.is_cpu() && (others.eq(shared[0]).select(1, Figure::replicated).all().item<bool>());
+  others.masked_fill_(others.isfinite(), 0);
+  figures.copy_(all.sum(0));
+  return alike;
 }
 
 /// Kernels that add in no fixed order would let the replicas drift, so all take rank 0's gradient.
-/// A larger difference than rounding explains is an error.
-void align_replicas(const zero::Gradients& gradients, const zero::FlatWeights& weights,
-                    double squares) {
+/// Returns whether they differed by more than rounding explains.
+at::Tensor align_replicas(const zero::Gradients& gradients, const zero::FlatWeights& weights,
+                          const at::Tensor& squares) {
   const Mesh& mesh = weights.mesh();
-  std::vector<double> changes{gradients.align_replicas(mesh.tensor())};
-  mesh.world().all_reduce(view_of(changes), {"step: replicated gradients"});
+  const at::Tensor changes = gradients.align_replicas(mesh.tensor());
+  for (const Group* group : {&mesh.tensor(), &mesh.data()})
+    group->all_reduce(changes, {"step: replicated gradients"});
   const int copies = (mesh.tensor().size() - 1) * (weights.sharded() ? 1 : mesh.data().size());
   const auto is_narrow = [](const at::Tensor& weight) { return weight.element_size() < 4; };
   const double tolerance = std::ranges::any_of(weights.tensors(), is_narrow) ? 2e-2 : 1e-3;
-  if (changes[0] / copies <= tolerance * tolerance * squares) return;
-  fail<comm::SharedError>(
-      "tensor-parallel ranks disagree on the gradient of the weights that they all hold; give them "
-      "the same samples and seed, by mesh.data().rank(), and pass a replicated weight that meets "
-      "split activations through parallel::share");
+  return changes.gt(squares.mul(copies * tolerance * tolerance));
 }
 
 }  // namespace
+
+Measures measure(const Totals& totals, const zero::Gradients& gradients,
+                 const zero::FlatWeights& weights, device::LateChecks& checks) {
+  const Mesh& mesh = weights.mesh();
+  std::vector<device::LateChecks::Check> own = checks.take();
+  const at::Tensor faults = totals.own_loss.new_zeros({1});
+  for (const device::LateChecks::Check& check : own) faults.add_(check.failed.any());
+  const at::Tensor figures = at::cat({totals.own_loss.view(1), gradients.squares(), faults});
+  mesh.data().all_reduce(figures, {"step: the loss and the norm"});
+  if (mesh.tensor().size() > 1 && !join_tensor_ranks(figures, mesh.tensor())) {
+    const at::Tensor failed = align_replicas(gradients, weights, figures[Figure::replicated]);
+    figures[Figure::faults].add_(failed);
+    own.push_back({failed.view(1), [](size_t) {
+                     return "tensor-parallel ranks disagree on the gradient of the weights that "
+                            "they all hold; give them "
+                            "the same samples and seed, by mesh.data().rank(), and pass a "
+                            "replicated weight that meets "
+                            "split activations through parallel::share";
+                   }});
+  }
+  return {figures[Figure::loss], figures[Figure::replicated].add(figures[Figure::split]),
+          figures[Figure::faults], std::move(own)};
+}
 
 void Window::check(std::optional<int64_t> count) const {
   if (count && *count < 0) fail("backward: the count is {}, but must be 0 or more", *count);
@@ -103,11 +140,11 @@ void Window::end_micro_batch() {
 Totals Window::close(zero::Gradients& gradients, const zero::FlatWeights& weights, bool edited) {
   const Mesh& mesh = weights.mesh();
   std::vector<double> sums(Field::first_flag + weights.weights().size());
-  const zero::Gradients::Squares squares = gradients.finish();
-  sums[Field::replicated] = squares.replicated;
-  sums[Field::split] = squares.split;
+  gradients.finish();
+  const at::Tensor loss = at::zeros({}, at::device(weights.device()).dtype(at::kDouble));
+  for (const auto& [value, scale] : losses_)
+    loss.add_(device::move_to(value, loss.device(), at::kDouble).reshape({}).mul(scale));
   sums[Field::divisor] = static_cast<double>(count_.value_or(micro_batches_));
-  for (const auto& [value, scale] : losses_) sums[Field::loss] += value.item<double>() * scale;
   sums[Field::counted] = count_ ? 1 : 0;
   sums[Field::edited] = edited ? 1 : 0;
   for (size_t i = 0; i < weights.weights().size(); ++i)
@@ -117,17 +154,12 @@ Totals Window::close(zero::Gradients& gradients, const zero::FlatWeights& weight
   const double unit = unit_ / loss_factor_;
   *this = {};
 
-  if (mesh.tensor().size() > 1 && !join_tensor_ranks(sums, mesh.tensor()))
-    align_replicas(gradients, weights, sums[Field::replicated]);
+  if (mesh.tensor().size() > 1) join_tensor_ranks(sums, mesh.tensor());
   if (sums[Field::counted] != 0 && sums[Field::counted] != mesh.data().size())
     fail<comm::SharedError>("{}", kAllOrNone);
-  const double share = sums[Field::divisor] == 0 ? 0 : 1 / sums[Field::divisor];
-  return {sums[Field::divisor],
-          sums[Field::divisor] / unit,
-          sums[Field::loss] * share,
-          std::sqrt(sums[Field::replicated] + sums[Field::split]) * unit * share,
-          std::vector<bool>(sums.begin() + Field::first_flag, sums.end()),
-          sums[Field::edited] != 0};
+  return {sums[Field::divisor], unit,
+          std::vector<bool>(sums.begin() + Field::first_flag, sums.end()), sums[Field::edited] != 0,
+          loss};
 }
 
 }  // namespace deepshard::engine

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/device/late_checks.h>
+#include <deepshard/device/update_math.h>
 #include <deepshard/zero/gradients.h>
 
 #include <optional>
@@ -7,15 +9,29 @@
 
 namespace deepshard::engine {
 
-/// An update's figures, over all ranks.
+/// What the hosts know of an update, over all ranks.
 struct Totals {
-  double count;    ///< of the items, or else of the micro-batches
-  double divisor;  ///< turns the summed gradient into the mean
-  double loss;
-  double grad_norm;
+  double count;            ///< of the items, or else of the micro-batches
+  double unit;             ///< undoes the factor that backward gave each item
   std::vector<bool> used;  ///< by weight
   bool edited;             ///< whether the program has changed a weight on some rank
+  at::Tensor own_loss;     ///< this rank's sum, as a double on the device
+
+  /// Turns the summed gradient into the mean.
+  double divisor() const { return count / unit; }
 };
+
+/// What only the devices know, over all ranks, as single doubles there.
+struct Measures {
+  at::Tensor loss;                                ///< the sum
+  at::Tensor squares;                             ///< of the summed gradient
+  at::Tensor faults;                              ///< how many late checks have failed
+  std::vector<device::LateChecks::Check> checks;  ///< this rank's
+};
+
+/// Collective, after Window::close. It gives tensor-parallel replicas one gradient.
+Measures measure(const Totals& totals, const zero::Gradients& gradients,
+                 const zero::FlatWeights& weights, device::LateChecks& checks);
 
 /// The micro-batches since the last update.
 class Window {
@@ -45,7 +61,7 @@ class Window {
   std::optional<int64_t> count_;
   double loss_factor_ = 1;
   double unit_ = 1;                                    // the count whose factor is 1
-  std::vector<std::pair<at::Tensor, double>> losses_;  // read late, so that no device has to wait
+  std::vector<std::pair<at::Tensor, double>> losses_;  // each with its weight
 };
 
 }  // namespace deepshard::engine

@@ -27,6 +27,7 @@ struct SaveArguments {
 struct TrainArguments : RunArguments {
   std::string model;
   std::string data;
+  std::string device = "auto";
 
   std::optional<int64_t> seq_len;
   int64_t verify = 0;
@@ -46,6 +47,8 @@ int train(const TrainArguments& arguments);
 
 /// Prints once, however many ranks were launched.
 void print_on_first_rank(const std::string& out, const std::string& error);
+
+int list_devices();
 
 struct EstimateArguments : RunArguments {
   std::string model;

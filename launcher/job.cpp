@@ -4,6 +4,7 @@
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/folder.h>
+#include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/room.h>
 #include <deepshard/models/model_source.h>
@@ -26,10 +27,11 @@ ConfigSource read_config(const std::string& file, const Group& world) {
 }
 
 void require_room_here(const Config& config, const models::Gpt2Config& model, int64_t sequence,
-                       bool verified, const std::vector<std::string>& hosts, int rank) {
+                       bool accelerator, bool verified, const std::vector<std::string>& hosts,
+                       int rank) {
   const engine::Deployment deployment{std::ssize(hosts),
                                       std::ssize(std::set(hosts.begin(), hosts.end())), sequence,
-                                      false, verified};
+                                      accelerator, verified};
   require_room(config, models::shape_of(model, sequence), deployment,
                std::ranges::count(hosts, hosts[rank]), memory_limit());
 }
@@ -133,9 +135,13 @@ void announce(const Job& job, const TrainArguments& arguments, bool pretrained, 
   progress.say(fmt::format("data: {}, {} samples of {} bytes, and {} held out", arguments.data,
                            job.data->training_samples(), job.data->length(),
                            job.data->held_out_samples()));
+  if (!job.device.is_cpu()) progress.say("rank 0's device: " + describe_device(job.device));
+  const Group& busiest = job.device.is_cpu()      ? ranks
+                         : mesh.data().size() > 1 ? mesh.data()
+                                                  : mesh.tensor();
   progress.say(
       fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}", ranks.size(),
-                  ranks.transport(), at::get_num_threads(), config.zero.stage,
+                  busiest.transport(job.device), at::get_num_threads(), config.zero.stage,
                   split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : ""));
   progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}",
                            config.batch.global, config.batch.micro, config.batch.accumulation,
@@ -146,6 +152,7 @@ void announce(const Job& job, const TrainArguments& arguments, bool pretrained, 
 
 Job set_up(const TrainArguments& arguments, const Group& world, Progress& progress) {
   Job job;
+  job.device = choose_device(arguments.device, world);
   const ConfigSource written = read_config(arguments.config, world);
   const std::vector<std::string> hosts = comm::gather_text(world, comm::host_name(), "the hosts");
   std::optional<Reading> reading;
@@ -170,8 +177,8 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
     refuse_overwriting_inputs(arguments, "flops_profiler.output_file",
                               resolution.config.flops_profiler.output_file);
     if (!arguments.ignore_estimate)
-      require_room_here(resolution.config, shape, job.data->length(), arguments.verify > 0, hosts,
-                        world.rank());
+      require_room_here(resolution.config, shape, job.data->length(), !job.device.is_cpu(),
+                        arguments.verify > 0, hosts, world.rank());
   });
   comm::require_same(world, describe_job(arguments, job.record), "the job");
   job.folder = std::make_unique<RunFolder>(arguments.saves, world);
@@ -181,7 +188,12 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
   const int64_t layers = model->config().n_layer;
   at::manual_seed(arguments.seed);
   job.engine = std::make_unique<Engine>(
-      [&](const Mesh& mesh) { return job.model = std::move(*model).build(mesh.tensor()); },
+      [&](const Mesh& mesh) {
+        // On the CPU first, so that a seed gives the same weights on any device.
+        job.model = std::move(*model).build(mesh.tensor());
+        if (!job.device.is_cpu()) job.model->to(job.device);
+        return job.model;
+      },
       reading->source,
       Options{.world = world,
               .auto_values = reading->options.auto_values,

@@ -15,6 +15,7 @@ namespace deepshard::launcher {
 
 /// Everything that a training run needs, checked.
 struct Job {
+  at::Device device = at::kCPU;
   std::unique_ptr<RunFolder> folder;
   std::unique_ptr<Dataset> data;
   std::shared_ptr<models::LanguageModel> model;

@@ -66,6 +66,9 @@ void add_train(Program& program, TrainArguments& to) {
   whole_number(command.add_option("--verify", to.verify,
                                   "Compare this many updates, the first, with plain training"),
                0);
+  command
+      .add_option("--device", to.device, "By default, auto: a GPU for each rank if there is one")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   command.add_flag("--ignore-estimate", to.ignore_estimate,
                    "Train even if the memory estimate says that it cannot fit");
   command.add_flag("--no-shuffle", to.no_shuffle, "Take samples in the file's order");
@@ -138,6 +141,7 @@ int dispatch(int argc, char** argv) {
   add_export(program, exportation);
   add_inspect(program, inspection);
   add_estimate(program, estimation);
+  program.add("devices", "List the devices that this build can train on here", list_devices);
   return program.run(argc, argv, print_on_first_rank);
 }
 

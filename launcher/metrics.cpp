@@ -19,7 +19,8 @@ MetricsFile::MetricsFile(std::string path, bool resumes) : path_(std::move(path)
   require_written();
 }
 
-void MetricsFile::write(const Update& update, double seconds, std::optional<double> eval_loss) {
+void MetricsFile::write(const Update& update, double seconds, std::optional<double> eval_loss,
+                        std::optional<int64_t> gpu_bytes) {
   nlohmann::ordered_json line{{"step", update.step},
                               {"loss", update.loss},
                               {"lr", update.lr},
@@ -27,6 +28,7 @@ void MetricsFile::write(const Update& update, double seconds, std::optional<doub
                               {"seconds", seconds}};
   if (update.loss_scale) line["loss_scale"] = *update.loss_scale;
   if (update.skipped || update.loss_scale) line["skipped"] = update.skipped;
+  if (gpu_bytes) line["gpu_peak_bytes"] = *gpu_bytes;
   if (eval_loss) line["eval_loss"] = *eval_loss;
   file_ << line.dump() << '\n' << std::flush;
   require_written();

@@ -15,7 +15,8 @@ class MetricsFile {
   /// Error, as does `write`, if it cannot.
   MetricsFile(std::string path, bool resumes);
 
-  void write(const Update& update, double seconds, std::optional<double> eval_loss);
+  void write(const Update& update, double seconds, std::optional<double> eval_loss,
+             std::optional<int64_t> gpu_bytes);
 
  private:
   void require_written() const;

@@ -65,7 +65,8 @@ void Progress::say(const std::string& line) {
   write(fmt::format("{}{}\n", std::exchange(bar_showing_, false) ? kEraseLine : "", line));
 }
 
-void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds) {
+void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds,
+                       std::optional<int64_t> gpu_bytes) {
   // The first step also warms up the allocator, and says little about the rest.
   const double weight = ++seen_ == 1 ? 1 : std::max(0.05, 1 / static_cast<double>(seen_ - 1));
   step_seconds_ += (seconds - step_seconds_) * weight;
@@ -75,10 +76,11 @@ void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds
     return;
   shown_ = now;
 
-  const std::string figures = fmt::format(
-      "{}/{}  loss {:.4f}  {:.0f} tokens/s  {} MiB  {} left", step, steps_, loss,
-      static_cast<double>(tokens) / step_seconds_, status_field(getpid(), "VmRSS:") / 1024,
-      clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
+  const std::string figures =
+      fmt::format("{}/{}  loss {:.4f}  {:.0f} tokens/s  {} MiB  {} left", step, steps_, loss,
+                  static_cast<double>(tokens) / step_seconds_,
+                  gpu_bytes ? *gpu_bytes >> 20 : status_field(getpid(), "VmRSS:") / 1024,
+                  clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
   if (style_ == ProgressStyle::lines) return say("step " + figures);
   constexpr int64_t kWidth = 12;  // the whole line fits 80 columns
   write(fmt::format("{}[{:<{}}] {}", kEraseLine, std::string(kWidth * step / steps_, '='), kWidth,

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace deepshard::launcher {
@@ -18,7 +19,9 @@ class Progress {
 
   /// Prints a line that stays.
   void say(const std::string& line);
-  void advance(int64_t step, double loss, int64_t tokens, double seconds);
+  /// Without `gpu_bytes`, it shows the process's own memory.
+  void advance(int64_t step, double loss, int64_t tokens, double seconds,
+               std::optional<int64_t> gpu_bytes);
 
   void end_bar();
 

@@ -3,6 +3,7 @@
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/folder.h>
+#include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/sample_order.h>
 #include <deepshard/launcher/stop_request.h>
@@ -24,7 +25,7 @@ at::Tensor loss_of(Job& job, std::span<const int64_t> samples) {
 }
 
 /// A global batch is laid out as [micro-batch, rank, sample].
-Update train_one_update(Job& job, const SampleOrder& order, bool verified) {
+StepResult train_one_update(Job& job, const SampleOrder& order, bool verified) {
   const BatchSizes& sizes = job.engine->config().batch;
   const Group& data = job.engine->mesh().data();
   std::vector<int64_t> samples(sizes.micro);
@@ -37,7 +38,7 @@ Update train_one_update(Job& job, const SampleOrder& order, bool verified) {
     } else {
       job.engine->backward(loss_of(job, samples));
     }
-    if (const std::optional<Update> update = job.engine->step()) return *update;
+    if (StepResult update = job.engine->step()) return update;
   }
 }
 
@@ -58,6 +59,7 @@ double evaluate(Job& job) {
     total += loss_of(job, samples).item<double>() * static_cast<double>(own);
   }
   job.model->train();
+  job.engine->mesh().check();
   data.all_reduce(at::from_blob(&total, {1}, at::kDouble), {"the held-out loss"});
   return total / static_cast<double>(count);
 }
@@ -102,37 +104,31 @@ class Run {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   /// Returns whether a rank has been asked to stop.
   bool advance() {
-    const auto start = std::chrono::steady_clock::now();
-    const Update update = train_one_update(job_, order_, verified_ < to_verify_);
-    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-    const int64_t batch = job_.engine->config().batch.global;
-    job_.step = update.step;
-    job_.samples += batch;
-    progress_.advance(update.step, update.loss, batch * job_.data->length(), seconds.count());
-    const bool last = update.step == arguments_.steps();
-    count_verified(update, last);
-    std::optional<double> eval_loss;
-    if (last && job_.data->held_out_samples() > 0) {
-      eval_loss = evaluate(job_);
-      progress_.say(fmt::format("held-out loss {:.4f}", *eval_loss));
-    }
-    comm::fail_together(
-        world_,
-        [&] {
-          if (job_.metrics) job_.metrics->write(update, seconds.count(), eval_loss);
-        },
-        "the metrics");
-    count_bad_updates(update, last);
+    if (!unread_) clock_ = Clock::now();
+    const bool verifies = verified_ < to_verify_;
+    const StepResult result = train_one_update(job_, order_, verifies);
+    ++job_.step;
+    job_.samples += job_.engine->config().batch.global;
+    if (unread_) record(*std::exchange(unread_, {}));
 
     std::array<int64_t, 2> counts{is_asked_to_stop() ? 1 : 0, job_.engine->is_saving() ? 1 : 0};
     if (arguments_.saves.output)
       world_.all_reduce(at::from_blob(counts.data(), {2}, at::kLong), {"the requests to stop"});
     const bool stops = counts[0] > 0;
+    const bool last = job_.step == arguments_.steps();
+    const bool is_due = arguments_.saves.every > 0 && job_.step % arguments_.saves.every == 0;
+    const bool pauses = last || stops || is_due;
+    // A GPU would run dry while the host waited for it, so its figures are read a step late.
+    if (!job_.device.is_cpu() && !pauses && !verifies) unread_ = result;
+    const std::optional<double> eval_loss = unread_ ? std::nullopt : record(*result);
     if (counts[1] == 0) report_save();
-    const bool is_due = arguments_.saves.every > 0 && update.step % arguments_.saves.every == 0;
-    if (!last && !stops && !is_due) return false;
+    if (!pauses) return false;
+
+    const Update update = *result;
     const bool finite = std::isfinite(update.loss + eval_loss.value_or(0));
     // With fp16, an overflow in forward may pass.
     if (!finite && !last && !stops) return false;
@@ -143,6 +139,30 @@ class Run {
       diverge("the last weights give no finite loss");
     if (arguments_.saves.output) save();
     return stops;
+  }
+
+  /// Returns the held-out loss, after the last update.
+  std::optional<double> record(const Update& update) {
+    const Clock::time_point start = std::exchange(clock_, Clock::now());
+    const double seconds = std::chrono::duration<double>(clock_ - start).count();
+    const std::optional<int64_t> gpu_bytes = peak_bytes(job_.device);
+    progress_.advance(update.step, update.loss,
+                      job_.engine->config().batch.global * job_.data->length(), seconds, gpu_bytes);
+    const bool last = update.step == arguments_.steps();
+    count_verified(update, last);
+    std::optional<double> eval_loss;
+    if (last && job_.data->held_out_samples() > 0) {
+      eval_loss = evaluate(job_);
+      progress_.say(fmt::format("held-out loss {:.4f}", *eval_loss));
+    }
+    comm::fail_together(
+        world_,
+        [&] {
+          if (job_.metrics) job_.metrics->write(update, seconds, eval_loss, gpu_bytes);
+        },
+        "the metrics");
+    count_bad_updates(update, last);
+    return eval_loss;
   }
 
   bool gives_finite_loss() {
@@ -198,6 +218,8 @@ class Run {
   SampleOrder order_;
   int64_t to_verify_;
   int64_t verified_ = 0;
+  StepResult unread_;
+  Clock::time_point clock_;  // when the step began, or the one before was read
 };
 
 /// LLVM's OpenMP notes itself in a file, to detect a second copy, and a killed rank would leave

@@ -186,8 +186,7 @@ class Gpt2 final : public LanguageModel {
     } else {
       for (const auto& block : blocks_) x = block->forward(x, samples);
     }
-    return parallel::cross_entropy(head_->logits(norm_->forward(x)), targets, head_->size(),
-                                   head_->group());
+    return head_->loss(norm_->forward(x), targets);
   }
 
   int64_t vocabulary() const override { return tokens_->size(); }

@@ -2,6 +2,7 @@
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/geometry.h>
+#include <deepshard/device/late_checks.h>
 #include <deepshard/device/operator_watch.h>
 #include <deepshard/parallel/alike.h>
 
@@ -11,12 +12,15 @@ namespace deepshard::parallel {
 namespace {
 
 /// Unlike processors may round differently, but other data or other masks differ far more.
-bool is_replica(const at::Tensor& mine, const at::Tensor& first) {
-  if (!mine.is_floating_point()) return mine.equal(first);
+at::Tensor differs(const at::Tensor& mine, const at::Tensor& first) {
+  if (!mine.is_floating_point()) return mine.ne(first).any();
   const double tolerance = mine.element_size() < 4 ? 2e-2 : 1e-4;
   const at::Tensor wanted = first.to(at::kFloat).nan_to_num(0, 0, 0);
-  const auto error = mine.to(at::kFloat).nan_to_num(0, 0, 0).sub(wanted).norm().item<double>();
-  return error <= tolerance * wanted.norm().item<double>();
+  return mine.to(at::kFloat)
+      .nan_to_num(0, 0, 0)
+      .sub(wanted)
+      .norm()
+      .gt(wanted.norm().mul(tolerance));
 }
 
 }  // namespace
@@ -29,14 +33,20 @@ void require_alike(const at::Tensor& values, const Group& group, const std::stri
     return std::ranges::count(comm::gather_numbers(group, std::array{mine}, call.label), mine) ==
            group.size();
   };
-  if (all_say(static_cast<int64_t>(device::fingerprint(device::element_bytes(values))))) return;
+  device::LateChecks* const late = device::late_checks(values.device());
+  if (late == nullptr &&
+      all_say(static_cast<int64_t>(device::fingerprint(device::element_bytes(values)))))
+    return;
   const at::Tensor first = values.clone(at::MemoryFormat::Contiguous);
   group.broadcast(first, 0, call);
-  if (all_say(is_replica(values, first) ? 1 : 0)) return;
-  fail(
+  const at::Tensor failed = differs(values, first);
+  const std::string reason = fmt::format(
       "{} differs between tensor-parallel ranks; they need the same samples and the same seed, so "
       "choose both by mesh.data().rank()",
       what);
+  if (late != nullptr) return late->add(failed, reason);
+  const bool differs_here = failed.item<bool>();
+  if (!all_say(differs_here ? 0 : 1) || differs_here) throw Error(reason);
 }
 
 }  // namespace deepshard::parallel

@@ -1,8 +1,14 @@
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/stack.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/accelerator.h>
+#include <deepshard/device/late_checks.h>
+#include <deepshard/device/operator_watch.h>
+#include <deepshard/device/row_losses.h>
+#include <deepshard/device/tuning.h>
 #include <deepshard/parallel/alike.h>
 #include <deepshard/parallel/operators.h>
 #include <deepshard/parallel/vocabulary.h>
@@ -15,7 +21,11 @@ namespace {
 
 /// Otherwise such an id would belong to no rank, and silently count as zeros.
 void require_in_vocabulary(const at::Tensor& ids, int64_t vocabulary) {
+  const device::Unwatched unwatched;  // a replay need not check in the same way
   const at::Tensor strange = ids.lt(0).logical_or(ids.ge(vocabulary));
+  if (device::LateChecks* late = device::late_checks(ids.device()))
+    return late->add(strange.any(),
+                     fmt::format("a token is outside the vocabulary of {}", vocabulary));
   if (!strange.any().item<bool>()) return;
   fail("the token {} is outside the vocabulary of {}",
        ids.masked_select(strange)[0].item<int64_t>(), vocabulary);
@@ -65,6 +75,26 @@ at::Tensor VocabularyImpl::forward(const at::Tensor& ids) {
 at::Tensor VocabularyImpl::logits(const at::Tensor& hidden) {
   require_replicated(hidden);
   return at::linear(share(hidden, group()), weight);
+}
+
+at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targets,
+                                int64_t ignore_index) {
+  if (group().size() > 1 || !device::current_tuning().fused_kernels ||
+      !device::fits_accelerator(weight) || targets.scalar_type() != at::kLong ||
+      hidden.numel() != targets.numel() * weight.size(1))
+    return cross_entropy(logits(hidden), targets, size_, group(), ignore_index);
+
+  const at::Tensor ignored = targets.flatten().eq(ignore_index);
+  const at::Tensor ids = targets.flatten().masked_fill(ignored, 0);
+  require_in_vocabulary(ids, size_);
+  // A GPU's fastest matrix products need aligned rows, which GPT-2's 50,257 logits are not.
+  constexpr int64_t kAligned = 64;
+  const int64_t padding = (kAligned - size_ % kAligned) % kAligned;
+  const at::Tensor padded = padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
+  const at::Tensor losses =
+      device::row_losses(at::linear(hidden.reshape({targets.numel(), weight.size(1)}), padded),
+                         size_, ids.clamp(0, size_ - 1));
+  return losses.masked_fill(ignored, 0).sum().div(ignored.logical_not().sum());
 }
 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t vocabulary,

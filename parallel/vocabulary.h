@@ -22,6 +22,8 @@ class VocabularyImpl : public SplitModule {
   at::Tensor forward(const at::Tensor& ids);
   /// The logits of this rank's range, for `cross_entropy`.
   at::Tensor logits(const at::Tensor& hidden);
+  /// The `cross_entropy` of those. On a GPU, inside an engine, it takes less time and memory.
+  at::Tensor loss(const at::Tensor& hidden, const at::Tensor& targets, int64_t ignore_index = -100);
 
   /// Without padding.
   int64_t size() const { return size_; }

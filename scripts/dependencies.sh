@@ -18,14 +18,37 @@ logged() {
   output=$("$@" 2>&1) || die "$(printf '%s failed:\n%s' "$1" "$output")"
 }
 
+# One compiler per core, but each needs about 2 GB.
+compile_jobs() {
+  awk -v cores="$(nproc)" '/MemAvailable/ { n = int($2 / 2e6); print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo
+}
+
+allow_root() { ((EUID != 0)) || export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1; }
+
 conda_tool() { command -v micromamba || command -v mamba || command -v conda; }
+
+# Where there is a GPU, it asks once, and keeps the answer.
+wants_cuda() {
+  local answer=$cache/wants-cuda reply
+  nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' || return 1
+  if [[ ! -f $answer && -t 0 && -t 2 ]]; then
+    read -r -p "This machine has a GPU. Build for it? That downloads about 3 GB. [Y/n] " reply
+    mkdir -p "$cache"
+    if [[ $reply == [nN]* ]]; then echo no; else echo yes; fi >"$answer"
+  fi
+  [[ -f $answer ]] || say "this machine has a GPU; set DEEPSHARD_ROUTE=cuda to build for it"
+  grep -qsx yes "$answer"
+}
 
 route() {
   case ${DEEPSHARD_ROUTE:-} in
     conda) conda_tool >/dev/null || die "DEEPSHARD_ROUTE=conda needs micromamba, mamba or conda on PATH" ;;
-    system) ;;
-    "") conda_tool >/dev/null && DEEPSHARD_ROUTE=conda || DEEPSHARD_ROUTE=system ;;
-    *) die "DEEPSHARD_ROUTE is '$DEEPSHARD_ROUTE', but must be conda or system" ;;
+    system | cuda) ;;
+    "")
+      DEEPSHARD_ROUTE=system
+      if wants_cuda; then DEEPSHARD_ROUTE=cuda; elif conda_tool >/dev/null; then DEEPSHARD_ROUTE=conda; fi
+      ;;
+    *) die "DEEPSHARD_ROUTE is '$DEEPSHARD_ROUTE', but must be conda, system or cuda" ;;
   esac
 }
 
@@ -51,7 +74,7 @@ create_conda_environment() { logged "$(conda_tool)" env create --yes --prefix "$
 
 install_system_packages() {
   command -v apt-get >/dev/null ||
-    die "this needs micromamba, mamba or conda on PATH, or Debian's apt-get; see docs/building.md"
+    die "the $DEEPSHARD_ROUTE route needs Debian's apt-get; docs/building.md has the other ways to build"
   local package missing=() sudo=()
   for package in "$@"; do
     [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
@@ -72,6 +95,12 @@ create_python_environment() {
 # Of the wheel's several gigabytes of CUDA dependencies, the CPU libraries need only those listed.
 unpack_libtorch() { create_python_environment "$1" "$2" --no-deps --no-compile; }
 
+# NVIDIA's wheels unpack into a whole toolkit, but for the folder's name that nvcc looks for.
+unpack_cuda() {
+  create_python_environment "$1" "$2" --requirement "$3" --no-deps --no-compile --no-cache-dir
+  ln -s lib "$(echo "$1"/lib/python3*/site-packages/nvidia/cu13)/lib64"
+}
+
 use_build_dependencies() {
   route
   if [[ $DEEPSHARD_ROUTE == conda ]]; then
@@ -83,11 +112,17 @@ use_build_dependencies() {
     local packages
     mapfile -t packages <"$root/scripts/debian-packages.txt"
     install_system_packages "${packages[@]}"
-    install_once libtorch unpack_libtorch "$root/scripts/libtorch-wheels.txt"
-    cmake_options=("-DCMAKE_PREFIX_PATH=$(echo "$prefix"/lib/python3*/site-packages/torch)")
+    if [[ $DEEPSHARD_ROUTE == cuda ]]; then
+      install_once cuda unpack_cuda "$root"/scripts/{libtorch,cuda}-wheels.txt
+      cmake_options=(-DDEEPSHARD_CUDA=ON "-DCMAKE_CUDA_COMPILER=$(echo "$prefix"/lib/python3*/site-packages/nvidia/cu13/bin/nvcc)")
+    else
+      install_once libtorch unpack_libtorch "$root/scripts/libtorch-wheels.txt"
+      cmake_options=(-DDEEPSHARD_CUDA=OFF)
+    fi
+    cmake_options+=("-DCMAKE_PREFIX_PATH=$(echo "$prefix"/lib/python3*/site-packages/torch)")
   fi
   dependencies=$prefix
-  ((EUID != 0)) || export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  allow_root
 }
 
 use_linters() {
@@ -100,7 +135,7 @@ use_linters() {
 }
 
 install_peers() {
-  if [[ $DEEPSHARD_ROUTE == conda ]]; then
+  if conda_tool >/dev/null; then
     create_conda_environment "$1" "$2"
     DS_ACCELERATOR=cpu logged "$1/bin/python" -m pip install --no-build-isolation --requirement "$3"
   else

@@ -48,8 +48,8 @@ tidy() {
 all=${2:-}
 [[ $all == "" || $all == --all ]] || { echo "Usage: ./run lint [--all]" >&2 && exit 2; }
 status=0
-mapfile -t cpp < <(files '*.h' '*.cpp')
-mapfile -t shell < <(files '*.sh' run .ci/run)
+mapfile -t cpp < <(files '*.h' '*.cpp' '*.cu')
+mapfile -t shell < <(files '*.sh' '*.sbatch' run .ci/run)
 step clang-format --dry-run --Werror "${cpp[@]}"
 step shellcheck --external-sources "${shell[@]}"
 step ruff check --quiet

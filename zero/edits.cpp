@@ -82,7 +82,7 @@ void Edits::require_equal_replicas() const {
       across_data.emplace_back(weight.name(), flat_.tensors()[i]);
     if (!bucket.split && mesh.tensor().size() > 1) {
       across_tensor.emplace_back(
-          weight.name(), bucket.gathered ? bucket.shard.read(at::kCPU) : flat_.tensors()[i]);
+          weight.name(), bucket.gathered ? bucket.shard.read(flat_.device()) : flat_.tensors()[i]);
     }
   }
   const auto complaint =

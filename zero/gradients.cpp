@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/gradients.h>
@@ -36,6 +37,8 @@ Gradients::Gradients(const FlatWeights& weights, const Config& config, Home& hom
       in_place_(config.cpu.gradients_in_place),
       relay_(weights.device()),
       stores_(weights.buckets().size()),
+      squares_(
+          at::zeros({2, std::ssize(stores_)}, at::device(weights.device()).dtype(at::kDouble))),
       written_(weights.weights().size()),
       used_(weights.weights().size()) {
   const PrecisionConfig& types = config.precision;
@@ -79,29 +82,24 @@ void Gradients::add(const at::Tensor& loss, device::BackwardPass::Factors factor
   }
 }
 
-Gradients::Squares Gradients::finish() {
+void Gradients::finish() {
   require_no_stray_gradient();
   relay_.take();
   for (const size_t bucket : order_) {
     if (!stores_[bucket].reduced) launch(bucket);
   }
   land_all();
-  Squares sums;
-  for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
-    (flat_.buckets()[bucket].split ? sums.split : sums.replicated) += stores_[bucket].squares;
-  }
-  return sums;
 }
 
-double Gradients::align_replicas(const Group& tensor_group) const {
-  double squares = 0;
+at::Tensor Gradients::align_replicas(const Group& tensor_group) const {
+  const at::Tensor squares = squares_.new_zeros({});
   for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
     if (!flat_.buckets()[bucket].split && !flat_.buckets()[bucket].dormant) {
       const Resting values = owned(bucket);
       const auto loan = values.borrow({0, values.size()}, flat_.device());
       const at::Tensor own = loan->get().to(at::kDouble, false, true);
       tensor_group.broadcast(loan->get(), 0, {"step: replicated gradients"});
-      squares += own.sub_(loan->get()).square_().sum().item<double>();
+      squares.add_(own.sub_(loan->get()).square_().sum());
       loan->give_back();
       loan->finish();
     }
@@ -198,8 +196,10 @@ void Gradients::launch(size_t bucket) {
   const Call call{fmt::format("backward: gradient bucket {}, of {}", bucket, name), overlap_};
   const bool accumulate = transient_ && store.reduced;
   const auto chunk = store.chunk.borrow({0, store.chunk.size()}, flat_.device(), accumulate);
+  const at::Tensor squares =
+      squares_[flat_.buckets()[bucket].split ? 1 : 0][static_cast<int64_t>(bucket)];
   Flight flight{bucket, chunk,
-                group_.reduce_scatter(chunk->get(), values, {accumulate, wire_}, call),
+                group_.reduce_scatter(chunk->get(), values, {accumulate, wire_, squares}, call),
                 std::nullopt};
   if (!flat_.sharded()) flight.gathering = group_.all_gather(values, call);
   store.reduced = true;
@@ -210,7 +210,7 @@ void Gradients::launch(size_t bucket) {
 void Gradients::land_until(size_t in_flight) {
   for (; flights_.size() > in_flight; flights_.pop_front()) {
     const Flight& flight = flights_.front();
-    stores_[flight.bucket].squares = flight.reduction.wait();
+    flight.reduction.wait();
     if (flight.gathering) flight.gathering->wait();
     if (!transient_) continue;
     stores_[flight.bucket].whole.reset();

@@ -28,16 +28,14 @@ class Gradients final : private device::GradientSink {
   void add(const at::Tensor& loss, device::BackwardPass::Factors factors, bool retain_graph,
            bool last_pass);
 
-  struct Squares {
-    double replicated = 0;
-    double split = 0;
-  };
-  /// Reduces whatever has not been. Returns this rank's share of the sums of squares.
-  Squares finish();
-
+  /// Reduces whatever has not been.
+  void finish();
+  /// After `finish`, this rank's share of the sums of squares: of the replicated weights, and of
+  /// the split ones. They are doubles on the device.
+  at::Tensor squares() const { return squares_.sum(1); }
   /// After `finish`, gives the replicated weights the gradients of the group's rank 0. Returns the
-  /// sum of the squares of this rank's changes.
-  double align_replicas(const Group& tensor_group) const;
+  /// sum of the squares of this rank's changes, likewise.
+  at::Tensor align_replicas(const Group& tensor_group) const;
 
   /// Covers the bucket's `owned` range, after `finish`.
   Resting owned(size_t bucket) const;
@@ -53,7 +51,6 @@ class Gradients final : private device::GradientSink {
     Resting chunk;
     size_t missing = 0;  ///< weights yet to complete in this pass
     bool reduced = false;
-    double squares = 0;
   };
   struct Flight {
     size_t bucket;
@@ -89,6 +86,7 @@ class Gradients final : private device::GradientSink {
   device::Relay relay_;  // autograd runs each node on the stream of its forward
 
   std::vector<Store> stores_;
+  at::Tensor squares_;         // [replicated or split, bucket]
   std::vector<bool> written_;  // by weight: its part of `whole` holds values
   std::vector<bool> used_;
   std::vector<size_t> order_;

@@ -1,5 +1,7 @@
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+#include <deepshard/device/accelerator.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/optimizer.h>
 
@@ -59,6 +61,13 @@ Optimizer::Optimizer(const FlatWeights& weights, std::vector<WeightSettings> set
   for (size_t bucket = 0; bucket < moments_.size(); ++bucket) {
     if (!flat_.buckets()[bucket].dormant) wake(bucket);
   }
+  if (rule_ != Rule::lamb_apply) return;
+  counted_ = at::ones({std::ssize(steps_), 1}, at::kDouble);
+  for (size_t weight = 0; weight < steps_.size() && flat_.mesh().tensor().rank() != 0; ++weight) {
+    if (!flat_.buckets()[flat_.weights()[weight].bucket].split)
+      counted_.mutable_data_ptr<double>()[weight] = 0;
+  }
+  counted_ = counted_.to(where_);
 }
 
 void Optimizer::wake(size_t bucket) {
@@ -91,14 +100,35 @@ std::vector<Optimizer::Moment> Optimizer::moments(size_t bucket) const {
 
 void Optimizer::update(const Gradients& gradients, const std::vector<bool>& used,
                        double gradient_scale, const config::Rates& rates) {
+  apply(gradients, used, gradient_scale, {}, rates);
+}
+
+bool Optimizer::obeys_gates() const {
+  return fused_ && device::accelerator_of(where_) != nullptr &&
+         std::ranges::all_of(flat_.buckets(), [](const Bucket& bucket) {
+           return bucket.dormant || device::grid_type(bucket.shard.type());
+         });
+}
+
+void Optimizer::update_if(const at::Tensor& gate, const Gradients& gradients,
+                          const std::vector<bool>& used, const config::Rates& rates) {
+  apply(gradients, used, 0, gate, rates);
+}
+
+void Optimizer::retract(const std::vector<bool>& used) {
+  for (size_t weight = 0; weight < steps_.size(); ++weight) steps_[weight] -= used[weight] ? 1 : 0;
+}
+
+void Optimizer::apply(const Gradients& gradients, const std::vector<bool>& used,
+                      double gradient_scale, const at::Tensor& gate, const config::Rates& rates) {
   Plan plan(steps_.size());
   for (size_t weight = 0; weight < plan.size(); ++weight) {
     if (!used[weight]) continue;
     ++steps_[weight];
     plan[weight].emplace(coefficients(weight, rates)).gradient_scale = gradient_scale;
   }
-  if (rule_ == Rule::lamb_apply) apply_trust_ratios(gradients, plan);
-  run(rule_, gradients, plan);
+  run(rule_, gradients, plan,
+      {gate, rule_ == Rule::lamb_apply ? trust_ratios(gradients, plan, gate) : at::Tensor(), {}});
 }
 
 device::Coefficients<double> Optimizer::coefficients(size_t weight,
@@ -136,28 +166,23 @@ device::Coefficients<double> Optimizer::coefficients(size_t weight,
 
 /// LAMB needs each weight's whole norm, though the weight may straddle several ranks' chunks, or be
 /// split.
-void Optimizer::apply_trust_ratios(const Gradients& gradients, Plan& plan) {
-  std::vector<device::LambSquares> sums = run(Rule::lamb_measure, gradients, plan);
-  const Mesh& mesh = flat_.mesh();
-  for (size_t weight = 0; weight < sums.size() && mesh.tensor().rank() != 0; ++weight) {
-    if (!flat_.buckets()[flat_.weights()[weight].bucket].split) sums[weight] = {};  // counted once
-  }
-  const at::Tensor numbers = at::from_blob(sums.data(), {2 * std::ssize(sums)}, at::kDouble);
-  if (flat_.sharded()) mesh.data().all_reduce(numbers, {"step: LAMB's norms"});
-  mesh.tensor().all_reduce(numbers, {"step: LAMB's norms"});
-  for (size_t weight = 0; weight < plan.size(); ++weight) {
-    const auto [squares, direction] = sums[weight];
-    auto& planned = plan[weight];
-    if (!planned || squares == 0 || direction == 0) continue;
-    planned->rate *=
-        std::clamp(std::sqrt(squares / direction), config_.min_coeff, config_.max_coeff);
-  }
+at::Tensor Optimizer::trust_ratios(const Gradients& gradients, const Plan& plan,
+                                   const at::Tensor& gate) {
+  const at::Tensor sums = at::zeros({std::ssize(plan), 2}, counted_.options());
+  run(Rule::lamb_measure, gradients, plan, {gate, {}, sums});
+  sums.mul_(counted_);
+  if (flat_.sharded()) flat_.mesh().data().all_reduce(sums, {"step: LAMB's norms"});
+  flat_.mesh().tensor().all_reduce(sums, {"step: LAMB's norms"});
+  return sums.select(1, 0)
+      .div(sums.select(1, 1))
+      .sqrt_()
+      .clamp_(config_.min_coeff, config_.max_coeff)
+      .masked_fill_(sums.eq(0).any(1), 1);
 }
 
 /// While one piece is computed, the next is being read and the last written.
-std::vector<device::LambSquares> Optimizer::run(Rule rule, const Gradients& gradients,
-                                                const Plan& plan) {
-  std::vector<device::LambSquares> sums(plan.size());
+void Optimizer::run(Rule rule, const Gradients& gradients, const Plan& plan,
+                    const device::Steering& steering) {
   std::vector<Piece> pieces = cut(plan);
   const auto retire = [](Piece& piece) {
     for (auto& loan : piece.state) {
@@ -175,18 +200,14 @@ std::vector<device::LambSquares> Optimizer::run(Rule rule, const Gradients& grad
     for (const auto& [weight, range] : bucket.layout.members) {
       const auto& planned = plan[weight];
       const Range mine = clip(range, window);
-      segments.push_back(planned ? device::Segment{mine.begin, mine.end, *planned}
-                                 : device::Segment{});
+      if (planned && mine.size() > 0)
+        segments.push_back({mine.begin, mine.end, *planned, static_cast<int64_t>(weight)});
     }
     const auto get = [&](size_t slot) {
       return piece.state[slot] ? piece.state[slot]->get() : at::Tensor();
     };
-    const auto found = device::update(rule, {get(0), get(1), piece.gradient->get(), get(2), get(3)},
-                                      segments, fused_);
-    for (size_t member = 0; member < found.size(); ++member) {
-      sums[bucket.layout.members[member].item].weight += found[member].weight;
-      sums[bucket.layout.members[member].item].direction += found[member].direction;
-    }
+    device::update(rule, {get(0), get(1), piece.gradient->get(), get(2), get(3)}, segments,
+                   steering, fused_);
     piece.gradient.reset();
     for (const auto& loan : piece.state) {
       if (loan) loan->give_back();
@@ -194,7 +215,6 @@ std::vector<device::LambSquares> Optimizer::run(Rule rule, const Gradients& grad
     if (i > 0) retire(pieces[i - 1]);
   }
   if (!pieces.empty()) retire(pieces.back());
-  return sums;
 }
 
 std::vector<Optimizer::Piece> Optimizer::cut(const Plan& plan) const {

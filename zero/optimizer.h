@@ -24,6 +24,13 @@ class Optimizer {
   void update(const Gradients& gradients, const std::vector<bool>& used, double gradient_scale,
               const config::Rates& rates);
 
+  /// Whether an accelerator's kernels do all the work, so that a device::Gate there can decide.
+  bool obeys_gates() const;
+  /// As `update`. If the gate turns out to be shut, call `retract` before the next.
+  void update_if(const at::Tensor& gate, const Gradients& gradients, const std::vector<bool>& used,
+                 const config::Rates& rates);
+  void retract(const std::vector<bool>& used);
+
   /// Optimizers of one family can continue from each other's state.
   std::string_view family() const;
   struct Moment {
@@ -40,10 +47,11 @@ class Optimizer {
   struct Piece;
 
   device::Coefficients<double> coefficients(size_t weight, const config::Rates& rates) const;
-  void apply_trust_ratios(const Gradients& gradients, Plan& plan);
-  /// Returns the sums by weight.
-  std::vector<device::LambSquares> run(device::Rule rule, const Gradients& gradients,
-                                       const Plan& plan);
+  void apply(const Gradients& gradients, const std::vector<bool>& used, double gradient_scale,
+             const at::Tensor& gate, const config::Rates& rates);
+  at::Tensor trust_ratios(const Gradients& gradients, const Plan& plan, const at::Tensor& gate);
+  void run(device::Rule rule, const Gradients& gradients, const Plan& plan,
+           const device::Steering& steering);
   std::vector<Piece> cut(const Plan& plan) const;
   void borrow(Piece& piece, const Gradients& gradients) const;
 
@@ -55,6 +63,7 @@ class Optimizer {
   int64_t piece_size_;
   at::Device where_;  // the arithmetic runs
   device::Rule rule_;
+  at::Tensor counted_;                           // for LAMB, by weight: 1 if this rank's sums count
   std::vector<int64_t> steps_;                   // by weight
   std::vector<std::array<Resting, 2>> moments_;  // by bucket
 };

@@ -1,23 +1,38 @@
+#include <ATen/ops/stack.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/geometry.h>
+#include <deepshard/device/late_checks.h>
 #include <deepshard/zero/replicas.h>
 
 namespace deepshard::zero {
 
 Replica::Replica(std::string its_name, const at::Tensor& tensor)
     : name(std::move(its_name)),
-      fingerprint(static_cast<int64_t>(device::fingerprint(device::element_bytes(tensor)))) {}
+      fingerprint(device::fingerprint_in_place(device::element_bytes(tensor))) {}
 
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint) {
   if (group.size() == 1) return;
+  std::vector<at::Tensor> prints;
+  std::vector<std::string> reasons;
+  for (const Replica& replica : replicas) {
+    prints.push_back(replica.fingerprint);
+    reasons.push_back(fmt::format("{} {}", replica.name, complaint));
+  }
+  if (auto* late = prints.empty() ? nullptr : device::late_checks(prints.front().device())) {
+    const at::Tensor own = at::stack(prints);
+    const at::Tensor first = own.clone();
+    group.broadcast(first, 0, {"comparing replicas"});
+    return late->add(own.ne(first), [reasons](size_t i) { return reasons[i]; });
+  }
   std::vector<int64_t> mine;
-  for (const Replica& replica : replicas) mine.push_back(replica.fingerprint);
+  mine.reserve(prints.size());
+  for (const at::Tensor& print : prints) mine.push_back(print.item<int64_t>());
   const std::vector<int64_t> all = comm::gather_numbers(group, mine, "comparing replicas");
   comm::fail_together(world, [&] {
     for (size_t i = 0; i < mine.size(); ++i) {
-      if (mine[i] != all[i]) fail("{} {}", replicas[i].name, complaint);
+      if (mine[i] != all[i]) throw Error(reasons[i]);
     }
   });
 }

@@ -11,11 +11,11 @@ struct Replica {
   Replica(std::string its_name, const at::Tensor& tensor);
 
   std::string name;
-  int64_t fingerprint;
+  at::Tensor fingerprint;  ///< on the tensor's device
 };
 
 /// Collective over `world`. Throws on all its ranks, with the name and then `complaint`, unless
-/// each tensor has the same bits on all ranks of `group`.
+/// each tensor has the same bits on all ranks of `group`. It may leave that to device::LateChecks.
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint);
 

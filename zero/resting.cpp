@@ -1,11 +1,35 @@
 #include <ATen/ops/empty.h>
+#include <c10/core/StreamGuard.h>
+#include <deepshard/device/pinned.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/device/trace.h>
 #include <deepshard/storage/spill_file.h>
 #include <deepshard/zero/resting.h>
 #include <fmt/format.h>
 
+#include <bit>
+#include <mutex>
+
 namespace deepshard::zero {
+
+/// The last copy to or from some pinned memory. Each follows the one before.
+class Traffic {
+ public:
+  device::Mark last() {
+    const std::scoped_lock lock(mutex_);
+    return last_;
+  }
+
+  void note(device::Mark copy) {
+    const std::scoped_lock lock(mutex_);
+    last_ = std::move(copy);
+  }
+
+ private:
+  std::mutex mutex_;
+  device::Mark last_;
+};
+
 namespace {
 
 class DirectLoan final : public Loan {
@@ -17,38 +41,58 @@ class DirectLoan final : public Loan {
   at::Tensor part_;
 };
 
-/// Between an accelerator and pinned memory, in either direction.
+/// Between an accelerator and pinned memory, in either direction, on that direction's stream. The
+/// host waits only if it is to read the copy.
 class CopiedLoan final : public Loan {
  public:
-  CopiedLoan(at::Tensor part, at::Device where, bool read)
+  /// `traffic` is that of `part`, or null.
+  CopiedLoan(at::Tensor part, std::shared_ptr<Traffic> traffic, at::Device where, bool read)
       : part_(std::move(part)),
-        copy_(at::empty(part_.sizes(),
-                        at::device(where).dtype(part_.dtype()).pinned_memory(where.is_cpu()))) {
+        traffic_(std::move(traffic)),
+        copy_(where.is_cpu() ? device::empty_pinned(part_.sizes(), part_.scalar_type())
+                             : at::empty(part_.sizes(), part_.options().device(where))),
+        device_(where.is_cpu() ? part_.device() : where),
+        starter_(device::current_stream(device_)) {
     if (read) start(copy_, part_);
   }
-  ~CopiedLoan() override { copied_.synchronize(); }
+  /// The allocator may hand the memory to that stream again at once.
+  ~CopiedLoan() override {
+    try {
+      copied_.await(starter_);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device has failed for good
+    }
+  }
   CopiedLoan(const CopiedLoan&) = delete;
   CopiedLoan& operator=(const CopiedLoan&) = delete;
 
   at::Tensor get() override {
-    if (copy_.is_cpu()) copied_.synchronize();
-    copied_.await();
+    copy_.is_cpu() ? copied_.synchronize() : copied_.await();
     return copy_;
   }
   void give_back() override { start(part_, copy_); }
-  void finish() override { copied_.synchronize(); }
+  void finish() override { copied_.await(); }
 
  private:
   void start(const at::Tensor& to, const at::Tensor& from) {
     const device::TraceSpan span(device::TraceEvent::Kind::copy,
                                  to.is_cpu() ? "to host" : "to device",
                                  static_cast<int64_t>(to.nbytes()));
+    const device::Mark computed(device::current_stream(device_));
+    const device::Stream lane =
+        device::lane_stream(device_, to.is_cpu() ? device::Lane::to_host : device::Lane::to_device);
+    const c10::OptionalStreamGuard on_lane(lane);
+    computed.await();
+    if (traffic_) traffic_->last().await();
     to.copy_(from, /*non_blocking=*/true);
-    copied_ = device::Mark(device::current_stream(to.is_cpu() ? from.device() : to.device()));
+    copied_ = device::Mark(lane);
+    if (traffic_) traffic_->note(copied_);
   }
 
   at::Tensor part_;
+  std::shared_ptr<Traffic> traffic_;
   at::Tensor copy_;
+  at::Device device_;
+  device::Stream starter_;
   device::Mark copied_;
 };
 
@@ -67,11 +111,16 @@ class FileLoan final : public Loan {
 
   at::Tensor get() override {
     finish();
-    if (!copy_.defined()) copy_ = buffer_.to(where_);
-    return copy_;
+    if (where_.is_cpu()) return buffer_;
+    if (!copy_) copy_.emplace(buffer_, traffic_, where_, true);
+    return copy_->get();
   }
+
   void give_back() override {
-    if (!where_.is_cpu()) buffer_.copy_(copy_);
+    if (copy_) {
+      copy_->give_back();
+      traffic_->last().synchronize();
+    }
     moving_ = file_->write(offset_, bytes());
   }
   void finish() override {
@@ -86,7 +135,8 @@ class FileLoan final : public Loan {
   std::shared_ptr<storage::SpillFile> file_;
   int64_t offset_;
   at::Tensor buffer_;
-  at::Tensor copy_;
+  std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
+  std::optional<CopiedLoan> copy_;
   at::Device where_;
   std::shared_future<void> moving_;
 };
@@ -102,15 +152,20 @@ Resting::Resting(at::Tensor memory, device::Ledger::Claim claim)
 std::shared_ptr<Loan> Resting::borrow(Range range, at::Device where, bool read) const {
   if (file_) {
     const int64_t offset = offset_ + range.begin * static_cast<int64_t>(c10::elementSize(type_));
-    return std::make_shared<FileLoan>(file_, offset, at::empty({range.size()}, type_), where, read);
+    const at::Tensor buffer = where.is_cpu() ? at::empty({range.size()}, type_)
+                                             : device::empty_pinned({range.size()}, type_);
+    return std::make_shared<FileLoan>(file_, offset, buffer, where, read);
   }
   at::Tensor part = memory_.slice(0, range.begin, range.end);
-  if (part.device() == where) return std::make_shared<DirectLoan>(std::move(part));
-  return std::make_shared<CopiedLoan>(std::move(part), where, read);
+  if (part.device() != where)
+    return std::make_shared<CopiedLoan>(std::move(part), traffic_, where, read);
+  if (traffic_) traffic_->last().synchronize();
+  return std::make_shared<DirectLoan>(std::move(part));
 }
 
 void Resting::write(const at::Tensor& values) const {
   if (!file_) {
+    if (traffic_) traffic_->last().synchronize();
     memory_.copy_(values);
     return;
   }
@@ -129,10 +184,10 @@ Home::Home(const OffloadConfig& config, std::string_view block, device::Ledger l
 Resting Home::zeros(int64_t size, const at::TensorOptions& options, MemoryKind kind) {
   const auto bytes = size * static_cast<int64_t>(options.dtype().itemsize());
   if (!file_) {
-    const bool host = offloads(options.device());
-    return Resting(
-        at::empty({size}, host ? options.device(at::kCPU).pinned_memory(true) : options).zero_(),
-        ledger_.claim(kind, host ? MemoryTier::host : MemoryTier::device, bytes));
+    if (offloads(options.device()))
+      return pinned_zeros(size, c10::typeMetaToScalarType(options.dtype()), kind);
+    return Resting(at::empty({size}, options).zero_(),
+                   ledger_.claim(kind, MemoryTier::device, bytes));
   }
   file_->reserve(file_size_, bytes);
   Resting resting;
@@ -141,6 +196,24 @@ Resting Home::zeros(int64_t size, const at::TensorOptions& options, MemoryKind k
   resting.size_ = size;
   resting.type_ = c10::typeMetaToScalarType(options.dtype());
   resting.claim_ = ledger_.claim(kind, MemoryTier::disk, bytes);
+  return resting;
+}
+
+/// LibTorch rounds each pinned allocation up to a power of two, so tensors share larger ones.
+Resting Home::pinned_zeros(int64_t size, at::ScalarType type, MemoryKind kind) {
+  if (!pinned_) {
+    pinned_ = std::make_unique<device::Pool>([total = int64_t{0}](int64_t bytes) mutable {
+      const auto slab = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(bytes, total / 8)));
+      total += slab;
+      return device::empty_pinned({slab}, at::kByte);
+    });
+  }
+  const int64_t bytes = size * static_cast<int64_t>(c10::elementSize(type));
+  const auto block = pinned_->take(bytes);
+  // A block is never used twice, because a copy may outlast its tensor.
+  blocks_.push_back(block);
+  Resting resting(block->bytes.view(type).zero_(), ledger_.claim(kind, MemoryTier::host, bytes));
+  resting.traffic_ = std::make_shared<Traffic>();
   return resting;
 }
 

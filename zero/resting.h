@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <deepshard/config_schemas/config.h>
 #include <deepshard/device/ledger.h>
+#include <deepshard/device/pool.h>
 #include <deepshard/zero/layout.h>
 
 #include <functional>
@@ -28,9 +29,12 @@ class Loan {
   virtual at::Tensor get() = 0;
   /// Starts to write it back.
   virtual void give_back() {}
-  /// Waits for that. Throws Error if it failed.
+  /// Waits for that, or lets the current stream wait if it is an accelerator that writes. Throws
+  /// Error if it failed.
   virtual void finish() {}
 };
+
+class Traffic;
 
 /// A flat tensor that waits between uses on a device, in pinned host memory or on disk. Copies
 /// share it.
@@ -55,6 +59,7 @@ class Resting {
   friend class Home;
 
   at::Tensor memory_;
+  std::shared_ptr<Traffic> traffic_;  // only in pinned memory
   std::shared_ptr<storage::SpillFile> file_;
   int64_t offset_ = 0;
   int64_t size_ = -1;
@@ -79,7 +84,11 @@ class Home {
   Resting copy_of(const at::Tensor& values, MemoryKind kind);
 
  private:
+  Resting pinned_zeros(int64_t size, at::ScalarType type, MemoryKind kind);
+
   bool to_host_;
+  std::unique_ptr<device::Pool> pinned_;
+  std::vector<std::shared_ptr<const device::Pool::Block>> blocks_;
   std::shared_ptr<storage::SpillFile> file_;
   int64_t file_size_ = 0;
   device::Ledger ledger_;

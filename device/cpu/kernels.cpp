@@ -9,20 +9,6 @@ namespace {
 constexpr int64_t kBlock = 256;  // small enough to keep all the streams from memory in flight
 constexpr int64_t kLanes = 32;
 
-float widen(float value) { return value; }
-float widen(uint16_t bf16) { return __builtin_bit_cast(float, uint32_t{bf16} << 16); }
-
-template <class Element>
-Element narrow(float value) {
-  if constexpr (sizeof(Element) == sizeof(float)) {
-    return value;
-  } else {
-    const auto bits = __builtin_bit_cast(uint32_t, value);
-    const uint32_t nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    return static_cast<uint16_t>(__builtin_isnan(value) ? 0x7FC0 : nearest_even);
-  }
-}
-
 /// The hardware's prefetcher stops at every 4 KB boundary, and one core needs more in flight.
 template <class Element>
 void fetch_ahead(const Element* block) {
@@ -32,8 +18,7 @@ void fetch_ahead(const Element* block) {
   }
 }
 
-/// A fixed number of running sums, so that the order is the same at every vector width. They are
-/// doubles because the square of a large finite gradient overflows a float.
+/// A fixed number of running sums, so that the order is the same at every vector width.
 class SquareSum {
  public:
   void add(const float* values, int64_t count) {
@@ -52,8 +37,6 @@ class SquareSum {
   }
 
  private:
-  static double square(double value) { return value * value; }
-
   double lanes_[kLanes] = {};
 };
 
@@ -88,53 +71,35 @@ double sum_as(const SumTask& task, int64_t begin, int64_t end) {
 
 double sum(const SumTask& task, int64_t begin, int64_t end) {
   if (task.out_is_bf16) {
-    return (task.parts_are_bf16 ? sum_as<uint16_t, uint16_t> : sum_as<uint16_t, float>)(task, begin,
+    return (task.parts_are_bf16 ? sum_as<Bf16Bits, Bf16Bits> : sum_as<Bf16Bits, float>)(task, begin,
                                                                                         end);
   }
-  return (task.parts_are_bf16 ? sum_as<float, uint16_t> : sum_as<float, float>)(task, begin, end);
+  return (task.parts_are_bf16 ? sum_as<float, Bf16Bits> : sum_as<float, float>)(task, begin, end);
 }
 
-struct FloatMath {
-  using Value = float;
-  static float sqrt(float x) { return __builtin_sqrtf(x); }
-  static float sign(float x) { return (x > 0 ? 1.0F : 0.0F) - (x < 0 ? 1.0F : 0.0F); }
-};
-
-template <Rule R, class Gradient, bool Bf16Weights>
+template <Rule R, class Gradient, class Weight>
 LambSquares update_as(const UpdateTask& task, int64_t begin, int64_t end) {
   const Coefficients<float> coefficients = task.coefficients;
-  float* const master = task.master;
-  uint16_t* const weights = task.bf16_weights;
-  const auto* const gradient = static_cast<const Gradient*>(task.gradient);
-  float* const first = task.first;
-  float* const second = task.second;
+  const UpdateArrays<Weight, Gradient> arrays{task.master, static_cast<Weight*>(task.bf16_weights),
+                                              static_cast<const Gradient*>(task.gradient),
+                                              task.first, task.second};
   SquareSum weight_squares;
   SquareSum direction_squares;
   alignas(64) float directions[kBlock];
   for (int64_t at = begin; at < end; at += kBlock) {
     const int64_t stop = end - at < kBlock ? end : at + kBlock;
-    fetch_ahead(master + at);
-    fetch_ahead(gradient + at);
-    if constexpr (Bf16Weights) fetch_ahead(weights + at);
-    if constexpr (kMoments<R> > 0) fetch_ahead(first + at);
-    if constexpr (kMoments<R> > 1) fetch_ahead(second + at);
+    fetch_ahead(arrays.master + at);
+    fetch_ahead(arrays.gradient + at);
+    if constexpr (!std::is_same_v<Weight, float>) fetch_ahead(arrays.weights + at);
+    if constexpr (kMoments<R> > 0) fetch_ahead(arrays.first + at);
+    if constexpr (kMoments<R> > 1) fetch_ahead(arrays.second + at);
 #pragma omp simd
     for (int64_t i = at; i < stop; ++i) {
-      float w = master[i];
-      // See "Edited weights" in update.h.
-      if constexpr (Bf16Weights) w = narrow<uint16_t>(w) == weights[i] ? w : widen(weights[i]);
-      float g = widen(gradient[i]);
-      float m = kMoments<R> > 0 ? first[i] : 0;
-      float v = kMoments<R> > 1 ? second[i] : 0;
-      apply_rule<R, FloatMath>(coefficients, w, g, m, v);
-      master[i] = w;
-      if constexpr (Bf16Weights) weights[i] = narrow<uint16_t>(w);
-      if constexpr (kMoments<R> > 0) first[i] = m;
-      if constexpr (kMoments<R> > 1) second[i] = v;
-      if constexpr (R == Rule::lamb_measure) directions[i - at] = g;
+      const float direction = update_element<R>(coefficients, arrays, i);
+      if constexpr (R == Rule::lamb_measure) directions[i - at] = direction;
     }
     if constexpr (R == Rule::lamb_measure) {
-      weight_squares.add(master + at, stop - at);
+      weight_squares.add(arrays.master + at, stop - at);
       direction_squares.add(directions, stop - at);
     }
   }
@@ -144,11 +109,11 @@ LambSquares update_as(const UpdateTask& task, int64_t begin, int64_t end) {
 LambSquares update(const UpdateTask& task, int64_t begin, int64_t end) {
   return with_rule(task.rule, [&]<Rule R>() {
     if (task.bf16_weights != nullptr) {
-      return (task.gradient_is_bf16 ? update_as<R, uint16_t, true>
-                                    : update_as<R, float, true>)(task, begin, end);
+      return (task.gradient_is_bf16 ? update_as<R, Bf16Bits, Bf16Bits>
+                                    : update_as<R, float, Bf16Bits>)(task, begin, end);
     }
-    return (task.gradient_is_bf16 ? update_as<R, uint16_t, false>
-                                  : update_as<R, float, false>)(task, begin, end);
+    return (task.gradient_is_bf16 ? update_as<R, Bf16Bits, float>
+                                  : update_as<R, float, float>)(task, begin, end);
   });
 }
 

@@ -21,7 +21,7 @@ struct UpdateTask {
   Rule rule;
   Coefficients<float> coefficients;
   float* master;
-  uint16_t* bf16_weights;  ///< null if `master` is the weights
+  void* bf16_weights;  ///< null if `master` is the weights
   const void* gradient;
   bool gradient_is_bf16;
   float* first;

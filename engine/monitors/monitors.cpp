@@ -37,16 +37,19 @@ Monitors::~Monitors() {
 }
 
 void Monitors::record(const Update& update, int64_t samples) {
-  ++updates_;
   std::vector<Scalar> scalars{
       {"train_loss", update.loss}, {"lr", update.lr}, {"grad_norm", update.grad_norm}};
   if (update.loss_scale) scalars.push_back({"loss_scale", *update.loss_scale});
   std::erase_if(
       sinks_, [&](const auto& sink) { return !succeeds([&] { sink->write(samples, scalars); }); });
-  advance_profile(update.step);
+}
+
+void Monitors::end_update(int64_t step) {
+  ++updates_;
+  advance_profile(step);
   if (comms_) say(comms_->catch_up());
   if (!timeline_) return;
-  succeeds([&] { timeline_->catch_up(update.step); });
+  succeeds([&] { timeline_->catch_up(step); });
   if (updates_ == config_.timeline.steps) timeline_.reset();
 }
 

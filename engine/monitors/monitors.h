@@ -19,6 +19,7 @@ class Monitors {
   Monitors& operator=(const Monitors&) = delete;
 
   /// Collective.
+  void end_update(int64_t step);
   void record(const Update& update, int64_t samples);
   void resume_after(int64_t samples);
 

@@ -349,7 +349,9 @@ TEST(SimStore, PinsOnce) {
   column.step();
   EXPECT_NEAR(sim::take_usage(true).live, Column::kRegions * Column::kInput, kSlack);
   column.step();
-  EXPECT_EQ(sim::take_usage(true).allocations, 0);
+  const sim::Usage pinned = sim::take_usage(true);
+  EXPECT_EQ(pinned.allocations, 1);  // the few bytes of the update's figures
+  EXPECT_NEAR(pinned.peak, Column::kRegions * Column::kInput, kSlack);
 }
 
 TEST(SimStore, EveryKindOfWaitIsNeeded) {

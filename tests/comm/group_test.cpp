@@ -2,6 +2,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/consensus.h>
@@ -19,12 +20,19 @@ Tensor values_of(int rank, int64_t size, at::ScalarType type) {
   return (at::randn({size}, at::detail::createCPUGenerator(rank + 1)) * 100).to(type);
 }
 
-/// In the order of the ranks, and in fp32 if the type is narrower.
+Tensor own_values(const Group& group, int64_t size, at::ScalarType type) {
+  return values_of(group.rank(), size, type).to(test_device());
+}
+
+/// In the order of the ranks, each host's first, and in fp32 if the type is narrower.
 Tensor ordered_sum(int ranks, int64_t size, at::ScalarType type) {
   const at::ScalarType wide = c10::elementSize(type) == 2 ? at::kFloat : type;
-  Tensor sum = at::zeros({size}, wide);
-  for (int rank = 0; rank < ranks; ++rank) sum += values_of(rank, size, type).to(wide);
-  return sum.to(type);
+  const bool by_host = expected_transport(true) == "hierarchical";
+  const Tensor sums = at::zeros({ranks, size}, wide);
+  for (int rank = 0; rank < ranks; ++rank)
+    sums[by_host ? rank_hosts()[rank] : 0] += values_of(rank, size, type).to(wide);
+  for (int host = 1; host < ranks; ++host) sums[0] += sums[host];
+  return sums[0].to(type);
 }
 
 TEST(RanksGroup, CollectivesAreExactForEveryTypeAndLength) {
@@ -32,38 +40,87 @@ TEST(RanksGroup, CollectivesAreExactForEveryTypeAndLength) {
   const int me = group.rank();
   const int ranks = group.size();
   for (const auto type : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble, at::kLong}) {
-    for (const int64_t chunk : {0, 1, 7, 65'536, 140'001}) {
+    for (const int64_t chunk : {0, 1, 7, 65'536, 270'001}) {
       SCOPED_TRACE(std::string(c10::toString(type)) + std::to_string(chunk));
       const Call call{"test", chunk % 2 == 1};
       const int64_t size = chunk * ranks;
       const Tensor sum = ordered_sum(ranks, size, type);
+      const Tensor mine = own_values(group, size, type);
 
-      const Tensor out = at::zeros({chunk}, type);
-      const double squares = group.reduce_scatter(out, values_of(me, size, type), {}, call).wait();
+      const Tensor out = mine.new_zeros({chunk});
+      const Tensor squares = at::ones({}, mine.options().dtype(at::kDouble));
+      group.reduce_scatter(out, mine, {.squares = squares}, call).wait();
       EXPECT_TRUE(identical(out, sum.narrow(0, me * chunk, chunk)));
-      EXPECT_NEAR(squares, out.to(at::kDouble).square().sum().item<double>(), squares * 1e-12);
+      EXPECT_TRUE(close(squares, out.to(at::kDouble).square().sum(), 1e-12));
 
-      const Tensor whole = at::zeros({size}, type);
+      const Tensor whole = mine.new_zeros({size});
       whole.narrow(0, me * chunk, chunk).copy_(out);
       group.all_gather(whole, call).wait();
       EXPECT_TRUE(identical(whole, sum));
 
-      const Tensor reduced = values_of(me, size, type);
+      // The length is no multiple of the ranks.
+      const Tensor reduced = mine.slice(0, 1).clone();
       group.all_reduce(reduced, call).wait();
-      EXPECT_TRUE(identical(reduced, sum));
+      EXPECT_TRUE(identical(reduced, sum.slice(0, 1)));
 
-      const Tensor sent = values_of(me, size, type);
-      group.broadcast(sent, ranks - 1, call).wait();
-      EXPECT_TRUE(identical(sent, values_of(ranks - 1, size, type)));
+      const Tensor received = mine.new_zeros({size});
+      group.send_receive(mine, (me + 1) % ranks, received, (me + ranks - 1) % ranks, call).wait();
+      EXPECT_TRUE(identical(received, values_of((me + ranks - 1) % ranks, size, type)));
+
+      group.broadcast(mine, ranks - 1, call).wait();
+      EXPECT_TRUE(identical(mine, values_of(ranks - 1, size, type)));
     }
   }
+  EXPECT_EQ(group.transport(test_device()), expected_transport(true));
+}
+
+TEST(RanksGroup, AReductionAccumulatesAndTravelsInAnotherType) {
+  if (world().size() == 1) GTEST_SKIP();
+  const Group group = new_group();
+  const int64_t chunk = 1000;
+  const Tensor out = at::full({chunk}, 3.0, test_device());
+  Tensor expected = at::full({chunk}, 3.0);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    expected +=
+        values_of(rank, chunk * group.size(), at::kBFloat16).narrow(0, group.rank() * chunk, chunk);
+  }
+  group.reduce_scatter(out, own_values(group, chunk * group.size(), at::kFloat),
+                       {true, at::kBFloat16});
+  EXPECT_TRUE(close(out, expected, 1e-6));
+}
+
+TEST(RanksGroup, SubGroupsAndOneWayMessagesInterleave) {
+  const Group all = new_group();
+  const Group half = all.split(all.rank() % 2, {});
+  const Tensor mine = at::full({5}, all.rank() + 1.0, test_device());
+  const Tensor total = mine.clone();
+  const Work summing = half.all_reduce(total, {"test", true});
+  const int last = all.size() - 1;
+  const Tensor received = mine.new_zeros({all.rank() == 0 ? 5 : 0});
+  all.send_receive(all.rank() == last ? mine : Tensor(), 0, received, last);
+  summing.wait();
+  double expected = 0;
+  for (int rank = all.rank() % 2; rank < all.size(); rank += 2) expected += rank + 1;
+  EXPECT_TRUE(identical(total, at::full({5}, expected)));
+  EXPECT_TRUE(identical(received, at::full(received.sizes(), last + 1.0)));
+}
+
+TEST(RanksGroup, ASendThatMeetsNoSuchReceiveFailsOnAllRanks) {
+  const Group group = new_group();
+  const Tensor values = at::zeros({4}, test_device());
+  EXPECT_TRUE(fails_with("sends 4 Float to rank 0, but rank 0 expects 3 Float from", [&] {
+    const int last = group.size() - 1;
+    group.send_receive(group.rank() == last ? values : Tensor(), 0,
+                       values.new_zeros({group.rank() == 0 ? 3 : 0}), last);
+  }));
 }
 
 TEST(RanksGroup, CarriesMoreThanTwoToTheThirtyOneElements) {
-  if (world().size() != 2) GTEST_SKIP() << "each rank needs 2 GiB";
+  if (world().size() != 2 || is_simulated()) GTEST_SKIP() << "each rank needs 2 GiB";
   const Group group = new_group();
   const int64_t half = (int64_t{1} << 30) + 3;
-  const Tensor whole = at::full({2 * half}, group.rank() + 1, at::kByte);
+  const Tensor whole =
+      at::full({2 * half}, group.rank() + 1, at::device(test_device()).dtype(at::kByte));
   const auto holds = [&](int64_t begin, int value) {
     const auto [lowest, highest] = whole.narrow(0, begin, half).aminmax();
     return lowest.item<int>() == value && highest.item<int>() == value;
@@ -73,12 +130,16 @@ TEST(RanksGroup, CarriesMoreThanTwoToTheThirtyOneElements) {
   whole.mul_(group.rank() + 3);
   group.broadcast(whole, 1);
   EXPECT_TRUE(holds(0, 4) && holds(half, 8));
+  whole.add_(group.rank());
+  group.send_receive(group.rank() == 1 ? whole : Tensor(), 0, group.rank() == 0 ? whole : Tensor(),
+                     1);
+  EXPECT_TRUE(holds(0, 5) && holds(half, 9));
 }
 
 TEST(RanksGroup, BackgroundWorkProgressesWithoutAnyCall) {
   if (world().size() == 1) GTEST_SKIP();
   const Group group = new_group();
-  const Tensor values = at::full({1 << 21}, 1.0);
+  const Tensor values = at::full({1 << 21}, 1.0, test_device());
   // Rank 0 must return from the call before the others have even made theirs.
   if (group.rank() != 0) world().barrier();
   const Work work = group.all_reduce(values, {"test", true});
@@ -87,14 +148,16 @@ TEST(RanksGroup, BackgroundWorkProgressesWithoutAnyCall) {
     world().barrier();
   }
   while (!work.done()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  work.wait();
   EXPECT_TRUE(close(values, at::full({1 << 21}, group.size()), 0));
 }
 
 TEST(RanksGroup, DifferentCallsFailOnAllRanks) {
   if (world().size() == 1) GTEST_SKIP();
   const Group group = new_group();
-  EXPECT_TRUE(fails_with("same calls in the same order",
-                         [&] { group.all_reduce(at::zeros({group.rank() == 1 ? 3 : 4})); }));
+  EXPECT_TRUE(fails_with("same calls in the same order", [&] {
+    group.all_reduce(at::zeros({group.rank() == 1 ? 3 : 4}, test_device()));
+  }));
   EXPECT_TRUE(fails_with("same calls in the same order", [&] { group.barrier(); }));
 }
 

@@ -54,18 +54,18 @@ constexpr Coefficients<Scalar> kFactors{0.5, 0.125, 0.875, 0.25,   0.75, 0.25,
 
 void expect_alike(Rule rule, at::ScalarType weights, at::ScalarType gradient) {
   const UpdateOperands slow = random_operands(weights, gradient);
-  update(rule, slow, std::vector<Segment>{{3, 1001, kFactors<double>}}, false);
+  update(rule, slow, std::vector<Segment>{{3, 1001, kFactors<double>}}, {}, false);
   const bool mixed = weights != at::kFloat;
   Tensor portable;
   for (const Kernels* set : supported_kernels()) {
     SCOPED_TRACE(set->name);
     const UpdateOperands fast = random_operands(weights, gradient);
     const Tensor& master = mixed ? fast.master : fast.weights;
-    set->update({rule, kFactors<float>, master.data_ptr<float>(),
-                 mixed ? static_cast<uint16_t*>(fast.weights.data_ptr()) : nullptr,
-                 fast.gradient.data_ptr(), gradient == at::kBFloat16, fast.first.data_ptr<float>(),
-                 fast.second.data_ptr<float>()},
-                3, 1001);
+    set->update(
+        {rule, kFactors<float>, master.data_ptr<float>(), mixed ? fast.weights.data_ptr() : nullptr,
+         fast.gradient.data_ptr(), gradient == at::kBFloat16, fast.first.data_ptr<float>(),
+         fast.second.data_ptr<float>()},
+        3, 1001);
     EXPECT_TRUE(close(master, mixed ? slow.master : slow.weights, 1e-6));
     EXPECT_TRUE(close(fast.first, slow.first, 1e-6));
     EXPECT_TRUE(close(fast.second, slow.second, 1e-6));

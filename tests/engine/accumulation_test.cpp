@@ -30,7 +30,7 @@ TEST(RanksAccumulation, OneGlobalBatchGivesOneUpdateHoweverItIsCut) {
     for_each_path([&](const Settings& path) {
       Twins twins(make_mlp, path + Settings{fmt::format("gradient_accumulation_steps={}", cuts)});
       const at::Tensor batch = samples(int64_t{8} * world().size(), 7);
-      std::optional<Update> update;
+      StepResult update;
       for (const at::Tensor& micro : batch.chunk(world().size())[world().rank()].chunk(cuts)) {
         twins.engine.backward(twins.engine.forward(&Net::loss, twins.net, micro));
         update = twins.engine.step();
@@ -50,7 +50,7 @@ TEST(RanksAccumulation, TwoBackwardCallsBeforeAStepAddUp) {
                                                                   micro_batches)});
           for (int round = 0; round < 2; ++round) {
             double sum = 0;
-            std::optional<Update> update;
+            StepResult update;
             for (int micro = 0; micro < micro_batches; ++micro) {
               sum += twins.backward(each(4));
               sum += twins.backward(each(3));
@@ -82,7 +82,7 @@ TEST(RanksAccumulation, TheProgramMayChooseTheBoundaries) {
     Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=2"});
     for (const int length : {1, 3}) {
       double sum = 0;
-      std::optional<Update> update;
+      StepResult update;
       for (int micro = 1; micro <= length; ++micro) {
         EXPECT_FALSE(update);
         sum += twins.backward(each(4));
@@ -98,7 +98,7 @@ TEST(RanksAccumulation, CountsGiveTheMeanOverAllItems) {
     Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=3"});
     double sum = 0;
     double items = 0;
-    std::optional<Update> update;
+    StepResult update;
     for (int64_t micro = 0; micro < 3; ++micro) {
       std::vector<int64_t> sizes;
       for (int64_t rank = 0; rank < world().size(); ++rank) {
@@ -132,7 +132,7 @@ TEST(RanksAccumulation, ABadGradientOnOneRankSkipsTheUpdateOnAll) {
         stage + Settings{R"(optimizer={"type": "Adam", "params": {"lr": 0.01, "eps": 1e-6}})"});
     const double factor = world().rank() == world().size() - 1 ? NAN : 1;
     twins.engine.backward(twins.engine.forward(&Net::loss, twins.net, samples(4, 1)) * factor);
-    EXPECT_TRUE(twins.engine.step().value_or(Update{}).skipped);
+    EXPECT_TRUE(twins.engine.step()->skipped);
     twins.train(2);
   });
 }

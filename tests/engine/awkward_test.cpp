@@ -179,7 +179,7 @@ TEST(RanksAwkward, WeightsMayBeFrozenAndUnfrozenAndGetStateOnlyOnceTheyTrain) {
 TEST(RanksAwkward, ALeftoverZeroGradIsHarmlessAndGradIsReadThroughTheEngine) {
   for_each_stage([](const Settings& stage) {
     Twins twins(make_mlp, stage + Settings{"gradient_accumulation_steps=2"});
-    std::optional<Update> update;
+    StepResult update;
     double sum = 0;
     for (int micro = 1; micro <= 2; ++micro) {
       twins.net->zero_grad(false);

@@ -34,8 +34,8 @@ TEST(RanksEngine, RankZerosWeightsAndBuffersReachAllRanks) {
     const auto first = build(0);
     net->to(test_device());
     Engine engine(net, config_with(stage), quiet());
-    EXPECT_EQ(engine.mesh().data().transport(),
-              world().size() > 1 ? transport_name() : "single_process");
+    EXPECT_EQ(engine.mesh().data().transport(), expected_transport());
+    EXPECT_EQ(engine.mesh().data().transport(test_device()), expected_transport(true));
     engine.with_whole_weights(
         [&] { EXPECT_TRUE(identical(net->parameters(), first->parameters())); });
     for (const auto& b : first->named_buffers()) {
@@ -88,7 +88,7 @@ TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrDrawsAWarning) {
     Engine engine(model, config_with(stage + Settings{"optimizer.params.lr=0.25"}), quiet());
     for (const double expected : {60.0, 15.0}) {
       engine.backward(engine.forward([&] { return view.square().sum(); }));
-      EXPECT_EQ(engine.step().value_or(Update{}).loss, expected);
+      EXPECT_EQ(engine.step()->loss, expected);
     }
   });
   std::string log;

@@ -13,6 +13,7 @@ TEST(RanksMonitors, WriteEachUpdatesFiguresBySamples) {
   Trainee trainee(make_mlp,
                   adamw() + Settings{setting("tensorboard", block), setting("csv_monitor", block)});
   const std::vector<double> figures = trainee.train(1, 2);
+  trainee.engine.flush();
   world().barrier();
   const int batch = 4 * world().size();
   EXPECT_EQ(

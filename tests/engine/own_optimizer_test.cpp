@@ -71,8 +71,7 @@ void expect_plain_optimizer(const NetMaker& make, const OptimizerFactory& factor
       (twin->loss(samples(4, update * world().size() + rank)) / world().size()).backward();
     for (size_t i = 0; rate && i < ratios.size(); ++i)
       plain->param_groups()[i].options().set_lr(rate(update) * ratios[i]);
-    EXPECT_DOUBLE_EQ(engine.step().value_or(Update{}).lr,
-                     plain->param_groups()[0].options().get_lr());
+    EXPECT_DOUBLE_EQ(engine.step()->lr, plain->param_groups()[0].options().get_lr());
     plain->step();
     ours.step();
     theirs.step();

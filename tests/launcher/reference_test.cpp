@@ -40,7 +40,7 @@ void expect_recorded_run(const fs::path& folder) {
       engine.backward(
           engine.forward(&models::LanguageModel::loss, model, batch.inputs, batch.targets),
           {.count = std::ssize(samples)});
-      update = engine.step().value_or(update);
+      if (const StepResult result = engine.step()) update = *result;
     }
     first += recorded.global;
     ASSERT_EQ(update.step, row["step"]);

@@ -119,7 +119,7 @@ struct SplitRun {
     const Group& data = engine.mesh().data();
     engine.backward(
         engine.forward(&Net::loss, net, samples(4, number * data.size() + data.rank())));
-    return engine.step().value_or(Update{});
+    return *engine.step();
   }
 
   /// Calls `visit(name, weight, owner)`; the owner is null unless the weight is split.

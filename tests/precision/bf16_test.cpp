@@ -21,7 +21,7 @@ TEST(RanksBf16, ALargeGradientIsReducedWithoutOverflowOrScaling) {
   const auto million = static_cast<double>(c10::BFloat16(1e6F));
   for_each_stage([&](const Settings& stage) {
     Probe probe(stage + Settings{"bf16.enabled=true"});
-    const Update update = probe.feed(1e6).value_or(Update{});
+    const Update update = *probe.feed(1e6);
     EXPECT_FALSE(update.skipped);
     EXPECT_NEAR(update.grad_norm, 10 * million, 10 * million / 256);
     EXPECT_TRUE(close(probe.value(), at::full({100}, -million), 1.0 / 128));
@@ -45,10 +45,7 @@ TEST(RanksBf16, BuffersAndBatchNormKeepTheirType) {
     net->register_buffer("frequencies", frequencies.clone());
     Engine engine(net, config_with(stage + Settings{"bf16.enabled=true"}), quiet());
     engine.backward(engine.forward(&Net::loss, net, samples(4, 1)));
-    EXPECT_FALSE(
-        engine.step()
-            .value_or(Update{.step = 0, .loss = 0, .lr = 0, .grad_norm = 0, .skipped = true})
-            .skipped);
+    EXPECT_FALSE(engine.step()->skipped);
     EXPECT_TRUE(identical(net->named_buffers()["frequencies"], frequencies));
     EXPECT_EQ(net->named_buffers()["norm.running_var"].scalar_type(), at::kFloat);
     EXPECT_EQ(net->named_parameters()["norm.weight"].scalar_type(), at::kFloat);

@@ -65,12 +65,12 @@ TEST(RanksOverflow, OneBadElementOnOneRankSkipsTheUpdateOnAllAndLeavesNoTrace) {
         const at::Tensor gradient = at::ones({100});
         if (world().rank() == world().size() - 1) gradient[77].add_(faults[i]);
         upset.feed(gradient);
-        const Update update = upset.feed(0.25 * static_cast<double>(i)).value_or(Update{});
+        const Update update = *upset.feed(0.25 * static_cast<double>(i));
         EXPECT_EQ(update.skipped, faults[i] != 0);
         EXPECT_EQ(update.loss_scale, fp16 ? std::optional(expected_scales[i]) : std::nullopt);
         if (update.skipped) continue;
         calm.feed(1);
-        EXPECT_EQ(calm.feed(0.25 * static_cast<double>(i)).value_or(Update{}).lr, update.lr);
+        EXPECT_EQ(calm.feed(0.25 * static_cast<double>(i))->lr, update.lr);
       }
       EXPECT_FALSE(calm.is(0));
       EXPECT_TRUE(identical(upset.value(), calm.value()));
@@ -115,7 +115,7 @@ TEST(RanksTorchAutocast, EqualsPlainAutocastAndScalesOnlyFp16) {
       expected.backward();
       engine.backward(loss);
       EXPECT_TRUE(close(engine.gradient(net->parameters()[0]), twin->parameters()[0].grad(), 1e-6));
-      EXPECT_EQ(engine.step().value_or(Update{}).loss_scale.has_value(), type == at::kHalf);
+      EXPECT_EQ(engine.step()->loss_scale.has_value(), type == at::kHalf);
     });
   }
 }

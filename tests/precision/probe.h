@@ -11,12 +11,12 @@ struct Probe {
       : weight(model->register_parameter("weight", at::full({100}, start, test_device()))),
         engine(model, config_with(settings), quiet()) {}
 
-  std::optional<Update> feed(const at::Tensor& gradient) {
+  StepResult feed(const at::Tensor& gradient) {
     engine.backward(
         engine.forward([&] { return (weight.to(at::kFloat) * gradient.to(test_device())).sum(); }));
     return engine.step();
   }
-  std::optional<Update> feed(double gradient) { return feed(at::full({}, gradient)); }
+  StepResult feed(double gradient) { return feed(at::full({}, gradient)); }
 
   at::Tensor value() {
     at::Tensor copy;

@@ -139,7 +139,7 @@ at::Generator host_generator(const at::Generator& generator) {
   return dynamic_cast<const Generator&>(*generator.unsafeGetGeneratorImpl()).host();
 }
 
-void install() {
+void install(bool shared) {
   static const auto* const guard = new Guard;
   static auto* const hooks = new Hooks;
   c10::register_privateuse1_backend("sim");
@@ -147,6 +147,7 @@ void install() {
   c10::SetAllocator(c10::kPrivateUse1, device_allocator());
   at::RegisterPrivateUse1HooksInterface(hooks);
   install_kernels();
+  install_accelerator(shared);
 }
 
 }  // namespace deepshard::testing::sim

@@ -48,15 +48,6 @@ c10::Storage upload(const c10::Storage& host) {
   return storage;
 }
 
-Access access_to(const Tensor& tensor, bool write) {
-  const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
-  if (tensor.numel() == 0) return {begin, begin, write};
-  return {begin,
-          begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
-                                                   tensor.element_size()),
-          write};
-}
-
 void block_host() {
   Timeline::instance().synchronize(Timeline::instance().record(Timeline::current_stream()));
 }
@@ -250,6 +241,15 @@ void install_autocast() {
 }
 
 }  // namespace
+
+Access access_to(const Tensor& tensor, bool write) {
+  const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
+  if (tensor.numel() == 0) return {begin, begin, write};
+  return {begin,
+          begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                   tensor.element_size()),
+          write};
+}
 
 void install_kernels() {
   using Type = std::optional<at::ScalarType>;

@@ -12,8 +12,8 @@
 // poisoned, and any two accesses that no event orders are recorded as a fault.
 namespace deepshard::testing::sim {
 
-/// Once, before any backward pass.
-void install();
+/// Once, before any backward pass. If `shared`, all processes claim to have the same card.
+void install(bool shared);
 
 inline c10::Device device() { return {c10::kPrivateUse1, 0}; }
 
@@ -30,6 +30,13 @@ Usage take_usage(bool pinned = false);
 
 /// How often the host has waited for the whole device.
 int64_t device_synchronizations();
+
+/// How often the host has waited for work that was queued since the last call.
+int64_t take_stalls();
+
+/// What befalls the work of this process's next NCCL call. It then never ends, and leaves NaN.
+enum class Mishap { network_error, silence };
+void arrange(Mishap mishap);
 
 /// Streams are numbered, the default one 0. Waits that `dropped` picks are left out, as if the
 /// program had forgotten them. An empty function restores them.

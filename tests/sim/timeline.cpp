@@ -39,6 +39,7 @@ void* Timeline::allocate(size_t bytes, bool pinned) {
   usage.live += static_cast<int64_t>(bytes);
   usage.peak = std::max(usage.peak, usage.live);
   ++usage.allocations;
+  if (!pinned) highest_ = std::max(highest_, usage.live);
   return memory;
 }
 
@@ -99,20 +100,49 @@ void Timeline::wait(int stream, const Event& event) {
 }
 
 void Timeline::synchronize(const Event& event) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (event.clock[event.stream] > old_[event.stream]) ++stalls_;
+  resumed_.wait(lock, [&] { return !is_stuck(event); });
   run_until(event.stream, event.clock[event.stream]);
   merge(host_, event.clock);
 }
 
 void Timeline::synchronize_device() {
-  const std::scoped_lock lock(mutex_);
   for (int stream = 0; stream < kStreams; ++stream) synchronize(record(stream));
+  const std::scoped_lock lock(mutex_);
   ++synchronizations_;
 }
 
 bool Timeline::is_done(const Event& event) {
   const std::scoped_lock lock(mutex_);
-  return host_[event.stream] >= event.clock[event.stream];
+  if (is_stuck(event)) return false;
+  run_until(event.stream, event.clock[event.stream]);
+  return true;
+}
+
+bool Timeline::is_stuck(const Event& event) const {
+  return stuck_ && event.clock[stuck_->stream] >= stuck_->clock[stuck_->stream];
+}
+
+void Timeline::stall() {
+  const std::scoped_lock lock(mutex_);
+  stuck_ = record(current_stream());
+}
+
+void Timeline::resume() {
+  const std::scoped_lock lock(mutex_);
+  stuck_.reset();
+  resumed_.notify_all();
+}
+
+void Timeline::report(std::string fault) {
+  const std::scoped_lock lock(mutex_);
+  faults_.push_back(std::move(fault));
+}
+
+int64_t Timeline::highest_usage() {
+  const std::scoped_lock lock(mutex_);
+  return highest_;
 }
 
 int64_t Timeline::advance(int stream) {
@@ -175,6 +205,14 @@ int64_t device_synchronizations() {
   Timeline& timeline = Timeline::instance();
   const std::scoped_lock lock(timeline.mutex_);
   return timeline.synchronizations_;
+}
+
+int64_t take_stalls() {
+  Timeline& timeline = Timeline::instance();
+  const std::scoped_lock lock(timeline.mutex_);
+  for (int stream = 0; stream < kStreams; ++stream)
+    timeline.old_[stream] = timeline.lanes_[stream].clock[stream];
+  return std::exchange(timeline.stalls_, 0);
 }
 
 void drop_waits(std::function<bool(int, int)> dropped) {

@@ -3,9 +3,11 @@
 #include <deepshard/tests/sim/sim.h>
 
 #include <array>
+#include <condition_variable>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 
 namespace deepshard::testing::sim {
@@ -47,12 +49,20 @@ class Timeline {
   /// The host waits.
   void synchronize(const Event& event);
   void synchronize_device();
+  /// The device catches up, but the host may not count on that for its order.
   bool is_done(const Event& event);
+
+  /// The current stream ends no further work until `resume`.
+  void stall();
+  void resume();
+  void report(std::string fault);
+  int64_t highest_usage();
 
  private:
   friend std::vector<std::string> take_faults();
   friend Usage take_usage(bool);
   friend int64_t device_synchronizations();
+  friend int64_t take_stalls();
   friend void drop_waits(std::function<bool(int, int)>);
 
   struct Use {
@@ -74,6 +84,7 @@ class Timeline {
   int64_t advance(int stream);
   void run_until(int stream, int64_t tick);
   void run_all();
+  bool is_stuck(const Event& event) const;
   Block* find(const void* address);
   void check(const std::string& what, Block& block, const Access& access, int stream);
 
@@ -82,7 +93,12 @@ class Timeline {
   Clock host_{};
   std::map<const std::byte*, Block> blocks_;
   std::array<Usage, 2> usage_;  // device, pinned
+  int64_t highest_ = 0;
   int64_t synchronizations_ = 0;
+  Clock old_{};  // what had been queued at the last take_stalls
+  int64_t stalls_ = 0;
+  std::optional<Event> stuck_;
+  std::condition_variable_any resumed_;
   std::vector<std::string> faults_;
   std::function<bool(int, int)> dropped_;
 };

@@ -1,13 +1,19 @@
+#include <ATen/Context.h>
+#include <deepshard/device/accelerator.h>
 #include <deepshard/tests/sim/sim.h>
 #include <deepshard/tests/support/ranks.h>
 #include <gtest/gtest.h>
 
+#include <sstream>
+
 namespace deepshard::testing {
 namespace {
 
-std::string chosen_transport = "shared_memory";  // NOLINT(bugprone-throwing-static-initialization)
+std::string chosen_transport = "auto";  // NOLINT(bugprone-throwing-static-initialization)
 
-bool simulated = false;
+at::Device chosen_device = at::kCPU;  // NOLINT(bugprone-throwing-static-initialization)
+bool shared_card = false;
+std::vector<int64_t> claimed_hosts;
 
 class RaceReporter final : public ::testing::EmptyTestEventListener {
   void OnTestEnd(const ::testing::TestInfo& /*test*/) override {
@@ -18,7 +24,22 @@ class RaceReporter final : public ::testing::EmptyTestEventListener {
 
 }  // namespace
 
-at::Device test_device() { return simulated ? sim::device() : at::kCPU; }
+at::Device test_device() { return chosen_device; }
+
+bool is_simulated() { return chosen_device == sim::device(); }
+
+const std::vector<int64_t>& rank_hosts() {
+  claimed_hosts.resize(world().size());
+  return claimed_hosts;
+}
+
+std::string expected_transport(bool on_device) {
+  if (world().size() == 1) return "single_process";
+  if (on_device && !chosen_device.is_cpu() && chosen_transport == "auto" && !shared_card)
+    return "nccl";
+  if (chosen_transport == "mpi") return "mpi";
+  return std::ranges::max(rank_hosts()) > 0 ? "hierarchical" : "shared_memory";
+}
 
 const std::string& transport_name() { return chosen_transport; }
 
@@ -29,8 +50,7 @@ const Group& world() {
 
 Group new_group(double timeout_seconds) {
   const bool mpi = transport_name() == "mpi";
-  return world().split(0,
-                       {mpi ? TransportType::mpi : TransportType::shared_memory, timeout_seconds});
+  return world().split(0, {mpi ? TransportType::mpi : TransportType::automatic, timeout_seconds});
 }
 
 Settings operator+(Settings first, const Settings& second) {
@@ -52,7 +72,7 @@ Settings stage_three() {
 }
 
 bool gathers_in_lockstep() {
-  return world().size() > 1 && (transport_name() == "mpi" || simulated);
+  return world().size() > 1 && (expected_transport() != "shared_memory" || !chosen_device.is_cpu());
 }
 
 void for_each_stage(const std::function<void(const Settings&)>& test, bool ranks_diverge) {
@@ -74,13 +94,30 @@ Options quiet(std::string* log) {
 int main(int argc, char** argv) {
   using namespace deepshard::testing;
   ::testing::InitGoogleTest(&argc, argv);
+  std::string where;
   for (const std::string_view word : std::span(argv, argc).subspan(1)) {
-    if (word.starts_with("--transport=")) chosen_transport = word.substr(word.find('=') + 1);
-    if (word == "--device=sim") simulated = true;
+    const std::string value(word.substr(word.find('=') + 1));
+    if (word.starts_with("--transport=")) chosen_transport = value;
+    if (word.starts_with("--device=")) where = value;
+    if (word == "--shared-card") shared_card = true;
+    if (!word.starts_with("--hosts=")) continue;
+    std::istringstream list(value);
+    for (std::string host; std::getline(list, host, ',');) claimed_hosts.push_back(std::stoi(host));
+    setenv("DEEPSHARD_HOST", std::to_string(rank_hosts()[world().rank()]).c_str(), 1);
   }
-  if (simulated) {
-    sim::install();
+  if (where == "sim") {
+    sim::install(shared_card);
+    chosen_device = sim::device();
     ::testing::UnitTest::GetInstance()->listeners().Append(new RaceReporter);
+  } else if (where == "cuda") {
+    if (deepshard::device::accelerator() == nullptr ||
+        deepshard::device::accelerator()->count() == 0) {
+      constexpr int kSkipped = 77;
+      return kSkipped;
+    }
+    chosen_device = deepshard::local_device();
+    shared_card = deepshard::device::accelerator()->count() < world().size();
+    at::globalContext().setAllowTF32CuDNN(false);  // or convolutions would not round as the CPU's
   }
   const int status = RUN_ALL_TESTS();
   return ::testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : status;

@@ -19,7 +19,7 @@ RunningProgram::RunningProgram(const std::string& name, const std::vector<std::s
     : count_(ranks) {
   std::vector<std::string> words;
   if (ranks > 1) words = {DEEPSHARD_MPIEXEC, "-n", std::to_string(ranks)};
-  words.push_back(DEEPSHARD_PROGRAM_DIR "/" + name);
+  words.push_back(std::filesystem::path(DEEPSHARD_PROGRAM_DIR) / name);
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<char*> argv(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) argv[i] = words[i].data();

@@ -16,7 +16,7 @@ struct Outcome {
 /// Whether this build can start more than one rank.
 bool has_mpi();
 
-/// A program of this build, under mpiexec if `ranks` is above 1.
+/// A program of this build, or one given by its whole path, under mpiexec if `ranks` is above 1.
 class RunningProgram {
  public:
   RunningProgram(const std::string& name, const std::vector<std::string>& arguments, int ranks = 1);

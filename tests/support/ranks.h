@@ -8,8 +8,10 @@
 // Tests in suites named Ranks* run alone, and on 2, 3 and 4 ranks with each transport.
 namespace deepshard::testing {
 
-/// The CPU, or with --device=sim the simulated accelerator. Suites named Sim* need that.
+/// The CPU, or as --device=sim or --device=cuda says. Suites named Sim* need the former, and those
+/// named Accelerator* either.
 at::Device test_device();
+bool is_simulated();
 
 /// All ranks of this run.
 const Group& world();
@@ -38,7 +40,11 @@ void for_each_stage(const std::function<void(const Settings&)>& test, bool ranks
 /// Logs nothing, or into `log`.
 Options quiet(std::string* log = nullptr);
 
-/// "shared_memory" or "mpi".
+/// What --transport says: by default, "auto".
 const std::string& transport_name();
+/// What the ranks should then use for the CPU's tensors, and for those of the test device.
+std::string expected_transport(bool on_device = false);
+/// The hosts that --hosts=0,1,0 makes the ranks claim, by rank. By default, one.
+const std::vector<int64_t>& rank_hosts();
 
 }  // namespace deepshard::testing

@@ -50,7 +50,7 @@ double Twins::backward(const std::vector<int64_t>& sizes, bool counted) {
   return sum;
 }
 
-void Twins::expect_update(const std::optional<Update>& update, double loss_sum, double divisor) {
+void Twins::expect_update(const StepResult& update, double loss_sum, double divisor) {
   const double norm = plain.update(divisor);
   const double tolerance = precision::model_type(engine.config().precision) ? 3e-2 : 1e-4;
   if (!update) FAIL() << "the engine made no update";
@@ -83,7 +83,7 @@ void Twins::train(int updates) {
   const BatchSizes batch = engine.config().batch;
   for (int i = 0; i < updates; ++i) {
     double sum = 0;
-    std::optional<Update> update;
+    StepResult update;
     for (int64_t micro = 0; micro < batch.accumulation; ++micro) {
       EXPECT_FALSE(update);
       sum += backward(std::vector(world().size(), batch.micro));

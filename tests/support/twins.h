@@ -19,7 +19,7 @@ class Twins {
   double backward(const std::vector<int64_t>& sizes, bool counted = false);
 
   /// Updates the twin, and expects the engine's figures, weights and buffers to agree with it.
-  void expect_update(const std::optional<Update>& update, double loss_sum, double divisor);
+  void expect_update(const StepResult& update, double loss_sum, double divisor);
 
   /// Whole updates, as the config describes them.
   void train(int updates);

@@ -1,0 +1,108 @@
+"""Time GPT-2 in bf16 on one GPU beside eager PyTorch, in alternating rounds.
+
+Run it with a Python that has PyTorch, and with `deepshard` on PATH.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+
+from measure import HERE, Result, execute, take_turns
+
+WARMUP_STEPS = 8
+# Dense bf16 TFLOP/s, by a part of the card's name. The first that matches counts.
+PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    positions: int
+
+    def flops_per_token(self, sequence: int) -> float:
+        """Six for each weight of a matrix product, and attention without the causal saving."""
+        weights = 12 * self.layers * self.width**2 + self.vocabulary * self.width
+        return 6 * weights + 12 * self.layers * self.width * sequence
+
+
+SHAPES = {"gpt2": Shape(12, 768, 12, 50257, 1024), "gpt2-nano": Shape(4, 128, 4, 256, 64)}
+
+
+def run_deepshard(options: argparse.Namespace) -> Result:
+    config = {
+        "train_micro_batch_size_per_gpu": options.batch,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
+        "bf16": {"enabled": True},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        config_file, data, metrics = (Path(folder, name) for name in ("config.json", "data", "metrics"))
+        config_file.write_text(json.dumps(config))
+        data.write_bytes(bytes(random.Random(0).choices(range(32, 127), k=8 * options.batch * options.seq_len)))
+        command = ["deepshard", "train", f"--config={config_file}", f"--data={data}", f"--metrics={metrics}"]
+        command += [f"--model={options.model}", f"--seq-len={options.seq_len}", f"--device={options.device}"]
+        # The last step's time is short, as no further step is queued during it.
+        execute([*command, f"--steps={WARMUP_STEPS + options.steps + 1}"], dict(os.environ))
+        rows = [json.loads(line) for line in metrics.read_text().splitlines()][WARMUP_STEPS:-1]
+    return Result(fmean(row["seconds"] for row in rows), rows[-1].get("gpu_peak_bytes", 0) / 2**20)
+
+
+def run_eager(shape: Shape, options: argparse.Namespace) -> Result:
+    numbers = asdict(shape) | {"seq-len": options.seq_len, "batch": options.batch, "steps": options.steps}
+    command = [sys.executable, str(HERE / "peers/peer_gpu.py"), f"--device={options.device}"]
+    command += [f"--warmup={WARMUP_STEPS}", *(f"--{name}={value}" for name, value in numbers.items())]
+    output = execute(command, dict(os.environ))[0]
+    report = json.loads(next(line for line in output.splitlines() if line.startswith('{"seconds"')))
+    return Result(report["seconds"], report["peak_bytes"] / 2**20)
+
+
+def print_table(results: dict[str, list[Result]], options: argparse.Namespace) -> None:
+    devices = execute(["deepshard", "devices"], dict(os.environ))[0].splitlines()
+    card = next(line for line in devices if line.startswith(options.device))
+    peak = options.peak_tflops or next((rate for name, rate in PEAKS.items() if name in card), None)
+    print(f"{options.model} in bf16, {options.batch} x {options.seq_len} tokens a step, on {card}\n")
+    print("| | Tokens/s | MFU | Peak GPU MiB | deepshard's lead (lowest to highest) |\n|---|---|---|---|---|")
+    for name, own in results.items():
+        speed = options.batch * options.seq_len / median(r.step_seconds for r in own)
+        flops = speed * SHAPES[options.model].flops_per_token(options.seq_len)
+        use = f"{flops / peak / 1e12:.1%}" if peak else "unknown"
+        leads = [a.step_seconds / b.step_seconds for a, b in zip(own, results["deepshard"])]
+        print(
+            f"| {name} | {speed:,.0f} | {use} | {median(r.peak_mib for r in own):.0f} "
+            f"| {median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f}) |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--model", choices=SHAPES, default="gpt2")
+    for name, default in {"seq-len": 1024, "batch": 16, "rounds": 3, "steps": 40}.items():
+        parser.add_argument(f"--{name}", type=int, choices=range(1, 10_000), default=default, metavar="N")
+    parser.add_argument("--peak-tflops", type=float, help="the card's dense bf16 peak, if it is not known")
+    options = parser.parse_args()
+
+    shape = SHAPES[options.model]
+    # The usual tuning of an eager GPT-2, which makes its largest product much faster.
+    padded = replace(shape, vocabulary=-(-shape.vocabulary // 64) * 64)
+    contestants: dict[str, Callable[[], Result]] = {
+        "deepshard": partial(run_deepshard, options),
+        "eager PyTorch": partial(run_eager, shape, options),
+        "eager PyTorch, vocabulary padded": partial(run_eager, padded, options),
+    }
+    print_table(take_turns(contestants, options.rounds), options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <deepshard/device/grid/tasks.h>
+#include <deepshard/device/nccl.h>
+
+#include <optional>
+#include <span>
+
+namespace deepshard::device {
+
+/// All that deepshard needs of a kind of accelerator, beyond what LibTorch offers for any device.
+class Accelerator {
+ public:
+  struct Card {
+    std::string name;
+    std::string identity;  ///< the same in every process that sees it, under whatever index
+    int64_t bytes;
+  };
+
+  /// The memory that a kernel touches.
+  struct Footprint {
+    std::vector<at::Tensor> read;
+    std::vector<at::Tensor> written;
+  };
+
+  virtual ~Accelerator() = default;
+
+  virtual c10::DeviceType type() const = 0;
+  /// How many this process can use.
+  virtual int count() const = 0;
+  virtual Card card(c10::DeviceIndex index) const = 0;
+  /// The most that this process's tensors have taken there.
+  virtual int64_t peak_bytes(c10::DeviceIndex index) const = 0;
+  /// On this thread's current device, which is the stream's.
+  virtual void launch(const grid::Task& task, int64_t blocks, const Footprint& footprint,
+                      c10::Stream stream) const = 0;
+  virtual Nccl& nccl() const = 0;
+};
+
+/// CUDA's if this is a CUDA build, and else null. Defined in cuda/backend.cpp or no_cuda.cpp.
+const Accelerator* built_in_accelerator();
+
+/// That one, unless another has been installed in its place.
+const Accelerator* accelerator();
+void install_accelerator(const Accelerator& other);
+/// Null unless `where` is of its type.
+const Accelerator* accelerator_of(c10::Device where);
+
+/// Empty if the accelerator's kernels do not compute in this type.
+std::optional<grid::Type> grid_type(at::ScalarType type);
+/// Whether they can read and write this tensor.
+bool fits_accelerator(const at::Tensor& tensor);
+/// For such a tensor.
+grid::Type grid_type_of(const at::Tensor& tensor);
+
+/// Queues a kernel on the current stream. The footprint may have undefined tensors, but its first
+/// written one names the device.
+void launch(const grid::Task& task, int64_t blocks, const Accelerator::Footprint& footprint);
+
+}  // namespace deepshard::device

@@ -1,0 +1,114 @@
+// Every call of the CUDA runtime and of NCCL. It holds no logic, because only a GPU can run it.
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+#include <deepshard/device/accelerator.h>
+#include <deepshard/device/cuda/launch.h>
+#include <nccl.h>
+
+#include <bit>
+
+namespace deepshard::device {
+namespace {
+
+static_assert(static_cast<int>(Nccl::Result::success) == ncclSuccess);
+static_assert(static_cast<int>(Nccl::Result::in_progress) == ncclInProgress);
+
+cudaStream_t raw(c10::Stream stream) { return c10::cuda::CUDAStream(stream).stream(); }
+ncclComm_t raw(Nccl::Comm comm) { return static_cast<ncclComm_t>(comm); }
+Nccl::Result ours(ncclResult_t result) { return static_cast<Nccl::Result>(result); }
+
+class RealNccl final : public Nccl {
+ public:
+  Result get_unique_id(Id& id) override {
+    ncclUniqueId made{};
+    const ncclResult_t result = ncclGetUniqueId(&made);
+    id = std::bit_cast<Id>(made);
+    return ours(result);
+  }
+
+  Result init_rank(Comm& comm, int ranks, const Id& id, int rank) override {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    // NCCL's own thread may still write here after the call has returned.
+    auto* const place = reinterpret_cast<ncclComm_t*>(&comm);
+    return ours(
+        ncclCommInitRankConfig(place, ranks, std::bit_cast<ncclUniqueId>(id), rank, &config));
+  }
+
+  Result get_async_error(Comm comm, Result& state) override {
+    ncclResult_t found = ncclSuccess;
+    const ncclResult_t result = ncclCommGetAsyncError(raw(comm), &found);
+    state = ours(found);
+    return ours(result);
+  }
+
+  Result finalize(Comm comm) override { return ours(ncclCommFinalize(raw(comm))); }
+  Result destroy(Comm comm) override { return ours(ncclCommDestroy(raw(comm))); }
+  Result abort(Comm comm) override { return ours(ncclCommAbort(raw(comm))); }
+
+  std::string describe(Result result) override {
+    const std::string last = ncclGetLastError(nullptr);
+    return ncclGetErrorString(static_cast<ncclResult_t>(result)) +
+           (last.empty() ? "" : "; its last warning was: " + last);
+  }
+
+  Result group_start() override { return ours(ncclGroupStart()); }
+  Result group_end() override { return ours(ncclGroupEnd()); }
+
+  Result send(const void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) override {
+    return ours(ncclSend(data, bytes, ncclUint8, peer, raw(comm), raw(stream)));
+  }
+
+  Result receive(void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) override {
+    return ours(ncclRecv(data, bytes, ncclUint8, peer, raw(comm), raw(stream)));
+  }
+
+  Result all_gather(const void* own, void* all, size_t bytes, Comm comm,
+                    c10::Stream stream) override {
+    return ours(ncclAllGather(own, all, bytes, ncclUint8, raw(comm), raw(stream)));
+  }
+
+  Result broadcast(void* data, size_t bytes, int root, Comm comm, c10::Stream stream) override {
+    return ours(ncclBroadcast(data, data, bytes, ncclUint8, root, raw(comm), raw(stream)));
+  }
+};
+
+class Cuda final : public Accelerator {
+ public:
+  c10::DeviceType type() const override { return c10::kCUDA; }
+  int count() const override { return c10::cuda::device_count(); }
+
+  Card card(c10::DeviceIndex index) const override {
+    cudaDeviceProp properties{};
+    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index));
+    return {properties.name, std::string(properties.uuid.bytes, sizeof properties.uuid.bytes),
+            static_cast<int64_t>(properties.totalGlobalMem)};
+  }
+
+  int64_t peak_bytes(c10::DeviceIndex index) const override {
+    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(index).allocated_bytes[kAll].peak;
+  }
+
+  void launch(const grid::Task& task, int64_t blocks, const Footprint& /*footprint*/,
+              c10::Stream stream) const override {
+    TORCH_CHECK(blocks <= INT32_MAX, "a kernel cannot have ", blocks, " blocks");
+    C10_CUDA_CHECK(cuda::launch(task, static_cast<unsigned>(blocks), raw(stream)));
+  }
+
+  Nccl& nccl() const override { return *nccl_; }
+
+ private:
+  Nccl* nccl_ = new RealNccl;
+};
+
+}  // namespace
+
+const Accelerator* built_in_accelerator() {
+  static const auto* const cuda = new Cuda;  // groups may outlive static objects
+  return cuda;
+}
+
+}  // namespace deepshard::device

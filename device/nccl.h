@@ -1,0 +1,41 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <array>
+#include <cstddef>
+#include <string>
+
+namespace deepshard::device {
+
+/// The NCCL calls that deepshard makes, one to one, so that tests can stand in for the library.
+/// Data travels as bytes, and communicators are non-blocking.
+class Nccl {
+ public:
+  /// The values of ncclResult_t. Any other is an error.
+  enum class Result : int { success = 0, in_progress = 7 };
+  using Id = std::array<std::byte, 128>;
+  using Comm = void*;
+
+  virtual ~Nccl() = default;
+
+  virtual Result get_unique_id(Id& id) = 0;
+  /// For this thread's current device.
+  virtual Result init_rank(Comm& comm, int ranks, const Id& id, int rank) = 0;
+  virtual Result get_async_error(Comm comm, Result& state) = 0;
+  virtual Result finalize(Comm comm) = 0;
+  virtual Result destroy(Comm comm) = 0;
+  virtual Result abort(Comm comm) = 0;
+  virtual std::string describe(Result result) = 0;
+
+  virtual Result group_start() = 0;
+  virtual Result group_end() = 0;
+  virtual Result send(const void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) = 0;
+  virtual Result receive(void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) = 0;
+  /// `bytes` is the size of `own`.
+  virtual Result all_gather(const void* own, void* all, size_t bytes, Comm comm,
+                            c10::Stream stream) = 0;
+  virtual Result broadcast(void* data, size_t bytes, int root, Comm comm, c10::Stream stream) = 0;
+};
+
+}  // namespace deepshard::device

@@ -1,0 +1,53 @@
+// What deepshard asks of a device, beyond what LibTorch does.
+#include <deepshard/device/accelerator.h>
+#include <deepshard/tests/sim/backend.h>
+#include <deepshard/tests/sim/grid.h>
+#include <unistd.h>
+
+namespace deepshard::testing::sim {
+namespace {
+
+bool shares_card = false;
+
+class Simulated final : public device::Accelerator {
+ public:
+  c10::DeviceType type() const override { return c10::kPrivateUse1; }
+  int count() const override { return 1; }
+  Card card(c10::DeviceIndex /*index*/) const override {
+    return {"simulated", card_identity(), int64_t{1} << 30};
+  }
+  int64_t peak_bytes(c10::DeviceIndex /*index*/) const override {
+    return Timeline::instance().highest_usage();
+  }
+
+  void launch(const device::grid::Task& task, int64_t blocks, const Footprint& footprint,
+              c10::Stream /*stream*/) const override {
+    std::vector<Access> accesses;
+    for (const auto* tensors : {&footprint.read, &footprint.written}) {
+      for (const at::Tensor& tensor : *tensors) {
+        if (!tensor.defined()) continue;
+        TORCH_CHECK(!tensor.is_cpu(), "a kernel was given host memory");
+        accesses.push_back(access_to(tensor, tensors == &footprint.written));
+      }
+    }
+    Timeline::instance().issue("a kernel", accesses);
+    run_grid(task, blocks);
+  }
+
+  device::Nccl& nccl() const override { return nccl_double(); }
+};
+
+}  // namespace
+
+const std::string& card_identity() {
+  static const auto* const identity = new std::string(std::to_string(shares_card ? 0 : getpid()));
+  return *identity;
+}
+
+void install_accelerator(bool shared) {
+  shares_card = shared;
+  static const auto* const simulated = new Simulated;
+  device::install_accelerator(*simulated);
+}
+
+}  // namespace deepshard::testing::sim

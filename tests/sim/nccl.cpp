@@ -1,0 +1,356 @@
+// A stand-in for NCCL, with the rules of its user guide. A breach is a fault of the test.
+//
+// - A call only starts work. The stream has it once get_async_error has reported success, and until
+//   then the communicator takes no other call but abort.
+// - One thread is inside at a time, and a group stays on one thread.
+// - All ranks make the same calls with the same sizes. A send meets a receive, so calls that wait
+// for
+//   each other need a group.
+// - Streams and events put the work of all communicators in one order.
+// - Buffers are device memory, and an all-gather is in place only at offset rank x count.
+// - No two ranks share a card.
+// - After an error only abort will do. Otherwise finalize comes first, which waits for the other
+//   ranks, and then destroy. After either the handle is gone.
+#include <deepshard/tests/sim/backend.h>
+#include <deepshard/tests/sim/wires.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+#include <list>
+#include <set>
+#include <thread>
+
+namespace deepshard::testing::sim {
+namespace {
+
+using Result = device::Nccl::Result;
+constexpr auto kInvalidUsage =
+    static_cast<Result>(5);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+constexpr auto kRemoteError =
+    static_cast<Result>(6);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+
+std::atomic<int> next_mishap = -1;
+
+Result breach(const std::string& rule) {
+  Timeline::instance().report("NCCL: " + rule);
+  return kInvalidUsage;
+}
+
+/// What one call moves between this rank and one peer, which may be this rank itself.
+struct Move {
+  std::string what;
+  int peer;
+  std::span<const std::byte> leaving;
+  std::span<std::byte> coming;
+};
+
+class Clique {
+ public:
+  Clique(const std::string& name, int own, int count)
+      : rank(own), size(count), wires_(name, own, count) {
+    greet(card_identity(), [this](const std::set<std::string>& cards) {
+      return std::ssize(cards) == size ? Result::success : breach("two ranks share a card");
+    });
+  }
+
+  Result poll() {
+    if (state != Result::in_progress || --polls_to_wait_ > 0) return state;
+    if (start_) std::exchange(start_, nullptr)();
+    const Wires::Progress progress = wires_.advance();
+    if (progress == Wires::Progress::broken) state = kRemoteError;
+    if (progress == Wires::Progress::done) state = end_();
+    return state == Result::success && std::exchange(fails_later_, false)
+               ? std::exchange(state, kRemoteError)
+               : state;
+  }
+
+  void launch(std::vector<Move> moves, int stream) {
+    moves_ = std::move(moves);
+    stream_ = stream;
+    begin([this] { start_moves(); }, [this] { return end_moves(); });
+  }
+
+  void finalize() {
+    finalized = true;
+    greet("finalize", [](const std::set<std::string>& words) {
+      return words.size() == 1 ? Result::success : kRemoteError;
+    });
+  }
+
+  const int rank;
+  const int size;
+  Result state = Result::success;
+  bool finalized = false;
+  bool stalls = false;
+
+ private:
+  void begin(std::function<void()> start, std::function<Result()> end) {
+    start_ = std::move(start);
+    end_ = std::move(end);
+    state = Result::in_progress;
+    polls_to_wait_ = 2;
+  }
+
+  void greet(const std::string& word, std::function<Result(const std::set<std::string>&)> judge) {
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer != rank) wires_.post(peer, word);
+    }
+    begin({}, [this, word, judge = std::move(judge)] {
+      std::set words{word};
+      for (int peer = 0; peer < size; ++peer) {
+        if (peer != rank) words.insert(wires_.take(peer));
+      }
+      return judge(words);
+    });
+  }
+
+  /// A line for all that leaves for the peer, and one for all that should come. `flipped`, they are
+  /// what the peer must say.
+  std::string heading(int peer, bool flipped) const {
+    std::array<std::string, 2> lines;
+    for (const Move& move : moves_) {
+      if (move.peer != peer) continue;
+      if (move.what != "receive") lines[0] += fmt::format("{} {};", move.what, move.leaving.size());
+      if (move.what != "send")
+        lines[1] +=
+            fmt::format("{} {};", move.what == "receive" ? "send" : move.what, move.coming.size());
+    }
+    return fmt::format("{}\n{}\n", lines[flipped ? 1 : 0], lines[flipped ? 0 : 1]);
+  }
+
+  void start_moves() {
+    Timeline& timeline = Timeline::instance();
+    const int outer = std::exchange(Timeline::current_stream(), stream_);
+    // Every launch writes this, so two that nothing orders are a race.
+    static const auto* const gpu = static_cast<std::byte*>(timeline.allocate(1, false));
+    std::vector<Access> accesses{{gpu, gpu + 1, true}};
+    for (const Move& move : moves_) {
+      accesses.push_back({move.leaving.data(), move.leaving.data() + move.leaving.size(), false});
+      accesses.push_back({move.coming.data(), move.coming.data() + move.coming.size(), true});
+    }
+    for (const Access& access : accesses) {
+      if (timeline.is_pinned(access.begin)) breach("a buffer is in host memory");
+    }
+    timeline.issue("NCCL", accesses);
+    if (const int mishap = next_mishap.exchange(-1); mishap >= 0) {
+      timeline.stall();
+      stalls = true;
+      fails_later_ = static_cast<Mishap>(mishap) == Mishap::network_error;
+    }
+    Timeline::current_stream() = outer;
+
+    letters_.clear();
+    for (const Move& move : moves_) {
+      std::string& letter =
+          letters_.try_emplace(move.peer, heading(move.peer, false)).first->second;
+      letter.append(reinterpret_cast<const char*>(move.leaving.data()), move.leaving.size());
+    }
+    for (const auto& [peer, letter] : letters_) {
+      if (peer != rank) wires_.post(peer, letter);
+    }
+  }
+
+  Result end_moves() {
+    for (const auto& [peer, own] : std::exchange(letters_, {})) {
+      const std::string letter = peer == rank ? own : wires_.take(peer);
+      const std::string expected = heading(peer, true);
+      if (!letter.starts_with(expected))
+        return breach(fmt::format("rank {}'s calls do not match rank {}'s", rank, peer));
+      size_t at = expected.size();
+      for (const Move& move : moves_) {
+        if (move.peer != peer || move.coming.empty()) continue;
+        std::memcpy(move.coming.data(), &letter[at], move.coming.size());
+        if (stalls) std::memset(move.coming.data(), 0xFF, move.coming.size());
+        at += move.coming.size();
+      }
+    }
+    return Result::success;
+  }
+
+  Wires wires_;
+  std::function<void()> start_;
+  std::function<Result()> end_;
+  int polls_to_wait_ = 0;
+  bool fails_later_ = false;
+  std::vector<Move> moves_;
+  int stream_ = 0;
+  std::map<int, std::string> letters_;
+};
+
+class NcclDouble final : public device::Nccl {
+ public:
+  Result get_unique_id(Id& id) override {
+    const Inside inside;
+    id = {};
+    fmt::format("deepshard-{}-{}", getpid(), ++ids_)
+        .copy(reinterpret_cast<char*>(id.data()), id.size() - 1);
+    return Result::success;
+  }
+
+  Result init_rank(Comm& comm, int ranks, const Id& id, int rank) override {
+    const Inside inside;
+    comm = &cliques_.emplace_back(reinterpret_cast<const char*>(id.data()), rank, ranks);
+    return Result::in_progress;
+  }
+
+  Result get_async_error(Comm comm, Result& state) override {
+    const Inside inside;
+    Clique* clique = find(comm);
+    if (clique == nullptr) return kInvalidUsage;
+    state = clique->poll();
+    return Result::success;
+  }
+
+  Result finalize(Comm comm) override {
+    const Inside inside;
+    Clique* clique = find_ready(comm);
+    if (clique == nullptr) return kInvalidUsage;
+    clique->finalize();
+    return Result::in_progress;
+  }
+
+  Result destroy(Comm comm) override {
+    const Inside inside;
+    const Clique* clique = find(comm);
+    if (clique != nullptr && (!clique->finalized || clique->state != Result::success))
+      breach("destroy may block, because finalize has not succeeded");
+    return remove(clique);
+  }
+
+  Result abort(Comm comm) override {
+    const Inside inside;
+    const Clique* clique = find(comm);
+    if (clique != nullptr && clique->stalls) Timeline::instance().resume();
+    return remove(clique);
+  }
+
+  std::string describe(Result result) override {
+    return result == kRemoteError ? "a remote process has exited, or the network has failed"
+                                  : "invalid usage";
+  }
+
+  Result group_start() override {
+    const Inside inside;
+    if (depth_++ == 0) grouper_ = std::this_thread::get_id();
+    return Result::success;
+  }
+
+  Result group_end() override {
+    const Inside inside;
+    if (depth_ == 0 || grouper_ != std::this_thread::get_id())
+      return breach("a group ends on a thread that has not started it");
+    return --depth_ == 0 ? flush() : Result::success;
+  }
+
+  Result send(const void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) override {
+    return add(comm, stream, [&](const Clique&) {
+      moves_.push_back({"send", peer, {static_cast<const std::byte*>(data), bytes}, {}});
+    });
+  }
+
+  Result receive(void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) override {
+    return add(comm, stream, [&](const Clique&) {
+      moves_.push_back({"receive", peer, {}, {static_cast<std::byte*>(data), bytes}});
+    });
+  }
+
+  Result all_gather(const void* own, void* all, size_t bytes, Comm comm,
+                    c10::Stream stream) override {
+    const auto* from = static_cast<const std::byte*>(own);
+    auto* to = static_cast<std::byte*>(all);
+    return add(comm, stream, [&](const Clique& clique) {
+      if (from + bytes > to && from < to + clique.size * bytes && from != to + clique.rank * bytes)
+        breach("an all-gather's buffers overlap, but not at offset rank x count");
+      for (int peer = 0; peer < clique.size; ++peer)
+        moves_.push_back({"all-gather", peer, {from, bytes}, {to + peer * bytes, bytes}});
+    });
+  }
+
+  Result broadcast(void* data, size_t bytes, int root, Comm comm, c10::Stream stream) override {
+    auto* values = static_cast<std::byte*>(data);
+    return add(comm, stream, [&](const Clique& clique) {
+      for (int peer = 0; peer < clique.size; ++peer) {
+        if (peer == clique.rank) continue;
+        moves_.push_back({fmt::format("broadcast of {} from {}", bytes, root),
+                          peer,
+                          {values, clique.rank == root ? bytes : 0},
+                          {values, peer == root ? bytes : 0}});
+      }
+    });
+  }
+
+ private:
+  struct Inside {
+    Inside() {
+      if (threads++ > 0) breach("two threads are inside at once");
+    }
+    ~Inside() { --threads; }
+    Inside(const Inside&) = delete;
+    Inside& operator=(const Inside&) = delete;
+
+    inline static std::atomic<int> threads = 0;
+  };
+
+  Clique* find(Comm comm) {
+    for (Clique& clique : cliques_) {
+      if (&clique == comm) return &clique;
+    }
+    breach("the communicator is gone");
+    return nullptr;
+  }
+
+  Clique* find_ready(Comm comm) {
+    Clique* clique = find(comm);
+    if (clique == nullptr) return nullptr;
+    if (clique->state == Result::in_progress || clique->finalized) {
+      breach("a call came while the communicator was in progress, or finalized");
+      return nullptr;
+    }
+    return clique->state == Result::success ? clique : nullptr;
+  }
+
+  Result remove(const Clique* gone) {
+    return cliques_.remove_if([&](const Clique& clique) { return &clique == gone; }) > 0
+               ? Result::success
+               : kInvalidUsage;
+  }
+
+  Result add(Comm comm, c10::Stream stream, const std::function<void(const Clique&)>& list_moves) {
+    const Inside inside;
+    Clique* clique = find_ready(comm);
+    if (clique == nullptr) return kInvalidUsage;
+    if (depth_ > 0 && grouper_ != std::this_thread::get_id())
+      return breach("a call came during another thread's group");
+    grouped_ = clique;
+    stream_ = static_cast<int>(stream.id());
+    list_moves(*clique);
+    return depth_ == 0 ? flush() : Result::success;
+  }
+
+  Result flush() {
+    if (grouped_ == nullptr) return Result::success;
+    std::exchange(grouped_, nullptr)->launch(std::exchange(moves_, {}), stream_);
+    return Result::in_progress;
+  }
+
+  std::list<Clique> cliques_;
+  int ids_ = 0;
+  int depth_ = 0;
+  std::thread::id grouper_;
+  Clique* grouped_ = nullptr;
+  int stream_ = 0;
+  std::vector<Move> moves_;
+};
+
+}  // namespace
+
+device::Nccl& nccl_double() {
+  static auto* const nccl = new NcclDouble;
+  return *nccl;
+}
+
+void arrange(Mishap mishap) { next_mishap = static_cast<int>(mishap); }
+
+}  // namespace deepshard::testing::sim
