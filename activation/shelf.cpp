@@ -50,7 +50,12 @@ class PinnedShelf final : public Shelf {
       : Shelf(bytes_with(at::TensorOptions().pinned_memory(true))),
         where_(where),
         copies_(device::new_stream(where)) {}
-  ~PinnedShelf() override { device::synchronize(copies_); }
+  ~PinnedShelf() override {
+    try {
+      device::synchronize(copies_);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device has failed for good
+    }
+  }
   PinnedShelf(const PinnedShelf&) = delete;
   PinnedShelf& operator=(const PinnedShelf&) = delete;
 

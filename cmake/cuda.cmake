@@ -25,6 +25,8 @@ get_filename_component(wheels ${torch_libraries}/../../nvidia ABSOLUTE)
 find_path(NCCL_INCLUDE_DIR nccl.h PATHS ${wheels}/nccl/include NO_DEFAULT_PATH)
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 PATHS ${wheels}/nccl/lib NO_DEFAULT_PATH)
 file(GLOB runtime ${wheels}/*/lib/libcudart.so.*)
+# NVRTC opens this by name, and finds it only if it is loaded already. cuDNN's attention needs it.
+file(GLOB builtins ${wheels}/*/lib/libnvrtc-builtins.so.*)
 
 include(CheckLanguage)
 check_language(CUDA)
@@ -53,7 +55,7 @@ target_include_directories(deepshard_libtorch_cuda SYSTEM INTERFACE ${NCCL_INCLU
                                                                     ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # Nothing names a symbol of torch_cuda: it registers its operators when it is loaded.
 target_link_libraries(deepshard_libtorch_cuda
-                      INTERFACE -Wl,--push-state,--no-as-needed ${LIBTORCH_CUDA_LIBRARY} -Wl,--pop-state
+                      INTERFACE -Wl,--push-state,--no-as-needed ${LIBTORCH_CUDA_LIBRARY} ${builtins} -Wl,--pop-state
                                 ${LIBTORCH_C10_CUDA_LIBRARY} ${NCCL_LIBRARY} ${runtime})
 set(DEEPSHARD_HAS_CUDA ON)
 message(STATUS "deepshard is built with CUDA ${CMAKE_CUDA_COMPILER_VERSION}, for ${CMAKE_CUDA_ARCHITECTURES}")

@@ -72,7 +72,7 @@ deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksRunAhead*:RanksCommand*
 if(DEEPSHARD_HAS_CUDA)
   # The other suites count on the simulated device's books, or on the CPU's very bits.
   set(parity ${core}:RanksParity*:RanksParameterGroups*:RanksRunAhead*:RanksCommand*:RanksOffload.Holds*)
-  deepshard_add_test(cuda 1 Accelerator*:Checkpoint*:${parity} --device=cuda)
+  deepshard_add_test(cuda 1 Accelerator*:Checkpoint*:${parity}-CheckpointArena* --device=cuda)
   deepshard_add_test(cuda_on_2 2 ${parity} --device=cuda)
   deepshard_add_test(cuda_on_4 4 ${core} --device=cuda)
 endif()

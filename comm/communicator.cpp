@@ -117,9 +117,13 @@ void Communicator::abort_all(const std::string& cause) {
   if (failure_.empty()) failure_ = cause;
   // As one group, because an abort waits for kernels that may be queued behind another's.
   nccl_.group_start();
-  for (Communicator* other : nccl_users().all) {
-    if (other->failure_.empty()) other->failure_ = cause;
-    if (other->comm_ != nullptr) nccl_.abort(std::exchange(other->comm_, nullptr));
+  // An abort also joins a launch in progress, so such a communicator comes last.
+  for (const bool launching : {false, true}) {
+    for (Communicator* other : nccl_users().all) {
+      if (other->failure_.empty()) other->failure_ = cause;
+      if (other->comm_ != nullptr && other->launching_ == launching)
+        nccl_.abort(std::exchange(other->comm_, nullptr));
+    }
   }
   nccl_.group_end();
 }
@@ -145,12 +149,14 @@ void Communicator::await(Lock& lock, Seconds patience, const std::function<bool(
 }
 
 void Communicator::settle(Lock& lock) {
+  launching_ = true;
   try {
     await(lock, terms_.timeout, [&] {
       const Result state = poll();
       accept(state);
       return state == Result::success;
     });
+    launching_ = false;
   } catch (const std::exception& fault) {
     // NCCL's own thread may yet launch the work, on memory that is about to be freed.
     if (!lock.owns_lock()) lock.lock();
@@ -163,6 +169,7 @@ void Communicator::keep_watch() {
   Lock lock(nccl_users().mutex);
   Stopwatch without_progress;
   try {
+    device::make_current(terms_.device);
     while (!stop_.wait_for(lock, std::chrono::milliseconds(10), [&] { return stopping_; }) &&
            failure_.empty()) {
       if (queued_.empty() || queued_.front().is_done()) without_progress = {};
@@ -178,7 +185,12 @@ void Communicator::keep_watch() {
 
 void Communicator::close(Lock& lock) {
   terms_.listen = nullptr;
-  await(lock, Seconds::max(), [&] { return queued_.empty(); });  // the watchdog has the deadline
+  // Freeing may wait for the whole GPU, while the lock keeps every watchdog from its deadline.
+  await(lock, Seconds::max(), [] {
+    return std::ranges::all_of(nccl_users().all, [](const Communicator* each) {
+      return each->queued_.empty() || each->comm_ == nullptr;
+    });
+  });
   if (given_up_) return;
   stopping_ = true;
   // This delivers what the other ranks still lack, and may wait for them to do the same.

@@ -28,9 +28,10 @@ Flight::Flight(std::shared_ptr<Watch> watch, at::Device where, std::function<voi
 
 void Flight::await_turn() const { previous_.await(); }
 
-void Flight::fly() {
+void Flight::fly(bool on_own_thread) {
   std::exception_ptr fault;
   try {
+    if (on_own_thread && caller_) device::make_current(caller_->device());
     if (previous_.ended.valid()) previous_.ended.wait();
     const device::Stream lane =
         caller_ ? device::lane_stream(caller_->device(), device::Lane::collectives) : std::nullopt;

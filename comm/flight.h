@@ -22,8 +22,8 @@ class Flight {
 
   /// For a caller that will do the work itself.
   void await_turn() const;
-  /// On any thread, once.
-  void fly();
+  /// Once, on the caller's thread or on a group's own.
+  void fly(bool on_own_thread);
 
   bool is_done() const;
   /// Orders this thread and its current stream after the work. Throws what that threw.

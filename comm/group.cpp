@@ -91,13 +91,13 @@ class Group::State {
     if (!background) flight->await_turn();
     watch_->issue();
     if (background) {
-      worker_.post([flight] { flight->fly(); });
+      worker_.post([flight] { flight->fly(true); });
       return Work(flight);
     }
     {
       const comm::Watch::Blocked blocked(watch_.get());
       worker_.wait_until_idle();
-      flight->fly();
+      flight->fly(false);
     }
     flight->land();
     return Work(flight);
@@ -141,8 +141,10 @@ Group Group::world(std::optional<int> communicator) {
   const auto board = board_for(*root, !communicator);
   std::vector<int> members(root->size());
   std::iota(members.begin(), members.end(), 0);
+  // As hosts of their own, so that a world costs no shared memory.
+  std::vector<int64_t> hosts(members.begin(), members.end());
   auto watch = std::make_shared<comm::Watch>(board, board->next_id(), std::move(members), timeout);
-  return Group(std::make_shared<State>(std::move(root), std::vector<int64_t>(), TransportType::mpi,
+  return Group(std::make_shared<State>(std::move(root), std::move(hosts), TransportType::automatic,
                                        std::move(watch)));
 }
 

@@ -1,8 +1,8 @@
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <deepshard/comm/link.h>
 #include <deepshard/comm/local_device.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/accelerator.h>
+#include <deepshard/device/streams.h>
 
 namespace deepshard {
 
@@ -17,7 +17,7 @@ c10::Device local_device(DeviceChoice choice) {
     fail("CUDA sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU");
   const c10::Device chosen(accelerator->type(),
                            static_cast<c10::DeviceIndex>(comm::local_rank() % count));
-  c10::impl::VirtualGuardImpl(chosen.type()).setDevice(chosen);
+  device::make_current(chosen);
   return chosen;
 }
 

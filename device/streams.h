@@ -11,6 +11,9 @@ namespace deepshard::device {
 
 using Stream = std::optional<c10::Stream>;
 
+/// For good. A thread starts on the first GPU, and its first event would make a context there.
+void make_current(c10::Device device);
+
 Stream current_stream(c10::Device device);
 Stream new_stream(c10::Device device);
 

@@ -73,7 +73,15 @@ stage_build() {
   cmake --build "$work/build" --parallel "$(compile_jobs)" --target deepshard_tests >&2
 }
 
-has_gpu() { deepshard devices | grep -q '^cuda:'; }
+has_gpu() {
+  local devices
+  devices=$(deepshard devices) || die "deepshard does not start"
+  [[ $devices == *cuda:* ]] && return
+  if nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then
+    die "this machine has a GPU, but CUDA does not see it; CUDA 13 needs driver 580 or later"
+  fi
+  return 1
+}
 
 run_tests() {
   if has_gpu; then

@@ -31,7 +31,6 @@ class RealNccl final : public Nccl {
   Result init_rank(Comm& comm, int ranks, const Id& id, int rank) override {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    // NCCL's own thread may still write here after the call has returned.
     auto* const place = reinterpret_cast<ncclComm_t*>(&comm);
     return ours(
         ncclCommInitRankConfig(place, ranks, std::bit_cast<ncclUniqueId>(id), rank, &config));

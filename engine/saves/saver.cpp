@@ -42,8 +42,9 @@ void Saver::start(engine::Shards& shards, Manifest manifest, const Path& folder,
 
   const std::string run = manifest.counters.run;
   const auto task = std::make_shared<std::packaged_task<Path()>>(
-      [this, snapshot, place, whole = std::move(manifest)] {
+      [this, snapshot, place, whole = std::move(manifest), where = shards.placement.device] {
         const auto closing = c10::make_scope_exit([&] { snapshot->close(); });
+        device::make_current(where);
         return write(*snapshot, whole, place);
       });
   result_ = task->get_future();

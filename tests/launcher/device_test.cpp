@@ -33,7 +33,7 @@ TEST(RanksCommandOnDevice, FollowsTheRecordedRunsThroughAResume) {
       for (const Json& row : read_json_lines(scratch / "metrics")) metrics.push_back(row);
     }
     run.expect_in(metrics);
-    EXPECT_GT(metrics.back().value("gpu_peak_bytes", 0), 0);
+    EXPECT_GT(metrics.back().value("gpu_peak_bytes", int64_t{0}), 0);
   }
 }
 

@@ -75,7 +75,8 @@ TEST_F(CommandTwoHosts, SendAtMostFivePercentMoreThanZerosFormulas) {
 
 TEST_F(CommandTwoHosts, ACutLinkEndsEveryRankWithAClearError) {
   // Each rank notes its own status, because Open MPI 5's mpirun gives 0 once it has lost a host.
-  const std::string noting = R"("$@"; echo $? >"$0$OMPI_COMM_WORLD_RANK"; sleep 8; exit 1)";
+  const std::string noting = R"("$@"; echo $? >"$0$OMPI_COMM_WORLD_RANK"
+    for tenth in $(seq 300); do [ $(cat "$0"? | wc -l) = 4 ] || sleep 0.1; done; exit 1)";
   const Outcome outcome =
       train({"--config", RecordedRun{"z2_sgd_clip"}.file("ds_config.json"), "--steps=1000000",
              "--model=gpt2-nano", "--set=deepshard.timeout_seconds=4"},
