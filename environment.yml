@@ -9,6 +9,7 @@ dependencies:
   - nlohmann_json=3.12.0
   - cli11=2.6.2
   - fmt=12.1
+  - pcre2=10.47
   - gtest=1.17.0
   - gxx=14
   - cmake=4.2

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
 #include <torch/nn/module.h>
 
 #include <functional>
@@ -33,7 +34,7 @@ struct RegionCall {
 };
 
 /// Records this thread's work as the first pass of a region, while it lives.
-class FirstPass {
+class DEEPSHARD_API FirstPass {
  public:
   FirstPass(const CheckpointOptions& options, RegionCall call);
   ~FirstPass();
@@ -44,12 +45,12 @@ class FirstPass {
   void finish();
 
  private:
-  class State;
+  class DEEPSHARD_INTERNAL State;
   std::unique_ptr<State> state_;
 };
 
 /// False without gradients, and inside a DirectCalls.
-bool should_recompute();
+DEEPSHARD_API bool should_recompute();
 
 /// While one lives, `checkpoint` on this thread is an ordinary call.
 class DirectCalls {
@@ -61,7 +62,7 @@ class DirectCalls {
 };
 
 /// The engine's `number_checkpoints`, inside its `forward`.
-std::optional<int64_t> configured_regions();
+DEEPSHARD_API std::optional<int64_t> configured_regions();
 
 }  // namespace activation
 }  // namespace deepshard

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
+
 #include <functional>
 #include <memory>
 
@@ -8,7 +10,7 @@ namespace deepshard {
 /// Registers state outside tensors, such as a counter, that regions read or change. While one
 /// lives, every region that begins on its thread takes a snapshot. Its replay runs from that
 /// snapshot, and then puts the present state back.
-class ReplayedState {
+class DEEPSHARD_API ReplayedState {
  public:
   using Restore = std::function<void()>;
   /// Returns a function that makes the state what it is now.

@@ -1,4 +1,6 @@
 set(DEEPSHARD_HEADERS ${PROJECT_BINARY_DIR}/include)
+# Programs include these, as <deepshard/name.h>.
+set(DEEPSHARD_ENTRY_HEADERS engine/deepshard.h engine/data.h models/language_model.h launcher/plugin.h)
 
 # Headers are spelled <deepshard/folder/name.h>, so that none collides with a host program's.
 function(deepshard_link_headers)
@@ -6,8 +8,10 @@ function(deepshard_link_headers)
   foreach(folder ${ARGN})
     file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${DEEPSHARD_HEADERS}/deepshard/${folder} SYMBOLIC)
   endforeach()
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/engine/deepshard.h ${DEEPSHARD_HEADERS}/deepshard/deepshard.h
-       SYMBOLIC)
+  foreach(header ${DEEPSHARD_ENTRY_HEADERS})
+    get_filename_component(name ${header} NAME)
+    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${header} ${DEEPSHARD_HEADERS}/deepshard/${name} SYMBOLIC)
+  endforeach()
 endfunction()
 
 # Each folder is compiled as one unit, because LibTorch's headers cost more than a file's own code.
@@ -45,10 +49,10 @@ function(deepshard_torch_target target)
   deepshard_own_target(${target})
   target_link_libraries(${target} PUBLIC deepshard_libtorch
                                   PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
-  if(target STREQUAL deepshard)
-    target_precompile_headers(deepshard PRIVATE <fmt/format.h> <nlohmann/json.hpp> <torch/nn/module.h>)
+  if(target STREQUAL deepshard_core)
+    target_precompile_headers(deepshard_core PRIVATE <fmt/format.h> <nlohmann/json.hpp> <torch/nn/module.h>)
   else()
-    target_precompile_headers(${target} REUSE_FROM deepshard)
+    target_precompile_headers(${target} REUSE_FROM deepshard_core)
   endif()
 endfunction()
 

@@ -1,19 +1,32 @@
 enable_testing()
 find_package(GTest REQUIRED)
 
-add_executable(deepshard_example examples/regression.cpp)
-deepshard_own_target(deepshard_example)
-target_link_libraries(deepshard_example PRIVATE deepshard)
+# These see only the shared library, as users' programs do.
+function(deepshard_add_program name source)
+  if(ARGN STREQUAL PLUGIN)
+    add_library(${name} MODULE ${source})
+  else()
+    add_executable(${name} ${source})
+  endif()
+  deepshard_own_target(${name})
+  target_link_libraries(${name} PRIVATE deepshard)
+  target_compile_options(${name} PRIVATE -O0)
+endfunction()
 
-foreach(example unet seq2seq)
-  add_executable(deepshard_${example} examples/${example}/main.cpp)
-  deepshard_own_target(deepshard_${example})
-  target_link_libraries(deepshard_${example} PRIVATE deepshard)
-endforeach()
+deepshard_add_program(deepshard_example examples/regression.cpp)
+deepshard_add_program(deepshard_embedding examples/embedding/main.cpp)
+deepshard_add_program(deepshard_unet examples/unet/main.cpp)
+deepshard_add_program(deepshard_seq2seq examples/seq2seq/main.cpp)
+deepshard_add_program(spirals examples/plugin/spirals.cpp PLUGIN)
+deepshard_add_program(deepshard_logits tests/pretrained/logits.cpp)
+if(MPI_CXX_FOUND)
+  deepshard_add_program(deepshard_simulation examples/simulation.cpp)
+  target_link_libraries(deepshard_simulation PRIVATE MPI::MPI_CXX)
+endif()
 
 add_executable(deepshard_endurance benchmarks/endurance.cpp)
 deepshard_own_target(deepshard_endurance)
-target_link_libraries(deepshard_endurance PRIVATE deepshard_models)
+target_link_libraries(deepshard_endurance PRIVATE deepshard_families)
 
 add_library(deepshard_sim_grid OBJECT tests/sim/grid.cpp)
 deepshard_own_target(deepshard_sim_grid)
@@ -34,7 +47,11 @@ target_compile_definitions(
   PRIVATE DEEPSHARD_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
           DEEPSHARD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
           DEEPSHARD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
-add_dependencies(deepshard_tests deepshard_command deepshard_example deepshard_unet deepshard_seq2seq)
+add_dependencies(deepshard_tests deepshard_command)
+if(MPI_CXX_FOUND)
+  target_link_libraries(deepshard_tests PRIVATE MPI::MPI_CXX)
+  target_compile_definitions(deepshard_tests PRIVATE DEEPSHARD_HAS_MPI)
+endif()
 
 # Suites named Ranks* hold for any number of ranks. Those named Command* start programs. Those named
 # Accelerator* need a GPU or the simulated device, and Sim* the latter.
@@ -46,7 +63,7 @@ function(deepshard_add_test name ranks filter)
   endif()
   add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:deepshard_tests> --gtest_filter=${filter}
                                 --gtest_brief=1 ${ARGN})
-  set(environment OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
+  set(environment DEEPSHARD_CACHE=${PROJECT_BINARY_DIR}/test-cache OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
                   OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
                   OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none)
   set_tests_properties(${name} PROPERTIES TIMEOUT 1800 SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
@@ -63,6 +80,12 @@ set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
 deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure* --hosts=0,1,0)
 deepshard_add_test(hosts_on_6 6 RanksGroup* --hosts=0,1,1,2,1,0)
 deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.WeightsThat*)
+
+# The program starts MPI, and lends the tests half its ranks.
+set(guest RanksGuest*:RanksAwkward.TwoEngines*)
+deepshard_add_test(guest_on_4 4 ${guest} --host-mpi=single --transport=mpi)
+deepshard_add_test(guest_simulated_on_4 4 ${guest} --host-mpi=funneled --transport=mpi --device=sim)
+deepshard_add_test(guest_serialized_on_4 4 ${guest} --host-mpi=serialized)
 
 deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint*:Ranks* --device=sim)
 deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)

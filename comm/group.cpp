@@ -87,7 +87,9 @@ class Group::State {
         watch_, where, [this, operation, where, prepare = call.prepare, work = std::move(work)] {
           run(operation, where, prepare, work);
         });
-    const bool background = call.background && routes_.link()->allows_threads();
+    // The program's own MPI calls must not overlap with those of the group's thread.
+    const bool uses_mpi = routes_.link() == routes_.root() || operation.kind == "send_receive";
+    const bool background = call.background && (!uses_mpi || routes_.root()->is_free_threaded());
     if (!background) flight->await_turn();
     watch_->issue();
     if (background) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/config_schemas/config.h>
 
 #include <functional>
@@ -15,11 +16,12 @@ class Flight;
 }
 
 /// A collective that has been started. Its tensors must be left alone until `wait` has returned.
-class Work {
+class DEEPSHARD_API Work {
  public:
   Work() = default;
   explicit Work(std::shared_ptr<comm::Flight> flight) : flight_(std::move(flight)) {}
 
+  /// Whether it has ended, well or not. This never blocks.
   bool done() const;
   /// Throws Error if the collective failed. On an accelerator, the current stream waits for the
   /// result, and the host only until the work has been queued.
@@ -29,14 +31,17 @@ class Work {
   std::shared_ptr<comm::Flight> flight_;
 };
 
+/// As `deepshard.transport` and `deepshard.timeout_seconds`.
 struct GroupOptions {
   TransportType transport = TransportType::automatic;
   double timeout_seconds = 1800;
 };
 
+/// How one collective is made.
 struct Call {
   std::string label{};  ///< for error messages; the same on all ranks
-  /// Progress on the group's own thread. Otherwise the call itself does the work, and throws.
+  /// Progress on the group's own thread, where MPI's thread level allows it. Otherwise the call
+  /// itself does the work, and throws.
   bool background = false;
   /// Runs first, on the thread and the stream that do the work.
   std::function<void()> prepare{};
@@ -53,7 +58,7 @@ struct Reduction {
 /// Calls that differ between ranks fail, as do those that pass the deadline; so do all later ones.
 /// Sums run in the order of the ranks (on the CPUs of several hosts, each host's first), in fp32
 /// for 16-bit values. Copies are the same group.
-class Group {
+class DEEPSHARD_API Group {
  public:
   /// This process alone.
   Group();
@@ -67,6 +72,7 @@ class Group {
 
   bool operator==(const Group&) const = default;
 
+  /// This process's place, from 0 to size() - 1.
   int rank() const;
   int size() const;
   /// "single_process", "shared_memory", "hierarchical" or "mpi". For an accelerator that it has
@@ -85,6 +91,7 @@ class Group {
   /// `reduce_scatter` and `all_gather`.
   Work all_reduce(const at::Tensor& values, const Call& call = {}) const;
 
+  /// Gives all ranks the values of rank `root`.
   Work broadcast(const at::Tensor& values, int root, const Call& call = {}) const;
 
   /// All ranks call it. Each sends at most one tensor and receives at most one, of the same size
@@ -92,6 +99,7 @@ class Group {
   /// carry the data.
   Work send_receive(const at::Tensor& sent, int to, const at::Tensor& received, int from,
                     const Call& call = {}) const;
+  /// Returns once all ranks have called it. It does not wait for a GPU.
   void barrier(const std::string& label = {}) const;
 
   /// Not collective. NCCL's work may fail after `wait`, and leave its tensors wrong. This then
@@ -110,7 +118,7 @@ class Group {
   at::Tensor shared_bytes(int64_t size) const;
 
  private:
-  class State;
+  class DEEPSHARD_INTERNAL State;
   explicit Group(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<State> state_;

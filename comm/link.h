@@ -102,6 +102,9 @@ class RootLink : public Link {
   virtual std::optional<std::string> collect() = 0;
 };
 
+/// Such as "Open MPI v5.0.11"; empty in a build without MPI.
+std::string mpi_version();
+
 /// Links the ranks of an MPI communicator, given by its Fortran handle, or else those that were
 /// launched together. Null for a single process. mpi_link.cpp or no_mpi.cpp defines it.
 std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds timeout);

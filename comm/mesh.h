@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/config_schemas/api.h>
 
 namespace deepshard {
 
@@ -11,7 +12,7 @@ struct MeshShape {
 
 /// The ranks as a pipeline x data x tensor grid. Tensor-parallel ranks, which talk most, are
 /// neighbours, and so most likely share a host.
-class Mesh {
+class DEEPSHARD_API Mesh {
  public:
   /// Collective. Throws Error if the shape does not divide the world.
   Mesh(const Group& world, MeshShape shape, const GroupOptions& options);
@@ -19,7 +20,9 @@ class Mesh {
   const Group& world() const { return world_; }
   /// The ranks that hold the same part of the model as this one, and see different samples.
   const Group& data() const { return data_; }
+  /// The ranks that split layers between them, and see the same samples.
   const Group& tensor() const { return tensor_; }
+  /// The ranks that hold the other stages of the model.
   const Group& pipeline() const { return pipeline_; }
 
   /// Group::check, for each.

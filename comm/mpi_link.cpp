@@ -320,6 +320,14 @@ void start_mpi() {
 
 }  // namespace
 
+std::string mpi_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  call(MPI_Get_library_version, text.data(), &length);
+  const std::string all = text.data();
+  return all.substr(0, all.find_first_of(",\n"));
+}
+
 std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds timeout) {
   const std::optional<Launch> launch = detect_launch();
   if (ask(MPI_Finalized) != 0) fail("MPI has been finalized; create engines before MPI_Finalize");
@@ -328,6 +336,10 @@ std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds timeo
     if (launch ? launch->size <= 1 : std::getenv("PMIX_RANK") == nullptr) return nullptr;
     start_mpi();
   }
+  if (ask(MPI_Query_thread) < MPI_THREAD_SERIALIZED && ask(MPI_Is_thread_main) == 0)
+    fail(
+        "MPI's thread level allows only the thread that started it; train on that one, or ask "
+        "MPI_Init_thread for more");
   MPI_Comm given = communicator ? MPI_Comm_f2c(*communicator) : MPI_COMM_WORLD;
   if (given == MPI_COMM_NULL || given == MPI_Comm{}) fail("the given communicator is not valid");
   const int size = ask(MPI_Comm_size, given);

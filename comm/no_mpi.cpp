@@ -3,6 +3,8 @@
 
 namespace deepshard::comm {
 
+std::string mpi_version() { return ""; }
+
 std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds /*timeout*/) {
   const std::optional<Launch> launch = detect_launch();
   if (communicator || (launch && launch->size > 1)) {

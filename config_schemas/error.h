@@ -1,11 +1,13 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
+
 #include <stdexcept>
 
 namespace deepshard {
 
 /// What deepshard throws. The message names the cause and, where there is one, the way out.
-class Error : public std::runtime_error {
+class DEEPSHARD_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

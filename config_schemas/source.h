@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
+
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -7,13 +9,14 @@
 namespace deepshard {
 
 /// The text of a ds_config.json, and overrides to apply to it.
-class ConfigSource {
+class DEEPSHARD_API ConfigSource {
  public:
   /// Reads a file. Throws Error if it cannot be read.
   ConfigSource(const std::filesystem::path& file);  // NOLINT(google-explicit-constructor)
   ConfigSource(const std::string& file);            // NOLINT(google-explicit-constructor)
   ConfigSource(const char* file);                   // NOLINT(google-explicit-constructor)
 
+  /// `name` stands for the file in messages.
   static ConfigSource from_text(std::string json, std::string name = "config");
 
   /// Adds an override, "dotted.key=JSON". A value that is not JSON is taken as a string.

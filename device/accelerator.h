@@ -27,6 +27,8 @@ class Accelerator {
   virtual ~Accelerator() = default;
 
   virtual c10::DeviceType type() const = 0;
+  /// The versions of its libraries.
+  virtual std::string version() const = 0;
   /// How many this process can use.
   virtual int count() const = 0;
   virtual Card card(c10::DeviceIndex index) const = 0;

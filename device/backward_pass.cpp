@@ -1,5 +1,6 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/ones_like.h>
+#include <c10/core/AutogradState.h>
 #include <deepshard/device/backward_pass.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/generated/Functions.h>
@@ -88,6 +89,16 @@ Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& we
 }
 
 }  // namespace
+
+BackwardThread::BackwardThread(bool may_be_another)
+    : threaded_before_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_ &&
+                                                                 may_be_another);
+}
+
+BackwardThread::~BackwardThread() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_);
+}
 
 class BackwardPass::Graph {
  public:

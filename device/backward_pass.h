@@ -26,6 +26,18 @@ class GradientSink {
   virtual void complete(size_t weight) = 0;
 };
 
+/// While one lives, and unless `may_be_another`, this thread runs its backward passes itself.
+class BackwardThread {
+ public:
+  explicit BackwardThread(bool may_be_another);
+  ~BackwardThread();
+  BackwardThread(const BackwardThread&) = delete;
+  BackwardThread& operator=(const BackwardThread&) = delete;
+
+ private:
+  bool threaded_before_;
+};
+
 /// One backward pass that delivers weight gradients to a sink rather than to `.grad`.
 ///
 /// Gradients in place: where a matrix product or an embedding reads a weight, the pass cuts that

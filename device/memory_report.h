@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
+
 #include <array>
 #include <cstdint>
 #include <string>
@@ -24,7 +26,7 @@ struct MemoryUse {
   int64_t reserved = 0;  ///< by an arena, whether in use or not
 };
 
-class MemoryReport {
+class DEEPSHARD_API MemoryReport {
  public:
   MemoryUse& operator()(MemoryKind kind, MemoryTier tier = MemoryTier::device) {
     return uses_[static_cast<size_t>(kind)][static_cast<size_t>(tier)];

@@ -53,20 +53,13 @@ void install_engine() {
 
 }  // namespace
 
-SavedTensorScope::SavedTensorScope(Pack pack)
-    : pack_(std::move(pack)),
-      outer_(active_pack),
-      threaded_before_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
+SavedTensorScope::SavedTensorScope(Pack pack) : pack_(std::move(pack)), outer_(active_pack) {
   static std::once_flag once;
   std::call_once(once, install_engine);
   active_pack = &pack_;
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
-SavedTensorScope::~SavedTensorScope() {
-  active_pack = outer_;
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_);
-}
+SavedTensorScope::~SavedTensorScope() { active_pack = outer_; }
 
 const SavedTensorScope::Pack* SavedTensorScope::active() { return active_pack; }
 

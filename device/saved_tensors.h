@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <deepshard/device/backward_pass.h>
 
 #include <functional>
 
@@ -26,7 +27,7 @@ class SavedTensorScope {
  private:
   Pack pack_;
   const Pack* outer_;
-  bool threaded_before_;
+  BackwardThread thread_{false};
 };
 
 /// The backward pass that this thread is working for.

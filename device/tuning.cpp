@@ -1,12 +1,22 @@
+#include <ATen/Parallel.h>
 #include <deepshard/device/cpu/allocator.h>
 #include <deepshard/device/cpu/matrix_library.h>
 #include <deepshard/device/cpu/matrix_products.h>
 #include <deepshard/device/tuning.h>
+#include <dlfcn.h>
+#include <omp.h>
 
 namespace deepshard::device {
 namespace {
 
 thread_local Tuning active_tuning;
+
+/// MKL, if LibTorch has it, keeps a count of its own. Returns the one before.
+int set_mkl_threads(int threads) {
+  static const auto set =
+      reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "MKL_Set_Num_Threads_Local"));
+  return set != nullptr ? set(threads) : 0;
+}
 
 }  // namespace
 
@@ -19,8 +29,18 @@ TuningScope::TuningScope(const Tuning& tuning) : outer_(active_tuning) {
     cpu::install_matrix_products();
   }
   active_tuning = tuning;
+  // at::set_num_threads would reach the program's other threads, and empty oneDNN's cache.
+  if (tuning.threads == 0 || tuning.threads == at::get_num_threads()) return;
+  outer_threads_ = at::get_num_threads();
+  omp_set_num_threads(tuning.threads);
+  outer_mkl_threads_ = set_mkl_threads(tuning.threads);
 }
 
-TuningScope::~TuningScope() { active_tuning = outer_; }
+TuningScope::~TuningScope() {
+  active_tuning = outer_;
+  if (outer_threads_ == 0) return;
+  omp_set_num_threads(outer_threads_);
+  set_mkl_threads(outer_mkl_threads_);
+}
 
 }  // namespace deepshard::device

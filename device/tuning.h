@@ -11,6 +11,7 @@ struct Tuning {
   bool caching_allocator = false;
   MatrixLibrary matrix_library = MatrixLibrary::libtorch;
   bool fused_kernels = false;  ///< for deepshard's own layers
+  int threads = 0;             ///< 0 keeps the count
 };
 
 const Tuning& current_tuning();
@@ -25,6 +26,8 @@ class TuningScope {
 
  private:
   Tuning outer_;
+  int outer_threads_ = 0;  // 0 if it has not changed them
+  int outer_mkl_threads_ = 0;
 };
 
 }  // namespace deepshard::device

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <deepshard/device/pinned.h>
+#include <deepshard/config_schemas/api.h>
 
 #include <optional>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+// The parts of Engine::forward that must be templates. Not for direct use.
 namespace deepshard::engine {
 
 /// Where the model wants its inputs.
@@ -16,15 +17,14 @@ struct Placement {
   std::optional<at::ScalarType> floating_type;
 };
 
+DEEPSHARD_API at::Tensor place_tensor(const Placement& to, const at::Tensor& tensor);
+
 /// Tensors are moved and cast. Anything else passes through.
 template <class Argument>
 decltype(auto) place(const Placement& to, Argument&& argument) {
   using Value = std::remove_cvref_t<Argument>;
   if constexpr (std::is_same_v<Value, at::Tensor>) {
-    if (!argument.defined()) return Value();
-    const at::ScalarType own = argument.scalar_type();
-    return device::move_to(argument, to.device,
-                           argument.is_floating_point() ? to.floating_type.value_or(own) : own);
+    return place_tensor(to, argument);
   } else if constexpr (std::is_same_v<Value, std::optional<at::Tensor>>) {
     return argument ? Value(place(to, *argument)) : Value();
   } else if constexpr (std::is_same_v<Value, std::vector<at::Tensor>>) {

@@ -7,11 +7,13 @@
 
 namespace deepshard {
 
-Engine::Engine(const Options& options, const Factory& factory, const ConfigSource& config) {
-  const Group world = options.world ? *options.world : Group::world();
-  state_ =
-      std::make_unique<State>(factory, config, options, world, engine::log_for(options, world));
+void log_to_stderr(const std::string& line) {
+  std::fputs(fmt::format("deepshard: {}\n", line).c_str(), stderr);
 }
+
+Engine::Engine(const Options& options, const Factory& factory, const ConfigSource& config)
+    : state_(std::make_unique<State>(factory, config, options,
+                                     options.world ? *options.world : Group::world())) {}
 
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
                const Options& options)
@@ -82,7 +84,7 @@ MemoryReport Engine::memory_report() const {
 
 struct Engine::ForwardScope::Parts {
   Parts(const State& state, at::Device where)
-      : tuning(engine::tuning_of(state.config)),
+      : tuning(state.tuning),
         gathering(*state.shards->gatherer, !at::GradMode::is_enabled()),
         autocast(precision::autocast_type(state.config.precision, where), where),
         regions(state.store, state.shards->model),

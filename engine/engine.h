@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/mesh.h>
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/config_schemas/config.h>
 #include <deepshard/config_schemas/source.h>
 #include <deepshard/device/memory_report.h>
@@ -18,6 +19,7 @@
 
 namespace deepshard {
 
+/// What the config's file cannot say.
 struct Options {
   /// The ranks that train together. By default, all that were launched together.
   std::optional<Group> world{};
@@ -30,9 +32,13 @@ struct Options {
   /// The rate of each update, in the place of the config's scheduler. Updates count from 1, without
   /// the skipped ones.
   std::function<double(int64_t update)> schedule{};
-  /// Receives rank 0's notes, warnings and progress, a line at a time. By default, stderr does.
+  /// Receives rank 0's notes, warnings and progress, a line at a time; `log_to_stderr` will do.
+  /// Without it nothing is printed, unless the config asks for a report, as `steps_per_print` does.
   std::function<void(const std::string&)> log{};
 };
+
+/// Prints a line, after "deepshard: ".
+DEEPSHARD_API void log_to_stderr(const std::string& line);
 
 struct BackwardOptions {
   /// How many items (tokens, say) the loss is the mean of. Give it in every call of an update or in
@@ -44,7 +50,7 @@ struct BackwardOptions {
 
 /// Trains an unchanged model as a ds_config.json says. All ranks must create it together, and make
 /// the same calls to `backward`, `step` and `flush`. Failures throw Error.
-class Engine {
+class DEEPSHARD_API Engine {
  public:
   using Factory = std::function<std::shared_ptr<torch::nn::Module>(const Mesh&)>;
 
@@ -55,12 +61,14 @@ class Engine {
              std::is_invocable_v<Make&, const Mesh&>)
   Engine(Make factory, const ConfigSource& config, const Options& options = {})
       : Engine(options, Factory(std::move(factory)), config) {}
+  /// Likewise, for a model that is already built.
   Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
          const Options& options = {});
   template <class Module>
   Engine(const torch::nn::ModuleHolder<Module>& model, const ConfigSource& config,
          const Options& options = {})
       : Engine(std::shared_ptr<torch::nn::Module>(model.ptr()), config, options) {}
+  /// Waits for a save that is being written. It never finalizes MPI.
   ~Engine();
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
@@ -119,6 +127,7 @@ class Engine {
   /// Collective, between updates. Adds a save to a run's folder, and writes it in the background.
   /// It first waits for the save before. If it throws, no save is lost and training can go on.
   void save(const std::filesystem::path& folder, const SaveOptions& options = {});
+  /// Whether the last save is still being written.
   bool is_saving() const;
   /// Returns the last save's path once it is whole, or throws Error if it failed. Either happens
   /// once; after that the path is empty.
@@ -130,13 +139,17 @@ class Engine {
 
   /// What `Options::optimizer` made, or null.
   torch::optim::Optimizer* optimizer() const;
+  /// With every default and "auto" filled in.
   const Config& config() const;
+  /// The engine's own groups, which the program may use between its calls.
   const Mesh& mesh() const;
+  /// What the constructor or the factory gave.
   const std::shared_ptr<torch::nn::Module>& model() const;
+  /// This rank's bytes, by kind and tier.
   MemoryReport memory_report() const;
 
  private:
-  class State;
+  class DEEPSHARD_INTERNAL State;
 
   Engine(const Options& options, const Factory& factory, const ConfigSource& config);
 
@@ -151,7 +164,7 @@ class Engine {
 
     void note(const std::exception& fault) const;
 
-    struct Parts;
+    struct DEEPSHARD_INTERNAL Parts;
     State& state;
     std::unique_ptr<Parts> parts;
   };

@@ -7,15 +7,17 @@
 #include <fmt/ranges.h>
 
 #include <cstdlib>
-#include <mutex>
 
 namespace deepshard::engine {
 namespace {
 
-// Engines' lives may overlap in any order, so the last to end puts the program's count back.
-std::mutex thread_count_mutex;
-int live_thread_counts = 0;
-int programs_thread_count = 0;
+Log log_for(const Options& options, const Config& config, const Group& world) {
+  const bool asks = config.steps_per_print || config.wall_clock_breakdown ||
+                    config.comms_logger.enabled || config.flops_profiler.enabled ||
+                    config.activations.profile;
+  if (world.rank() != 0 || (!options.log && !asks)) return [](const std::string&) {};
+  return options.log ? options.log : log_to_stderr;
+}
 
 std::vector<std::string> list_settings(const std::string& resolved_json) {
   const config::Json flat = config::Json::parse(resolved_json).flatten();
@@ -42,18 +44,13 @@ int share_of_cores(const Group& world) {
 
 }  // namespace
 
-device::Tuning tuning_of(const Config& config) {
-  return {config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels};
+device::Tuning tuning_of(const Config& config, int threads) {
+  return {config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels,
+          threads};
 }
 
 GroupOptions group_options(const Config& config) {
   return {config.transport, config.timeout_seconds};
-}
-
-Log log_for(const Options& options, const Group& world) {
-  if (world.rank() != 0) return [](const std::string&) {};
-  if (options.log) return options.log;
-  return [](const std::string& line) { fmt::print(stderr, "deepshard: {}\n", line); };
 }
 
 void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log) {
@@ -76,12 +73,13 @@ void report_transport(const Config& config, const Mesh& mesh, at::Device where, 
   }
 }
 
-Agreement agree_on_config(const ConfigSource& source, const Options& options, const Group& world,
-                          const Log& log) {
+Agreement agree_on_config(const ConfigSource& source, const Options& options, const Group& world) {
   Resolution resolution;
+  Log log;
   comm::fail_together(world, [&] {
     resolution = resolve(source, {world.size(), options.auto_values, options.default_optimizer,
                                   true, options.optimizer != nullptr, options.schedule != nullptr});
+    log = log_for(options, resolution.config, world);
     std::string errors;
     for (const Finding& finding : resolution.findings) {
       // A misspelt key is often the cause of an error, so warnings go with it.
@@ -93,27 +91,18 @@ Agreement agree_on_config(const ConfigSource& source, const Options& options, co
     }
     if (!errors.empty()) throw Error("the config is not valid:" + errors);
   });
-  Agreement agreement{resolution.config, list_settings(resolution.resolved_json)};
+  Agreement agreement{resolution.config, list_settings(resolution.resolved_json), log};
   comm::require_same(world, fmt::format("{}\n", fmt::join(agreement.settings, "\n")), "the config");
   return agreement;
 }
 
-ThreadCount::ThreadCount(const CpuConfig& config, const Group& world) {
-  int threads = share_of_cores(world);
-  const std::scoped_lock lock(thread_count_mutex);
-  if (live_thread_counts++ == 0) programs_thread_count = at::get_num_threads();
-  if (world.size() == 1)
-    threads = std::min(threads, programs_thread_count);  // it may have lowered it
-  if (config.threads) threads = static_cast<int>(*config.threads);
+int thread_count(const CpuConfig& config, const Group& world) {
+  const int share = share_of_cores(world);
   const char* asked = std::getenv("OMP_NUM_THREADS");
-  if ((asked == nullptr || *asked == '\0') && threads != at::get_num_threads())
-    at::set_num_threads(threads);
-}
-
-ThreadCount::~ThreadCount() {
-  const std::scoped_lock lock(thread_count_mutex);
-  if (--live_thread_counts == 0 && at::get_num_threads() != programs_thread_count)
-    at::set_num_threads(programs_thread_count);
+  if (asked != nullptr && *asked != '\0') return at::get_num_threads();
+  if (config.threads) return static_cast<int>(*config.threads);
+  // A program that runs alone may have lowered its count.
+  return world.size() == 1 ? std::min(share, at::get_num_threads()) : share;
 }
 
 }  // namespace deepshard::engine

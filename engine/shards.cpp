@@ -12,7 +12,6 @@ namespace deepshard::engine {
 
 Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
                const OptimizerFactory& own, const Log& log) {
-  const device::TuningScope tuning(tuning_of(config));
   std::optional<zero::Builder> builder;
   zero::Inventory inventory = build(factory, config, mesh, builder);
   weights = std::make_unique<zero::FlatWeights>(std::move(inventory), config.zero, mesh, *homes,

@@ -28,13 +28,15 @@ std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& 
 }  // namespace
 
 Engine::State::State(const Factory& factory, const ConfigSource& source, const Options& options,
-                     const Group& world, const engine::Log& log)
-    : agreement(engine::agree_on_config(source, options, world, log)),
+                     const Group& world)
+    : agreement(engine::agree_on_config(source, options, world)),
       mesh(world, {.tensor = std::max(1, static_cast<int>(config.tensor_parallel))},
            engine::group_options(config)),
-      reporter(config, log),
-      threads_(config.cpu, mesh.world()),
+      tuning(engine::tuning_of(config, engine::thread_count(config.cpu, mesh.world()))),
+      reporter(config, agreement.log),
       own_optimizer_(options.optimizer) {
+  const engine::Log& log = agreement.log;
+  const device::TuningScope tuned(tuning);
   shards = std::make_unique<engine::Shards>(factory, config, mesh, options.optimizer, log);
   const at::Device where = shards->placement.device;
   reporter.follow(where);
@@ -112,6 +114,8 @@ void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions&
     const auto factors = window_.add_loss(loss, options.count);
     {
       const zero::GatherScope gathering(*shards->gatherer, false);
+      // A GPU's backward has a thread of its own, which the program's MPI may not allow.
+      const device::BackwardThread thread(mesh.world().is_free_threaded());
       shards->gradients->add(loss, factors, options.retain_graph,
                              window_.micro_batches() + 1 == config.batch.accumulation);
     }
@@ -173,7 +177,7 @@ double Engine::State::loss_factor() const {
 
 /// After a failure half-way, the gradients or the weights are neither old nor new.
 void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
-  const device::TuningScope tuning(engine::tuning_of(config));
+  const device::TuningScope tuned(tuning);
   shards->grad_guard->lower();
   reporter.begin(phase);
   failure_ = "it was re-entered, or interrupted";

@@ -15,7 +15,7 @@ namespace deepshard {
 class Engine::State {
  public:
   State(const Factory& factory, const ConfigSource& source, const Options& options,
-        const Group& world, const engine::Log& log);
+        const Group& world);
   ~State();
   State(const State&) = delete;
   State& operator=(const State&) = delete;
@@ -37,6 +37,7 @@ class Engine::State {
   const engine::Agreement agreement;
   const Config& config = agreement.config;
   const Mesh mesh;
+  const device::Tuning tuning;
   engine::Reporter reporter;
   std::unique_ptr<engine::Shards> shards;
   std::shared_ptr<activation::Store> store;
@@ -70,7 +71,6 @@ class Engine::State {
   void require_sound() const;
   void trim_cache(int64_t idle_updates) const;
 
-  engine::ThreadCount threads_;
   OptimizerFactory own_optimizer_;
   std::unique_ptr<engine::Schedule> schedule_;
   std::optional<precision::LossScaler> scaler_;

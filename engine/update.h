@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -22,7 +24,7 @@ struct Update {
 
 /// An Update, or none. A GPU may still be working on it, and reading it waits for that; so keep it
 /// until after the next step, or read only those that you log. Any rank may read it alone.
-class StepResult {
+class DEEPSHARD_API StepResult {
  public:
   StepResult() = default;
   explicit StepResult(std::shared_ptr<engine::Outcome> outcome) : outcome_(std::move(outcome)) {}

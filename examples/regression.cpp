@@ -22,7 +22,7 @@ struct Net : torch::nn::Module {
 
 void train(const char* config) {
   const auto model = std::make_shared<Net>();
-  deepshard::Engine engine(model, config);
+  deepshard::Engine engine(model, config, {.log = deepshard::log_to_stderr});
   torch::manual_seed(engine.mesh().data().rank());  // each rank draws its own samples
   const auto loss_of = [&](const torch::Tensor& x, const torch::Tensor& y) {
     return torch::mse_loss(model->forward(x), y);

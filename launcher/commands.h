@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/launcher/config/commands.h>
 #include <deepshard/launcher/progress.h>
 
@@ -24,16 +25,25 @@ struct SaveArguments {
   bool overwrite = false;
 };
 
+struct DataArguments {
+  std::string file;
+  std::string format = "auto";
+  std::optional<std::string> text_field;
+  std::string token_type;
+  std::string tokenizer;
+  bool byte_tokens = false;
+};
+
 struct TrainArguments : RunArguments {
   std::string model;
-  std::string data;
+  std::vector<std::string> model_options;
+  DataArguments data;
   std::string device = "auto";
 
   std::optional<int64_t> seq_len;
   int64_t verify = 0;
   int64_t seed = 0;
   bool no_shuffle = false;
-  bool byte_tokens = false;
   double eval_fraction = 0;
   std::optional<std::string> metrics;
   SaveArguments saves;
@@ -49,6 +59,29 @@ int train(const TrainArguments& arguments);
 void print_on_first_rank(const std::string& out, const std::string& error);
 
 int list_devices();
+std::string describe_version();
+
+struct TokenizeArguments {
+  std::string model;
+  DataArguments data;
+  std::string output;
+};
+
+int tokenize(const TokenizeArguments& arguments);
+
+struct GenerateArguments {
+  std::string model;
+  std::string prompt;
+  std::string tokenizer;
+  std::string device = "auto";
+  int64_t tokens = 64;
+  double temperature = 1;
+  int64_t top_k = 0;
+  double top_p = 1;
+  int64_t seed = 0;
+};
+
+int generate(const GenerateArguments& arguments);
 
 struct EstimateArguments : RunArguments {
   std::string model;
@@ -77,5 +110,8 @@ struct InspectArguments {
 };
 
 int inspect(const InspectArguments& arguments);
+
+/// The whole command. It lives in the library, so that a plug-in shares one engine with it.
+DEEPSHARD_API int run_command(int argc, char** argv);
 
 }  // namespace deepshard::launcher

@@ -1,6 +1,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/commands.h>
 #include <deepshard/launcher/room.h>
+#include <deepshard/launcher/workload.h>
 #include <deepshard/models/model_source.h>
 
 #include <cmath>
@@ -45,10 +46,13 @@ int estimate(EstimateArguments arguments) {
     fail("--parameters must be from 1e6 to 1e15");
   if (arguments.hosts > arguments.world_size)
     fail("--hosts is {}, which is more than --world-size", arguments.hosts);
-  const models::Gpt2Config model = arguments.parameters
-                                       ? models::gpt2_like(*arguments.parameters)
-                                       : models::ModelSource(arguments.model).config();
-  arguments.flags.model_width = model.n_embd;
+  if (names_a_plugin(arguments.model))
+    fail("estimate does not know a plug-in's model; give its size with --parameters");
+  const models::Architecture model =
+      arguments.parameters ? models::Architecture(models::gpt2_like(*arguments.parameters))
+                           : models::ModelSource(arguments.model).architecture();
+  const models::Architecture::Sizes sizes = model.sizes();
+  arguments.flags.model_width = sizes.width;
   const auto [source, options] = prepare_reading(arguments.config, arguments, arguments.world_size);
   const Resolution resolution = resolve(source, options);
   if (!resolution.valid() || !arguments.json)
@@ -57,16 +61,13 @@ int estimate(EstimateArguments arguments) {
 
   const Config& config = resolution.config;
   const engine::Deployment deployment{arguments.world_size, arguments.hosts,
-                                      arguments.seq_len.value_or(model.n_positions),
+                                      arguments.seq_len.value_or(sizes.positions),
                                       arguments.accelerator};
-  if (!arguments.parameters && deployment.sequence > model.n_positions)
+  if (!arguments.parameters && deployment.sequence > sizes.positions)
     fail("--seq-len is {}, but the model has only {} positions", deployment.sequence,
-         model.n_positions);
-  if (!arguments.parameters && config.tensor_parallel > 1 &&
-      model.n_head % config.tensor_parallel != 0)
-    fail("tensor_parallel.autotp_size is {}, which does not divide the model's {} heads",
-         config.tensor_parallel, model.n_head);
-  const engine::ModelShape shape = models::shape_of(model, deployment.sequence);
+         sizes.positions);
+  if (!arguments.parameters) model.require_splits(std::max<int64_t>(1, config.tensor_parallel));
+  const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   if (arguments.json) {
     print_plan_as_json(plan, shape.total());
@@ -75,7 +76,7 @@ int estimate(EstimateArguments arguments) {
   fmt::print(
       "{:.1f}M weights in {} layers of width {}; ranks: {}, ZeRO stage {}, micro-batch {} of {} "
       "tokens\n",
-      shape.total() / 1e6, model.n_layer, model.n_embd, deployment.ranks, config.zero.stage,
+      shape.total() / 1e6, sizes.layers, sizes.width, deployment.ranks, config.zero.stage,
       config.batch.micro, deployment.sequence);
   print_bars(plan);
   const double per_host =

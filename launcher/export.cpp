@@ -1,11 +1,10 @@
 #include <deepshard/comm/link.h>
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/export.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/commands.h>
-#include <deepshard/launcher/run_record.h>
+#include <deepshard/launcher/saved_model.h>
 #include <unistd.h>
 
 namespace deepshard::launcher {
@@ -19,18 +18,21 @@ void write_folder(const saves::Reader& save, const std::filesystem::path& folder
       {"bf16", {at::kBFloat16, "bfloat16"}},
       {"fp16", {at::kHalf, "float16"}}};
   const auto& [type, type_name] = types.at(dtype);
-  std::optional<RunRecord> record = RunRecord::parse(saves::text_of(save.of_rank(0, "text")));
+  const std::optional<SavedModel> model = SavedModel::of(save, "the save");
   const auto rename = [&](const std::string& name) {
-    return record ? models::published_name(name) : name;
+    return model ? model->architecture.published_name(name) : name;
   };
   for (const std::string& name :
        saves::export_tensors(save, folder / "model.safetensors", type, rename))
     fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
                config::printable(name));
-  if (!record)
+  if (!model)
     return fmt::print("note: there is no config.json, because the model is a program's own\n");
-  record->model["torch_dtype"] = type_name;
-  storage::write_file(folder / "config.json", record->model.dump(2) + "\n");
+  config::Json json = model->architecture.json();
+  json["torch_dtype"] = type_name;
+  storage::write_file(folder / "config.json", json.dump(2) + "\n");
+  for (const auto& [name, bytes] : model->tokenizer.contents)
+    storage::write_file(folder / name, bytes);
 }
 
 }  // namespace
@@ -61,9 +63,10 @@ int export_save(const ExportArguments& arguments) {
     storage::make_folder(unfinished);
     write_folder(reader, unfinished, arguments.dtype);
     // A config.json without weights would read as a model that starts from random values.
-    for (const char* name : {"model.safetensors", "config.json"}) {
-      if (files::exists(unfinished / name)) storage::publish(unfinished / name, output / name);
-    }
+    std::vector<files::path> written(files::directory_iterator(unfinished), {});
+    std::ranges::partition(
+        written, [](const files::path& file) { return file.filename() != "config.json"; });
+    for (const files::path& file : written) storage::publish(file, output / file.filename());
     files::remove(unfinished);
   } catch (...) {
     std::error_code ignored;

@@ -7,8 +7,9 @@
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/room.h>
-#include <deepshard/models/model_source.h>
+#include <deepshard/launcher/tokenizer_files.h>
 
+#include <cmath>
 #include <set>
 
 namespace deepshard::launcher {
@@ -26,41 +27,49 @@ ConfigSource read_config(const std::string& file, const Group& world) {
   return ConfigSource::from_text(std::move(text), file);
 }
 
-void require_room_here(const Config& config, const models::Gpt2Config& model, int64_t sequence,
+void require_room_here(const Config& config, const engine::ModelShape& model, int64_t sequence,
                        bool accelerator, bool verified, const std::vector<std::string>& hosts,
                        int rank) {
   const engine::Deployment deployment{std::ssize(hosts),
                                       std::ssize(std::set(hosts.begin(), hosts.end())), sequence,
                                       accelerator, verified};
-  require_room(config, models::shape_of(model, sequence), deployment,
-               std::ranges::count(hosts, hosts[rank]), memory_limit());
+  require_room(config, model, deployment, std::ranges::count(hosts, hosts[rank]), memory_limit());
 }
 
-std::unique_ptr<Dataset> open_data(const TrainArguments& arguments,
-                                   const models::ModelSource& model) {
-  if (model.has_tokenizer() && !arguments.byte_tokens) {
-    fail(
-        "{} has tokenizer files, which are not supported, and its weights would not understand raw "
-        "bytes; pass --byte-tokens to train on bytes anyway",
-        arguments.model);
-  }
-  const int64_t positions = model.config().n_positions;
-  const int64_t length = arguments.seq_len.value_or(positions);
-  if (length > positions)
-    fail("--seq-len is {}, but the model has only {} positions", length, positions);
-  return std::make_unique<Dataset>(arguments.data, length, arguments.eval_fraction,
-                                   model.config().vocab_size);
+void hold_out(Job& job, double fraction) {
+  const int64_t samples = std::max<int64_t>(0, job.work.plugin->samples());
+  job.held_out_samples = std::llround(fraction * static_cast<double>(samples));
+  if (fraction > 0 && samples > 0)
+    job.held_out_samples = std::max<int64_t>(1, job.held_out_samples);
+  job.training_samples = samples - job.held_out_samples;
+}
+
+std::string describe_samples(const Job& job) {
+  return job.work.unit.empty() ? "samples"
+                               : fmt::format("samples of {} {}", job.work.length, job.work.unit);
+}
+
+void require_samples(const Job& job, const TrainArguments& arguments, int64_t batch) {
+  if (job.training_samples >= batch) return;
+  fail(
+      "{} is too short: it gives {} training {}, and one update needs {}; use more data, or lower "
+      "{}{}train_batch_size",
+      job.work.unit.empty() ? "the plug-in's data" : "the data file " + arguments.data.file,
+      job.training_samples, describe_samples(job), batch,
+      job.work.unit.empty() ? "" : "--seq-len or ",
+      job.held_out_samples > 0 ? "--eval-fraction or " : "");
 }
 
 void refuse_overwriting_inputs(const TrainArguments& arguments, std::string_view setting,
                                const fs::path& output) {
   if (output.empty()) return;
-  std::vector<fs::path> inputs{arguments.config, arguments.data};
+  std::vector<fs::path> inputs{arguments.config, arguments.model, arguments.data.file,
+                               arguments.data.tokenizer};
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(arguments.model, absent)) {
     const fs::path& file = entry.path();
     if (file.extension() == ".safetensors" || file.filename() == "config.json" ||
-        file.stem().extension() == ".index") {
+        file.stem().extension() == ".index" || TokenizerFiles::is_one(file.filename())) {
       inputs.push_back(file);
     }
   }
@@ -77,6 +86,8 @@ std::string describe_job(const TrainArguments& arguments, const RunRecord& recor
   std::string text =
       fmt::format("--steps {}\n--verify {}\n--save-every {}\n{} --output\n", arguments.steps(),
                   arguments.verify, arguments.saves.every, arguments.saves.output ? "an" : "no");
+  for (const std::string& option : arguments.model_options)
+    text += fmt::format("--model-option {}\n", option);
   for (const nlohmann::json* part : {&record.data, &record.model}) {
     for (const auto& [key, value] : part->items())
       text += fmt::format("{} {}\n", key, value.dump());
@@ -103,45 +114,46 @@ void resume(Job& job, const TrainArguments& arguments) {
           "{} was written by another program, so its place in the data is unknown; export it, and "
           "pass that as --model",
           save);
-    job.record.require_sequel_of(*saved, save);
-    job.record.bad_updates = saved->bad_updates;
+    job.work.record.require_sequel_of(*saved, save);
+    job.work.record.bad_updates = saved->bad_updates;
     if (job.step > arguments.steps())
       fail("{} is already at step {}, beyond --steps {}, which counts from the run's start", save,
            job.step, arguments.steps());
   });
 }
 
-std::string describe_recompute(const ActivationConfig& config, int64_t layers) {
-  if (!config.enabled) return "";
-  const int64_t regions = config.regions > 0 ? std::min(config.regions, layers) : layers;
-  return fmt::format(", recomputed in {} regions", regions);
+std::string describe_recompute(const ActivationConfig& config, const Workload& work) {
+  if (!config.enabled || !work.shape) return "";
+  const auto layers = static_cast<int64_t>(work.shape->layers);
+  return fmt::format(", recomputed in {} regions",
+                     config.regions > 0 ? std::min(config.regions, layers) : layers);
 }
 
-void announce(const Job& job, const TrainArguments& arguments, bool pretrained, int64_t layers,
-              Progress& progress) {
+void announce(const Job& job, const TrainArguments& arguments, bool resumes, Progress& progress) {
   const Config& config = job.engine->config();
   const Mesh& mesh = job.engine->mesh();
   const Group& ranks = mesh.world();
   const bool split = mesh.tensor().size() > 1;
   int64_t weights = 0;
-  for (const at::Tensor& weight : job.model->parameters()) weights += weight.numel();
-  progress.say(fmt::format("model: {}, {:.1f}M {} weights{} in {}{}", arguments.model,
-                           static_cast<double>(weights) / 1e6, pretrained ? "loaded" : "random",
-                           split ? " per rank" : "",
+  for (const at::Tensor& weight : job.engine->model()->parameters()) weights += weight.numel();
+  progress.say(fmt::format("model: {}, {:.1f}M {}weights{} in {}{}", arguments.model,
+                           static_cast<double>(weights) / 1e6,
+                           resumes ? "loaded " : job.work.weights, split ? " per rank" : "",
                            config.precision.bf16   ? "bf16"
                            : config.precision.fp16 ? "fp16"
                                                    : "fp32",
-                           describe_recompute(config.activations, layers)));
-  progress.say(fmt::format("data: {}, {} samples of {} bytes, and {} held out", arguments.data,
-                           job.data->training_samples(), job.data->length(),
-                           job.data->held_out_samples()));
+                           describe_recompute(config.activations, job.work)));
+  progress.say(fmt::format("data: {}, {} {}, and {} held out",
+                           arguments.data.file.empty() ? "the plug-in's" : arguments.data.file,
+                           job.training_samples, describe_samples(job), job.held_out_samples));
   if (!job.device.is_cpu()) progress.say("rank 0's device: " + describe_device(job.device));
   const Group& busiest = job.device.is_cpu()      ? ranks
                          : mesh.data().size() > 1 ? mesh.data()
                                                   : mesh.tensor();
+  const int threads = job.engine->forward(at::get_num_threads);
   progress.say(
       fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}", ranks.size(),
-                  busiest.transport(job.device), at::get_num_threads(), config.zero.stage,
+                  busiest.transport(job.device), threads, config.zero.stage,
                   split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : ""));
   progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}",
                            config.batch.global, config.batch.micro, config.batch.accumulation,
@@ -156,43 +168,41 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
   const ConfigSource written = read_config(arguments.config, world);
   const std::vector<std::string> hosts = comm::gather_text(world, comm::host_name(), "the hosts");
   std::optional<Reading> reading;
-  std::optional<models::ModelSource> model;
+  Config config;
   comm::fail_together(world, [&] {
-    const models::Gpt2Config& shape = model.emplace(arguments.model).config();
+    job.work = names_a_plugin(arguments.model) ? open_plugin(arguments)
+                                               : open_language_model(arguments, progress);
+    job.work.record.data.update({{"--seed", arguments.seed},
+                                 {"--no-shuffle", arguments.no_shuffle},
+                                 {"--eval-fraction", arguments.eval_fraction}});
+    hold_out(job, arguments.eval_fraction);
     RunArguments run = static_cast<const RunArguments&>(arguments);
-    run.flags.model_width = shape.n_embd;
+    if (job.work.shape) run.flags.model_width = static_cast<int64_t>(job.work.shape->width);
     reading = prepare_reading(written, run, world.size());
-    job.data = open_data(arguments, *model);
-    job.record = {nlohmann::json::parse(models::write_gpt2_config(shape)),
-                  {{"--data", job.data->fingerprint()},
-                   {"--seq-len", job.data->length()},
-                   {"--seed", arguments.seed},
-                   {"--no-shuffle", arguments.no_shuffle},
-                   {"--eval-fraction", arguments.eval_fraction}}};
     const Resolution resolution = resolve(reading->source, reading->options);
     if (!resolution.valid()) return;  // the engine will say why
+    config = resolution.config;
+    require_samples(job, arguments, config.batch.global);
     refuse_overwriting_inputs(arguments, "--metrics", arguments.metrics.value_or(""));
     refuse_overwriting_inputs(arguments, "deepshard.timeline.path",
                               resolution.config.timeline.path);
     refuse_overwriting_inputs(arguments, "flops_profiler.output_file",
                               resolution.config.flops_profiler.output_file);
-    if (!arguments.ignore_estimate)
-      require_room_here(resolution.config, shape, job.data->length(), !job.device.is_cpu(),
+    if (!arguments.ignore_estimate && job.work.shape)
+      require_room_here(config, *job.work.shape, job.work.length, !job.device.is_cpu(),
                         arguments.verify > 0, hosts, world.rank());
   });
-  comm::require_same(world, describe_job(arguments, job.record), "the job");
+  comm::require_same(world, describe_job(arguments, job.work.record), "the job");
   job.folder = std::make_unique<RunFolder>(arguments.saves, world);
 
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled them, or thrown
-  const bool pretrained = model->has_weights();
-  const int64_t layers = model->config().n_layer;
   at::manual_seed(arguments.seed);
   job.engine = std::make_unique<Engine>(
       [&](const Mesh& mesh) {
         // On the CPU first, so that a seed gives the same weights on any device.
-        job.model = std::move(*model).build(mesh.tensor());
-        if (!job.device.is_cpu()) job.model->to(job.device);
-        return job.model;
+        auto model = job.work.plugin->build(mesh, config);
+        if (model && !job.device.is_cpu()) model->to(job.device);
+        return model;
       },
       reading->source,
       Options{.world = world,
@@ -200,7 +210,6 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
               .default_optimizer = reading->options.default_optimizer,
               .log = [&progress](const std::string& line) { progress.say(line); }});
   // NOLINTEND(bugprone-unchecked-optional-access)
-  job.model->set_recompute(job.engine->config().activations.enabled);
   // Each data-parallel rank drops out other elements. The generator reads only the seed's low 32
   // bits.
   at::manual_seed(arguments.seed + uint64_t{0x9E3779B9} * (job.engine->mesh().data().rank() + 1));
@@ -209,10 +218,10 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
   if (resumes) resume(job, arguments);
 
   comm::fail_together(world, [&] {
-    job.data->require_samples(job.engine->config().batch.global);
     if (arguments.metrics && world.rank() == 0) job.metrics.emplace(*arguments.metrics, resumes);
   });
-  announce(job, arguments, pretrained || resumes, layers, progress);
+  if (job.work.unit.empty()) progress.count_in("samples");
+  announce(job, arguments, resumes, progress);
   if (resumes) {
     progress.say(fmt::format("resumed {} after step {}", job.folder->origin(), job.step));
   } else if (arguments.saves.resume_if_present) {

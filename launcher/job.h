@@ -2,11 +2,9 @@
 
 #include <deepshard/engine/engine.h>
 #include <deepshard/launcher/commands.h>
-#include <deepshard/launcher/dataset.h>
 #include <deepshard/launcher/metrics.h>
 #include <deepshard/launcher/run_folder.h>
-#include <deepshard/launcher/run_record.h>
-#include <deepshard/models/language_model.h>
+#include <deepshard/launcher/workload.h>
 
 #include <memory>
 #include <optional>
@@ -17,13 +15,13 @@ namespace deepshard::launcher {
 struct Job {
   at::Device device = at::kCPU;
   std::unique_ptr<RunFolder> folder;
-  std::unique_ptr<Dataset> data;
-  std::shared_ptr<models::LanguageModel> model;
+  Workload work;
+  int64_t training_samples = 0;
+  int64_t held_out_samples = 0;  ///< which follow those
   std::unique_ptr<Engine> engine;
   std::optional<MetricsFile> metrics;  ///< on rank 0
-  RunRecord record;
-  int64_t step = 0;     ///< the last one done
-  int64_t samples = 0;  ///< how far the order of samples has been followed
+  int64_t step = 0;                    ///< the last one done
+  int64_t samples = 0;                 ///< how far the order of samples has been followed
 };
 
 /// Collective. Bad input on any rank throws comm::SharedError on all.

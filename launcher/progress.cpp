@@ -61,7 +61,10 @@ Progress::Progress(ProgressStyle style, int64_t steps) : style_(style), steps_(s
 }
 
 void Progress::say(const std::string& line) {
-  if (style_ == ProgressStyle::silent) return;
+  if (style_ != ProgressStyle::silent) say_from_any_rank(line);
+}
+
+void Progress::say_from_any_rank(const std::string& line) {
   write(fmt::format("{}{}\n", std::exchange(bar_showing_, false) ? kEraseLine : "", line));
 }
 
@@ -77,8 +80,8 @@ void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds
   shown_ = now;
 
   const std::string figures =
-      fmt::format("{}/{}  loss {:.4f}  {:.0f} tokens/s  {} MiB  {} left", step, steps_, loss,
-                  static_cast<double>(tokens) / step_seconds_,
+      fmt::format("{}/{}  loss {:.4f}  {:.0f} {}/s  {} MiB  {} left", step, steps_, loss,
+                  static_cast<double>(tokens) / step_seconds_, unit_,
                   gpu_bytes ? *gpu_bytes >> 20 : status_field(getpid(), "VmRSS:") / 1024,
                   clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
   if (style_ == ProgressStyle::lines) return say("step " + figures);

@@ -19,6 +19,9 @@ class Progress {
 
   /// Prints a line that stays.
   void say(const std::string& line);
+  void say_from_any_rank(const std::string& line);
+  /// What `advance` counts; by default, tokens.
+  void count_in(std::string unit) { unit_ = std::move(unit); }
   /// Without `gpu_bytes`, it shows the process's own memory.
   void advance(int64_t step, double loss, int64_t tokens, double seconds,
                std::optional<int64_t> gpu_bytes);
@@ -28,6 +31,7 @@ class Progress {
  private:
   ProgressStyle style_;
   int64_t steps_;
+  std::string unit_ = "tokens";
   int64_t seen_ = 0;
   double step_seconds_ = 0;
   bool bar_showing_ = false;

@@ -18,8 +18,12 @@ std::optional<RunRecord> RunRecord::parse(const std::string& text) {
 void RunRecord::require_sequel_of(const RunRecord& saved, const std::string& save) const {
   constexpr const char* kWayOut =
       "resume with the same, or start a new run from its weights with deepshard export and --model";
+  if (saved.model["model_type"] != model["model_type"])
+    fail("{} is a save of a {} model, not of a {} one; {}", save, saved.model["model_type"].dump(),
+         model["model_type"].dump(), kWayOut);
   for (const auto& [key, value] : saved.model.items()) {
-    if (key.ends_with("_pdrop") || key == "initializer_range" || model.value(key, value) == value)
+    if (key.ends_with("_pdrop") || key.ends_with("_dropout") || key.ends_with("_token_id") ||
+        key == "initializer_range" || model.value(key, value) == value)
       continue;
     fail("{} is a save of a model whose {} is {}, not {}; {}", save, key, value.dump(),
          model[key].dump(), kWayOut);

@@ -1,14 +1,17 @@
 #pragma once
 
-#include <deepshard/models/gpt2_config.h>
-
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <string>
 
 namespace deepshard::launcher {
 
 /// What `train` keeps in a save, as its program's text.
 struct RunRecord {
+  static constexpr const char* kPlugin = "plug-in";  ///< as a model_type
+  /// Before the name of a file that rank 0 keeps among its tensors.
+  static constexpr const char* kFile = "file/";
+
   nlohmann::json model;  ///< its config.json
   nlohmann::json data;   ///< whatever decides which sample comes when
   int64_t bad_updates = 0;

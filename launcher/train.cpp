@@ -2,10 +2,11 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/engine/sample_order.h>
+#include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
-#include <deepshard/launcher/sample_order.h>
 #include <deepshard/launcher/stop_request.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -20,12 +21,11 @@ namespace {
 constexpr int kMostBadUpdatesInARow = 20;
 
 at::Tensor loss_of(Job& job, std::span<const int64_t> samples) {
-  const Batch batch = job.data->read(samples);
-  return job.engine->forward(&models::LanguageModel::loss, job.model, batch.inputs, batch.targets);
+  return job.engine->forward(&Plugin::loss, job.work.plugin.get(), job.work.plugin->batch(samples));
 }
 
 /// A global batch is laid out as [micro-batch, rank, sample].
-StepResult train_one_update(Job& job, const SampleOrder& order, bool verified) {
+StepResult train_one_update(Job& job, const engine::SampleOrder& order, bool verified) {
   const BatchSizes& sizes = job.engine->config().batch;
   const Group& data = job.engine->mesh().data();
   std::vector<int64_t> samples(sizes.micro);
@@ -33,8 +33,7 @@ StepResult train_one_update(Job& job, const SampleOrder& order, bool verified) {
     int64_t position = job.samples + (micro * data.size() + data.rank()) * sizes.micro;
     for (int64_t& sample : samples) sample = order[position++];
     if (verified) {
-      const Batch batch = job.data->read(samples);
-      job.engine->verify(&models::LanguageModel::loss, job.model, batch.inputs, batch.targets);
+      job.engine->verify(&Plugin::loss, job.work.plugin.get(), job.work.plugin->batch(samples));
     } else {
       job.engine->backward(loss_of(job, samples));
     }
@@ -44,21 +43,20 @@ StepResult train_one_update(Job& job, const SampleOrder& order, bool verified) {
 
 double evaluate(Job& job) {
   const at::NoGradGuard no_grad;
-  job.model->eval();
+  job.engine->model()->eval();
   const Group& data = job.engine->mesh().data();
   const int64_t micro = job.engine->config().batch.micro;
-  const int64_t count = job.data->held_out_samples();
+  const int64_t count = job.held_out_samples;
   double total = 0;
   for (int64_t round = 0; round < count; round += data.size() * micro) {
     // Stage 3 needs every rank in every pass, so one that has no sample left repeats the last.
     const int64_t first = round + data.rank() * micro;
     const int64_t own = std::clamp<int64_t>(count - first, 0, micro);
     std::vector<int64_t> samples(std::max<int64_t>(own, 1));
-    std::iota(samples.begin(), samples.end(),
-              job.data->training_samples() + std::min(first, count - 1));
+    std::iota(samples.begin(), samples.end(), job.training_samples + std::min(first, count - 1));
     total += loss_of(job, samples).item<double>() * static_cast<double>(own);
   }
-  job.model->train();
+  job.engine->model()->train();
   job.engine->mesh().check();
   data.all_reduce(at::from_blob(&total, {1}, at::kDouble), {"the held-out loss"});
   return total / static_cast<double>(count);
@@ -69,7 +67,7 @@ bool has_finite_weights(Job& job) {
   const at::NoGradGuard no_grad;
   double sum = 0;  // finite only if every term is
   job.engine->forward([&] {
-    for (const at::Tensor& weight : job.model->parameters())
+    for (const at::Tensor& weight : job.engine->model()->parameters())
       sum += weight.sum(at::kFloat).item<double>();
   });
   job.engine->mesh().world().all_reduce(at::from_blob(&sum, {1}, at::kDouble),
@@ -84,7 +82,7 @@ class Run {
         arguments_(arguments),
         progress_(progress),
         world_(job.engine->mesh().world()),
-        order_(job.data->training_samples(),
+        order_(job.training_samples,
                arguments.no_shuffle ? std::nullopt : std::optional<uint64_t>(arguments.seed)),
         to_verify_(job.step == 0 ? arguments.verify : 0) {}
 
@@ -147,11 +145,11 @@ class Run {
     const double seconds = std::chrono::duration<double>(clock_ - start).count();
     const std::optional<int64_t> gpu_bytes = peak_bytes(job_.device);
     progress_.advance(update.step, update.loss,
-                      job_.engine->config().batch.global * job_.data->length(), seconds, gpu_bytes);
+                      job_.engine->config().batch.global * job_.work.length, seconds, gpu_bytes);
     const bool last = update.step == arguments_.steps();
     count_verified(update, last);
     std::optional<double> eval_loss;
-    if (last && job_.data->held_out_samples() > 0) {
+    if (last && job_.held_out_samples > 0) {
       eval_loss = evaluate(job_);
       progress_.say(fmt::format("held-out loss {:.4f}", *eval_loss));
     }
@@ -167,9 +165,9 @@ class Run {
 
   bool gives_finite_loss() {
     const at::NoGradGuard no_grad;
-    job_.model->eval();  // so that it draws no random number
+    job_.engine->model()->eval();  // so that it draws no random number
     auto loss = loss_of(job_, std::array{order_[job_.samples - 1]}).item<double>();
-    job_.model->train();
+    job_.engine->model()->train();
     world_.all_reduce(at::from_blob(&loss, {1}, at::kDouble), {"the check of the last weights"});
     return std::isfinite(loss);
   }
@@ -187,7 +185,7 @@ class Run {
   void count_bad_updates(const Update& update, bool last) {
     // A dynamic scale is expected to overflow, and fails by itself when it can go no lower.
     const bool adapts = update.loss_scale && job_.engine->config().precision.loss_scale.fixed == 0;
-    int64_t& bad = job_.record.bad_updates;
+    int64_t& bad = job_.work.record.bad_updates;
     bad = adapts || std::isfinite(update.grad_norm) ? 0 : bad + 1;
     if (bad >= kMostBadUpdatesInARow || (last && bad > 1))
       diverge(fmt::format("the last {} gradients were not finite", bad));
@@ -202,8 +200,11 @@ class Run {
   void save() {
     report_save();
     const SaveArguments& wanted = arguments_.saves;
-    job_.engine->save(wanted.output.value_or(""),
-                      {{job_.record.text()}, wanted.keep_last, wanted.overwrite});
+    ProgramState state{job_.work.record.text()};
+    for (const auto& [name, bytes] : job_.work.files) {
+      if (world_.rank() == 0) state.tensors[RunRecord::kFile + name] = saves::bytes_of(bytes);
+    }
+    job_.engine->save(wanted.output.value_or(""), {state, wanted.keep_last, wanted.overwrite});
   }
 
   void report_save() {
@@ -215,7 +216,7 @@ class Run {
   const TrainArguments& arguments_;
   Progress& progress_;
   Group world_;
-  SampleOrder order_;
+  engine::SampleOrder order_;
   int64_t to_verify_;
   int64_t verified_ = 0;
   StepResult unread_;

@@ -2,16 +2,14 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/embedding.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/ones.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/zeros.h>
-#include <deepshard/config_schemas/fail.h>
 #include <deepshard/deepshard.h>
 #include <deepshard/models/gpt2.h>
+#include <deepshard/models/layers.h>
 
 #include <cmath>
 
@@ -23,10 +21,6 @@ using at::Tensor;
 using std::make_shared;
 using std::shared_ptr;
 using torch::nn::Module;
-
-Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
-  return at::empty({rows, columns}).normal_(0, deviation);
-}
 
 // Hugging Face stores GPT-2's matrices as [inputs, outputs], so the stock layers do not fit.
 struct Expansion : parallel::SplitModule {
@@ -93,14 +87,11 @@ struct Attention : Module {
     if (c.scale_attn_by_inverse_layer_idx) scale /= static_cast<double>(layer + 1);
   }
 
-  Tensor forward(const Tensor& x, int64_t samples) const {
+  Tensor forward(const Tensor& x, int64_t samples, Past::Layer* past) const {
     const auto parts = qkv->forward(x).view({samples, x.size(0) / samples, 3, heads, -1}).unbind(2);
-    std::optional<parallel::ShardRandomness> own_masks;
-    if (is_training() && dropout > 0) own_masks.emplace(qkv->group(), x.device());
-    const Tensor mixed = at::scaled_dot_product_attention(
-        parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2), {},
-        is_training() ? dropout : 0, /*is_causal=*/true, scale);
-    return out->forward(mixed.transpose(1, 2).reshape({x.size(0), out->weight.size(0)}));
+    return out->forward(attend(parts[0].transpose(1, 2), parts[1].transpose(1, 2),
+                               parts[2].transpose(1, 2),
+                               {is_training() ? dropout : 0, scale, qkv->group()}, past));
   }
 
   shared_ptr<Expansion> qkv;
@@ -142,9 +133,11 @@ struct Block : Module {
         mlp(register_module("mlp", make_shared<Mlp>(c, ranks))),
         dropout(c.resid_pdrop) {}
 
-  Tensor forward(Tensor x, int64_t samples) const {
-    x = x +
-        at::dropout(attention->forward(first_norm->forward(x), samples), dropout, is_training());
+  Tensor forward(Tensor x, int64_t samples) const { return run(std::move(x), samples, nullptr); }
+
+  Tensor run(Tensor x, int64_t samples, Past::Layer* past) const {
+    x = x + at::dropout(attention->forward(first_norm->forward(x), samples, past), dropout,
+                        is_training());
     return x + at::dropout(mlp->forward(second_norm->forward(x)), dropout, is_training());
   }
 
@@ -157,16 +150,17 @@ struct Block : Module {
 
 class Gpt2 final : public LanguageModel {
  public:
-  Gpt2(const Gpt2Config& c, const Group& ranks) : LanguageModel("GPT-2"), dropout_(c.embd_pdrop) {
+  Gpt2(const Gpt2Config& c, const Group& ranks)
+      : LanguageModel("GPT-2", c.n_layer, c.n_positions), dropout_(c.embd_pdrop) {
     const auto vocabulary = [&](const char* name) {
       return register_module(
           name, make_shared<parallel::VocabularyImpl>(
                     random_matrix(c.vocab_size, c.n_embd, c.initializer_range), ranks));
     };
     tokens_ = vocabulary("wte");
-    positions_ = register_module("wpe", make_shared<Module>())
-                     ->register_parameter(
-                         "weight", random_matrix(c.n_positions, c.n_embd, c.initializer_range));
+    places_ = register_module("wpe", make_shared<Module>())
+                  ->register_parameter("weight",
+                                       random_matrix(c.n_positions, c.n_embd, c.initializer_range));
     const auto list = register_module("h", make_shared<Module>());
     for (int64_t layer = 0; layer < c.n_layer; ++layer) {
       blocks_.push_back(
@@ -176,41 +170,31 @@ class Gpt2 final : public LanguageModel {
     head_ = c.tie_word_embeddings ? tokens_ : vocabulary("lm_head");
   }
 
-  Tensor loss(const Tensor& inputs, const Tensor& targets) override {
+ private:
+  Tensor hidden(const Tensor& inputs, Past* past) override {
+    const int64_t first = past != nullptr ? past->length : 0;
     Tensor x = tokens_->forward(inputs) +
-               at::embedding(positions_, at::arange(inputs.size(1), inputs.options()));
+               at::embedding(places_, at::arange(first, first + inputs.size(1), inputs.options()));
     x = at::dropout(x.flatten(0, 1), dropout_, is_training());
     const int64_t samples = inputs.size(0);
-    if (recomputes()) {
-      x = checkpoint_sequential(blocks_, std::nullopt, std::move(x), samples);
-    } else {
-      for (const auto& block : blocks_) x = block->forward(x, samples);
-    }
-    return head_->loss(norm_->forward(x), targets);
+    if (recomputes() && past == nullptr)
+      return norm_->forward(checkpoint_sequential(blocks_, std::nullopt, std::move(x), samples));
+    for (size_t i = 0; i < blocks_.size(); ++i)
+      x = blocks_[i]->run(x, samples, past != nullptr ? &past->layers[i] : nullptr);
+    return norm_->forward(x);
   }
 
-  int64_t vocabulary() const override { return tokens_->size(); }
-  int64_t positions() const override { return positions_.size(0); }
-
- private:
   shared_ptr<parallel::VocabularyImpl> tokens_;
-  Tensor positions_;
+  Tensor places_;
   std::vector<shared_ptr<Block>> blocks_;
   shared_ptr<Norm> norm_;
-  shared_ptr<parallel::VocabularyImpl> head_;
   double dropout_;
 };
 
 }  // namespace
 
 shared_ptr<LanguageModel> make_gpt2(const Gpt2Config& config, const Group& tensor_group) {
-  const int ranks = tensor_group.size();
-  if (config.n_head % ranks != 0 || config.inner_width() % ranks != 0) {
-    fail(
-        "tensor_parallel.autotp_size is {}, but must divide the model's {} heads and its inner "
-        "width, {}",
-        ranks, config.n_head, config.inner_width());
-  }
+  require_splits(config, tensor_group.size());
   return make_shared<Gpt2>(config, tensor_group);
 }
 

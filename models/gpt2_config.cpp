@@ -10,51 +10,7 @@ namespace {
 
 using config::Json;
 
-constexpr int64_t kMostLayers = 4096;
-constexpr int64_t kLargestSize = int64_t{1} << 30;
-
-class Reader {
- public:
-  explicit Reader(const std::filesystem::path& file)
-      : file_(file.string()), root_(config::read_object(file)) {}
-
-  const Json& operator[](std::string_view key) const { return config::lookup(root_, key); }
-
-  [[noreturn]] void refuse(std::string_view key, std::string_view allowed) const {
-    fail("{}: {} is {}, but must be {}", file_, key,
-         (*this)[key].is_null() ? "absent" : config::show((*this)[key]), allowed);
-  }
-
-  void size(std::string_view key, int64_t& field, int64_t highest = kLargestSize) const {
-    const Json& value = (*this)[key];
-    if (value.is_null()) return;
-    if (!value.is_number() || value < 1 || value > highest ||
-        value != std::floor(value.get<double>())) {
-      refuse(key, fmt::format("a whole number from 1 to {}", highest));
-    }
-    field = value.get<int64_t>();
-  }
-
-  void fraction(std::string_view key, double& field) const {
-    const Json& value = (*this)[key];
-    if (value.is_null()) return;
-    if (!value.is_number() || value < 0 || value > 1) refuse(key, "a number from 0 to 1");
-    field = value.get<double>();
-  }
-
-  void flag(std::string_view key, bool& field) const {
-    const Json& value = (*this)[key];
-    if (value.is_null()) return;
-    if (!value.is_boolean()) refuse(key, "true or false");
-    field = value.get<bool>();
-  }
-
- private:
-  std::string file_;
-  Json root_;
-};
-
-Activation read_activation(const Reader& in) {
+Activation read_activation(const ConfigReader& in) {
   using enum Activation;
   static const std::map<Json, Activation> known{
       {Json(), gelu_tanh},      {"gelu_new", gelu_tanh}, {"gelu_pytorch_tanh", gelu_tanh},
@@ -117,7 +73,7 @@ const std::map<std::string, Gpt2Config>& gpt2_presets() {
   return presets;
 }
 
-std::string write_gpt2_config(const Gpt2Config& c) {
+Json to_json(const Gpt2Config& c) {
   constexpr std::array kActivations{"gelu_new", "gelu", "relu", "silu"};
   constexpr int64_t kPublishedVocabulary = 50257;
   const Json end_of_text =
@@ -140,26 +96,26 @@ std::string write_gpt2_config(const Gpt2Config& c) {
               {"scale_attn_by_inverse_layer_idx", c.scale_attn_by_inverse_layer_idx},
               {"tie_word_embeddings", c.tie_word_embeddings},
               {"bos_token_id", end_of_text},
-              {"eos_token_id", end_of_text}}
-      .dump(2);
+              {"eos_token_id", end_of_text}};
 }
 
-std::string published_name(const std::string& weight) {
-  return weight.starts_with("lm_head.") ? weight : "transformer." + weight;
+void require_splits(const Gpt2Config& c, int64_t ranks) {
+  if (c.n_head % ranks == 0 && c.inner_width() % ranks == 0) return;
+  fail(
+      "tensor_parallel.autotp_size is {}, but must divide the model's {} heads and its inner "
+      "width, {}",
+      ranks, c.n_head, c.inner_width());
 }
 
-Gpt2Config read_gpt2_config(const std::filesystem::path& file) {
-  const Reader in(file);
-  if (in["model_type"] != "gpt2")
-    in.refuse("model_type", R"("gpt2", the one built-in architecture)");
-  if (in["add_cross_attention"] == true) in.refuse("add_cross_attention", "false");
+Gpt2Config read_gpt2_config(const ConfigReader& in) {
+  in.only("add_cross_attention", false);
   Gpt2Config c;
-  in.size("n_layer", c.n_layer, kMostLayers);
+  in.size("n_layer", c.n_layer, ConfigReader::kMostLayers);
   in.size("n_embd", c.n_embd);
   in.size("n_head", c.n_head);
   in.size("n_positions", c.n_positions);
   // Transformers accepts these spellings too, and lets them win.
-  in.size("num_hidden_layers", c.n_layer, kMostLayers);
+  in.size("num_hidden_layers", c.n_layer, ConfigReader::kMostLayers);
   in.size("hidden_size", c.n_embd);
   in.size("num_attention_heads", c.n_head);
   in.size("max_position_embeddings", c.n_positions);

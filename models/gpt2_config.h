@@ -1,9 +1,9 @@
 #pragma once
 
 #include <deepshard/engine/memory_plan.h>
+#include <deepshard/models/config_reader.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <string>
 
@@ -40,13 +40,11 @@ engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence);
 /// A model of the usual proportions with about so many weights.
 Gpt2Config gpt2_like(double weights);
 
-/// The text of a config.json.
-std::string write_gpt2_config(const Gpt2Config& c);
+/// As a config.json.
+config::Json to_json(const Gpt2Config& c);
+Gpt2Config read_gpt2_config(const ConfigReader& in);
 
-/// A weight's name in a Hugging Face folder.
-std::string published_name(const std::string& weight);
-
-/// Throws Error for another architecture, or a bad value.
-Gpt2Config read_gpt2_config(const std::filesystem::path& file);
+/// Throws Error unless so many tensor-parallel ranks can share it.
+void require_splits(const Gpt2Config& c, int64_t ranks);
 
 }  // namespace deepshard::models

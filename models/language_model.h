@@ -1,26 +1,60 @@
 #pragma once
 
-#include <torch/nn/module.h>
+#include <deepshard/parallel/vocabulary.h>
 
 namespace deepshard::models {
 
-/// What the launcher trains: a model that predicts each next token.
-class LanguageModel : public torch::nn::Module {
+/// The keys and values of the tokens so far, with which a further token costs only its own work.
+struct Past {
+  struct Layer {
+    at::Tensor keys;
+    at::Tensor values;
+  };
+  std::vector<Layer> layers;
+  int64_t length = 0;
+};
+
+/// A model that predicts each next token. Token ids are [samples, length].
+class DEEPSHARD_API LanguageModel : public torch::nn::Module {
  public:
-  using Module::Module;
+  /// The mean cross-entropy, without targets of -100.
+  at::Tensor loss(const at::Tensor& inputs, const at::Tensor& targets);
+  /// [samples, length, vocabulary].
+  at::Tensor logits(const at::Tensor& inputs);
+  /// Those of each sample's last token, [samples, vocabulary]. The inputs follow `past`, and are
+  /// added to it; after the first call they must be one token long.
+  at::Tensor next_logits(const at::Tensor& inputs, Past& past);
 
-  /// The mean cross-entropy. Both tensors are token ids, [samples, length].
-  virtual at::Tensor loss(const at::Tensor& inputs, const at::Tensor& targets) = 0;
-
-  virtual int64_t vocabulary() const = 0;
-  virtual int64_t positions() const = 0;
+  /// The number of token ids.
+  int64_t vocabulary() const { return head_->size(); }
+  /// The longest input.
+  int64_t positions() const { return positions_; }
 
   /// Whether blocks run under `deepshard::checkpoint`.
   void set_recompute(bool on) { recompute_ = on; }
   bool recomputes() const { return recompute_; }
 
+ protected:
+  LanguageModel(std::string name, int64_t layers, int64_t positions)
+      : Module(std::move(name)), layers_(layers), positions_(positions) {}
+
+  /// [tokens, width], after the last norm. `past` may be null.
+  virtual at::Tensor hidden(const at::Tensor& inputs, Past* past) = 0;
+
+  std::shared_ptr<parallel::VocabularyImpl> head_;
+
  private:
+  void require_fit(const at::Tensor& inputs, int64_t before) const;
+  at::Tensor whole_logits(const at::Tensor& states);
+
+  int64_t layers_;
+  int64_t positions_;
   bool recompute_ = false;
 };
+
+/// Builds a preset, or the GPT-2 or Llama of a Hugging Face folder, in fp32 on the CPU. In an
+/// engine's factory, pass `mesh.tensor()`. Throws Error for anything that it would read wrongly.
+DEEPSHARD_API std::shared_ptr<LanguageModel> load(const std::string& name,
+                                                  const Group& tensor_group = {});
 
 }  // namespace deepshard::models

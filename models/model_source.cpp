@@ -1,6 +1,5 @@
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/models/gpt2.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/parallel/split_module.h>
 #include <deepshard/storage/safetensors.h>
@@ -34,25 +33,32 @@ void refuse_unread_weights(const fs::path& folder) {
   }
 }
 
-}  // namespace
-
-ModelSource::ModelSource(const std::string& name) {
+Architecture architecture_of(const std::string& name) {
   if (fs::is_directory(name)) {
-    open_folder(name);
-  } else if (gpt2_presets().contains(name)) {
-    config_ = gpt2_presets().at(name);
-
-  } else {
-    fail("the model {} is neither a folder with a config.json nor a preset ({})", name,
-         fmt::join(std::views::keys(gpt2_presets()), ", "));
+    const fs::path file = fs::path(name) / "config.json";
+    return Architecture::read({file.string(), config::read_object(file)});
   }
+  if (Architecture::presets().contains(name)) return Architecture::presets().at(name);
+  fail("the model {} is neither a folder with a config.json nor a preset ({})", name,
+       fmt::join(std::views::keys(Architecture::presets()), ", "));
 }
 
-void ModelSource::open_folder(const fs::path& folder) {
-  config_ = read_gpt2_config(folder / "config.json");
-  for (const char* file : {"tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model"}) {
-    has_tokenizer_ |= is_listed(folder / file);
-  }
+}  // namespace
+
+std::shared_ptr<LanguageModel> load(const std::string& name, const Group& tensor_group) {
+  return ModelSource(name).build(tensor_group);
+}
+
+ModelSource::ModelSource(Architecture architecture, std::map<std::string, at::Tensor> weights,
+                         std::string origin)
+    : architecture_(std::move(architecture)),
+      weights_file_(std::move(origin)),
+      stored_(std::move(weights)) {}
+
+ModelSource::ModelSource(const std::string& name)
+    : architecture_(architecture_of(name)), mapped_(true) {
+  const fs::path folder = name;
+  if (!fs::is_directory(folder)) return;
   if (is_listed(folder / "model.safetensors")) {
     weights_file_ = folder / "model.safetensors";
     stored_ = storage::read_safetensors(weights_file_);
@@ -65,7 +71,7 @@ void ModelSource::open_folder(const fs::path& folder) {
 }
 
 std::shared_ptr<LanguageModel> ModelSource::build(const Group& tensor_group) && {
-  std::shared_ptr<LanguageModel> model = make_gpt2(config_, tensor_group);
+  std::shared_ptr<LanguageModel> model = architecture_.make(tensor_group);
   if (has_weights()) load_into(*model);
   return model;
 }
@@ -79,11 +85,10 @@ void ModelSource::load_into(LanguageModel& model) {
     const auto* splitter = module.value()->as<parallel::SplitModule>();
     for (const auto& weight : module.value()->named_parameters(false)) {
       const std::string name = module.key() + "." + weight.key();
-      auto found = stored.extract("transformer." + name);
+      auto found = stored.extract(architecture_.published_name(name));
       if (!found) found = stored.extract(name);
       // A file may keep tied weights under either name.
-      if (!found && name == "wte.weight" && config_.tie_word_embeddings)
-        found = stored.extract("lm_head.weight");
+      if (!found && name == architecture_.tied_weight()) found = stored.extract("lm_head.weight");
       if (!found) fail("{} lacks {}, which config.json calls for", file, name);
       const at::Tensor& value = found.mapped();
       const bool split = splitter != nullptr && splitter->is_split(weight.key());
@@ -99,14 +104,19 @@ void ModelSource::load_into(LanguageModel& model) {
                .item<bool>()) {
         fail("{} is damaged: {} has values that are not finite", file, name);
       }
-      storage::release_pages(value);
-      if (name == "wte.weight") embedding = value;
+      if (mapped_) storage::release_pages(value);
+      if (name == architecture_.tied_weight()) embedding = value;
     }
   }
   for (const auto& [name, value] : stored) {
-    // Older files store the causal mask, and some a second copy of the tied head.
-    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")) continue;
-    if (name == "lm_head.weight" && value.to(at::kFloat).equal(embedding.to(at::kFloat))) continue;
+    // Older files store the causal mask or the rotary rates, and some a second copy of the tied
+    // head.
+    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+        name.ends_with(".rotary_emb.inv_freq"))
+      continue;
+    if (name == "lm_head.weight" && embedding.defined() &&
+        value.to(at::kFloat).equal(embedding.to(at::kFloat)))
+      continue;
     fail("{} holds {}, for which config.json has no place", file, config::show(name));
   }
 }

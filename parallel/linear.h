@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/parallel/split_module.h>
 #include <torch/nn/pimpl.h>
 
@@ -18,7 +19,7 @@ struct ColumnOptions {
 };
 
 /// Takes a replicated input, and computes this rank's share of the output features.
-class ColumnLinearImpl : public SplitModule {
+class DEEPSHARD_API ColumnLinearImpl : public SplitModule {
  public:
   ColumnLinearImpl(const torch::nn::Linear& whole, Group group, ColumnOptions options = {});
   at::Tensor forward(const at::Tensor& input);
@@ -37,7 +38,7 @@ struct RowOptions {
 };
 
 /// Takes this rank's share of the input features, and returns the whole output, replicated.
-class RowLinearImpl : public SplitModule {
+class DEEPSHARD_API RowLinearImpl : public SplitModule {
  public:
   RowLinearImpl(const torch::nn::Linear& whole, Group group, RowOptions options = {});
   at::Tensor forward(const at::Tensor& input);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/config_schemas/api.h>
 
 #include <memory>
 
@@ -14,7 +15,7 @@ namespace parallel {
 /// The ranks of a tensor group draw alike, as replicated activations need. While one of these
 /// lives, each draws differently, as split ones need. It takes its seed from the default generator,
 /// so whatever restores that, such as recompute, restores these draws too.
-class ShardRandomness {
+class DEEPSHARD_API ShardRandomness {
  public:
   ShardRandomness(const Group& group, at::Device where);
   ~ShardRandomness();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/zero/split_owner.h>
 #include <torch/nn/module.h>
 
@@ -11,7 +12,7 @@ namespace deepshard::parallel {
 using zero::Split;
 
 /// The base of tensor-parallel layers. It tells the engine which tensors are shards.
-class SplitModule : public torch::nn::Module, public zero::SplitOwner {
+class DEEPSHARD_API SplitModule : public torch::nn::Module, public zero::SplitOwner {
  public:
   explicit SplitModule(Group group) : group_(std::move(group)) {}
 

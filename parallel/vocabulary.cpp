@@ -44,8 +44,8 @@ struct LocalIds {
 
 }  // namespace
 
-VocabularyImpl::VocabularyImpl(const at::Tensor& whole, Group group)
-    : SplitModule(std::move(group)), size_(whole.size(0)) {
+VocabularyImpl::VocabularyImpl(const at::Tensor& whole, Group group, int64_t padding_id)
+    : SplitModule(std::move(group)), size_(whole.size(0)), padding_id_(padding_id) {
   weight = register_split("weight", whole, {.pad = true});
 }
 

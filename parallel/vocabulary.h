@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/parallel/split_module.h>
 #include <torch/nn/pimpl.h>
 
@@ -12,11 +13,12 @@ class Embedding;
 namespace deepshard::parallel {
 
 /// An embedding, an output head, or both at once.
-class VocabularyImpl : public SplitModule {
+class DEEPSHARD_API VocabularyImpl : public SplitModule {
  public:
   VocabularyImpl(const torch::nn::Embedding& whole, Group group);
-  /// `whole` is [vocabulary, width].
-  VocabularyImpl(const at::Tensor& whole, Group group);
+  /// `whole` is [vocabulary, width]. Looking up `padding_id`, if it is 0 or more, gives its row no
+  /// gradient.
+  VocabularyImpl(const at::Tensor& whole, Group group, int64_t padding_id = -1);
 
   /// The replicated embeddings of replicated ids.
   at::Tensor forward(const at::Tensor& ids);
@@ -32,13 +34,14 @@ class VocabularyImpl : public SplitModule {
 
  private:
   int64_t size_;
-  int64_t padding_id_ = -1;
+  int64_t padding_id_;
 };
 TORCH_MODULE(Vocabulary);
 
 /// The replicated mean cross-entropy, in fp32 or wider, without gathering the logits. `logits` are
 /// [..., this rank's range], and `targets` are [...].
-at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t vocabulary,
-                         const Group& group, int64_t ignore_index = -100);
+DEEPSHARD_API at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                                       int64_t vocabulary, const Group& group,
+                                       int64_t ignore_index = -100);
 
 }  // namespace deepshard::parallel

@@ -22,7 +22,7 @@ stage_bundle() {
     'Identifier: Packages' | grep -E '/(debian|ubuntu)/ ' | sort -u >"$scratch/sources.list"
   local apt=(apt-get "${lists[@]}" "-oDir::Etc::SourceList=$scratch/sources.list" -oDir::Etc::SourceParts=-)
   logged "${apt[@]}" update
-  (cd "$scratch" && logged "${apt[@]}" source --download-only cli11 googletest nlohmann-json3 openmpi &&
+  (cd "$scratch" && logged "${apt[@]}" source --download-only cli11 googletest nlohmann-json3 openmpi pcre2 &&
     tar -cf "$bundle" ./*.orig.tar.?z)
   rm -rf "$scratch"
   say "wrote $bundle, $(du -h "$bundle" | cut -f1)"
@@ -60,6 +60,7 @@ stage_tools() {
   install_with_cmake cli11 -DCLI11_BUILD_{TESTS,EXAMPLES,DOCS}=OFF
   install_with_cmake nlohmann-json3 -DJSON_BuildTests=OFF
   install_with_cmake googletest -DBUILD_GMOCK=OFF
+  install_with_cmake pcre2 -DPCRE2_BUILD_{TESTS,PCRE2GREP}=OFF -DPCRE2_SUPPORT_JIT=ON -DPCRE2_STATIC_PIC=ON
   [[ ${DEEPSHARD_OWN_MPI:-} != ON ]] && command -v mpicxx >/dev/null || (install_mpi)
   rm -rf "$work/sources"
 }

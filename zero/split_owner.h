@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/zero/split.h>
 
 #include <string>
@@ -9,7 +10,7 @@ namespace deepshard::zero {
 
 /// A module that has only a shard of some of its own tensors. All others are replicas, which every
 /// rank of the tensor group holds alike.
-class SplitOwner {
+class DEEPSHARD_API SplitOwner {
  public:
   virtual ~SplitOwner() = default;
   virtual const Group& group() const = 0;

@@ -77,6 +77,13 @@ class RealNccl final : public Nccl {
 class Cuda final : public Accelerator {
  public:
   c10::DeviceType type() const override { return c10::kCUDA; }
+  std::string version() const override {
+    int nccl = 0;
+    ncclGetVersion(&nccl);
+    return c10::str(CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10, ", with NCCL ",
+                    nccl / 10000, ".", nccl / 100 % 100, ".", nccl % 100);
+  }
+
   int count() const override { return c10::cuda::device_count(); }
 
   Card card(c10::DeviceIndex index) const override {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <deepshard/config_schemas/api.h>
 
 #include <filesystem>
 #include <map>
@@ -37,6 +38,6 @@ struct Loaded {
 };
 
 /// Whether a folder is a save, or holds one.
-bool has_save(const std::filesystem::path& folder);
+DEEPSHARD_API bool has_save(const std::filesystem::path& folder);
 
 }  // namespace deepshard

@@ -63,7 +63,7 @@ void train(deepshard::ConfigSource config, int steps, int stage, bool mixed) {
       .set(fmt::format("bf16.enabled={}", mixed));
   torch::manual_seed(1);
   const auto model = std::make_shared<Seq2Seq>();
-  deepshard::Engine engine(model, config, {.log = [](const std::string&) {}});
+  deepshard::Engine engine(model, config);
   const deepshard::Group& ranks = engine.mesh().data();
   torch::manual_seed(ranks.rank());
 

@@ -1,3 +1,4 @@
+#include <deepshard/config_schemas/api.h>
 #include <deepshard/config_schemas/error.h>
 #include <deepshard/config_schemas/keys.h>
 #include <deepshard/launcher/config/options.h>
@@ -96,9 +97,12 @@ int reading_command(const std::function<int()>& command) {
   }
 }
 
-Program::Program(const std::string& name)
+Program::Program(const std::string& name, std::string (*details)())
     : app_("Distributed training on LibTorch, configured by DeepSpeed's ds_config.json", name) {
-  app_.set_version_flag("--version", "deepshard " DEEPSHARD_VERSION);
+  app_.set_version_flag("--version", std::function<std::string()>([details] {
+                          return "deepshard " DEEPSHARD_VERSION +
+                                 (details != nullptr ? details() : "");
+                        }));
   app_.require_subcommand(1);
 
   CLI::App& checking =

@@ -21,7 +21,8 @@ void add_run_options(CLI::App& command, RunArguments& to);
 /// A program's subcommands, starting with those that need no LibTorch.
 class Program {
  public:
-  explicit Program(const std::string& name);
+  /// `details` are further lines for --version.
+  explicit Program(const std::string& name, std::string (*details)() = nullptr);
 
   CLI::App& add(const std::string& name, const std::string& purpose, std::function<int()> action);
 

@@ -100,18 +100,6 @@ TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrDrawsAWarning) {
   EXPECT_FALSE(contains(log, "w1"));
 }
 
-TEST(Engine, KeepsItsThreadCountWhenItReplacesAnother) {
-  const int before = at::get_num_threads();
-  {
-    Engine engine(make_mlp(), config_with({}), quiet());
-    engine = Engine(make_mlp(), config_with({"deepshard.cpu.threads=3"}), quiet());
-    if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-      EXPECT_EQ(at::get_num_threads(), 3);
-    }
-  }
-  EXPECT_EQ(at::get_num_threads(), before);
-}
-
 TEST(Engine, RefusesWhatItWouldTrainWrongly) {
   const at::Tensor shared = at::ones({6});
   EXPECT_TRUE(refuses("same memory",

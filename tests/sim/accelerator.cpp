@@ -12,6 +12,7 @@ bool shares_card = false;
 class Simulated final : public device::Accelerator {
  public:
   c10::DeviceType type() const override { return c10::kPrivateUse1; }
+  std::string version() const override { return "simulated"; }
   int count() const override { return 1; }
   Card card(c10::DeviceIndex /*index*/) const override {
     return {"simulated", card_identity(), int64_t{1} << 30};

@@ -1,6 +1,7 @@
 #include <ATen/Context.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/tests/sim/sim.h>
+#include <deepshard/tests/support/host_mpi.h>
 #include <deepshard/tests/support/ranks.h>
 #include <gtest/gtest.h>
 
@@ -44,7 +45,7 @@ std::string expected_transport(bool on_device) {
 const std::string& transport_name() { return chosen_transport; }
 
 const Group& world() {
-  static const Group group = Group::world();
+  static const Group group = Group::world(lent_communicator());
   return group;
 }
 
@@ -95,10 +96,12 @@ int main(int argc, char** argv) {
   using namespace deepshard::testing;
   ::testing::InitGoogleTest(&argc, argv);
   std::string where;
+  std::string host_mpi;
   for (const std::string_view word : std::span(argv, argc).subspan(1)) {
     const std::string value(word.substr(word.find('=') + 1));
     if (word.starts_with("--transport=")) chosen_transport = value;
     if (word.starts_with("--device=")) where = value;
+    if (word.starts_with("--host-mpi=")) host_mpi = value;
     if (word == "--shared-card") shared_card = true;
     if (!word.starts_with("--hosts=")) continue;
     std::istringstream list(value);
@@ -119,6 +122,9 @@ int main(int argc, char** argv) {
     shared_card = deepshard::device::accelerator()->count() < world().size();
     at::globalContext().setAllowTF32CuDNN(false);  // or convolutions would not round as the CPU's
   }
-  const int status = RUN_ALL_TESTS();
-  return ::testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : status;
+  const auto tests = [] {
+    const int status = RUN_ALL_TESTS();
+    return ::testing::UnitTest::GetInstance()->test_to_run_count() == 0 ? 1 : status;
+  };
+  return host_mpi.empty() ? tests() : run_as_guest(host_mpi, tests);
 }

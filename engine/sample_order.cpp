@@ -1,14 +1,14 @@
-#include <deepshard/launcher/sample_order.h>
+#include <deepshard/engine/sample_order.h>
 
 #include <algorithm>
 #include <bit>
 #include <utility>
 
-namespace deepshard::launcher {
+namespace deepshard::engine {
 namespace {
 
 /// The finaliser of SplitMix64.
-uint64_t mix(uint64_t x) {
+uint64_t scramble(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
   x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
   return x ^ (x >> 31);
@@ -20,7 +20,7 @@ uint64_t permute(uint64_t value, int half, uint64_t key) {
   uint64_t left = value >> half;
   uint64_t right = value & mask;
   for (uint64_t round = 1; round <= 8; ++round) {
-    left = std::exchange(right, left ^ (mix(mix(key + round) + right) & mask));
+    left = std::exchange(right, left ^ (scramble(scramble(key + round) + right) & mask));
   }
   return left << half | right;
 }
@@ -31,11 +31,11 @@ int64_t SampleOrder::operator[](int64_t position) const {
   if (!seed_) return position % samples_;
   const auto count = static_cast<uint64_t>(samples_);
   const int half = std::max(2, (static_cast<int>(std::bit_width(count)) + 1) / 2);
-  const uint64_t key = mix(mix(*seed_ + 1) + position / samples_);
+  const uint64_t key = scramble(scramble(*seed_ + 1) + position / samples_);
   // Repeating a permutation until it lands in range permutes that range.
   uint64_t sample = permute(position % samples_, half, key);
   while (sample >= count) sample = permute(sample, half, key);
   return static_cast<int64_t>(sample);
 }
 
-}  // namespace deepshard::launcher
+}  // namespace deepshard::engine

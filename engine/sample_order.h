@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-namespace deepshard::launcher {
+namespace deepshard::engine {
 
 /// An endless sequence of epochs, each of which visits every sample once. It keeps no table, so any
 /// rank can look up any position.
@@ -19,4 +19,4 @@ class SampleOrder {
   std::optional<uint64_t> seed_;
 };
 
-}  // namespace deepshard::launcher
+}  // namespace deepshard::engine

@@ -1,0 +1,106 @@
+#include <c10/util/ScopeExit.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/data/corpus.h>
+#include <deepshard/launcher/data/encoder.h>
+#include <deepshard/storage/durable.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+namespace deepshard::launcher {
+namespace {
+
+std::string format_of(const DataArguments& arguments) {
+  if (arguments.format != "auto") return arguments.format;
+  std::string ending = std::filesystem::path(arguments.file).extension();
+  for (char& c : ending) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  if (ending == ".jsonl" || ending == ".ndjson" || ending == ".json") return "jsonl";
+  return ending == ".bin" || ending == ".npy" ? ending.substr(1) : "text";
+}
+
+std::filesystem::path cache_folder() {
+  for (const auto& [variable, below] : {std::pair{"DEEPSHARD_CACHE", "tokens"},
+                                        {"XDG_CACHE_HOME", "deepshard/tokens"},
+                                        {"HOME", ".cache/deepshard/tokens"}}) {
+    if (const char* folder = std::getenv(variable); folder != nullptr && *folder != 0)
+      return std::filesystem::path(folder) / below;
+  }
+  fail("there is no folder for the data's tokens; set DEEPSHARD_CACHE");
+}
+
+}  // namespace
+
+Corpus::Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer)
+    : arguments_(std::move(arguments)),
+      format_(format_of(arguments_)),
+      vocabulary_(model.sizes().vocabulary),
+      files_(std::move(tokenizer)) {
+  if (arguments_.text_field && format_ != "jsonl")
+    fail("--text-field is for JSON Lines, but {} is read as {}; see --data-format", arguments_.file,
+         format_);
+  if (!arguments_.token_type.empty() && format_ != "bin")
+    fail("--token-type is for .bin files, but {} is read as {}; see --data-format", arguments_.file,
+         format_);
+  if (format_ == "text" || format_ == "jsonl") tokenizer_ = files_.open(vocabulary_);
+  if (const std::vector<int64_t> ends = model.end_tokens(); tokenizer_ && !ends.empty())
+    separator_ = static_cast<text::Token>(ends.front());
+  if (!tokenizer_) separator_ = '\n';
+}
+
+TokenFile Corpus::open(const Say& say) const {
+  const std::string& file = arguments_.file;
+  if (format_ == "npy") return TokenFile::of_npy(file);
+  if (format_ == "bin") {
+    const std::map<std::string, int> widths{{"", 0}, {"uint16", 2}, {"uint32", 4}, {"int64", 8}};
+    return TokenFile::of_bin(file, widths.at(arguments_.token_type), vocabulary_);
+  }
+  if (format_ == "text" && !tokenizer_) return TokenFile::of_bytes(file);
+
+  const std::filesystem::path cached = cache_file();
+  // The rank that gets the lock first does the work.
+  std::error_code reported_below;
+  std::filesystem::create_directories(cached.parent_path(), reported_below);
+  const int lock = ::open((cached.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  const auto unlock = c10::make_scope_exit([lock] { ::close(lock); });
+  if (lock < 0 || TEMP_FAILURE_RETRY(flock(lock, LOCK_EX)) != 0) {
+    fail("cannot keep the data's tokens in {}: {}; set DEEPSHARD_CACHE, or use deepshard tokenize",
+         cached.parent_path().string(), std::generic_category().message(errno));
+  }
+  if (!std::filesystem::exists(cached)) {
+    say(fmt::format("tokenizing {} into {}", file, cached.string()));
+    write(cached, say);
+  }
+  return TokenFile::of_npy(cached);
+}
+
+int64_t Corpus::write(const std::filesystem::path& output, const Say& say) const {
+  if (format_ != "text" && format_ != "jsonl") fail("{} holds tokens already", arguments_.file);
+  const bool lines = format_ == "jsonl";
+  if (lines && !separator_)
+    say("warning: the model has no eos_token_id, so nothing separates the lines' texts");
+  const int64_t count =
+      encode_file(arguments_.file,
+                  {tokenizer_.get(),
+                   lines ? std::optional(arguments_.text_field.value_or("text")) : std::nullopt,
+                   separator_, TokenFile::width_for(vocabulary_)},
+                  output);
+  if (tokenizer_ && tokenizer_->lost_bytes() > 0)
+    say(fmt::format("warning: {} bytes of {} have no token, and are left out",
+                    tokenizer_->lost_bytes(), arguments_.file));
+  return count;
+}
+
+/// Named after all that decides its contents.
+std::filesystem::path Corpus::cache_file() const {
+  const std::string& file = arguments_.file;
+  const std::string sampled = TokenFile::of_bytes(file).fingerprint();
+  const std::string recipe =
+      fmt::format("1 {} {} {} {} {} {}\n{}\n{}", std::filesystem::canonical(file).string(), sampled,
+                  std::filesystem::last_write_time(file).time_since_epoch().count(), format_,
+                  separator_.value_or(UINT32_MAX), TokenFile::width_for(vocabulary_),
+                  arguments_.text_field.value_or("text"),
+                  tokenizer_ ? files_.contents.at("tokenizer.json") : "");
+  return cache_folder() / fmt::format("{:016x}.npy", std::hash<std::string>()(recipe));
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/data/token_file.h>
+#include <deepshard/launcher/tokenizer_files.h>
+#include <deepshard/models/architecture.h>
+
+namespace deepshard::launcher {
+
+/// --data, in any of its formats, as the tokens of one model.
+class Corpus {
+ public:
+  using Say = std::function<void(const std::string&)>;
+
+  /// Throws Error for flags that do not fit the format.
+  Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer);
+
+  /// Text that needs encoding is encoded once for each host, into the cache.
+  TokenFile open(const Say& say) const;
+  /// Encodes it into a file of the user's. Returns the number of tokens.
+  int64_t write(const std::filesystem::path& output, const Say& say) const;
+
+  /// "bytes" or "tokens".
+  std::string_view unit() const { return format_ == "text" && !tokenizer_ ? "bytes" : "tokens"; }
+
+ private:
+  std::filesystem::path cache_file() const;
+
+  DataArguments arguments_;
+  std::string format_;
+  int64_t vocabulary_;
+  TokenizerFiles files_;
+  std::unique_ptr<text::Tokenizer> tokenizer_;
+  std::optional<text::Token> separator_;
+};
+
+}  // namespace deepshard::launcher

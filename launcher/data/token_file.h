@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deepshard/storage/mapped_file.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace deepshard::launcher {
+
+/// Token ids in a mapped file, which may be larger than memory. The constructors throw Error.
+class TokenFile {
+ public:
+  /// Each byte is a token.
+  static TokenFile of_bytes(const std::string& file);
+  /// Little-endian ids of `width` bytes. With 0, a header or else the vocabulary decides.
+  static TokenFile of_bin(const std::string& file, int width, int64_t vocabulary);
+  /// A NumPy array of integers, in the order of its rows.
+  static TokenFile of_npy(const std::string& file);
+
+  /// The start of a .npy file, which is equally long for every count.
+  static std::string npy_header(int width, int64_t count);
+  static int width_for(int64_t vocabulary) { return vocabulary > 65536 ? 4 : 2; }
+
+  int64_t size() const { return std::ssize(data_) / width_; }
+  void read(int64_t first, std::span<int64_t> tokens) const;
+
+  /// Tells files apart by their size and by blocks from all over them, without reading all.
+  std::string fingerprint() const;
+
+ private:
+  explicit TokenFile(const std::string& file);
+
+  std::shared_ptr<storage::MappedFile> file_;
+  std::string_view data_;
+  int width_ = 1;
+  bool signed_ = false;
+};
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,68 @@
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/data/corpus.h>
+#include <deepshard/launcher/data/dataset.h>
+#include <deepshard/launcher/workload.h>
+#include <deepshard/models/model_source.h>
+
+namespace deepshard::launcher {
+namespace {
+
+class NextToken final : public Plugin {
+ public:
+  NextToken(models::ModelSource source, Dataset data)
+      : source_(std::move(source)), data_(std::move(data)) {}
+
+  std::shared_ptr<torch::nn::Module> build(const Mesh& mesh, const Config& config) override {
+    model_ = std::move(source_).build(mesh.tensor());
+    model_->set_recompute(config.activations.enabled);
+    return model_;
+  }
+
+  int64_t samples() const override { return data_.samples(); }
+
+  std::vector<at::Tensor> batch(std::span<const int64_t> samples) override {
+    const auto [inputs, targets] = data_.read(samples);
+    return {inputs, targets};
+  }
+
+  at::Tensor loss(const std::vector<at::Tensor>& batch) override {
+    return model_->loss(batch[0], batch[1]);
+  }
+
+ private:
+  models::ModelSource source_;
+  Dataset data_;
+  std::shared_ptr<models::LanguageModel> model_;
+};
+
+}  // namespace
+
+Workload open_language_model(const TrainArguments& arguments, Progress& progress) {
+  models::ModelSource source(arguments.model);
+  if (arguments.data.file.empty()) fail("--data is required, except for a plug-in");
+  if (!arguments.model_options.empty())
+    fail("--model-option is for plug-ins, and {} is none", arguments.model);
+  const models::Architecture model = source.architecture();
+  const int64_t length = arguments.seq_len.value_or(model.sizes().positions);
+  if (length > model.sizes().positions)
+    fail("--seq-len is {}, but the model has only {} positions", length, model.sizes().positions);
+
+  const TokenizerFiles files =
+      arguments.data.byte_tokens ? TokenizerFiles()
+                                 : TokenizerFiles::find(arguments.model, arguments.data.tokenizer);
+  const Corpus corpus(arguments.data, model, files);
+  // Any rank may be the one that does the work.
+  const TokenFile tokens =
+      corpus.open([&](const std::string& line) { progress.say_from_any_rank(line); });
+  const bool pretrained = source.has_weights();
+  return {std::make_unique<NextToken>(std::move(source), Dataset(arguments.data.file, tokens,
+                                                                 length, model.sizes().vocabulary)),
+          {model.json(), {{"--data", tokens.fingerprint()}, {"--seq-len", length}}},
+          pretrained ? "loaded " : "random ",
+          length,
+          std::string(corpus.unit()),
+          model.shape(length),
+          files.contents};
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,23 @@
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/data/corpus.h>
+#include <deepshard/models/model_source.h>
+
+namespace deepshard::launcher {
+
+int tokenize(const TokenizeArguments& arguments) {
+  const std::filesystem::path output = arguments.output;
+  if (arguments.data.file.empty()) fail("--data is required");
+  if (output.extension() != ".npy" && output.extension() != ".bin")
+    fail("--output is {}, but must end in .npy or .bin", arguments.output);
+  if (std::filesystem::exists(output)) fail("{} exists; name another file", arguments.output);
+  const Corpus corpus(arguments.data, models::ModelSource(arguments.model).architecture(),
+                      arguments.data.byte_tokens
+                          ? TokenizerFiles()
+                          : TokenizerFiles::find(arguments.model, arguments.data.tokenizer));
+  const int64_t count =
+      corpus.write(output, [](const std::string& line) { fmt::print("{}\n", line); });
+  fmt::print("wrote {} tokens to {}\n", count, arguments.output);
+  return 0;
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,64 @@
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/text/utf8.h>
+#include <deepshard/launcher/tokenizer_files.h>
+#include <deepshard/storage/mapped_file.h>
+
+namespace deepshard::launcher {
+namespace {
+
+constexpr std::array kOlderForms{"vocab.json", "merges.txt", "tokenizer.model"};
+constexpr std::array kCompanions{"tokenizer.json",          "tokenizer_config.json",
+                                 "special_tokens_map.json", "added_tokens.json",
+                                 "generation_config.json",  "chat_template.jinja"};
+
+std::string read_tokenizer_file(const std::filesystem::path& path) {
+  constexpr size_t kLargest = size_t{128} << 20;
+  const storage::MappedFile file(path);
+  if (file.bytes().size() > kLargest) fail("{} is larger than 128 MiB", path.string());
+  return std::string(file.bytes());
+}
+
+}  // namespace
+
+TokenizerFiles TokenizerFiles::find(const std::string& model, const std::string& tokenizer) {
+  namespace files = std::filesystem;
+  if (!tokenizer.empty() && !files::is_directory(tokenizer))
+    return {tokenizer, {{"tokenizer.json", read_tokenizer_file(tokenizer)}}};
+  const files::path folder = tokenizer.empty() ? model : tokenizer;
+  TokenizerFiles found{folder / "tokenizer.json", {}};
+  const auto take = [&](std::span<const char* const> names) {
+    for (const char* name : names) {
+      if (files::exists(files::symlink_status(folder / name)))
+        found.contents[name] = read_tokenizer_file(folder / name);
+    }
+  };
+  if (files::is_directory(folder)) take(kCompanions);
+  if (files::is_directory(folder) && !found.contents.contains("tokenizer.json")) take(kOlderForms);
+  if (!tokenizer.empty() && !found.contents.contains("tokenizer.json"))
+    fail("{} is absent", found.origin);
+  return found;
+}
+
+bool TokenizerFiles::is_one(const std::string& name) {
+  return std::ranges::count(kCompanions, name) + std::ranges::count(kOlderForms, name) > 0;
+}
+
+std::unique_ptr<text::Tokenizer> TokenizerFiles::open(int64_t vocabulary) const {
+  if (!contents.contains("tokenizer.json")) {
+    for (const char* name : kOlderForms) {
+      if (contents.contains(name))
+        fail(
+            "{} is absent, and a tokenizer in the form of {} is not supported; convert it, or pass "
+            "--tokenizer, tokenized data or --byte-tokens",
+            origin, name);
+    }
+    return nullptr;
+  }
+  auto tokenizer = std::make_unique<text::Tokenizer>(
+      origin, text::without_byte_order_mark(contents.at("tokenizer.json")));
+  if (tokenizer->size() > vocabulary)
+    fail("{} has {} tokens, but the model has only {}", origin, tokenizer->size(), vocabulary);
+  return tokenizer;
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <deepshard/engine/memory_plan.h>
+#include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/plugin.h>
+#include <deepshard/launcher/run_record.h>
+
+namespace deepshard::launcher {
+
+/// What --model and --data stand for. The built-in models have a plug-in's interface too.
+struct Workload {
+  std::unique_ptr<Plugin> plugin;
+  RunRecord record;
+  std::string weights;  ///< "loaded " or "random ", if that is known
+  /// For a language model: a sample is so many "bytes" or "tokens".
+  int64_t length = 1;
+  std::string unit{};
+  std::optional<engine::ModelShape> shape{};
+  std::map<std::string, std::string> files{};  ///< for saves to keep
+};
+
+/// These throw Error.
+Workload open_language_model(const TrainArguments& arguments, Progress& progress);
+Workload open_plugin(const TrainArguments& arguments);
+
+bool names_a_plugin(const std::string& model);
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,78 @@
+#include <deepshard/models/architecture.h>
+#include <deepshard/models/gpt2.h>
+#include <deepshard/models/llama.h>
+
+namespace deepshard::models {
+
+Architecture Architecture::read(const ConfigReader& in) {
+  if (in["model_type"] != "gpt2" && in["model_type"] != "llama")
+    in.refuse("model_type", R"("gpt2" or "llama"; any other architecture needs a plug-in)");
+  if (!in["quantization_config"].is_null())
+    in.refuse("quantization_config", "absent, as quantized weights cannot be trained");
+  Architecture read = in["model_type"] == "gpt2" ? Architecture(read_gpt2_config(in))
+                                                 : Architecture(read_llama_config(in));
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (!in[key].is_null()) read.special_tokens_[key] = in[key];
+  }
+  return read;
+}
+
+const std::map<std::string, Architecture>& Architecture::presets() {
+  static const auto all = [] {
+    std::map<std::string, Architecture> presets;
+    for (const auto& [name, config] : gpt2_presets()) presets.emplace(name, config);
+    for (const auto& [name, config] : llama_presets()) presets.emplace(name, config);
+    return presets;
+  }();
+  return all;
+}
+
+Architecture::Sizes Architecture::sizes() const {
+  if (const auto* c = std::get_if<Gpt2Config>(&config_))
+    return {c->n_layer, c->n_embd, c->n_positions, c->vocab_size};
+  const auto& c = std::get<LlamaConfig>(config_);
+  return {c.num_hidden_layers, c.hidden_size, c.max_position_embeddings, c.vocab_size};
+}
+
+engine::ModelShape Architecture::shape(int64_t sequence) const {
+  return std::visit([&](const auto& c) { return shape_of(c, sequence); }, config_);
+}
+
+void Architecture::require_splits(int64_t ranks) const {
+  std::visit([&](const auto& c) { models::require_splits(c, ranks); }, config_);
+}
+
+config::Json Architecture::json() const {
+  config::Json all = std::visit([](const auto& c) { return models::to_json(c); }, config_);
+  all.update(special_tokens_);
+  return all;
+}
+
+std::vector<int64_t> Architecture::end_tokens() const {
+  std::vector<int64_t> tokens;
+  // A number reads as a list of one. Small models often keep a default from beyond their
+  // vocabulary.
+  const config::Json given = json()["eos_token_id"];
+  for (const config::Json& token : given) {
+    if (token.is_number_integer() && token >= 0 && token < sizes().vocabulary)
+      tokens.push_back(token);
+  }
+  return tokens;
+}
+
+std::string Architecture::published_name(const std::string& weight) const {
+  if (weight.starts_with("lm_head.")) return weight;
+  return (std::holds_alternative<Gpt2Config>(config_) ? "transformer." : "model.") + weight;
+}
+
+std::string Architecture::tied_weight() const {
+  if (!std::visit([](const auto& c) { return c.tie_word_embeddings; }, config_)) return "";
+  return std::holds_alternative<Gpt2Config>(config_) ? "wte.weight" : "embed_tokens.weight";
+}
+
+std::shared_ptr<LanguageModel> Architecture::make(const Group& tensor_group) const {
+  if (const auto* c = std::get_if<Gpt2Config>(&config_)) return make_gpt2(*c, tensor_group);
+  return make_llama(std::get<LlamaConfig>(config_), tensor_group);
+}
+
+}  // namespace deepshard::models

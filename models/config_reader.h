@@ -1,0 +1,31 @@
+#pragma once
+
+#include <deepshard/config_schemas/document.h>
+
+namespace deepshard::models {
+
+/// Checks the values of a Hugging Face config.json. A key that is absent or null keeps its field.
+class ConfigReader {
+ public:
+  static constexpr int64_t kMostLayers = 4096;
+
+  ConfigReader(std::string file, config::Json root)
+      : file_(std::move(file)), root_(std::move(root)) {}
+
+  const config::Json& operator[](std::string_view key) const { return config::lookup(root_, key); }
+
+  [[noreturn]] void refuse(std::string_view key, std::string_view allowed) const;
+
+  void size(std::string_view key, int64_t& field, int64_t highest = int64_t{1} << 30) const;
+  void fraction(std::string_view key, double& field) const;
+  void positive(std::string_view key, double& field) const;
+  void flag(std::string_view key, bool& field) const;
+  /// Refuses any other value.
+  void only(std::string_view key, const config::Json& value) const;
+
+ private:
+  std::string file_;
+  config::Json root_;
+};
+
+}  // namespace deepshard::models

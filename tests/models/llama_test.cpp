@@ -1,0 +1,90 @@
+#include <ATen/ATen.h>
+#include <deepshard/launcher/text/tokenizer.h>
+#include <deepshard/models/model_source.h>
+#include <deepshard/tests/launcher/pretrained.h>
+#include <deepshard/tests/support/expect.h>
+#include <deepshard/tests/support/ranks.h>
+
+namespace deepshard::testing {
+namespace {
+
+TEST(Llama, GivesTheLogitsOfTransformers) {
+  const Json recorded = recorded_llama();
+  const at::Tensor ids = at::tensor(recorded["ids"].get<std::vector<int64_t>>()).unsqueeze(0);
+  EXPECT_TRUE(close(models::load(small_llama())->logits(ids)[0][-1],
+                    at::tensor(recorded["last_logits"].get<std::vector<float>>()), 1e-5));
+}
+
+TEST(LanguageModel, TokenByTokenGivesTheLogitsOfTheWholeText) {
+  const at::NoGradGuard no_grad;
+  for (const std::string& name : {small_llama(), source_file("tests/reference/model").string()}) {
+    const auto model = models::load(name);
+    const at::Tensor ids = at::arange(24).view({2, 12}) * 9;
+    const at::Tensor whole = model->logits(ids);
+    models::Past past;
+    for (int64_t end = 5; end <= 12; ++end)
+      EXPECT_TRUE(close(model->next_logits(ids.slice(1, past.length, end), past),
+                        whole.select(1, end - 1), 1e-5));
+    EXPECT_TRUE(fails_with("one token at a time", [&] { model->next_logits(ids, past); }));
+    EXPECT_TRUE(fails_with("do not fit", [&] { model->logits(ids.repeat({1, 9})); }));
+  }
+}
+
+TEST(Llama, RefusesByNameWhatItWouldGetWrong) {
+  for (const auto& [patch, name] : std::map<std::string, std::string>{
+           {R"({"model_type": "mixtral"})", "mixtral"},
+           {R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
+           {R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "dynamic"},
+           {R"({"rope_parameters": {"factor": null}})", "factor is absent"},
+           {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+           {R"({"hidden_act": "gelu"})", "hidden_act"},
+           {R"({"num_key_value_heads": 3})", "a divisor"},
+           {R"({"quantization_config": {"bits": 4}})", "quantized"}}) {
+    Json described = Json::parse(read_file(small_llama() + "/config.json"));
+    described.merge_patch(Json::parse(patch));
+    EXPECT_TRUE(fails_with(name, [&] { models::Architecture::read({"config.json", described}); }));
+  }
+}
+
+TEST(Llama, ItsConfigReadsBackAsWritten) {
+  const Json written = models::ModelSource(small_llama()).architecture().json();
+  EXPECT_EQ(models::Architecture::read({"config.json", written}).json(), written);
+  EXPECT_EQ(written["pad_token_id"], 222);
+}
+
+TEST(RanksLlama, FineTunesAsTransformersDoesWhenSplitAndRecomputed) {
+  if (world().size() == 3) GTEST_SKIP();
+  const Json recorded = recorded_llama();
+  const std::vector<text::Token> tokens =
+      text::Tokenizer("", read_file(small_llama() + "/tokenizer.json"))
+          .encode(read_file(source_file("tests/reference/text.txt")));
+  const at::Tensor samples =
+      at::tensor(std::vector<int64_t>(tokens.begin(), tokens.end())).unfold(0, 33, 32);
+  for (const bool split : {false, true}) {
+    ConfigSource source = ConfigSource::from_text(recorded["config"].dump());
+    source.set("deepshard.transport=" + transport_name());
+    if (split && world().size() > 1) source.set("tensor_parallel.autotp_size=2");
+    if (split) source.set("activation_checkpointing.partition_activations=true");
+    std::shared_ptr<models::LanguageModel> model;
+    Engine engine(
+        [&](const Mesh& mesh) {
+          (model = models::load(small_llama(), mesh.tensor()))->to(test_device());
+          return model;
+        },
+        source, quiet());
+    model->set_recompute(split);
+    const int64_t micro = engine.config().batch.micro;
+    int64_t first = engine.mesh().data().rank() * micro;
+    for (const Json& row : recorded["steps"]) {
+      const at::Tensor batch = samples.narrow(0, std::exchange(first, first + 4), micro);
+      engine.backward(engine.forward(&models::LanguageModel::loss, model, batch.slice(1, 0, -1),
+                                     batch.slice(1, 1)));
+      const Update update = *engine.step();
+      ASSERT_NEAR(update.loss, row["loss"], 1e-5 * update.loss);
+      ASSERT_NEAR(update.grad_norm, row["grad_norm"], 1e-5 * update.grad_norm);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace deepshard::testing
