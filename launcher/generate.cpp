@@ -7,6 +7,7 @@
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/sampling.h>
 #include <deepshard/launcher/saved_model.h>
+#include <deepshard/launcher/text/json.h>
 #include <deepshard/launcher/text/utf8.h>
 #include <deepshard/models/model_source.h>
 
@@ -49,6 +50,24 @@ std::vector<int64_t> prompt_tokens(const std::string& prompt, text::Tokenizer* t
   return tokens;
 }
 
+/// Chat models name further ones in generation_config.json.
+std::vector<int64_t> all_end_tokens(const models::Architecture& model,
+                                    const TokenizerFiles& files) {
+  std::vector<int64_t> tokens = model.end_tokens();
+  const auto file = files.contents.find("generation_config.json");
+  if (file == files.contents.end()) return tokens;
+  config::Json settings;
+  try {
+    settings = text::parse_json(text::without_byte_order_mark(file->second));
+  } catch (const Error& fault) {
+    fail("generation_config.json: {}", fault.what());
+  }
+  for (const config::Json& token : config::lookup(settings, "eos_token_id")) {
+    if (token.is_number_integer()) tokens.push_back(token);
+  }
+  return tokens;
+}
+
 void show_text(std::string_view bytes) {
   std::fwrite(bytes.data(), 1, bytes.size(), stdout);
   std::fflush(stdout);
@@ -64,6 +83,12 @@ int generate(const GenerateArguments& arguments) {
   if (!arguments.tokenizer.empty()) files = TokenizerFiles::find("", arguments.tokenizer);
   const models::Architecture architecture = source.architecture();
   const auto tokenizer = files.open(architecture.sizes().vocabulary);
+  if (!tokenizer && architecture.sizes().vocabulary > 256) {
+    fmt::print(stderr,
+               "deepshard: warning: the model has {} tokens but no tokenizer.json, so tokens are "
+               "taken for bytes; pass --tokenizer unless it was trained on bytes\n",
+               architecture.sizes().vocabulary);
+  }
   std::vector<int64_t> fresh = prompt_tokens(arguments.prompt, tokenizer.get(), architecture);
   const int64_t positions = architecture.sizes().positions;
   if (std::ssize(fresh) > positions)
@@ -74,7 +99,8 @@ int generate(const GenerateArguments& arguments) {
   model->to(where);
   model->eval();
   at::manual_seed(arguments.seed);
-  const std::vector<int64_t> ends = tokenizer ? architecture.end_tokens() : std::vector<int64_t>();
+  const std::vector<int64_t> ends =
+      tokenizer ? all_end_tokens(architecture, files) : std::vector<int64_t>();
   const int64_t room = positions + 1 - std::ssize(fresh);
   models::Past past;
   show_text(arguments.prompt);

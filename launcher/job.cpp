@@ -3,6 +3,7 @@
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
@@ -116,6 +117,12 @@ void resume(Job& job, const TrainArguments& arguments) {
           save);
     job.work.record.require_sequel_of(*saved, save);
     job.work.record.bad_updates = saved->bad_updates;
+    // Tokenized data needs no --tokenizer, but the run's later saves should still have it.
+    for (const auto& [name, bytes] : loaded.state.tensors) {
+      if (name.starts_with(RunRecord::kFile) && arguments.data.tokenizer.empty())
+        job.work.files.try_emplace(name.substr(std::strlen(RunRecord::kFile)),
+                                   saves::text_of(bytes));
+    }
     if (job.step > arguments.steps())
       fail("{} is already at step {}, beyond --steps {}, which counts from the run's start", save,
            job.step, arguments.steps());
@@ -169,6 +176,7 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
   const std::vector<std::string> hosts = comm::gather_text(world, comm::host_name(), "the hosts");
   std::optional<Reading> reading;
   Config config;
+  at::manual_seed(arguments.seed);  // a plug-in may draw its data
   comm::fail_together(world, [&] {
     job.work = names_a_plugin(arguments.model) ? open_plugin(arguments)
                                                : open_language_model(arguments, progress);

@@ -55,6 +55,13 @@ Workload open_language_model(const TrainArguments& arguments, Progress& progress
   const TokenFile tokens =
       corpus.open([&](const std::string& line) { progress.say_from_any_rank(line); });
   const bool pretrained = source.has_weights();
+  if (pretrained && corpus.takes_bytes() && model.sizes().vocabulary > 256 &&
+      !arguments.data.byte_tokens) {
+    progress.say(
+        fmt::format("warning: {} has {} tokens but no tokenizer.json, so it trains on the data's "
+                    "bytes; pass --tokenizer, or --byte-tokens if that is meant",
+                    arguments.model, model.sizes().vocabulary));
+  }
   return {std::make_unique<NextToken>(std::move(source), Dataset(arguments.data.file, tokens,
                                                                  length, model.sizes().vocabulary)),
           {model.json(), {{"--data", tokens.fingerprint()}, {"--seq-len", length}}},

@@ -24,8 +24,8 @@ class DEEPSHARD_API Plugin {
   /// keep a pointer to the model for `loss`.
   virtual std::shared_ptr<torch::nn::Module> build(const Mesh& mesh, const Config& config) = 0;
 
-  /// How many samples there are. The command shuffles them, deals them out and holds the last ones
-  /// out.
+  /// How many samples there are, asked before `build`. The command shuffles them, deals them out
+  /// and holds the last ones out.
   virtual int64_t samples() const = 0;
   /// The tensors of those samples, on the CPU. They must depend on nothing else.
   virtual std::vector<at::Tensor> batch(std::span<const int64_t> samples) = 0;

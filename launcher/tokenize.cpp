@@ -16,7 +16,8 @@ int tokenize(const TokenizeArguments& arguments) {
                           : TokenizerFiles::find(arguments.model, arguments.data.tokenizer));
   const int64_t count =
       corpus.write(output, [](const std::string& line) { fmt::print("{}\n", line); });
-  fmt::print("wrote {} tokens to {}\n", count, arguments.output);
+  fmt::print("wrote {} tokens to {}{}\n", count, arguments.output,
+             corpus.takes_bytes() ? "; without a tokenizer, they are the text's bytes" : "");
   return 0;
 }
 

@@ -9,9 +9,18 @@ Architecture Architecture::read(const ConfigReader& in) {
     in.refuse("model_type", R"("gpt2" or "llama"; any other architecture needs a plug-in)");
   if (!in["quantization_config"].is_null())
     in.refuse("quantization_config", "absent, as quantized weights cannot be trained");
+  if (!in["auto_map"].is_null())
+    in.refuse("auto_map", "absent, as a model's own Python code cannot run");
+  for (const config::Json& name : in["architectures"]) {
+    const std::string text = name.is_string() ? name.get<std::string>() : "";
+    if (!text.starts_with("GPT2") && !text.starts_with("Llama") && !text.starts_with("LLaMA"))
+      in.refuse("architectures", "of GPT-2 or Llama; any other needs a plug-in");
+  }
   Architecture read = in["model_type"] == "gpt2" ? Architecture(read_gpt2_config(in))
                                                  : Architecture(read_llama_config(in));
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (!std::all_of(in[key].begin(), in[key].end(), std::mem_fn(&config::Json::is_number)))
+      in.refuse(key, "a token id, or a list of them");
     if (!in[key].is_null()) read.special_tokens_[key] = in[key];
   }
   return read;

@@ -6,7 +6,7 @@ namespace {
 
 /// Transformers 4 writes `rope_theta` and `rope_scaling`, and 5 joins them in `rope_parameters`.
 RotaryConfig read_rotary(const ConfigReader& in) {
-  const std::string block = in["rope_scaling"].is_null() ? "rope_parameters" : "rope_scaling";
+  const std::string block = in["rope_scaling"].empty() ? "rope_parameters" : "rope_scaling";
   if (!in[block].is_null() && !in[block].is_object()) in.refuse(block, "an object or null");
   RotaryConfig c;
   in.only("rope_interleaved", false);

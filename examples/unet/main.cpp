@@ -61,7 +61,7 @@ void train(deepshard::ConfigSource config, int steps, bool recompute) {
   torch::manual_seed(1);
   const auto model = std::make_shared<unet::UNet>(16, kClasses, recompute);
   deepshard::Options options{.default_optimizer = R"({"type": "Adam", "params": {"lr": 0.01}})"};
-  if (!recompute) options.log = [](const std::string&) {};  // the notes would only repeat
+  if (recompute) options.log = deepshard::log_to_stderr;  // once, as the notes would only repeat
   deepshard::Engine engine(model, config, options);
 
   // The ranks of a tensor group must draw alike, and all others differently.

@@ -7,6 +7,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <fstream>
+
 namespace deepshard::launcher {
 namespace {
 
@@ -41,7 +43,8 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
   if (!arguments_.token_type.empty() && format_ != "bin")
     fail("--token-type is for .bin files, but {} is read as {}; see --data-format", arguments_.file,
          format_);
-  if (format_ == "text" || format_ == "jsonl") tokenizer_ = files_.open(vocabulary_);
+  if (format_ == "text" || format_ == "jsonl" || !arguments_.tokenizer.empty())
+    tokenizer_ = files_.open(vocabulary_);
   if (const std::vector<int64_t> ends = model.end_tokens(); tokenizer_ && !ends.empty())
     separator_ = static_cast<text::Token>(ends.front());
   if (!tokenizer_) separator_ = '\n';
@@ -60,15 +63,25 @@ TokenFile Corpus::open(const Say& say) const {
   // The rank that gets the lock first does the work.
   std::error_code reported_below;
   std::filesystem::create_directories(cached.parent_path(), reported_below);
-  const int lock = ::open((cached.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  const std::string lock_file = cached.string() + ".lock";
+  const int lock = ::open(lock_file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   const auto unlock = c10::make_scope_exit([lock] { ::close(lock); });
+  const bool waits = lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) != 0;
   if (lock < 0 || TEMP_FAILURE_RETRY(flock(lock, LOCK_EX)) != 0) {
     fail("cannot keep the data's tokens in {}: {}; set DEEPSHARD_CACHE, or use deepshard tokenize",
          cached.parent_path().string(), std::generic_category().message(errno));
   }
-  if (!std::filesystem::exists(cached)) {
-    say(fmt::format("tokenizing {} into {}", file, cached.string()));
+  if (std::filesystem::exists(cached)) return TokenFile::of_npy(cached);
+  // If that rank has failed, it has left the reason, so that the others need not find it in turn.
+  if (std::string reason; waits && std::getline(std::ifstream(lock_file), reason))
+    throw Error(reason);
+  std::ofstream note(lock_file);
+  say(fmt::format("tokenizing {} into {}", file, cached.string()));
+  try {
     write(cached, say);
+  } catch (const Error& fault) {
+    note << fault.what();
+    throw;
   }
   return TokenFile::of_npy(cached);
 }

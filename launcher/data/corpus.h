@@ -20,6 +20,8 @@ class Corpus {
   /// Encodes it into a file of the user's. Returns the number of tokens.
   int64_t write(const std::filesystem::path& output, const Say& say) const;
 
+  /// Whether text is read without a tokenizer.
+  bool takes_bytes() const { return (format_ == "text" || format_ == "jsonl") && !tokenizer_; }
   /// "bytes" or "tokens".
   std::string_view unit() const { return format_ == "text" && !tokenizer_ ? "bytes" : "tokens"; }
 

@@ -29,15 +29,24 @@ void refuse_containers(const std::string& name, std::string_view bytes) {
       std::pair{"\x1F\x8B\x08"sv, "gzip data; unpack it"},
       std::pair{"\x28\xB5\x2F\xFD"sv, "zstd data; unpack it"},
       std::pair{"\xFD\x37zXZ\0"sv, "xz data; unpack it"},
-      std::pair{"BZh91AY&SY"sv, "bzip2 data; unpack it"},
+
       std::pair{"PK\x03\x04"sv, "a zip archive; unpack it"},
       std::pair{"PAR1\x15"sv, "a Parquet table; export its text"},
-      std::pair{"\xFF\xFE"sv, "UTF-16 or UTF-32 text; convert it to UTF-8"},
-      std::pair{"\xFE\xFF"sv, "UTF-16 text; convert it to UTF-8"},
+
       std::pair{"version https://git-lfs"sv, "a Git LFS pointer; fetch the real file"}};
   for (const auto& [magic, kind] : kKinds) {
     if (bytes.starts_with(magic)) fail("the data file {} is {} first", name, kind);
   }
+  if (bytes.starts_with("BZh") && bytes.size() > 4 && bytes.substr(4).starts_with("1AY&SY"))
+    fail("the data file {} is bzip2 data; unpack it first", name);
+  if (bytes.size() >= 512 &&
+      (bytes.substr(257, 6) == "ustar\0"sv || bytes.substr(257, 8) == "ustar  \0"sv))
+    fail("the data file {} is a tar archive; unpack it first", name);
+}
+
+void refuse_wide_text(const std::string& name, std::string_view bytes) {
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF"))
+    fail("the data file {} is UTF-16 or UTF-32 text; convert it to UTF-8 first", name);
   // Without its mark, UTF-16 shows as letters with a zero between each two.
   const std::string_view head = bytes.substr(0, 256);
   for (const size_t zero : {0, 1}) {
@@ -66,6 +75,7 @@ TokenFile::TokenFile(const std::string& file)
 TokenFile TokenFile::of_bytes(const std::string& file) {
   TokenFile tokens(file);
   refuse_containers(file, tokens.data_);
+  refuse_wide_text(file, tokens.data_);
   if (tokens.data_.starts_with(kNpyMagic))
     fail("the data file {} is a NumPy array; pass --data-format npy", file);
   return tokens;
@@ -75,6 +85,7 @@ TokenFile TokenFile::of_bin(const std::string& file, int width, int64_t vocabula
   TokenFile tokens(file);
   std::string_view& data = tokens.data_;
   if (data.starts_with(kNpyMagic)) return of_npy(file);
+  if (width == 0) refuse_containers(file, data);  // ids could spell a magic number
   // llm.c's files start with 256 ints: a magic number, a version and the count.
   constexpr size_t kHeader = 1024;
   const uint64_t magic = number_at(data, 0, 4);
@@ -114,6 +125,7 @@ TokenFile TokenFile::of_bin(const std::string& file, int width, int64_t vocabula
 TokenFile TokenFile::of_npy(const std::string& file) {
   TokenFile tokens(file);
   std::string_view& data = tokens.data_;
+  refuse_containers(file, data);
   const size_t start = number_at(data, 6, 1) == 1 ? 10 : 12;
   const size_t length = number_at(data, 8, start - 8);
   if (!data.starts_with(kNpyMagic) || start + length > data.size())

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 namespace deepshard::text {
 namespace {
@@ -29,6 +30,13 @@ std::string with_unicode_spaces(std::string_view expression) {
     if (in_class && (token == "[" || expression.substr(i, 2) == "&&"))
       fail("the pattern {} nests character classes, which is not supported",
            config::show(expression));
+    // Oniguruma reads \h as a hexadecimal digit, and {1,2}+ as a repeated repetition.
+    const size_t brace = token == "{" ? expression.find_first_not_of("0123456789,", i + 1) : i;
+    const bool is_count = brace > i + 1 && brace < expression.size() && !result.ends_with("\\x");
+    if (token == "\\h" || token == "\\H" ||
+        (!in_class && is_count && expression.substr(brace, 2) == "}+"))
+      fail("the pattern {} has {}, which is not supported", config::show(expression),
+           token == "{" ? "a count before +" : token);
     if (token == "[" || token == "]") in_class = token == "[";
     if (token == "\\s") {
       result += in_class ? std::string(kSpaces) : fmt::format("[{}]", kSpaces);
@@ -48,9 +56,31 @@ struct Pattern::Compiled {
   std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> code{nullptr, pcre2_code_free};
   std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match{
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
+  // In the place of `code`, which could hold only some thousand words.
+  std::set<std::string, std::less<>> words;
+  std::array<std::set<size_t, std::greater<>>, 256> lengths;  // by first byte
+
+  /// The first match from `at` on, or an empty one at the end.
+  std::string_view find(std::string_view text, size_t at) const {
+    for (; !code && at < text.size(); ++at) {
+      for (const size_t length : lengths[static_cast<unsigned char>(text[at])]) {
+        if (words.contains(text.substr(at, length))) return text.substr(at, length);
+      }
+    }
+    if (!code) return text.substr(text.size());
+    const int found =
+        pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
+                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr);
+    if (found == PCRE2_ERROR_NOMATCH) return text.substr(text.size());
+    if (found < 0) fail("the tokenizer's pattern cannot split this text: {}", pcre_message(found));
+    const PCRE2_SIZE* const bounds = pcre2_get_ovector_pointer(match.get());
+    return text.substr(bounds[0], bounds[1] - bounds[0]);
+  }
 };
 
-Pattern::Pattern(const std::string& expression) : compiled_(std::make_shared<Compiled>()) {
+Pattern::Pattern() : compiled_(std::make_shared<Compiled>()) {}
+
+Pattern::Pattern(const std::string& expression) : Pattern() {
   const std::string source = with_unicode_spaces(expression);
   int error = 0;
   PCRE2_SIZE offset = 0;
@@ -59,39 +89,33 @@ Pattern::Pattern(const std::string& expression) : compiled_(std::make_shared<Com
                                       nullptr));
   if (!compiled_->code)
     fail("the pattern {} is not supported: {}", config::show(expression), pcre_message(error));
+  uint32_t matches_nothing = 0;
+  pcre2_pattern_info(compiled_->code.get(), PCRE2_INFO_MATCHEMPTY, &matches_nothing);
+  if (matches_nothing != 0)
+    fail("the pattern {} can match the empty text, which is not supported",
+         config::show(expression));
   pcre2_jit_compile(compiled_->code.get(),
                     PCRE2_JIT_COMPLETE);  // without it, matching is only slower
 }
 
-Pattern Pattern::any_of(std::vector<std::string> words) {
-  std::ranges::sort(words, std::greater{}, &std::string::size);
-  std::string expression;
+Pattern Pattern::any_of(const std::vector<std::string>& words) {
+  Pattern pattern;
   for (const std::string& word : words) {
-    if (!expression.empty()) expression += '|';
-    for (const char c : word) {
-      const auto byte = static_cast<unsigned char>(c);
-      expression += byte < 0x80 && std::isalnum(byte) == 0 ? fmt::format("\\x{:02x}", byte)
-                                                           : std::string(1, c);
-    }
+    if (word.empty()) continue;
+    pattern.compiled_->words.insert(word);
+    pattern.compiled_->lengths[static_cast<unsigned char>(word[0])].insert(word.size());
   }
-  return Pattern(expression);
+  return pattern;
 }
 
 void Pattern::split(std::string_view text,
                     c10::function_ref<void(std::string_view, bool)> visit) const {
-  size_t at = 0;
-  while (at < text.size()) {
-    const int found =
-        pcre2_match(compiled_->code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
-                    at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, compiled_->match.get(), nullptr);
-    if (found == PCRE2_ERROR_NOMATCH) return visit(text.substr(at), false);
-    if (found < 0) fail("the tokenizer's pattern cannot split this text: {}", pcre_message(found));
-    const PCRE2_SIZE* const bounds = pcre2_get_ovector_pointer(compiled_->match.get());
-    const size_t begin = bounds[0];
-    const size_t end = bounds[1];
+  for (size_t at = 0; at < text.size();) {
+    const std::string_view match = compiled_->find(text, at);
+    const size_t begin = match.data() - text.data();
     if (begin > at) visit(text.substr(at, begin - at), false);
-    visit(text.substr(begin, end - begin), true);
-    at = end;
+    if (!match.empty()) visit(match, true);
+    at = begin + match.size();
   }
 }
 

@@ -15,7 +15,7 @@ class Pattern {
   /// Throws Error.
   explicit Pattern(const std::string& expression);
   /// Matches the longest of the words that start first.
-  static Pattern any_of(std::vector<std::string> words);
+  static Pattern any_of(const std::vector<std::string>& words);
 
   /// Visits all of the text in order: each match, and each stretch between two.
   void split(std::string_view text,
@@ -23,6 +23,8 @@ class Pattern {
 
  private:
   struct Compiled;
+
+  Pattern();
   std::shared_ptr<Compiled> compiled_;
 };
 

@@ -99,6 +99,9 @@ TEST_F(Corpus, ABadLineIsNamedAndLeavesNoTokensBehind) {
   EXPECT_TRUE(refuses("nested more than 64", "a.jsonl", std::string(1 << 20, '[')));
   EXPECT_TRUE(refuses("not UTF-8 at offset 3", "a.txt", "caf\xE9 au lait"));
   EXPECT_TRUE(refuses("gzip", "a.jsonl", "\x1F\x8B\x08 and more"));
+  EXPECT_TRUE(refuses("bzip2", "a.bin", "BZh51AY&SY"));
+  EXPECT_TRUE(
+      refuses("tar archive", "a.txt", std::string(257, 'a') + "ustar" + std::string(250, '\0')));
   for (const auto& entry : std::filesystem::directory_iterator(scratch / "cache/tokens"))
     EXPECT_EQ(entry.path().extension(), ".lock");
 }

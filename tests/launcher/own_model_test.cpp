@@ -98,6 +98,21 @@ TEST_F(CommandOwnModel, TextAndItsTokensTrainAlike) {
   }
 }
 
+TEST_F(CommandOwnModel, AResumeOnTokensKeepsTheSavedTokenizer) {
+  std::filesystem::create_directory(scratch / "bare");
+  std::filesystem::copy(small_llama() + "/config.json", scratch / "bare");
+  succeed({"tokenize", "--model", small_llama(), "--data", source_file("tests/reference/text.txt"),
+           "--output", scratch / "tokens.npy"});
+  for (const std::string& more : {"--tokenizer=" + small_llama(), std::string("--resume")}) {
+    succeed({"train", "--model", scratch / "bare", "--data", scratch / "tokens.npy", "--seq-len=8",
+             more == "--resume" ? "--steps=2" : "--steps=1", "--config",
+             source_file("examples/ds_config.json"), "--output", scratch / "run", more});
+  }
+  succeed({"export", scratch / "run", scratch / "export"});
+  EXPECT_EQ(read_file(scratch / "export/tokenizer.json"),
+            read_file(small_llama() + "/tokenizer.json"));
+}
+
 TEST_F(CommandOwnModel, TheFineTuningExampleLeavesAFolderThatSpeaksAsItsSave) {
   if (!has_mpi()) GTEST_SKIP();
   const std::string path =
@@ -113,7 +128,7 @@ TEST_F(CommandOwnModel, TheFineTuningExampleLeavesAFolderThatSpeaksAsItsSave) {
     ASSERT_EQ(outcome.status, 0) << outcome.error;
     const std::string said =
         succeed({"generate", output / "run", "--prompt=The", "--top-k=40"}).out;
-    EXPECT_GT(said.size(), 20);
+    EXPECT_GT(said.size(), std::strlen("The\n"));  // it may soon draw an end token
     EXPECT_TRUE(outcome.out.ends_with(said));
     EXPECT_EQ(std::filesystem::exists(output / "model/tokenizer.json"), model == small_llama());
   }

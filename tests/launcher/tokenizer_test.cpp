@@ -65,6 +65,21 @@ TEST(Tokenizer, RefusesByNameWhatItWouldGetWrong) {
   EXPECT_TRUE(fails_with("nested", [] { text::Tokenizer("t", std::string(100'000, '[')); }));
 }
 
+TEST(Tokenizer, RefusesPatternsThatOnigurumaReadsOtherwise) {
+  EXPECT_TRUE(fails_with("a count before +", [] { text::Pattern(R"(\p{N}{1,3}+)"); }));
+  EXPECT_TRUE(fails_with("has \\h", [] { text::Pattern(R"(\h+)"); }));
+  EXPECT_TRUE(fails_with("the empty text", [] { text::Pattern("a*"); }));
+  EXPECT_NO_THROW(text::Pattern(R"(\x{85}+|\p{L}+|\p{N}{1,3})"));
+}
+
+TEST(Tokenizer, FindsTheLongestOfManyAddedTokens) {
+  Json added;
+  for (int i = 0; i < 20'000; ++i)
+    added.push_back({{"id", 1000 + i}, {"content", fmt::format("<extra_{}", i)}});
+  EXPECT_EQ(tokenizer_with({{"added_tokens", added}}).encode("<extra_19999<extra_1"),
+            (std::vector<text::Token>{20'999, 1001}));
+}
+
 TEST(Sampling, TemperatureThenTopKThenTopP) {
   const at::Tensor logits = at::tensor({0.1, 0.4, 0.2, 0.3}).log();
   const auto gives = [&](double temperature, int64_t k, double p,

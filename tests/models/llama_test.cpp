@@ -38,6 +38,10 @@ TEST(Llama, RefusesByNameWhatItWouldGetWrong) {
            {R"({"rope_parameters": {"factor": null}})", "factor is absent"},
            {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
            {R"({"hidden_act": "gelu"})", "hidden_act"},
+           {R"({"rope_scaling": {}, "rope_parameters": {"rope_type": "yarn"}})", "yarn"},
+           {R"({"auto_map": {"AutoModel": "own.Model"}})", "auto_map"},
+           {R"({"architectures": ["OtherForCausalLM"]})", "OtherForCausalLM"},
+           {R"({"eos_token_id": "2"})", "eos_token_id"},
            {R"({"num_key_value_heads": 3})", "a divisor"},
            {R"({"quantization_config": {"bits": 4}})", "quantized"}}) {
     Json described = Json::parse(read_file(small_llama() + "/config.json"));
