@@ -150,7 +150,8 @@ void Region::replay() {
       run_until_all_are_saved(arguments, replayer);
     });
   });
-  boundary.leave();
+  const auto time = boundary.leave();
+  if (store_) store_->count_replay(time);
 }
 
 std::vector<at::Tensor> Region::past_arguments(PastMemory& past) {

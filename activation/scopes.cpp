@@ -29,11 +29,12 @@ Boundary::Boundary(Store* store, std::string_view region, std::string_view pass)
   start_ = std::chrono::steady_clock::now();
 }
 
-void Boundary::leave() {
+std::chrono::duration<double> Boundary::leave() {
   synchronize();
-  if (store_ == nullptr || !store_->config().profile) return;
   const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start_;
-  store_->log(fmt::format("{}: {} {:.2f} ms", region_, pass_, time.count()));
+  if (store_ != nullptr && store_->config().profile)
+    store_->log(fmt::format("{}: {} {:.2f} ms", region_, pass_, time.count()));
+  return time;
 }
 
 void Boundary::synchronize() const {

@@ -36,7 +36,8 @@ class Boundary {
  public:
   /// Does nothing without a store.
   Boundary(Store* store, std::string_view region, std::string_view pass);
-  void leave();
+  /// Returns how long the pass took.
+  std::chrono::duration<double> leave();
 
  private:
   void synchronize() const;

@@ -3,6 +3,8 @@
 #include <deepshard/activation/kept_input.h>
 #include <deepshard/device/versions.h>
 
+#include <atomic>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <span>
@@ -38,6 +40,10 @@ class Store : public std::enable_shared_from_this<Store> {
   void end_forward();
   /// Between passes: ends all copies, and makes a grown arena one allocation.
   void settle();
+
+  void count_replay(std::chrono::duration<double> time) { replay_seconds_ += time.count(); }
+  /// Of all replays so far.
+  double replay_seconds() const { return replay_seconds_; }
 
   void log(std::string line);
   /// The lines since the last call. The store has no log of its own, as it may outlive the engine.
@@ -87,6 +93,7 @@ class Store : public std::enable_shared_from_this<Store> {
   std::map<uint64_t, Record> records_;
   int64_t regions_in_pass_ = 0;
   int64_t partitioned_ = 0;
+  std::atomic<double> replay_seconds_ = 0;
   bool settled_ = false;
   bool warned_ = false;
 };

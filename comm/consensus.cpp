@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
+#include <sstream>
 
 namespace deepshard::comm {
 namespace {
@@ -57,6 +59,34 @@ void fail_together(const Group& group, const std::function<void()>& work,
   if (first == all.end()) return;
   if (first == all.begin()) throw SharedError(*first);
   fail<SharedError>("on rank {}: {}", first - all.begin(), *first);
+}
+
+void across_stages(const Mesh& mesh, const std::function<void()>& work) {
+  if (mesh.pipeline().size() == 1) return work();
+  std::string mine;
+  try {
+    work();
+  } catch (const SharedError& fault) {
+    mine = fmt::format("in pipeline stage {}: {}", mesh.pipeline().rank(), fault.what());
+  }
+  for (const std::string& fault : gather_text(mesh.world(), mine, "the outcome in each stage")) {
+    if (!fault.empty()) throw SharedError(fault);
+  }
+}
+
+std::vector<std::string> gather_names(const Group& group, const std::vector<std::string>& names,
+                                      const std::string& label) {
+  std::string joined;
+  for (const std::string& name : names) joined += name + '\0';
+  std::vector<std::string> all;
+  std::set<std::string> seen;
+  for (const std::string& text : gather_text(group, joined, label)) {
+    std::istringstream list(text);
+    for (std::string name; std::getline(list, name, '\0');) {
+      if (seen.insert(name).second) all.push_back(name);
+    }
+  }
+  return all;
 }
 
 void require_same(const Group& group, const std::string& text, const std::string& what) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/failure.h>
-#include <deepshard/comm/group.h>
+#include <deepshard/comm/mesh.h>
 
 #include <functional>
 #include <span>
@@ -22,6 +22,13 @@ std::vector<int64_t> gather_numbers(const Group& group, std::span<const int64_t>
 /// on all.
 void fail_together(const Group& group, const std::function<void()>& work,
                    const std::string& label = "the outcome of set-up");
+
+/// Runs `work`, which may throw SharedError on all ranks of a stage. Then all stages throw it.
+void across_stages(const Mesh& mesh, const std::function<void()>& work);
+
+/// Collective over `group`. All its ranks' names, in order, each once.
+std::vector<std::string> gather_names(const Group& group, const std::vector<std::string>& names,
+                                      const std::string& label);
 
 /// Throws SharedError, quoting the first line that differs, unless all ranks pass the same text.
 void require_same(const Group& group, const std::string& text, const std::string& what);

@@ -19,10 +19,13 @@ Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
   tensor_ = axis(shape.tensor, rank / shape.tensor);
   pipeline_ = axis(shape.pipeline, rank % stage_size);
   data_ = axis(stage_size / shape.tensor, rank / stage_size * shape.tensor + rank % shape.tensor);
+  stage_ = data_.size() == stage_size     ? data_
+           : tensor_.size() == stage_size ? tensor_
+                                          : axis(stage_size, rank / stage_size);
 }
 
 void Mesh::check() const {
-  for (const Group* group : {&world_, &data_, &tensor_, &pipeline_}) group->check();
+  for (const Group* group : {&world_, &data_, &tensor_, &pipeline_, &stage_}) group->check();
 }
 
 }  // namespace deepshard

@@ -22,8 +22,11 @@ class DEEPSHARD_API Mesh {
   const Group& data() const { return data_; }
   /// The ranks that split layers between them, and see the same samples.
   const Group& tensor() const { return tensor_; }
-  /// The ranks that hold the other stages of the model.
+  /// One rank of each stage, in their order. They see the same samples.
   const Group& pipeline() const { return pipeline_; }
+
+  /// The ranks of this rank's stage: all its data and tensor groups.
+  const Group& stage() const { return stage_; }
 
   /// Group::check, for each.
   void check() const;
@@ -33,6 +36,7 @@ class DEEPSHARD_API Mesh {
   Group data_;
   Group tensor_;
   Group pipeline_;
+  Group stage_;
 };
 
 }  // namespace deepshard

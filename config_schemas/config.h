@@ -16,6 +16,9 @@ enum class WarmupType { log, linear };
 enum class TransportType { automatic, shared_memory, mpi, nccl };
 enum class OffloadDevice { none, cpu, nvme };
 enum class MatrixLibrary { automatic, libtorch, builtin };
+enum class PipelinePartition { best, uniform, parameters, time, memory };
+enum class PipelineSchedule { one_f_one_b, gpipe };
+enum class PipelineCheckpoint { always, except_last, never };
 
 struct BatchSizes {
   int64_t global{};
@@ -150,6 +153,19 @@ struct ActivationConfig {
   bool operator==(const ActivationConfig&) const = default;
 };
 
+struct PipelineConfig {
+  int64_t stages{};  ///< 0 and 1 both mean one
+  PipelinePartition partition{};
+  std::vector<int64_t> balance;  ///< layers by stage; empty if not given
+  PipelineSchedule schedule{};
+  PipelineCheckpoint checkpoint{};
+  int64_t checkpoint_interval{};
+  bool deferred_batch_norm{};
+
+  int depth() const { return stages > 1 ? static_cast<int>(stages) : 1; }
+  bool operator==(const PipelineConfig&) const = default;
+};
+
 struct CpuConfig {
   std::optional<int64_t> threads;
   bool caching_allocator{};
@@ -207,6 +223,7 @@ struct Config {
   ZeroConfig zero;
   ActivationConfig activations;
   int64_t tensor_parallel{};  ///< 0 and 1 both mean none
+  PipelineConfig pipeline;
   std::optional<int64_t> steps_per_print;
   bool wall_clock_breakdown{};
   TransportType transport{};

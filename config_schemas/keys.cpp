@@ -495,13 +495,31 @@ void add_monitors(Table& t) {
                    {"flops_profiler.recompute_fwd_factor"});
 }
 
+void add_pipeline(Table& t) {
+  t.taken_by("engine");
+  t.block("pipeline");
+  t.add("pipeline.stages", integer, 1, INTO(pipeline.stages),
+        "Ranks that each take some of the layers; 0 and 1 mean none")
+      .in({.highest = 4096});
+  t.taken_by("parallel");
+  t.choice(
+      "pipeline.partition", {"best", "uniform", "parameters", "time", "memory"}, "best",
+      INTO(pipeline.partition),
+      "What the stages share evenly; `best` is the layers' declared costs, or else parameters");
+  t.add(
+      "pipeline.activation_checkpoint_interval", integer, 0, INTO(pipeline.checkpoint_interval),
+      "Layers in each recomputed region; with 0, `number_checkpoints` decides, or else it is one");
+  t.without_effect(idle, "every layer of a pipeline has a seed of its own",
+                   {"pipeline.seed_layers"});
+  t.without_effect(idle, "there is one recompute mechanism, and it keeps the graph",
+                   {"pipeline.use_reentrant"});
+}
+
 void add_other_deepspeed_keys(Table& t) {
   t.taken_by("engine");
   t.block("tensor_parallel");
   t.add("tensor_parallel.autotp_size", integer, 0, INTO(tensor_parallel),
         "Ranks that split each layer between them; 0 and 1 mean none");
-  t.block("pipeline");
-  t.add("pipeline.stages", integer, kNone, kNoField, "Sizes above 1 are refused");
   t.add("sequence_parallel_size", integer, 1, kNoField, "Sizes above 1 are refused").in(kPositive);
   t.choice("gradient_allreduce_op", {"mean", "sum"}, "mean", kNoField, "`sum` is refused");
   t.add("managed_gradient_accumulation", boolean, true, kNoField, "False is refused");
@@ -516,12 +534,10 @@ void add_other_deepspeed_keys(Table& t) {
                     "tensor_parallel.keep_module_on_host",
                     "tensor_parallel.preset_model",
                     "tensor_parallel.partition_config",
-                    "pipeline.partition",
-                    "pipeline.seed_layers",
-                    "pipeline.activation_checkpoint_interval",
+
                     "pipeline.pipe_partitioned",
                     "pipeline.grad_partitioned",
-                    "pipeline.use_reentrant",
+
                     "autotuning",
                     "data_parallel_size",
                     "dataloader_drop_last",
@@ -583,6 +599,20 @@ void add_own_keys(Table& t) {
         "On a CPU device, kept inputs wait in a nameless file in this folder");
   t.add("deepshard.selective_recompute", boolean, false, INTO(activations.selective),
         "Regions keep their matrix products and convolutions, and replay only the rest");
+  t.taken_by("parallel");
+  t.block("deepshard.pipeline");
+  t.choice("deepshard.pipeline.schedule", {"1f1b", "gpipe"}, "1f1b", INTO(pipeline.schedule),
+           "The order of a stage's forward and backward passes");
+  t.choice("deepshard.pipeline.checkpoint", {"always", "except_last", "never"}, "never",
+           INTO(pipeline.checkpoint),
+           "Which micro-batches are recomputed; `always` by default with an interval or an "
+           "`activation_checkpointing` block");
+  t.add("deepshard.pipeline.balance", counts, kNone, INTO(pipeline.balance),
+        "How many layers each stage takes, in the place of `pipeline.partition`")
+      .in({.lowest = 1, .highest = 1e9});
+  t.add("deepshard.pipeline.deferred_batch_norm", boolean, false,
+        INTO(pipeline.deferred_batch_norm),
+        "Update running statistics once for each batch, rather than for each micro-batch");
   t.taken_by("engine");
   t.block("deepshard.cpu");
   t.add("deepshard.cpu.threads", integer, kNone, INTO(cpu.threads),
@@ -609,8 +639,9 @@ std::span<const Key> keys() {
   static const std::vector<Key> all = [] {
     using namespace rows;
     Table table;
-    for (auto* add : {add_basics, add_activations, add_optimizer, add_scheduler, add_precision,
-                      add_zero, add_monitors, add_other_deepspeed_keys, add_own_keys}) {
+    for (auto* add :
+         {add_basics, add_activations, add_optimizer, add_scheduler, add_precision, add_zero,
+          add_monitors, add_pipeline, add_other_deepspeed_keys, add_own_keys}) {
       add(table);
     }
     return table.take();

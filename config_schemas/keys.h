@@ -22,6 +22,7 @@ enum class Type {
   folder,
   text,
   names,
+  counts,
   betas,
   groups,
   any

@@ -28,9 +28,10 @@ std::optional<int64_t> divide_world(Draft& d) {
        {"tensor_parallel.autotp_size", "pipeline.stages", "sequence_parallel_size"}) {
     const int64_t size = integer(d[key]).value_or(1);
     if (size <= 1) continue;
-    if (!key.starts_with("tensor")) {
+    if (key.starts_with("sequence")) {
       d.report(error, unsupported, key,
-               "is {}, but only data and tensor parallelism are implemented; remove it", size);
+               "is {}, but only data, tensor and pipeline parallelism are implemented; remove it",
+               size);
     }
     if (ranks && *ranks % size == 0) {
       *ranks /= size;
@@ -69,7 +70,8 @@ void batch_rules(Draft& d) {
                                   : 1;
       derive_batch_sizes(given, std::max<int64_t>(1, fitting));
       const int64_t per_group =
-          std::max<int64_t>(1, integer(d["tensor_parallel.autotp_size"]).value_or(1));
+          std::max<int64_t>(1, integer(d["tensor_parallel.autotp_size"]).value_or(1)) *
+          std::max<int64_t>(1, integer(d["pipeline.stages"]).value_or(1));
       d.report(note, defaulted, kKeys[given.global ? 0 : 1], "the batch sizes fit {}",
                describe_fitting_ranks(given, per_group));
       return;
@@ -253,6 +255,36 @@ void activation_rules(Draft& d) {
   idle_if_on("synchronize_checkpoint_boundary", "on a CPU device, which never runs ahead");
 }
 
+void pipeline_rules(Draft& d) {
+  constexpr std::string_view kMode = "deepshard.pipeline.checkpoint";
+  constexpr std::string_view kInterval = "pipeline.activation_checkpoint_interval";
+  constexpr std::string_view kBalance = "deepshard.pipeline.balance";
+  if (d.rejected.contains("pipeline.stages")) return;
+  const int64_t stages = std::max<int64_t>(1, integer(d["pipeline.stages"]).value_or(1));
+  if (d[kInterval] > 0 || d.given.contains("activation_checkpointing"))
+    default_to(d, kMode, "always");
+  if (d[kInterval] > 0 && d[kMode] == "never")
+    d.report(note, idle, kInterval, "has no effect: {} is never", kMode);
+  if (!d[kBalance].is_null() && std::cmp_not_equal(d[kBalance].size(), stages))
+    d.report(error, invalid, kBalance,
+             "has {} entries, but needs one for each of the {} pipeline.stages", d[kBalance].size(),
+             stages);
+  if (d["pipeline.partition"] != "best" && (stages == 1 || !d[kBalance].is_null()))
+    d.report(note, idle, "pipeline.partition", "has no effect: {}",
+             stages == 1 ? "there is one stage" : "deepshard.pipeline.balance decides");
+  for (const std::string_view key : {kInterval, std::string_view("deepshard.pipeline")}) {
+    if (stages == 1 && d.given.contains(key) && d[key] != 0)
+      d.report(note, idle, key,
+               "has no effect with one stage, unless the model is a deepshard::Pipeline");
+  }
+  if (const auto count = integer(d["gradient_accumulation_steps"]); count && *count < stages) {
+    d.report(note, defaulted, "pipeline.stages",
+             "is {}, and gradient_accumulation_steps only {}, so each stage waits for {}% of the "
+             "time or more; use more, smaller micro-batches",
+             stages, *count, 100 * (stages - 1) / (*count + stages - 1));
+  }
+}
+
 void monitor_rules(Draft& d) {
   constexpr std::array kCalls{"all_reduce", "all_gather",   "reduce_scatter",
                               "broadcast",  "send_receive", "barrier"};
@@ -281,9 +313,9 @@ void refused_values(Draft& d) {
 }  // namespace
 
 void apply_rules(Draft& draft) {
-  for (auto* rules :
-       {batch_rules, optimizer_rules, scheduler_rules, precision_rules, loss_scale_rules,
-        zero_rules, activation_rules, monitor_rules, refused_values, compare_combinations}) {
+  for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules,
+                      loss_scale_rules, zero_rules, activation_rules, pipeline_rules, monitor_rules,
+                      refused_values, compare_combinations}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

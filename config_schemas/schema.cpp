@@ -30,6 +30,7 @@ Json value_schema(const Key& key) {
   if (key.type == Type::boolean) return {{"type", "boolean"}};
   if (key.type == Type::folder || key.type == Type::text) return {{"type", "string"}};
   if (key.type == Type::names) return list_of({{"type", "string"}});
+  if (key.type == Type::counts) return list_of(number_schema("integer", key.range));
   if (key.type == Type::betas)
     return {{"allOf",
              {list_of(number_schema("number", key.range)), {{"minItems", 2}, {"maxItems", 2}}}}};

@@ -98,6 +98,11 @@ bool is_path(const std::string& text) { return printable(text) == text && !is_pl
 
 std::optional<Json> coerce(const Key& key, const Json& value) {
   const auto in_range = [&](const Json& entry) { return as_number(entry, key.range); };
+  const auto as_integer = [&](const Json& entry) -> std::optional<Json> {
+    const auto n = in_range(entry);
+    if (!n || *n != std::floor(*n) || *n > kLargestInteger) return std::nullopt;
+    return Json(static_cast<int64_t>(*n));
+  };
   switch (key.type) {
     case Type::block:
       if (value.is_object()) return value;
@@ -105,10 +110,9 @@ std::optional<Json> coerce(const Key& key, const Json& value) {
     case Type::boolean:
       return as_boolean(value);
     case Type::integer:
-      if (const auto n = in_range(value); n && *n == std::floor(*n) && *n <= kLargestInteger) {
-        return Json(static_cast<int64_t>(*n));
-      }
-      break;
+      return as_integer(value);
+    case Type::counts:
+      return as_list(value, as_integer);
     case Type::number:
       if (const auto n = in_range(value)) return Json(*n);
       break;
@@ -151,6 +155,8 @@ std::string allowed(const Key& key) {
       return "text, without control characters";
     case Type::names:
       return "a list of names";
+    case Type::counts:
+      return "a list of whole numbers " + describe(key.range);
     case Type::betas:
       return "a list of two numbers " + describe(key.range);
     case Type::groups:

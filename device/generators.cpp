@@ -28,6 +28,19 @@ void set_state(at::Generator generator, const at::Tensor& state) {
   generator.set_state(state);
 }
 
+void seed_generators(uint64_t seed, at::Device where) {
+  for (at::Generator generator : default_generators({&where, 1})) {
+    const std::scoped_lock lock(generator.mutex());
+    seed = mix(seed, 0);
+    generator.set_current_seed(seed);
+  }
+}
+
+uint64_t seed_for(uint64_t seed, std::string_view name) {
+  for (const char letter : name) seed = mix(seed, static_cast<unsigned char>(letter));
+  return seed;
+}
+
 GeneratorGuard::GeneratorGuard(std::span<const at::Generator> generators) {
   for (const at::Generator& generator : generators) {
     states_.emplace_back(generator, state_of(generator));

@@ -27,4 +27,21 @@ class GeneratorGuard {
   std::vector<std::pair<at::Generator, at::Tensor>> states_;
 };
 
+/// Seeds those of the CPU and of `where`, each differently.
+void seed_generators(uint64_t seed, at::Device where);
+
+/// The same on every platform.
+uint64_t seed_for(uint64_t seed, std::string_view name);
+
+/// While one lives, those generators draw from `seed`. Then they go on as before.
+class OwnDraws {
+ public:
+  OwnDraws(uint64_t seed, at::Device where) : guard_(default_generators({&where, 1})) {
+    seed_generators(seed, where);
+  }
+
+ private:
+  GeneratorGuard guard_;
+};
+
 }  // namespace deepshard::device

@@ -72,6 +72,12 @@ class BoxedCall final : public OperatorCall {
     return digest;
   }
 
+  std::optional<double> number(std::string_view name) const override {
+    const std::optional<int> index = handle_.schema().argumentIndexWithName(name);
+    if (!index || !(values()[*index].isDouble() || values()[*index].isBool())) return std::nullopt;
+    return values()[*index].toScalar().toDouble();
+  }
+
   std::optional<at::Generator> generator() const override {
     if (!handle_.hasTag(at::Tag::nondeterministic_seeded)) return std::nullopt;
     std::optional<at::Device> device;

@@ -37,6 +37,8 @@ class OperatorCall {
   virtual Operator op() const = 0;
   /// Of every argument but the tensors.
   virtual uint64_t digest() const = 0;
+  /// Before the run: its argument of that name, if that is a real number or a flag.
+  virtual std::optional<double> number(std::string_view name) const = 0;
   /// What it draws from, if it is random.
   virtual std::optional<at::Generator> generator() const = 0;
 

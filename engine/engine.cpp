@@ -38,6 +38,29 @@ StepResult Engine::step(bool boundary) { return state_->step(boundary); }
 
 StepResult Engine::flush() { return state_->flush(); }
 
+std::function<void(const std::function<void()>&)> Engine::forward_scope() {
+  return [this](const std::function<void()>& work) { forward(work); };
+}
+
+StepResult Engine::train_batch(const std::vector<MicroBatch>& micro_batches) {
+  return state_->train_batch(micro_batches, forward_scope(), false);
+}
+
+StepResult Engine::verify_batch(const std::vector<MicroBatch>& micro_batches) {
+  return state_->train_batch(micro_batches, forward_scope(), true);
+}
+
+double Engine::eval_batch(const std::vector<MicroBatch>& micro_batches) {
+  return state_->eval_batch(micro_batches, forward_scope());
+}
+
+std::vector<std::vector<at::Tensor>> Engine::predict_batch(
+    const std::vector<MicroBatch>& micro_batches) {
+  return state_->predict_batch(micro_batches, forward_scope());
+}
+
+PipelineReport Engine::pipeline_report() { return state_->pipeline_report(); }
+
 at::Tensor Engine::gradient(const at::Tensor& weight) { return state_->gradient(weight); }
 
 void Engine::with_whole_weights(const std::function<void()>& work,

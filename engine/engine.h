@@ -8,6 +8,8 @@
 #include <deepshard/engine/arguments.h>
 #include <deepshard/engine/saves/options.h>
 #include <deepshard/engine/update.h>
+#include <deepshard/parallel/pipeline/pipeline.h>
+#include <deepshard/parallel/pipeline/report.h>
 #include <deepshard/zero/optimizer_factory.h>
 #include <torch/nn/module.h>
 
@@ -116,6 +118,20 @@ class DEEPSHARD_API Engine {
   /// GPU's logs up to date.
   StepResult flush();
 
+  /// For a Pipeline, in the place of `forward`, `backward` and `step`: one update from these
+  /// micro-batches. All ranks pass equally many; usually, `gradient_accumulation_steps`.
+  StepResult train_batch(const std::vector<MicroBatch>& micro_batches);
+  /// Likewise, and compares as `verify` does.
+  StepResult verify_batch(const std::vector<MicroBatch>& micro_batches);
+  /// Collective. A Pipeline's mean loss over all ranks' micro-batches, in eval mode and without
+  /// gradients.
+  double eval_batch(const std::vector<MicroBatch>& micro_batches);
+  /// Likewise, without targets. Returns the last layer's results by micro-batch, on the last stage
+  /// only.
+  std::vector<std::vector<at::Tensor>> predict_batch(const std::vector<MicroBatch>& micro_batches);
+  /// Collective. Of the training batches since the last call.
+  PipelineReport pipeline_report();
+
   /// Collective. A weight's whole gradient since the last update: the mean, before clipping.
   at::Tensor gradient(const at::Tensor& weight);
 
@@ -154,6 +170,7 @@ class DEEPSHARD_API Engine {
   Engine(const Options& options, const Factory& factory, const ConfigSource& config);
 
   const engine::Placement& placement() const;
+  std::function<void(const std::function<void()>&)> forward_scope();
   void verify_call(const std::function<at::Tensor()>& loss_of, const BackwardOptions& options);
 
   struct ForwardScope {

@@ -1,4 +1,5 @@
 #include <deepshard/engine/memory_plan.h>
+#include <deepshard/parallel/pipeline/balance.h>
 #include <deepshard/zero/layout.h>
 #include <fmt/ranges.h>
 
@@ -25,20 +26,24 @@ double moments_of(const OptimizerConfig& optimizer) {
 
 class Planner {
  public:
-  Planner(const Config& config, const ModelShape& model, const Deployment& deployment)
-      : config_(config),
+  /// `model` is the part that pipeline stage `stage` has.
+  Planner(const Config& config, const ModelShape& model, const Deployment& deployment, int stage)
+      : stage_(stage),
+        stages_(config.pipeline.depth()),
+        config_(config),
         zero_(config.zero),
         model_(model),
         deployment_(deployment),
         group_(static_cast<double>(std::max<int64_t>(1, config.tensor_parallel))),
-        replicas_(static_cast<double>(deployment.ranks) / group_),
+        replicas_(static_cast<double>(deployment.ranks) / group_ / stages_),
         element_(config.precision.bf16 || config.precision.fp16 ? 2 : 4),
         tokens_(static_cast<double>(config.batch.micro) * static_cast<double>(deployment.sequence)),
         weight_tier_(zero_.stage == 3 ? tier_of(zero_.offload_param) : MemoryTier::device),
         state_tier_(tier_of(zero_.offload_optimizer)) {
     const bool gathers = zero_.stage == 3 && (replicas_ > 1 || weight_tier_ != MemoryTier::device);
     double small = 0;
-    for (const auto& [elements, count, split] : model.weights) {
+    for (const auto& [elements, count, split, layer] : model.weights) {
+      if (count == 0) continue;
       const double own = elements / (split ? group_ : 1);
       all_ += own * count;
       largest_ = std::max(largest_, own);
@@ -62,9 +67,7 @@ class Planner {
     if (deployment_.verified) {
       constexpr double kBytesPerWeight =
           40;  // plain training's whole state, and what is compared with it
-      add("verify", MemoryTier::device,
-          kBytesPerWeight * model_.total() /
-              static_cast<double>(std::max<int64_t>(1, config_.tensor_parallel)));
+      add("verify", MemoryTier::device, kBytesPerWeight * model_.total() / group_);
     }
     plan_.sent_per_update = traffic();
     return std::move(plan_);
@@ -111,31 +114,50 @@ class Planner {
     add("optimizer", state_tier_, 4 * states * all_ / (zero_.stage >= 1 ? replicas_ : 1));
   }
 
+  bool recomputes() const {
+    return stages_ > 1 ? config_.pipeline.checkpoint != PipelineCheckpoint::never
+                       : config_.activations.enabled;
+  }
+
+  /// How many micro-batches are between forward and backward.
+  double live() const {
+    const int64_t all = config_.batch.accumulation;
+    if (stages_ == 1) return 1;
+    return static_cast<double>(config_.pipeline.schedule == PipelineSchedule::gpipe
+                                   ? all
+                                   : std::min<int64_t>(all, stages_ - stage_));
+  }
+
   /// The peak is either at the logits' gradient, or at the start of the layers' backward.
   void add_passes() {
     const ActivationConfig& options = config_.activations;
     const double element = config_.precision.autocast ? 2 : element_;
     const double layer =
         tokens_ * (model_.saved_replicated + model_.saved_split / group_) * element;
-    double held = model_.layers * layer;
+    const double logits = tokens_ * model_.logits / group_ * 4;
+    double held = live() * model_.layers * layer + (live() - 1) * logits;
     double replayed = 0;
-    if (options.enabled) {
-      const double regions = options.regions > 0
-                                 ? std::min(model_.layers, static_cast<double>(options.regions))
-                                 : model_.layers;
+    if (recomputes()) {
+      double regions =
+          options.regions > 0 ? static_cast<double>(options.regions) / stages_ : model_.layers;
+      if (const int64_t interval = config_.pipeline.checkpoint_interval;
+          stages_ > 1 && interval > 0)
+        regions = model_.layers / static_cast<double>(interval);
+      regions = std::max(1.0, std::min(model_.layers, std::ceil(regions)));
       const double input = tokens_ * model_.width * element;
       const MemoryTier tier =
           deployment_.accelerator
               ? (options.offload ? MemoryTier::host : MemoryTier::device)
               : (options.offload_path.empty() ? MemoryTier::device : MemoryTier::disk);
-      add("kept inputs", tier, regions * input / (options.partition ? group_ : 1));
+      add("kept inputs", tier, live() * regions * input / (options.partition ? group_ : 1));
       held = options.selective
-                 ? model_.layers * tokens_ *
+                 ? live() * model_.layers * tokens_ *
                        (model_.products_replicated + model_.products_split / group_) * element
                  : 0;
       replayed = std::ceil(model_.layers / regions) * layer;
+      if (stages_ > 1 && config_.pipeline.checkpoint == PipelineCheckpoint::except_last)
+        held += model_.layers * layer;
     }
-    const double logits = tokens_ * model_.logits / group_ * 4;
     double buckets = 0;
     if (shards_gradients()) {
       const double bucket = std::min(
@@ -143,7 +165,8 @@ class Planner {
       buckets = (std::max(model_.tied / group_, largest_) + bucket * (zero_.overlap_comm ? 3 : 1)) *
                 element_;
     }
-    if (config_.precision.autocast && !options.enabled) held += all_ * 2;  // the weights' casts
+    if (config_.precision.autocast && !recomputes())
+      held += live() * all_ * 2;  // the weights' casts
     const double in_layers = replayed + layer / 2;
     const bool peaks_at_logits = 3 * logits > buckets + std::max(logits, in_layers);
     add("activations", MemoryTier::device,
@@ -158,11 +181,16 @@ class Planner {
     const double kept = gathered_ == 0 ? 0 : live_gathered() / gathered_;  // need no second gather
     const double gathers =
         (all_ - gathered_ + (in_place_ ? 0 : gathered_ * passes * (2 - kept))) * element_;
-    const double sums = passes * (model_.layers * (config_.activations.enabled ? 5 : 4) + 2);
-    return (reductions + gathers) * (replicas_ - 1) / replicas_ +
+    const double sums = passes * (model_.layers * (recomputes() ? 5 : 4) + 2);
+    const int neighbours = (stage_ > 0 ? 1 : 0) + (stage_ + 1 < stages_ ? 1 : 0);
+    const double boundaries = neighbours * passes * tokens_ * model_.width;
+    const double ties = stages_ == 1 ? 0 : model_.tied / group_ / (zero_.stage > 0 ? replicas_ : 1);
+    return (boundaries + ties) * element_ + (reductions + gathers) * (replicas_ - 1) / replicas_ +
            sums * 2 * tokens_ * model_.width * element_ * (group_ - 1) / group_;
   }
 
+  int stage_;
+  int stages_;
   const Config& config_;
   const ZeroConfig& zero_;
   const ModelShape& model_;
@@ -180,6 +208,37 @@ class Planner {
   MemoryPlan plan_;
 };
 
+/// Of the pipeline's layers from `begin` to before `end`.
+ModelShape part_of(ModelShape model, int64_t begin, int64_t end) {
+  const int64_t after_blocks = model.front + static_cast<int64_t>(model.layers);
+  const int64_t length = after_blocks + 2;
+  const auto blocks = static_cast<double>(std::clamp(end, model.front, after_blocks) -
+                                          std::clamp(begin, model.front, after_blocks));
+  for (auto& [elements, count, split, layer] : model.weights) {
+    const int64_t place = (layer.value_or(0) + length) % length;
+    count = !layer ? count / model.layers * blocks : begin <= place && place < end ? count : 0;
+  }
+  if (begin > 0 && end == length && model.tied > 0) model.weights.push_back({model.tied, 1, true});
+  if (begin > 0 && end < length) model.tied = 0;
+  if (end < length) model.logits = 0;
+  model.layers = blocks;
+  return model;
+}
+
+/// A balance by time or memory is taken to follow the costs.
+std::vector<int64_t> likely_balance(const PipelineConfig& config, const ModelShape& model,
+                                    int64_t sequence) {
+  std::vector<double> costs = model.costs(sequence);
+  pipeline::require_fit(config.balance, std::ssize(costs), config.depth());
+  if (!config.balance.empty()) return config.balance;
+  for (int64_t layer = 0; layer < std::ssize(costs); ++layer) {
+    if (config.partition == PipelinePartition::uniform) costs[layer] = 1;
+    if (config.partition == PipelinePartition::parameters)
+      costs[layer] = part_of(model, layer, layer + 1).total();
+  }
+  return pipeline::balance_by(costs, config.depth());
+}
+
 }  // namespace
 
 double ModelShape::total() const {
@@ -194,20 +253,55 @@ double MemoryPlan::total(MemoryTier tier) const {
   return sum;
 }
 
-MemoryPlan plan_memory(const Config& config, const ModelShape& model,
-                       const Deployment& deployment) {
-  return Planner(config, model, deployment).plan();
+std::vector<double> ModelShape::costs(int64_t sequence) const {
+  const double block =
+      part_of(*this, front, front + 1).total() + width * static_cast<double>(sequence);
+  std::vector<double> all(front, width);
+  all.insert(all.end(), static_cast<size_t>(layers), block);
+  all.insert(all.end(), {width, logits * width});
+  return all;
 }
 
-double host_bytes(const MemoryPlan& plan, const Deployment& deployment) {
-  return plan.total(MemoryTier::host) +
-         (deployment.accelerator ? 0 : plan.total(MemoryTier::device));
+std::vector<MemoryPlan> plan_stages(const Config& config, const ModelShape& model,
+                                    const Deployment& deployment) {
+  if (config.pipeline.depth() == 1) return {Planner(config, model, deployment, 0).plan()};
+  std::vector<MemoryPlan> plans;
+  int64_t begin = 0;
+  for (const int64_t length : likely_balance(config.pipeline, model, deployment.sequence)) {
+    plans.push_back(Planner(config, part_of(model, begin, begin + length), deployment,
+                            static_cast<int>(plans.size()))
+                        .plan());
+    begin += length;
+  }
+  return plans;
+}
+
+MemoryPlan plan_memory(const Config& config, const ModelShape& model,
+                       const Deployment& deployment) {
+  return std::ranges::max(plan_stages(config, model, deployment), {},
+                          [](const MemoryPlan& plan) { return plan.total(MemoryTier::device); });
+}
+
+double host_bytes(const Config& config, const ModelShape& model, const Deployment& deployment) {
+  double sum = 0;
+  double most = 0;
+  for (const MemoryPlan& plan : plan_stages(config, model, deployment)) {
+    const double bytes = plan.total(MemoryTier::host) +
+                         (deployment.accelerator ? 0 : plan.total(MemoryTier::device));
+    sum += bytes;
+    most = std::max(most, bytes);
+  }
+  return deployment.hosts == 1 ? sum / config.pipeline.depth() : most;
 }
 
 std::string suggest_a_fit(Config config, const ModelShape& model, const Deployment& deployment,
                           double limit) {
   const std::vector<std::pair<const char*, std::function<void(Config&)>>> remedies{
-      {"an activation_checkpointing block", [](Config& c) { c.activations.enabled = true; }},
+      {"an activation_checkpointing block",
+       [](Config& c) {
+         c.activations.enabled = true;
+         c.pipeline.checkpoint = PipelineCheckpoint::always;
+       }},
       {"zero_optimization.stage 3", [](Config& c) { c.zero.stage = 3; }},
       {"a micro-batch of 1 with more accumulation", [](Config& c) { c.batch.micro = 1; }},
       {"offload_optimizer on nvme at stage 3",
@@ -219,13 +313,10 @@ std::string suggest_a_fit(Config config, const ModelShape& model, const Deployme
          c.zero.offload_param.device = OffloadDevice::nvme;
          c.zero.max_live_parameters = std::min<int64_t>(c.zero.max_live_parameters, 25'000'000);
        }}};
-  const auto need = [&](const Config& c) {
-    return host_bytes(plan_memory(c, model, deployment), deployment);
-  };
+  const auto need = [&](const Config& c) { return host_bytes(c, model, deployment); };
   Deployment unverified = deployment;
   unverified.verified = false;
-  if (deployment.verified &&
-      host_bytes(plan_memory(config, model, unverified), unverified) <= limit)
+  if (deployment.verified && host_bytes(config, model, unverified) <= limit)
     return "it would fit without --verify";
   std::vector<const char*> taken;
   for (const auto& [name, apply] : remedies) {

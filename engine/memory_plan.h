@@ -16,11 +16,15 @@ struct ModelShape {
     double elements;
     double count;
     bool split;
+    /// Its place among a pipeline's layers, where -1 is the last. Without one, the blocks share it.
+    std::optional<int64_t> layer{};
   };
   std::vector<Weights> weights;
   /// Of a weight that both ends of the model use, whose gradient is open for all of backward.
   double tied = 0;
-  double layers = 0;
+  double layers = 0;  ///< the blocks
+  /// A pipeline has so many layers before the blocks, and after them the last norm and the head.
+  int64_t front = 0;
   // Per token.
   double width = 0;
   double saved_replicated = 0;  ///< by one layer
@@ -30,6 +34,8 @@ struct ModelShape {
   double logits = 0;
 
   double total() const;
+  /// By a pipeline's layer: its multiplications for each token.
+  std::vector<double> costs(int64_t sequence) const;
 };
 
 struct Deployment {
@@ -53,10 +59,14 @@ struct MemoryPlan {
   double total(MemoryTier tier) const;
 };
 
+/// By pipeline stage. Throws Error if the layers do not fit the stages.
+std::vector<MemoryPlan> plan_stages(const Config& config, const ModelShape& model,
+                                    const Deployment& deployment);
+/// Of the stage that needs most of its device.
 MemoryPlan plan_memory(const Config& config, const ModelShape& model, const Deployment& deployment);
 
-/// What a rank needs of its host's memory.
-double host_bytes(const MemoryPlan& plan, const Deployment& deployment);
+/// What a rank needs of its host's memory: the stages' mean on one host, and else their most.
+double host_bytes(const Config& config, const ModelShape& model, const Deployment& deployment);
 
 /// Changes of the config, the cheapest first, after which it needs at most `limit` of those, in
 /// words; or what else to do.

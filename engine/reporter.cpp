@@ -1,4 +1,5 @@
 
+#include <deepshard/comm/consensus.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/engine/reporter.h>
 #include <fmt/ranges.h>
@@ -34,13 +35,15 @@ void Reporter::note_used(const zero::FlatWeights& weights, const std::vector<boo
   constexpr size_t kMostNamed = 20;
   if (updates_watched_ == kWatchedUpdates) return;
   ever_used_.resize(used.size());
-  std::vector<std::string_view> idle;
+  std::vector<std::string> idle;
   for (size_t i = 0; i < used.size(); ++i) {
     ever_used_[i] = ever_used_[i] || used[i];
     if (!ever_used_[i] && weights.tensors()[i].requires_grad())
       idle.emplace_back(weights.weights()[i].name());
   }
-  if (++updates_watched_ < kWatchedUpdates || idle.empty()) return;
+  if (++updates_watched_ < kWatchedUpdates) return;
+  idle = comm::gather_names(weights.mesh().pipeline(), idle, "the unused weights");
+  if (idle.empty()) return;
   log_(
       fmt::format("warning: {} of the trainable weights got no gradient in the first {} updates: "
                   "{}{}; freeze them if that is meant",

@@ -25,7 +25,7 @@ class Reporter {
   void end(Phase phase);
   void count_regions(int64_t regions) { regions_ += regions; }
   void relay(const std::vector<std::string>& lines) const;
-  /// After a few updates, warns once of the trainable weights that none has reached.
+  /// Collective. After a few updates, warns once of the trainable weights that none has reached.
   void note_used(const zero::FlatWeights& weights, const std::vector<bool>& used);
   void report(const Update& update);
 

@@ -54,7 +54,9 @@ GroupOptions group_options(const Config& config) {
 }
 
 void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log) {
-  const Group& busiest = mesh.data().size() > 1 ? mesh.data() : mesh.tensor();
+  const Group& busiest = mesh.data().size() > 1     ? mesh.data()
+                         : mesh.tensor().size() > 1 ? mesh.tensor()
+                                                    : mesh.pipeline();
   const std::string_view used = busiest.transport(where);
   if (config.transport == TransportType::shared_memory && mesh.world().transport() == "mpi") {
     log("warning: deepshard.transport: the ranks cannot share memory, so MPI is used");

@@ -1,3 +1,4 @@
+#include <ATen/ops/zeros.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/cpu/allocator.h>
@@ -5,6 +6,7 @@
 #include <deepshard/engine/shards.h>
 #include <deepshard/parallel/random.h>
 #include <deepshard/precision/casts.h>
+#include <deepshard/zero/ties.h>
 
 #include <numeric>
 
@@ -14,8 +16,13 @@ Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh&
                const OptimizerFactory& own, const Log& log) {
   std::optional<zero::Builder> builder;
   zero::Inventory inventory = build(factory, config, mesh, builder);
-  weights = std::make_unique<zero::FlatWeights>(std::move(inventory), config.zero, mesh, *homes,
-                                                builder ? &*builder : nullptr);
+  comm::across_stages(mesh, [&] {
+    weights = std::make_unique<zero::FlatWeights>(std::move(inventory), config.zero, mesh, *homes,
+                                                  builder ? &*builder : nullptr);
+  });
+  zero::require_equal_ties(*weights,
+                           "starts differently on different stages; let its layer draw only from "
+                           "LibTorch's default generator");
   builder.reset();
   placement = {weights->device(), precision::input_type(config.precision, *model)};
   parallel::align_generators(mesh.tensor(), placement.device);
@@ -38,6 +45,9 @@ Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh&
       optimizer = std::make_unique<zero::Optimizer>(*weights, settings, config, homes->optimizer);
     }
   });
+  const int64_t obeys = optimizer && optimizer->obeys_gates() ? 1 : 0;
+  obey_gates = std::ranges::min(
+                   comm::gather_numbers(mesh.pipeline(), std::array{obeys}, "the optimizers")) == 1;
   report(config, log);
 }
 
@@ -57,22 +67,89 @@ zero::Inventory Shards::build(const Engine::Factory& factory, const Config& conf
       model = factory(mesh);
     }
     if (!model) fail("the model is null");
-    inventory = zero::take_inventory(*model, config.precision, mesh.tensor());
+    if (mesh.pipeline().size() > 1 && model->as<Pipeline>() == nullptr)
+      fail(
+          "pipeline.stages is {}, but the model is not a list of layers; make it a "
+          "deepshard::Pipeline, or remove that key",
+          mesh.pipeline().size());
+  });
+  if (auto* layers = model->as<Pipeline>())
+    stage = std::make_unique<pipeline::Stage>(*layers, config, mesh, group_options(config),
+                                              builder ? &*builder : nullptr);
+  comm::fail_together(mesh.world(), [&] {
+    inventory = zero::take_inventory(*model, config.precision, mesh.tensor(),
+                                     stage ? stage->device() : std::nullopt);
+    for (zero::NamedTensor& weight : inventory.weights) weight.holders = holders_of(weight.name());
     settings = zero::assign_groups(inventory, config);
   });
-  comm::require_same(mesh.world(), inventory.describe(), "the model");
+  check_whole_model(inventory, config, mesh);
+  comm::across_stages(mesh,
+                      [&] { comm::require_same(mesh.stage(), inventory.describe(), "the model"); });
   return inventory;
 }
 
+/// What no stage can tell alone.
+void Shards::check_whole_model(const zero::Inventory& inventory, const Config& config,
+                               const Mesh& mesh) const {
+  std::vector<std::string> names;
+  int64_t trained = 0;
+  for (const auto* list : {&inventory.constants, &inventory.weights}) {
+    for (const zero::NamedTensor& weight : *list) {
+      names.insert(names.end(), weight.names.begin(), weight.names.end());
+      trained += weight.tensor.requires_grad() ? 1 : 0;
+    }
+  }
+  names = comm::gather_names(mesh.pipeline(), names, "the weights' names");
+  const auto each = [&](int64_t mine) {
+    return comm::gather_numbers(mesh.pipeline(), std::array{mine}, "the stages");
+  };
+  trained = std::ranges::max(each(trained));
+  const std::vector<int64_t> devices = each(static_cast<int64_t>(inventory.device.type()));
+  comm::fail_together(mesh.world(), [&] {
+    if (trained == 0)
+      fail("the model has no weight that needs a gradient; register its modules and parameters");
+    if (std::ranges::min(devices) != std::ranges::max(devices))
+      fail("the stages are on different kinds of device; move the whole pipeline with to()");
+    zero::require_matches(names, config);
+  });
+}
+
+const Group* Shards::holders_of(const std::string& name) const {
+  if (!stage) return nullptr;
+  for (const auto& [layer, holders] : stage->ties()) {
+    if (name.starts_with(layer + ".")) return &holders;
+  }
+  return nullptr;
+}
+
 void Shards::report(const Config& config, const Log& log) const {
+  const Group& stages = weights->mesh().pipeline();
+  // A group chooses its transport with its first tensor.
+  if (stages.size() > 1)
+    stages.all_reduce(at::zeros({1}, placement.device), {"the stages' devices"});
   report_transport(config, weights->mesh(), placement.device, log);
-  if (weights->mesh().tensor().size() > 1 &&
-      std::ranges::none_of(weights->buckets(), &zero::Bucket::split)) {
+  for (int i = 0; stages.size() > 1 && i < stages.size(); ++i)
+    log(fmt::format("pipeline stage {}: {}", i, stage->layers_of(i)));
+  const auto on_any_stage = [&](bool zero::Bucket::* trait) {
+    const int64_t mine = std::ranges::count(weights->buckets(), true, trait);
+    return std::ranges::max(comm::gather_numbers(stages, std::array{mine}, "the buckets")) > 0;
+  };
+  if (weights->mesh().tensor().size() > 1 && !on_any_stage(&zero::Bucket::split)) {
     log("warning: tensor_parallel.autotp_size: the model has no tensor-parallel layer, so the "
         "ranks of each group repeat the same work");
   }
+  for (const std::string& line : comm::gather_names(stages, notes(config), "the notes")) log(line);
+  if (config.zero.stage == 3 && !on_any_stage(&zero::Bucket::gathered)) {
+    log(weights->sharded()
+            ? "note: stage 3 shards no weight: none is above stage3_param_persistence_threshold"
+            : "note: stage 3 shards no weight: there is one data-parallel rank");
+  }
+}
+
+std::vector<std::string> Shards::notes(const Config& config) const {
+  std::vector<std::string> lines;
   for (const std::string& name : weights->left_behind()) {
-    log(
+    lines.push_back(
         fmt::format("warning: another tensor, such as a view, shared the memory of weight {}, and "
                     "no longer follows it; take views in forward, or after creating the engine",
                     name));
@@ -81,21 +158,18 @@ void Shards::report(const Config& config, const Log& log) const {
     if (!precision::model_type(config.precision) || !buffer->defined() ||
         buffer->scalar_type() != at::kFloat || buffer.key().find("running_") != std::string::npos)
       continue;
-    log(
+    lines.push_back(
         fmt::format("note: buffer {} stays fp32, as all buffers do; where it meets 16-bit "
                     "activations, cast it in forward, or turn torch_autocast on too",
                     buffer.key()));
     break;
   }
   if (weights->shares_memory()) {
-    log("note: the ranks read each other's weight shards in shared memory, so stage 3's prefetch "
+    lines.emplace_back(
+        "note: the ranks read each other's weight shards in shared memory, so stage 3's prefetch "
         "size, live limit and reuse distance have nothing to do");
-  } else if (config.zero.stage == 3 &&
-             std::ranges::none_of(weights->buckets(), &zero::Bucket::gathered)) {
-    log(weights->sharded()
-            ? "note: stage 3 shards no weight: none is above stage3_param_persistence_threshold"
-            : "note: stage 3 shards no weight: there is one data-parallel rank");
   }
+  return lines;
 }
 
 void Shards::wake(const std::vector<bool>& also) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/engine/setup.h>
+#include <deepshard/parallel/pipeline/stage.h>
 #include <deepshard/zero/edits.h>
 #include <deepshard/zero/gatherer.h>
 #include <deepshard/zero/grad_guard.h>
@@ -26,10 +27,14 @@ class Shards {
   /// Collective. Gives all ranks the shards of the weights that have `changed`.
   void spread(const std::vector<bool>& changed) const;
 
+  /// Null unless the tensor of that name is in a layer that other stages have too.
+  const Group* holders_of(const std::string& name) const;
+
   /// Of all weights, if `tensors` is empty.
   std::vector<size_t> buckets_of(const std::vector<at::Tensor>& tensors) const;
 
   std::shared_ptr<torch::nn::Module> model;
+  std::unique_ptr<pipeline::Stage> stage;      ///< null unless that is a Pipeline
   std::vector<zero::WeightSettings> settings;  ///< by weight
   Placement placement{at::kCPU, std::nullopt};
   std::unique_ptr<zero::Homes> homes;
@@ -41,10 +46,15 @@ class Shards {
   // One of these two is null.
   std::unique_ptr<zero::Optimizer> optimizer;
   std::unique_ptr<zero::OwnOptimizer> own_optimizer;
+  /// Whether all stages' optimizers did at the start.
+  bool obey_gates = false;
 
  private:
   zero::Inventory build(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
                         std::optional<zero::Builder>& builder);
+  void check_whole_model(const zero::Inventory& inventory, const Config& config,
+                         const Mesh& mesh) const;
+  std::vector<std::string> notes(const Config& config) const;
   void report(const Config& config, const Log& log) const;
 };
 

@@ -18,10 +18,11 @@ std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& 
   const Group sharers = config.activations.partition
                             ? mesh.tensor().split(0, engine::group_options(config))
                             : Group();
+  ActivationConfig wanted = config.activations;
+  wanted.synchronize = wanted.synchronize || config.wall_clock_breakdown;  // to time the replays
   std::shared_ptr<activation::Store> store;
-  comm::fail_together(mesh.world(), [&] {
-    store = std::make_shared<activation::Store>(config.activations, where, sharers);
-  });
+  comm::fail_together(mesh.world(),
+                      [&] { store = std::make_shared<activation::Store>(wanted, where, sharers); });
   return store;
 }
 
@@ -30,7 +31,9 @@ std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& 
 Engine::State::State(const Factory& factory, const ConfigSource& source, const Options& options,
                      const Group& world)
     : agreement(engine::agree_on_config(source, options, world)),
-      mesh(world, {.tensor = std::max(1, static_cast<int>(config.tensor_parallel))},
+      mesh(world,
+           {.tensor = std::max(1, static_cast<int>(config.tensor_parallel)),
+            .pipeline = config.pipeline.depth()},
            engine::group_options(config)),
       tuning(engine::tuning_of(config, engine::thread_count(config.cpu, mesh.world()))),
       reporter(config, agreement.log),
@@ -42,6 +45,9 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
   reporter.follow(where);
   store = make_store(config, mesh, where);
   reporter.relay(store->take_lines());
+  if (shards->stage)
+    runner_ = std::make_unique<pipeline::Runner>(*shards->stage, *shards->model, config.pipeline,
+                                                 mesh, engine::group_options(config), where);
   schedule_ =
       std::make_unique<engine::Schedule>(config, options.schedule, shards->own_optimizer.get());
   if (config.precision.fp16 || precision::autocast_type(config.precision, where) == at::kHalf)
@@ -57,12 +63,14 @@ Engine::State::~State() {
   saver.reset();
   monitors_.reset();
   verifier_.reset();
+  runner_.reset();
   shards.reset();
   store.reset();
   trim_cache(0);
 }
 
 void Engine::State::backward(const at::Tensor& loss, const BackwardOptions& options) {
+  refuse_pipeline("backward");
   if (verifier_ && !window_.is_empty())
     fail(
         "backward follows verify within one update; use verify for all its micro-batches, or for "
@@ -74,16 +82,12 @@ void Engine::State::backward(const at::Tensor& loss, const BackwardOptions& opti
 void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
                            const std::function<at::Tensor()>& forward,
                            const BackwardOptions& options) {
+  refuse_pipeline("verify");
   require_sound();
   window_.check(options.count);
-  if (!verifier_ && (counters_.step > 0 || !window_.is_empty())) {
-    fail(
-        "verify needs the optimizer's history, so it covers only the first updates; call it from "
-        "the first micro-batch on");
-  }
+  start_verifying();
   at::Tensor loss;
   attempt(Phase::verify, [&] {
-    if (!verifier_) verifier_ = std::make_unique<engine::Verifier>(*shards, config, own_optimizer_);
     verifier_->run_plain(loss_of, static_cast<double>(options.count.value_or(1)), loss_factor());
     loss = forward();
   });
@@ -92,6 +96,21 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
     verifier_->check_forward(loss);  // only now, since a replay may have touched the buffers
     shards->grad_guard->raise();
   });
+}
+
+void Engine::State::start_verifying() {
+  if (verifier_) return;
+  if (counters_.step > 0 || !window_.is_empty()) {
+    fail(
+        "verify needs the optimizer's history, so it covers only the first updates; call it from "
+        "the first micro-batch on");
+  }
+  attempt(Phase::verify,
+          [&] { verifier_ = std::make_unique<engine::Verifier>(*shards, config, own_optimizer_); });
+}
+
+void Engine::State::refuse_pipeline(std::string_view call) const {
+  if (runner_) fail("{} cannot train a Pipeline; use train_batch or verify_batch", call);
 }
 
 void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions& options) {
@@ -104,6 +123,11 @@ void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions&
   if (options.count != 0 && (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())) {
     fail("backward needs a loss of one element that was computed with gradients enabled");
   }
+  run_backward(loss, options, window_.micro_batches() + 1 == config.batch.accumulation);
+}
+
+void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& options,
+                                 bool last_pass) {
   attempt(Phase::backward, [&] {
     const at::NoGradGuard no_grad;
     shards->wake();
@@ -116,8 +140,7 @@ void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions&
       const zero::GatherScope gathering(*shards->gatherer, false);
       // A GPU's backward has a thread of its own, which the program's MPI may not allow.
       const device::BackwardThread thread(mesh.world().is_free_threaded());
-      shards->gradients->add(loss, factors, options.retain_graph,
-                             window_.micro_batches() + 1 == config.batch.accumulation);
+      shards->gradients->add(loss, factors, options.retain_graph, last_pass);
     }
     shards->gatherer->end_cycle();
     store->settle();
@@ -209,8 +232,10 @@ void Engine::State::attempt_safely(Phase phase, const std::function<void()>& wor
 
 /// The other ranks would wait for this one until the deadline.
 void Engine::State::abandon(const std::string& reason) const {
-  for (const Group* group : {&mesh.world(), &mesh.data(), &mesh.tensor(), &mesh.pipeline()})
+  for (const Group* group :
+       {&mesh.world(), &mesh.data(), &mesh.tensor(), &mesh.pipeline(), &mesh.stage()})
     group->abandon(reason);
+  if (runner_) runner_->abandon(reason);
 }
 
 void Engine::State::require_sound() const {

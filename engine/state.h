@@ -7,6 +7,7 @@
 #include <deepshard/engine/saves/saver.h>
 #include <deepshard/engine/schedule.h>
 #include <deepshard/engine/verifier.h>
+#include <deepshard/parallel/pipeline/runner.h>
 #include <deepshard/precision/loss_scaler.h>
 
 namespace deepshard {
@@ -28,6 +29,13 @@ class Engine::State {
   StepResult flush();
   at::Tensor gradient(const at::Tensor& weight);
 
+  using Scope = std::function<void(const std::function<void()>&)>;
+  StepResult train_batch(std::span<const MicroBatch> micro, const Scope& forward, bool verified);
+  double eval_batch(std::span<const MicroBatch> micro, const Scope& forward);
+  std::vector<pipeline::Values> predict_batch(std::span<const MicroBatch> micro,
+                                              const Scope& forward);
+  PipelineReport pipeline_report();
+
   void save(const std::filesystem::path& folder, const SaveOptions& options);
   Loaded load(const std::filesystem::path& path, const LoadOptions& options);
 
@@ -46,6 +54,20 @@ class Engine::State {
 
  private:
   void add_gradient(const at::Tensor& given, const BackwardOptions& options);
+  /// `loss` may be undefined.
+  void run_backward(const at::Tensor& loss, const BackwardOptions& options, bool last_pass);
+  void start_verifying();
+  void refuse_pipeline(std::string_view call) const;
+
+  pipeline::Runner& runner() const;
+  pipeline::Batch begin_batch(pipeline::Task task, std::span<const MicroBatch> micro);
+  pipeline::Runner::Result run_batch(
+      pipeline::Task task, const pipeline::Batch& batch, const Scope& forward,
+      const std::function<void(const at::Tensor&, int64_t)>& backward = {});
+  pipeline::Runner::Result infer(pipeline::Task task, const pipeline::Batch& batch,
+                                 const Scope& forward);
+  at::Tensor rehearse(const pipeline::Batch& batch);
+  PipelineReport take_report(pipeline::Timesheet& times) const;
   /// An update that the engine's own books do not have yet.
   struct Pending {
     std::shared_ptr<engine::Outcome> outcome;
@@ -75,6 +97,9 @@ class Engine::State {
   std::unique_ptr<engine::Schedule> schedule_;
   std::optional<precision::LossScaler> scaler_;
   std::unique_ptr<engine::Verifier> verifier_;
+  std::unique_ptr<pipeline::Runner> runner_;  // null unless the model is a Pipeline
+  pipeline::Timesheet times_to_log_;
+  pipeline::Timesheet times_to_report_;
   engine::Window window_;
   std::unique_ptr<monitors::Monitors> monitors_;
   saves::Counters counters_;

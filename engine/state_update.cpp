@@ -38,7 +38,7 @@ void refuse_faults(engine::Outcome& outcome, const Group& world) {
 
 /// Otherwise the host needs each update's figures at once.
 bool Engine::State::runs_ahead() const {
-  return shards->optimizer && shards->optimizer->obeys_gates() && !scaler_ && !verifier_ &&
+  return shards->obey_gates && shards->optimizer->obeys_gates() && !scaler_ && !verifier_ &&
          !config.wall_clock_breakdown && !config.flops_profiler.enabled;
 }
 

@@ -77,52 +77,66 @@ Verifier::Verifier(Shards& shards, const Config& config, const OptimizerFactory&
 }
 
 void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, double loss_scale) {
+  loss_.reset();
+  rehearse([&] {
+    Tensor loss;
+    plain_forward([&] { loss = loss_of(); });
+    if (count == 0) return;
+    if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
+      fail("verify needs a function that returns a loss of one element, with gradients enabled");
+    loss_ = loss.detach().clone();
+    plain_backward(loss, count, loss_scale);
+  });
+}
+
+void Verifier::plain_forward(const std::function<void()>& work) const {
+  const at::Device where = flat_.device();
+  const device::FreshCasts casts;
+  const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where),
+                                          where);
+  work();
+}
+
+void Verifier::plain_backward(const Tensor& loss, double count, double loss_scale,
+                              const Tensor& source) {
+  std::vector<size_t> indices;
+  std::vector<Tensor> leaves;
+  for (size_t i = 0; i < plains_.size(); ++i) {
+    if (!flat_.tensors()[i].requires_grad()) continue;
+    indices.push_back(i);
+    leaves.push_back(flat_.tensors()[i]);
+  }
+  if (source.defined()) leaves.push_back(source);
+  const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
+  const auto gradients =
+      torch::autograd::grad({scaled}, leaves, {}, false, false, /*allow_unused=*/true);
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (!gradients[i].defined()) continue;
+    const Tensor term =
+        gradients[i].to_dense().to(precision::master_type(gradients[i].scalar_type())) *
+        (count / loss_scale);
+    Tensor& sum = plains_[indices[i]].sum;
+    sum = sum.defined() ? sum + term : term.contiguous();
+  }
+}
+
+void Verifier::rehearse(const std::function<void()>& work) {
   const at::Device where = flat_.device();
   const auto buffers = dense_buffers(*shards_.model);
   std::vector<Tensor> before;
   before.reserve(buffers.size());
   for (const auto& [name, buffer] : buffers) before.push_back(buffer.detach().clone());
-  std::vector<size_t> indices;
-  std::vector<Tensor> trained;
-  for (size_t i = 0; i < plains_.size(); ++i) {
-    if (!flat_.tensors()[i].requires_grad()) continue;
-    indices.push_back(i);
-    trained.push_back(flat_.tensors()[i]);
-  }
 
-  const auto differentiate = [&] {
+  const auto plainly = [&] {
     const device::GeneratorGuard draws(device::default_generators({&where, 1}));
     const device::TuningScope untuned({});
     const activation::DirectCalls direct;
     const zero::GatherScope other_engines(*shards_.gatherer, true);
-    Tensor loss;
-    {
-      const device::FreshCasts casts;
-      const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where),
-                                              where);
-      loss = loss_of();
-    }
-    if (count == 0) return;
-    if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
-      fail("verify needs a function that returns a loss of one element, with gradients enabled");
-    loss_ = loss.detach().clone();
-    const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
-    const auto gradients =
-        torch::autograd::grad({scaled}, trained, {}, false, false, /*allow_unused=*/true);
-    for (size_t i = 0; i < gradients.size(); ++i) {
-      if (!gradients[i].defined()) continue;
-      const Tensor term =
-          gradients[i].to_dense().to(precision::master_type(gradients[i].scalar_type())) *
-          (count / loss_scale);
-      Tensor& sum = plains_[indices[i]].sum;
-      sum = sum.defined() ? sum + term : term.contiguous();
-    }
+    work();
   };
   const std::array<torch::nn::Module*, 1> roots{shards_.model.get()};
-  shards_.gatherer->with_whole(shards_.buckets_of({}), false, [&] {
-    loss_.reset();
-    activation::Snapshots(roots).revisit(differentiate);
-  });
+  shards_.gatherer->with_whole(shards_.buckets_of({}), false,
+                               [&] { activation::Snapshots(roots).revisit(plainly); });
 
   const at::NoGradGuard no_grad;
   buffers_.clear();
@@ -137,7 +151,9 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
   }
 }
 
-void Verifier::check_forward(const Tensor& loss) {
+void Verifier::check_forward(const Tensor& loss) { check_forward(loss, loss_); }
+
+void Verifier::check_forward(const Tensor& loss, const Tensor& plain_loss) {
   const auto buffers = dense_buffers(*shards_.model);
   for (size_t i = 0; i < buffers.size() && i < buffers_.size(); ++i) {
     const Tensor& ours = buffers[i].second;
@@ -146,8 +162,8 @@ void Verifier::check_forward(const Tensor& loss) {
     compare("buffer " + buffers[i].first, ours, buffers_[i],
             ours.is_floating_point() ? tolerance_ * (length(buffers_[i]) + 1e-2) : 0);
   }
-  if (loss_.defined() && loss_.isfinite().item<bool>())
-    compare("the loss", loss, loss_, tolerance_ * (length(loss_) + 1e-2));
+  if (plain_loss.defined() && plain_loss.isfinite().all().item<bool>())
+    compare("the loss", loss, plain_loss, tolerance_ * (length(plain_loss) + 1e-2));
   conclude();
 }
 
@@ -163,7 +179,10 @@ void Verifier::check_gradients(const Totals& totals, const Update& update) {
   data.all_reduce(at::from_blob(used.data(), {std::ssize(used)}, at::kLong),
                   {"verify: the used weights"});
 
-  double squares = 0;
+  for (const size_t i : flat_.tied())
+    flat_.holders_of(i)->all_reduce(at::from_blob(&used[i], {1}, at::kLong),
+                                    {"verify: a tied weight's use"});
+
   for (size_t i = 0; i < plains_.size(); ++i) {
     Plain& plain = plains_[i];
     plain.gradient.reset();
@@ -173,10 +192,14 @@ void Verifier::check_gradients(const Totals& totals, const Update& update) {
     if (used[i] == 0) continue;
     if (!plain.sum.defined()) plain.sum = at::zeros_like(values[i], at::MemoryFormat::Contiguous);
     data.all_reduce(plain.sum, {"verify: the gradient of " + flat_.weights()[i].name()});
-    squares += std::pow(norm_across(plain.sum.div_(totals.count), sharers_of(i)), 2);
+    plain.sum.div_(totals.count);
     plain.gradient = sums[i].to(values[i].dtype()) / totals.divisor();
   }
-  const double norm = std::sqrt(squares);
+  for (const size_t i : flat_.tied()) {
+    if (plains_[i].sum.defined())
+      flat_.holders_of(i)->all_reduce(plains_[i].sum, {"verify: a tied gradient"});
+  }
+  const double norm = whole_norm(&Plain::sum);
   // Whether fp16 overflows depends on the order of the sums.
   const bool may_overflow = tolerance_ == kNarrowTolerance;
   for (size_t i = 0; i < plains_.size() && std::isfinite(norm) && !(skipped && may_overflow); ++i) {
@@ -236,13 +259,9 @@ void Verifier::check_update(const config::Rates& rates) {
 }
 
 std::vector<Tensor> Verifier::plain_update(const config::Rates& rates) {
-  double squares = 0;
-  for (size_t i = 0; i < plains_.size(); ++i) {
-    if (plains_[i].gradient.defined())
-      squares += std::pow(norm_across(plains_[i].gradient, sharers_of(i)), 2);
-  }
+  const double norm = whole_norm(&Plain::gradient);
   const double limit = config_.gradient_clipping;
-  const double clip = limit > 0 ? std::min(1.0, limit / (std::sqrt(squares) + 1e-6)) : 1;
+  const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
   std::vector<Tensor> results(plains_.size());
   for (size_t i = 0; i < plains_.size(); ++i) {
     Plain& plain = plains_[i];
@@ -256,6 +275,17 @@ std::vector<Tensor> Verifier::plain_update(const config::Rates& rates) {
     own_->param_groups().at(i).set_options(groups[i].options().clone());
   own_->step();
   return results;
+}
+
+double Verifier::whole_norm(Tensor Plain::* gradient) const {
+  double squares = 0;
+  for (size_t i = 0; i < plains_.size(); ++i) {
+    if ((plains_[i].*gradient).defined() && !flat_.is_tied_copy(i))
+      squares += std::pow(norm_across(plains_[i].*gradient, sharers_of(i)), 2);
+  }
+  flat_.mesh().pipeline().all_reduce(at::from_blob(&squares, {1}, at::kDouble),
+                                     {"verify: the norm"});
+  return std::sqrt(squares);
 }
 
 Group Verifier::sharers_of(size_t weight) const {

@@ -19,6 +19,17 @@ class Verifier {
   void run_plain(const std::function<at::Tensor()>& loss_of, double count, double loss_scale);
   /// After the engine's forward of the same micro-batch.
   void check_forward(const at::Tensor& loss);
+  // The parts of those two, for a pipeline's whole batch.
+
+  /// Runs `work`, which makes the next two calls, and then undoes its effects likewise.
+  void rehearse(const std::function<void()>& work);
+  void plain_forward(const std::function<void()>& work) const;
+  /// Backward also runs towards `source`, if that is defined.
+  void plain_backward(const at::Tensor& loss, double count, double loss_scale,
+                      const at::Tensor& source = {});
+  /// Either loss may be undefined.
+  void check_forward(const at::Tensor& loss, const at::Tensor& plain_loss);
+
   /// Before the update.
   void check_gradients(const Totals& totals, const Update& update);
   /// After it, unless it was skipped.
@@ -33,6 +44,7 @@ class Verifier {
   };
 
   Group sharers_of(size_t weight) const;
+  double whole_norm(at::Tensor Plain::* gradient) const;
   /// By weight; undefined for dormant ones.
   std::vector<at::Tensor> assemble(const std::function<zero::Resting(size_t bucket)>& owned) const;
   std::vector<at::Tensor> masters() const;

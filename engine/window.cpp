@@ -68,7 +68,7 @@ at::Tensor align_replicas(const zero::Gradients& gradients, const zero::FlatWeig
                           const at::Tensor& squares) {
   const Mesh& mesh = weights.mesh();
   const at::Tensor changes = gradients.align_replicas(mesh.tensor());
-  for (const Group* group : {&mesh.tensor(), &mesh.data()})
+  for (const Group* group : {&mesh.tensor(), &mesh.data(), &mesh.pipeline()})
     group->all_reduce(changes, {"step: replicated gradients"});
   const int copies = (mesh.tensor().size() - 1) * (weights.sharded() ? 1 : mesh.data().size());
   const auto is_narrow = [](const at::Tensor& weight) { return weight.element_size() < 4; };
@@ -85,7 +85,8 @@ Measures measure(const Totals& totals, const zero::Gradients& gradients,
   const at::Tensor faults = totals.own_loss.new_zeros({1});
   for (const device::LateChecks::Check& check : own) faults.add_(check.failed.any());
   const at::Tensor figures = at::cat({totals.own_loss.view(1), gradients.squares(), faults});
-  mesh.data().all_reduce(figures, {"step: the loss and the norm"});
+  for (const Group* group : {&mesh.data(), &mesh.pipeline()})
+    group->all_reduce(figures, {"step: the loss and the norm"});
   if (mesh.tensor().size() > 1 && !join_tensor_ranks(figures, mesh.tensor())) {
     const at::Tensor failed = align_replicas(gradients, weights, figures[Figure::replicated]);
     figures[Figure::faults].add_(failed);
@@ -111,7 +112,7 @@ void Window::start(double loss_factor, bool through_fp16, std::optional<int64_t>
   loss_factor_ = loss_factor;
   if (!through_fp16) return;
   const auto counts =
-      comm::gather_numbers(mesh.world(), std::array{count.value_or(1)}, "backward: the counts");
+      comm::gather_numbers(mesh.stage(), std::array{count.value_or(1)}, "backward: the counts");
   // A power of two changes no rounding.
   unit_ = static_cast<double>(
       std::bit_ceil(static_cast<uint64_t>(std::ranges::max(counts) * mesh.data().size())));
@@ -121,7 +122,7 @@ device::BackwardPass::Factors Window::add_loss(const at::Tensor& loss,
                                                std::optional<int64_t> count) {
   open_ = true;
   if (count) count_ = count_.value_or(0) + *count;
-  if (count != 0) losses_.emplace_back(loss.detach().clone(), count.value_or(1));
+  if (count != 0 && loss.defined()) losses_.emplace_back(loss.detach().clone(), count.value_or(1));
   return {loss_factor_, static_cast<double>(count.value_or(1)) / unit_};
 }
 
@@ -141,6 +142,7 @@ Totals Window::close(zero::Gradients& gradients, const zero::FlatWeights& weight
   const Mesh& mesh = weights.mesh();
   std::vector<double> sums(Field::first_flag + weights.weights().size());
   gradients.finish();
+  gradients.join_stages();
   const at::Tensor loss = at::zeros({}, at::device(weights.device()).dtype(at::kDouble));
   for (const auto& [value, scale] : losses_)
     loss.add_(device::move_to(value, loss.device(), at::kDouble).reshape({}).mul(scale));
@@ -155,6 +157,8 @@ Totals Window::close(zero::Gradients& gradients, const zero::FlatWeights& weight
   *this = {};
 
   if (mesh.tensor().size() > 1) join_tensor_ranks(sums, mesh.tensor());
+  mesh.pipeline().all_reduce(view_of(sums).narrow(0, Field::edited, 1),
+                             {"step: edits on any stage"});
   if (sums[Field::counted] != 0 && sums[Field::counted] != mesh.data().size())
     fail<comm::SharedError>("{}", kAllOrNone);
   return {sums[Field::divisor], unit,

@@ -13,8 +13,8 @@ namespace {
 constexpr std::array<std::pair<MemoryTier, const char*>, 3> kTierNames{
     {{MemoryTier::device, "device"}, {MemoryTier::host, "host"}, {MemoryTier::disk, "disk"}}};
 
-void print_plan_as_json(const engine::MemoryPlan& plan, double weights) {
-  nlohmann::ordered_json answer{{"weights", weights}};
+nlohmann::ordered_json plan_as_json(const engine::MemoryPlan& plan) {
+  nlohmann::ordered_json answer;
   for (const auto& [tier, name] : kTierNames) {
     answer[name]["total"] = std::round(plan.total(tier));
     for (const auto& row : plan.rows) {
@@ -22,7 +22,7 @@ void print_plan_as_json(const engine::MemoryPlan& plan, double weights) {
     }
   }
   answer["sent_per_update"] = std::round(plan.sent_per_update);
-  fmt::print("{}\n", answer.dump(2));
+  return answer;
 }
 
 void print_bars(const engine::MemoryPlan& plan) {
@@ -69,8 +69,13 @@ int estimate(EstimateArguments arguments) {
   if (!arguments.parameters) model.require_splits(std::max<int64_t>(1, config.tensor_parallel));
   const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
+  const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
   if (arguments.json) {
-    print_plan_as_json(plan, shape.total());
+    nlohmann::ordered_json answer{{"weights", shape.total()}};
+    answer.update(plan_as_json(plan));
+    for (size_t i = 0; stages.size() > 1 && i < stages.size(); ++i)
+      answer["stages"].push_back(plan_as_json(stages[i]));
+    fmt::print("{}\n", answer.dump(2));
     return 0;
   }
   fmt::print(
@@ -78,11 +83,14 @@ int estimate(EstimateArguments arguments) {
       "tokens\n",
       shape.total() / 1e6, sizes.layers, sizes.width, deployment.ranks, config.zero.stage,
       config.batch.micro, deployment.sequence);
-  print_bars(plan);
+  for (size_t i = 0; i < stages.size(); ++i) {
+    if (stages.size() > 1) fmt::print("\npipeline stage {}\n", i);
+    print_bars(stages[i]);
+  }
   const double per_host =
       std::ceil(static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts));
   fmt::print("\nmemory of each host: {}\nsent by each rank in an update: {}\n",
-             in_binary_units(per_host * engine::host_bytes(plan, deployment)),
+             in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
              in_binary_units(plan.sent_per_update));
   return 0;
 }

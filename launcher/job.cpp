@@ -7,10 +7,12 @@
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
+#include <deepshard/launcher/passes.h>
 #include <deepshard/launcher/room.h>
 #include <deepshard/launcher/tokenizer_files.h>
 
 #include <cmath>
+#include <numeric>
 #include <set>
 
 namespace deepshard::launcher {
@@ -136,6 +138,13 @@ std::string describe_recompute(const ActivationConfig& config, const Workload& w
                      config.regions > 0 ? std::min(config.regions, layers) : layers);
 }
 
+std::string describe_pipeline(const PipelineConfig& config) {
+  constexpr std::array kModes{"always", "except_last", "never"};
+  return fmt::format(", a {} pipeline of {} with checkpoint {}",
+                     config.schedule == PipelineSchedule::gpipe ? "GPipe" : "1F1B", config.depth(),
+                     kModes[static_cast<size_t>(config.checkpoint)]);
+}
+
 void announce(const Job& job, const TrainArguments& arguments, bool resumes, Progress& progress) {
   const Config& config = job.engine->config();
   const Mesh& mesh = job.engine->mesh();
@@ -143,25 +152,29 @@ void announce(const Job& job, const TrainArguments& arguments, bool resumes, Pro
   const bool split = mesh.tensor().size() > 1;
   int64_t weights = 0;
   for (const at::Tensor& weight : job.engine->model()->parameters()) weights += weight.numel();
-  progress.say(fmt::format("model: {}, {:.1f}M {}weights{} in {}{}", arguments.model,
-                           static_cast<double>(weights) / 1e6,
-                           resumes ? "loaded " : job.work.weights, split ? " per rank" : "",
-                           config.precision.bf16   ? "bf16"
-                           : config.precision.fp16 ? "fp16"
-                                                   : "fp32",
-                           describe_recompute(config.activations, job.work)));
+  progress.say(
+      fmt::format("model: {}, {:.1f}M {}weights{} in {}{}", arguments.model,
+                  static_cast<double>(weights) / 1e6, resumes ? "loaded " : job.work.weights,
+                  mesh.pipeline().size() > 1 ? " on rank 0"
+                  : split                    ? " per rank"
+                                             : "",
+                  config.precision.bf16   ? "bf16"
+                  : config.precision.fp16 ? "fp16"
+                                          : "fp32",
+                  job.is_pipeline() ? "" : describe_recompute(config.activations, job.work)));
   progress.say(fmt::format("data: {}, {} {}, and {} held out",
                            arguments.data.file.empty() ? "the plug-in's" : arguments.data.file,
                            job.training_samples, describe_samples(job), job.held_out_samples));
   if (!job.device.is_cpu()) progress.say("rank 0's device: " + describe_device(job.device));
   const Group& busiest = job.device.is_cpu()      ? ranks
                          : mesh.data().size() > 1 ? mesh.data()
-                                                  : mesh.tensor();
+                         : split                  ? mesh.tensor()
+                                                  : mesh.pipeline();
   const int threads = job.engine->forward(at::get_num_threads);
-  progress.say(
-      fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}", ranks.size(),
-                  busiest.transport(job.device), threads, config.zero.stage,
-                  split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : ""));
+  progress.say(fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}{}", ranks.size(),
+                           busiest.transport(job.device), threads, config.zero.stage,
+                           split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : "",
+                           job.is_pipeline() ? describe_pipeline(config.pipeline) : ""));
   progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}",
                            config.batch.global, config.batch.micro, config.batch.accumulation,
                            mesh.data().size()));
@@ -210,6 +223,14 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
         // On the CPU first, so that a seed gives the same weights on any device.
         auto model = job.work.plugin->build(mesh, config);
         if (model && !job.device.is_cpu()) model->to(job.device);
+        auto* const layers = model ? model->as<Pipeline>() : nullptr;
+        const PipelinePartition measure = config.pipeline.partition;
+        if (layers != nullptr && !layers->has_sample() &&
+            (measure == PipelinePartition::time || measure == PipelinePartition::memory)) {
+          std::vector<int64_t> samples(config.batch.micro);
+          std::iota(samples.begin(), samples.end(), 0);
+          layers->set_sample(micro_batch_of(*job.work.plugin, samples));
+        }
         return model;
       },
       reading->source,

@@ -22,6 +22,8 @@ struct Job {
   std::optional<MetricsFile> metrics;  ///< on rank 0
   int64_t step = 0;                    ///< the last one done
   int64_t samples = 0;                 ///< how far the order of samples has been followed
+
+  bool is_pipeline() const { return engine->model()->as<Pipeline>() != nullptr; }
 };
 
 /// Collective. Bad input on any rank throws comm::SharedError on all.

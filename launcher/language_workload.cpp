@@ -9,10 +9,12 @@ namespace {
 
 class NextToken final : public Plugin {
  public:
-  NextToken(models::ModelSource source, Dataset data)
-      : source_(std::move(source)), data_(std::move(data)) {}
+  NextToken(models::ModelSource source, Dataset data, int64_t length)
+      : source_(std::move(source)), data_(std::move(data)), length_(length) {}
 
   std::shared_ptr<torch::nn::Module> build(const Mesh& mesh, const Config& config) override {
+    if (mesh.pipeline().size() > 1)
+      return std::move(source_).build_pipeline(mesh.tensor(), length_);
     model_ = std::move(source_).build(mesh.tensor());
     model_->set_recompute(config.activations.enabled);
     return model_;
@@ -32,6 +34,7 @@ class NextToken final : public Plugin {
  private:
   models::ModelSource source_;
   Dataset data_;
+  int64_t length_;
   std::shared_ptr<models::LanguageModel> model_;
 };
 
@@ -62,8 +65,9 @@ Workload open_language_model(const TrainArguments& arguments, Progress& progress
                     "bytes; pass --tokenizer, or --byte-tokens if that is meant",
                     arguments.model, model.sizes().vocabulary));
   }
-  return {std::make_unique<NextToken>(std::move(source), Dataset(arguments.data.file, tokens,
-                                                                 length, model.sizes().vocabulary)),
+  return {std::make_unique<NextToken>(
+              std::move(source),
+              Dataset(arguments.data.file, tokens, length, model.sizes().vocabulary), length),
           {model.json(), {{"--data", tokens.fingerprint()}, {"--seq-len", length}}},
           pretrained ? "loaded " : "random ",
           length,

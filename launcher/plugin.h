@@ -30,8 +30,12 @@ class DEEPSHARD_API Plugin {
   /// The tensors of those samples, on the CPU. They must depend on nothing else.
   virtual std::vector<at::Tensor> batch(std::span<const int64_t> samples) = 0;
 
-  /// The mean loss of a batch, which is now on the model's device, with floats in its type.
-  virtual at::Tensor loss(const std::vector<at::Tensor>& batch) = 0;
+  /// The mean loss of a batch, which is now on the model's device, with floats in its type. A
+  /// Pipeline has its own: it takes the batch's last tensor as its target, and the others as its
+  /// inputs.
+  virtual at::Tensor loss(const std::vector<at::Tensor>& /*batch*/) {
+    throw Error("the plug-in's model is not a deepshard::Pipeline, so it must define loss");
+  }
 };
 
 }  // namespace deepshard

@@ -41,8 +41,7 @@ void require_room(const Config& config, const engine::ModelShape& model,
                   const engine::Deployment& deployment, int64_t ranks_here, double limit) {
   constexpr double kMargin = 1.1;  // the estimate's accuracy
   const auto ranks = static_cast<double>(ranks_here);
-  const double needed =
-      ranks * engine::host_bytes(engine::plan_memory(config, model, deployment), deployment);
+  const double needed = ranks * engine::host_bytes(config, model, deployment);
   if (needed <= kMargin * limit) return;
   fail(
       "this run needs about {} on a host that has {}; {}. deepshard estimate shows the parts, and "

@@ -2,65 +2,22 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/engine/sample_order.h>
 #include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
+#include <deepshard/launcher/passes.h>
 #include <deepshard/launcher/stop_request.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cmath>
-#include <numeric>
 #include <thread>
 
 namespace deepshard::launcher {
 namespace {
 
 constexpr int kMostBadUpdatesInARow = 20;
-
-at::Tensor loss_of(Job& job, std::span<const int64_t> samples) {
-  return job.engine->forward(&Plugin::loss, job.work.plugin.get(), job.work.plugin->batch(samples));
-}
-
-/// A global batch is laid out as [micro-batch, rank, sample].
-StepResult train_one_update(Job& job, const engine::SampleOrder& order, bool verified) {
-  const BatchSizes& sizes = job.engine->config().batch;
-  const Group& data = job.engine->mesh().data();
-  std::vector<int64_t> samples(sizes.micro);
-  for (int64_t micro = 0;; ++micro) {
-    int64_t position = job.samples + (micro * data.size() + data.rank()) * sizes.micro;
-    for (int64_t& sample : samples) sample = order[position++];
-    if (verified) {
-      job.engine->verify(&Plugin::loss, job.work.plugin.get(), job.work.plugin->batch(samples));
-    } else {
-      job.engine->backward(loss_of(job, samples));
-    }
-    if (StepResult update = job.engine->step()) return update;
-  }
-}
-
-double evaluate(Job& job) {
-  const at::NoGradGuard no_grad;
-  job.engine->model()->eval();
-  const Group& data = job.engine->mesh().data();
-  const int64_t micro = job.engine->config().batch.micro;
-  const int64_t count = job.held_out_samples;
-  double total = 0;
-  for (int64_t round = 0; round < count; round += data.size() * micro) {
-    // Stage 3 needs every rank in every pass, so one that has no sample left repeats the last.
-    const int64_t first = round + data.rank() * micro;
-    const int64_t own = std::clamp<int64_t>(count - first, 0, micro);
-    std::vector<int64_t> samples(std::max<int64_t>(own, 1));
-    std::iota(samples.begin(), samples.end(), job.training_samples + std::min(first, count - 1));
-    total += loss_of(job, samples).item<double>() * static_cast<double>(own);
-  }
-  job.engine->model()->train();
-  job.engine->mesh().check();
-  data.all_reduce(at::from_blob(&total, {1}, at::kDouble), {"the held-out loss"});
-  return total / static_cast<double>(count);
-}
 
 /// Collective.
 bool has_finite_weights(Job& job) {
@@ -94,7 +51,14 @@ class Run {
       if (arguments_.saves.output && saves::list(*arguments_.saves.output).empty()) save();
     }
     bool stops = false;
-    while (job_.step < arguments_.steps() && !stops) stops = advance();
+    const int64_t first = job_.step + 1;
+    while (job_.step < arguments_.steps() && !stops) {
+      if (job_.is_pipeline() && job_.step == first)
+        job_.engine->pipeline_report();  // that one warmed up
+      stops = advance();
+    }
+    if (job_.is_pipeline() && job_.step >= first)
+      progress_.say(job_.engine->pipeline_report().to_string());
     report_save();
     if (job_.step == arguments_.steps()) return 0;
     progress_.say(fmt::format("stopped on request after step {}; --resume goes on", job_.step));
@@ -133,7 +97,8 @@ class Run {
     if ((!finite && (last || !update.skipped)) || !has_finite_weights(job_))
       diverge("the last loss or weights are not finite");
     // No update will follow to show that these weights work.
-    if ((last || stops) && !update.skipped && arguments_.saves.output && !gives_finite_loss())
+    if ((last || stops) && !update.skipped && arguments_.saves.output &&
+        !gives_finite_loss(job_, order_[job_.samples - 1]))
       diverge("the last weights give no finite loss");
     if (arguments_.saves.output) save();
     return stops;
@@ -161,15 +126,6 @@ class Run {
         "the metrics");
     count_bad_updates(update, last);
     return eval_loss;
-  }
-
-  bool gives_finite_loss() {
-    const at::NoGradGuard no_grad;
-    job_.engine->model()->eval();  // so that it draws no random number
-    auto loss = loss_of(job_, std::array{order_[job_.samples - 1]}).item<double>();
-    job_.engine->model()->train();
-    world_.all_reduce(at::from_blob(&loss, {1}, at::kDouble), {"the check of the last weights"});
-    return std::isfinite(loss);
   }
 
   void count_verified(const Update& update, bool last) {

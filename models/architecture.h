@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/models/assembly.h>
 #include <deepshard/models/gpt2_config.h>
 #include <deepshard/models/language_model.h>
 #include <deepshard/models/llama_config.h>
@@ -39,6 +40,8 @@ class Architecture {
 
   /// With random weights.
   std::shared_ptr<LanguageModel> make(const Group& tensor_group) const;
+  /// As a pipeline, balanced for samples of that length.
+  Assembly assemble(const Group& tensor_group, int64_t sequence, Assembly::Finish finish) const;
 
  private:
   std::variant<Gpt2Config, LlamaConfig> config_;

@@ -148,34 +148,51 @@ struct Block : Module {
   double dropout;
 };
 
+struct Places : Module {
+  explicit Places(const Gpt2Config& c)
+      : weight(register_parameter("weight",
+                                  random_matrix(c.n_positions, c.n_embd, c.initializer_range))),
+        dropout(c.embd_pdrop) {}
+
+  /// Of [samples, length, width].
+  Tensor forward(const Tensor& x, int64_t first = 0) const {
+    const Tensor places = at::arange(first, first + x.size(1), x.options().dtype(at::kLong));
+    return at::dropout(x + at::embedding(weight, places), dropout, is_training());
+  }
+
+  Tensor weight;
+  double dropout;
+};
+
+shared_ptr<parallel::VocabularyImpl> make_table(const Gpt2Config& c, const Group& ranks) {
+  return make_shared<parallel::VocabularyImpl>(
+      random_matrix(c.vocab_size, c.n_embd, c.initializer_range), ranks);
+}
+
 class Gpt2 final : public LanguageModel {
  public:
-  Gpt2(const Gpt2Config& c, const Group& ranks)
-      : LanguageModel("GPT-2", c.n_layer, c.n_positions), dropout_(c.embd_pdrop) {
-    const auto vocabulary = [&](const char* name) {
-      return register_module(
-          name, make_shared<parallel::VocabularyImpl>(
-                    random_matrix(c.vocab_size, c.n_embd, c.initializer_range), ranks));
+  Gpt2(const Gpt2Config& c, const Group& ranks) : LanguageModel("GPT-2", c.n_layer, c.n_positions) {
+    const LayerSeeds seeds;
+    const auto add = [&](const char* name, const auto& make) {
+      return register_module(name, seeds.make(name, make));
     };
-    tokens_ = vocabulary("wte");
-    places_ = register_module("wpe", make_shared<Module>())
-                  ->register_parameter("weight",
-                                       random_matrix(c.n_positions, c.n_embd, c.initializer_range));
+    const auto table = [&] { return make_table(c, ranks); };
+    tokens_ = add("wte", table);
+    places_ = add("wpe", [&] { return make_shared<Places>(c); });
     const auto list = register_module("h", make_shared<Module>());
     for (int64_t layer = 0; layer < c.n_layer; ++layer) {
-      blocks_.push_back(
-          list->register_module(std::to_string(layer), make_shared<Block>(c, layer, ranks)));
+      const std::string name = std::to_string(layer);
+      blocks_.push_back(list->register_module(
+          name, seeds.make("h." + name, [&] { return make_shared<Block>(c, layer, ranks); })));
     }
     norm_ = register_module("ln_f", make_shared<Norm>(c));
-    head_ = c.tie_word_embeddings ? tokens_ : vocabulary("lm_head");
+    head_ = c.tie_word_embeddings ? tokens_ : add("lm_head", table);
   }
 
  private:
   Tensor hidden(const Tensor& inputs, Past* past) override {
-    const int64_t first = past != nullptr ? past->length : 0;
-    Tensor x = tokens_->forward(inputs) +
-               at::embedding(places_, at::arange(first, first + inputs.size(1), inputs.options()));
-    x = at::dropout(x.flatten(0, 1), dropout_, is_training());
+    Tensor x = places_->forward(tokens_->forward(inputs), past != nullptr ? past->length : 0)
+                   .flatten(0, 1);
     const int64_t samples = inputs.size(0);
     if (recomputes() && past == nullptr)
       return norm_->forward(checkpoint_sequential(blocks_, std::nullopt, std::move(x), samples));
@@ -185,10 +202,9 @@ class Gpt2 final : public LanguageModel {
   }
 
   shared_ptr<parallel::VocabularyImpl> tokens_;
-  Tensor places_;
+  shared_ptr<Places> places_;
   std::vector<shared_ptr<Block>> blocks_;
   shared_ptr<Norm> norm_;
-  double dropout_;
 };
 
 }  // namespace
@@ -196,6 +212,25 @@ class Gpt2 final : public LanguageModel {
 shared_ptr<LanguageModel> make_gpt2(const Gpt2Config& config, const Group& tensor_group) {
   require_splits(config, tensor_group.size());
   return make_shared<Gpt2>(config, tensor_group);
+}
+
+void assemble(const Gpt2Config& c, const Group& ranks, Assembly& layers) {
+  const auto table = [c, ranks] { return make_table(c, ranks); };
+  layers.add("wte", table, [c](parallel::VocabularyImpl& tokens, const Tensor& inputs) {
+    require_token_ids(inputs, 0, c.n_positions);
+    return tokens.forward(inputs);
+  });
+  layers.add("wpe", [c] { return make_shared<Places>(c); });
+  for (int64_t layer = 0; layer < c.n_layer; ++layer) {
+    layers.add(
+        "h." + std::to_string(layer),
+        [c, layer, ranks] { return make_shared<Block>(c, layer, ranks); },
+        [](const Block& block, const Tensor& x) {
+          return block.forward(x.flatten(0, 1), x.size(0)).view(x.sizes());
+        });
+  }
+  layers.add("ln_f", [c] { return make_shared<Norm>(c); });
+  layers.add(c.tie_word_embeddings ? "wte" : "lm_head", table, run_head);
 }
 
 }  // namespace deepshard::models

@@ -31,16 +31,19 @@ engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence) {
   const double table = real(c.vocab_size) * width;
   // With dropout, attention keeps its whole matrix, the mask and their product.
   const double attention = c.attn_pdrop > 0 ? 3 * real(c.n_head) * real(sequence) + width : 0;
-  return {.weights = {{table, c.tie_word_embeddings ? 1.0 : 2.0, true},
-                      {real(c.n_positions) * width, 1, false},
+  return {.weights = {{table, 1, true, 0},
+                      {real(c.n_positions) * width, 1, false, 1},
                       {3 * width * width, layers, true},
                       {width * width, layers, true},
                       {width * inner, 2 * layers, true},
                       {3 * width, layers, true},
                       {inner, layers, true},
-                      {width, 6 * layers + 2, false}},
+                      {width, 6 * layers, false},
+                      {width, 2, false, -2},
+                      {table, c.tie_word_embeddings ? 0.0 : 1.0, true, -1}},
           .tied = c.tie_word_embeddings ? table : 0,
           .layers = layers,
+          .front = 2,
           .width = width,
           .saved_replicated = (c.resid_pdrop > 0 ? 6 : 4) * width,
           .saved_split = 4 * width + 2 * inner + attention,

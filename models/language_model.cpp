@@ -1,34 +1,28 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/models/language_model.h>
+#include <deepshard/models/layers.h>
 #include <deepshard/parallel/operators.h>
 
 namespace deepshard::models {
 
 at::Tensor LanguageModel::loss(const at::Tensor& inputs, const at::Tensor& targets) {
-  require_fit(inputs, 0);
+  require_token_ids(inputs, 0, positions_);
   return head_->loss(hidden(inputs, nullptr), targets);
 }
 
 at::Tensor LanguageModel::logits(const at::Tensor& inputs) {
-  require_fit(inputs, 0);
+  require_token_ids(inputs, 0, positions_);
   return whole_logits(hidden(inputs, nullptr)).unflatten(0, inputs.sizes());
 }
 
 at::Tensor LanguageModel::next_logits(const at::Tensor& inputs, Past& past) {
-  require_fit(inputs, past.length);
+  require_token_ids(inputs, past.length, positions_);
   if (past.length > 0 && inputs.size(1) != 1)
     fail("next_logits takes one token at a time after its first call, not {}", inputs.size(1));
   past.layers.resize(layers_);
   const at::Tensor states = hidden(inputs, &past).unflatten(0, inputs.sizes());
   past.length += inputs.size(1);
   return whole_logits(states.select(1, -1));
-}
-
-void LanguageModel::require_fit(const at::Tensor& inputs, int64_t before) const {
-  if (inputs.dim() != 2)
-    fail("token ids must be [samples, length], not of {} dimensions", inputs.dim());
-  if (before + inputs.size(1) > positions_)
-    fail("{} tokens do not fit the model's {} positions", before + inputs.size(1), positions_);
 }
 
 at::Tensor LanguageModel::whole_logits(const at::Tensor& states) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/parallel/pipeline/pipeline.h>
 #include <deepshard/parallel/vocabulary.h>
 
 namespace deepshard::models {
@@ -44,7 +45,6 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
   std::shared_ptr<parallel::VocabularyImpl> head_;
 
  private:
-  void require_fit(const at::Tensor& inputs, int64_t before) const;
   at::Tensor whole_logits(const at::Tensor& states);
 
   int64_t layers_;
@@ -56,5 +56,10 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
 /// engine's factory, pass `mesh.tensor()`. Throws Error for anything that it would read wrongly.
 DEEPSHARD_API std::shared_ptr<LanguageModel> load(const std::string& name,
                                                   const Group& tensor_group = {});
+
+/// Likewise, as a list of layers with the same weights. A micro-batch has one tensor of token ids
+/// and one of targets, and a prediction is the logits.
+DEEPSHARD_API std::shared_ptr<Pipeline> load_pipeline(const std::string& name,
+                                                      const Group& tensor_group = {});
 
 }  // namespace deepshard::models

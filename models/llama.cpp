@@ -181,22 +181,30 @@ struct Block : Module {
   shared_ptr<Mlp> mlp;
 };
 
+shared_ptr<parallel::VocabularyImpl> make_table(const LlamaConfig& c, int64_t padding,
+                                                const Group& ranks) {
+  const Tensor table = random_matrix(c.vocab_size, c.hidden_size, c.initializer_range);
+  if (padding >= 0) table[padding].zero_();
+  return make_shared<parallel::VocabularyImpl>(table, ranks, padding);
+}
+
 class Model final : public LanguageModel {
  public:
   Model(const LlamaConfig& c, const Group& ranks)
       : LanguageModel("Llama", c.num_hidden_layers, c.max_position_embeddings),
         rotary_(c.rotary),
         head_size_(c.head_dim) {
+    const LayerSeeds seeds;
     const auto vocabulary = [&](const char* name, int64_t padding) {
-      const Tensor table = random_matrix(c.vocab_size, c.hidden_size, c.initializer_range);
-      if (padding >= 0) table[padding].zero_();
-      return register_module(name, make_shared<parallel::VocabularyImpl>(table, ranks, padding));
+      return register_module(name, seeds.make(name, [&] { return make_table(c, padding, ranks); }));
     };
     tokens_ = vocabulary("embed_tokens", c.pad_token_id);
     const auto list = register_module("layers", make_shared<Module>());
-    for (int64_t layer = 0; layer < c.num_hidden_layers; ++layer)
-      blocks_.push_back(
-          list->register_module(std::to_string(layer), make_shared<Block>(c, layer, ranks)));
+    for (int64_t layer = 0; layer < c.num_hidden_layers; ++layer) {
+      const std::string name = std::to_string(layer);
+      blocks_.push_back(list->register_module(
+          name, seeds.make("layers." + name, [&] { return make_shared<Block>(c, layer, ranks); })));
+    }
     norm_ = register_module("norm", make_shared<Norm>(c));
     head_ = c.tie_word_embeddings ? tokens_ : vocabulary("lm_head", -1);
   }
@@ -227,6 +235,35 @@ class Model final : public LanguageModel {
 std::shared_ptr<LanguageModel> make_llama(const LlamaConfig& config, const Group& tensor_group) {
   require_splits(config, tensor_group.size());
   return std::make_shared<llama::Model>(config, tensor_group);
+}
+
+void assemble(const LlamaConfig& c, const Group& ranks, Assembly& layers) {
+  using at::Tensor;
+  // The rotations pass from layer to layer beside the states.
+  layers.add(
+      "embed_tokens", [c, ranks] { return llama::make_table(c, c.pad_token_id, ranks); },
+      [c](parallel::VocabularyImpl& tokens, const Tensor& inputs) {
+        require_token_ids(inputs, 0, c.max_position_embeddings);
+        const Tensor x = tokens.forward(inputs).flatten(0, 1);
+        return std::pair(
+            x, llama::rotations(c.rotary, c.head_dim, 0, inputs.size(1), x.device()).to(x.dtype()));
+      });
+  for (int64_t layer = 0; layer < c.num_hidden_layers; ++layer) {
+    layers.add(
+        "layers." + std::to_string(layer),
+        [c, layer, ranks] { return std::make_shared<llama::Block>(c, layer, ranks); },
+        [](const llama::Block& block, const Tensor& x, const Tensor& rotation) {
+          return std::pair(block.forward(x, rotation), rotation);
+        });
+  }
+  layers.add(
+      "norm", [c] { return std::make_shared<llama::Norm>(c); },
+      [](const llama::Norm& norm, const Tensor& x, const Tensor& rotation) {
+        return norm.forward(x).unflatten(0, {-1, rotation.size(1)});
+      });
+  layers.add(
+      c.tie_word_embeddings ? "embed_tokens" : "lm_head",
+      [c, ranks] { return llama::make_table(c, -1, ranks); }, run_head);
 }
 
 }  // namespace deepshard::models

@@ -63,13 +63,16 @@ engine::ModelShape shape_of(const LlamaConfig& c, int64_t sequence) {
   const double table = real(c.vocab_size) * width;
   const double attention =
       c.attention_dropout > 0 ? 3 * real(c.num_attention_heads) * real(sequence) : 0;
-  return {.weights = {{table, c.tie_word_embeddings ? 1.0 : 2.0, true},
+  return {.weights = {{table, 1, true, 0},
                       {width * queries, 2 * layers, true},
                       {width * keys, 2 * layers, true},
                       {width * inner, 3 * layers, true},
-                      {width, 2 * layers + 1, false}},
+                      {width, 2 * layers, false},
+                      {width, 1, false, -2},
+                      {table, c.tie_word_embeddings ? 0.0 : 1.0, true, -1}},
           .tied = c.tie_word_embeddings ? table : 0,
           .layers = layers,
+          .front = 1,
           .width = width,
           .saved_replicated = 6 * width,
           .saved_split = 2 * queries + 2 * keys + 4 * inner + attention,

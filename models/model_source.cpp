@@ -49,6 +49,12 @@ std::shared_ptr<LanguageModel> load(const std::string& name, const Group& tensor
   return ModelSource(name).build(tensor_group);
 }
 
+std::shared_ptr<Pipeline> load_pipeline(const std::string& name, const Group& tensor_group) {
+  ModelSource source(name);
+  const int64_t sequence = source.architecture().sizes().positions;
+  return std::move(source).build_pipeline(tensor_group, sequence);
+}
+
 ModelSource::ModelSource(Architecture architecture, std::map<std::string, at::Tensor> weights,
                          std::string origin)
     : architecture_(std::move(architecture)),
@@ -72,25 +78,61 @@ ModelSource::ModelSource(const std::string& name)
 
 std::shared_ptr<LanguageModel> ModelSource::build(const Group& tensor_group) && {
   std::shared_ptr<LanguageModel> model = architecture_.make(tensor_group);
-  if (has_weights()) load_into(*model);
+  if (!has_weights()) return model;
+  const Names read = load_into(*model, "");
+  refuse_surplus([&](const std::string& name) { return read.contains(name); });
+  stored_.clear();
   return model;
 }
 
-void ModelSource::load_into(LanguageModel& model) {
+std::shared_ptr<Pipeline> ModelSource::build_pipeline(const Group& tensor_group,
+                                                      int64_t sequence) && {
+  const auto source = std::make_shared<const ModelSource>(std::move(*this));
+  const Assembly layers = source->architecture_.assemble(
+      tensor_group, sequence, [source](const std::string& layer, torch::nn::Module& module) {
+        if (!source->has_weights()) return;
+        const Names read = source->load_into(module, layer);
+        source->refuse_surplus([&](const std::string& name) {
+          return read.contains(name) || !source->lies_in(name, layer);
+        });
+      });
+  source->refuse_surplus([&](const std::string& name) {
+    return name == source->stored_name(source->architecture_.tied_weight()) ||
+           std::ranges::any_of(layers.names(), [&](const std::string& layer) {
+             return source->lies_in(name, layer);
+           });
+  });
+  return layers.pipeline();
+}
+
+std::string ModelSource::stored_name(const std::string& weight) const {
+  if (weight.empty()) return "";
+  for (const std::string& name : {architecture_.published_name(weight), weight}) {
+    if (stored_.contains(name)) return name;
+  }
+  // A file may keep tied weights under either name.
+  return weight == architecture_.tied_weight() && stored_.contains("lm_head.weight")
+             ? "lm_head.weight"
+             : "";
+}
+
+bool ModelSource::lies_in(const std::string& stored, const std::string& layer) const {
+  return stored.starts_with(layer + ".") ||
+         stored.starts_with(architecture_.published_name(layer + "."));
+}
+
+ModelSource::Names ModelSource::load_into(torch::nn::Module& module,
+                                          const std::string& prefix) const {
   const at::NoGradGuard no_grad;
   const std::string file = weights_file_.string();
-  storage::Tensors stored = std::move(stored_);
-  at::Tensor embedding;
-  for (const auto& module : model.named_modules("", false)) {
-    const auto* splitter = module.value()->as<parallel::SplitModule>();
-    for (const auto& weight : module.value()->named_parameters(false)) {
-      const std::string name = module.key() + "." + weight.key();
-      auto found = stored.extract(architecture_.published_name(name));
-      if (!found) found = stored.extract(name);
-      // A file may keep tied weights under either name.
-      if (!found && name == architecture_.tied_weight()) found = stored.extract("lm_head.weight");
-      if (!found) fail("{} lacks {}, which config.json calls for", file, name);
-      const at::Tensor& value = found.mapped();
+  Names read;
+  for (const auto& owner : module.named_modules(prefix)) {
+    const auto* splitter = owner.value()->as<parallel::SplitModule>();
+    for (const auto& weight : owner.value()->named_parameters(false)) {
+      const std::string name = owner.key() + "." + weight.key();
+      const std::string stored = stored_name(name);
+      if (stored.empty()) fail("{} lacks {}, which config.json calls for", file, name);
+      const at::Tensor& value = stored_.at(stored);
       const bool split = splitter != nullptr && splitter->is_split(weight.key());
       const at::IntArrayRef sizes = split ? splitter->whole_sizes(weight.key()) : weight->sizes();
       if (value.sizes() != sizes || !value.is_floating_point()) {
@@ -105,19 +147,26 @@ void ModelSource::load_into(LanguageModel& model) {
         fail("{} is damaged: {} has values that are not finite", file, name);
       }
       if (mapped_) storage::release_pages(value);
-      if (name == architecture_.tied_weight()) embedding = value;
+      read.insert(stored);
     }
   }
-  for (const auto& [name, value] : stored) {
+  return read;
+}
+
+void ModelSource::refuse_surplus(const std::function<bool(const std::string&)>& has_place) const {
+  const std::string tied = stored_name(architecture_.tied_weight());
+  for (const auto& [name, value] : stored_) {
+    if (has_place(name)) continue;
     // Older files store the causal mask or the rotary rates, and some a second copy of the tied
     // head.
     if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
         name.ends_with(".rotary_emb.inv_freq"))
       continue;
-    if (name == "lm_head.weight" && embedding.defined() &&
-        value.to(at::kFloat).equal(embedding.to(at::kFloat)))
+    if (name == "lm_head.weight" && !tied.empty() &&
+        value.to(at::kFloat).equal(stored_.at(tied).to(at::kFloat)))
       continue;
-    fail("{} holds {}, for which config.json has no place", file, config::show(name));
+    fail("{} holds {}, for which config.json has no place", weights_file_.string(),
+         config::show(name));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 
 namespace deepshard::models {
 
@@ -23,8 +24,18 @@ class ModelSource {
   /// Throws Error unless the stored weights are exactly those that the config describes.
   std::shared_ptr<LanguageModel> build(const Group& tensor_group = {}) &&;
 
+  /// Likewise, but each layer is read when it is made.
+  std::shared_ptr<Pipeline> build_pipeline(const Group& tensor_group, int64_t sequence) &&;
+
  private:
-  void load_into(LanguageModel& model);
+  using Names = std::set<std::string>;
+
+  /// Empty if the file lacks it.
+  std::string stored_name(const std::string& weight) const;
+  /// Returns the stored names that it has read.
+  Names load_into(torch::nn::Module& module, const std::string& prefix) const;
+  bool lies_in(const std::string& stored, const std::string& layer) const;
+  void refuse_surplus(const std::function<bool(const std::string&)>& has_place) const;
 
   Architecture architecture_;
   std::filesystem::path weights_file_;

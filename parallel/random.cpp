@@ -7,14 +7,9 @@ namespace deepshard::parallel {
 
 ShardRandomness::ShardRandomness(const Group& group, at::Device where) {
   if (group.size() == 1) return;
-  uint64_t seed = device::mix(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>(), group.rank());
-  const std::vector<at::Generator> generators = device::default_generators({&where, 1});
-  shared_states_ = std::make_unique<device::GeneratorGuard>(generators);
-  for (at::Generator generator : generators) {
-    const std::scoped_lock lock(generator.mutex());
-    seed = device::mix(seed, 0);
-    generator.set_current_seed(seed);
-  }
+  const uint64_t seed =
+      device::mix(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>(), group.rank());
+  own_ = std::make_unique<device::OwnDraws>(seed, where);
 }
 
 ShardRandomness::~ShardRandomness() = default;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/group.h>
 #include <deepshard/zero/layout.h>
 #include <deepshard/zero/resting.h>
 
@@ -33,6 +34,7 @@ struct Bucket {
   /// Its one weight has been frozen from the start, so it has no gradient and no optimizer state.
   /// Unless it is gathered, it has no memory here either.
   bool dormant;
+  const Group* holders;  ///< if its one weight is tied across pipeline stages
 
   /// All of it. A gathered one has this only if the ranks share memory.
   at::Tensor whole{};

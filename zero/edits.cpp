@@ -1,9 +1,11 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
+#include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/storages.h>
 #include <deepshard/zero/edits.h>
 #include <deepshard/zero/replicas.h>
+#include <deepshard/zero/ties.h>
 
 #include <algorithm>
 
@@ -27,6 +29,12 @@ bool Edits::inspect(const torch::nn::Module& model) {
 }
 
 void Edits::accept() {
+  comm::across_stages(flat_.mesh(), [&] { accept_within_stage(); });
+  require_equal_ties(
+      flat_, "was edited differently on the stages that share it; make the same edit on all");
+}
+
+void Edits::accept_within_stage() {
   const at::NoGradGuard no_grad;
   const Mesh& mesh = flat_.mesh();
   const auto complaint =
@@ -39,7 +47,7 @@ void Edits::accept() {
     const bool whole = !flat_.buckets()[weight.bucket].gathered;
     edited[i] = weight.place.defined() && (has_moved(i) || (whole && stamps_[i].edited())) ? 1 : 0;
   }
-  mesh.world().all_reduce(at::from_blob(edited.data(), {std::ssize(edited)}, at::kLong),
+  mesh.stage().all_reduce(at::from_blob(edited.data(), {std::ssize(edited)}, at::kLong),
                           {"step: edited weights"});
   std::vector<Replica> replicas;
   std::vector<std::pair<size_t, at::Tensor>>
@@ -47,7 +55,7 @@ void Edits::accept() {
   for (size_t i = 0; i < edited.size(); ++i) {
     if (edited[i] == 0) continue;
     const std::string& name = flat_.weights()[i].name();
-    if (flat_.buckets()[flat_.weights()[i].bucket].gathered && edited[i] != mesh.world().size()) {
+    if (flat_.buckets()[flat_.weights()[i].bucket].gathered && edited[i] != mesh.stage().size()) {
       fail(
           "weight {} was given other memory on some ranks only; at stage 3, do that on all or none",
           name);
@@ -58,7 +66,7 @@ void Edits::accept() {
     replicas.emplace_back(name, flat_.tensors()[i]);
     if (has_moved(i)) moved.emplace_back(i, flat_.tensors()[i].clone());
   }
-  require_equal(replicas, mesh.data(), mesh.world(), complaint);
+  require_equal(replicas, mesh.data(), mesh.stage(), complaint);
   for (const auto& [i, value] : moved) take_back(i, value);
   if (flat_.shares_memory()) mesh.data().barrier("step: edited weights");
 }
@@ -88,8 +96,11 @@ void Edits::require_equal_replicas() const {
   const auto complaint =
       "is no longer the same on all ranks; something has changed it on some of them, through "
       ".data() or a pointer";
-  require_equal(across_data, mesh.data(), mesh.world(), complaint);
-  require_equal(across_tensor, mesh.tensor(), mesh.world(), complaint);
+  comm::across_stages(mesh, [&] {
+    require_equal(across_data, mesh.data(), mesh.stage(), complaint);
+    require_equal(across_tensor, mesh.tensor(), mesh.stage(), complaint);
+  });
+  require_equal_ties(flat_, complaint);
 }
 
 bool Edits::has_moved(size_t weight) const {

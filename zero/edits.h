@@ -23,6 +23,7 @@ class Edits {
   void require_equal_replicas() const;
 
  private:
+  void accept_within_stage();
   bool has_moved(size_t weight) const;
   void take_back(size_t weight, const at::Tensor& value) const;
   void require_known(const torch::nn::Module& module, const std::string& prefix) const;

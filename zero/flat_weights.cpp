@@ -49,7 +49,10 @@ std::string sharded_weight_message(const Weight& weight) {
 
 FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, Mesh mesh, Homes& homes,
                          Builder* builder)
-    : mesh_(std::move(mesh)), homes_(homes), sharded_(config.stage > 0 && mesh_.data().size() > 1) {
+    : mesh_(std::move(mesh)),
+      homes_(homes),
+      sharded_(config.stage > 0 && mesh_.data().size() > 1),
+      device_(inventory.device) {
   const at::NoGradGuard no_grad;
   const auto make_whole = [&](const NamedTensor& entry, bool constant) {
     if (builder != nullptr) builder->restore(entry.tensor);
@@ -72,7 +75,7 @@ FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, Mesh mes
       replicate(entry, mesh_.data());
     }
   }
-  if (builder != nullptr) builder->finish(mesh_.world());
+  if (builder != nullptr) builder->finish(mesh_.stage());
   if (shares_memory()) mesh_.data().barrier("the first weights");
   const std::scoped_lock lock(owned_weights().mutex);
   for (const at::Tensor& tensor : tensors_)
@@ -99,25 +102,33 @@ size_t FlatWeights::index_of(const at::Tensor& tensor) const {
 
 void FlatWeights::plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config) {
   const Group& data = mesh_.data();
-  const bool gathering = gathers_weights(config, data) &&
-                         (sharded_ || homes_.weights.offloads(entries.front().tensor.device()));
-  int64_t room_to_persist = config.model_persistence_threshold.value_or(INT64_MAX);
+  const bool gathering =
+      gathers_weights(config, data) && (sharded_ || homes_.weights.offloads(device_));
+  const int64_t all_room = config.model_persistence_threshold.value_or(INT64_MAX);
+  int64_t room_to_persist = all_room;
   std::vector<Item> items;
   std::vector<bool> gathered;
   for (const NamedTensor& entry : entries) {
     const at::Tensor& tensor = entry.tensor;
-    gathered.push_back(gathering && tensor.numel() > std::min(config.param_persistence_threshold,
-                                                              room_to_persist));
+    // A tied weight must be laid out alike on all its stages.
+    const bool tied = entry.holders != nullptr;
+    if (tied) tied_.push_back(items.size());
+    gathered.push_back(gathering &&
+                       tensor.numel() >
+                           std::min(config.param_persistence_threshold,
+                                    tied ? all_room : std::max<int64_t>(0, room_to_persist)));
     if (!gathered.back()) room_to_persist -= tensor.numel();
     const int kind =
         (static_cast<int>(tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 2 +
         (entry.split ? 1 : 0);
-    const bool alone = gathered.back() || !tensor.requires_grad();
+    const bool alone = gathered.back() || tied || !tensor.requires_grad();
     items.push_back({tensor.numel(), alone ? -1 - static_cast<int>(items.size()) : kind});
     tensor.mutable_grad().reset();
     tensors_.push_back(tensor);
     weights_.push_back({entry.names});
   }
+
+  std::ranges::sort(tied_, {}, [&](size_t weight) { return weights_[weight].name(); });
 
   int64_t limit = std::min(kLargestBucket, config.reduce_bucket_size);
   if (config.stage > 0) limit = std::min(limit, config.allgather_bucket_size);
@@ -130,7 +141,8 @@ void FlatWeights::plan(const std::vector<NamedTensor>& entries, const ZeroConfig
     const Range owned = sharded_ ? layout.chunk(data.rank(), data.size()) : Range{0, layout.size};
     buckets_.push_back({std::move(layout), owned,
                         at::device(tensors_[first].device()).dtype(entries[first].type),
-                        entries[first].split, gathered[first], !tensors_[first].requires_grad()});
+                        entries[first].split, gathered[first], !tensors_[first].requires_grad(),
+                        entries[first].holders});
   }
 }
 
@@ -169,7 +181,7 @@ void FlatWeights::fill(Bucket& bucket) {
   const auto claim = [&](int64_t elements) {
     return homes_.ledger.claim(MemoryKind::weights, MemoryTier::device, bytes_in(bucket, elements));
   };
-  comm::fail_together(mesh_.world(), [&] {  // a disk may be full
+  comm::fail_together(mesh_.stage(), [&] {  // a disk may be full
     if (!bucket.dormant) keep_master(bucket, owned(original));
     if (bucket.gathered && !shares_memory())
       bucket.shard = homes_.weights.copy_of(owned(original).to(type), MemoryKind::weights);
@@ -215,7 +227,7 @@ std::vector<size_t> FlatWeights::wake(const std::vector<bool>& also) {
     const size_t first = bucket.layout.members.front().item;
     if (!bucket.dormant || !(tensors_[first].requires_grad() || (!also.empty() && also[first])))
       continue;
-    mesh_.world().barrier("unfreezing weight " + weights_[first].name());
+    mesh_.stage().barrier("unfreezing weight " + weights_[first].name());
     bucket.dormant = false;
     if (bucket.gathered) {
       keep_master(bucket, bucket.shard.read(device()));

@@ -35,7 +35,15 @@ class FlatWeights {
   const std::vector<Weight>& weights() const { return weights_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
   const Mesh& mesh() const { return mesh_; }
-  at::Device device() const { return tensors_.front().device(); }
+  at::Device device() const { return device_; }
+  /// The weights that other pipeline stages have too, in an order that all agree on.
+  const std::vector<size_t>& tied() const { return tied_; }
+  /// Null unless it is one of those.
+  const Group* holders_of(size_t weight) const { return buckets_[weights_[weight].bucket].holders; }
+  /// Whether it is, and an earlier stage counts it.
+  bool is_tied_copy(size_t weight) const {
+    return holders_of(weight) != nullptr && holders_of(weight)->rank() > 0;
+  }
   /// Whether each rank updates only its chunks.
   bool sharded() const { return sharded_; }
   /// Whether the gathered buckets lie in memory that all ranks of the data group map.
@@ -63,6 +71,8 @@ class FlatWeights {
   Mesh mesh_;
   Homes& homes_;
   bool sharded_;
+  at::Device device_;
+  std::vector<size_t> tied_;
   std::vector<at::Tensor> tensors_;
   std::vector<Weight> weights_;
   std::vector<Bucket> buckets_;

@@ -146,7 +146,7 @@ void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
   replicas.reserve(opened.size());
   for (const size_t bucket : opened)
     replicas.emplace_back(weight_in(bucket).name(), slots_[bucket].whole);
-  require_equal(replicas, mesh.data(), mesh.world(),
+  require_equal(replicas, mesh.data(), mesh.stage(),
                 "was edited differently on different ranks; make the same edit on all");
   for (const size_t bucket : opened) {
     const Bucket& record = flat_.buckets()[bucket];

@@ -4,6 +4,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/gradients.h>
+#include <deepshard/zero/ties.h>
 
 #include <algorithm>
 
@@ -89,6 +90,27 @@ void Gradients::finish() {
     if (!stores_[bucket].reduced) launch(bucket);
   }
   land_all();
+}
+
+void Gradients::join_stages() {
+  for (const size_t weight : flat_.tied()) {
+    used_[weight] = is_used_on_any_stage(flat_, weight, used_[weight]);
+    const size_t bucket = flat_.weights()[weight].bucket;
+    const Bucket& record = flat_.buckets()[bucket];
+    if (record.dormant) continue;
+    const Resting values = owned(bucket);
+    const auto loan = values.borrow({0, values.size()}, flat_.device());
+    record.holders->all_reduce(
+        loan->get(), {"step: the gradient of tied weight " + flat_.weights()[weight].name()});
+    const at::Tensor squares = squares_[record.split ? 1 : 0][static_cast<int64_t>(bucket)].zero_();
+    if (!flat_.is_tied_copy(weight)) {
+      const at::Tensor chunk =
+          part(loan->get(), clip(record.layout.chunk(group_.rank(), group_.size()), record.owned));
+      Group().reduce_scatter(chunk, chunk, {.squares = squares});  // alone, that only measures
+    }
+    loan->give_back();
+    loan->finish();
+  }
 }
 
 at::Tensor Gradients::align_replicas(const Group& tensor_group) const {

@@ -30,6 +30,8 @@ class Gradients final : private device::GradientSink {
 
   /// Reduces whatever has not been.
   void finish();
+  /// Once, after `finish`: adds up those of weights that are tied across stages.
+  void join_stages();
   /// After `finish`, this rank's share of the sums of squares: of the replicated weights, and of
   /// the split ones. They are doubles on the device.
   at::Tensor squares() const { return squares_.sum(1); }

@@ -128,7 +128,7 @@ std::unordered_set<const void*> find_overlaps(const Inventory& inventory) {
 std::string Inventory::describe() const {
   std::string text;
   const auto list = [&](std::string_view role, const std::vector<NamedTensor>& entries) {
-    for (const auto& [names, tensor, type, split, whole] : entries) {
+    for (const auto& [names, tensor, type, split, whole, holders] : entries) {
       const bool strided = tensor.layout() == at::kStrided && !tensor.is_contiguous();
       text +=
           fmt::format("{}{} {}: {} [{}]{}\n",
@@ -153,14 +153,14 @@ Inventory list_tensors(const torch::nn::Module& model, const PrecisionConfig& pr
 }
 
 Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision,
-                         const Group& tensor_group) {
+                         const Group& tensor_group, std::optional<at::Device> otherwise) {
   Inventory inventory = list_tensors(model, precision, tensor_group);
-  const auto first = std::ranges::find_if(
-      inventory.weights, [](const NamedTensor& w) { return w.tensor.requires_grad(); });
-  if (first == inventory.weights.end()) {
-    fail("the model has no weight that needs a gradient; register its modules and parameters");
-  }
-  const at::Device where = first->tensor.device();
+  auto first = std::ranges::find_if(inventory.weights,
+                                    [](const NamedTensor& w) { return w.tensor.requires_grad(); });
+  if (first == inventory.weights.end() && !otherwise) first = inventory.weights.begin();
+  inventory.device =
+      first != inventory.weights.end() ? first->tensor.device() : otherwise.value_or(at::kCPU);
+  const at::Device where = inventory.device;
   const auto overlapping = find_overlaps(inventory);
   for (NamedTensor& weight : std::exchange(inventory.weights, {})) {
     const at::Tensor& t = weight.tensor;

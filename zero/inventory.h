@@ -16,6 +16,8 @@ struct NamedTensor {
   at::ScalarType type;  ///< what the config asks it to become
   bool split;           ///< a shard, which differs between the ranks of the tensor group
   SplitShape whole{};   ///< if it is one
+  const Group* holders =
+      nullptr;  ///< a rank of each pipeline stage that has it, if there are several
 
   const std::string& name() const { return names.front(); }
 };
@@ -26,6 +28,8 @@ struct Inventory {
   std::vector<NamedTensor> constants;  ///< frozen weights that no bucket could hold
   std::vector<NamedTensor> buffers;
 
+  at::Device device = at::kCPU;  ///< of `weights`
+
   /// One line for each, to compare between ranks.
   std::string describe() const;
 };
@@ -34,8 +38,9 @@ struct Inventory {
 Inventory list_tensors(const torch::nn::Module& model, const PrecisionConfig& precision,
                        const Group& tensor_group);
 
-/// Throws Error for a model that flat buffers would train wrongly.
+/// Throws Error for a model that flat buffers would train wrongly. `otherwise` is the device of a
+/// model with nothing to train.
 Inventory take_inventory(const torch::nn::Module& model, const PrecisionConfig& precision,
-                         const Group& tensor_group);
+                         const Group& tensor_group, std::optional<at::Device> otherwise);
 
 }  // namespace deepshard::zero

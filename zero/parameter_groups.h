@@ -11,7 +11,10 @@ struct WeightSettings {
   double weight_decay = 0;
 };
 
-/// By weight. Throws Error if a pattern fits no weight, which is nearly always a typo.
+/// Throws Error if a pattern fits none of the weights' names, which is nearly always a typo.
+void require_matches(const std::vector<std::string>& names, const Config& config);
+
+/// By weight.
 std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Config& config);
 
 }  // namespace deepshard::zero

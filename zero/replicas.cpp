@@ -39,7 +39,7 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
 
 void require_equal_constant(const NamedTensor& entry, const Mesh& mesh) {
   if (mesh.tensor().size() == 1 || entry.split || !device::has_plain_storage(entry.tensor)) return;
-  require_equal(std::array{Replica(entry.name(), entry.tensor)}, mesh.tensor(), mesh.world(),
+  require_equal(std::array{Replica(entry.name(), entry.tensor)}, mesh.tensor(), mesh.stage(),
                 "differs between tensor-parallel ranks; build the model in the engine's factory, "
                 "or register it as split");
 }

@@ -98,6 +98,10 @@ class Cuda final : public Accelerator {
     return c10::cuda::CUDACachingAllocator::getDeviceStats(index).allocated_bytes[kAll].peak;
   }
 
+  int64_t allocator_retries(c10::DeviceIndex index) const override {
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(index).num_alloc_retries;
+  }
+
   void launch(const grid::Task& task, int64_t blocks, const Footprint& /*footprint*/,
               c10::Stream stream) const override {
     TORCH_CHECK(blocks <= INT32_MAX, "a kernel cannot have ", blocks, " blocks");

@@ -68,6 +68,7 @@ class Capture {
     snapshot_.add("rank/text", bytes_of(program.text));
     for (const auto& [name, tensor] : program.tensors) snapshot_.add("rank/tensor/" + name, tensor);
     manifest.tensor_ranks = mesh_.tensor().size();
+    manifest.pipeline_stages = mesh_.pipeline().size();
     manifest.optimizer = own_ ? own_->family() : shards_.optimizer->family();
     if (!own_) return;
     manifest.rates = own_->rates();
@@ -77,7 +78,10 @@ class Capture {
   }
 
  private:
-  bool holds_a_first_copy(const Entry& entry) const { return entry.part == mesh_.tensor().rank(); }
+  bool holds_a_first_copy(const Entry& entry) const {
+    const Group* holders = shards_.holders_of(entry.record.name());
+    return entry.part == mesh_.tensor().rank() && (holders == nullptr || holders->rank() == 0);
+  }
 
   engine::Shards& shards_;
   const zero::FlatWeights& flat_;
@@ -90,7 +94,7 @@ class Capture {
 
 void capture(engine::Shards& shards, const Config& config, const ProgramState& program,
              Snapshot& snapshot, Manifest& manifest) {
-  const Group& world = shards.weights->mesh().world();
+  const Mesh& mesh = shards.weights->mesh();
   struct Buffer {
     std::string name;
     at::Tensor values;
@@ -99,7 +103,7 @@ void capture(engine::Shards& shards, const Config& config, const ProgramState& p
   std::vector<Buffer> buffers;
   std::vector<int64_t> prints;
   comm::fail_together(
-      world,
+      mesh.world(),
       [&] {
         Capture capture(shards, snapshot);
         for (Entry& entry : catalog(shards, config)) {
@@ -119,8 +123,10 @@ void capture(engine::Shards& shards, const Config& config, const ProgramState& p
       },
       "save: collecting the state");
 
+  manifest.tensors = gather_records(manifest.tensors, mesh.pipeline());
+
   // Statistics such as BatchNorm's differ between ranks.
-  const std::vector<int64_t> all = comm::gather_numbers(world, prints, "save: the buffers");
+  const std::vector<int64_t> all = comm::gather_numbers(mesh.stage(), prints, "save: the buffers");
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (prints[i] != all[buffers[i].first_holder * prints.size() + i])
       snapshot.add("rank/buffer/" + buffers[i].name, buffers[i].values);

@@ -19,7 +19,7 @@ std::vector<Entry> catalog(const engine::Shards& shards, const Config& config) {
   const zero::Inventory inventory = zero::list_tensors(*shards.model, config.precision, group);
   std::vector<Entry> entries;
   for (const auto* list : {&inventory.weights, &inventory.buffers}) {
-    for (const auto& [names, tensor, type, split, whole] : *list) {
+    for (const auto& [names, tensor, type, split, whole, holders] : *list) {
       Entry& entry =
           entries.emplace_back(Entry{{}, tensor, std::nullopt, split ? group.rank() : 0});
       TensorRecord& record = entry.record;

@@ -31,23 +31,33 @@ Loader::Loader(const Path& path, engine::Shards& shards, const Config& config,
         reader_ = std::make_unique<Reader>(save_);
         if (shards.own_optimizer) own_ = std::make_unique<zero::OwnState>(*shards.own_optimizer);
         entries_ = catalog(shards, config);
-        require_same_model();
+      },
+      "load: listing the model");
+  std::vector<TensorRecord> records;
+  records.reserve(entries_.size());
+  for (const Entry& entry : entries_) records.push_back(entry.record);
+  records = gather_records(records, mesh_.pipeline());
+  comm::fail_together(
+      world,
+      [&] {
+        require_same_model(records);
         if (resumes_) require_same_optimizer();
       },
       "load: comparing the model");
 }
 
-void Loader::require_same_model() const {
+void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) const {
   constexpr size_t kMostNamed = 5;
   const auto name_set = [](const TensorRecord& t) {
     return std::set(t.names.begin(), t.names.end());
   };
   std::vector<std::string> faults;
   std::set<const TensorRecord*> matched;
+  for (const TensorRecord& ours : of_all_stages) matched.insert(reader_->find(ours.name()));
   for (const Entry& entry : entries_) {
     const TensorRecord& ours = entry.record;
     const TensorRecord* theirs = reader_->find(ours.name());
-    matched.insert(theirs);
+
     if (theirs == nullptr) {
       faults.push_back(fmt::format("the save lacks {}", ours.name()));
     } else if (name_set(*theirs) != name_set(ours)) {
@@ -107,7 +117,8 @@ void Loader::require_same_optimizer() const {
 
 bool Loader::has_same_mesh() const {
   return std::ssize(manifest().files) == mesh_.world().size() &&
-         manifest().tensor_ranks == mesh_.tensor().size();
+         manifest().tensor_ranks == mesh_.tensor().size() &&
+         manifest().pipeline_stages == mesh_.pipeline().size();
 }
 
 Loaded Loader::apply() {
@@ -215,7 +226,8 @@ void Loader::load_loose(const Entry& entry) const {
 /// each get a stream of their own.
 void Loader::load_generators() const {
   const at::Device where = flat_.device();
-  const int64_t replicas = std::ssize(manifest().files) / manifest().tensor_ranks;
+  const int64_t replicas =
+      std::ssize(manifest().files) / manifest().tensor_ranks / manifest().pipeline_stages;
   const int64_t replica = mesh_.data().rank();
   for (at::Generator generator : device::default_generators({&where, 1})) {
     const std::string name = "generator/" + c10::DeviceTypeName(generator.device().type(), true);

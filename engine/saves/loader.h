@@ -21,7 +21,7 @@ class Loader {
   Loaded apply();
 
  private:
-  void require_same_model() const;
+  void require_same_model(const std::vector<TensorRecord>& of_all_stages) const;
   void require_same_optimizer() const;
   bool has_same_mesh() const;
   const TensorRecord& saved(const Entry& entry) const {

@@ -1,3 +1,4 @@
+#include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/manifest.h>
 #include <deepshard/storage/checksum.h>
@@ -5,6 +6,7 @@
 
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <set>
 
 namespace deepshard::saves {
 
@@ -38,6 +40,7 @@ bool is_sound(const Manifest& m) {
     return file.name.find('/') == std::string::npos;
   };
   return !m.files.empty() && m.tensor_ranks >= 1 && std::ssize(m.files) % m.tensor_ranks == 0 &&
+         m.pipeline_stages >= 1 && std::ssize(m.files) / m.tensor_ranks % m.pipeline_stages == 0 &&
          std::ranges::all_of(m.files, is_plain) &&
          std::ranges::all_of(m.tensors, [](const TensorRecord& t) { return is_sound(t); });
 }
@@ -47,6 +50,7 @@ bool is_sound(const Manifest& m) {
 std::string Manifest::text() const {
   nlohmann::json content = *this;
   content["version"] = kFormatVersion;
+  if (pipeline_stages > 1) content["pipeline_stages"] = pipeline_stages;
   // A line for each member, and for each entry of a list.
   std::string rest;
   for (const auto& [key, value] : content.items()) {
@@ -77,11 +81,28 @@ Manifest Manifest::read(const std::filesystem::path& save) {
       fail("{} has format version {}, but this deepshard reads up to {}; use a later one", name,
            version, kFormatVersion);
     auto manifest = content.get<Manifest>();
+    manifest.pipeline_stages = content.value("pipeline_stages", int64_t{1});
     if (!is_sound(manifest)) fail("{} is damaged: it contradicts itself", name);
     return manifest;
   } catch (const nlohmann::json::exception& fault) {
     fail("{} is damaged: {}", name, fault.what());
   }
+}
+
+std::vector<TensorRecord> gather_records(const std::vector<TensorRecord>& own,
+                                         const Group& stages) {
+  if (stages.size() == 1) return own;
+  std::string packed;
+  nlohmann::json::to_msgpack(own, packed);
+  std::vector<TensorRecord> all;
+  std::set<std::string> seen;
+  for (const std::string& text : comm::gather_text(stages, packed, "the stages' tensors")) {
+    for (TensorRecord& record :
+         nlohmann::json::from_msgpack(text).get<std::vector<TensorRecord>>()) {
+      if (seen.insert(record.name()).second) all.push_back(std::move(record));
+    }
+  }
+  return all;
 }
 
 std::string piece_name(std::string_view kind, int64_t part, int64_t begin,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/group.h>
 #include <deepshard/storage/durable.h>
 #include <deepshard/zero/split.h>
 
@@ -47,6 +48,7 @@ struct Counters {
 struct Manifest {
   Counters counters;
   int64_t tensor_ranks = 1;
+  int64_t pipeline_stages = 1;
   std::string optimizer;      ///< the family; empty if only its own archive has its state
   std::vector<double> rates;  ///< of the groups of the program's optimizer
   std::vector<std::string> settings;
@@ -57,6 +59,9 @@ struct Manifest {
   /// Throws Error, naming the file, if it is missing, damaged or of a later version.
   static Manifest read(const std::filesystem::path& save);
 };
+
+/// Collective. The records of all stages' tensors, each once.
+std::vector<TensorRecord> gather_records(const std::vector<TensorRecord>& own, const Group& stages);
 
 /// The name of some elements of a tensor, in a rank's file.
 std::string piece_name(std::string_view kind, int64_t part, int64_t begin, std::string_view tensor);

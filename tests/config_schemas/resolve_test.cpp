@@ -239,6 +239,7 @@ std::vector<Json> other_values(const config::Key& key) {
   if (key.type == Type::groups) return {Json::parse(R"([{"match": "*"}])")};
   if (key.type == Type::folder || key.type == Type::text) return {"/scratch"};
   if (key.type == Type::names) return {Json::array({"barrier"})};
+  if (key.type == Type::counts) return {Json::array({2})};
   if (key.type == Type::number) return {0.25};
   return {2, 3};
 }

@@ -1,0 +1,66 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/var_mean.h>
+#include <deepshard/parallel/pipeline/deferred_norm.h>
+#include <deepshard/precision/casts.h>
+
+namespace deepshard::pipeline {
+
+DeferredNorms::DeferredNorms(const torch::nn::Module& model) {
+  for (const auto& module : model.modules(false)) {
+    const auto buffers = module->named_buffers(false);
+    const at::Tensor* mean = buffers.find("running_mean");
+    const at::Tensor* counter = buffers.find("num_batches_tracked");
+    if (mean != nullptr && counter != nullptr && counter->defined())
+      counters_[mean->unsafeGetTensorImpl()] = *counter;
+  }
+}
+
+void DeferredNorms::observe(device::OperatorCall& call) {
+  if (device::name_of(call.op()).find("batch_norm") == std::string::npos ||
+      call.number("training") != 1)
+    return call.run();
+  at::Tensor input;
+  std::vector<at::Tensor> running;
+  call.for_each_input([&](const at::Tensor& tensor, bool written) {
+    if (!input.defined()) input = tensor;
+    if (written) running.push_back(tensor);
+  });
+  if (running.size() != 2 || input.numel() == 0) return call.run();
+
+  Norm& norm = norms_[running[0].unsafeGetTensorImpl()];
+  if (norm.buffers.empty()) {
+    // The module has just counted this micro-batch, which stands for the whole batch.
+    if (const auto found = counters_.find(running[0].unsafeGetTensorImpl());
+        found != counters_.end())
+      running.push_back(found->second);
+    for (const at::Tensor& buffer : running) norm.buffers.emplace_back(buffer, buffer.clone());
+    norm.momentum = call.number("momentum").value_or(0);
+    norm.sum = norm.squares = running[0].new_zeros(running[0].sizes(), at::kDouble);
+  }
+  call.run();
+
+  std::vector<int64_t> across{0};
+  for (int64_t dim = 2; dim < input.dim(); ++dim) across.push_back(dim);
+  const auto [variance, narrow_mean] = at::var_mean(
+      input.detach().to(precision::master_type(input.scalar_type())), across, /*unbiased=*/false);
+  const at::Tensor mean = narrow_mean.to(at::kDouble);
+  const double count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
+  norm.count += count;
+  norm.sum = norm.sum + mean * count;
+  norm.squares = norm.squares + (mean.square() + variance) * count;
+}
+
+void DeferredNorms::commit() {
+  const at::NoGradGuard no_grad;
+  for (const auto& [key, norm] : std::exchange(norms_, {})) {
+    const at::Tensor mean = norm.sum / norm.count;
+    const std::array seen{mean, (norm.squares - norm.sum * mean) / (norm.count - 1)};
+    for (size_t i = 0; i < norm.buffers.size(); ++i) {
+      const auto& [buffer, former] = norm.buffers[i];
+      buffer.copy_(i < seen.size() ? former * (1 - norm.momentum) + seen[i] * norm.momentum
+                                   : former);
+    }
+  }
+}
+
+}  // namespace deepshard::pipeline

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <deepshard/device/operator_watch.h>
+#include <torch/nn/module.h>
+
+#include <map>
+
+namespace deepshard::pipeline {
+
+/// Gives BatchNorm's running statistics one update from a whole batch. It only watches the first
+/// passes, so that replays see the same calls, and in the end replaces what they have written.
+class DeferredNorms final : public device::OperatorWatcher {
+ public:
+  explicit DeferredNorms(const torch::nn::Module& model);
+
+  void observe(device::OperatorCall& call) override;
+  void commit();
+
+ private:
+  struct Norm {
+    std::vector<std::pair<at::Tensor, at::Tensor>>
+        buffers;  // mean, variance and counter, and their former values
+    double momentum = 0;
+    double count = 0;
+    at::Tensor sum;  // these two are doubles
+    at::Tensor squares;
+  };
+
+  std::map<const void*, at::Tensor> counters_;  // by running mean
+  std::map<const void*, Norm> norms_;
+};
+
+}  // namespace deepshard::pipeline

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <deepshard/parallel/pipeline/timesheet.h>
+#include <deepshard/parallel/pipeline/wire.h>
+
+namespace deepshard::pipeline {
+
+enum class Task {
+  train,
+  rehearse,  ///< as plain training would: a micro-batch at a time, and without recompute
+  evaluate,
+  predict
+};
+
+/// What all stages have agreed on.
+struct Batch {
+  std::span<const MicroBatch> micro;
+  std::vector<std::optional<int64_t>> counts;  ///< the last stage's
+  uint64_t seed;
+};
+
+/// How the engine runs a stage's passes.
+struct Passes {
+  /// Runs the work in the scope of a forward pass.
+  std::function<void(const std::function<void()>&)> forward;
+  /// Moves and casts the program's tensors.
+  std::function<Values(const Values&)> place;
+  /// `root` is the loss on the last stage. Elsewhere it is a zero, or undefined.
+  std::function<void(const at::Tensor& root, int64_t micro)> backward{};
+};
+
+/// Takes this rank's stage through its schedule.
+class Runner {
+ public:
+  /// Collective.
+  Runner(const Stage& stage, const torch::nn::Module& model, const PipelineConfig& config,
+         Mesh mesh, const GroupOptions& options, at::Device where);
+
+  /// Collective. Throws SharedError if the ranks' calls do not fit together.
+  Batch agree(Task task, std::span<const MicroBatch> micro);
+
+  struct Result {
+    std::vector<Values>
+        outputs;  ///< on the last stage, by micro-batch: the loss, unless predicting
+    Timesheet times;
+  };
+  /// Collective. If it throws, the caller must abandon the groups.
+  Result run(Task task, const Batch& batch, const Passes& passes);
+
+  /// The leaf that all of this stage's received activations lead to.
+  const at::Tensor& source() const { return source_; }
+  void abandon(const std::string& reason) const;
+
+ private:
+  class Run;
+  struct Neighbour {
+    std::unique_ptr<Wire> out;
+    std::unique_ptr<Wire> in;
+    std::vector<size_t> skips;
+  };
+
+  const std::vector<Action>& actions(Order order, int64_t micro_batches);
+
+  const Stage& stage_;
+  const torch::nn::Module& model_;
+  const PipelineConfig& config_;
+  Mesh mesh_;
+  at::Device where_;
+  at::Tensor source_;
+  std::map<int, Neighbour> neighbours_;                                 // by stage
+  std::map<Order, std::pair<int64_t, std::vector<Action>>> schedules_;  // the last of each order
+  std::map<Task, int64_t> calls_;
+};
+
+}  // namespace deepshard::pipeline

@@ -1,0 +1,159 @@
+#include <ATen/ops/randint.h>
+#include <deepshard/activation/checkpoint.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/generators.h>
+#include <deepshard/parallel/pipeline/stage.h>
+#include <deepshard/parallel/pipeline/trial.h>
+
+#include <set>
+
+namespace deepshard::pipeline {
+namespace {
+
+Chain agree_on_chain(const Pipeline& pipeline, const Group& world) {
+  std::optional<Chain> chain;
+  comm::fail_together(world, [&] { chain.emplace(pipeline); });
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled it, or thrown
+  comm::require_same(world, chain->describe(), "the pipeline");
+  return std::move(*chain);
+  // NOLINTEND(bugprone-unchecked-optional-access)
+}
+
+}  // namespace
+
+Group group_of(const Group& stages, bool member, const GroupOptions& options) {
+  return stages.split(member ? 0 : 1 + stages.rank(), options);
+}
+
+Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
+             const GroupOptions& options, device::OperatorWatcher* builder)
+    : chain_(agree_on_chain(pipeline, mesh.world())), index_(mesh.pipeline().rank()) {
+  for (const int64_t length : choose_balance(chain_, config, mesh))
+    starts_.push_back(starts_.back() + length);
+  if (config.pipeline.checkpoint_interval > 0) {
+    region_length_ = config.pipeline.checkpoint_interval;
+  } else if (const size_t regions = config.activations.regions; regions > 0) {
+    region_length_ = (chain_.size() + regions - 1) / regions;
+  }
+  std::set<Link> links;
+  for (int stage = 1; stage < count(); ++stage) links.insert({stage - 1, stage});
+  for (const Chain::Skip& skip : chain_.skips()) {
+    if (const Link link = link_of(skip); link.from != link.to) links.insert(link);
+  }
+  links_.assign(links.begin(), links.end());
+
+  const at::Tensor seed = at::randint(INT64_MAX, {}, at::kLong);
+  mesh.world().broadcast(seed, 0, {"the layers' seed"});
+  comm::fail_together(mesh.world(), [&] {
+    std::optional<device::WatchScope> watching;
+    if (builder != nullptr) watching.emplace(*builder);
+    build(pipeline, seed.item<int64_t>());
+  });
+  tie(mesh.pipeline(), options);
+  comm::fail_together(mesh.world(), [&] { list_tied_buffers(); });
+}
+
+int Stage::stage_of(size_t layer) const {
+  return static_cast<int>(std::ranges::upper_bound(starts_, layer) - starts_.begin()) - 1;
+}
+
+std::string Stage::layers_of(int stage) const {
+  const size_t first = starts_[stage];
+  const size_t last = starts_[stage + 1] - 1;
+  return chain_[first].name + (first == last ? "" : " to " + chain_[last].name);
+}
+
+std::vector<size_t> Stage::skips_along(Link link) const {
+  std::vector<size_t> skips;
+  for (size_t skip = 0; skip < chain_.skips().size(); ++skip) {
+    if (link_of(chain_.skips()[skip]) == link) skips.push_back(skip);
+  }
+  return skips;
+}
+
+void Stage::build(Pipeline& pipeline, uint64_t seed) {
+  std::map<std::string, torch::nn::Module*> containers;
+  for (size_t layer = starts_[index_]; layer < starts_[index_ + 1]; ++layer) {
+    const auto [place, added] = modules_.try_emplace(chain_.origin_of(layer));
+    if (!added || !(place->second = chain_.make(layer, seed))) continue;
+    const std::string& name = chain_[layer].name;
+    torch::nn::Module* parent = &pipeline;
+    size_t begin = 0;
+    for (size_t dot = 0; (dot = name.find('.', begin)) != std::string::npos; begin = dot + 1) {
+      torch::nn::Module*& container = containers[name.substr(0, dot)];
+      if (container == nullptr)
+        container = parent
+                        ->register_module(name.substr(begin, dot - begin),
+                                          std::make_shared<torch::nn::Module>())
+                        .get();
+      parent = container;
+    }
+    parent->register_module(name.substr(begin), place->second);
+  }
+}
+
+void Stage::tie(const Group& stages, const GroupOptions& options) {
+  std::map<size_t, std::set<int>> holders;  // by origin
+  for (size_t layer = 0; layer < chain_.size(); ++layer)
+    holders[chain_.origin_of(layer)].insert(stage_of(layer));
+  std::map<std::set<int>, Group> groups;
+  for (const auto& [origin, members] : holders) {
+    if (members.size() == 1) continue;
+    if (!groups.contains(members))
+      groups.emplace(members, group_of(stages, members.contains(index_), options));
+    if (members.contains(index_)) ties_.emplace(chain_[origin].name, groups.at(members));
+  }
+}
+
+void Stage::list_tied_buffers() {
+  for (const auto& [origin, module] : modules_) {
+    if (!module || !ties_.contains(chain_[origin].name)) continue;
+    for (const auto& buffer : module->named_buffers()) {
+      if (!buffer->defined()) continue;
+      if (buffer.key().ends_with("running_mean"))
+        fail(
+            "layer {} is tied across stages, which cannot share its running statistics; keep its "
+            "uses on one stage with deepshard.pipeline.balance",
+            chain_[origin].name);
+      tied_buffers_[chain_[origin].name + "." + buffer.key()] = buffer.value();
+    }
+  }
+}
+
+Carry Stage::run(Carry carry, const std::optional<Values>& targets, uint64_t seed, at::Device where,
+                 bool recompute) const {
+  const device::GeneratorGuard draws(device::default_generators({&where, 1}));
+  const size_t last = starts_[index_ + 1];
+  if (!recompute)
+    return run_layers(starts_[index_], last, std::move(carry.flow), std::move(carry.skips), targets,
+                      seed, where);
+  for (size_t begin = starts_[index_], end = 0; begin < last; begin = end) {
+    end = begin + std::min(region_length_, last - begin);
+    // A region keeps its arguments, so it gets only what it reads.
+    std::map<size_t, at::Tensor> popped;
+    for (size_t layer = begin; layer < end; ++layer) {
+      for (const size_t skip : chain_.popped_by(layer)) popped.insert(carry.skips.extract(skip));
+    }
+    Carry results = checkpoint(CheckpointOptions{chain_[begin].name}, &Stage::run_layers, this,
+                               begin, end, std::move(carry.flow), std::move(popped),
+                               end == last ? targets : std::nullopt, seed, where);
+    carry.flow = std::move(results.flow);
+    carry.skips.merge(results.skips);
+  }
+  return carry;
+}
+
+Carry Stage::run_layers(size_t begin, size_t end, Values flow, std::map<size_t, at::Tensor> skips,
+                        const std::optional<Values>& targets, uint64_t seed,
+                        at::Device where) const {
+  Carry carry{std::move(flow), std::move(skips)};
+  for (size_t layer = begin; layer < end; ++layer) {
+    device::seed_generators(device::mix(seed, layer), where);
+    carry =
+        chain_.run(layer, modules_.at(chain_.origin_of(layer)).get(), std::move(carry), targets);
+  }
+  return carry;
+}
+
+}  // namespace deepshard::pipeline

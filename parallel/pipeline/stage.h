@@ -1,0 +1,64 @@
+#pragma once
+
+#include <deepshard/comm/mesh.h>
+#include <deepshard/device/operator_watch.h>
+#include <deepshard/parallel/pipeline/chain.h>
+#include <deepshard/parallel/pipeline/schedule.h>
+
+namespace deepshard::pipeline {
+
+/// This rank's layers.
+class Stage {
+ public:
+  /// Collective. Builds them under `builder`, which may be null, and registers them with
+  /// `pipeline`.
+  Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh, const GroupOptions& options,
+        device::OperatorWatcher* builder);
+
+  int index() const { return index_; }
+  int count() const { return static_cast<int>(starts_.size()) - 1; }
+  bool is_last() const { return index_ + 1 == count(); }
+  /// Where the program has moved the pipeline.
+  std::optional<at::Device> device() const { return chain_.device(); }
+  /// Such as "wte to h.5".
+  std::string layers_of(int stage) const;
+
+  /// Of all stages.
+  const std::vector<Link>& links() const { return links_; }
+  /// Those that travel along it, after the flow if its stages are neighbours.
+  std::vector<size_t> skips_along(Link link) const;
+
+  /// Those of its modules that other stages have too, by name, with the ranks that have them.
+  const std::map<std::string, Group>& ties() const { return ties_; }
+  /// Their buffers, which nothing would keep equal if they changed.
+  const std::map<std::string, at::Tensor>& tied_buffers() const { return tied_buffers_; }
+
+  /// A layer's draws depend only on `seed` and its place in the chain.
+  Carry run(Carry carry, const std::optional<Values>& targets, uint64_t seed, at::Device where,
+            bool recompute) const;
+
+ private:
+  int stage_of(size_t layer) const;
+  Link link_of(const Chain::Skip& skip) const {
+    return {stage_of(skip.stasher), stage_of(skip.popper)};
+  }
+  void build(Pipeline& pipeline, uint64_t seed);
+  void tie(const Group& stages, const GroupOptions& options);
+  void list_tied_buffers();
+  Carry run_layers(size_t begin, size_t end, Values flow, std::map<size_t, at::Tensor> skips,
+                   const std::optional<Values>& targets, uint64_t seed, at::Device where) const;
+
+  Chain chain_;
+  int index_;
+  std::vector<size_t> starts_{0};  // by stage, and then the end
+  size_t region_length_ = 1;
+  std::vector<Link> links_;
+  std::map<size_t, std::shared_ptr<torch::nn::Module>> modules_;  // by origin
+  std::map<std::string, Group> ties_;
+  std::map<std::string, at::Tensor> tied_buffers_;
+};
+
+/// Collective over `stages`. A group of those that are `members`; for the others, of themselves.
+Group group_of(const Group& stages, bool member, const GroupOptions& options);
+
+}  // namespace deepshard::pipeline

@@ -1,0 +1,219 @@
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones_like.h>
+#include <deepshard/activation/first_pass.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/ambient_state.h>
+#include <deepshard/device/generators.h>
+#include <deepshard/device/geometry.h>
+#include <deepshard/device/pinned.h>
+#include <deepshard/device/saved_tensors.h>
+#include <deepshard/device/storages.h>
+#include <deepshard/device/streams.h>
+#include <deepshard/parallel/pipeline/balance.h>
+#include <deepshard/parallel/pipeline/trial.h>
+#include <deepshard/precision/autocast.h>
+#include <deepshard/precision/casts.h>
+#include <torch/csrc/autograd/autograd.h>
+
+namespace deepshard::pipeline {
+namespace {
+
+template <class Visit>
+void for_each_value(Carry& carry, const Visit& visit) {
+  for (at::Tensor& value : carry.flow) {
+    if (value.defined()) visit(value);
+  }
+  for (auto& [skip, value] : carry.skips) {
+    if (value.defined()) visit(value);
+  }
+}
+
+class Trial {
+ public:
+  Trial(const Chain& chain, const Config& config)
+      : chain_(chain), config_(config), where_(chain.device().value_or(at::kCPU)) {}
+
+  std::vector<double> costs(PipelinePartition measure) {
+    const device::OwnDraws draws(0, where_);
+    const at::AutoGradMode with_gradients(true);
+    const activation::DirectCalls direct;
+    if (measure != PipelinePartition::parameters) take_sample();
+    std::vector<double> costs;
+    for (size_t layer = 0; layer < chain_.size(); ++layer) {
+      build(layer);
+      costs.push_back(measure == PipelinePartition::time     ? seconds(layer)
+                      : measure == PipelinePartition::memory ? bytes(layer)
+                                                             : elements());
+      discard(layer);
+    }
+    return costs;
+  }
+
+ private:
+  void take_sample() {
+    const std::optional<MicroBatch>& sample = chain_.sample();
+    if (!sample)
+      fail("pipeline.partition needs a micro-batch to measure; call Pipeline::set_sample");
+    carry_.flow = placed(sample->inputs);
+    targets_ = placed(sample->targets);
+  }
+
+  Values placed(Values values) const {
+    for (at::Tensor& value : values) {
+      if (!value.defined()) continue;
+      const auto narrow =
+          value.is_floating_point() ? precision::model_type(config_.precision) : std::nullopt;
+      value = device::move_to(value, where_, narrow.value_or(value.scalar_type()));
+    }
+    return values;
+  }
+
+  void build(size_t layer) {
+    module_ = chain_.make(layer, 0);
+    if (!module_) return;
+    for (const auto& owner : module_->modules()) {
+      for (const at::Tensor& weight : owner->parameters(false)) {
+        weight.set_data(weight.to(precision::weight_type(config_.precision, *owner, weight)));
+        weights_.push_back(weight);
+      }
+    }
+  }
+
+  /// The program may have kept a pointer to the copy, and must not compute with it.
+  void discard(size_t layer) {
+    for_each_value(carry_, [](at::Tensor& value) {
+      value = value.detach().clone().requires_grad_(value.requires_grad());
+    });
+    module_.reset();
+    for (const at::Tensor& weight : std::exchange(weights_, {})) {
+      if (!weight.requires_grad() || weight.use_count() == 1 || !device::has_plain_storage(weight))
+        continue;
+      weight.set_data(device::hollow_like(weight, weight.scalar_type()));
+      device::withhold(weight.storage(),
+                       fmt::format("This weight is from a trial copy of layer {}. Use only the "
+                                   "modules of this rank's stage, through Engine::model.",
+                                   chain_[layer].name));
+    }
+  }
+
+  /// On copies, which the layer may edit.
+  Carry forward(size_t layer) const {
+    Carry copies = carry_;
+    for_each_value(copies, [](at::Tensor& value) { value = value.clone(); });
+    const device::FreshCasts casts;
+    const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where_),
+                                            where_);
+    return chain_.run(layer, module_.get(), std::move(copies), targets_);
+  }
+
+  void backward(Carry& results) {
+    Values roots;
+    Values seeds;
+    Values leaves = weights_;
+    for_each_value(results, [&](const at::Tensor& value) {
+      if (!value.requires_grad()) return;
+      roots.push_back(value);
+      seeds.push_back(at::ones_like(value));
+    });
+    for_each_value(carry_, [&](const at::Tensor& value) { leaves.push_back(value); });
+    std::erase_if(leaves, [](const at::Tensor& leaf) { return !leaf.requires_grad(); });
+    if (!roots.empty() && !leaves.empty())
+      torch::autograd::grad(roots, leaves, seeds, false, false, /*allow_unused=*/true);
+  }
+
+  double elements() const {
+    double sum = 0;
+    for (const at::Tensor& weight : weights_) sum += static_cast<double>(weight.numel());
+    return sum;
+  }
+
+  /// The best of a few, of which the first also warms up.
+  double seconds(size_t layer) {
+    using Clock = std::chrono::steady_clock;
+    std::chrono::duration<double> best = std::chrono::hours(24);
+    Carry results;
+    for (int round = 0; round < 4; ++round) {
+      device::synchronize(where_);
+      const Clock::time_point start = Clock::now();
+      results = forward(layer);
+      backward(results);
+      device::synchronize(where_);
+      best = std::min<decltype(best)>(best, Clock::now() - start);
+    }
+    carry_ = std::move(results);
+    return best.count();
+  }
+
+  /// What backward needs of one micro-batch, and each trained weight with its gradient and state.
+  double bytes(size_t layer) {
+    const OptimizerConfig& optimizer = config_.optimizer;
+    const double per_element = optimizer.type != OptimizerType::sgd ? 16
+                               : optimizer.momentum != 0            ? 12
+                                                                    : 8;
+    std::map<const void*, double> storages;
+    const auto size_of = [&](const at::Tensor& tensor) -> double& {
+      return storages[tensor.storage().unsafeGetStorageImpl()];
+    };
+    Carry results;
+    {
+      const device::SavedTensorScope saving([&](const at::Tensor& tensor) {
+        if (device::has_plain_storage(tensor))
+          size_of(tensor) = static_cast<double>(tensor.storage().nbytes());
+        return [value = tensor.tensor_data()] { return at::Tensor(value); };
+      });
+      results = forward(layer);
+    }
+    for (const at::Tensor& weight : weights_) {
+      if (device::has_plain_storage(weight))
+        size_of(weight) =
+            static_cast<double>(weight.numel()) *
+            (weight.requires_grad() ? per_element : static_cast<double>(weight.element_size()));
+    }
+    carry_ = std::move(results);
+    double sum = 0;
+    for (const auto& [storage, size] : storages) sum += size;
+    return sum;
+  }
+
+  const Chain& chain_;
+  const Config& config_;
+  at::Device where_;
+  Carry carry_;  // leaves
+  Values targets_;
+  std::shared_ptr<torch::nn::Module> module_;
+  Values weights_;
+};
+
+std::vector<double> costs_of(const Chain& chain, const Config& config) {
+  const PipelinePartition measure = config.pipeline.partition;
+  std::vector<double> costs(chain.size(), 1);
+  if (measure == PipelinePartition::uniform) return costs;
+  if (measure != PipelinePartition::best) return Trial(chain, config).costs(measure);
+  bool declared = false;
+  for (size_t layer = 0; layer < chain.size(); ++layer) {
+    declared = declared || chain[layer].options.cost;
+    costs[layer] = chain[layer].options.cost.value_or(0);
+  }
+  return declared ? costs : Trial(chain, config).costs(PipelinePartition::parameters);
+}
+
+}  // namespace
+
+std::vector<int64_t> choose_balance(const Chain& chain, const Config& config, const Mesh& mesh) {
+  const int stages = mesh.pipeline().size();
+  const std::vector<int64_t>& given = config.pipeline.balance;
+  std::vector<int64_t> lengths(stages, static_cast<int64_t>(chain.size()));
+  comm::fail_together(
+      mesh.world(),
+      [&] {
+        require_fit(given, static_cast<int64_t>(chain.size()), stages);
+        if (stages == 1 || mesh.pipeline().rank() > 0 || mesh.data().rank() > 0) return;
+        lengths = given.empty() ? balance_by(costs_of(chain, config), stages) : given;
+      },
+      "the balance");
+  mesh.world().broadcast(at::from_blob(lengths.data(), {stages}, at::kLong), 0, {"the balance"});
+  return lengths;
+}
+
+}  // namespace deepshard::pipeline
