@@ -1,3 +1,4 @@
+#include <deepshard/engine/saves/folder.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/files.h>
 #include <deepshard/tests/support/program.h>
@@ -234,6 +235,33 @@ TEST(CommandExample, TheGrusLossesAgreeAcrossStages) {
     }
     EXPECT_LT(std::stod(rows[i][2]), 3);
   }
+}
+
+TEST_F(CommandTrain, APipelineNeedsOnlyTheConfigAndResumesWithoutIt) {
+  if (!has_mpi()) GTEST_SKIP();
+  options["--model"] = "llama-nano";
+  options["--eval-fraction"] = "0.1";
+  const std::vector<Json> whole = metrics(1);
+  options["--output"] = scratch / "run";
+  const Outcome outcome = train(3, {"--set=pipeline.stages=3", "--set=pipeline.partition=time",
+                                    "--save-every=3", "--verify=1"});
+  EXPECT_TRUE(contains(outcome.out, "(stages - 1) / (micro-batches + stages - 1) is 25.0%"))
+      << outcome.error;
+  EXPECT_NEAR(read_json_lines(options["--metrics"]).back()["eval_loss"], whole.back()["eval_loss"],
+              1e-5);
+  options["--output"] = scratch / "fork";
+  EXPECT_NEAR(metrics(2, {"--resume-from", saves::list(scratch / "run").front()}).back()["loss"],
+              whole.back()["loss"], 1e-5);
+}
+
+TEST(CommandExample, TheUNetLearnsAsAPipeline) {
+  if (!has_mpi()) GTEST_SKIP();
+  const Outcome outcome = run_program(
+      "deepshard_unet_pipeline", {source_file("examples/unet/ds_config_pipeline.json"), "30"}, 2);
+  std::smatch found;
+  ASSERT_TRUE(std::regex_search(outcome.out, found, std::regex(R"(accuracy (\S+)%)")))
+      << outcome.error;
+  EXPECT_GT(std::stod(found[1]), 85);
 }
 
 TEST(CommandExample, TheUNetLearnsAlikeWithAndWithoutRecompute) {
