@@ -1,8 +1,6 @@
 #include <c10/util/Type.h>
 #include <deepshard/activation/first_pass.h>
-#include <deepshard/activation/recorder.h>
-#include <deepshard/activation/region.h>
-#include <deepshard/device/products.h>
+#include <deepshard/activation/recording.h>
 
 namespace deepshard::activation {
 namespace {
@@ -35,21 +33,12 @@ class FirstPass::State {
       boundary_.emplace(region_->store(), region_->tape().region, "first pass");
     }
     if (engine != nullptr) engine->count_region();
-    recorder_ = std::make_unique<Recorder>(region_->tape(), region_->arguments());
-    saving_.emplace([this](const at::Tensor& tensor) {
-      recorder_->note_saved(tensor);
-      return region_->save(tensor);
-    });
-    products_.emplace(!selective ? device::ProductScope::Supply()
-                                 : [this](device::ComputeProduct compute) {
-                                     return region_->keep_product(compute());
-                                   });
-    watching_.emplace(*recorder_);
+    recording_.emplace(*region_, selective);
   }
 
   /// If the pass has thrown, tensors that escaped from it keep what they saved.
   ~State() {
-    stop_recording();
+    recording_.reset();
     region_->release_arguments();
   }
 
@@ -57,27 +46,17 @@ class FirstPass::State {
   State& operator=(const State&) = delete;
 
   void finish() {
-    stop_recording();
+    recording_.reset();
     const device::Unwatched unwatched;
     region_->drop_saved(outer_);
     if (boundary_) boundary_->leave();
   }
 
  private:
-  void stop_recording() {
-    watching_.reset();
-    products_.reset();
-    saving_.reset();
-    recorder_.reset();
-  }
-
   const device::SavedTensorScope::Pack* outer_;
   std::shared_ptr<Region> region_;
   std::optional<Boundary> boundary_;
-  std::unique_ptr<Recorder> recorder_;
-  std::optional<device::SavedTensorScope> saving_;
-  std::optional<device::ProductScope> products_;
-  std::optional<device::WatchScope> watching_;
+  std::optional<Recording> recording_;
 };
 
 FirstPass::FirstPass(const CheckpointOptions& options, RegionCall call)

@@ -1,5 +1,6 @@
 #include <deepshard/activation/recorder.h>
 #include <deepshard/device/generators.h>
+#include <deepshard/device/linears.h>
 #include <deepshard/device/storages.h>
 
 namespace deepshard::activation {
@@ -22,7 +23,8 @@ at::Tensor Recorder::meet(const at::Tensor& outside) {
   tape_.outside.emplace_back(outside);
   // These are statistics that change later without a trace, or constants that each pass makes anew.
   if (!outside.requires_grad() && device::has_plain_storage(outside) &&
-      !device::is_intermittent(outside) && outside.storage().nbytes() <= Tape::kSmall) {
+      !device::is_intermittent(outside) && !device::LinearScope::covers(outside) &&
+      outside.storage().nbytes() <= Tape::kSmall) {
     copy_storage(outside);
   }
   return {};

@@ -52,12 +52,13 @@ Region::Region(std::string name, RegionCall call, const StoreScope* engine)
   }
 }
 
-SavedTensorScope::Unpack Region::save(const at::Tensor& tensor) {
+SavedTensorScope::Unpack Region::save(const at::Tensor& tensor,
+                                      const std::shared_ptr<void>& owner) {
   // It stays until the first pass ends, in case the region differentiates through itself.
   auto saved = std::make_shared<Saved>(Saved{device::VersionStamp(tensor), tensor.scalar_type(),
                                              tensor.numel(), tensor.tensor_data()});
   saved_.push_back(saved);
-  return [region = shared_from_this(), saved] { return region->fetch(saved); };
+  return [region = shared_from_this(), saved, owner] { return region->fetch(saved); };
 }
 
 at::Tensor Region::keep_product(at::Tensor product) {
@@ -88,6 +89,16 @@ void Region::drop_saved(const SavedTensorScope::Pack* outer) {
     std::vector<Input> inputs = take_inputs();
     kept_arguments_ = store_ ? store_->keep(inputs) : keep_in_place(std::move(inputs));
   }
+  drop_tensors();
+}
+
+void Region::drop_for(std::function<void()> rebuild) {
+  if (inner_regions_hold) return;
+  rebuild_ = std::move(rebuild);
+  drop_tensors();
+}
+
+void Region::drop_tensors() {
   for (const auto& weak : saved_) {
     if (const auto saved = weak.lock()) saved->tensor.reset();
   }
@@ -102,7 +113,9 @@ std::vector<Input> Region::take_inputs() {
     if (is_written(i)) {
       inputs[i].tensor = std::move(tape_.copies.at(value.storage().unsafeGetStorageImpl()).bytes);
     } else {
-      inputs[i] = {value, (seen.requires_grad && seen.leaf) || device::is_intermittent(value),
+      inputs[i] = {value,
+                   (seen.requires_grad && seen.leaf) || device::is_intermittent(value) ||
+                       device::LinearScope::covers(value),
                    tape_.addresses_storage};
     }
   }
@@ -127,9 +140,9 @@ at::Tensor Region::fetch(const std::shared_ptr<Saved>& saved) {
   const std::scoped_lock lock(mutex_);
   const device::BackwardState backward = device::BackwardState::current();
   if (std::exchange(user_, backward.node) != backward.node) drop_used();
-  if (!saved->tensor.defined()) replay();
+  if (!saved->tensor.defined()) rebuild_ ? rebuild_() : replay();
   // A graph that is kept would otherwise end up holding every activation.
-  if (backward.keeps_graph && kept_arguments_) used_.push_back(saved);
+  if (backward.keeps_graph && (kept_arguments_ || rebuild_)) used_.push_back(saved);
   return saved->tensor;
 }
 
@@ -143,15 +156,41 @@ void Region::replay() {
   const device::Unwatched unwatched;
   Boundary boundary(store(), tape_.region, "replay");
   PastMemory past(tape_);
-  const std::vector<at::Tensor> arguments = past_arguments(past);
+  refill_with(run_again(past_arguments(past), past));
+  const auto time = boundary.leave();
+  if (store_) store_->count_replay(time);
+}
+
+void Region::replay_on(std::vector<at::Tensor> arguments, bool refill) {
+  const std::scoped_lock lock(mutex_);
+  for (size_t i = 0; i < arguments.size(); ++i)
+    arguments[i] = device::stand_in_for(arguments[i], tape_.arguments[i].requires_grad, true);
+  PastMemory past(tape_);
+  std::vector<at::Tensor> values = run_again(arguments, past);
+  if (refill) refill_with(std::move(values));
+}
+
+void Region::revisit(const std::function<void()>& work) const {
+  PastMemory past(tape_);
+  ambient_.revisit([&] {
+    snapshots_.revisit([&] {
+      Replayer unchecked(tape_, {}, past, {});
+      unchecked.end();
+      const device::WatchScope watching(unchecked);
+      work();
+    });
+  });
+}
+
+std::vector<at::Tensor> Region::run_again(std::span<const at::Tensor> arguments, PastMemory& past) {
+  std::vector<at::Tensor> values;
   ambient_.revisit([&] {
     snapshots_.revisit([&] {
       Replayer replayer(tape_, arguments, past, ambient_.generators());
-      run_until_all_are_saved(arguments, replayer);
+      values = run_until_all_are_saved(arguments, replayer);
     });
   });
-  const auto time = boundary.leave();
-  if (store_) store_->count_replay(time);
+  return values;
 }
 
 std::vector<at::Tensor> Region::past_arguments(PastMemory& past) {
@@ -174,7 +213,8 @@ std::vector<at::Tensor> Region::past_arguments(PastMemory& past) {
   return arguments;
 }
 
-void Region::run_until_all_are_saved(std::span<const at::Tensor> arguments, Replayer& replayer) {
+std::vector<at::Tensor> Region::run_until_all_are_saved(std::span<const at::Tensor> arguments,
+                                                        Replayer& replayer) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(slots_.size());
   for (const std::optional<size_t> slot : slots_)
@@ -202,7 +242,7 @@ void Region::run_until_all_are_saved(std::span<const at::Tensor> arguments, Repl
       const at::Tensor value = tensor.tensor_data();
       if (!replayer.is_stopping()) {
         values.push_back(value);
-        if (values.size() == saved_.size()) replayer.stop_soon();
+        if (values.size() == saved_.size() && kept_arguments_) replayer.stop_soon();
       }
       return [value, require_running] {
         require_running();
@@ -237,6 +277,10 @@ void Region::run_until_all_are_saved(std::span<const at::Tensor> arguments, Repl
                     "against {}, or other shapes; take the same path both times",
                     values.size(), saved_.size()));
   }
+  return values;
+}
+
+void Region::refill_with(std::vector<at::Tensor> values) {
   for (size_t i = 0; i < values.size(); ++i) {
     if (const auto saved = saved_[i].lock()) saved->tensor = std::move(values[i]);
   }

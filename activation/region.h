@@ -24,12 +24,23 @@ class Region : public std::enable_shared_from_this<Region> {
   /// The distinct tensors of the call, during the first pass.
   std::span<const at::Tensor> arguments() const { return arguments_; }
 
-  device::SavedTensorScope::Unpack save(const at::Tensor& tensor);
+  device::SavedTensorScope::Unpack save(const at::Tensor& tensor, const std::shared_ptr<void>& owner);
   at::Tensor keep_product(at::Tensor product);
 
   /// Ends the first pass. Inside another region, `outer` takes the arguments, and drops them too.
   void drop_saved(const device::SavedTensorScope::Pack* outer);
   void release_arguments();
+
+  // For a region whose arguments are not kept, but rebuilt.
+
+  /// Ends the first pass. When backward needs the region, `rebuild` must call `replay_on`.
+  void drop_for(std::function<void()> rebuild);
+  /// Runs the whole call again. With `refill`, what it saves goes back to the graph.
+  void replay_on(std::vector<at::Tensor> arguments, bool refill);
+  /// Runs other work in the state of the first pass. What it writes to outside tensors is lost.
+  void revisit(const std::function<void()>& work) const;
+  bool has_saved() const { return !saved_.empty(); }
+  
 
  private:
   struct Saved {
@@ -49,7 +60,11 @@ class Region : public std::enable_shared_from_this<Region> {
   void drop_used();
   void replay();
   std::vector<at::Tensor> past_arguments(PastMemory& past);
-  void run_until_all_are_saved(std::span<const at::Tensor> arguments, Replayer& replayer);
+  void drop_tensors();
+  /// Both return what the call has saved.
+  std::vector<at::Tensor> run_again(std::span<const at::Tensor> arguments, PastMemory& past);
+  std::vector<at::Tensor> run_until_all_are_saved(std::span<const at::Tensor> arguments, Replayer& replayer);
+  void refill_with(std::vector<at::Tensor> values);
 
   Tape tape_;
   std::function<void(std::span<const at::Tensor>)> call_;
@@ -62,6 +77,7 @@ class Region : public std::enable_shared_from_this<Region> {
   Snapshots snapshots_;
 
   std::function<std::vector<at::Tensor>()> kept_arguments_;
+  std::function<void()> rebuild_;
   std::deque<Product> products_;
   std::vector<std::weak_ptr<Saved>> saved_;
   std::vector<std::weak_ptr<Saved>> used_;  // by `user_`, in a graph that is kept

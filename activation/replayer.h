@@ -36,9 +36,10 @@ class Replayer final : public Pass {
   void stop_soon();
   bool is_stopping() const { return stopping_ || ended_; }
 
- private:
-  /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
+   /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
   void end() { ended_ = true; }
+
+ private:
   void stop_if_due();
   at::Tensor meet(const at::Tensor& outside) override;
   void before_write(const at::Tensor& /*tensor*/) override {}

@@ -19,6 +19,9 @@ enum class MatrixLibrary { automatic, libtorch, builtin };
 enum class PipelinePartition { best, uniform, parameters, time, memory };
 enum class PipelineSchedule { one_f_one_b, gpipe };
 enum class PipelineCheckpoint { always, except_last, never };
+enum class Fp8Format { hybrid, e4m3, e5m2 };
+enum class Fp8Scaling { delayed, current };
+enum class AmaxRule { max, most_recent };
 
 struct BatchSizes {
   int64_t global{};
@@ -102,6 +105,26 @@ struct PrecisionConfig {
   std::optional<DataType> communication;
 
   bool operator==(const PrecisionConfig&) const = default;
+};
+
+struct Fp8Config {
+  bool enabled{};
+  Fp8Format format{};
+  Fp8Scaling scaling{};
+  int64_t history{};
+  AmaxRule amax{};
+  int64_t margin{};
+  std::vector<std::string> exclude;  ///< wildcard patterns of weights' names
+
+  bool operator==(const Fp8Config&) const = default;
+};
+
+struct AdaScaleConfig {
+  bool enabled{};
+  std::optional<double> scale;
+  std::optional<double> smoothing;
+
+  bool operator==(const AdaScaleConfig&) const = default;
 };
 
 struct OffloadConfig {
@@ -220,6 +243,8 @@ struct Config {
   SchedulerConfig scheduler;
   double gradient_clipping{};
   PrecisionConfig precision;
+  Fp8Config fp8;
+  AdaScaleConfig adascale;
   ZeroConfig zero;
   ActivationConfig activations;
   int64_t tensor_parallel{};  ///< 0 and 1 both mean none

@@ -614,6 +614,36 @@ void add_own_keys(Table& t) {
         INTO(pipeline.deferred_batch_norm),
         "Update running statistics once for each batch, rather than for each micro-batch");
   t.taken_by("engine");
+  t.block("deepshard.fp8");
+  t.add("deepshard.fp8.enabled", boolean, false, INTO(fp8.enabled),
+        "Linear layers multiply in 8 bits");
+  t.taken_by("precision");
+  t.choice("deepshard.fp8.format", {"hybrid", "e4m3", "e5m2"}, "hybrid", INTO(fp8.format),
+           "`hybrid` is E4M3 for inputs and weights, and E5M2 for gradients");
+  t.choice("deepshard.fp8.scaling", {"delayed", "current"}, "delayed", INTO(fp8.scaling),
+           "Whether a scale follows earlier updates, or the tensor at hand");
+  t.choice("deepshard.fp8.amax_compute_algo", {"max", "most_recent"}, "max", INTO(fp8.amax),
+           "Which entry of the history gives a delayed scale");
+  t.add("deepshard.fp8.margin", integer, 0, INTO(fp8.margin),
+        "Scales are divided by 2 to this power")
+      .in({.highest = 8});
+  t.taken_by("engine");
+  t.add("deepshard.fp8.amax_history_len", integer, 1024, INTO(fp8.history),
+        "How many updates' largest magnitudes delayed scaling remembers")
+      .in({.lowest = 1, .highest = 65'536});
+  t.add("deepshard.fp8.exclude", names, Json::array(), INTO(fp8.exclude),
+        "Patterns of the weights whose layers keep their precision; `*` matches any text");
+  t.block("deepshard.adascale");
+  t.add("deepshard.adascale.enabled", boolean, false, INTO(adascale.enabled),
+        "A gain from the gradients' variance multiplies the rate, and advances the schedule");
+  t.add("deepshard.adascale.scale", number, kNone, INTO(adascale.scale),
+        "The batch, as a multiple of the one that the rates were tuned for; if absent, that is one "
+        "micro-batch")
+      .in({.lowest = 1, .highest = 1e9});
+  t.add("deepshard.adascale.smoothing", number, kNone, INTO(adascale.smoothing),
+        "The share of its estimates that an update keeps; if absent, 1 - n / 1000 for n "
+        "micro-batches on all ranks")
+      .in(kFraction);
   t.block("deepshard.cpu");
   t.add("deepshard.cpu.threads", integer, kNone, INTO(cpu.threads),
         "Threads per rank; if absent, its share of the cores. `OMP_NUM_THREADS` outranks it")

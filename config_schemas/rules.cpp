@@ -285,6 +285,39 @@ void pipeline_rules(Draft& d) {
   }
 }
 
+/// Reports the keys of a block that are given while it is off. Returns whether it is on.
+bool is_switched_on(Draft& d, std::string_view block,
+                    std::initializer_list<std::string_view> names) {
+  if (d[fmt::format("{}.enabled", block)] == true) return true;
+  // Who leaves the switch out has most likely forgotten it.
+  const auto severity = d.given.contains(fmt::format("{}.enabled", block)) ? note : warning;
+  for (const std::string_view name : names) {
+    if (const std::string key = fmt::format("{}.{}", block, name); d.given.contains(key))
+      d.report(severity, idle, key, "has no effect: {}.enabled is not true", block);
+  }
+  return false;
+}
+
+void fp8_rules(Draft& d) {
+  if (!is_switched_on(
+          d, "deepshard.fp8",
+          {"format", "scaling", "amax_history_len", "amax_compute_algo", "margin", "exclude"}))
+    return;
+  for (const char* key : {"deepshard.fp8.amax_history_len", "deepshard.fp8.amax_compute_algo"}) {
+    if (d["deepshard.fp8.scaling"] == "current" && d.given.contains(key))
+      d.report(note, idle, key, "has no effect: current scaling keeps no history");
+  }
+}
+
+void adascale_rules(Draft& d) {
+  if (!is_switched_on(d, "deepshard.adascale", {"scale", "smoothing"})) return;
+  if (const Json& batch = d["train_batch_size"];
+      !batch.is_null() && batch == d["train_micro_batch_size_per_gpu"])
+    d.report(warning, idle, "deepshard.adascale.enabled",
+             "has no effect: one micro-batch shows no variance; use more ranks, or "
+             "gradient_accumulation_steps");
+}
+
 void monitor_rules(Draft& d) {
   constexpr std::array kCalls{"all_reduce", "all_gather",   "reduce_scatter",
                               "broadcast",  "send_receive", "barrier"};
@@ -314,8 +347,8 @@ void refused_values(Draft& d) {
 
 void apply_rules(Draft& draft) {
   for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules,
-                      loss_scale_rules, zero_rules, activation_rules, pipeline_rules, monitor_rules,
-                      refused_values, compare_combinations}) {
+                      loss_scale_rules, zero_rules, activation_rules, pipeline_rules, fp8_rules,
+                      adascale_rules, monitor_rules, refused_values, compare_combinations}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

@@ -36,6 +36,8 @@ class Accelerator {
   virtual int64_t peak_bytes(c10::DeviceIndex index) const = 0;
   /// How often its allocator has had to free its cache, and wait for that.
   virtual int64_t allocator_retries(c10::DeviceIndex index) const = 0;
+  /// Whether it multiplies 8-bit floats.
+  virtual bool has_fp8(c10::DeviceIndex index) const = 0;
   /// On this thread's current device, which is the stream's.
   virtual void launch(const grid::Task& task, int64_t blocks, const Footprint& footprint,
                       c10::Stream stream) const = 0;

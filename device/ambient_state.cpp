@@ -13,6 +13,7 @@ void AmbientState::revisit(const std::function<void()>& work) const {
   const at::ThreadLocalStateGuard thread(thread_);
   const TuningScope tuning(tuning_);
   const LateCheckScope checks(checks_);
+  const LinearScope linears(linears_);
   const FreshCasts casts;
   const GeneratorGuard present(generators_);
   for (size_t i = 0; i < generators_.size(); ++i) set_state(generators_[i], states_[i]);

@@ -8,11 +8,12 @@
 #include <functional>
 #include <span>
 #include <vector>
+#include <deepshard/device/linears.h>
 
 namespace deepshard::device {
 
 /// What an operator's result depends on besides its arguments: the default random generators,
-/// grad mode, autocast and tuning.
+/// grad mode, autocast, FP8 with its scales, and tuning.
 class AmbientState {
  public:
   /// Captures this thread's, with the generators of the CPU and of `devices`.
@@ -27,6 +28,7 @@ class AmbientState {
   at::ThreadLocalState thread_;
   Tuning tuning_ = current_tuning();
   std::shared_ptr<LateChecks> checks_ = LateCheckScope::current();
+  std::shared_ptr<const LinearSubstitute> linears_ = LinearScope::current();
   std::vector<at::Generator> generators_;
   std::vector<at::Tensor> states_;
 };

@@ -1,5 +1,6 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <deepshard/device/linears.h>
 #include <deepshard/device/operator_watch.h>
 #include <torch/library.h>
 
@@ -104,6 +105,10 @@ class BoxedCall final : public OperatorCall {
       std::exchange(first_in_line_, nullptr)->observe(*this);
     } else if (next_ < chain_.size()) {
       chain_[next_++]->observe(*this);
+    } else if (at::Tensor result = substitute_linear(op(), c10::ArrayRef(stack_).slice(first_));
+               result.defined()) {
+      stack_.resize(first_);
+      stack_.emplace_back(std::move(result));
     } else {
       handle_.callBoxed(stack_);
     }

@@ -105,13 +105,20 @@ MemoryReport Engine::memory_report() const {
   return report;
 }
 
+std::map<std::string, Fp8Scales> Engine::fp8_scales() const {
+  const auto& fp8 = state_->shards->fp8;
+  return fp8 ? fp8->report() : std::map<std::string, Fp8Scales>();
+}
+
 struct Engine::ForwardScope::Parts {
   Parts(const State& state, at::Device where)
       : tuning(state.tuning),
         gathering(*state.shards->gatherer, !at::GradMode::is_enabled()),
         autocast(precision::autocast_type(state.config.precision, where), where),
         regions(state.store, state.shards->model),
-        checks(at::GradMode::is_enabled() ? state.late_checks() : nullptr) {}
+        checks(at::GradMode::is_enabled() ? state.late_checks() : nullptr) {
+    if (state.shards->fp8) fp8.emplace(state.shards->fp8->substitute(at::GradMode::is_enabled()));
+  }
 
   device::TuningScope tuning;
   zero::GatherScope gathering;
@@ -119,6 +126,7 @@ struct Engine::ForwardScope::Parts {
   precision::AutocastScope autocast;
   activation::StoreScope regions;
   device::LateCheckScope checks;
+  std::optional<device::LinearScope> fp8;
 };
 
 Engine::ForwardScope::ForwardScope(const Engine& engine)

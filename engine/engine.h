@@ -18,6 +18,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <deepshard/precision/fp8/report.h>
 
 namespace deepshard {
 
@@ -163,6 +164,8 @@ class DEEPSHARD_API Engine {
   const std::shared_ptr<torch::nn::Module>& model() const;
   /// This rank's bytes, by kind and tier.
   MemoryReport memory_report() const;
+  /// With FP8 and delayed scaling, by the names of this stage's weights that have a history.
+  std::map<std::string, Fp8Scales> fp8_scales() const;
 
  private:
   class DEEPSHARD_INTERNAL State;

@@ -16,6 +16,20 @@ Schedule::Schedule(const Config& config, std::function<double(int64_t)> own,
   if (scheduler_.peak_from_optimizer) scheduler_.max_lr = base_.lr;
 }
 
+Schedule::Turn::Turn(const Schedule& schedule, int64_t update, double gain)
+    : rates_(schedule.prepare(update)) {
+  rates_.lr *= gain;
+  if (schedule.optimizer_ == nullptr || gain == 1) return;
+  for (auto& group : schedule.optimizer_->get().param_groups()) {
+    before_.emplace_back(&group.options(), group.options().get_lr());
+    group.options().set_lr(before_.back().second * gain);
+  }
+}
+
+Schedule::Turn::~Turn() {
+  for (const auto& [options, rate] : before_) options->set_lr(rate);
+}
+
 config::Rates Schedule::prepare(int64_t update) const {
   config::Rates rates = config::rates_at(base_, scheduler_, update);
   if (own_) rates.lr = own_(update);

@@ -31,6 +31,7 @@ Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh&
   gatherer = std::make_unique<zero::Gatherer>(*weights, config.zero, homes->ledger);
   edits = std::make_unique<zero::Edits>(*weights);
   grad_guard = std::make_unique<zero::GradGuard>(*weights);
+  if (config.fp8.enabled) fp8 = std::make_unique<Fp8Layers>(config.fp8, *weights);
   comm::fail_together(mesh.world(), [&] {
     if (own && (homes->optimizer.offloads(placement.device) ||
                 homes->weights.offloads(placement.device))) {

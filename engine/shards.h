@@ -7,6 +7,7 @@
 #include <deepshard/zero/grad_guard.h>
 #include <deepshard/zero/optimizer.h>
 #include <deepshard/zero/own_optimizer.h>
+#include <deepshard/engine/fp8_layers.h>
 
 namespace deepshard::engine {
 
@@ -43,6 +44,7 @@ class Shards {
   std::unique_ptr<zero::Edits> edits;
   std::unique_ptr<zero::Gradients> gradients;
   std::unique_ptr<zero::GradGuard> grad_guard;
+  std::unique_ptr<Fp8Layers> fp8;  ///< null unless that is on
   // One of these two is null.
   std::unique_ptr<zero::Optimizer> optimizer;
   std::unique_ptr<zero::OwnOptimizer> own_optimizer;

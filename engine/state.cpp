@@ -52,6 +52,9 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
       std::make_unique<engine::Schedule>(config, options.schedule, shards->own_optimizer.get());
   if (config.precision.fp16 || precision::autocast_type(config.precision, where) == at::kHalf)
     scaler_.emplace(config.precision.loss_scale);
+  if (shards->fp8) shards->fp8->set_loss_factor(loss_factor());
+  if (config.adascale.enabled)
+    adascale_.emplace(config.adascale, config.batch.global / config.batch.micro);
   saver = std::make_unique<saves::Saver>(config, mesh.world(), log);
   monitors_ = std::make_unique<monitors::Monitors>(config, mesh.world(), *shards->model, log);
 }
@@ -84,7 +87,7 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
                            const BackwardOptions& options) {
   refuse_pipeline("verify");
   require_sound();
-  window_.check(options.count);
+  check_pass(options);
   start_verifying();
   at::Tensor loss;
   attempt(Phase::verify, [&] {
@@ -113,9 +116,15 @@ void Engine::State::refuse_pipeline(std::string_view call) const {
   if (runner_) fail("{} cannot train a Pipeline; use train_batch or verify_batch", call);
 }
 
+void Engine::State::check_pass(const BackwardOptions& options) const {
+  window_.check(options.count);
+  if (adascale_ && window_.has_open_micro_batch())
+    fail("AdaScale needs each micro-batch's gradient from one backward; add up the losses first");
+}
+
 void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions& options) {
   require_sound();
-  window_.check(options.count);
+  check_pass(options);
   // A rank without samples may still have to take part in the others' gathers.
   const bool keeps_step =
       shards->gatherer->is_collective() && given.defined() && given.requires_grad();
@@ -140,7 +149,8 @@ void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& 
       const zero::GatherScope gathering(*shards->gatherer, false);
       // A GPU's backward has a thread of its own, which the program's MPI may not allow.
       const device::BackwardThread thread(mesh.world().is_free_threaded());
-      shards->gradients->add(loss, factors, options.retain_graph, last_pass);
+      shards->gradients->add(loss, factors, options.retain_graph, last_pass,
+                             options.count.value_or(1));
     }
     shards->gatherer->end_cycle();
     store->settle();

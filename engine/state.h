@@ -9,6 +9,7 @@
 #include <deepshard/engine/verifier.h>
 #include <deepshard/parallel/pipeline/runner.h>
 #include <deepshard/precision/loss_scaler.h>
+#include <deepshard/engine/adascale.h>
 
 namespace deepshard {
 
@@ -53,6 +54,7 @@ class Engine::State {
   std::string forward_fault;  ///< what the last forward threw
 
  private:
+  void check_pass(const BackwardOptions& options) const;
   void add_gradient(const at::Tensor& given, const BackwardOptions& options);
   /// `loss` may be undefined.
   void run_backward(const at::Tensor& loss, const BackwardOptions& options, bool last_pass);
@@ -78,6 +80,7 @@ class Engine::State {
   std::shared_ptr<engine::Outcome> update();
   void update_now(engine::Outcome& outcome, const engine::Totals& totals,
                   const config::Rates& rates);
+  void advance_fp8();
   bool runs_ahead() const;
   void compare_replicas();
   void catch_up();
@@ -96,6 +99,7 @@ class Engine::State {
   OptimizerFactory own_optimizer_;
   std::unique_ptr<engine::Schedule> schedule_;
   std::optional<precision::LossScaler> scaler_;
+  std::optional<engine::AdaScale> adascale_;
   std::unique_ptr<engine::Verifier> verifier_;
   std::unique_ptr<pipeline::Runner> runner_;  // null unless the model is a Pipeline
   pipeline::Timesheet times_to_log_;

@@ -58,6 +58,10 @@ void Engine::State::save(const std::filesystem::path& folder, const SaveOptions&
       manifest.counters.scale_patience = patience;
       manifest.counters.scale_clean_steps = clean;
     }
+    if (adascale_) {
+      manifest.counters.variance = adascale_->estimates.variance;
+      manifest.counters.square = adascale_->estimates.square;
+    }
     saver->start(*shards, std::move(manifest), folder, options);
   });
 }
@@ -113,10 +117,15 @@ void Engine::State::come_to_rest(engine::Phase phase) {
 
 void Engine::State::resume(const saves::Manifest& manifest) {
   const saves::Counters& saved = manifest.counters;
-  counters_ = {
-      .run = saved.run, .step = saved.step, .applied = saved.applied, .samples = saved.samples};
+  counters_ = {.run = saved.run,
+               .step = saved.step,
+               .applied = saved.applied,
+               .samples = saved.samples,
+               .lead = saved.lead};
+  if (adascale_) adascale_->estimates = {saved.variance, saved.square};
   if (scaler_ && saved.loss_scale > 0)
     scaler_->restore({saved.loss_scale, saved.scale_patience, saved.scale_clean_steps});
+  if (shards->fp8) shards->fp8->set_loss_factor(loss_factor());
   reporter.relay(describe_changes(manifest.settings, agreement.settings));
   monitors_->resume_after(saved.samples);
 }

@@ -38,8 +38,8 @@ void refuse_faults(engine::Outcome& outcome, const Group& world) {
 
 /// Otherwise the host needs each update's figures at once.
 bool Engine::State::runs_ahead() const {
-  return shards->obey_gates && shards->optimizer->obeys_gates() && !scaler_ && !verifier_ &&
-         !config.wall_clock_breakdown && !config.flops_profiler.enabled;
+  return shards->obey_gates && shards->optimizer->obeys_gates() && !scaler_ && !adascale_ &&
+         !verifier_ && !config.wall_clock_breakdown && !config.flops_profiler.enabled;
 }
 
 std::shared_ptr<device::LateChecks> Engine::State::late_checks() const {
@@ -63,10 +63,13 @@ std::shared_ptr<engine::Outcome> Engine::State::update() {
   const engine::Measures measures =
       engine::measure(totals, *shards->gradients, *shards->weights, *checks_);
   const device::GateRule rule = gate_rule(config, totals);
-  const config::Rates rates = schedule_->prepare(counters_.applied + 1);
+  std::optional<double> gain;
+  if (adascale_) gain = adascale_->hear(engine::measure_spread(totals, *shards->gradients, mesh));
+  const engine::Schedule::Turn turn(*schedule_, counters_.position() + 1, gain.value_or(1));
+  const config::Rates& rates = turn.rates();
   const auto outcome = std::make_shared<engine::Outcome>(
       Update{counters_.step, 0, rates.lr, 0, false,
-             scaler_ ? std::optional(scaler_->scale()) : std::nullopt},
+             scaler_ ? std::optional(scaler_->scale()) : std::nullopt, gain},
       rule, measures, mesh);
   if (gated) {
     shards->update_if(device::judge_on_device(rule, measures.squares, measures.faults), totals.used,
@@ -77,6 +80,7 @@ std::shared_ptr<engine::Outcome> Engine::State::update() {
   }
   pending_ = {outcome, totals.used, gated};
 
+  if (shards->fp8) advance_fp8();
   ++own_updates_;
   reporter.note_used(*shards->weights, totals.used);
   shards->edits->forget();
@@ -103,6 +107,12 @@ void Engine::State::update_now(engine::Outcome& outcome, const engine::Totals& t
   }
 }
 
+void Engine::State::advance_fp8() {
+  if (own_updates_ == 0) reporter.relay(shards->fp8->notes());
+  shards->fp8->advance();
+  shards->fp8->set_loss_factor(loss_factor());
+}
+
 void Engine::State::compare_replicas() {
   if (config.replica_check_interval == 0 || counters_.step % config.replica_check_interval != 0)
     return;
@@ -119,7 +129,17 @@ void Engine::State::catch_up() {
 
 void Engine::State::book(const Pending& pending) {
   const Update& result = pending.outcome->update();
-  counters_.applied += result.skipped ? 0 : 1;
+  if (!result.skipped) {
+    const int64_t before = counters_.position();
+    ++counters_.applied;
+    counters_.lead += result.gain.value_or(1) - 1;
+    const int64_t end = config.scheduler.total_steps;
+    if (adascale_ && before < end && counters_.position() >= end)
+      reporter.relay(
+          {fmt::format("note: with AdaScale, step {} has reached the schedule's total_num_steps, "
+                       "{}; training can end here",
+                       result.step, end)});
+  }
   if (result.skipped && pending.gated) shards->optimizer->retract(pending.used);
   saver->hear_loss(result.loss);
   reporter.report(result);

@@ -26,6 +26,9 @@ using at::Tensor;
 constexpr double kWideTolerance = 2e-3;
 constexpr double kNarrowTolerance = 5e-2;
 constexpr double kUpdateTolerance = 1e-2;
+// A last bit's difference grows, within a few layers, until two passes round to 8 bits
+// independently.
+constexpr double kFp8GradientTolerance = 0.25;
 
 double length(const Tensor& tensor) {
   return tensor.detach().to(at::kDouble).norm().item<double>();
@@ -54,7 +57,8 @@ Verifier::Verifier(Shards& shards, const Config& config, const OptimizerFactory&
     : shards_(shards), config_(config), flat_(*shards.weights) {
   const PrecisionConfig& types = config.precision;
   const bool narrow =
-      types.autocast || is_narrow(types.accumulation) || is_narrow(types.communication) ||
+      config.fp8.enabled || types.autocast || is_narrow(types.accumulation) ||
+      is_narrow(types.communication) ||
       std::ranges::any_of(flat_.tensors(), [](const Tensor& t) { return t.element_size() < 4; });
   tolerance_ = narrow ? kNarrowTolerance : kWideTolerance;
   for (size_t i = 0; i < flat_.weights().size(); ++i) {
@@ -94,6 +98,8 @@ void Verifier::plain_forward(const std::function<void()>& work) const {
   const device::FreshCasts casts;
   const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where),
                                           where);
+  std::optional<device::LinearScope> fp8;
+  if (shards_.fp8) fp8.emplace(shards_.fp8->substitute(false));
   work();
 }
 
@@ -208,7 +214,8 @@ void Verifier::check_gradients(const Totals& totals, const Update& update) {
     if (plain.gradient.defined()) {
       // A gradient may be all rounding error, as that of a bias before a normalisation is.
       compare(what, plain.gradient, plain.sum,
-              tolerance_ * std::max(length(plain.sum), tolerance_ * norm));
+              (config_.fp8.enabled ? kFp8GradientTolerance : tolerance_) *
+                  std::max(length(plain.sum), tolerance_ * norm));
     } else if (sums[i].defined()) {
       compare(what, sums[i], at::zeros_like(sums[i]), 0);
     }

@@ -122,6 +122,7 @@ device::BackwardPass::Factors Window::add_loss(const at::Tensor& loss,
                                                std::optional<int64_t> count) {
   open_ = true;
   if (count) count_ = count_.value_or(0) + *count;
+  if (count != 0) ++passes_;
   if (count != 0 && loss.defined()) losses_.emplace_back(loss.detach().clone(), count.value_or(1));
   return {loss_factor_, static_cast<double>(count.value_or(1)) / unit_};
 }
@@ -154,16 +155,19 @@ Totals Window::close(zero::Gradients& gradients, const zero::FlatWeights& weight
   mesh.data().all_reduce(view_of(sums),
                          {fmt::format("step: the totals of {} micro-batches", micro_batches_)});
   const double unit = unit_ / loss_factor_;
-  *this = {};
+  const int64_t passes = std::exchange(*this, {}).passes_;
 
   if (mesh.tensor().size() > 1) join_tensor_ranks(sums, mesh.tensor());
   mesh.pipeline().all_reduce(view_of(sums).narrow(0, Field::edited, 1),
                              {"step: edits on any stage"});
   if (sums[Field::counted] != 0 && sums[Field::counted] != mesh.data().size())
     fail<comm::SharedError>("{}", kAllOrNone);
-  return {sums[Field::divisor], unit,
-          std::vector<bool>(sums.begin() + Field::first_flag, sums.end()), sums[Field::edited] != 0,
-          loss};
+  return {sums[Field::divisor],
+          unit,
+          std::vector<bool>(sums.begin() + Field::first_flag, sums.end()),
+          sums[Field::edited] != 0,
+          loss,
+          passes};
 }
 
 }  // namespace deepshard::engine

@@ -16,6 +16,8 @@ struct Totals {
   std::vector<bool> used;  ///< by weight
   bool edited;             ///< whether the program has changed a weight on some rank
   at::Tensor own_loss;     ///< this rank's sum, as a double on the device
+  int64_t own_passes;  ///< of this rank, without those whose count was 0
+
 
   /// Turns the summed gradient into the mean.
   double divisor() const { return count / unit; }
@@ -58,6 +60,7 @@ class Window {
  private:
   int64_t micro_batches_ = 0;
   bool open_ = false;
+  int64_t passes_ = 0;
   std::optional<int64_t> count_;
   double loss_factor_ = 1;
   double unit_ = 1;                                    // the count whose factor is 1

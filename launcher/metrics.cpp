@@ -28,6 +28,7 @@ void MetricsFile::write(const Update& update, double seconds, std::optional<doub
                               {"seconds", seconds}};
   if (update.loss_scale) line["loss_scale"] = *update.loss_scale;
   if (update.skipped || update.loss_scale) line["skipped"] = update.skipped;
+  if (update.gain) line["gain"] = *update.gain;
   if (gpu_bytes) line["gpu_peak_bytes"] = *gpu_bytes;
   if (eval_loss) line["eval_loss"] = *eval_loss;
   file_ << line.dump() << '\n' << std::flush;

@@ -6,6 +6,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/device/late_checks.h>
+#include <deepshard/device/linears.h>
 #include <deepshard/device/operator_watch.h>
 #include <deepshard/device/row_losses.h>
 #include <deepshard/device/tuning.h>
@@ -74,6 +75,7 @@ at::Tensor VocabularyImpl::forward(const at::Tensor& ids) {
 
 at::Tensor VocabularyImpl::logits(const at::Tensor& hidden) {
   require_replicated(hidden);
+  const device::LinearScope no_fp8(nullptr);  // the softmax would magnify its error
   return at::linear(share(hidden, group()), weight);
 }
 
@@ -91,6 +93,7 @@ at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targ
   constexpr int64_t kAligned = 64;
   const int64_t padding = (kAligned - size_ % kAligned) % kAligned;
   const at::Tensor padded = padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
+  const device::LinearScope no_fp8(nullptr);
   const at::Tensor losses =
       device::row_losses(at::linear(hidden.reshape({targets.numel(), weight.size(1)}), padded),
                          size_, ids.clamp(0, size_ - 1));

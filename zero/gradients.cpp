@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/config_schemas/fail.h>
@@ -43,6 +44,7 @@ Gradients::Gradients(const FlatWeights& weights, const Config& config, Home& hom
       written_(weights.weights().size()),
       used_(weights.weights().size()) {
   const PrecisionConfig& types = config.precision;
+  if (config.adascale.enabled) spread_ = squares_.new_zeros({2, 2});
   if (types.communication) wire_ = precision::scalar_type(*types.communication);
   if (types.accumulation) accumulation_ = precision::scalar_type(*types.accumulation);
   for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
@@ -64,7 +66,8 @@ void Gradients::wake(size_t bucket) {
 }
 
 void Gradients::add(const at::Tensor& loss, device::BackwardPass::Factors factors,
-                    bool retain_graph, bool last_pass) {
+                    bool retain_graph, bool last_pass, int64_t count) {
+  count_ = count;
   require_no_stray_gradient();
   relay_.take();
   device::BackwardPass pass(loss, flat_.tensors(), *this);
@@ -93,6 +96,7 @@ void Gradients::finish() {
 }
 
 void Gradients::join_stages() {
+  if (spread_.defined()) spread_[1].copy_(squares());
   for (const size_t weight : flat_.tied()) {
     used_[weight] = is_used_on_any_stage(flat_, weight, used_[weight]);
     const size_t bucket = flat_.weights()[weight].bucket;
@@ -137,6 +141,7 @@ void Gradients::clear() {
   for (Store& store : stores_) store.reduced = false;
   written_.assign(written_.size(), false);
   used_.assign(used_.size(), false);
+  if (spread_.defined()) spread_.zero_();
 }
 
 bool Gradients::accepts_in_place(size_t weight) const {
@@ -151,11 +156,29 @@ Gradients::Slot Gradients::open(size_t weight) {
   const bool blank = !written_[weight];
   written_[weight] = true;
   used_[weight] = true;
-  return {record.view_of(whole(record.bucket)), blank};
+  const at::Tensor sum = record.view_of(whole(record.bucket));
+  if (!spread_.defined()) return {sum, blank};
+  const auto [own, added] = unmeasured_.try_emplace(weight);
+  if (added) own->second = {blank ? sum : at::empty_like(sum), !blank};
+  return {own->second.first, added};
+}
+
+void Gradients::measure_pass(size_t weight) {
+  const auto entry = unmeasured_.extract(weight);
+  if (entry.empty()) return;
+  const auto& [gradient, apart] = entry.mapped();
+  const Weight& record = flat_.weights()[weight];
+  const at::Tensor flat = gradient.as_strided({gradient.numel()}, {1});
+  const at::Tensor squares = spread_.new_zeros({});
+  Group().reduce_scatter(flat, flat, {.squares = squares});  // alone, that only measures
+  spread_[0][flat_.buckets()[record.bucket].split ? 1 : 0].add_(squares,
+                                                                1.0 / static_cast<double>(count_));
+  if (apart) record.view_of(whole(record.bucket)).add_(gradient);
 }
 
 void Gradients::complete(size_t weight) {
   relay_.take();
+  measure_pass(weight);
   --stores_[flat_.weights()[weight].bucket].missing;
   while (reducing_ && launched_ < order_.size() && stores_[order_[launched_]].missing == 0) {
     launch(order_[launched_++]);

@@ -7,6 +7,7 @@
 #include <deque>
 #include <optional>
 #include <vector>
+#include <map>
 
 namespace deepshard::zero {
 
@@ -24,9 +25,9 @@ class Gradients final : private device::GradientSink {
   void wake(size_t bucket);
 
   /// Adds the gradient of a loss. An undefined loss adds nothing, but takes part in the
-  /// collectives. None is still running when this returns.
+  /// collectives. None is still running when this returns. `count` is the weight of the loss in the mean.
   void add(const at::Tensor& loss, device::BackwardPass::Factors factors, bool retain_graph,
-           bool last_pass);
+           bool last_pass, int64_t count);
 
   /// Reduces whatever has not been.
   void finish();
@@ -35,6 +36,9 @@ class Gradients final : private device::GradientSink {
   /// After `finish`, this rank's share of the sums of squares: of the replicated weights, and of
   /// the split ones. They are doubles on the device.
   at::Tensor squares() const { return squares_.sum(1); }
+  /// Likewise, after `join_stages` and only for AdaScale. The first row adds up the squares of each pass, divided by
+  /// its count. The second has those of the sum. In both, a tied weight counts on each of its stages.
+  const at::Tensor& spread() const { return spread_; }
   /// After `finish`, gives the replicated weights the gradients of the group's rank 0. Returns the
   /// sum of the squares of this rank's changes, likewise.
   at::Tensor align_replicas(const Group& tensor_group) const;
@@ -68,6 +72,7 @@ class Gradients final : private device::GradientSink {
   Slot open(size_t weight) override;
   void complete(size_t weight) override;
 
+  void measure_pass(size_t weight);
   const at::Tensor& whole(size_t bucket);
   void allocate_whole(size_t bucket, const at::TensorOptions& options);
   void choose_order(const device::BackwardPass& pass);
@@ -91,6 +96,10 @@ class Gradients final : private device::GradientSink {
   at::Tensor squares_;         // [replicated or split, bucket]
   std::vector<bool> written_;  // by weight: its part of `whole` holds values
   std::vector<bool> used_;
+  at::Tensor spread_;  // undefined without AdaScale
+  int64_t count_ = 1;
+  /// To be measured: this pass's gradients, and whether each lies apart from the earlier passes' sum.
+  std::map<size_t, std::pair<at::Tensor, bool>> unmeasured_;
   std::vector<size_t> order_;
   bool order_chosen_ = false;
   bool reducing_ = false;

@@ -15,16 +15,22 @@ bool fits(const std::string& pattern, const std::vector<std::string>& names) {
 
 }  // namespace
 
+bool fits_any(const std::vector<std::string>& patterns, const std::vector<std::string>& names) {
+  return std::ranges::any_of(patterns,
+                             [&](const std::string& pattern) { return fits(pattern, names); });
+}
+
 void require_matches(const std::vector<std::string>& names, const Config& config) {
-  for (const ParameterGroup& group : config.parameter_groups) {
-    for (const std::string& pattern : group.match) {
-      if (!fits(pattern, names)) {
-        fail(
-            R"(deepshard.parameter_groups: "{}" matches no weight; names look like "{}", and * matches any text)",
-            pattern, names.back());
-      }
+  const auto require = [&](std::string_view key, const std::vector<std::string>& patterns) {
+    for (const std::string& pattern : patterns) {
+      if (!fits(pattern, names))
+        fail(R"({}: "{}" matches no weight; names look like "{}", and * matches any text)", key,
+             pattern, names.back());
     }
-  }
+  };
+  for (const ParameterGroup& group : config.parameter_groups)
+    require("deepshard.parameter_groups", group.match);
+  if (config.fp8.enabled) require("deepshard.fp8.exclude", config.fp8.exclude);
 }
 
 std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Config& config) {
@@ -32,8 +38,7 @@ std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Conf
   std::vector<WeightSettings> settings;
   for (const NamedTensor& weight : inventory.weights) {
     const auto group = std::ranges::find_if(config.parameter_groups, [&](const ParameterGroup& g) {
-      return std::ranges::any_of(g.match,
-                                 [&](const auto& pattern) { return fits(pattern, weight.names); });
+      return fits_any(g.match, weight.names);
     });
     settings.push_back(group == config.parameter_groups.end()
                            ? WeightSettings{1, decay}

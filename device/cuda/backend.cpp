@@ -102,6 +102,14 @@ class Cuda final : public Accelerator {
     return c10::cuda::CUDACachingAllocator::getDeviceStats(index).num_alloc_retries;
   }
 
+  bool has_fp8(c10::DeviceIndex index) const override {
+    int major = 0;
+    int minor = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index));
+    return 10 * major + minor >= 89;
+  }
+
   void launch(const grid::Task& task, int64_t blocks, const Footprint& /*footprint*/,
               c10::Stream stream) const override {
     TORCH_CHECK(blocks <= INT32_MAX, "a kernel cannot have ", blocks, " blocks");

@@ -40,6 +40,7 @@ void Monitors::record(const Update& update, int64_t samples) {
   std::vector<Scalar> scalars{
       {"train_loss", update.loss}, {"lr", update.lr}, {"grad_norm", update.grad_norm}};
   if (update.loss_scale) scalars.push_back({"loss_scale", *update.loss_scale});
+  if (update.gain) scalars.push_back({"gain", *update.gain});
   std::erase_if(
       sinks_, [&](const auto& sink) { return !succeeds([&] { sink->write(samples, scalars); }); });
 }

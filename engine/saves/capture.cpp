@@ -67,6 +67,10 @@ class Capture {
                     device::state_of(generator));
     snapshot_.add("rank/text", bytes_of(program.text));
     for (const auto& [name, tensor] : program.tensors) snapshot_.add("rank/tensor/" + name, tensor);
+    if (shards_.fp8 && mesh_.stage().rank() == 0) {
+      for (const auto& [name, state] : shards_.fp8->report())
+        snapshot_.add("rank/fp8/" + name, state.history);
+    }
     manifest.tensor_ranks = mesh_.tensor().size();
     manifest.pipeline_stages = mesh_.pipeline().size();
     manifest.optimizer = own_ ? own_->family() : shards_.optimizer->family();

@@ -147,6 +147,10 @@ Loaded Loader::apply() {
         for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket)
           load_bucket(bucket, by_weight);
         if (resumes_ && own_) load_own_state(by_weight);
+        // The scales of other weights would not fit these.
+        if (shards_.fp8)
+          shards_.fp8->restore(
+              [&](const std::string& name) { return resumes_ ? fp8_history(name) : at::Tensor(); });
         const int rank = has_same_mesh() ? mesh_.world().rank() : 0;
         loaded.state = {text_of(reader_->of_rank(rank, "text")),
                         reader_->all_of_rank(rank, "tensor/")};
@@ -155,6 +159,15 @@ Loaded Loader::apply() {
   shards_.spread(std::vector<bool>(flat_.weights().size(), true));
   if (resumes_) load_generators();
   return loaded;
+}
+
+at::Tensor Loader::fp8_history(const std::string& weight) const {
+  const int64_t ranks = std::ssize(manifest().files);
+  for (int64_t rank = 0; rank < ranks; rank += ranks / manifest().pipeline_stages) {
+    if (at::Tensor history = reader_->of_rank(rank, "fp8/" + weight); history.defined())
+      return history;
+  }
+  return {};
 }
 
 void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_weight) const {

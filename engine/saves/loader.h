@@ -27,6 +27,7 @@ class Loader {
   const TensorRecord& saved(const Entry& entry) const {
     return *reader_->find(entry.record.name());
   }
+  at::Tensor fp8_history(const std::string& weight) const;
   void load_bucket(size_t index, const std::vector<const Entry*>& by_weight) const;
   void load_own_state(const std::vector<const Entry*>& by_weight) const;
   void load_loose(const Entry& entry) const;

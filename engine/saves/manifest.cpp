@@ -51,6 +51,9 @@ std::string Manifest::text() const {
   nlohmann::json content = *this;
   content["version"] = kFormatVersion;
   if (pipeline_stages > 1) content["pipeline_stages"] = pipeline_stages;
+  if (counters.lead > 0 || counters.variance + counters.square > 0)
+    content["adascale"] = {
+        {"lead", counters.lead}, {"variance", counters.variance}, {"square", counters.square}};
   // A line for each member, and for each entry of a list.
   std::string rest;
   for (const auto& [key, value] : content.items()) {
@@ -82,6 +85,11 @@ Manifest Manifest::read(const std::filesystem::path& save) {
            version, kFormatVersion);
     auto manifest = content.get<Manifest>();
     manifest.pipeline_stages = content.value("pipeline_stages", int64_t{1});
+    if (const auto found = content.find("adascale"); found != content.end()) {
+      found->at("lead").get_to(manifest.counters.lead);
+      found->at("variance").get_to(manifest.counters.variance);
+      found->at("square").get_to(manifest.counters.square);
+    }
     if (!is_sound(manifest)) fail("{} is damaged: it contradicts itself", name);
     return manifest;
   } catch (const nlohmann::json::exception& fault) {

@@ -43,6 +43,12 @@ struct Counters {
   double loss_scale = 0;  ///< 0 unless it is dynamic
   int64_t scale_patience = 0;
   int64_t scale_clean_steps = 0;
+  double lead = 0;  ///< AdaScale's gains beyond 1, summed
+  double variance = 0;  ///< this and the next are its estimates
+  double square = 0;
+
+  /// How far the schedule has come. Rounding in the gains does not cost it a step.
+  int64_t position() const { return applied + static_cast<int64_t>(lead + 1e-6); }
 };
 
 struct Manifest {

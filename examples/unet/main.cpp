@@ -2,10 +2,8 @@
 //   deepshard_unet examples/unet/ds_config.json [STEPS]
 //   mpirun -np 2 deepshard_unet examples/unet/ds_config_partitioned.json
 #include <fmt/format.h>
-#include <malloc.h>
 
-#include <fstream>
-
+#include "../peak_memory.h"
 #include "shapes.h"
 #include "unet.h"
 
@@ -14,18 +12,6 @@ namespace {
 using unet::Batch;
 using unet::draw_shapes;
 using unet::kClasses;
-
-/// The process's peak since the last call.
-int64_t take_peak_mib() {
-  std::ifstream status("/proc/self/status");
-  int64_t kib = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:") status >> kib;
-  }
-  malloc_trim(0);
-  std::ofstream("/proc/self/clear_refs") << 5;
-  return kib / 1024;
-}
 
 double accuracy(deepshard::Engine& engine, unet::UNet& model) {
   const torch::NoGradGuard no_grad;

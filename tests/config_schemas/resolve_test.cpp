@@ -72,6 +72,18 @@ TEST(Config, EveryKeyIsAppliedRefusedOrReported) {
   EXPECT_TRUE(resolved({"fp16.enabled=false", "amp.enabled=false"}).valid());
 }
 
+TEST(Config, Fp8AndAdaScaleSayWhenTheyAreIdle) {
+  EXPECT_TRUE(reports(resolved({"deepshard.fp8.format=e4m3"}), warning, idle,
+                      "deepshard.fp8.format", "enabled"));
+  EXPECT_TRUE(reports(resolved({"deepshard.fp8.enabled=true", "deepshard.fp8.scaling=current",
+                                "deepshard.fp8.amax_history_len=4"}),
+                      note, idle, "deepshard.fp8.amax_history_len"));
+  EXPECT_TRUE(
+      reports(resolved({"deepshard.adascale.enabled=true", "train_micro_batch_size_per_gpu=8"},
+                       {.world_size = 1}),
+              warning, idle, "deepshard.adascale.enabled", "no variance"));
+}
+
 TEST(Config, AutoComesFromTheCallerOrTheDefault) {
   const std::vector<std::string> settings{"optimizer.type=Adam", "optimizer.params.lr=auto",
                                           "scheduler.type=WarmupDecayLR",
@@ -240,7 +252,7 @@ std::vector<Json> other_values(const config::Key& key) {
   if (key.type == Type::folder || key.type == Type::text) return {"/scratch"};
   if (key.type == Type::names) return {Json::array({"barrier"})};
   if (key.type == Type::counts) return {Json::array({2})};
-  if (key.type == Type::number) return {0.25};
+  if (key.type == Type::number) return {0.25, 2.5};
   return {2, 3};
 }
 

@@ -62,7 +62,8 @@ TEST_F(RanksRunAhead, ASteadyStepNeverWaitsForTheDevice) {
                               "zero_optimization.reduce_bucket_size=500", "steps_per_print=1"},
                              {"optimizer.type=\"Lamb\"",
                               "zero_optimization.offload_param.device=cpu", tensor_ranks()},
-                             {"bf16.enabled=true", recompute, tensor_ranks()}}) {
+                             {"bf16.enabled=true", recompute, tensor_ranks()},
+                             {"deepshard.fp8.enabled=true", recompute, tensor_ranks()}}) {
     for_each_stage([&](const Settings& stage) {
       SCOPED_TRACE(fmt::format("{}", fmt::join(variant, " ")));
       SmallGpt run(stage + variant + Settings{"deepshard.replica_check_interval=2"});

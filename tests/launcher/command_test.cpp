@@ -63,6 +63,27 @@ TEST_F(CommandTrain, FollowsARecordedRun) {
   }
 }
 
+TEST_F(CommandTrain, TheFp8ExampleFollowsBf16AndPassesVerify) {
+  options["--config"] = source_file("examples/fp8/ds_config.json");
+  const std::vector<std::string> split{
+      "--verify", "2", "--set", fmt::format("tensor_parallel.autotp_size={}", has_mpi() ? 2 : 1)};
+  const auto rows = metrics(has_mpi() ? 2 : 1, split);
+  const auto expected = metrics(1, {"--set", "deepshard.fp8.enabled=false"});
+  ASSERT_EQ(rows.size(), expected.size());
+  EXPECT_NE(rows[0]["grad_norm"], expected[0]["grad_norm"]);
+  for (size_t i = 0; i < rows.size(); ++i)
+    EXPECT_NEAR(rows[i]["loss"], expected[i]["loss"], 0.02 * expected[i]["loss"].get<double>());
+}
+
+TEST_F(CommandTrain, AdaScalesGainDoesNotDependOnTheRanks) {
+  const auto alone = metrics(1, {"--set", "deepshard.adascale.enabled=true"});
+  const auto rows = metrics(several(), {"--set", "deepshard.adascale.enabled=true"});
+  ASSERT_EQ(rows.size(), alone.size());
+  EXPECT_GT(rows.back().at("gain"), 1);
+  for (size_t i = 0; i < rows.size(); ++i)
+    EXPECT_NEAR(rows[i].at("gain"), alone[i].at("gain"), 1e-3);
+}
+
 TEST_F(CommandTrain, ShuffledEpochsAndTheHeldOutLossDoNotDependOnTheRanks) {
   options["--data"] = scratch.write("short", read_file(options["--data"]).substr(0, 32 * 36 + 1));
   options["--eval-fraction"] = "0.2";
@@ -262,6 +283,19 @@ TEST(CommandExample, TheUNetLearnsAsAPipeline) {
   ASSERT_TRUE(std::regex_search(outcome.out, found, std::regex(R"(accuracy (\S+)%)")))
       << outcome.error;
   EXPECT_GT(std::stod(found[1]), 85);
+}
+
+TEST(CommandExample, TheRevNetLearnsAsItsResNetDoesInLessMemory) {
+  const Outcome outcome =
+      run_program("deepshard_revnet", {source_file("examples/revnet/ds_config.json"), "25"});
+  std::smatch found;
+  ASSERT_TRUE(std::regex_search(
+      outcome.out, found,
+      std::regex(R"(accuracy (\S+), peak memory (\d+)[^]*accuracy (\S+), peak memory (\d+))")))
+      << outcome.error;
+  EXPECT_GT(std::stod(found[1]), 0.85);
+  EXPECT_NEAR(std::stod(found[1]), std::stod(found[3]), 0.05);
+  EXPECT_LT(std::stoi(found[2]), std::stoi(found[4]));
 }
 
 TEST(CommandExample, TheUNetLearnsAlikeWithAndWithoutRecompute) {

@@ -17,6 +17,7 @@ class Simulated final : public device::Accelerator {
   Card card(c10::DeviceIndex /*index*/) const override {
     return {"simulated", card_identity(), int64_t{1} << 30};
   }
+  bool has_fp8(c10::DeviceIndex /*index*/) const override { return true; }
   int64_t allocator_retries(c10::DeviceIndex /*index*/) const override { return 0; }
   int64_t peak_bytes(c10::DeviceIndex /*index*/) const override {
     return Timeline::instance().highest_usage();

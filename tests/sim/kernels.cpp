@@ -190,7 +190,21 @@ class HostCall {
   std::vector<Access> accesses_;
 };
 
+/// cuBLAS's rules, which the CPU's kernel does not have.
+void require_fit_for_fp8(std::span<const c10::IValue> arguments) {
+  const Tensor& a = arguments[0].toTensor();
+  const Tensor& b = arguments[1].toTensor();
+  TORCH_CHECK(a.is_contiguous() && b.t().is_contiguous(), "FP8 needs rows times columns");
+  TORCH_CHECK(b.size(0) % 16 == 0 && b.size(1) % 16 == 0, "FP8 needs multiples of 16");
+  TORCH_CHECK(a.dtype() != at::kFloat8_e5m2 || b.dtype() != at::kFloat8_e5m2, "one must be E4M3");
+  for (const c10::IValue& scale : arguments.subspan(2, 2))
+    TORCH_CHECK(scale.toTensor().numel() == 1 && scale.toTensor().dtype() == at::kFloat,
+                "a scale is one float");
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (op.schema().name() == "aten::_scaled_mm")
+    require_fit_for_fp8(std::span(*stack).last(op.schema().arguments().size()));
   HostCall(op, *stack).run();
 }
 

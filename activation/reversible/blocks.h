@@ -1,0 +1,141 @@
+#pragma once
+
+#include <deepshard/activation/arguments.h>
+#include <deepshard/config_schemas/api.h>
+
+namespace deepshard {
+
+class Coupling;
+
+// Not for direct use.
+namespace reversible {
+
+/// One of a module's calls.
+struct Call {
+  std::shared_ptr<torch::nn::Module> module;
+  std::function<at::Tensor(const at::Tensor&)> run;
+};
+
+template <activation::ModuleHandle Handle>
+Call forward_of(Handle handle) {
+  Call call{{}, [handle](const at::Tensor& x) mutable -> at::Tensor { return handle->forward(x); }};
+  if constexpr (requires { handle.ptr(); }) {
+    call.module = handle.ptr();
+  } else {
+    call.module = handle;
+  }
+  return call;
+}
+
+struct Block {
+  Call forward;
+  std::function<at::Tensor(const at::Tensor&)> inverse;
+  bool is_coupling;  ///< and has no `forward` of its own
+};
+
+template <activation::ModuleHandle Handle>
+Block block_of(Handle handle) {
+  using Module = std::remove_cvref_t<decltype(*handle)>;
+  constexpr bool kIsCoupling = requires {
+    requires std::is_same_v<decltype(&Module::forward), at::Tensor (Coupling::*)(const at::Tensor&)>;
+  };
+  return {forward_of(handle), [handle](const at::Tensor& y) mutable -> at::Tensor { return handle->inverse(y); }, kIsCoupling};
+}
+
+enum class Mix { add, scale_by_exp, scale_by_sigmoid };
+
+class Trail;
+
+DEEPSHARD_API double round_trip_error(const Block& block, const at::Tensor& input);
+
+}  // namespace reversible
+
+/// Halves its input into x1 and x2, changes x1 by F(x2), and then x2 by G of the new x1. F and G
+/// are modules that take and return a tensor, as holders or shared pointers. They get the input's
+/// type, and must not edit their argument; the halves are carried in fp32 at least.
+class DEEPSHARD_API Coupling : public torch::nn::Module {
+ public:
+  /// On its own it keeps its activations, like any module.
+  at::Tensor forward(const at::Tensor& input);
+  /// Right only if F and G give the same results again, as in eval mode.
+  at::Tensor inverse(const at::Tensor& output);
+
+ protected:
+  Coupling(std::string name, reversible::Call f, reversible::Call g, reversible::Mix mix, int64_t dim);
+
+ private:
+  friend class reversible::Trail;
+
+  std::array<reversible::Call, 2> branches_;
+  reversible::Mix mix_;
+  int64_t dim_;
+};
+
+/// y1 = x1 + F(x2) and y2 = x2 + G(y1), with halves along `dim`.
+class DEEPSHARD_API AdditiveCoupling : public Coupling {
+ public:
+  template <class F, class G>
+  AdditiveCoupling(F f, G g, int64_t dim = 1)
+      : Coupling("AdditiveCoupling", reversible::forward_of(std::move(f)), reversible::forward_of(std::move(g)),
+                 reversible::Mix::add, dim) {}
+};
+
+struct AffineOptions {
+  int64_t dim = 1;
+  bool sigmoid = false;  ///< s is sigmoid(h + 2) rather than exp(h)
+};
+
+/// y1 = s x1 + t, where F(x2) is twice as wide, with the halves h and t; and likewise for y2.
+class DEEPSHARD_API AffineCoupling : public Coupling {
+ public:
+  template <class F, class G>
+  AffineCoupling(F f, G g, AffineOptions options = {})
+      : Coupling("AffineCoupling", reversible::forward_of(std::move(f)), reversible::forward_of(std::move(g)),
+                 options.sigmoid ? reversible::Mix::scale_by_sigmoid : reversible::Mix::scale_by_exp, options.dim) {}
+};
+
+struct ReversibleOptions {
+  /// Keep the input of every k-th block, from the first, which bounds the drift. 0 keeps none.
+  int64_t keep_every = 0;
+  /// Backward throws Error beyond this drift. By default 0.001, or 0.1 if a block computes in fewer than 32 bits, as a GPU may.
+  std::optional<double> max_drift{};
+};
+
+/// Runs blocks in turn, and keeps only the last one's output for backward, which rebuilds each
+/// input from its output. Random draws repeat, and running statistics update once.
+class DEEPSHARD_API ReversibleSequence : public torch::nn::Module {
+ public:
+  explicit ReversibleSequence(ReversibleOptions options = {});
+
+  /// Adds a coupling, or any module with `forward` and `inverse` of one tensor. Its name is its number.
+  template <activation::ModuleHandle Handle>
+  void push_back(Handle block) {
+    append(reversible::block_of(std::move(block)));
+  }
+
+  /// The input stays valid.
+  at::Tensor forward(const at::Tensor& input);
+  /// As Coupling::inverse.
+  at::Tensor inverse(const at::Tensor& output);
+
+  /// The largest relative error of an input that the last backward has rebuilt, from a sample of
+  /// its elements.
+  double drift() const;
+
+ private:
+  friend class reversible::Trail;
+
+  void append(reversible::Block block);
+
+  ReversibleOptions options_;
+  std::vector<reversible::Block> blocks_;
+  std::shared_ptr<at::Tensor> drift_ = std::make_shared<at::Tensor>();
+};
+
+/// The relative error of `inverse(forward(input))`, in eval mode. It changes nothing.
+template <activation::ModuleHandle Handle>
+double round_trip_error(Handle module, const at::Tensor& input) {
+  return reversible::round_trip_error(reversible::block_of(std::move(module)), input);
+}
+
+}  // namespace deepshard

@@ -1,0 +1,215 @@
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/ScopeExit.h>
+#include <deepshard/activation/recording.h>
+#include <deepshard/activation/reversible/trail.h>
+#include <deepshard/config_schemas/fail.h>
+
+namespace deepshard::reversible {
+namespace {
+
+Streams unpacked(const std::vector<device::SavedTensorScope::Unpack>& kept) {
+  Streams streams;
+  for (const auto& unpack : kept) streams.push_back(unpack());
+  return streams;
+}
+
+at::Tensor laid_out(const at::Tensor& values, const device::Geometry& shape) {
+  if (values.sizes() != shape.sizes)
+    fail("a reversible block's inverse gives another shape than its input had");
+  if (values.strides() == shape.strides && values.scalar_type() == shape.type) return values;
+  return at::empty_strided(shape.sizes, shape.strides, values.options().dtype(shape.type))
+      .copy_(values);
+}
+
+at::Tensor dense(const at::Tensor& values) {
+  if (!values.defined() || !values.is_floating_point() || !device::has_plain_storage(values))
+    fail("reversible blocks take and return a dense tensor of floats");
+  return values.is_non_overlapping_and_dense() ? values : values.contiguous();
+}
+
+}  // namespace
+
+Trail::Trail(const ReversibleSequence& sequence)
+    : gauge_(sequence.options_.max_drift, sequence.drift_) {}
+
+at::Tensor Trail::lay(const ReversibleSequence& sequence, const at::Tensor& input) {
+  const auto trail = std::make_shared<Trail>(sequence);
+  // These are in the graph, which keeps the trail.
+  const auto let_go = c10::make_scope_exit([&] { trail->streams_.clear(); });
+  trail->streams_ = {dense(input)};
+  trail->type_ = input.scalar_type();
+  const int64_t period = sequence.options_.keep_every;
+  for (int64_t i = 0; i < std::ssize(sequence.blocks_); ++i) {
+    const Block& block = sequence.blocks_[i];
+    const bool keeps = period > 0 && i % period == 0;
+    if (const auto* coupling = block.is_coupling ? block.forward.module->as<Coupling>() : nullptr) {
+      trail->regroup(coupling->dim_);
+      trail->add_half(*coupling, 0, fmt::format("reversible block {}, branch f", i), keeps);
+      trail->add_half(*coupling, 1, fmt::format("reversible block {}, branch g", i), false);
+    } else {
+      trail->regroup(std::nullopt);
+      trail->add_module(block, fmt::format("reversible block {}", i), keeps);
+    }
+  }
+  if (trail->first_needed_) trail->end_ = trail->keep(trail->streams_);
+  return joined(trail->streams_, trail->dim_.value_or(0)).to(input.dtype());
+}
+
+void Trail::begin_step(bool keeps) {
+  if (!recomputes_) return;
+  Step& step = steps_.emplace_back();
+  if (keeps) step.inputs = keep(streams_);
+  const device::Unwatched unwatched;
+  for (const at::Tensor& stream : streams_) step.shapes.emplace_back(stream);
+  step.sample = sample_of(streams_);
+}
+
+void Trail::end_step(Streams outputs, decltype(Step::undo) undo) {
+  streams_ = std::move(outputs);
+  if (recomputes_) steps_.back().undo = std::move(undo);
+}
+
+std::pair<at::Tensor, Trail::Repeatable> Trail::call(
+    const std::string& name, torch::nn::Module* module, Streams arguments,
+    std::function<at::Tensor(std::span<const at::Tensor>)> function) {
+  if (!recomputes_) return {function(arguments), {}};
+  Repeatable repeatable{{}, std::make_shared<at::Tensor>()};
+  activation::RegionCall whole{&typeid(Trail), arguments};
+  if (module != nullptr) whole.modules = {module};
+  whole.replay = [function, result = repeatable.result](std::span<const at::Tensor> tensors) {
+    *result = function(tensors).tensor_data();
+  };
+  {
+    const device::Unwatched unwatched;
+    repeatable.region = std::make_shared<activation::Region>(name, std::move(whole), nullptr);
+  }
+  activation::Region& region = *repeatable.region;
+  const auto release = c10::make_scope_exit([&] { region.release_arguments(); });
+  at::Tensor result;
+  {
+    const activation::Recording recording(region, false, shared_from_this());
+    result = function(arguments);
+  }
+  const size_t step = steps_.size() - 1;
+  region.drop_for([this, step] { rewind_to(step); });
+  if (region.has_saved() && !first_needed_) first_needed_ = step;
+  gauge_.note_result(result);
+  return {result, repeatable};
+}
+
+at::Tensor Trail::Repeatable::again(Streams arguments, bool refill) const {
+  region->replay_on(std::move(arguments), refill);
+  return std::exchange(*result, {});
+}
+
+void Trail::add_half(const Coupling& coupling, size_t branch, const std::string& name, bool keeps) {
+  begin_step(keeps);
+  const Call& own = coupling.branches_[branch];
+  const Mix mix = coupling.mix_;
+  const int64_t dim = coupling.dim_;
+  const auto changing =
+      call(name, own.module.get(), {streams_[1]},
+           [own, type = type_](std::span<const at::Tensor> x) { return run_on(own, x[0], type); });
+  const auto combine = [mix, dim](std::span<const at::Tensor> x) {
+    return mixed(mix, x[0], x[1], dim);
+  };
+  // A sum saves nothing.
+  const Streams terms{streams_[0], changing.first};
+  const auto mixing = mix == Mix::add ? std::pair(combine(terms), Repeatable())
+                                      : call(name, nullptr, terms, combine);
+  end_step({streams_[1], mixing.first},
+           [mix, dim, first = changing.second, second = mixing.second](
+               const Step& step, const Streams& outputs, Streams inputs, bool refill) {
+             if (inputs.empty()) inputs = {{}, laid_out(outputs[0], step.shapes[1])};
+             const at::Tensor change = first.again({inputs[1]}, refill);
+             if (!inputs[0].defined())
+               inputs[0] = laid_out(unmixed(mix, outputs[1], change, dim), step.shapes[0]);
+             if (second.region && refill) second.again({inputs[0], change}, true);
+             return inputs;
+           });
+}
+
+void Trail::add_module(const Block& block, const std::string& name, bool keeps) {
+  begin_step(keeps);
+  const Call& own = block.forward;
+  const at::ScalarType type = type_for(*own.module, streams_[0]);
+  const auto made =
+      call(name, own.module.get(), streams_,
+           [own, type](std::span<const at::Tensor> x) { return run_on(own, x[0], type); });
+  end_step({dense(made.first)},
+           [inverse = block.inverse, forward = made.second](
+               const Step& step, const Streams& outputs, Streams inputs, bool refill) {
+             if (inputs.empty()) {
+               const at::Tensor output = outputs[0].clone();  // the inverse may edit it
+               forward.region->revisit([&] {
+                 const at::NoGradGuard no_grad;
+                 inputs = {inverse(output)};
+               });
+               inputs[0] = laid_out(dense(inputs[0]), step.shapes[0]);
+             }
+             if (refill) forward.again(inputs, true);
+             return inputs;
+           });
+}
+
+/// Into halves along `dim`, or else into one.
+void Trail::regroup(std::optional<int64_t> dim) {
+  if (dim == dim_) return;
+  const auto convert = [](const Streams& streams, std::optional<int64_t> from,
+                          std::optional<int64_t> to) {
+    const at::Tensor whole = joined(streams, from.value_or(0));
+    return to ? halves_of(whole, *to) : Streams{whole};
+  };
+  begin_step(false);
+  end_step(convert(streams_, dim_, dim),
+           [convert, dim, before = dim_](const Step& step, const Streams& outputs, Streams inputs,
+                                         bool) {
+             inputs = convert(outputs, dim, before);
+             for (size_t i = 0; i < inputs.size(); ++i)
+               inputs[i] = laid_out(inputs[i], step.shapes[i]);
+             return inputs;
+           });
+  dim_ = dim;
+}
+
+/// Inside a region, that drops these too.
+Trail::Kept Trail::keep(const Streams& streams) const {
+  Kept kept;
+  for (const at::Tensor& stream : streams) {
+    if (outer_ != nullptr) {
+      const device::Unwatched unwatched;
+      kept.push_back((*outer_)(stream));
+      continue;
+    }
+    kept.emplace_back([value = stream.tensor_data(), stamp = device::VersionStamp(stream)] {
+      if (stamp.edited())
+        fail(
+            "a tensor that a reversible sequence has kept, its input or output, was edited in "
+            "place before backward; edit a clone instead");
+      return value;
+    });
+  }
+  return kept;
+}
+
+void Trail::rewind_to(size_t step) {
+  const std::scoped_lock lock(mutex_);
+  const device::Unwatched unwatched;
+  const at::NoGradGuard no_grad;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (position_ <= step) {
+    streams_ = unpacked(end_);
+    position_ = steps_.size();
+    gauge_.restart();
+  }
+  // A failure leaves it to start again.
+  for (size_t at = std::exchange(position_, 0); at-- > step;) {
+    const Step& own = steps_[at];
+    streams_ = own.undo(own, streams_, unpacked(own.inputs), at == step);
+    gauge_.measure(streams_, own.sample);
+  }
+  if (streams_[0].is_cpu() || step == first_needed_) gauge_.check();
+  position_ = step;
+}
+
+}  // namespace deepshard::reversible
