@@ -131,6 +131,8 @@ void Shards::report(const Config& config, const Log& log) const {
   report_transport(config, weights->mesh(), placement.device, log);
   for (int i = 0; stages.size() > 1 && i < stages.size(); ++i)
     log(fmt::format("pipeline stage {}: {}", i, stage->layers_of(i)));
+  for (const auto& [name, uses] : stage ? stage->repeated() : std::map<std::string, int>())
+    log(fmt::format("note: {} layers are named {}, and share one module", uses, name));
   const auto on_any_stage = [&](bool zero::Bucket::* trait) {
     const int64_t mine = std::ranges::count(weights->buckets(), true, trait);
     return std::ranges::max(comm::gather_numbers(stages, std::array{mine}, "the buckets")) > 0;

@@ -113,7 +113,7 @@ void Engine::State::start_verifying() {
 }
 
 void Engine::State::refuse_pipeline(std::string_view call) const {
-  if (runner_) fail("{} cannot train a Pipeline; use train_batch or verify_batch", call);
+  if (runner_) fail("{} does not apply to a Pipeline; use train_batch or verify_batch", call);
 }
 
 void Engine::State::check_pass(const BackwardOptions& options) const {
@@ -160,6 +160,7 @@ void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& 
 }
 
 StepResult Engine::State::step(std::optional<bool> boundary) {
+  refuse_pipeline("step");
   require_sound();
   window_.end_micro_batch();
   shards->grad_guard->lower();
@@ -184,6 +185,7 @@ StepResult Engine::State::flush() {
 }
 
 at::Tensor Engine::State::gradient(const at::Tensor& weight) {
+  refuse_pipeline("gradient");
   require_sound();
   const zero::FlatWeights& flat = *shards->weights;
   const zero::Weight& record = flat.weights()[flat.index_of(weight)];

@@ -43,9 +43,15 @@ pipeline::Batch Engine::State::begin_batch(Task task, std::span<const MicroBatch
   comm::fail_together(
       mesh.world(),
       [&] {
-        for (const std::optional<int64_t> count : batch.counts) {
+        for (size_t i = 0; i < micro.size(); ++i) {
+          const std::optional<int64_t> count = batch.counts[i];
           if (count.value_or(0) < 0 || count.has_value() != batch.counts.front().has_value())
             fail("give every micro-batch a count of 0 or more, or give none a count");
+          if (micro[i].count && micro[i].count != count)
+            fail(
+                "micro-batch {} has a count that its last stage, which reads the counts, does not "
+                "have",
+                i);
         }
       },
       "the counts");
@@ -140,14 +146,17 @@ double Engine::State::eval_batch(std::span<const MicroBatch> micro, const Scope&
   const pipeline::Batch batch = begin_batch(Task::evaluate, micro);
   const at::Tensor losses = weighted_losses(infer(Task::evaluate, batch, forward), batch);
   // One rank of each tensor group speaks for it.
-  std::array<double, 2> sums{};
+  std::array<double, 3> sums{0, 0, batch.counts.front() ? 1.0 : 0.0};
   if (losses.defined() && mesh.tensor().rank() == 0) {
     sums[0] = losses.sum().item<double>();
     for (const std::optional<int64_t> count : batch.counts)
       sums[1] += static_cast<double>(count.value_or(1));
   }
   mesh.check();
-  mesh.world().all_reduce(at::from_blob(sums.data(), {2}, at::kDouble), {"eval_batch: the loss"});
+  mesh.world().all_reduce(at::from_blob(sums.data(), {3}, at::kDouble), {"eval_batch: the loss"});
+  if (sums[2] != 0 && sums[2] != mesh.world().size())
+    fail<comm::SharedError>(
+        "eval_batch got counts on only some ranks; give them on all, or on none");
   return sums[0] / sums[1];
 }
 

@@ -11,7 +11,7 @@ namespace {
 void train(const char* config, int steps, bool reversible) {
   take_peak_mib();
   torch::manual_seed(1);
-  const auto model = std::make_shared<revnet::Net>(reversible, 16, 48, unet::kClasses);
+  const auto model = std::make_shared<revnet::Net>(reversible, 16, 32, unet::kClasses);
   deepshard::Engine engine(model, config, {.log = deepshard::log_to_stderr});
   const auto scores_of = [&](const unet::Batch& batch) {
     return engine.forward(&revnet::Net::forward, model, batch.images).to(torch::kFloat);

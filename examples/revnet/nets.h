@@ -9,7 +9,9 @@ namespace nn = torch::nn;
 
 inline nn::Sequential residual(int64_t width) {
   const auto convolution = [&] { return nn::Conv2d(nn::Conv2dOptions(width, width, 3).padding(1).bias(false)); };
-  return nn::Sequential(nn::BatchNorm2d(width), nn::ReLU(), convolution(), nn::BatchNorm2d(width), nn::ReLU(), convolution());
+  const nn::Conv2d last = convolution();
+  last->weight.detach().mul_(0.1);  // so that a deep stack starts near the identity
+  return nn::Sequential(nn::BatchNorm2d(width), nn::ReLU(), convolution(), nn::BatchNorm2d(width), nn::ReLU(), last);
 }
 
 /// Scores each pixel's class. Both kinds have about as many weights, and take as many operations.

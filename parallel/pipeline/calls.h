@@ -49,7 +49,7 @@ Values spread(Function& function, const Values& values, First&... first) {
     return results;
   } else {
     throw Error("it cannot be called with the " + std::to_string(values.size()) +
-                " tensors that reach it, popped ones and targets included");
+                " tensors that reach it, with popped ones and targets, and without stashed ones");
   }
 }
 
@@ -62,15 +62,22 @@ struct Forward {
 
 template <class Module, class Function>
 Call call_on(Function function) {
-  return [function](torch::nn::Module* module, const Values& values) {
+  return [function](torch::nn::Module* module, const Values& values) mutable {
     return spread<>(function, values, dynamic_cast<Module&>(*module));
   };
 }
 
 template <class Function>
 Call call_alone(Function function) {
-  return
-      [function](torch::nn::Module*, const Values& values) { return spread<>(function, values); };
+  if constexpr (std::is_base_of_v<torch::detail::ModuleHolderIndicator, Function>) {
+    if (!function->parameters().empty()) throw Error("a module with weights must be a layer; pass add a function that makes it");
+    return [function](torch::nn::Module*, const Values& values) mutable {
+      const Forward forward;
+      return spread<>(forward, values, *function);
+    };
+  } else {
+    return [function](torch::nn::Module*, const Values& values) mutable { return spread<>(function, values); };
+  }
 }
 
 template <class Handle>

@@ -61,18 +61,30 @@ Values Crossing::enter(int from, Message message) {
     const Slot& slot = slots.emplace_back();
     values.push_back(item.needs_gradient ? Inlet::apply(source_, Cargo{slot, item.tensor})
                                          : item.tensor);
+    if (item.needs_gradient) {
+      ++*open_inlets_;
+      // One of them may have been computed from another, in a graph that is not here.
+      values.back().register_hook([open = open_inlets_](const at::Tensor&) {
+        if (*open > 1)
+          fail(
+              "autograd::grad cannot follow the paths through earlier stages; keep the layers that "
+              "it differentiates on one stage with deepshard.pipeline.balance");
+      });
+    }
     if (item.aliased) aliased_.emplace_back(values.back(), values.back());
   }
   return values;
 }
 
-std::map<int, Message> Crossing::leave(const std::map<int, Values>& values, at::Device where) {
+std::map<int, Message> Crossing::leave(const std::map<int, Values>& values, const Values& held,
+                                       at::Device where) {
+  *open_inlets_ = 0;
   Values all;
   for (const auto& [tensor, stamp] : std::exchange(aliased_, {})) {
     if (stamp.edited())
       fail(
-          "a layer has edited in place a tensor that shares its memory with a skip or another "
-          "result of an earlier stage, which cannot see the edit; edit a clone");
+          "a layer has edited in place a tensor that shares its memory with a skip, a buffer or "
+          "another result of an earlier stage, which cannot see the edit; edit a clone");
     all.push_back(tensor);
   }
   for (const auto& [to, leaving] : values) all.insert(all.end(), leaving.begin(), leaving.end());
@@ -97,7 +109,7 @@ std::map<int, Message> Crossing::leave(const std::map<int, Values>& values, at::
         return device::have_one_storage(value, other);
       };
       item = {dense_copy(value), value.requires_grad() && at::GradMode::is_enabled(),
-              std::ranges::count_if(all, overlaps) > 1};
+              std::ranges::count_if(all, overlaps) > 1 || std::ranges::any_of(held, overlaps)};
       if (item.needs_gradient)
         exit.handle = Outlet::apply(
             value, Cargo{exit.slot, at::zeros({}, at::device(where).dtype(at::kFloat))});

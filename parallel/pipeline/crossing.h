@@ -19,8 +19,8 @@ class Crossing {
   /// The values, which may be edited in place.
   Values enter(int from, Message message);
   /// Copies the values, and keeps only their graph. Throws Error if the next stages could not
-  /// compute what one process would.
-  std::map<int, Message> leave(const std::map<int, Values>& values, at::Device where);
+  /// compute what one process would. `held` are the stage's weights and buffers.
+  std::map<int, Message> leave(const std::map<int, Values>& values, const Values& held, at::Device where);
 
   /// A scalar whose backward gives those that left these gradients. Undefined if there is none.
   at::Tensor root(const std::map<int, Message>& gradients);
@@ -38,6 +38,8 @@ class Crossing {
   std::map<int, std::vector<Slot>> entries_;
   std::map<int, std::vector<Exit>> exits_;
   std::vector<std::pair<at::Tensor, device::VersionStamp>> aliased_;
+  /// Until the forward pass ends, how many tensors that need a gradient have entered.
+  std::shared_ptr<int> open_inlets_ = std::make_shared<int>();
 };
 
 }  // namespace deepshard::pipeline

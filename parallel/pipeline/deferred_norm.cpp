@@ -38,6 +38,7 @@ void DeferredNorms::observe(device::OperatorCall& call) {
     norm.sum = norm.squares = running[0].new_zeros(running[0].sizes(), at::kDouble);
   }
   call.run();
+  if (!counts_) return;
 
   std::vector<int64_t> across{0};
   for (int64_t dim = 2; dim < input.dim(); ++dim) across.push_back(dim);
@@ -57,8 +58,9 @@ void DeferredNorms::commit() {
     const std::array seen{mean, (norm.squares - norm.sum * mean) / (norm.count - 1)};
     for (size_t i = 0; i < norm.buffers.size(); ++i) {
       const auto& [buffer, former] = norm.buffers[i];
-      buffer.copy_(i < seen.size() ? former * (1 - norm.momentum) + seen[i] * norm.momentum
-                                   : former);
+      buffer.copy_(i < seen.size() && norm.count > 0
+                       ? former * (1 - norm.momentum) + seen[i] * norm.momentum
+                       : former);
     }
   }
 }

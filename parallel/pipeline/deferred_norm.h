@@ -13,6 +13,11 @@ class DeferredNorms final : public device::OperatorWatcher {
  public:
   explicit DeferredNorms(const torch::nn::Module& model);
 
+  /// A pass that does not count adds nothing.
+  DeferredNorms& for_pass(bool counts) {
+    counts_ = counts;
+    return *this;
+  }
   void observe(device::OperatorCall& call) override;
   void commit();
 
@@ -28,6 +33,7 @@ class DeferredNorms final : public device::OperatorWatcher {
 
   std::map<const void*, at::Tensor> counters_;  // by running mean
   std::map<const void*, Norm> norms_;
+  bool counts_ = true;
 };
 
 }  // namespace deepshard::pipeline

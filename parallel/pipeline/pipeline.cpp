@@ -25,6 +25,23 @@ void Pipeline::append(pipeline::Layer layer) {
   layers_.push_back(std::move(layer));
 }
 
+void Pipeline::require_built() const {
+  if (!built_)
+    fail(
+        "a pipeline has no weights until an engine builds its layers; load each layer's inside its "
+        "function, or use Engine::load");
+}
+
+void Pipeline::save(torch::serialize::OutputArchive& archive) const {
+  require_built();
+  Module::save(archive);
+}
+
+void Pipeline::load(torch::serialize::InputArchive& archive) {
+  require_built();
+  Module::load(archive);
+}
+
 void Pipeline::to(at::Device device, bool non_blocking) {
   device_ = device;
   Module::to(device, non_blocking);

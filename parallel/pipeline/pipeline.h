@@ -29,6 +29,7 @@ struct LayerOptions {
 namespace pipeline {
 
 class Chain;
+class Stage;
 
 /// Not for direct use.
 struct Layer {
@@ -89,10 +90,16 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
   void to(at::ScalarType type, bool non_blocking = false) override;
   void to(at::Device device, at::ScalarType type, bool non_blocking = false) override;
 
+   /// These throw Error until an engine has built the layers, and then cover this stage's.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
  private:
   friend class pipeline::Chain;
+  friend class pipeline::Stage;
 
   void append(pipeline::Layer layer);
+  void require_built() const;
 
   std::vector<pipeline::Layer> layers_;
   pipeline::Call loss_;
@@ -100,6 +107,7 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
   std::optional<at::Device> device_;
   std::optional<at::ScalarType> type_;
   std::vector<std::string> stashed_;
+  bool built_ = false;
 };
 
 }  // namespace deepshard

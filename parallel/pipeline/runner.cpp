@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/generators.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/parallel/pipeline/crossing.h>
 #include <deepshard/parallel/pipeline/deferred_norm.h>
@@ -15,13 +16,20 @@ constexpr std::array kCallNames{"train_batch", "verify_batch", "eval_batch", "pr
 constexpr int64_t kComparedBatches = 2;
 
 /// 0 if there are none.
-int64_t print_of(const Values& inputs) {
+int64_t print_of(std::span<const MicroBatch> micro) {
   uint64_t print = 0;
-  for (const at::Tensor& input : inputs) {
-    if (input.defined() && device::has_plain_storage(input))
-      print = device::mix(print, device::fingerprint(device::element_bytes(input).cpu()));
+  for (const MicroBatch& each : micro) {
+    for (const at::Tensor& input : each.inputs) {
+      if (input.defined() && device::has_plain_storage(input))
+        print = device::mix(print, device::fingerprint(device::element_bytes(input).cpu()));
+    }
   }
   return static_cast<int64_t>(print);
+}
+
+int64_t seed_without_a_draw(int64_t call) {
+  const at::Tensor state = device::state_of(device::default_generators({}).front());
+  return static_cast<int64_t>(device::mix(device::fingerprint(state), call));
 }
 
 /// Adds its lifetime to a sum of seconds.
@@ -48,6 +56,10 @@ class Runner::Run {
       : runner_(runner), stage_(runner.stage_), task_(task), batch_(batch), passes_(passes) {
     if (runner.config_.deferred_batch_norm && trains()) norms_.emplace(runner.model_);
     for (const auto& [name, buffer] : stage_.tied_buffers()) tied_.emplace(name, buffer);
+    for (const Values& tensors : {runner.model_.parameters(), runner.model_.buffers()})
+      std::ranges::copy_if(tensors, std::back_inserter(held_), [](const at::Tensor& tensor) {
+        return tensor.defined() && device::has_plain_storage(tensor);
+      });
   }
 
   Result follow(const std::vector<Action>& actions) {
@@ -154,11 +166,11 @@ class Runner::Run {
         targets = passes_.place(batch_.micro[micro].targets);
       {
         std::optional<device::WatchScope> watching;
-        if (norms_) watching.emplace(*norms_);
+        if (norms_) watching.emplace(norms_->for_pass(batch_.counts[micro] != 0));
         carry = stage_.run(std::move(carry), targets, device::mix(batch_.seed, micro),
                            runner_.where_, recomputes(micro));
       }
-      leaving_ = live.crossing.leave(pack(carry), runner_.where_);
+      leaving_ = live.crossing.leave(pack(carry), held_, runner_.where_);
       if (!stage_.is_last()) return;
       if (targets) carry.flow[0] = (live.loss = carry.flow[0]).detach();
       result_.outputs.push_back(std::move(carry.flow));
@@ -186,6 +198,7 @@ class Runner::Run {
   const Passes& passes_;
   std::optional<DeferredNorms> norms_;
   std::map<std::string, device::VersionStamp> tied_;
+  Values held_;
   std::map<int64_t, Live> live_;
   std::map<int, Arrivals> arrivals_;
   std::map<int, Message> leaving_;  // of the last pass
@@ -219,11 +232,10 @@ Batch Runner::agree(Task task, std::span<const MicroBatch> micro) {
   const char* const call = kCallNames[static_cast<size_t>(task)];
   // Only training moves the program's generator on.
   const bool trains = task == Task::train || task == Task::rehearse;
-  const int64_t seed =
-      trains ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>() : calls_[task];
+  const int64_t seed = trains ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>()
+                              : seed_without_a_draw(calls_[task]);
   const bool compares = calls_[task]++ < kComparedBatches && stage_.count() > 1 && !micro.empty();
-  const std::array<int64_t, 3> mine{std::ssize(micro), seed,
-                                    compares ? print_of(micro.front().inputs) : 0};
+  const std::array<int64_t, 3> mine{std::ssize(micro), seed, compares ? print_of(micro) : 0};
   const std::vector<int64_t> all = comm::gather_numbers(mesh_.world(), mine, call);
   const auto of = [&](int rank, size_t field) { return all[rank * mine.size() + field]; };
 

@@ -64,6 +64,14 @@ std::string Stage::layers_of(int stage) const {
   return chain_[first].name + (first == last ? "" : " to " + chain_[last].name);
 }
 
+std::map<std::string, int> Stage::repeated() const {
+  std::map<std::string, int> uses;
+  for (size_t layer = 0; layer < chain_.size(); ++layer) {
+    if (chain_.origin_of(layer) != layer) ++uses.try_emplace(chain_[layer].name, 1).first->second;
+  }
+  return uses;
+}
+
 std::vector<size_t> Stage::skips_along(Link link) const {
   std::vector<size_t> skips;
   for (size_t skip = 0; skip < chain_.skips().size(); ++skip) {
@@ -91,6 +99,8 @@ void Stage::build(Pipeline& pipeline, uint64_t seed) {
     }
     parent->register_module(name.substr(begin), place->second);
   }
+  if (!pipeline.is_training()) pipeline.eval();
+  pipeline.built_ = true;
 }
 
 void Stage::tie(const Group& stages, const GroupOptions& options) {

@@ -22,6 +22,8 @@ class Stage {
   std::optional<at::Device> device() const { return chain_.device(); }
   /// Such as "wte to h.5".
   std::string layers_of(int stage) const;
+  /// The modules that several layers of the whole list use, and how many.
+  std::map<std::string, int> repeated() const;
 
   /// Of all stages.
   const std::vector<Link>& links() const { return links_; }

@@ -62,9 +62,10 @@ class Trial {
   Values placed(Values values) const {
     for (at::Tensor& value : values) {
       if (!value.defined()) continue;
-      const auto narrow =
-          value.is_floating_point() ? precision::model_type(config_.precision) : std::nullopt;
-      value = device::move_to(value, where_, narrow.value_or(value.scalar_type()));
+      const at::ScalarType floating = precision::model_type(config_.precision)
+                                          .value_or(chain_.type().value_or(value.scalar_type()));
+      value = device::move_to(value, where_,
+                              value.is_floating_point() ? floating : value.scalar_type());
     }
     return values;
   }

@@ -287,7 +287,7 @@ TEST(CommandExample, TheUNetLearnsAsAPipeline) {
 
 TEST(CommandExample, TheRevNetLearnsAsItsResNetDoesInLessMemory) {
   const Outcome outcome =
-      run_program("deepshard_revnet", {source_file("examples/revnet/ds_config.json"), "25"});
+      run_program("deepshard_revnet", {source_file("examples/revnet/ds_config.json"), "40"});
   std::smatch found;
   ASSERT_TRUE(std::regex_search(
       outcome.out, found,

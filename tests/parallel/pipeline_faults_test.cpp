@@ -1,7 +1,10 @@
 // What a pipeline refuses, and how it finds its balance.
 #include <deepshard/tests/parallel/pipeline_twins.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/loss.h>
+#include <torch/serialize/input-archive.h>
 
 namespace deepshard::testing {
 namespace {
@@ -114,6 +117,40 @@ TEST(RanksPipelineFaults, WhatStagesCouldNotShareIsRefused) {
         {.pop = {"x"}});
   }));
 
+  const auto first_and_last = [](const auto& first, const auto& last) {
+    return [=](Pipeline& p) {
+      p.add(
+          "first",
+          [] {
+            auto layer = square_layer();
+            layer->register_buffer("state", at::ones({kFeatures}));
+            return layer;
+          },
+          first);
+      for (int i = 2; i < world().size(); ++i)
+        p.add_function("pass", [](const std::vector<at::Tensor>& all) { return all; });
+      p.add_function("last", last);
+    };
+  };
+  EXPECT_TRUE(
+      refuses_layers("edit a clone", first_and_last(
+                                         [](torch::nn::LinearImpl& layer, const at::Tensor& x) {
+                                           return std::pair(layer.forward(x), layer.buffers()[0]);
+                                         },
+                                         [](const at::Tensor& y, const at::Tensor& state) {
+                                           return (y + state.mul_(2)).mean();
+                                         })));
+  EXPECT_TRUE(refuses_layers(
+      "paths through earlier stages",
+      first_and_last(
+          [](torch::nn::LinearImpl& layer, const at::Tensor& x) {
+            const at::Tensor z = layer.forward(x);
+            return std::pair(z.sin(), z);
+          },
+          [](const at::Tensor& y, const at::Tensor& z) {
+            return torch::autograd::grad({(y * z).sum()}, {z}, {}, true, true)[0].mean();
+          })));
+
   for (const bool freezes : {false, true}) {
     Engine engine = pipeline_engine(tied_around(square_layer), in_stages());
     if (world().rank() == 0) {
@@ -129,8 +166,13 @@ TEST(RanksPipelineFaults, CallsThatDoNotFitChangeNothing) {
   Engine engine = pipeline_engine([](Pipeline& p) { add_squares(p, 4); }, in_stages());
   if (world().size() > 1) {
     EXPECT_TRUE(fails_with("its targets would not fit", [&] {
-      engine.train_batch({MicroBatch{{samples(4, world().rank())}}});
+      engine.train_batch({MicroBatch{{samples(4, 0)}}, MicroBatch{{samples(4, world().rank())}}});
     }));
+    MicroBatch counted_first{{samples(4, 0)}};
+    if (world().rank() == 0) counted_first.count = 4;
+    EXPECT_TRUE(fails_with("reads the counts", [&] { engine.train_batch({counted_first}); }));
+    Engine replicas = pipeline_engine([](Pipeline& p) { add_squares(p, 1); }, in_stages(1));
+    EXPECT_TRUE(fails_with("only some ranks", [&] { replicas.eval_batch({counted_first}); }));
     EXPECT_TRUE(fails_with("pass equally many",
                            [&] { engine.train_batch(only_inputs(1 + world().rank())); }));
   }
@@ -142,6 +184,49 @@ TEST(RanksPipelineFaults, CallsThatDoNotFitChangeNothing) {
   EXPECT_EQ(
       engine.train_batch(world().rank() == 0 ? only_inputs(2) : std::vector<MicroBatch>(2))->step,
       1);
+}
+
+TEST(RanksPipelineFaults, WhatIsDoneBeforeTheEngineCountsOrIsRefused) {
+  Engine engine = pipeline_engine(
+      [](Pipeline& p) {
+        for (int i = 0; i < 4; ++i) p.add(std::to_string(i), square_layer);
+        p.set_loss(torch::nn::MSELoss());
+        p.set_sample({{samples(4, 1)}, {samples(4, 1)}});
+        p.to(at::kDouble);
+        p.eval();
+        torch::serialize::InputArchive archive;
+        EXPECT_TRUE(fails_with("no weights until", [&] { p.load(archive); }));
+        EXPECT_TRUE(fails_with("must be a layer", [&] { p.add_function("lost", square_layer()); }));
+      },
+      in_stages() + Settings{"pipeline.partition=memory"});
+  EXPECT_FALSE(engine.model()->children().front()->is_training());
+  EXPECT_FALSE(engine.train_batch({{{samples(4, 1)}, {samples(4, 2)}}})->skipped);
+}
+
+TEST(RanksPipelineFaults, EvaluationDrawsFromTheProgramsSeedAndFillersLeaveNoStatistics) {
+  const auto make = [] {
+    return pipeline_engine(
+        [](Pipeline& p) {
+          p.add("norm", [] { return torch::nn::BatchNorm1d(kFeatures); });
+          p.add_function("noise", [](const at::Tensor& x) { return at::randn_like(x) + x; });
+          add_squares(p, 3);
+        },
+        in_stages() + Settings{"deepshard.pipeline.deferred_batch_norm=true"});
+  };
+  const auto loss_after = [&](uint64_t seed) {
+    at::manual_seed(1);
+    Engine engine = make();
+    at::manual_seed(seed);
+    return engine.eval_batch(only_inputs(1));
+  };
+  EXPECT_EQ(loss_after(2), loss_after(2));
+  EXPECT_NE(loss_after(2), loss_after(3));
+
+  Engine engine = make();
+  engine.train_batch({{{samples(4, 1) + 100}, {}, 0}, {{samples(4, 2)}, {}, 4}});
+  if (world().rank() > 0) return;
+  EXPECT_TRUE(close(engine.model()->named_buffers()["norm.running_mean"],
+                    samples(4, 2).mean(0) * 0.1, 1e-5));
 }
 
 TEST(RanksPipelineFaults, VerifyFindsAWrongGradientOnAnyStage) {
