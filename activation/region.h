@@ -24,7 +24,8 @@ class Region : public std::enable_shared_from_this<Region> {
   /// The distinct tensors of the call, during the first pass.
   std::span<const at::Tensor> arguments() const { return arguments_; }
 
-  device::SavedTensorScope::Unpack save(const at::Tensor& tensor, const std::shared_ptr<void>& owner);
+  device::SavedTensorScope::Unpack save(const at::Tensor& tensor,
+                                        const std::shared_ptr<void>& owner);
   at::Tensor keep_product(at::Tensor product);
 
   /// Ends the first pass. Inside another region, `outer` takes the arguments, and drops them too.
@@ -40,7 +41,6 @@ class Region : public std::enable_shared_from_this<Region> {
   /// Runs other work in the state of the first pass. What it writes to outside tensors is lost.
   void revisit(const std::function<void()>& work) const;
   bool has_saved() const { return !saved_.empty(); }
-  
 
  private:
   struct Saved {
@@ -63,7 +63,8 @@ class Region : public std::enable_shared_from_this<Region> {
   void drop_tensors();
   /// Both return what the call has saved.
   std::vector<at::Tensor> run_again(std::span<const at::Tensor> arguments, PastMemory& past);
-  std::vector<at::Tensor> run_until_all_are_saved(std::span<const at::Tensor> arguments, Replayer& replayer);
+  std::vector<at::Tensor> run_until_all_are_saved(std::span<const at::Tensor> arguments,
+                                                  Replayer& replayer);
   void refill_with(std::vector<at::Tensor> values);
 
   Tape tape_;

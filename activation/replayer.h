@@ -36,7 +36,7 @@ class Replayer final : public Pass {
   void stop_soon();
   bool is_stopping() const { return stopping_ || ended_; }
 
-   /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
+  /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
   void end() { ended_ = true; }
 
  private:

@@ -49,7 +49,8 @@ def run_deepshard(options: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         config_file, data, metrics = (Path(folder, name) for name in ("config.json", "data", "metrics"))
         config_file.write_text(json.dumps(config))
-        data.write_bytes(bytes(random.Random(0).choices(range(32, 127), k=8 * options.batch * options.seq_len)))
+        length = 8 * options.batch * options.seq_len
+        data.write_bytes(bytes(random.Random(0).choices(range(32, 127), k=length)))
         command = ["deepshard", "train", f"--config={config_file}", f"--data={data}", f"--metrics={metrics}"]
         command += [f"--model={options.model}", f"--seq-len={options.seq_len}", f"--device={options.device}"]
         # The last step's time is short, as no further step is queued during it.

@@ -91,8 +91,8 @@ class RootLink : public Link {
 
   /// Sends and receives parcels of any size at once. Those between two ranks match in order. If it
   /// throws, it keeps `memory` for good, because a parcel that is under way cannot be stopped.
-  virtual void swap(std::span<const Parcel> sends, std::span<const Parcel> receives,
-                    std::shared_ptr<const void> memory) = 0;
+  virtual void trade(std::span<const Parcel> sends, std::span<const Parcel> receives,
+                     std::shared_ptr<const void> memory) = 0;
 
   /// Whether another thread may use it even while the program goes on with work of its own.
   virtual bool is_free_threaded() const = 0;

@@ -237,8 +237,8 @@ class MpiLink final : public RootLink {
     return messages_;
   }
 
-  void swap(std::span<const Parcel> sends, std::span<const Parcel> receives,
-            std::shared_ptr<const void> memory) override {
+  void trade(std::span<const Parcel> sends, std::span<const Parcel> receives,
+             std::shared_ptr<const void> memory) override {
     constexpr size_t kLongest = size_t{1} << 30;  // MPI counts in ints
     constexpr int kParcel = 3;
     std::vector<MPI_Request> requests;

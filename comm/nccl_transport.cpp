@@ -26,7 +26,7 @@ class NcclTransport final : public Transport {
     for (int64_t at = 0; at < out.numel(); at += step) {
       const Tensor shares = rows.slice(1, at, at + step).to(how.wire);
       const Tensor received = at::empty(shares.sizes(), shares.options());
-      swap(shares.unbind(), received.unbind());
+      trade(shares.unbind(), received.unbind());
       device::sum_rows(out.slice(0, at, at + step), received, how.accumulate, how.squares);
     }
   }
@@ -57,7 +57,7 @@ class NcclTransport final : public Transport {
     std::vector<Tensor> receives(size());
     if (sent.defined() && sent.numel() > 0) sends[to] = sent;
     if (received.defined() && received.numel() > 0) receives[from] = received;
-    swap(sends, receives);
+    trade(sends, receives);
   }
 
   void check() const override { communicator_->check(); }
@@ -76,7 +76,7 @@ class NcclTransport final : public Transport {
   }
 
   /// Both lists are by rank. They make one group, as they wait for each other.
-  void swap(const std::vector<Tensor>& sends, const std::vector<Tensor>& receives) {
+  void trade(const std::vector<Tensor>& sends, const std::vector<Tensor>& receives) {
     const auto parcels_of = [&](const std::vector<Tensor>& tensors) {
       std::vector<Parcel> parcels;
       for (int peer = 0; peer < size(); ++peer) {

@@ -62,7 +62,7 @@ class Staged final : public Transport {
 
   /// A row at a time, or LibTorch would first gather the rows on the device.
   static Tensor fetch(const Tensor& values) {
-    const Tensor staged = room_for(values);
+    Tensor staged = room_for(values);
     if (values.is_contiguous()) return staged.copy_(values);
     for (int64_t row = 0; row < values.size(0); ++row) staged[row].copy_(values[row]);
     return staged;

@@ -112,11 +112,11 @@ void Transport::all_reduce(const Tensor& values) {
 }
 
 void HostTransport::send_receive(const Tensor& sent, int to, const Tensor& received, int from) {
-  swap(std::vector(sent.defined() ? 1 : 0, Message(to, sent)),
-       std::vector(received.defined() ? 1 : 0, Message(from, received)));
+  trade(std::vector(sent.defined() ? 1 : 0, Message(to, sent)),
+        std::vector(received.defined() ? 1 : 0, Message(from, received)));
 }
 
-void HostTransport::swap(const std::vector<Message>& sends, const std::vector<Message>& receives) {
+void HostTransport::trade(const std::vector<Message>& sends, const std::vector<Message>& receives) {
   const auto tensors = std::make_shared<std::vector<Tensor>>();
   const auto parcels_of = [&](const std::vector<Message>& messages) {
     std::vector<Parcel> parcels;
@@ -126,7 +126,7 @@ void HostTransport::swap(const std::vector<Message>& sends, const std::vector<Me
     }
     return parcels;
   };
-  root_->swap(parcels_of(sends), parcels_of(receives), tensors);
+  root_->trade(parcels_of(sends), parcels_of(receives), tensors);
 }
 
 std::unique_ptr<Transport> single_process_transport() { return std::make_unique<SingleProcess>(); }

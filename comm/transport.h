@@ -56,7 +56,7 @@ class HostTransport : public Transport {
 
   HostTransport(const Link& link, RootLink* root)
       : Transport(link.rank(), link.size()), root_(root) {}
-  void swap(const std::vector<Message>& sends, const std::vector<Message>& receives);
+  void trade(const std::vector<Message>& sends, const std::vector<Message>& receives);
 
  private:
   RootLink* root_;

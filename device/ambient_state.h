@@ -3,12 +3,12 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/Generator.h>
 #include <deepshard/device/late_checks.h>
+#include <deepshard/device/linears.h>
 #include <deepshard/device/tuning.h>
 
 #include <functional>
 #include <span>
 #include <vector>
-#include <deepshard/device/linears.h>
 
 namespace deepshard::device {
 

@@ -21,9 +21,10 @@ Spread measure_spread(const Totals& totals, const zero::Gradients& gradients, co
           figure[1] * unit / (totals.count * totals.count)};
 }
 
-AdaScale::AdaScale(const AdaScaleConfig& config, int64_t count)
+AdaScale::AdaScale(const AdaScaleConfig& config, int64_t count, double clip_limit)
     : scale_each_(config.scale.value_or(count) / static_cast<double>(count)),
-      smoothing_(config.smoothing.value_or(std::max(0.0, 1 - static_cast<double>(count) / 1000))) {}
+      smoothing_(config.smoothing.value_or(std::max(0.0, 1 - static_cast<double>(count) / 1000))),
+      clip_limit_(clip_limit) {}
 
 double AdaScale::hear(const Spread& spread) {
   const double scale = scale_each_ * spread.count;  // a short last window is a smaller batch
@@ -32,8 +33,12 @@ double AdaScale::hear(const Spread& spread) {
     // A floor above 0 would take small, identical gradients for noise.
     const double of_mean =
         std::max(0.0, (spread.mean_square - spread.square_of_mean) / (spread.count - 1));
-    variance = std::lerp(scale * of_mean, variance, smoothing_);
-    square = std::lerp(std::max(0.0, spread.square_of_mean - of_mean), square, smoothing_);
+    // Unclipped, one spike would outweigh hundreds of updates.
+    const double clipped =
+        clip_limit_ > 0 ? std::min(1.0, clip_limit_ * clip_limit_ / spread.square_of_mean) : 1;
+    variance = std::lerp(clipped * scale * of_mean, variance, smoothing_);
+    square =
+        std::lerp(clipped * std::max(0.0, spread.square_of_mean - of_mean), square, smoothing_);
   }
   return variance > 0 && scale > 1 ? (variance + square) / (variance / scale + square) : 1;
 }

@@ -6,8 +6,8 @@ namespace deepshard::engine {
 
 /// What the gradients of an update's micro-batches show, over all ranks.
 struct Spread {
-  double count;         ///< of the micro-batches that have samples
-  double mean_square;   ///< the mean of their squared norms
+  double count;        ///< of the micro-batches that have samples
+  double mean_square;  ///< the mean of their squared norms
   double square_of_mean;
 };
 
@@ -24,7 +24,7 @@ class AdaScale {
   };
 
   /// `count` is the usual number of micro-batches, over all ranks.
-  AdaScale(const AdaScaleConfig& config, int64_t count);
+  AdaScale(const AdaScaleConfig& config, int64_t count, double clip_limit);
 
   /// Returns the update's gain. Figures that are not finite are ignored.
   double hear(const Spread& spread);
@@ -34,6 +34,7 @@ class AdaScale {
  private:
   double scale_each_;  // of a micro-batch
   double smoothing_;
+  double clip_limit_;
 };
 
 }  // namespace deepshard::engine

@@ -10,6 +10,7 @@
 #include <deepshard/engine/update.h>
 #include <deepshard/parallel/pipeline/pipeline.h>
 #include <deepshard/parallel/pipeline/report.h>
+#include <deepshard/precision/fp8/report.h>
 #include <deepshard/zero/optimizer_factory.h>
 #include <torch/nn/module.h>
 
@@ -18,7 +19,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <deepshard/precision/fp8/report.h>
 
 namespace deepshard {
 

@@ -9,8 +9,11 @@
 namespace deepshard::engine {
 namespace {
 
-const c10::StorageImpl* memory_of(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+using Place = std::pair<const c10::StorageImpl*, int64_t>;
+
+Place place_of(const at::Tensor& tensor) {
+  return {tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl(),
+          tensor.storage_offset()};
 }
 
 /// A NaN wins.
@@ -28,25 +31,32 @@ class Fp8Layers::Pass final : public device::LinearSubstitute {
  public:
   Pass(const Fp8Layers& layers, bool trains)
       : scales_(layers.scales_), met_(layers.met_), trains_(trains) {
-    for (size_t layer = 0; layer < layers.weights_.size(); ++layer) {
-      const at::Tensor& weight = layers.flat_.tensors()[layers.weights_[layer]];
-      known_.try_emplace(memory_of(weight), layer, device::storage_name(weight));
-    }
+    const std::vector<at::Tensor>& all = layers.flat_.tensors();
+    for (const at::Tensor& weight : all)
+      known_.try_emplace(place_of(weight), -1, device::storage_name(weight));
+    for (int64_t layer = 0; layer < std::ssize(layers.weights_); ++layer)
+      known_.at(place_of(all[layers.weights_[layer]])).first = layer;
   }
 
-  bool covers(const at::Tensor& tensor) const override {
-    return device::has_plain_storage(tensor) && known_.contains(memory_of(tensor));
-  }
+  bool covers(const at::Tensor& tensor) const override { return layer_of(tensor) >= 0; }
 
   at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight) const override {
-    const int64_t layer = known_.at(memory_of(weight)).first;
+    const int64_t layer = layer_of(weight);
     at::Tensor result = fp8::multiply(input, weight, {scales_, layer, trains_});
     if (result.defined()) (*met_)[layer] = 1;
     return result;
   }
 
  private:
-  std::unordered_map<const c10::StorageImpl*, std::pair<int64_t, device::StorageName>> known_;
+  /// Or -1. Frozen weights may lie side by side in one storage.
+  int64_t layer_of(const at::Tensor& tensor) const {
+    if (!device::has_plain_storage(tensor)) return -1;
+    const Place place = place_of(tensor);
+    const auto found = known_.lower_bound(place);
+    return found != known_.end() && found->first.first == place.first ? found->second.first : -1;
+  }
+
+  std::map<Place, std::pair<int64_t, device::StorageName>, std::greater<>> known_;
   std::shared_ptr<const fp8::Scales> scales_;
   std::shared_ptr<std::vector<char>> met_;
   bool trains_;

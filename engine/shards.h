@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/engine/fp8_layers.h>
 #include <deepshard/engine/setup.h>
 #include <deepshard/parallel/pipeline/stage.h>
 #include <deepshard/zero/edits.h>
@@ -7,7 +8,6 @@
 #include <deepshard/zero/grad_guard.h>
 #include <deepshard/zero/optimizer.h>
 #include <deepshard/zero/own_optimizer.h>
-#include <deepshard/engine/fp8_layers.h>
 
 namespace deepshard::engine {
 

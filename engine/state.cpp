@@ -54,7 +54,8 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
     scaler_.emplace(config.precision.loss_scale);
   if (shards->fp8) shards->fp8->set_loss_factor(loss_factor());
   if (config.adascale.enabled)
-    adascale_.emplace(config.adascale, config.batch.global / config.batch.micro);
+    adascale_.emplace(config.adascale, config.batch.global / config.batch.micro,
+                      config.gradient_clipping);
   saver = std::make_unique<saves::Saver>(config, mesh.world(), log);
   monitors_ = std::make_unique<monitors::Monitors>(config, mesh.world(), *shards->model, log);
 }
@@ -179,7 +180,7 @@ StepResult Engine::State::flush() {
   }
   std::shared_ptr<engine::Outcome> outcome;
   attempt(Phase::update, [&] { outcome = update(); });
-  if (pending_ && !pending_->gated) book(*std::exchange(pending_, std::nullopt));
+  if (pending_ && !pending_->gated) book_pending();
   monitors_->end_update(counters_.step);
   return StepResult(outcome);
 }
@@ -219,12 +220,12 @@ void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception& fault) {
-    failure_ = comm::message_of(fault);
+    const std::string& reason = failure_.emplace(comm::message_of(fault));
     if (dynamic_cast<const comm::GroupError*>(&fault) != nullptr) {
-      abandon(*failure_);
+      abandon(reason);
     } else if (dynamic_cast<const comm::SharedError*>(&fault) == nullptr) {
       abandon(fmt::format("rank {} failed in {}: {}", mesh.world().rank(),
-                          engine::kPhaseNames[static_cast<size_t>(phase)], *failure_));
+                          engine::kPhaseNames[static_cast<size_t>(phase)], reason));
     }
     throw;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/store.h>
+#include <deepshard/engine/adascale.h>
 #include <deepshard/engine/monitors/monitors.h>
 #include <deepshard/engine/outcome.h>
 #include <deepshard/engine/reporter.h>
@@ -9,7 +10,6 @@
 #include <deepshard/engine/verifier.h>
 #include <deepshard/parallel/pipeline/runner.h>
 #include <deepshard/precision/loss_scaler.h>
-#include <deepshard/engine/adascale.h>
 
 namespace deepshard {
 
@@ -84,6 +84,7 @@ class Engine::State {
   bool runs_ahead() const;
   void compare_replicas();
   void catch_up();
+  void book_pending();
   void book(const Pending& pending);
   void finish_alone() noexcept;
   double loss_factor() const;

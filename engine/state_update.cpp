@@ -124,7 +124,11 @@ void Engine::State::compare_replicas() {
 void Engine::State::catch_up() {
   if (!pending_) return;
   refuse_faults(*pending_->outcome, mesh.world());
-  book(*std::exchange(pending_, std::nullopt));
+  book_pending();
+}
+
+void Engine::State::book_pending() {
+  if (const auto pending = std::exchange(pending_, std::nullopt)) book(*pending);
 }
 
 void Engine::State::book(const Pending& pending) {

@@ -20,7 +20,7 @@ struct Update {
   double grad_norm;                    ///< before clipping
   bool skipped;                        ///< the gradient was not finite, or all counts were 0
   std::optional<double> loss_scale{};  ///< the one that it used, with fp16
-  std::optional<double> gain{};  ///< AdaScale's, which `lr` includes
+  std::optional<double> gain{};        ///< AdaScale's, which `lr` includes
 };
 
 /// An Update, or none. A GPU may still be working on it, and reading it waits for that; so keep it

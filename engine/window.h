@@ -16,8 +16,7 @@ struct Totals {
   std::vector<bool> used;  ///< by weight
   bool edited;             ///< whether the program has changed a weight on some rank
   at::Tensor own_loss;     ///< this rank's sum, as a double on the device
-  int64_t own_passes;  ///< of this rank, without those whose count was 0
-
+  int64_t own_passes;      ///< of this rank, without those whose count was 0
 
   /// Turns the summed gradient into the mean.
   double divisor() const { return count / unit; }

@@ -5,9 +5,9 @@
 #include <deepshard/zero/flat_weights.h>
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <vector>
-#include <map>
 
 namespace deepshard::zero {
 
@@ -25,7 +25,8 @@ class Gradients final : private device::GradientSink {
   void wake(size_t bucket);
 
   /// Adds the gradient of a loss. An undefined loss adds nothing, but takes part in the
-  /// collectives. None is still running when this returns. `count` is the weight of the loss in the mean.
+  /// collectives. None is still running when this returns. `count` is the weight of the loss in the
+  /// mean.
   void add(const at::Tensor& loss, device::BackwardPass::Factors factors, bool retain_graph,
            bool last_pass, int64_t count);
 
@@ -36,8 +37,9 @@ class Gradients final : private device::GradientSink {
   /// After `finish`, this rank's share of the sums of squares: of the replicated weights, and of
   /// the split ones. They are doubles on the device.
   at::Tensor squares() const { return squares_.sum(1); }
-  /// Likewise, after `join_stages` and only for AdaScale. The first row adds up the squares of each pass, divided by
-  /// its count. The second has those of the sum. In both, a tied weight counts on each of its stages.
+  /// Likewise, after `join_stages` and only for AdaScale. The first row adds up the squares of each
+  /// pass, divided by its count. The second has those of the sum. In both, a tied weight counts on
+  /// each of its stages.
   const at::Tensor& spread() const { return spread_; }
   /// After `finish`, gives the replicated weights the gradients of the group's rank 0. Returns the
   /// sum of the squares of this rank's changes, likewise.
@@ -98,7 +100,8 @@ class Gradients final : private device::GradientSink {
   std::vector<bool> used_;
   at::Tensor spread_;  // undefined without AdaScale
   int64_t count_ = 1;
-  /// To be measured: this pass's gradients, and whether each lies apart from the earlier passes' sum.
+  /// To be measured: this pass's gradients, and whether each lies apart from the earlier passes'
+  /// sum.
   std::map<size_t, std::pair<at::Tensor, bool>> unmeasured_;
   std::vector<size_t> order_;
   bool order_chosen_ = false;

@@ -14,7 +14,8 @@ struct WeightSettings {
 /// Whether one of a weight's names fits one of the wildcard patterns.
 bool fits_any(const std::vector<std::string>& patterns, const std::vector<std::string>& names);
 
-/// Throws Error if a pattern of the config fits none of the weights' names, which is nearly always a typo.
+/// Throws Error if a pattern of the config fits none of the weights' names, which is nearly always
+/// a typo.
 void require_matches(const std::vector<std::string>& names, const Config& config);
 
 /// By weight.

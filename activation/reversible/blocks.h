@@ -37,9 +37,12 @@ template <activation::ModuleHandle Handle>
 Block block_of(Handle handle) {
   using Module = std::remove_cvref_t<decltype(*handle)>;
   constexpr bool kIsCoupling = requires {
-    requires std::is_same_v<decltype(&Module::forward), at::Tensor (Coupling::*)(const at::Tensor&)>;
+    requires std::is_same_v<decltype(&Module::forward),
+                            at::Tensor (Coupling::*)(const at::Tensor&)>;
   };
-  return {forward_of(handle), [handle](const at::Tensor& y) mutable -> at::Tensor { return handle->inverse(y); }, kIsCoupling};
+  return {forward_of(handle),
+          [handle](const at::Tensor& y) mutable -> at::Tensor { return handle->inverse(y); },
+          kIsCoupling};
 }
 
 enum class Mix { add, scale_by_exp, scale_by_sigmoid };
@@ -61,7 +64,8 @@ class DEEPSHARD_API Coupling : public torch::nn::Module {
   at::Tensor inverse(const at::Tensor& output);
 
  protected:
-  Coupling(std::string name, reversible::Call f, reversible::Call g, reversible::Mix mix, int64_t dim);
+  Coupling(std::string name, reversible::Call f, reversible::Call g, reversible::Mix mix,
+           int64_t dim);
 
  private:
   friend class reversible::Trail;
@@ -76,8 +80,8 @@ class DEEPSHARD_API AdditiveCoupling : public Coupling {
  public:
   template <class F, class G>
   AdditiveCoupling(F f, G g, int64_t dim = 1)
-      : Coupling("AdditiveCoupling", reversible::forward_of(std::move(f)), reversible::forward_of(std::move(g)),
-                 reversible::Mix::add, dim) {}
+      : Coupling("AdditiveCoupling", reversible::forward_of(std::move(f)),
+                 reversible::forward_of(std::move(g)), reversible::Mix::add, dim) {}
 };
 
 struct AffineOptions {
@@ -90,14 +94,18 @@ class DEEPSHARD_API AffineCoupling : public Coupling {
  public:
   template <class F, class G>
   AffineCoupling(F f, G g, AffineOptions options = {})
-      : Coupling("AffineCoupling", reversible::forward_of(std::move(f)), reversible::forward_of(std::move(g)),
-                 options.sigmoid ? reversible::Mix::scale_by_sigmoid : reversible::Mix::scale_by_exp, options.dim) {}
+      : Coupling(
+            "AffineCoupling", reversible::forward_of(std::move(f)),
+            reversible::forward_of(std::move(g)),
+            options.sigmoid ? reversible::Mix::scale_by_sigmoid : reversible::Mix::scale_by_exp,
+            options.dim) {}
 };
 
 struct ReversibleOptions {
   /// Keep the input of every k-th block, from the first, which bounds the drift. 0 keeps none.
   int64_t keep_every = 0;
-  /// Backward throws Error beyond this drift. By default 0.001, or 0.1 if a block computes in fewer than 32 bits, as a GPU may.
+  /// Backward throws Error beyond this drift. By default 0.001, or 0.1 if a block computes in fewer
+  /// than 32 bits, as a GPU may.
   std::optional<double> max_drift{};
 };
 
@@ -107,7 +115,8 @@ class DEEPSHARD_API ReversibleSequence : public torch::nn::Module {
  public:
   explicit ReversibleSequence(ReversibleOptions options = {});
 
-  /// Adds a coupling, or any module with `forward` and `inverse` of one tensor. Its name is its number.
+  /// Adds a coupling, or any module with `forward` and `inverse` of one tensor. Its name is its
+  /// number.
   template <activation::ModuleHandle Handle>
   void push_back(Handle block) {
     append(reversible::block_of(std::move(block)));

@@ -4,13 +4,17 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/linears.h>
 
+#include <numeric>
+
 namespace deepshard::reversible {
 
 at::Tensor sample_of(const Streams& streams) {
   constexpr int64_t kWanted = 128;
   std::vector<at::Tensor> parts;
   for (const at::Tensor& stream : streams) {
-    const int64_t stride = stream.numel() / kWanted | 1;  // an even one might stay in one channel
+    // A stride that shares a factor with a dimension would miss whole channels.
+    int64_t stride = std::max<int64_t>(1, stream.numel() / kWanted);
+    while (stream.numel() > 0 && std::gcd(stride, stream.numel()) != 1) ++stride;
     parts.push_back(stream.tensor_data().as_strided({stream.numel() / stride}, {stride}));
   }
   return at::cat(parts).to(stream_type(streams[0].scalar_type()));
@@ -22,24 +26,39 @@ void DriftGauge::note_result(const at::Tensor& result) {
             result.is_cuda();  // whose convolutions use TF32
 }
 
-void DriftGauge::measure(const Streams& rebuilt, const at::Tensor& sample) {
-  const at::Tensor error =
-      sample_of(rebuilt).sub(sample).norm().div(sample.norm()).nan_to_num(0, 0);
-  *shown_ = worst_ = worst_.defined() ? worst_.maximum(error) : error;
+void DriftGauge::restart(const Streams& end) {
+  size_ = sample_of(end).norm();
+  *shown_ = worst_ = size_.new_zeros({});
+  overflowed_ = worst_.ne(0);
+  for (const at::Tensor& stream : end)
+    overflowed_.logical_or_(
+        stream.sum(stream_type(stream.scalar_type())).isfinite().logical_not_());
+}
+
+void DriftGauge::measure(const at::Tensor& rebuilt, const at::Tensor& truth) {
+  const at::Tensor exact = truth.to(stream_type(truth.scalar_type()));
+  const at::Tensor distance = rebuilt.sub(exact).norm();
+  const at::Tensor size = exact.norm();
+  overflowed_ = overflowed_.logical_or(size.isfinite().logical_not_());
+  size_ = size.where(size.gt(0), size_);
+  const at::Tensor error = distance.div(size_)
+                               .nan_to_num(INFINITY, INFINITY)
+                               .masked_fill_(overflowed_.logical_or(distance.eq(0)), 0);
+  *shown_ = worst_ = worst_.maximum(error);
 }
 
 void DriftGauge::check() const {
-  if (!worst_.defined()) return;
   const double limit = limit_.value_or(narrow_ ? 0.1 : 1e-3);
-  const auto reason = [&] {
+  const auto reason = [&](const std::string& amount) {
     return fmt::format(
-        "a reversible sequence has rebuilt an input with a relative error above {}, so its "
+        "a reversible sequence has rebuilt an input with a relative error {}above {}, so its "
         "gradients would be wrong; "
         "test each inverse with round_trip_error, or set keep_every or max_drift",
-        limit);
+        amount, limit);
   };
-  if (late_ && !worst_.is_cpu()) return late_->add(worst_.gt(limit).view(1), reason());
-  if (worst_.item<double>() > limit) fail("{}", reason());
+  if (late_ && !worst_.is_cpu()) return late_->add(worst_.gt(limit).view(1), reason(""));
+  if (const auto worst = worst_.item<double>(); worst > limit)
+    fail("{}", reason(fmt::format("of {:.2g}, ", worst)));
 }
 
 }  // namespace deepshard::reversible

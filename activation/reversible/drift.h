@@ -18,9 +18,10 @@ class DriftGauge {
   /// Hears of a block's result, for the default limit.
   void note_result(const at::Tensor& result);
 
-  void restart() { worst_.reset(); }
-  /// Values that are not finite are left to the check for overflow.
-  void measure(const Streams& rebuilt, const at::Tensor& sample);
+  /// Before a walk from the sequence's result.
+  void restart(const Streams& end);
+  /// What was not finite in forward already is left to the check for overflow.
+  void measure(const at::Tensor& rebuilt, const at::Tensor& truth);
   /// Throws Error if the drift is beyond the limit, now or as a late check.
   void check() const;
 
@@ -30,6 +31,8 @@ class DriftGauge {
   std::shared_ptr<device::LateChecks> late_ = device::LateCheckScope::current();
   bool narrow_ = false;
   at::Tensor worst_;
+  at::Tensor size_;  // of the last truth that was not 0
+  at::Tensor overflowed_;
 };
 
 }  // namespace deepshard::reversible

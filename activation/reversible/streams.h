@@ -5,7 +5,8 @@
 // The arithmetic of reversible blocks.
 namespace deepshard::reversible {
 
-/// What flows between blocks: one tensor, or a coupling's halves, of which it next changes the first.
+/// What flows between blocks: one tensor, or a coupling's halves, of which it next changes the
+/// first.
 using Streams = std::vector<at::Tensor>;
 
 /// In fp32 at least.

@@ -51,7 +51,7 @@ at::Tensor Trail::lay(const ReversibleSequence& sequence, const at::Tensor& inpu
       trail->add_module(block, fmt::format("reversible block {}", i), keeps);
     }
   }
-  if (trail->first_needed_) trail->end_ = trail->keep(trail->streams_);
+  if (trail->is_needed_) trail->end_ = trail->keep(trail->streams_);
   return joined(trail->streams_, trail->dim_.value_or(0)).to(input.dtype());
 }
 
@@ -71,7 +71,7 @@ void Trail::end_step(Streams outputs, decltype(Step::undo) undo) {
 
 std::pair<at::Tensor, Trail::Repeatable> Trail::call(
     const std::string& name, torch::nn::Module* module, Streams arguments,
-    std::function<at::Tensor(std::span<const at::Tensor>)> function) {
+    const std::function<at::Tensor(std::span<const at::Tensor>)>& function) {
   if (!recomputes_) return {function(arguments), {}};
   Repeatable repeatable{{}, std::make_shared<at::Tensor>()};
   activation::RegionCall whole{&typeid(Trail), arguments};
@@ -92,7 +92,7 @@ std::pair<at::Tensor, Trail::Repeatable> Trail::call(
   }
   const size_t step = steps_.size() - 1;
   region.drop_for([this, step] { rewind_to(step); });
-  if (region.has_saved() && !first_needed_) first_needed_ = step;
+  is_needed_ = is_needed_ || region.has_saved();
   gauge_.note_result(result);
   return {result, repeatable};
 }
@@ -137,7 +137,7 @@ void Trail::add_module(const Block& block, const std::string& name, bool keeps) 
       call(name, own.module.get(), streams_,
            [own, type](std::span<const at::Tensor> x) { return run_on(own, x[0], type); });
   end_step({dense(made.first)},
-           [inverse = block.inverse, forward = made.second](
+           [this, inverse = block.inverse, forward = made.second](
                const Step& step, const Streams& outputs, Streams inputs, bool refill) {
              if (inputs.empty()) {
                const at::Tensor output = outputs[0].clone();  // the inverse may edit it
@@ -147,7 +147,8 @@ void Trail::add_module(const Block& block, const std::string& name, bool keeps) 
                });
                inputs[0] = laid_out(dense(inputs[0]), step.shapes[0]);
              }
-             if (refill) forward.again(inputs, true);
+             // A sample might miss where the program's own inverse is wrong.
+             if (refill) gauge_.measure(forward.again(inputs, true), outputs[0]);
              return inputs;
            });
 }
@@ -200,15 +201,15 @@ void Trail::rewind_to(size_t step) {
   if (position_ <= step) {
     streams_ = unpacked(end_);
     position_ = steps_.size();
-    gauge_.restart();
+    gauge_.restart(streams_);
   }
   // A failure leaves it to start again.
   for (size_t at = std::exchange(position_, 0); at-- > step;) {
     const Step& own = steps_[at];
     streams_ = own.undo(own, streams_, unpacked(own.inputs), at == step);
-    gauge_.measure(streams_, own.sample);
+    gauge_.measure(sample_of(streams_), own.sample);
   }
-  if (streams_[0].is_cpu() || step == first_needed_) gauge_.check();
+  gauge_.check();
   position_ = step;
 }
 

@@ -35,8 +35,9 @@ class Trail : public std::enable_shared_from_this<Trail> {
 
   void begin_step(bool keeps);
   void end_step(Streams outputs, decltype(Step::undo) undo);
-  std::pair<at::Tensor, Repeatable> call(const std::string& name, torch::nn::Module* module, Streams arguments,
-                                         std::function<at::Tensor(std::span<const at::Tensor>)> function);
+  std::pair<at::Tensor, Repeatable> call(
+      const std::string& name, torch::nn::Module* module, Streams arguments,
+      const std::function<at::Tensor(std::span<const at::Tensor>)>& function);
   void add_half(const Coupling& coupling, size_t branch, const std::string& name, bool keeps);
   void add_module(const Block& block, const std::string& name, bool keeps);
   void regroup(std::optional<int64_t> dim);
@@ -51,7 +52,7 @@ class Trail : public std::enable_shared_from_this<Trail> {
   Streams streams_;                   // after `position_` steps
   size_t position_ = 0;
   std::vector<Step> steps_;
-  std::optional<size_t> first_needed_;
+  bool is_needed_ = false;  // by backward
   Kept end_;
   DriftGauge gauge_;
   std::recursive_mutex mutex_;

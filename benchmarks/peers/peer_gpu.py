@@ -14,7 +14,8 @@ from models import Gpt
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("layers", "width", "heads", "vocabulary", "positions", "seq-len", "batch", "warmup", "steps"):
+    sizes = ("layers", "width", "heads", "vocabulary", "positions")
+    for name in (*sizes, "seq-len", "batch", "warmup", "steps"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--device", required=True)
     options = parser.parse_args()

@@ -43,7 +43,7 @@ struct Counters {
   double loss_scale = 0;  ///< 0 unless it is dynamic
   int64_t scale_patience = 0;
   int64_t scale_clean_steps = 0;
-  double lead = 0;  ///< AdaScale's gains beyond 1, summed
+  double lead = 0;      ///< AdaScale's gains beyond 1, summed
   double variance = 0;  ///< this and the next are its estimates
   double square = 0;
 

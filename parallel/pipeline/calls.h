@@ -70,13 +70,16 @@ Call call_on(Function function) {
 template <class Function>
 Call call_alone(Function function) {
   if constexpr (std::is_base_of_v<torch::detail::ModuleHolderIndicator, Function>) {
-    if (!function->parameters().empty()) throw Error("a module with weights must be a layer; pass add a function that makes it");
+    if (!function->parameters().empty())
+      throw Error("a module with weights must be a layer; pass add a function that makes it");
     return [function](torch::nn::Module*, const Values& values) mutable {
       const Forward forward;
       return spread<>(forward, values, *function);
     };
   } else {
-    return [function](torch::nn::Module*, const Values& values) mutable { return spread<>(function, values); };
+    return [function](torch::nn::Module*, const Values& values) mutable {
+      return spread<>(function, values);
+    };
   }
 }
 

@@ -54,10 +54,10 @@ at::Tensor dense_copy(const at::Tensor& tensor) { return tensor.detach().clone()
 
 }  // namespace
 
-Values Crossing::enter(int from, Message message) {
+Values Crossing::enter(int from, const Message& message) {
   Values values;
   std::vector<Slot>& slots = entries_[from];
-  for (Item& item : message) {
+  for (const Item& item : message) {
     const Slot& slot = slots.emplace_back();
     values.push_back(item.needs_gradient ? Inlet::apply(source_, Cargo{slot, item.tensor})
                                          : item.tensor);

@@ -17,10 +17,11 @@ class Crossing {
   explicit Crossing(at::Tensor source) : source_(std::move(source)) {}
 
   /// The values, which may be edited in place.
-  Values enter(int from, Message message);
+  Values enter(int from, const Message& message);
   /// Copies the values, and keeps only their graph. Throws Error if the next stages could not
   /// compute what one process would. `held` are the stage's weights and buffers.
-  std::map<int, Message> leave(const std::map<int, Values>& values, const Values& held, at::Device where);
+  std::map<int, Message> leave(const std::map<int, Values>& values, const Values& held,
+                               at::Device where);
 
   /// A scalar whose backward gives those that left these gradients. Undefined if there is none.
   at::Tensor root(const std::map<int, Message>& gradients);

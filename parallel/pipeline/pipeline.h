@@ -61,8 +61,8 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
     requires(!std::is_same_v<Function, LayerOptions>)
   void add(std::string name, Make make, Function call, LayerOptions options = {}) {
     using Made = std::remove_reference_t<decltype(*make())>;
-    append({std::move(name), [make] { return pipeline::shared_module(make()); }, &typeid(Made),
-            pipeline::call_on<Made>(std::move(call)), std::move(options)});
+    append({std::move(name), [own = std::move(make)] { return pipeline::shared_module(own()); },
+            &typeid(Made), pipeline::call_on<Made>(std::move(call)), std::move(options)});
   }
   /// Adds a layer without weights.
   template <class Function>
@@ -90,7 +90,7 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
   void to(at::ScalarType type, bool non_blocking = false) override;
   void to(at::Device device, at::ScalarType type, bool non_blocking = false) override;
 
-   /// These throw Error until an engine has built the layers, and then cover this stage's.
+  /// These throw Error until an engine has built the layers, and then cover this stage's.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

@@ -135,7 +135,7 @@ class Runner::Run {
   Carry unpack(std::map<int, Message> arrived, Crossing& crossing) const {
     Carry carry;
     for (auto& [peer, message] : arrived) {
-      Values values = crossing.enter(peer, std::move(message));
+      Values values = crossing.enter(peer, std::exchange(message, {}));
       const std::vector<size_t>& skips = runner_.neighbours_.at(peer).skips;
       for (size_t i = skips.size(); i-- > 0; values.pop_back())
         carry.skips[skips[i]] = values.back();

@@ -84,7 +84,8 @@ void Stage::build(Pipeline& pipeline, uint64_t seed) {
   std::map<std::string, torch::nn::Module*> containers;
   for (size_t layer = starts_[index_]; layer < starts_[index_ + 1]; ++layer) {
     const auto [place, added] = modules_.try_emplace(chain_.origin_of(layer));
-    if (!added || !(place->second = chain_.make(layer, seed))) continue;
+    if (added) place->second = chain_.make(layer, seed);
+    if (!added || !place->second) continue;
     const std::string& name = chain_[layer].name;
     torch::nn::Module* parent = &pipeline;
     size_t begin = 0;

@@ -6,6 +6,12 @@
 #include <cmath>
 
 namespace deepshard::fp8 {
+namespace {
+
+constexpr double kRounding = 1.001;
+constexpr double kMostWaste = 256;
+
+}  // namespace
 
 at::ScalarType type_for(Role role, Fp8Format format) {
   const bool wide_range =
@@ -30,18 +36,23 @@ Scales::Scales(Fp8Config config, at::Tensor history, double loss_factor)
 std::pair<Quantised, at::Tensor> Scales::convert(const at::Tensor& values, int64_t layer, Role role,
                                                  bool record) const {
   const auto row = static_cast<int64_t>(role);
+  const at::ScalarType type = type_for(role, config_.format);
   const at::Tensor amax = amax_of(values);
   at::Tensor scale = scale_for(amax, limits_[row]);
   if (config_.scaling == Fp8Scaling::delayed) {
-    // The history leaves the loss scale out, or each doubling of that would saturate.
+    // The history leaves the loss scale out, so that it outlives a change of that.
     const double carried = role == Role::gradient ? loss_factor_ : 1;
-    const at::Tensor known = scales_[layer][row];
-    scale = known.div(carried).clamp_max_(FLT_MAX).where(known.gt(0), scale);
+    const at::Tensor known = scales_[layer][row].div(carried).clamp_max_(FLT_MAX);
+    // The amax is at hand before the cast, so a scale that would clip, or flush to 0, need not be
+    // used.
+    const at::Tensor fits =
+        known.mul(amax).le(largest(type) * kRounding).logical_and_(known.mul(kMostWaste).ge(scale));
+    scale = known.where(fits, scale);
     if (const at::Tensor seen = seen_[layer][row]; record)
       seen.copy_(seen.maximum(amax.div(carried)));
   }
   const at::Tensor factor = scale.reciprocal().masked_fill_(amax.isfinite().logical_not_(), NAN);
-  return {{quantise(values, scale, type_for(role, config_.format)), factor}, scale};
+  return {{quantise(values, scale, type), factor}, scale};
 }
 
 at::Tensor Scales::history_after(const at::Tensor& amaxes) const {

@@ -17,9 +17,10 @@ class Scales {
   /// `history` is [layers, roles, updates], the newest first. Gradients carry `loss_factor`.
   Scales(Fp8Config config, at::Tensor history, double loss_factor);
 
-  /// The scale is the tensor's own while there is no history. The factor is NaN if an element is
-  /// not finite, which the cast would hide. Also returns the scale.
-  std::pair<Quantised, at::Tensor> convert(const at::Tensor& values, int64_t layer, Role role, bool record) const;
+  /// The scale is the tensor's own if the history has none that fits. The factor is NaN if an
+  /// element is not finite, which the cast would hide. Also returns the scale.
+  std::pair<Quantised, at::Tensor> convert(const at::Tensor& values, int64_t layer, Role role,
+                                           bool record) const;
 
   /// [layers, roles]: the largest magnitudes that have been recorded.
   const at::Tensor& seen() const { return seen_; }

@@ -207,7 +207,7 @@ TEST(CheckpointReversible, EachBranchRunsTwiceAndKeptInputsBoundTheDrift) {
 }
 
 TEST(CheckpointReversible, AWrongInverseAndOtherMistakesAreErrors) {
-  const auto stack = seeded_stack("am");
+  const auto stack = seeded_stack("am", false, {.max_drift = 1e-3});
   const Tensor x = noise({8, kFeatures}).requires_grad_();
   EXPECT_LT(round_trip_error(stack->sequence, x), 1e-6);
   EXPECT_TRUE(stack->is_training() && stack->branches[0]->is_training());
@@ -230,6 +230,32 @@ TEST(CheckpointReversible, AWrongInverseAndOtherMistakesAreErrors) {
   EXPECT_TRUE(fails_with("must return [8, 40]",
                          [&] { AffineCoupling(relu(false), relu(false)).forward(x); }));
   EXPECT_TRUE(fails_with("keep_every", [] { ReversibleSequence({.keep_every = -1}); }));
+}
+
+TEST(CheckpointReversible, NoWrongInverseHidesButAnOverflowIsNoError) {
+  struct Cube : torch::nn::Module {
+    static Tensor forward(const Tensor& x) { return x.pow(3) + 1; }
+    Tensor inverse(const Tensor& y) const {
+      return (y - 1).sign() * (y - 1).abs().pow(1.0 / 3) + error;
+    }
+    Tensor error;
+  };
+  const auto backward = [](const Tensor& x, int64_t column, double error) {
+    const auto cube = std::make_shared<Cube>();
+    cube->error = at::zeros({x.size(1)}, x.options());
+    cube->error[column].fill_(error);
+    ReversibleSequence sequence({.max_drift = 1e-3});
+    sequence.push_back(cube);
+    sequence.forward(x.clone().requires_grad_()).sum().backward();
+  };
+  const Tensor ones = at::ones({128, 1001}, test_device());
+  for (const int64_t column : {1, 500})
+    EXPECT_TRUE(fails_with("relative error", [&] { backward(ones, column, 1); }));
+  EXPECT_TRUE(fails_with("relative error", [&] { backward(ones, 1, NAN); }));
+  EXPECT_TRUE(fails_with("relative error", [&] { backward(ones * 0, 1, 1); }));
+  EXPECT_NO_THROW(backward(ones * 0, 1, 0));
+  ones[3][3].fill_(INFINITY);
+  EXPECT_NO_THROW(backward(ones, 1, 0));
 }
 
 TEST(CheckpointReversible, ChannelsLastImagesKeepTheirMasks) {

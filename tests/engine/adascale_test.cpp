@@ -59,6 +59,13 @@ TEST(AdaScale, TheGainMatchesValuesWorkedOutByHand) {
   EXPECT_EQ(Slope(adascale(4)).update({{2, 1}}).gain, 1);
 }
 
+TEST(AdaScale, ASpikeCountsOnlyAsFarAsItIsClipped) {
+  Slope run(adascale(2) + Settings{"gradient_clipping=2"});
+  for (int i = 0; i < 20; ++i) run.update({{2, 1}, {2, -1}});
+  run.update({{2000, 0}, {2, -1}});
+  EXPECT_LT(run.update({{2, 1}, {2, -1}}).gain.value_or(9), 1.35);
+}
+
 TEST(RanksAdaScale, IdenticalGradientsGainNothingHoweverSmall) {
   for (const float size : {0.0F, 1e-7F, 0.3F, 1e6F})
     EXPECT_NEAR(Slope(adascale(2)).update({{size, -size}, {size, -size}}).gain.value_or(0), 1,
@@ -159,7 +166,7 @@ TEST(RanksAdaScale, PipelinesAndTensorGroupsCountEachWeightOnce) {
       },
       config_with(adascale(2) +
                   Settings{fmt::format("tensor_parallel.autotp_size={}", world().size()),
-                           "fp16={\"enabled\": true, \"loss_scale\": 64}"}),
+                           R"(fp16={"enabled": true, "loss_scale": 64})"}),
       quiet());
   plain = {};
   for (int micro = 0; micro < 2; ++micro) {

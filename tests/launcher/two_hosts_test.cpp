@@ -20,9 +20,9 @@ class CommandTwoHosts : public ::testing::Test {
 
   /// `words` come before the program.
   Outcome train(const Words& arguments, Words words = {DEEPSHARD_MPIEXEC}) const {
-    words.insert(words.end(), {DEEPSHARD_PROGRAM_DIR "/deepshard", "train", "--device=cpu",
-                               "--data", source_file("tests/reference/text.txt"), "--seq-len=32",
-                               "--no-shuffle", "--metrics", scratch / "metrics"});
+    words.insert(words.end(), {std::string(DEEPSHARD_PROGRAM_DIR) + "/deepshard", "train",
+                               "--device=cpu", "--data", source_file("tests/reference/text.txt"),
+                               "--seq-len=32", "--no-shuffle", "--metrics", scratch / "metrics"});
     words.insert(words.end(), arguments.begin(), arguments.end());
     return run_program(script(), words);
   }

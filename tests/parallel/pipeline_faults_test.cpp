@@ -9,7 +9,9 @@
 namespace deepshard::testing {
 namespace {
 
-torch::nn::Linear square_layer() { return torch::nn::Linear(kFeatures, kFeatures); }
+torch::nn::Linear square_layer() {
+  return {std::make_shared<torch::nn::LinearImpl>(kFeatures, kFeatures)};
+}
 
 void add_squares(Pipeline& layers, int count) {
   for (int i = 0; i < count; ++i) layers.add("square." + std::to_string(i), square_layer);

@@ -16,14 +16,16 @@ struct ByteFormat {
   float round(float value) const {
     const float held = std::clamp(value, -largest, largest);
     const int exponent = held == 0 ? lowest_exponent : std::max(std::ilogb(held), lowest_exponent);
-    return std::ldexp(std::nearbyint(std::ldexp(held, mantissa_bits - exponent)), exponent - mantissa_bits);
+    return std::ldexp(std::nearbyint(std::ldexp(held, mantissa_bits - exponent)),
+                      exponent - mantissa_bits);
   }
 
   /// The values as a product sees them, in fp64. Without a scale, they fill the range.
   at::Tensor seen(const at::Tensor& values, float scale = 0) const {
     const at::Tensor copy = values.detach().to(at::kFloat).clone(at::MemoryFormat::Contiguous);
     if (scale == 0) scale = largest / copy.abs().max().item<float>();
-    for (float& value : std::span(copy.mutable_data_ptr<float>(), copy.numel())) value = round(value * scale);
+    for (float& value : std::span(copy.mutable_data_ptr<float>(), copy.numel()))
+      value = round(value * scale);
     return copy.to(at::kDouble) / scale;
   }
 };

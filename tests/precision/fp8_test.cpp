@@ -50,16 +50,17 @@ TEST(RanksFp8, EveryFormOfALinearLayerMatchesTheDefinition) {
                                                             : "deepshard.fp8.scaling=current"}),
                     quiet());
       std::array<float, 3> amaxes{};
-      for (const double size : {1.0, 0.3, 2.0}) {  // the last one saturates a delayed scale
+      for (const double size : {1.0, 0.3, 2.0, 1e-3}) {  // no delayed scale fits the last two
         const Tensor x = (at::randn({6, 20}) * size).requires_grad_();
         const Tensor g = at::randn({6, 7}) * size * 1e-6;
         const std::array tensors{x.detach(), layer->weight.detach().cpu(), g};
         std::array<Tensor, 3> seen;
         for (int role = 0; role < 3; ++role) {
           const ByteFormat& format = role == 2 ? backward : forward;
-          seen[role] = format.seen(tensors[role],
-                                   delayed && amaxes[role] > 0 ? format.largest / amaxes[role] : 0);
-          amaxes[role] = std::max(amaxes[role], tensors[role].abs().max().item<float>());
+          const auto amax = tensors[role].abs().max().item<float>();
+          const bool fits = delayed && amax <= amaxes[role] * 1.001F && amax * 256 >= amaxes[role];
+          seen[role] = format.seen(tensors[role], fits ? format.largest / amaxes[role] : 0);
+          amaxes[role] = std::max(amaxes[role], amax);
         }
         const Tensor y = engine.forward(forms[form], layer, x);
         EXPECT_TRUE(close(y, seen[0].mm(seen[1].t()) + layer->bias.cpu(), 1e-5));
@@ -123,9 +124,9 @@ std::vector<Tensor> five_linears_after(int steps, const Settings& settings, Repl
 TEST(Fp8, R3ARegionOfFiveLinearsChangesNoBit) {
   for (const Settings& variant : std::vector<Settings>{
            {},
-           {"torch_autocast={\"enabled\": true, \"dtype\": \"bfloat16\"}"},
+           {R"(torch_autocast={"enabled": true, "dtype": "bfloat16"})"},
            {"bf16.enabled=true", "deepshard.selective_recompute=true"},
-           {"fp16={\"enabled\": true, \"initial_scale_power\": 4, \"loss_scale_window\": 9}"}}) {
+           {R"(fp16={"enabled": true, "initial_scale_power": 4, "loss_scale_window": 9})"}}) {
     SCOPED_TRACE(fmt::format("{}", variant));
     const std::vector<Tensor> expected = five_linears_after(50, variant, Replay::none);
     EXPECT_LT(expected[47].item<double>(), expected[2].item<double>());
@@ -135,7 +136,7 @@ TEST(Fp8, R3ARegionOfFiveLinearsChangesNoBit) {
 }
 
 TEST(RanksFp8, R3NeitherTheStageNorRecomputeChangesABit) {
-  const Settings base{"torch_autocast={\"enabled\": true, \"dtype\": \"bfloat16\"}"};
+  const Settings base{R"(torch_autocast={"enabled": true, "dtype": "bfloat16"})"};
   const std::vector<Tensor> expected = five_linears_after(3, base, Replay::none);
   for_each_stage([&](const Settings& stage) {
     EXPECT_TRUE(identical(five_linears_after(3, base + stage, Replay::region), expected));
@@ -170,7 +171,7 @@ TEST(RanksFp8, AnOverflowThatTheCastWouldHideSkipsTheUpdate) {
         config_with(
             in_fp8() +
             Settings{"deepshard.fp8.format=e4m3",
-                     "fp16={\"enabled\": true, \"initial_scale_power\": 4, \"hysteresis\": 1}"}),
+                     R"(fp16={"enabled": true, "initial_scale_power": 4, "hysteresis": 1})"}),
         quiet());
     const auto step = [&](double poison) {
       const Tensor odd = at::ones({2, 4});
@@ -194,7 +195,7 @@ TEST(RanksFp8, AnOverflowThatTheCastWouldHideSkipsTheUpdate) {
 }
 
 TEST(Fp8, SavedInputsTakeOneByteForEachElement) {
-  constexpr int64_t kElements = 1024 * 64;
+  constexpr int64_t kElements = int64_t{1024} * 64;
   const auto held = [](const Settings& settings) {
     const auto chain = std::make_shared<torch::nn::SequentialImpl>();
     for (int i = 0; i < 6; ++i) chain->push_back(torch::nn::Linear(64, 64));
@@ -230,6 +231,26 @@ TEST(RanksFp8, ExceptionsKeepTheirPrecisionAndTheLogSaysWhatRuns) {
   EXPECT_TRUE(contains(log, "warning: deepshard.fp8.enabled has had no effect"));
 }
 
+TEST(Fp8, FrozenViewsOfOneStorageAreLayersOfTheirOwn) {
+  const Tensor both = at::randn({2, 8, 8});
+  const auto model = std::make_shared<torch::nn::Module>();
+  const Tensor a = model->register_parameter("a", both[0], false);
+  const Tensor b = model->register_parameter("b", both[1], false);
+  model->register_parameter("trained", at::ones({1}));
+  const Tensor x = at::randn({4, 8});
+  for (const std::string excluded : {"a", "b"}) {
+    Engine engine(
+        model,
+        config_with(in_fp8() + Settings{fmt::format(R"(deepshard.fp8.exclude=["{}"])", excluded)}),
+        quiet());
+    const auto is_exact = [&](const Tensor& weight) {
+      return close(engine.forward([&] { return x.mm(weight.t()); }), x.mm(weight.t()), 1e-5);
+    };
+    EXPECT_TRUE(is_exact(excluded == "a" ? a : b));
+    EXPECT_FALSE(is_exact(excluded == "a" ? b : a));
+  }
+}
+
 TEST(Fp8, ItActsOnlyInsideForwardAndRefusesADoubleBackward) {
   torch::nn::Linear layer = seeded_linear(8, 8);
   Engine engine(layer, config_with(in_fp8()), quiet());
@@ -248,7 +269,7 @@ TEST(RanksFp8, S1AResumeGoesOnBitForBitAndVerifyChangesNothing) {
   const Settings settings =
       adamw() + in_fp8() +
       Settings{"gradient_accumulation_steps=2",
-               "fp16={\"enabled\": true, \"initial_scale_power\": 4, \"loss_scale_window\": 2}"};
+               R"(fp16={"enabled": true, "initial_scale_power": 4, "loss_scale_window": 2})"};
   const SharedScratch scratch;
   Trainee whole(make_five_linears, settings + stage_three());
   whole.train(1, 3, 0.1);
@@ -296,9 +317,9 @@ TEST(RanksFp8, APipelineHasTheScalesOfOneProcessAndResumesAtAnotherDepth) {
     return pipeline_engine(add_layers, in_fp8() + Settings{"optimizer.params.lr=0"} + settings);
   };
   const auto train = [](Engine& engine, int step) {
-    std::vector<MicroBatch> batch;
+    std::vector<MicroBatch> batch(3);
     for (int i = 0; i < 3; ++i)
-      batch.push_back({{samples(8, 10 * step + i)}, {samples(8, 10 * step + i)}});
+      batch[i] = {{samples(8, 10 * step + i)}, {samples(8, 10 * step + i)}};
     return *(step == 0 ? engine.verify_batch(batch) : engine.train_batch(batch));
   };
   const SharedScratch scratch;

@@ -56,7 +56,8 @@ def check(source, scratch):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     text = mixed_text(1 << 20, 0)
     (scratch / "mixed.txt").write_bytes(text.encode())
-    run("deepshard", "tokenize", "--model", folder, "--data", scratch / "mixed.txt", "--output", scratch / "ids.npy")
+    files = ("--data", scratch / "mixed.txt", "--output", scratch / "ids.npy")
+    run("deepshard", "tokenize", "--model", folder, *files)
     ours, theirs = numpy.load(scratch / "ids.npy").tolist(), tokenizer.encode(text).ids
     wrong = sum(a != b for a, b in zip(ours, theirs)) + abs(len(ours) - len(theirs))
     require(f"wrong token ids among {len(theirs)}", wrong, 0)
@@ -89,7 +90,8 @@ def check(source, scratch):
             != AutoTokenizer.from_pretrained(folder)(text[:999]).input_ids, 0)  # fmt: skip
     theirs = logits_of(exported, probe)
     require("its logits", relative_error(our_logits(scratch / "export", probe, scratch), theirs), 1e-4)
-    require("its logits against Transformers' own tuning", relative_error(theirs, logits_of(model, probe)), 1e-3)
+    tuned = logits_of(model, probe)
+    require("its logits against Transformers' own tuning", relative_error(theirs, tuned), 1e-3)
 
 
 def main():

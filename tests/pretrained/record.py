@@ -11,7 +11,10 @@ from tokenizers import pre_tokenizers as cuts
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 HERE = Path(__file__).parent
-WORDS = r"(?i:'s|'t|'ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+WORDS = (
+    r"(?i:'s|'t|'ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def make_tokenizer(text):
@@ -19,7 +22,8 @@ def make_tokenizer(text):
     tokenizer.pre_tokenizer = cuts.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     specials = ["<|endoftext|>", "<|im_end|>"]
-    trainer = trainers.BpeTrainer(vocab_size=420, initial_alphabet=cuts.ByteLevel.alphabet(), special_tokens=specials)
+    alphabet = cuts.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=420, initial_alphabet=alphabet, special_tokens=specials)
     tokenizer.train_from_iterator([text], trainer)
     tokenizer.add_tokens([AddedToken("<|end", normalized=True)])
     return tokenizer
@@ -66,7 +70,9 @@ def main():
     text = mixed_text(1500, 2)
     ids = tokenizer.encode((HERE.parent / "reference/text.txt").read_text()).ids
     prompt = tokenizer.encode("The").ids
-    greedy = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12, suppress_tokens=[421, 422])
+    greedy = model.generate(
+        torch.tensor([prompt]), do_sample=False, max_new_tokens=12, suppress_tokens=[421, 422]
+    )
     expected = {"text": text, "tokenizers": list(variants(tokenizer, text)), "ids": ids[:60]}
     expected |= {"last_logits": logits_of(model, ids[:60])[-1].tolist(), "greedy": greedy[0].tolist()}
     expected |= {"config": CONFIG, "steps": fine_tune(model, ids)}
