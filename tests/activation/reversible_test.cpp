@@ -98,7 +98,7 @@ struct Stack : Net {
     return x.to(input.dtype());
   }
   Tensor loss(const Tensor& x) override {
-    return at::mse_loss(forward(x).to(at::kFloat), x.flip(1).to(at::kFloat));
+    return (forward(x).to(at::kFloat) - x.flip(1)).square().mean();
   }
 
   std::string kinds;
@@ -338,7 +338,9 @@ TEST(RanksReversible, VerifyPassesInEveryPrecisionAndInPipelines) {
           [](Pipeline& layers) {
             for (const char* name : {"a", "b", "c", "d"})
               layers.add(name, [] { return std::make_shared<Stack>("aa"); });
-            layers.set_loss([](const Tensor& y, const Tensor& x) { return at::mse_loss(y, x); });
+            layers.set_loss([](const Tensor& y, const Tensor& x) {
+              return (y.to(at::kFloat) - x).square().mean();
+            });
           },
           precision + in_replicated_stages() + stage_three() +
               Settings{"optimizer.params.lr=0.1", "deepshard.pipeline.checkpoint=" + mode});

@@ -55,7 +55,7 @@ TEST_F(RanksNccl, AnotherOrderAcrossGroupsFailsBeforeAnyLaunch) {
   std::string message;
   try {
     const Work work = groups[first].all_reduce(some_ones(), {"test", true});
-    groups[1 - first].all_reduce(some_ones());
+    groups[1 - first].all_reduce(some_ones(), {"test"});
     work.wait();
   } catch (const Error& fault) {
     message = fault.what();

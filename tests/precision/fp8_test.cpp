@@ -84,8 +84,9 @@ struct FiveLinears : Net {
     layers[2]->parameters().front().set_requires_grad(false);
   }
   Tensor loss(const Tensor& x) override {
-    return at::mse_loss((recomputes ? checkpoint(layers, x) : layers->forward(x)).to(at::kFloat),
-                        x.to(at::kFloat));
+    return ((recomputes ? checkpoint(layers, x) : layers->forward(x)).to(at::kFloat) - x)
+        .square()
+        .mean();
   }
 
   bool recomputes;
@@ -310,7 +311,7 @@ TEST(RanksFp8, APipelineHasTheScalesOfOneProcessAndResumesAtAnotherDepth) {
       layers.add(
           name, [] { return torch::nn::Linear(kFeatures, kFeatures); },
           [](torch::nn::LinearImpl& layer, const Tensor& x) { return layer.forward(x).tanh(); });
-    layers.set_loss([](const Tensor& y, const Tensor& x) { return at::mse_loss(y, x); });
+    layers.set_loss([](const Tensor& y, const Tensor& x) { return (y - x).square().mean(); });
   };
   const auto engine_of = [&](const Settings& settings) {
     at::manual_seed(1);

@@ -69,7 +69,8 @@ void Twins::expect_update(const StepResult& update, double loss_sum, double divi
     const at::Tensor start = start_[i].to(at::kDouble);
     EXPECT_EQ(weight.dtype(), theirs[i].dtype());
     EXPECT_TRUE(close(weight.cpu() - start, theirs[i] - start, 3 * tolerance));
-    const at::Tensor first = weight.detach().clone(at::MemoryFormat::Contiguous);
+    // On the CPU, or the tests that break NCCL would take world() down with it.
+    const at::Tensor first = weight.detach().cpu().clone(at::MemoryFormat::Contiguous);
     world().broadcast(first, 0);
     EXPECT_TRUE(identical(weight, first));
   }
