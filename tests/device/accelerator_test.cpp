@@ -27,7 +27,7 @@ TEST(AcceleratorKernels, SumAsTheCpuDoes) {
   at::manual_seed(1);
   for (const auto from : kGridTypes) {
     for (const auto to : kGridTypes) {
-      for (const auto [count, length] : {std::pair{1, 1}, {2, 2048}, {11, 5001}}) {
+      for (const auto& [count, length] : {std::pair{1, 1}, {2, 2048}, {11, 5001}}) {
         const Tensor rows = (at::randn({count, length}) * 100).to(from);
         const Tensor expected = at::randn({length}).to(to);
         const Tensor out = on_device(expected);
@@ -111,11 +111,11 @@ TEST(AcceleratorKernels, UpdateAsTheCpuDoes) {
 TEST(AcceleratorKernels, AGateUnscalesAndClipsOrChangesNothing) {
   const GateRule rule{0.25, 0.5, 8, 2, true};
   const auto number = [](double value) { return on_device(at::scalar_tensor(value, at::kDouble)); };
-  for (const auto [squares, faults, scale] : {std::tuple{64.0, 0.0, 0.125},
-                                              {4096.0, 0.0, 2 / (8 + 1e-6) / 8},
-                                              {INFINITY, 0.0, 0.0},
-                                              {NAN, 0.0, 0.0},
-                                              {64.0, 1.0, 0.0}}) {
+  for (const auto& [squares, faults, scale] : {std::tuple{64.0, 0.0, 0.125},
+                                               {4096.0, 0.0, 2 / (8 + 1e-6) / 8},
+                                               {INFINITY, 0.0, 0.0},
+                                               {NAN, 0.0, 0.0},
+                                               {64.0, 1.0, 0.0}}) {
     UpdateTrial expected(at::kBFloat16, at::kFloat, at::kCPU);
     for (Segment& segment : expected.segments) segment.coefficients.gradient_scale = scale;
     if (scale != 0) update(Rule::adam, expected.operands, expected.segments, {}, true);
@@ -129,7 +129,7 @@ TEST(AcceleratorKernels, AGateUnscalesAndClipsOrChangesNothing) {
 TEST(AcceleratorKernels, RowLossesAreLibTorchsCrossEntropy) {
   at::manual_seed(3);
   for (const auto type : kGridTypes) {
-    for (const auto [classes, width] : {std::pair{1, 1}, {7, 64}, {5003, 5056}}) {
+    for (const auto& [classes, width] : {std::pair{1, 1}, {7, 64}, {5003, 5056}}) {
       const Tensor values = (at::randn({6, width}) * 5 - 80).to(type);
       if (classes > 1) values.select(1, 1).fill_(-INFINITY);
       const Tensor targets = at::tensor({0, classes - 1, 0, classes / 2, 0, 0}, at::kLong);
