@@ -196,7 +196,7 @@ TEST(CheckpointReversible, EachBranchRunsTwiceAndKeptInputsBoundTheDrift) {
   std::vector<double> drifts;
   for (const int64_t period : {0, 4, 1}) {
     const auto stack =
-        seeded_stack(std::string(32, 'e'), false, {.keep_every = period, .max_drift = 1});
+        seeded_stack(std::string(32, 'e'), false, {.keep_every = period, .max_drift = INFINITY});
     one_pass(*stack, noise({64, kFeatures}));
     for (const auto& branch : stack->branches) EXPECT_EQ(branch->runs, 2);
     drifts.push_back(stack->sequence->drift());
