@@ -61,7 +61,7 @@ stage_tools() {
   install_with_cmake nlohmann-json3 -DJSON_BuildTests=OFF
   install_with_cmake googletest -DBUILD_GMOCK=OFF
   install_with_cmake pcre2 -DPCRE2_BUILD_{TESTS,PCRE2GREP}=OFF -DPCRE2_SUPPORT_JIT=ON -DPCRE2_STATIC_PIC=ON
-  [[ ${DEEPSHARD_OWN_MPI:-} != ON ]] && command -v mpicxx >/dev/null || (install_mpi)
+  if [[ ${DEEPSHARD_OWN_MPI:-} == ON ]] || ! command -v mpicxx >/dev/null; then (install_mpi); fi
   rm -rf "$work/sources"
 }
 
