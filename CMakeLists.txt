@@ -52,7 +52,7 @@ include(cmake/cuda.cmake)
 # These three are static, so that the tests can reach inside. Programs get them as one shared library.
 add_library(deepshard_core STATIC)
 deepshard_add_folders(deepshard_core device storage comm precision activation zero parallel engine
-                      EXCEPT "kernels|gemm|mpi_link|no_mpi|cuda/backend|no_cuda")
+                      EXCEPT "kernels|gemm|rows|mpi_link|no_mpi|cuda/backend|no_cuda")
 deepshard_torch_target(deepshard_core)
 deepshard_add_cpu_kernels(deepshard_core)
 deepshard_add_accelerator(deepshard_core)

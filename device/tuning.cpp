@@ -1,5 +1,6 @@
 #include <ATen/Parallel.h>
 #include <deepshard/device/cpu/allocator.h>
+#include <deepshard/device/cpu/layers.h>
 #include <deepshard/device/cpu/matrix_library.h>
 #include <deepshard/device/cpu/matrix_products.h>
 #include <deepshard/device/tuning.h>
@@ -24,6 +25,7 @@ const Tuning& current_tuning() { return active_tuning; }
 
 TuningScope::TuningScope(const Tuning& tuning) : outer_(active_tuning) {
   if (tuning.caching_allocator) cpu::install_allocator();
+  if (tuning.fused_kernels) cpu::install_layers();
   if (tuning.matrix_library != MatrixLibrary::libtorch) {
     cpu::require_available(tuning.matrix_library);
     cpu::install_matrix_products();

@@ -10,8 +10,8 @@ namespace deepshard::device {
 struct Tuning {
   bool caching_allocator = false;
   MatrixLibrary matrix_library = MatrixLibrary::libtorch;
-  bool fused_kernels = false;  ///< for deepshard's own layers
-  int threads = 0;             ///< 0 keeps the count
+  bool fused_kernels = false;
+  int threads = 0;  ///< 0 keeps the count
 };
 
 const Tuning& current_tuning();

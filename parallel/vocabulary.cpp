@@ -4,11 +4,10 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/stack.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/accelerator.h>
+#include <deepshard/device/head_loss.h>
 #include <deepshard/device/late_checks.h>
 #include <deepshard/device/linears.h>
 #include <deepshard/device/operator_watch.h>
-#include <deepshard/device/row_losses.h>
 #include <deepshard/device/tuning.h>
 #include <deepshard/parallel/alike.h>
 #include <deepshard/parallel/operators.h>
@@ -82,8 +81,8 @@ at::Tensor VocabularyImpl::logits(const at::Tensor& hidden) {
 at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targets,
                                 int64_t ignore_index) {
   if (group().size() > 1 || !device::current_tuning().fused_kernels ||
-      !device::fits_accelerator(weight) || targets.scalar_type() != at::kLong ||
-      hidden.numel() != targets.numel() * weight.size(1))
+      !device::fits_head_loss(hidden, weight) || targets.device() != weight.device() ||
+      targets.scalar_type() != at::kLong || hidden.numel() != targets.numel() * weight.size(1))
     return cross_entropy(logits(hidden), targets, size_, group(), ignore_index);
 
   const at::Tensor ignored = targets.flatten().eq(ignore_index);
@@ -91,13 +90,12 @@ at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targ
   require_in_vocabulary(ids, size_);
   // A GPU's fastest matrix products need aligned rows, which GPT-2's 50,257 logits are not.
   constexpr int64_t kAligned = 64;
-  const int64_t padding = (kAligned - size_ % kAligned) % kAligned;
+  const int64_t padding = weight.is_cpu() ? 0 : (kAligned - size_ % kAligned) % kAligned;
   const at::Tensor padded = padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
   const device::LinearScope no_fp8(nullptr);
-  const at::Tensor losses =
-      device::row_losses(at::linear(hidden.reshape({targets.numel(), weight.size(1)}), padded),
-                         size_, ids.clamp(0, size_ - 1));
-  return losses.masked_fill(ignored, 0).sum().div(ignored.logical_not().sum());
+  return device::head_loss({hidden.reshape({targets.numel(), weight.size(1)}), padded, size_,
+                            ids.clamp(0, size_ - 1), ignored})
+      .div(ignored.logical_not().sum());
 }
 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, int64_t vocabulary,

@@ -24,7 +24,8 @@ class DEEPSHARD_API VocabularyImpl : public SplitModule {
   at::Tensor forward(const at::Tensor& ids);
   /// The logits of this rank's range, for `cross_entropy`.
   at::Tensor logits(const at::Tensor& hidden);
-  /// The `cross_entropy` of those. On a GPU, inside an engine, it takes less time and memory.
+  /// The `cross_entropy` of those. Inside an engine, a vocabulary that is not split takes less
+  /// time, and never holds more logits than would fill its own gradient.
   at::Tensor loss(const at::Tensor& hidden, const at::Tensor& targets, int64_t ignore_index = -100);
 
   /// Without padding.

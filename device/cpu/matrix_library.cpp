@@ -28,14 +28,18 @@ MatrixLibrary choose_library(MatrixLibrary wanted, int64_t m, int64_t n, int64_t
   return streams_weights && has_avx512() && at::get_num_threads() <= 2 ? builtin : libtorch;
 }
 
+void multiply_on_this_thread(const Gemm& gemm) {
+  thread_local const c10::DataPtr scratch =
+      c10::GetCPUAllocator()->allocate(kGemmScratch * sizeof(float));
+  supported_gemms().back()(gemm, static_cast<float*>(scratch.get()));
+}
+
 void multiply_builtin(const Gemm& gemm) {
   constexpr int64_t kUnit = 48;
   const bool by_rows = gemm.m > gemm.n;
   const int64_t side = by_rows ? gemm.m : gemm.n;
   const int64_t band = ((side - 1) / at::get_num_threads() / kUnit + 1) * kUnit;
   parallel_for((side + band - 1) / band, [&](int64_t index) {
-    thread_local const c10::DataPtr scratch =
-        c10::GetCPUAllocator()->allocate(kGemmScratch * sizeof(float));
     const int64_t first = index * band;
     Gemm part = gemm;
     (by_rows ? part.m : part.n) = std::min(band, side - first);
@@ -47,7 +51,7 @@ void multiply_builtin(const Gemm& gemm) {
       part.c += first;
       if (part.bias != nullptr) part.bias += first;
     }
-    supported_gemms().back()(part, static_cast<float*>(scratch.get()));
+    multiply_on_this_thread(part);
   });
 }
 

@@ -14,5 +14,6 @@ MatrixLibrary choose_library(MatrixLibrary wanted, int64_t m, int64_t n, int64_t
 
 /// Each thread takes a band of the result's longer side.
 void multiply_builtin(const Gemm& gemm);
+void multiply_on_this_thread(const Gemm& gemm);
 
 }  // namespace deepshard::device::cpu

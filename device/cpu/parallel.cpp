@@ -13,6 +13,12 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& work) {
   });
 }
 
+void parallel_parts(int64_t count, int64_t length,
+                    const std::function<void(int64_t, int64_t)>& work) {
+  parallel_for((count + length - 1) / length,
+               [&](int64_t i) { work(i * length, std::min(count, (i + 1) * length)); });
+}
+
 void stay_on_this_thread() {
 #ifdef _OPENMP
   at::get_num_threads();  // LibTorch would otherwise set this thread's count later

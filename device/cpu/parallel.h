@@ -8,6 +8,10 @@ namespace deepshard::device::cpu {
 /// Runs work(0) to work(count - 1) on LibTorch's intra-op threads.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& work);
 
+/// Runs work(begin, end) on parts of [0, count) that are `length` long, except for the last.
+void parallel_parts(int64_t count, int64_t length,
+                    const std::function<void(int64_t, int64_t)>& work);
+
 /// Makes LibTorch and `parallel_for` use no other threads from this one, which works in the
 /// background while the intra-op threads are busy.
 void stay_on_this_thread();

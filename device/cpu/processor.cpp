@@ -43,6 +43,18 @@ const std::vector<GemmKernel>& supported_gemms() {
   return supported;
 }
 
+const std::vector<const RowKernels*>& supported_row_kernels() {
+  static const auto supported = [] {
+    std::vector<const RowKernels*> found;
+#ifdef __x86_64__
+    found = {&kRowsAvx2, &kRowsAvx512};
+    found.resize(supported_gemms().size());  // they need the same instructions
+#endif
+    return found;
+  }();
+  return supported;
+}
+
 CoreSet usable_cores() {
   cpu_set_t allowed;
   CoreSet cores;

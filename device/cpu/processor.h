@@ -2,6 +2,7 @@
 
 #include <deepshard/device/cpu/gemm.h>
 #include <deepshard/device/cpu/kernels.h>
+#include <deepshard/device/cpu/rows.h>
 
 #include <bitset>
 #include <span>
@@ -16,6 +17,9 @@ inline const Kernels& kernels() { return *supported_kernels().back(); }
 
 /// Likewise; there may be none.
 const std::vector<GemmKernel>& supported_gemms();
+const std::vector<const RowKernels*>& supported_row_kernels();
+
+inline const RowKernels& row_kernels() { return *supported_row_kernels().back(); }
 
 bool has_avx512();
 bool is_intel();

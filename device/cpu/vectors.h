@@ -25,7 +25,6 @@ inline Vector load(const float* from, __mmask16 mask) { return _mm512_maskz_load
 inline void store(float* to, Vector v) { _mm512_storeu_ps(to, v); }
 inline void store(float* to, Vector v, __mmask16 mask) { _mm512_mask_storeu_ps(to, mask, v); }
 inline Vector broadcast(float x) { return _mm512_set1_ps(x); }
-inline Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
 
 /// Lanes 8 * half to 8 * half + 7.
 inline __m256 eight_lanes(Vector v, int64_t half) {
@@ -58,11 +57,6 @@ inline Vector load(const float* from, __m256i mask) { return _mm256_maskload_ps(
 inline void store(float* to, Vector v) { _mm256_storeu_ps(to, v); }
 inline void store(float* to, Vector v, __m256i mask) { _mm256_maskstore_ps(to, mask, v); }
 inline Vector broadcast(float x) { return _mm256_set1_ps(x); }
-/// A tile needs all 16 registers, and GCC spills sums unless each stays where it is.
-inline Vector multiply_add(Vector a, Vector b, Vector c) {
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
-  return c;
-}
 inline __m256 eight_lanes(Vector v, int64_t /*half*/) { return v; }
 
 template <int Pattern>
@@ -78,6 +72,12 @@ Vector join_fours(Vector a, Vector b) {
 #endif
 
 constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
+
+/// A tile needs nearly all registers, and GCC spills sums unless each stays where it is.
+inline Vector multiply_add(Vector a, Vector b, Vector c) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
 
 /// Transposes each 8x8 matrix that eight lanes of the vectors form.
 [[gnu::always_inline]] inline void transpose_eights(Vector (&v)[8]) {

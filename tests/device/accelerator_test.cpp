@@ -138,7 +138,7 @@ TEST(AcceleratorKernels, RowLossesAreLibTorchsCrossEntropy) {
       const Tensor expected = at::cross_entropy_loss(plain.narrow(1, 0, classes).to(at::kFloat),
                                                      targets, {}, at::Reduction::None);
       const Tensor logits = on_device(values).requires_grad_();
-      const Tensor losses = row_losses(logits, classes, on_device(targets));
+      const Tensor losses = row_losses({logits, classes, on_device(targets)});
       EXPECT_TRUE(close(losses, expected, 1e-6));
 
       const double tolerance = type == at::kFloat ? 1e-5 : 4e-3;

@@ -1,0 +1,255 @@
+// Like the matrix products, these sit below autograd, and pass on whatever they do not take. That
+// includes every call that LibTorch would refuse.
+#include <ATen/ops/_log_softmax_backward_data_ops.h>
+#include <ATen/ops/_log_softmax_ops.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_ops.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_ops.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/gelu_backward_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/native_layer_norm_backward_ops.h>
+#include <ATen/ops/native_layer_norm_ops.h>
+#include <ATen/ops/zeros.h>
+#include <deepshard/device/cpu/attention.h>
+#include <deepshard/device/cpu/layers.h>
+#include <deepshard/device/cpu/matrix_products.h>
+#include <deepshard/device/cpu/parallel.h>
+#include <deepshard/device/tuning.h>
+#include <torch/library.h>
+
+namespace deepshard::device::cpu {
+namespace {
+namespace layers {
+
+using at::Tensor;
+using c10::DispatchKeySet;
+using Optional = std::optional<Tensor>;
+using Three = std::tuple<Tensor, Tensor, Tensor>;
+
+// In shorter rows, most of a vector would be idle.
+constexpr int64_t kShortestRow = 32;
+
+bool is_ours(DispatchKeySet keys) {
+  return current_tuning().fused_kernels &&
+         below(keys).highestPriorityTypeId() == c10::DispatchKey::CPU;
+}
+
+bool is_packed(const Tensor& t) {
+  return fits_row_kernels(t) && t.is_contiguous() && t.numel() > 0;
+}
+
+bool are_alike(const Tensor& a, const Tensor& b) {
+  return is_packed(a) && is_packed(b) && a.sizes() == b.sizes() && a.dtype() == b.dtype();
+}
+
+bool has_long_rows(const Tensor& t) {
+  return is_packed(t) && t.scalar_type() == at::kFloat && t.dim() > 0 && t.size(-1) >= kShortestRow;
+}
+
+bool is_last(int64_t dim, const Tensor& t) { return dim == -1 || dim == t.dim() - 1; }
+
+Tensor blank_like(const Tensor& t) { return at::empty(t.sizes(), t.options()); }
+
+/// Calls work(row, offset) for each.
+template <class Work>
+void for_each_row(const Tensor& t, const Work& work) {
+  const int64_t width = t.size(-1);
+  parallel_parts(t.numel() / width, rows_per_task(width), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) work(row, row * width);
+  });
+}
+
+Tensor gelu(DispatchKeySet keys, const Tensor& x, std::string_view form) {
+  if (!is_ours(keys) || form != "tanh" || !is_packed(x))
+    return at::_ops::gelu::redispatch(below(keys), x, form);
+  Tensor out = blank_like(x);
+  with_row_kernels(x, [&]<class Element>(const auto& rows, Element) {
+    parallel_parts(x.numel(), rows_per_task(1), [&](int64_t begin, int64_t end) {
+      rows.gelu(static_cast<const Element*>(x.const_data_ptr()) + begin,
+                static_cast<Element*>(out.mutable_data_ptr()) + begin, end - begin);
+    });
+  });
+  return out;
+}
+
+Tensor gelu_backward(DispatchKeySet keys, const Tensor& gradient, const Tensor& x,
+                     std::string_view form) {
+  if (!is_ours(keys) || form != "tanh" || !are_alike(gradient, x))
+    return at::_ops::gelu_backward::redispatch(below(keys), gradient, x, form);
+  Tensor out = blank_like(x);
+  with_row_kernels(x, [&]<class Element>(const auto& rows, Element) {
+    parallel_parts(x.numel(), rows_per_task(1), [&](int64_t begin, int64_t end) {
+      rows.gelu_gradient(static_cast<const Element*>(gradient.const_data_ptr()) + begin,
+                         static_cast<const Element*>(x.const_data_ptr()) + begin,
+                         static_cast<Element*>(out.mutable_data_ptr()) + begin, end - begin);
+    });
+  });
+  return out;
+}
+
+Tensor log_softmax(DispatchKeySet keys, const Tensor& x, int64_t dim, bool widens) {
+  if (!is_ours(keys) || widens || !has_long_rows(x) || !is_last(dim, x))
+    return at::_ops::_log_softmax::redispatch(below(keys), x, dim, widens);
+  Tensor out = blank_like(x);
+  const float* from = x.const_data_ptr<float>();
+  auto* to = out.mutable_data_ptr<float>();
+  for_each_row(
+      x, [&](int64_t, int64_t at) { row_kernels().log_softmax(from + at, to + at, x.size(-1)); });
+  return out;
+}
+
+Tensor log_softmax_backward(DispatchKeySet keys, const Tensor& gradient, const Tensor& result,
+                            int64_t dim, at::ScalarType type) {
+  if (!is_ours(keys) || type != at::kFloat || !has_long_rows(result) || !is_last(dim, result) ||
+      !are_alike(gradient, result)) {
+    return at::_ops::_log_softmax_backward_data::redispatch(below(keys), gradient, result, dim,
+                                                            type);
+  }
+  Tensor out = blank_like(result);
+  const float* given = gradient.const_data_ptr<float>();
+  const float* from = result.const_data_ptr<float>();
+  auto* to = out.mutable_data_ptr<float>();
+  for_each_row(out, [&](int64_t, int64_t at) {
+    row_kernels().log_softmax_gradient(given + at, from + at, to + at, out.size(-1));
+  });
+  return out;
+}
+
+/// The elements of a norm's weight or bias, or null if they do not suit.
+const float* factors_for(const Tensor& x, c10::SymIntArrayRef shape, const Optional& factors) {
+  const bool suits = has_long_rows(x) && shape.size() == 1 && shape[0] == x.size(-1) && factors &&
+                     factors->defined() && has_long_rows(*factors) && factors->dim() == 1 &&
+                     factors->size(0) == x.size(-1);
+  return suits ? factors->const_data_ptr<float>() : nullptr;
+}
+
+Three layer_norm(DispatchKeySet keys, const Tensor& x, c10::SymIntArrayRef shape,
+                 const Optional& weight, const Optional& bias, double epsilon) {
+  const float* scales = is_ours(keys) ? factors_for(x, shape, weight) : nullptr;
+  const float* shifts = scales != nullptr ? factors_for(x, shape, bias) : nullptr;
+  if (shifts == nullptr)
+    return at::_ops::native_layer_norm::redispatch(below(keys), x, shape, weight, bias, epsilon);
+  at::DimVector by_row(x.sizes());
+  by_row.back() = 1;
+  Three results{blank_like(x), at::empty(by_row, x.options()), at::empty(by_row, x.options())};
+  const float* from = x.const_data_ptr<float>();
+  auto* to = std::get<0>(results).mutable_data_ptr<float>();
+  auto* means = std::get<1>(results).mutable_data_ptr<float>();
+  auto* inverses = std::get<2>(results).mutable_data_ptr<float>();
+  for_each_row(x, [&](int64_t row, int64_t at) {
+    const Moments found = row_kernels().norm(from + at, scales, shifts, static_cast<float>(epsilon),
+                                             to + at, x.size(-1));
+    means[row] = found.mean;
+    inverses[row] = found.inverse_deviation;
+  });
+  return results;
+}
+
+Three layer_norm_backward(DispatchKeySet keys, const Tensor& gradient, const Tensor& x,
+                          c10::SymIntArrayRef shape, const Tensor& mean, const Tensor& inverse,
+                          const Optional& weight, const Optional& bias,
+                          std::array<bool, 3> wanted) {
+  const float* scales = is_ours(keys) ? factors_for(x, shape, weight) : nullptr;
+  if (scales == nullptr || factors_for(x, shape, bias) == nullptr || !are_alike(gradient, x) ||
+      !are_alike(mean, inverse) || mean.dtype() != x.dtype() ||
+      mean.numel() * x.size(-1) != x.numel()) {
+    return at::_ops::native_layer_norm_backward::redispatch(below(keys), gradient, x, shape, mean,
+                                                            inverse, weight, bias, wanted);
+  }
+  constexpr int64_t kRowsPerSum = 64;  // fixed, so that no sum depends on the threads
+  const int64_t width = x.size(-1);
+  const Tensor of_x = blank_like(x);
+  const int64_t parts = (mean.numel() + kRowsPerSum - 1) / kRowsPerSum;
+  const Tensor sums = at::zeros({2, parts, width}, x.options());
+  parallel_parts(mean.numel(), kRowsPerSum, [&](int64_t begin, int64_t end) {
+    float* own = sums.mutable_data_ptr<float>() + begin / kRowsPerSum * width;
+    const float* given = gradient.const_data_ptr<float>();
+    const float* from = x.const_data_ptr<float>();
+    const float* means = mean.const_data_ptr<float>();
+    const float* inverses = inverse.const_data_ptr<float>();
+    auto* to = of_x.mutable_data_ptr<float>();
+    for (int64_t row = begin, at = begin * width; row < end; ++row, at += width) {
+      row_kernels().norm_gradient({given + at,
+                                   from + at,
+                                   scales,
+                                   {means[row], inverses[row]},
+                                   to + at,
+                                   own,
+                                   own + parts * width},
+                                  width);
+    }
+  });
+  return {wanted[0] ? of_x : Tensor(), wanted[1] ? sums[0].sum(0) : Tensor(),
+          wanted[2] ? sums[1].sum(0) : Tensor()};
+}
+
+bool is_heads(const Tensor& t) {
+  return fits_row_kernels(t) && t.scalar_type() == at::kFloat && t.dim() == 4 && t.numel() > 0 &&
+         t.stride(3) == 1 && t.stride(2) >= t.size(3);
+}
+
+std::optional<Attention> as_attention(DispatchKeySet keys, const Tensor& q, const Tensor& k,
+                                      const Tensor& v, double dropout, bool causal,
+                                      const Optional& mask, std::optional<double> scale) {
+  constexpr int64_t kFewest = 16;  // queries, and elements in one: below, packing would dominate
+  if (!is_ours(keys) || current_tuning().matrix_library == MatrixLibrary::libtorch ||
+      dropout != 0 || (mask && mask->defined()) || !is_heads(q) || !is_heads(k) || !is_heads(v) ||
+      k.sizes() != v.sizes() || q.size(0) != k.size(0) || q.size(1) % k.size(1) != 0 ||
+      q.size(3) != k.size(3) || std::min(q.size(2), q.size(3)) < kFewest)
+    return std::nullopt;
+  const auto factor = static_cast<float>(scale.value_or(1 / std::sqrt(q.size(3))));
+  return factor > 0 ? std::optional(Attention{q, k, v, causal, factor}) : std::nullopt;
+}
+
+std::tuple<Tensor, Tensor> attention(DispatchKeySet keys, const Tensor& q, const Tensor& k,
+                                     const Tensor& v, double dropout, bool causal,
+                                     const Optional& mask, std::optional<double> scale) {
+  if (const auto call = as_attention(keys, q, k, v, dropout, causal, mask, scale))
+    return attend(*call);
+  return at::_ops::_scaled_dot_product_flash_attention_for_cpu::redispatch(
+      below(keys), q, k, v, dropout, causal, mask, scale);
+}
+
+Three attention_backward(DispatchKeySet keys, const Tensor& gradient, const Tensor& q,
+                         const Tensor& k, const Tensor& v, const Tensor& result,
+                         const Tensor& log_sums, double dropout, bool causal, const Optional& mask,
+                         std::optional<double> scale) {
+  const auto call = as_attention(keys, q, k, v, dropout, causal, mask, scale);
+  if (call && is_heads(result) && result.sizes() == q.sizes() && gradient.sizes() == q.sizes() &&
+      gradient.dtype() == q.dtype() && log_sums.dtype() == q.dtype() &&
+      log_sums.sizes() == q.sizes().slice(0, 3)) {
+    return attention_gradients(*call, result, log_sums,
+                               is_heads(gradient) ? gradient : gradient.contiguous());
+  }
+  return at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward::redispatch(
+      below(keys), gradient, q, k, v, result, log_sums, dropout, causal, mask, scale);
+}
+
+}  // namespace layers
+}  // namespace
+
+bool fits_row_kernels(const at::Tensor& tensor) {
+  return !supported_row_kernels().empty() && tensor.is_cpu() && tensor.layout() == at::kStrided &&
+         !tensor.is_neg() &&
+         (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kBFloat16);
+}
+
+void install_layers() {
+  // Never removed: another thread may be inside one of them.
+  [[maybe_unused]] static const torch::Library* const installed = [] {
+    auto* library = new torch::Library(torch::Library::IMPL, "aten",
+                                       c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    library->impl("gelu", TORCH_FN(layers::gelu));
+    library->impl("gelu_backward", TORCH_FN(layers::gelu_backward));
+    library->impl("_log_softmax", TORCH_FN(layers::log_softmax));
+    library->impl("_log_softmax_backward_data", TORCH_FN(layers::log_softmax_backward));
+    library->impl("native_layer_norm", TORCH_FN(layers::layer_norm));
+    library->impl("native_layer_norm_backward", TORCH_FN(layers::layer_norm_backward));
+    library->impl("_scaled_dot_product_flash_attention_for_cpu", TORCH_FN(layers::attention));
+    library->impl("_scaled_dot_product_flash_attention_for_cpu_backward",
+                  TORCH_FN(layers::attention_backward));
+    return library;
+  }();
+}
+
+}  // namespace deepshard::device::cpu
