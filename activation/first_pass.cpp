@@ -7,14 +7,15 @@ namespace {
 
 thread_local int direct_call_scopes = 0;
 
-std::string region_name(const CheckpointOptions& options, const RegionCall& call,
-                        const StoreScope* engine) {
-  std::string name = options.name;
-  if (name.empty()) {
-    name =
-        call.modules.empty() ? c10::demangle(call.callable->name()) : call.modules.front()->name();
-  }
-  return engine == nullptr ? name : fmt::format("{} (region {})", name, engine->regions() + 1);
+std::string region_name(const CheckpointOptions& options, const RegionCall& call) {
+  if (!options.name.empty()) return options.name;
+  return call.modules.empty() ? c10::demangle(call.callable->name()) : call.modules.front()->name();
+}
+
+int64_t elements_of(const RegionCall& call) {
+  int64_t elements = 0;
+  for (const at::Tensor& tensor : call.tensors) elements += tensor.defined() ? tensor.numel() : 0;
+  return elements;
 }
 
 }  // namespace
@@ -28,24 +29,39 @@ class FirstPass::State {
         options.selective.value_or(engine != nullptr && engine->store()->config().selective);
     {
       const device::Unwatched unwatched;
-      std::string name = region_name(options, call, engine);
+      std::string name = region_name(options, call);
+      std::optional<Planner::Choice> choice;
+      if (engine != nullptr && !engine->is_keeping()) {
+        engine->count_region();
+        if (Planner* planner = engine->planner())
+          choice = planner->choose(engine->regions(), name, elements_of(call));
+        name = fmt::format("{} (region {})", name, engine->regions());
+      }
+      if (choice && choice->mode == Mode::keep) {
+        engine->store()->pass_over();
+        engine->set_keeping(true);
+        keeper_ = engine;
+        return;
+      }
       region_ = std::make_shared<Region>(std::move(name), std::move(call), engine);
+      if (choice) region_->follow(std::move(*choice), engine->planner()->offloads());
       boundary_.emplace(region_->store(), region_->tape().region, "first pass");
     }
-    if (engine != nullptr) engine->count_region();
     recording_.emplace(*region_, selective);
   }
 
   /// If the pass has thrown, tensors that escaped from it keep what they saved.
   ~State() {
     recording_.reset();
-    region_->release_arguments();
+    if (region_) region_->release_arguments();
+    if (keeper_ != nullptr) keeper_->set_keeping(false);
   }
 
   State(const State&) = delete;
   State& operator=(const State&) = delete;
 
   void finish() {
+    if (!region_) return;
     recording_.reset();
     const device::Unwatched unwatched;
     region_->drop_saved(outer_);
@@ -54,6 +70,7 @@ class FirstPass::State {
 
  private:
   const device::SavedTensorScope::Pack* outer_;
+  StoreScope* keeper_ = nullptr;  // set instead of the region, for a direct call
   std::shared_ptr<Region> region_;
   std::optional<Boundary> boundary_;
   std::optional<Recording> recording_;
@@ -76,7 +93,8 @@ std::optional<int64_t> configured_regions() {
   // A replay runs outside the engine's scope, so a region's own code must not depend on it.
   const StoreScope* engine =
       device::SavedTensorScope::active() == nullptr ? StoreScope::current() : nullptr;
-  const int64_t regions = engine == nullptr ? 0 : engine->store()->config().regions;
+  const int64_t regions =
+      engine == nullptr || engine->is_keeping() ? 0 : engine->store()->config().regions;
   return regions > 0 ? std::optional(regions) : std::nullopt;
 }
 

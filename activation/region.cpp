@@ -5,6 +5,7 @@
 #include <deepshard/device/storages.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace deepshard::activation {
 namespace {
@@ -24,20 +25,20 @@ std::vector<at::Device> devices_of(const RegionCall& call, const StoreScope* eng
   return devices;
 }
 
-std::vector<torch::nn::Module*> modules_of(const RegionCall& call, const StoreScope* engine) {
-  std::vector<torch::nn::Module*> modules = call.modules;
-  if (engine != nullptr) modules.insert(modules.begin(), engine->model().get());
-  return modules;
+std::vector<Snapshots::Modes> modes_of(const RegionCall& call, StoreScope* engine) {
+  if (engine == nullptr) return {Snapshots::list(call.modules)};
+  return {engine->modes(), Snapshots::list(call.modules)};
 }
 
 }  // namespace
 
-Region::Region(std::string name, RegionCall call, const StoreScope* engine)
+Region::Region(std::string name, RegionCall call, StoreScope* engine)
     : call_(std::move(call.replay)),
       store_(engine != nullptr ? engine->store() : nullptr),
       model_(engine != nullptr ? engine->model() : nullptr),
       ambient_(devices_of(call, engine)),
-      snapshots_(modules_of(call, engine)) {
+      snapshots_(modes_of(call, engine)),
+      in_place_(engine == nullptr || engine->is_keeping()) {
   tape_.region = std::move(name);
   std::unordered_map<const c10::TensorImpl*, size_t> seen;
   for (const at::Tensor& tensor : call.tensors) {
@@ -50,6 +51,12 @@ Region::Region(std::string name, RegionCall call, const StoreScope* engine)
     first_values_.push_back(tensor.tensor_data());
     tape_.arguments.emplace_back(tensor);
   }
+}
+
+void Region::follow(Planner::Choice choice, bool offloads) {
+  may_offload_ = choice.mode == Mode::offload;
+  offloads_ = offloads;
+  entry_ = std::move(choice.entry);
 }
 
 SavedTensorScope::Unpack Region::save(const at::Tensor& tensor,
@@ -85,11 +92,41 @@ void Region::drop_saved(const SavedTensorScope::Pack* outer) {
       }
       return values;
     };
-  } else {
-    std::vector<Input> inputs = take_inputs();
-    kept_arguments_ = store_ ? store_->keep(inputs) : keep_in_place(std::move(inputs));
+    return drop_tensors();
   }
+  const int64_t saved = entry_ ? saved_bytes() : 0;
+  std::vector<Input> inputs = take_inputs();
+  const int64_t moved = entry_ ? store_->movable_bytes(inputs) : 0;
+  kept_arguments_ =
+      in_place_ ? keep_in_place(std::move(inputs)) : store_->keep(inputs, may_offload_);
   drop_tensors();
+  if (entry_) entry_->begin_stay(offloads_ ? moved : 0, saved + moved);
+}
+
+/// What a direct call would hold that the region does not.
+int64_t Region::saved_bytes() const {
+  std::unordered_set<const c10::StorageImpl*> counted;
+  for (const auto* sightings : {&tape_.arguments, &tape_.outside}) {
+    for (const Tape::Sighting& seen : *sightings) {
+      if (const auto& view = seen.location.view())
+        counted.insert(view->storage._unsafe_get_target());
+    }
+  }
+  int64_t bytes = 0;
+  for (const auto& weak : saved_) {
+    const auto saved = weak.lock();
+    if (!saved || saved->tensor.device() != store_->device()) continue;
+    if (!device::has_plain_storage(saved->tensor)) {
+      bytes += saved->elements * saved->tensor.element_size();
+    } else if (const c10::Storage& storage = saved->tensor.storage();
+               counted.insert(storage.unsafeGetStorageImpl()).second) {
+      bytes += static_cast<int64_t>(storage.nbytes());
+    }
+  }
+  for (const Product& product : products_) {
+    if (product.tensor.defined()) bytes -= static_cast<int64_t>(product.tensor.nbytes());
+  }
+  return std::max<int64_t>(bytes, 0);
 }
 
 void Region::drop_for(std::function<void()> rebuild) {
@@ -155,8 +192,10 @@ void Region::drop_used() {
 void Region::replay() {
   const device::Unwatched unwatched;
   Boundary boundary(store(), tape_.region, "replay");
+  if (entry_) entry_->begin_replay(device::BackwardState::current().keeps_graph);
   PastMemory past(tape_);
   refill_with(run_again(past_arguments(past), past));
+  if (entry_) entry_->end_replay();
   const auto time = boundary.leave();
   if (store_) store_->count_replay(time);
 }

@@ -17,7 +17,10 @@ namespace deepshard::activation {
 class Region : public std::enable_shared_from_this<Region> {
  public:
   /// `engine` may be null.
-  Region(std::string name, RegionCall call, const StoreScope* engine);
+  Region(std::string name, RegionCall call, StoreScope* engine);
+
+  /// Before the first pass ends.
+  void follow(Planner::Choice choice, bool offloads);
 
   Tape& tape() { return tape_; }
   Store* store() const { return store_.get(); }
@@ -56,6 +59,7 @@ class Region : public std::enable_shared_from_this<Region> {
 
   bool is_written(size_t argument) const;
   std::vector<Input> take_inputs();
+  int64_t saved_bytes() const;
   at::Tensor fetch(const std::shared_ptr<Saved>& saved);
   void drop_used();
   void replay();
@@ -76,6 +80,10 @@ class Region : public std::enable_shared_from_this<Region> {
   std::shared_ptr<torch::nn::Module> model_;
   device::AmbientState ambient_;
   Snapshots snapshots_;
+  bool in_place_;  // its inputs, wherever the store would put them
+  bool may_offload_ = true;
+  bool offloads_ = false;
+  std::unique_ptr<Surveyor::Entry> entry_;
 
   std::function<std::vector<at::Tensor>()> kept_arguments_;
   std::function<void()> rebuild_;

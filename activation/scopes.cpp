@@ -8,9 +8,11 @@ thread_local StoreScope* innermost_scope = nullptr;
 
 }  // namespace
 
-StoreScope::StoreScope(std::shared_ptr<Store> store, std::shared_ptr<torch::nn::Module> model)
+StoreScope::StoreScope(std::shared_ptr<Store> store, std::shared_ptr<torch::nn::Module> model,
+                       Planner* planner)
     : store_(std::move(store)),
       model_(std::move(model)),
+      planner_(planner),
       outer_(std::exchange(innermost_scope, this)) {}
 
 StoreScope::~StoreScope() {
@@ -19,6 +21,13 @@ StoreScope::~StoreScope() {
 }
 
 StoreScope* StoreScope::current() { return innermost_scope; }
+
+/// Regions share one list, or a deep model would be listed once for each of its layers.
+Snapshots::Modes StoreScope::modes() {
+  torch::nn::Module* root = model_.get();
+  if (!modes_) modes_ = Snapshots::list({&root, 1});
+  return modes_ = Snapshots::refresh(modes_);
+}
 
 Boundary::Boundary(Store* store, std::string_view region, std::string_view pass)
     : store_(store),

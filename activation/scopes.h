@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/activation/budget/planner.h>
+#include <deepshard/activation/snapshots.h>
 #include <deepshard/activation/store.h>
 #include <deepshard/device/trace.h>
 #include <torch/nn/module.h>
@@ -11,7 +13,9 @@ namespace deepshard::activation {
 /// While one lives, regions that begin on this thread belong to an engine.
 class StoreScope {
  public:
-  StoreScope(std::shared_ptr<Store> store, std::shared_ptr<torch::nn::Module> model);
+  /// Without a planner, every region is recomputed.
+  StoreScope(std::shared_ptr<Store> store, std::shared_ptr<torch::nn::Module> model,
+             Planner* planner = nullptr);
   ~StoreScope();
   StoreScope(const StoreScope&) = delete;
   StoreScope& operator=(const StoreScope&) = delete;
@@ -23,11 +27,21 @@ class StoreScope {
   const std::shared_ptr<torch::nn::Module>& model() const { return model_; }
   int64_t regions() const { return regions_; }
   void count_region() { ++regions_; }
+  Planner* planner() const { return planner_; }
+  /// The present train/eval modes of the model.
+  Snapshots::Modes modes();
+
+  /// Whether a region is running that keeps its activations. Those inside it are not the planner's.
+  bool is_keeping() const { return keeping_; }
+  void set_keeping(bool keeping) { keeping_ = keeping; }
 
  private:
   std::shared_ptr<Store> store_;
   std::shared_ptr<torch::nn::Module> model_;
   int64_t regions_ = 0;
+  Planner* planner_;
+  Snapshots::Modes modes_;
+  bool keeping_ = false;
   StoreScope* outer_;
 };
 

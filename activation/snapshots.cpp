@@ -15,8 +15,28 @@ ReplayedState::ReplayedState(Snapshot snapshot)
 
 namespace activation {
 
-Snapshots::Snapshots(std::span<torch::nn::Module* const> roots) {
-  for (torch::nn::Module* root : roots) add({std::shared_ptr<void>(), root});
+Snapshots::Modes Snapshots::list(std::span<torch::nn::Module* const> roots) {
+  std::vector<ModuleMode> modes;
+  for (torch::nn::Module* root : roots)
+    modes.push_back({{std::shared_ptr<void>(), root}, root->is_training()});
+  for (size_t next = 0; next < modes.size(); ++next) {
+    for (const auto& child : modes[next].module->children())
+      modes.push_back({child, child->is_training()});
+  }
+  return std::make_shared<const std::vector<ModuleMode>>(std::move(modes));
+}
+
+Snapshots::Modes Snapshots::refresh(const Modes& modes) {
+  const auto holds = [](const ModuleMode& mode) {
+    return mode.module->is_training() == mode.training;
+  };
+  if (std::ranges::all_of(*modes, holds)) return modes;
+  std::vector<ModuleMode> now = *modes;
+  for (ModuleMode& mode : now) mode.training = mode.module->is_training();
+  return std::make_shared<const std::vector<ModuleMode>>(std::move(now));
+}
+
+Snapshots::Snapshots(std::vector<Modes> modes) : modes_(std::move(modes)) {
   for (const auto& state : registered_states) {
     if (const auto snapshot = state.lock()) states_.push_back({state, (*snapshot)()});
   }
@@ -25,32 +45,29 @@ Snapshots::Snapshots(std::span<torch::nn::Module* const> roots) {
 void Snapshots::revisit(const std::function<void()>& work) const {
   const Snapshots now = present();
   try {
-    apply();
+    apply(now.modes_ != modes_);
     work();
   } catch (...) {
-    now.apply();
+    now.apply(true);
     throw;
   }
-  now.apply();
-}
-
-void Snapshots::add(const std::shared_ptr<torch::nn::Module>& module) {
-  modes_.push_back({module, module->is_training()});
-  for (const auto& child : module->children()) add(child);
+  now.apply(true);
 }
 
 Snapshots Snapshots::present() const {
   Snapshots now = *this;
-  for (Mode& mode : now.modes_) mode.training = mode.module->is_training();
+  for (Modes& modes : now.modes_) modes = refresh(modes);
   for (State& state : now.states_) {
     if (const auto snapshot = state.source.lock()) state.restore = (*snapshot)();
   }
   return now;
 }
 
-void Snapshots::apply() const {
-  for (const auto& [module, training] : modes_) {
-    if (module->is_training() != training) module->train(training);
+void Snapshots::apply(bool with_modes) const {
+  for (const Modes& modes : std::span(modes_).first(with_modes ? modes_.size() : 0)) {
+    for (const auto& [module, training] : *modes) {
+      if (module->is_training() != training) module->train(training);
+    }
   }
   for (const State& state : states_) {
     if (!state.source.expired()) state.restore();

@@ -11,27 +11,35 @@ namespace deepshard::activation {
 /// This thread's registered states, and the train/eval modes of some modules and their descendants.
 class Snapshots {
  public:
-  /// The roots must outlive it.
-  explicit Snapshots(std::span<torch::nn::Module* const> roots);
+  struct ModuleMode {
+    std::shared_ptr<torch::nn::Module> module;
+    bool training;
+  };
+  /// Parents first, because `train` reaches descendants.
+  using Modes = std::shared_ptr<const std::vector<ModuleMode>>;
+
+  /// The roots must outlive the list.
+  static Modes list(std::span<torch::nn::Module* const> roots);
+  /// The present modes of those modules: the same list, unless one has changed.
+  static Modes refresh(const Modes& modes);
+
+  explicit Snapshots(std::vector<Modes> modes);
+  explicit Snapshots(std::span<torch::nn::Module* const> roots)
+      : Snapshots(std::vector{list(roots)}) {}
 
   /// Runs `work` with those, then puts the present ones back.
   void revisit(const std::function<void()>& work) const;
 
  private:
-  struct Mode {
-    std::shared_ptr<torch::nn::Module> module;
-    bool training;
-  };
   struct State {
     std::weak_ptr<const ReplayedState::Snapshot> source;
     ReplayedState::Restore restore;
   };
 
-  void add(const std::shared_ptr<torch::nn::Module>& module);
   Snapshots present() const;
-  void apply() const;
+  void apply(bool with_modes) const;
 
-  std::vector<Mode> modes_;  // parents first, because `train` reaches descendants
+  std::vector<Modes> modes_;
   std::vector<State> states_;
 };
 

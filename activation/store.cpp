@@ -30,6 +30,7 @@ struct Store::Batch {
   std::shared_ptr<Store> store;  // first, so that the shelf outlives the inputs
   Inputs inputs;
   std::weak_ptr<Batch> previous;
+  std::shared_ptr<bool> counted;
 };
 
 struct Store::Candidate {
@@ -54,38 +55,61 @@ Store::Store(ActivationConfig config, at::Device where, Group sharers)
       device_(where),
       sharers_(std::move(sharers)),
       shelf_(Shelf::make(config_, where,
-                         [this](const std::string& line) { log("warning: " + line); })) {}
+                         [this](const std::string& line) { log("warning: " + line); })),
+      near_shelf_(Shelf::make({}, where, {})) {}
 
-Fetch Store::keep(std::span<const Input> inputs) {
+Fetch Store::keep(std::span<const Input> inputs, bool may_offload) {
   const std::scoped_lock lock(mutex_);
   finish_writes();
+  Shelf& shelf = may_offload || !offloads() ? *shelf_ : *near_shelf_;
   std::vector<Candidate> candidates;
-  for (const Input& input : inputs) candidates.push_back(examine(input));
+  for (const Input& input : inputs) candidates.push_back(examine(input, shelf));
   if (sharers_.size() > 1) choose_partitions(candidates);
 
-  const auto batch = std::make_shared<Batch>(Batch{shared_from_this(), {}, newest_});
+  const auto batch = std::make_shared<Batch>(Batch{shared_from_this(), {}, newest_, live_batches_});
   newest_ = batch;
-  std::erase_if(batches_, [](const auto& old) { return old.expired(); });
-  batches_.push_back(batch);
   if (config_.contiguous) plan_arena(candidates);
   const int64_t reserved = shelf_->reserved();
   for (const Candidate& candidate : candidates) {
-    batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate));
+    batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate, shelf));
   }
   if (settled_ && shelf_->reserved() > reserved)
     warn_of_growth("the kept inputs are larger than in earlier steps");
   return [batch] { return batch->store->fetch(*batch); };
 }
 
-Store::Candidate Store::examine(const Input& input) const {
-  Candidate candidate{input};
-  const at::Tensor& tensor = input.tensor;
-  if (!tensor.defined() || input.weight || input.fixed || !device::has_plain_storage(tensor) ||
-      tensor.device() != device_ || tensor.numel() == 0) {
-    return candidate;
+void Store::pass_over() {
+  const std::scoped_lock lock(mutex_);
+  finish_writes();
+  ++regions_in_pass_;
+}
+
+int64_t Store::movable_bytes(std::span<const Input> inputs) const {
+  if (sharers_.size() == 1 && !copies_to(*shelf_)) return 0;
+  int64_t bytes = 0;
+  for (const Input& input : inputs) {
+    if (can_move(input)) bytes += static_cast<int64_t>(input.tensor.storage().nbytes());
   }
+  return bytes;
+}
+
+bool Store::can_move(const Input& input) const {
+  const at::Tensor& tensor = input.tensor;
+  return tensor.defined() && !input.weight && !input.fixed && device::has_plain_storage(tensor) &&
+         tensor.device() == device_ && tensor.numel() > 0;
+}
+
+/// Whether even an input that is not partitioned goes there.
+bool Store::copies_to(const Shelf& shelf) const {
+  return &shelf == shelf_.get() && (config_.contiguous || offloads());
+}
+
+Store::Candidate Store::examine(const Input& input, const Shelf& shelf) const {
+  Candidate candidate{input};
+  if (!can_move(input)) return candidate;
+  const at::Tensor& tensor = input.tensor;
   candidate.kept = find_recent(tensor);
-  if (sharers_.size() > 1 || config_.contiguous || shelf_->tier() != MemoryTier::device) {
+  if (sharers_.size() > 1 || copies_to(shelf)) {
     const Packing& packing = candidate.packing.emplace(tensor);
     if (!candidate.kept || candidate.kept->partition_serial() != 0)
       candidate.bytes = packing.pack(tensor);
@@ -94,10 +118,11 @@ Store::Candidate Store::examine(const Input& input) const {
 }
 
 std::shared_ptr<KeptInput> Store::find_recent(const at::Tensor& tensor) const {
-  const auto found = std::find_if(recent_.rbegin(), recent_.rend(), [&](const Recent& recent) {
-    return recent.location.holds(tensor) && !recent.stamp.edited();
+  const auto [first, last] = recent_.equal_range(tensor.storage().unsafeGetStorageImpl());
+  const auto found = std::find_if(first, last, [&](const auto& entry) {
+    return entry.second.location.holds(tensor) && !entry.second.stamp.edited();
   });
-  return found == recent_.rend() ? nullptr : found->input.lock();
+  return found == last ? nullptr : found->second.input.lock();
 }
 
 /// Only inputs with the same bytes on all ranks can be put together from their slices.
@@ -140,7 +165,7 @@ int64_t Store::vouch_for(const Candidate& candidate, const Record& record) const
 
 void Store::plan_arena(std::span<const Candidate> candidates) {
   if (config_.regions == 0) return warn_of_growth("number_checkpoints is not set");
-  if (std::ssize(batches_) > config_.regions) {
+  if (live_batches_.use_count() - 1 > config_.regions) {
     warn_of_growth(
         fmt::format("there are more regions than number_checkpoints, {}", config_.regions));
   }
@@ -153,17 +178,16 @@ void Store::plan_arena(std::span<const Candidate> candidates) {
   if (region > 0) shelf_->plan(region * config_.regions);
 }
 
-std::shared_ptr<KeptInput> Store::admit(const Candidate& candidate) {
+std::shared_ptr<KeptInput> Store::admit(const Candidate& candidate, Shelf& shelf) {
   const auto& [tensor, weight, fixed] = candidate.input;
   if (!tensor.defined() || weight || !device::has_plain_storage(tensor)) {
     return std::make_shared<KeptInput>(tensor, nullptr);
   }
   std::shared_ptr<KeptInput> kept;
-  if (candidate.packing &&
-      (candidate.partitioned || config_.contiguous || shelf_->tier() != MemoryTier::device)) {
+  if (candidate.packing && (candidate.partitioned || copies_to(shelf))) {
     kept = std::make_shared<KeptInput>(
         *candidate.packing, candidate.bytes,
-        KeptInput::Destination{*shelf_, ledger_, candidate.partitioned ? sharers_ : Group(),
+        KeptInput::Destination{shelf, ledger_, candidate.partitioned ? sharers_ : Group(),
                                candidate.partitioned ? ++partitioned_ : 0});
     writing_.push_back(kept);
   } else {
@@ -172,7 +196,12 @@ std::shared_ptr<KeptInput> Store::admit(const Candidate& candidate) {
     kept = std::make_shared<KeptInput>(
         tensor, ledger_.claim(MemoryKind::kept_inputs, tier, static_cast<int64_t>(bytes)));
   }
-  recent_.push_back({device::Location(tensor), device::VersionStamp(tensor), kept});
+  const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+  const auto [first, last] = recent_.equal_range(storage);
+  const auto older = std::find_if(
+      first, last, [&](const auto& entry) { return entry.second.location.holds(tensor); });
+  if (older != last) recent_.erase(older);
+  recent_.emplace(storage, Recent{device::Location(tensor), device::VersionStamp(tensor), kept});
   return kept;
 }
 

@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <unordered_map>
 
 namespace deepshard::activation {
 
@@ -33,7 +34,13 @@ class Store : public std::enable_shared_from_this<Store> {
   at::Device device() const { return device_; }
 
   /// Collective among the sharers, and so is the function that it returns.
-  Fetch keep(std::span<const Input> inputs);
+  /// Without `may_offload`, the inputs stay on the device.
+  Fetch keep(std::span<const Input> inputs, bool may_offload = true);
+  /// Instead of that, for a region that keeps its activations.
+  void pass_over();
+  /// How much of these inputs the store would not leave where it is.
+  int64_t movable_bytes(std::span<const Input> inputs) const;
+  bool offloads() const { return shelf_->tier() != MemoryTier::device; }
   device::Ledger::Claim claim_product(const at::Tensor& product) const;
 
   /// Later regions share no input with earlier ones, whose memory may have been refilled.
@@ -66,11 +73,13 @@ class Store : public std::enable_shared_from_this<Store> {
     bool unlike = false;
   };
 
-  Candidate examine(const Input& input) const;
+  bool can_move(const Input& input) const;
+  bool copies_to(const Shelf& shelf) const;
+  Candidate examine(const Input& input, const Shelf& shelf) const;
   void choose_partitions(std::span<Candidate> candidates);
   int64_t vouch_for(const Candidate& candidate, const Record& record) const;
   void plan_arena(std::span<const Candidate> candidates);
-  std::shared_ptr<KeptInput> admit(const Candidate& candidate);
+  std::shared_ptr<KeptInput> admit(const Candidate& candidate, Shelf& shelf);
   std::vector<at::Tensor> fetch(const Batch& batch);
   void finish_writes();
   void keep_loaded(const Inputs& wanted);
@@ -84,10 +93,11 @@ class Store : public std::enable_shared_from_this<Store> {
   std::vector<std::string> lines_;
   mutable std::recursive_mutex mutex_;
   std::unique_ptr<Shelf> shelf_;
+  std::unique_ptr<Shelf> near_shelf_;  // for slices that may not be offloaded
 
-  std::vector<Recent> recent_;
+  std::unordered_multimap<const c10::StorageImpl*, Recent> recent_;
   std::weak_ptr<Batch> newest_;
-  std::vector<std::weak_ptr<Batch>> batches_;
+  std::shared_ptr<bool> live_batches_ = std::make_shared<bool>();  // each holds a copy
   std::vector<std::weak_ptr<KeptInput>> writing_;
   std::vector<std::weak_ptr<KeptInput>> loaded_;
   std::map<uint64_t, Record> records_;

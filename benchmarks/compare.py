@@ -1,73 +1,100 @@
-"""Compare the step time and peak memory of `deepshard train` with DeepSpeed's and DDP's.
+"""Compare deepshard's step time, peak memory and time to the first step with its peers'.
 
-Every contestant gets 2 ranks of one thread. They take turns in each round, so that a change in the
-machine's speed hits all alike, and the median of the rounds' ratios is reported.
+Every contestant gets 2 ranks of one thread. One short run of each measures its memory, and lets it
+compile what it needs. Then they take turns, so that a change in the machine's speed hits all alike,
+and the median of the rounds' ratios is reported. The whole suite takes about half an hour.
 """
 
 import argparse
-import json
-import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from statistics import median
 
-from measure import ENVIRONMENT, HERE, Result, execute, race, train
+from chart import Bars, draw
+from contestants import MICRO_BATCHES, PEERS, Case, count_work, run_deepshard, run_limit, run_peer
+from measure import Result, spread, take_turns
 
-# Huge pages spare the peers most of their page faults.
-PEER_ENVIRONMENT = ENVIRONMENT | {
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "DS_ACCELERATOR": "cpu",
+SUITE = {
+    Case("gpt2", stage=1): ["deepspeed"],
+    Case("gpt2"): list(PEERS),
+    Case("gpt2", stage=3): ["deepspeed", "fsdp2"],
+    Case("gpt2", dtype="bf16"): list(PEERS),
+    Case("gpt-mini"): list(PEERS),
+    Case("gpt-mini", recompute=True): list(PEERS),
+    Case("seq2seq"): list(PEERS),
+    Case("unet"): list(PEERS),
 }
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-TORCHRUN += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+# They show where the gain comes from.
+HANDICAPS = {
+    "deepshard, on MPI": "deepshard.transport=mpi",
+    "deepshard, LibTorch's products": "deepshard.cpu.matrix_library=libtorch",
+}
+LIMIT = "The limit"
 
 
-@dataclass(frozen=True)
-class Workload:
-    preset: str
-    sequence: int
-    micro_batch: int
+def compare(case: Case, peers: list[str], options: argparse.Namespace) -> dict[str, float]:
+    """Prints the case's rows. Returns the peers' ratios."""
+    runs: dict[str, Callable[[int, bool], Result]] = {"deepshard": partial(run_deepshard, case, options.set)}
+    runs |= {PEERS[peer]: partial(run_peer, case, peer) for peer in peers}
+    if case == Case(case.workload):
+        for name, setting in HANDICAPS.items():
+            runs[name] = partial(run_deepshard, case, [*options.set, setting])
+    peaks = {name: run(1, True).peak_mib for name, run in runs.items()}
+    if case == Case(case.workload):
+        runs[LIMIT] = partial(run_limit, *count_work(case))
+    steps = options.steps or {"gpt2": 3, "seq2seq": 20}.get(case.workload, 5)
+    results = take_turns({name: partial(run, steps, False) for name, run in runs.items()}, options.rounds)
+
+    medians = {}
+    for name, own in results.items():
+        ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, results["deepshard"])]
+        medians[name] = median(ratios)
+        ours = name == "deepshard"
+        cells = [str(case) if ours else "", name, f"{median(r.step_seconds for r in own):.3f}"]
+        cells += ["" if ours else spread(ratios), "", ""]
+        if name != LIMIT:
+            cells[-2:] = f"{peaks[name]:.0f}", f"{median(r.first_step_seconds for r in own):.1f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return {PEERS[peer]: medians[PEERS[peer]] for peer in peers}
 
 
-# By their names in peers/models.py.
-WORKLOADS = {"gpt2": Workload("gpt2", 128, 1), "gpt-mini": Workload("gpt2-mini", 256, 4)}
-
-
-def run_deepshard(options: argparse.Namespace) -> Result:
-    workload = WORKLOADS[options.workload]
-    config = {
-        "train_micro_batch_size_per_gpu": workload.micro_batch,
-        "gradient_clipping": 1.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
-        "bf16": {"enabled": options.dtype == "bf16"},
-        "zero_optimization": {"stage": options.stage},
+def choose_cases(options: argparse.Namespace) -> dict[Case, list[str]]:
+    cases = {case: peers for case, peers in SUITE.items() if options.workload in (None, case.workload)}
+    changes = {name: getattr(options, name) for name in ("stage", "dtype", "recompute")}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if changes:
+        cases = {replace(Case(case.workload), **changes): list(PEERS) for case in cases}
+    return {
+        case: peers if options.peers is None else options.peers
+        for case, peers in cases.items()
+        if not (case.recompute and case.workload == "seq2seq")  # it has no blocks
     }
-    arguments = [f"--model={workload.preset}", f"--seq-len={workload.sequence}"]
-    return train(config, arguments + [f"--set={text}" for text in options.set], 2, options.steps)
-
-
-def run_peer(peer: str, options: argparse.Namespace) -> Result:
-    command = [*TORCHRUN, str(HERE / "peers/peer_bench.py"), f"--peer={peer}"]
-    command += [f"--{name}={getattr(options, name)}" for name in ("workload", "stage", "dtype", "steps")]
-    output, peak = execute(command, PEER_ENVIRONMENT)
-    report = next(line for line in output.splitlines() if line.startswith('{"peer"'))
-    return Result(json.loads(report)["step_s"], peak)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, default="gpt2")
-    parser.add_argument("--peers", nargs="*", choices=["deepspeed", "ddp", "fsdp2"])
-    parser.add_argument("--stage", type=int, choices=range(4), default=2)
-    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--workload", choices=MICRO_BATCHES, help="only this one")
+    parser.add_argument("--peers", nargs="*", choices=PEERS)
+    one = parser.add_argument_group("one case for each workload; by default stage 2, fp32 and no recompute")
+    one.add_argument("--stage", type=int, choices=range(4))
+    one.add_argument("--dtype", choices=["fp32", "bf16"])
+    one.add_argument("--recompute", action="store_const", const=True)
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
-    parser.add_argument("--steps", type=int, choices=range(1, 1000), default=5, metavar="N")
+    parser.add_argument("--steps", type=int, choices=range(1, 1000), metavar="N", help="timed, in each run")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="for deepshard")
-    parser.set_defaults(peers=["deepspeed", "ddp"])
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the ratios")
     options = parser.parse_args()
+    cases = choose_cases(options)
+    if not cases:
+        parser.error("seq2seq has no blocks to recompute")
 
-    peers = {name: partial(run_peer, name, options) for name in options.peers}
-    race({"deepshard": partial(run_deepshard, options), **peers}, options.rounds)
+    print("| Case | | Seconds per step | Ratio (lowest to highest) | Peak MiB | First step after, s |")
+    print("|---|---|---|---|---|---|")
+    bars: Bars = {str(case): compare(case, peers, options) for case, peers in cases.items()}
+    if options.chart:
+        options.chart.write_text(draw(bars))
 
 
 if __name__ == "__main__":

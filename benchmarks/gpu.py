@@ -63,13 +63,13 @@ def run_eager(shape: Shape, options: argparse.Namespace) -> Result:
     numbers = asdict(shape) | {"seq-len": options.seq_len, "batch": options.batch, "steps": options.steps}
     command = [sys.executable, str(HERE / "peers/peer_gpu.py"), f"--device={options.device}"]
     command += [f"--warmup={WARMUP_STEPS}", *(f"--{name}={value}" for name, value in numbers.items())]
-    output = execute(command, dict(os.environ))[0]
+    output = execute(command, dict(os.environ)).output
     report = json.loads(next(line for line in output.splitlines() if line.startswith('{"seconds"')))
     return Result(report["seconds"], report["peak_bytes"] / 2**20)
 
 
 def print_table(results: dict[str, list[Result]], options: argparse.Namespace) -> None:
-    devices = execute(["deepshard", "devices"], dict(os.environ))[0].splitlines()
+    devices = execute(["deepshard", "devices"], dict(os.environ)).output.splitlines()
     card = next(line for line in devices if line.startswith(options.device))
     peak = options.peak_tflops or next((rate for name, rate in PEAKS.items() if name in card), None)
     print(f"{options.model} in bf16, {options.batch} x {options.seq_len} tokens a step, on {card}\n")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ ENVIRONMENT = os.environ | {
 class Result:
     step_seconds: float
     peak_mib: float
+    first_step_seconds: float = 0  # from the start of the job
+    rank_mib: float = 0  # the largest resident set of any one process
 
 
 def tree_mib(process: int) -> float:
@@ -37,8 +40,15 @@ def tree_mib(process: int) -> float:
     return own + sum(map(tree_mib, children))
 
 
-def execute(command: list[str], environment: dict[str, str]) -> tuple[str, float]:
-    """Returns the output, and the job's peak memory."""
+@dataclass(frozen=True)
+class Job:
+    output: str
+    peak_mib: float
+    rank_mib: float
+
+
+def execute(command: list[str], environment: dict[str, str], weigh: bool = True) -> Job:
+    """With `weigh`, it also finds the whole job's peak memory. Reading that slows the job a little."""
     peaks = [0.0]
     ended = threading.Event()
     with subprocess.Popen(
@@ -46,28 +56,59 @@ def execute(command: list[str], environment: dict[str, str]) -> tuple[str, float
     ) as job:
 
         def watch() -> None:
-            while not ended.wait(0.25):
+            while weigh and not ended.wait(0.1):
                 peaks.append(tree_mib(job.pid))
 
         threading.Thread(target=watch, daemon=True).start()
-        output = job.communicate()[0]
+        output = job.stdout.read() if job.stdout else ""
         ended.set()
-    if job.returncode != 0:
+        _, status, usage = os.wait4(job.pid, 0)
+    if status != 0:
         sys.exit(f"{' '.join(command)} failed:\n{output}")
-    return output, max(peaks)
+    return Job(output, max(peaks), usage.ru_maxrss / 1024)
 
 
-def train(config: Mapping[str, object], arguments: list[str], ranks: int, steps: int) -> Result:
+def write_gpt(folder: str, layers: int, width: int, length: int) -> str:
+    """A GPT-2 over bytes, without dropout. Returns the argument that trains it."""
+    shape = {"n_layer": layers, "n_embd": width, "n_head": max(1, width // 64), "n_positions": length}
+    rest = {"model_type": "gpt2", "vocab_size": 256, "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
+    Path(folder, "config.json").write_text(json.dumps(shape | rest))
+    return f"--model={folder}"
+
+
+def mpirun(ranks: int) -> list[str]:
+    return ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
+
+
+def train_command(folder: str, config: Mapping[str, object], arguments: list[str], steps: int) -> list[str]:
+    """Writes the config into the folder. The metrics go there too."""
+    Path(folder, "ds_config.json").write_text(json.dumps(config))
+    command = ["deepshard", "train", "--device=cpu", f"--steps={steps}"]
+    command += [f"--config={folder}/ds_config.json", f"--metrics={folder}/metrics.jsonl"]
+    has_data = any(argument.startswith("--data=") for argument in arguments)
+    return command + arguments + ([] if has_data else [f"--data={HERE.parent / 'tests/reference/text.txt'}"])
+
+
+def read_seconds(folder: str) -> list[float]:
+    return [json.loads(line)["seconds"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def train(
+    config: Mapping[str, object], arguments: list[str], ranks: int, steps: int, weigh: bool = True
+) -> Result:
     """Times `deepshard train`, after a warm-up."""
     with tempfile.TemporaryDirectory() as folder:
-        config_file, metrics = Path(folder, "ds_config.json"), Path(folder, "metrics.jsonl")
-        config_file.write_text(json.dumps(config))
-        command = f"mpirun --oversubscribe --bind-to none -np {ranks} deepshard train".split()
-        command += [f"--config={config_file}", f"--metrics={metrics}", f"--steps={WARMUP_STEPS + steps}"]
-        command += ["--device=cpu", f"--data={HERE.parent / 'tests/reference/text.txt'}", *arguments]
-        _, peak = execute(command, ENVIRONMENT)
-        seconds = [json.loads(line)["seconds"] for line in metrics.read_text().splitlines()]
-    return Result(median(seconds[WARMUP_STEPS:]), peak)
+        command = mpirun(ranks) + train_command(folder, config, arguments, WARMUP_STEPS + steps)
+        start = time.time()
+        job = execute(command, ENVIRONMENT, weigh)
+        seconds = read_seconds(folder)
+        # The file was last written at the end of the last step.
+        first = Path(folder, "metrics.jsonl").stat().st_mtime - start - sum(seconds[1:])
+    return Result(median(seconds[WARMUP_STEPS:]), job.peak_mib, first, job.rank_mib)
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def take_turns(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, list[Result]]:
@@ -89,6 +130,5 @@ def race(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> None:
         ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, first)]
         print(
             f"| {name} | {median(r.step_seconds for r in own):.2f} "
-            f"| {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {median(r.peak_mib for r in own):.0f} |"
+            f"| {spread(ratios)} | {median(r.peak_mib for r in own):.0f} |"
         )

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from compare import PEER_ENVIRONMENT, TORCHRUN
+from contestants import PEER_ENVIRONMENT, TORCHRUN
 from measure import HERE, Result, execute, race, take_turns, train
 
 LAYERS, WIDTH, HEADS, SEQUENCE, MICRO_BATCH = 8, 384, 6, 256, 2
@@ -43,9 +43,9 @@ def side_by_side(one: Callable[[], Result]) -> Result:
 def run_peer(steps: int, count: int, schedule: str) -> Result:
     sizes = [LAYERS, WIDTH, HEADS, SEQUENCE, MICRO_BATCH, count, steps]
     command = [*TORCHRUN, str(HERE / "peers/peer_pipeline.py"), schedule, *map(str, sizes)]
-    output, peak = execute(command, PEER_ENVIRONMENT)
-    report = next(line for line in output.splitlines() if line.startswith('{"step_s"'))
-    return Result(json.loads(report)["step_s"], peak)
+    job = execute(command, PEER_ENVIRONMENT)
+    report = next(line for line in job.output.splitlines() if line.startswith('{"step_s"'))
+    return Result(json.loads(report)["step_s"], job.peak_mib)
 
 
 def tabulate(ours: Callable[..., Result], counts: list[int], rounds: int) -> None:

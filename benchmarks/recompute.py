@@ -1,15 +1,10 @@
 """Measure what recompute saves and costs on a 24-layer GPT whose memory is mostly activations."""
 
 import argparse
-import json
 import tempfile
 from functools import partial
-from pathlib import Path
 
-from measure import race, train
-
-MODEL = {"model_type": "gpt2", "n_layer": 24, "n_embd": 128, "n_head": 2, "n_positions": 256}
-BYTES_WITHOUT_DROPOUT = {"vocab_size": 256, "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
+from measure import race, train, write_gpt
 
 
 def main() -> None:
@@ -29,8 +24,7 @@ def main() -> None:
     }
     base = {"train_micro_batch_size_per_gpu": options.micro_batch, "optimizer": {"type": "AdamW"}}
     with tempfile.TemporaryDirectory() as model:
-        Path(model, "config.json").write_text(json.dumps(MODEL | BYTES_WITHOUT_DROPOUT))
-        run = partial(train, arguments=[f"--model={model}"], ranks=1, steps=options.steps)
+        run = partial(train, arguments=[write_gpt(model, 24, 128, 256)], ranks=1, steps=options.steps)
         race({name: partial(run, base | extra) for name, extra in variants.items()}, options.rounds)
 
 

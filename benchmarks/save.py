@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from compare import PEER_ENVIRONMENT, TORCHRUN
+from contestants import PEER_ENVIRONMENT, TORCHRUN
 from measure import HERE, WARMUP_STEPS, execute, train
 
 PERIOD = 8  # steps
@@ -54,7 +54,7 @@ def time_deepspeed(stage: int, folder: str) -> tuple[float, float]:
     """Returns the seconds of the call, and those until its files are on disk."""
     command = [*TORCHRUN, str(HERE / "peers/peer_save.py")]
     command += [f"--stage={stage}", f"--saves={SAVES}", f"--folder={folder}"]
-    output, _ = execute(command, PEER_ENVIRONMENT)
+    output = execute(command, PEER_ENVIRONMENT).output
     call, synced = output.split("save seconds ")[1].split()[:2]
     return float(call), float(synced)
 

@@ -163,7 +163,7 @@ struct ParameterGroup {
 };
 
 struct ActivationConfig {
-  bool enabled{};  ///< the config has the block
+  bool enabled{};  ///< the config has the block, or a budget
   bool partition{};
   bool offload{};
   bool contiguous{};
@@ -172,6 +172,7 @@ struct ActivationConfig {
   bool profile{};
   bool selective{};
   std::string offload_path;
+  int64_t budget{};  ///< in bytes; 0 if not given
 
   bool operator==(const ActivationConfig&) const = default;
 };

@@ -92,7 +92,7 @@ class Table {
 
  private:
   template <class T>
-  Table& set(T Key::* field, T value) {
+  Table& set(T Key::*field, T value) {
     rows_.back().*field = std::move(value);
     return *this;
   }
@@ -584,7 +584,8 @@ void add_own_keys(Table& t) {
   t.add("deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
         "Compare the ranks' copies of the weights after this many updates; 0 is never");
   t.add("deepshard.save_buffer_bytes", integer, int64_t{1} << 30, INTO(save_buffer_bytes),
-        "The most that a rank copies so that training can go on while a save is written");
+        "The most that a rank copies so that training can go on while a save is written; 0 by "
+        "default with a memory budget");
   t.block("deepshard.timeline");
   t.add("deepshard.timeline.path", folder, kNone, INTO(timeline.path),
         "Write a timeline for Perfetto to this file");
@@ -599,6 +600,9 @@ void add_own_keys(Table& t) {
         "On a CPU device, kept inputs wait in a nameless file in this folder");
   t.add("deepshard.selective_recompute", boolean, false, INTO(activations.selective),
         "Regions keep their matrix products and convolutions, and replay only the rest");
+  t.add("deepshard.memory_budget", Type::size, kNone, INTO(activations.budget),
+        "Each rank's memory. The engine keeps, recomputes or offloads each region to fit it")
+      .in({.lowest = 1e6});
   t.taken_by("parallel");
   t.block("deepshard.pipeline");
   t.choice("deepshard.pipeline.schedule", {"1f1b", "gpipe"}, "1f1b", INTO(pipeline.schedule),
@@ -652,7 +656,8 @@ void add_own_keys(Table& t) {
         "Reuse tensors' memory, on huge pages");
   t.taken_by("zero");
   t.add("deepshard.cpu.fused_kernels", boolean, true, INTO(cpu.fused_kernels),
-        "deepshard's own kernels for the update, on a GPU too; false uses LibTorch operators");
+        "deepshard's own kernels for the update and the loss, on a GPU too, and for norms, GELU "
+        "and attention; false uses LibTorch's");
   t.add("deepshard.cpu.gradients_in_place", boolean, true, INTO(cpu.gradients_in_place),
         "Write matrix and embedding gradients straight into their bucket");
   t.taken_by("engine");

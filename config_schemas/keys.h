@@ -17,6 +17,7 @@ enum class Type {
   block,
   boolean,
   integer,
+  size,  ///< in bytes, or with a unit
   number,
   choice,
   folder,

@@ -13,6 +13,8 @@ namespace {
 using enum Finding::Severity;
 using enum Finding::Kind;
 
+constexpr std::string_view kBudget = "deepshard.memory_budget";
+
 std::optional<int64_t> integer(const Json& value) {
   return value.is_null() ? std::nullopt : std::optional(value.get<int64_t>());
 }
@@ -253,6 +255,12 @@ void activation_rules(Draft& d) {
                "deepshard.activation_offload_path to spill to disk");
   }
   idle_if_on("synchronize_checkpoint_boundary", "on a CPU device, which never runs ahead");
+  if (!d.given.contains(kBudget)) return;
+  default_to(d, "deepshard.save_buffer_bytes", 0);
+  if (d["deepshard.cpu.caching_allocator"] == false)
+    d.report(
+        error, invalid, kBudget,
+        "needs deepshard.cpu.caching_allocator, which measures the memory; remove one of them");
 }
 
 void pipeline_rules(Draft& d) {
@@ -261,7 +269,7 @@ void pipeline_rules(Draft& d) {
   constexpr std::string_view kBalance = "deepshard.pipeline.balance";
   if (d.rejected.contains("pipeline.stages")) return;
   const int64_t stages = std::max<int64_t>(1, integer(d["pipeline.stages"]).value_or(1));
-  if (d[kInterval] > 0 || d.given.contains("activation_checkpointing"))
+  if (d[kInterval] > 0 || d.given.contains("activation_checkpointing") || d.given.contains(kBudget))
     default_to(d, kMode, "always");
   if (d[kInterval] > 0 && d[kMode] == "never")
     d.report(note, idle, kInterval, "has no effect: {} is never", kMode);

@@ -27,6 +27,10 @@ Json value_schema(const Key& key) {
   };
   if (key.type == Type::integer || key.type == Type::number)
     return number_schema(key.type == Type::integer ? "integer" : "number", key.range);
+  if (key.type == Type::size)
+    return {{"anyOf",
+             {number_schema("integer", key.range),
+              {{"type", "string"}, {"pattern", "^[0-9.eE+]+( ?([kKmMgGtT][iI]?)?[bB])?$"}}}}};
   if (key.type == Type::boolean) return {{"type", "boolean"}};
   if (key.type == Type::folder || key.type == Type::text) return {{"type", "string"}};
   if (key.type == Type::names) return list_of({{"type", "string"}});

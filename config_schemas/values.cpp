@@ -2,6 +2,7 @@
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/keys.h>
 #include <deepshard/config_schemas/likeness.h>
+#include <deepshard/config_schemas/sizes.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -111,6 +112,10 @@ std::optional<Json> coerce(const Key& key, const Json& value) {
       return as_boolean(value);
     case Type::integer:
       return as_integer(value);
+    case Type::size:
+      if (!value.is_string()) return as_integer(value);
+      if (const auto bytes = parse_size(value.get<std::string>())) return as_integer(*bytes);
+      break;
     case Type::counts:
       return as_list(value, as_integer);
     case Type::number:
@@ -145,6 +150,9 @@ std::string allowed(const Key& key) {
       return "true or false";
     case Type::integer:
       return "a whole number " + describe(key.range);
+    case Type::size:
+      return fmt::format(R"(a size from {} MB: bytes, or with a unit, as in "6GB" or "500 MiB")",
+                         key.range.lowest / 1e6);
     case Type::number:
       return "a number " + describe(key.range);
     case Type::choice:

@@ -34,6 +34,8 @@ class Accelerator {
   virtual Card card(c10::DeviceIndex index) const = 0;
   /// The most that this process's tensors have taken there.
   virtual int64_t peak_bytes(c10::DeviceIndex index) const = 0;
+  /// Likewise, since the last call.
+  virtual int64_t take_peak_bytes(c10::DeviceIndex index) const = 0;
   /// How often its allocator has had to free its cache, and wait for that.
   virtual int64_t allocator_retries(c10::DeviceIndex index) const = 0;
   /// Whether it multiplies 8-bit floats.

@@ -68,7 +68,7 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
           saved[3].mul(gradients[0]));
       return {gradient.mm(weight), gradient.t().mm(hidden), {}, {}, {}};
     }
-    if (saved[4].defined() && is_intermittent(weight)) weight.narrow(0, 0, 1).clone();
+    if (saved[4].defined() && is_intermittent(weight)) weight.slice(0, 0, 1).clone();
     const auto scaled = [&](const at::Tensor& sum) {
       if (!sum.defined()) return sum;
       return BackwardState::current().keeps_graph ? sum.mul(gradients[0]) : sum.mul_(gradients[0]);

@@ -29,7 +29,8 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
 
 void Engine::verify_call(const std::function<at::Tensor()>& loss_of,
                          const BackwardOptions& options) {
-  state_->verify(loss_of, [&] { return forward(loss_of); }, options);
+  state_->verify(
+      loss_of, [&] { return forward(loss_of); }, options);
 }
 
 StepResult Engine::step() { return state_->step(std::nullopt); }
@@ -115,8 +116,10 @@ struct Engine::ForwardScope::Parts {
       : tuning(state.tuning),
         gathering(*state.shards->gatherer, !at::GradMode::is_enabled()),
         autocast(precision::autocast_type(state.config.precision, where), where),
-        regions(state.store, state.shards->model),
+        regions(state.store, state.shards->model,
+                state.budget ? &state.budget->planner() : nullptr),
         checks(at::GradMode::is_enabled() ? state.late_checks() : nullptr) {
+    if (state.budget && at::GradMode::is_enabled()) state.budget->planner().begin_pass();
     if (state.shards->fp8) fp8.emplace(state.shards->fp8->substitute(at::GradMode::is_enabled()));
   }
 

@@ -54,7 +54,7 @@ void Reporter::note_used(const zero::FlatWeights& weights, const std::vector<boo
 
 void Reporter::report(const Update& update) {
   const ActivationConfig& wanted = config_.activations;
-  if (!std::exchange(has_reported_, true) && regions_ == 0 &&
+  if (!std::exchange(has_reported_, true) && regions_ == 0 && wanted.budget == 0 &&
       (wanted.enabled || wanted.selective || !wanted.offload_path.empty())) {
     log_(wanted.enabled ? "warning: activation_checkpointing has no effect: the model has not "
                           "called deepshard::checkpoint inside Engine::forward"

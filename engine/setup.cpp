@@ -14,7 +14,7 @@ namespace {
 Log log_for(const Options& options, const Config& config, const Group& world) {
   const bool asks = config.steps_per_print || config.wall_clock_breakdown ||
                     config.comms_logger.enabled || config.flops_profiler.enabled ||
-                    config.activations.profile;
+                    config.activations.profile || config.activations.budget > 0;
   if (world.rank() != 0 || (!options.log && !asks)) return [](const std::string&) {};
   return options.log ? options.log : log_to_stderr;
 }

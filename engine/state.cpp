@@ -20,6 +20,7 @@ std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& 
                             : Group();
   ActivationConfig wanted = config.activations;
   wanted.synchronize = wanted.synchronize || config.wall_clock_breakdown;  // to time the replays
+  wanted.offload = wanted.offload || wanted.budget > 0;  // for the regions that it chooses
   std::shared_ptr<activation::Store> store;
   comm::fail_together(mesh.world(),
                       [&] { store = std::make_shared<activation::Store>(wanted, where, sharers); });
@@ -45,6 +46,9 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
   reporter.follow(where);
   store = make_store(config, mesh, where);
   reporter.relay(store->take_lines());
+  if (config.activations.budget > 0)
+    budget = std::make_unique<engine::Budget>(config, mesh, where, store->offloads(),
+                                              shards->gatherer->is_collective(), log);
   if (shards->stage)
     runner_ = std::make_unique<pipeline::Runner>(*shards->stage, *shards->model, config.pipeline,
                                                  mesh, engine::group_options(config), where);
@@ -179,7 +183,10 @@ StepResult Engine::State::flush() {
     return {};
   }
   std::shared_ptr<engine::Outcome> outcome;
-  attempt(Phase::update, [&] { outcome = update(); });
+  attempt(Phase::update, [&] {
+    outcome = update();
+    if (budget) budget->end_update(counters_.step, !verifier_);
+  });
   if (pending_ && !pending_->gated) book_pending();
   monitors_->end_update(counters_.step);
   return StepResult(outcome);
@@ -249,6 +256,7 @@ void Engine::State::abandon(const std::string& reason) const {
        {&mesh.world(), &mesh.data(), &mesh.tensor(), &mesh.pipeline(), &mesh.stage()})
     group->abandon(reason);
   if (runner_) runner_->abandon(reason);
+  if (budget) budget->planner().abandon(reason);
 }
 
 void Engine::State::require_sound() const {

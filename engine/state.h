@@ -2,6 +2,7 @@
 
 #include <deepshard/activation/store.h>
 #include <deepshard/engine/adascale.h>
+#include <deepshard/engine/budget.h>
 #include <deepshard/engine/monitors/monitors.h>
 #include <deepshard/engine/outcome.h>
 #include <deepshard/engine/reporter.h>
@@ -50,6 +51,7 @@ class Engine::State {
   engine::Reporter reporter;
   std::unique_ptr<engine::Shards> shards;
   std::shared_ptr<activation::Store> store;
+  std::unique_ptr<engine::Budget> budget;  ///< may be null
   std::unique_ptr<saves::Saver> saver;
   std::string forward_fault;  ///< what the last forward threw
 

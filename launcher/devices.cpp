@@ -1,10 +1,10 @@
 #include <deepshard/comm/consensus.h>
 #include <deepshard/comm/local_device.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/config_schemas/sizes.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/launcher/commands.h>
 #include <deepshard/launcher/devices.h>
-#include <deepshard/launcher/room.h>
 
 namespace deepshard::launcher {
 
@@ -32,7 +32,7 @@ std::string describe_device(at::Device where) {
   if (accelerator == nullptr) return where.str();
   const device::Accelerator::Card card = accelerator->card(where.index());
   return fmt::format("{} ({}, {})", where.str(), card.name,
-                     in_binary_units(static_cast<double>(card.bytes)));
+                     config::in_binary_units(static_cast<double>(card.bytes)));
 }
 
 std::optional<int64_t> peak_bytes(at::Device where) {

@@ -1,4 +1,5 @@
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/config_schemas/sizes.h>
 #include <deepshard/launcher/commands.h>
 #include <deepshard/launcher/room.h>
 #include <deepshard/launcher/workload.h>
@@ -30,10 +31,10 @@ void print_bars(const engine::MemoryPlan& plan) {
   const double most = std::ranges::max(plan.rows, {}, &engine::MemoryPlan::Row::bytes).bytes;
   for (const auto& [tier, name] : kTierNames) {
     fmt::print("\n{:<20}{:>10}\n", fmt::format("{} per rank", name),
-               in_binary_units(plan.total(tier)));
+               config::in_binary_units(plan.total(tier)));
     for (const auto& row : plan.rows) {
       if (row.tier != tier) continue;
-      fmt::print("  {:<18}{:>10}  {}\n", row.kind, in_binary_units(row.bytes),
+      fmt::print("  {:<18}{:>10}  {}\n", row.kind, config::in_binary_units(row.bytes),
                  std::string(static_cast<size_t>(std::ceil(kLongestBar * row.bytes / most)), '#'));
     }
   }
@@ -90,8 +91,8 @@ int estimate(EstimateArguments arguments) {
   const double per_host =
       std::ceil(static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts));
   fmt::print("\nmemory of each host: {}\nsent by each rank in an update: {}\n",
-             in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
-             in_binary_units(plan.sent_per_update));
+             config::in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
+             config::in_binary_units(plan.sent_per_update));
   return 0;
 }
 

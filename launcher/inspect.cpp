@@ -1,9 +1,9 @@
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/error.h>
+#include <deepshard/config_schemas/sizes.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/engine/saves/reader.h>
 #include <deepshard/launcher/commands.h>
-#include <deepshard/launcher/room.h>
 #include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
@@ -61,7 +61,8 @@ void print_listing(const Listing& save, bool tensors) {
   if (save["whole"] == false) return fmt::print("{}: DAMAGED: {}\n", text("path"), text("damage"));
   fmt::print("{}: whole; step {}, {} samples, {} weights, {} state, {} from {} rank{}\n",
              text("path"), number("step"), number("samples"), number("weights"), text("optimizer"),
-             in_binary_units(save["bytes"]), number("ranks"), number("ranks") == 1 ? "" : "s");
+             config::in_binary_units(save["bytes"]), number("ranks"),
+             number("ranks") == 1 ? "" : "s");
   if (!tensors) return;
   for (const Listing& tensor : save["tensors"]) {
     fmt::print("  {}  {} [{}]{}\n",

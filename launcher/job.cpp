@@ -134,7 +134,7 @@ void resume(Job& job, const TrainArguments& arguments) {
 std::string describe_recompute(const ActivationConfig& config, const Workload& work) {
   if (!config.enabled || !work.shape) return "";
   const auto layers = static_cast<int64_t>(work.shape->layers);
-  return fmt::format(", recomputed in {} regions",
+  return fmt::format(", {} in {} regions", config.budget > 0 ? "budgeted" : "recomputed",
                      config.regions > 0 ? std::min(config.regions, layers) : layers);
 }
 

@@ -1,4 +1,5 @@
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/config_schemas/sizes.h>
 #include <deepshard/launcher/room.h>
 #include <sys/sysinfo.h>
 
@@ -8,19 +9,8 @@
 
 namespace deepshard::launcher {
 
-std::string in_binary_units(double bytes) {
-  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
-  size_t unit = 0;
-  for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
-  return fmt::format("{:.{}f} {}", bytes,
-                     unit == 0 || bytes >= 100 ? 0
-                     : bytes >= 10             ? 1
-                                               : 2,
-                     kUnits[unit]);
-}
-
 double memory_limit() {
-  struct sysinfo machine{};
+  struct sysinfo machine {};
   sysinfo(&machine);
   double limit = static_cast<double>(machine.totalram) * machine.mem_unit;
   const auto lower_to = [&](const std::filesystem::path& file) {
@@ -46,7 +36,7 @@ void require_room(const Config& config, const engine::ModelShape& model,
   fail(
       "this run needs about {} on a host that has {}; {}. deepshard estimate shows the parts, and "
       "--ignore-estimate tries anyway",
-      in_binary_units(needed), in_binary_units(limit),
+      config::in_binary_units(needed), config::in_binary_units(limit),
       engine::suggest_a_fit(config, model, deployment, limit / kMargin / ranks));
 }
 

@@ -2,12 +2,7 @@
 
 #include <deepshard/engine/memory_plan.h>
 
-#include <string>
-
 namespace deepshard::launcher {
-
-/// Such as "1.5 GiB".
-std::string in_binary_units(double bytes);
 
 /// This machine's memory and swap, or its control group's limit if that is lower.
 double memory_limit();

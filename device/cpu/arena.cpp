@@ -39,7 +39,8 @@ void* Arena::allocate(size_t bytes) {
   if (!fit) return nullptr;
   const size_t offset = *fit;
   live_.emplace(offset, size);
-  touch(offset, size);
+  count_block(offset, size, 1);
+  obey_limit();
   usage_.live += size;
   usage_.peak_live = std::max(usage_.peak_live, usage_.live);
   return base_ + offset;
@@ -49,7 +50,7 @@ void Arena::release(void* block) {
   auto offset = static_cast<size_t>(static_cast<std::byte*>(block) - base_);
   const std::scoped_lock lock(mutex_);
   const size_t size = live_.extract(offset).mapped();
-  touch(offset, size);
+  count_block(offset, size, -1);
   usage_.live -= size;
   free_.give(offset, size);
 }
@@ -60,14 +61,8 @@ bool Arena::owns(const void* block) const {
 
 void Arena::trim(int64_t idle_periods) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [offset, size] : free_.parts()) {
-    const size_t end = std::min((offset + size) / kPage, last_used_.size());
-    for (size_t page = round_up(offset, kPage) / kPage; page < end; ++page) {
-      if (last_used_[page] == 0 || last_used_[page] > period_ - idle_periods) continue;
-      madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
-      last_used_[page] = 0;
-      usage_.resident -= kPage;
-    }
+  for (size_t page = 0; page < pages_.size(); ++page) {
+    if (pages_[page].last_used <= period_ - idle_periods) give_back(page);
   }
   ++period_;
 }
@@ -77,12 +72,40 @@ Arena::Usage Arena::take_usage() {
   return std::exchange(usage_, {usage_.live, usage_.live, usage_.resident});
 }
 
-void Arena::touch(size_t offset, size_t size) {
+void Arena::limit(size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  limit_ = bytes;
+  obey_limit();
+}
+
+Arena::Pages Arena::take_pages() {
+  const std::scoped_lock lock(mutex_);
+  return {std::exchange(peak_occupied_, occupied_), usage_.resident};
+}
+
+void Arena::count_block(size_t offset, size_t size, int change) {
   const size_t end = round_up(offset + size, kPage) / kPage;
-  if (last_used_.size() < end) last_used_.resize(end);
-  for (size_t page = offset / kPage; page < end; ++page) {
-    if (std::exchange(last_used_[page], period_) == 0) usage_.resident += kPage;
+  if (pages_.size() < end) pages_.resize(end);
+  for (size_t index = offset / kPage; index < end; ++index) {
+    Page& page = pages_[index];
+    if (std::exchange(page.last_used, period_) == 0) usage_.resident += kPage;
+    if (page.blocks == 0) occupied_ += kPage;
+    page.blocks += change;
+    if (page.blocks == 0) occupied_ -= kPage;
   }
+  peak_occupied_ = std::max(peak_occupied_, occupied_);
+}
+
+/// Does nothing to a page that is in use.
+void Arena::give_back(size_t page) {
+  if (pages_[page].blocks > 0 || std::exchange(pages_[page].last_used, 0) == 0) return;
+  madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
+  usage_.resident -= kPage;
+}
+
+void Arena::obey_limit() {
+  for (size_t page = pages_.size(); page > 0 && usage_.resident > std::max(limit_, occupied_);)
+    give_back(--page);
 }
 
 }  // namespace deepshard::device::cpu

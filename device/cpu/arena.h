@@ -38,8 +38,25 @@ class Arena {
   /// Also restarts `peak_live`.
   Usage take_usage();
 
+  /// From now on, idle pages go back to the system rather than let more than `bytes` be resident.
+  void limit(size_t bytes);
+
+  struct Pages {
+    size_t peak_occupied = 0;  ///< the bytes of those that hold any part of a block
+    size_t resident = 0;
+  };
+  /// Also restarts the peak.
+  Pages take_pages();
+
  private:
-  void touch(size_t offset, size_t size);
+  struct Page {
+    int64_t last_used = 0;  ///< 0 if it is not resident
+    int64_t blocks = 0;
+  };
+
+  void count_block(size_t offset, size_t size, int change);
+  void give_back(size_t page);
+  void obey_limit();
 
   void* mapping_ = nullptr;
   std::byte* base_ = nullptr;
@@ -48,7 +65,10 @@ class Arena {
   std::mutex mutex_;
   FreeList free_;
   std::unordered_map<size_t, size_t> live_;
-  std::vector<int64_t> last_used_;  // per page; 0 if not resident
+  std::vector<Page> pages_;
+  size_t occupied_ = 0;
+  size_t peak_occupied_ = 0;
+  size_t limit_ = SIZE_MAX;
   int64_t period_ = 1;
   Usage usage_;
 };

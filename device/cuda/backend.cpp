@@ -74,6 +74,14 @@ class RealNccl final : public Nccl {
   }
 };
 
+// By device: what restarting LibTorch's peak would lose.
+std::array<std::atomic<int64_t>, C10_COMPILE_TIME_MAX_GPUS> earlier_peaks{};
+
+int64_t recent_peak(c10::DeviceIndex index) {
+  constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  return c10::cuda::CUDACachingAllocator::getDeviceStats(index).allocated_bytes[kAll].peak;
+}
+
 class Cuda final : public Accelerator {
  public:
   c10::DeviceType type() const override { return c10::kCUDA; }
@@ -94,8 +102,14 @@ class Cuda final : public Accelerator {
   }
 
   int64_t peak_bytes(c10::DeviceIndex index) const override {
-    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-    return c10::cuda::CUDACachingAllocator::getDeviceStats(index).allocated_bytes[kAll].peak;
+    return std::max(earlier_peaks.at(index).load(), recent_peak(index));
+  }
+
+  int64_t take_peak_bytes(c10::DeviceIndex index) const override {
+    const int64_t peak = recent_peak(index);
+    earlier_peaks.at(index) = std::max(earlier_peaks.at(index).load(), peak);
+    c10::cuda::CUDACachingAllocator::resetPeakStats(index);
+    return peak;
   }
 
   int64_t allocator_retries(c10::DeviceIndex index) const override {

@@ -2,12 +2,14 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/data/token_file.h>
 #include <deepshard/storage/checksum.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 #include <sstream>
+#include <system_error>
 
 namespace deepshard::launcher {
 namespace {
@@ -68,8 +70,26 @@ std::string_view npy_field(std::string_view header, std::string_view key) {
 }  // namespace
 
 TokenFile::TokenFile(const std::string& file)
-    : file_(std::make_shared<storage::MappedFile>(file)), data_(file_->bytes()) {
+    : name_(file), file_(std::make_shared<storage::MappedFile>(file)), data_(file_->bytes()) {
   if (data_.empty()) fail("the data file {} is empty", file);
+  std::FILE* stream = std::fopen(file.c_str(), "rbe");
+  if (stream == nullptr) fail("cannot read {}: {}", file, std::generic_category().message(errno));
+  stream_.reset(stream, [](std::FILE* open) { std::fclose(open); });
+}
+
+std::string TokenFile::copy(size_t offset, size_t size) const {
+  std::string bytes(std::min(size, data_.size() - offset), '\0');
+  const size_t start = offset + (data_.data() - file_->bytes().data());
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t count = pread(fileno(stream_.get()), &bytes[done], bytes.size() - done,
+                                static_cast<off_t>(start + done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0)
+      fail("cannot read the data file {}: {}", name_,
+           count == 0 ? "it has been shortened" : std::generic_category().message(errno));
+    done += count;
+  }
+  return bytes;
 }
 
 TokenFile TokenFile::of_bytes(const std::string& file) {
@@ -164,8 +184,9 @@ std::string TokenFile::npy_header(int width, int64_t count) {
 
 void TokenFile::read(int64_t first, std::span<int64_t> tokens) const {
   const int unused = 64 - 8 * width_;
-  for (int64_t& token : tokens) {
-    token = static_cast<int64_t>(number_at(data_, first++ * width_, width_));
+  const std::string bytes = copy(first * width_, tokens.size() * width_);
+  for (size_t at = 0; int64_t & token : tokens) {
+    token = static_cast<int64_t>(number_at(bytes, at++ * width_, width_));
     if (signed_) token = token << unused >> unused;
   }
 }
@@ -175,7 +196,7 @@ std::string TokenFile::fingerprint() const {
   constexpr size_t kMostBlocks = 256;
   uint32_t sum = width_ - 1;
   for (size_t at = 0; at < data_.size(); at += std::max(kBlock, data_.size() / kMostBlocks))
-    sum = storage::checksum(data_.substr(at, kBlock), sum);
+    sum = storage::checksum(copy(at, kBlock), sum);
   return fmt::format("{}-{:08x}", data_.size(), sum);
 }
 

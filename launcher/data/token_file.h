@@ -3,13 +3,14 @@
 #include <deepshard/storage/mapped_file.h>
 
 #include <cstdint>
+#include <cstdio>
 #include <memory>
 #include <span>
 #include <string>
 
 namespace deepshard::launcher {
 
-/// Token ids in a mapped file, which may be larger than memory. The constructors throw Error.
+/// Token ids in a file, which may be larger than memory. The constructors throw Error.
 class TokenFile {
  public:
   /// Each byte is a token.
@@ -32,7 +33,12 @@ class TokenFile {
  private:
   explicit TokenFile(const std::string& file);
 
+  /// Of `data_`. Pages that were read through the mapping would count as this process's memory.
+  std::string copy(size_t offset, size_t size) const;
+
+  std::string name_;
   std::shared_ptr<storage::MappedFile> file_;
+  std::shared_ptr<std::FILE> stream_;
   std::string_view data_;
   int width_ = 1;
   bool signed_ = false;

@@ -35,6 +35,8 @@ Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
     region_length_ = config.pipeline.checkpoint_interval;
   } else if (const size_t regions = config.activations.regions; regions > 0) {
     region_length_ = (chain_.size() + regions - 1) / regions;
+  } else if (config.activations.budget > 0) {
+    region_length_ = 1;  // which gives the budget the most to choose from
   }
   std::set<Link> links;
   for (int stage = 1; stage < count(); ++stage) links.insert({stage - 1, stage});

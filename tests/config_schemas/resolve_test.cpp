@@ -1,8 +1,10 @@
 #include <deepshard/config_schemas/keys.h>
+#include <deepshard/config_schemas/sizes.h>
 #include <deepshard/config_schemas/trainer.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/files.h>
 
+#include <random>
 #include <regex>
 
 namespace deepshard::testing {
@@ -202,8 +204,9 @@ TEST(Config, TheTrainersFlagsFillAutoAndMayNotContradictTheFile) {
   EXPECT_EQ(chosen.scheduler.max_lr, 0.5);
   EXPECT_TRUE(chosen.precision.bf16);
   EXPECT_EQ(chosen.batch.global, 48);
-  EXPECT_TRUE(fails_with("--max-grad-norm asks for 1",
-                         [&] { played({{{"gradient_clipping", {"--max-grad-norm", "1"}}}}); }));
+  EXPECT_TRUE(fails_with("--max-grad-norm asks for 1", [&] {
+    played({{{"gradient_clipping", {"--max-grad-norm", "1"}}}});
+  }));
 }
 
 std::string source_of(std::string_view folder) {
@@ -243,6 +246,33 @@ TEST(Config, C2_AFlagReachesAKeyInAnySpelling) {
   EXPECT_EQ(upper.config.gradient_clipping, 3);
 }
 
+TEST(Config, AMemoryBudgetIsASizeAndTurnsRecomputeOn) {
+  const auto with = [](const std::string& size) {
+    return resolved({"optimizer.type=Adam", "deepshard.memory_budget=" + size});
+  };
+  for (const auto& [text, bytes] : {std::pair{"6GB", 6e9},
+                                    {"1.5 gib", 1610612736},
+                                    {"2e9", 2e9},
+                                    {R"("7000000")", 7e6},
+                                    {"512MiB", 536870912},
+                                    {"1TB", 1e12}}) {
+    const Config config = with(text).config;
+    EXPECT_EQ(config.activations.budget, bytes) << text;
+    EXPECT_TRUE(config.activations.enabled);
+    EXPECT_EQ(config.save_buffer_bytes, 0);
+  }
+  for (const char* text :
+       {"6", "6G", "6 GBs", "-1GB", "GB", "80%", "infGB", "nanMB", "1e30GB", "true", "6,5GB"})
+    EXPECT_FALSE(with(text).valid()) << text;
+
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 1000; ++trial) {
+    const auto bytes = static_cast<double>(random() >> (15 + random() % 48));
+    EXPECT_NEAR(config::parse_size(config::in_binary_units(bytes)).value_or(-1), bytes,
+                bytes / 100);
+  }
+}
+
 std::vector<Json> other_values(const config::Key& key) {
   using config::Type;
   if (key.type == Type::choice) return {key.choices.begin(), key.choices.end()};
@@ -253,6 +283,7 @@ std::vector<Json> other_values(const config::Key& key) {
   if (key.type == Type::names) return {Json::array({"barrier"})};
   if (key.type == Type::counts) return {Json::array({2})};
   if (key.type == Type::number) return {0.25, 2.5};
+  if (key.type == Type::size) return {"6GB"};
   return {2, 3};
 }
 

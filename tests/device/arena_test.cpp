@@ -46,6 +46,22 @@ TEST(Arena, BlocksNeverOverlapAndFreeSpaceJoinsUp) {
   EXPECT_EQ(arena.allocate(1), nullptr);
 }
 
+TEST(Arena, ALimitCostsOnlyIdlePages) {
+  Arena arena(64 * kMiB);
+  const auto filled = [&](size_t bytes) { return std::memset(arena.allocate(bytes), 7, bytes); };
+  void* first = filled(8 * kMiB);
+  const auto* kept = static_cast<char*>(filled(2 * kMiB));
+  arena.release(first);
+  arena.limit(14 * kMiB);
+  EXPECT_EQ(arena.take_pages().peak_occupied, 10 * kMiB);
+  filled(10 * kMiB);  // which does not fit in the hole
+  EXPECT_EQ(resident_bytes(first, 64 * kMiB), 14 * kMiB);
+  arena.limit(0);
+  EXPECT_EQ(resident_bytes(first, 64 * kMiB), 12 * kMiB);
+  EXPECT_EQ(arena.take_pages().peak_occupied, 12 * kMiB);
+  EXPECT_EQ(std::count(kept, kept + 2 * kMiB, 7), 2 * kMiB);
+}
+
 TEST(Arena, GivesIdleMemoryBackAndKeepsLiveData) {
   Arena arena(64 * kMiB);
   void* large = arena.allocate(32 * kMiB);

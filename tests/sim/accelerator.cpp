@@ -22,6 +22,9 @@ class Simulated final : public device::Accelerator {
   int64_t peak_bytes(c10::DeviceIndex /*index*/) const override {
     return Timeline::instance().highest_usage();
   }
+  int64_t take_peak_bytes(c10::DeviceIndex /*index*/) const override {
+    return Timeline::instance().take_recent_peak();
+  }
 
   void launch(const device::grid::Task& task, int64_t blocks, const Footprint& footprint,
               c10::Stream /*stream*/) const override {

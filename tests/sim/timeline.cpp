@@ -40,6 +40,7 @@ void* Timeline::allocate(size_t bytes, bool pinned) {
   usage.peak = std::max(usage.peak, usage.live);
   ++usage.allocations;
   if (!pinned) highest_ = std::max(highest_, usage.live);
+  if (!pinned) recent_peak_ = std::max(recent_peak_, usage.live);
   return memory;
 }
 
@@ -143,6 +144,11 @@ void Timeline::report(std::string fault) {
 int64_t Timeline::highest_usage() {
   const std::scoped_lock lock(mutex_);
   return highest_;
+}
+
+int64_t Timeline::take_recent_peak() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(recent_peak_, usage_[0].live);
 }
 
 int64_t Timeline::advance(int stream) {

@@ -57,6 +57,8 @@ class Timeline {
   void resume();
   void report(std::string fault);
   int64_t highest_usage();
+  /// Likewise, since the last call.
+  int64_t take_recent_peak();
 
  private:
   friend std::vector<std::string> take_faults();
@@ -94,6 +96,7 @@ class Timeline {
   std::map<const std::byte*, Block> blocks_;
   std::array<Usage, 2> usage_;  // device, pinned
   int64_t highest_ = 0;
+  int64_t recent_peak_ = 0;
   int64_t synchronizations_ = 0;
   Clock old_{};  // what had been queued at the last take_stalls
   int64_t stalls_ = 0;

@@ -1,0 +1,121 @@
+// Microbenchmarks of matrix products, optimizers and collectives, on all ranks at once. With
+// --rates, only the best matrix rate and memory bandwidth of a rank, as JSON.
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/rand.h>
+#include <deepshard/comm/group.h>
+#include <deepshard/device/cpu/matrix_library.h>
+#include <deepshard/device/tuning.h>
+#include <deepshard/device/update.h>
+#include <fmt/format.h>
+
+#include <chrono>
+
+namespace deepshard {
+namespace {
+
+constexpr int64_t kElements = int64_t{32} << 20;  // far beyond any cache
+
+/// The shortest of several times, as a mean over the ranks.
+double best_seconds(const Group& world, int tries, const std::function<void()>& work) {
+  double best = 1e9;
+  for (int i = 0; i < tries; ++i) {
+    world.barrier("the next try");
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    best = std::min(
+        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  world.all_reduce(at::from_blob(&best, {1}, at::kDouble));
+  return best / world.size();
+}
+
+/// Returns the best FLOPs per second.
+double time_products(const Group& world, std::string& page) {
+  page += "| Product, GFLOP/s | LibTorch | Builtin |\n|---|---|---|\n";
+  double best = 0;
+  for (const auto& [m, k, n] :
+       {std::array{128, 768, 3072}, {1024, 384, 1536}, {1536, 1536, 1536}}) {
+    const at::Tensor a = at::rand({m, k});
+    const at::Tensor b = at::rand({k, n});
+    at::Tensor c = at::rand({m, n});
+    page += fmt::format("| {} x {} x {} |", m, k, n);
+    for (const MatrixLibrary library : {MatrixLibrary::libtorch, MatrixLibrary::builtin}) {
+      if (!device::cpu::is_available(library)) continue;
+      const device::TuningScope tuned({.matrix_library = library, .threads = 1});
+      const double rate = 2.0 * m * k * n / best_seconds(world, 8, [&] { at::mm_out(c, a, b); });
+      best = std::max(best, rate);
+      page += fmt::format(" {:.0f} |", rate / 1e9);
+    }
+    page += "\n";
+  }
+  return best;
+}
+
+/// Returns the best bytes per second, of these and of a bare addition.
+double time_updates(const Group& world, bool with_operators, std::string& page) {
+  using device::Rule;
+  const auto array = [] { return at::rand({kElements}); };
+  const device::UpdateOperands all{array(), {}, array(), array(), array()};
+  const std::array segments{device::Segment{0, kElements, {.rate = 1e-4, .eps = 1e-8}, 0}};
+  const auto rate = [&](int passes, int tries, const std::function<void()>& work) {
+    return 4.0 * passes * kElements / best_seconds(world, tries, work);
+  };
+  double best = rate(3, 5, [&] { all.first.add_(all.second); });
+  page += "\n| Update, GB/s | Operators | Fused |\n|---|---|---|\n";
+  page += fmt::format("| A bare addition | {:.1f} | |\n", best / 1e9);
+  for (const auto& entry : {std::pair{"SGD with momentum", Rule::momentum},
+                            {"Adagrad", Rule::adagrad},
+                            {"Lion", Rule::lion},
+                            {"Adam", Rule::adam}}) {
+    const int passes = 3 + 2 * device::moments_of(entry.second);
+    const auto rate_if = [&](bool fused) {
+      return rate(passes, 4, [&] { device::update(entry.second, all, segments, {}, fused); });
+    };
+    const double fused = rate_if(true);
+    best = std::max(best, fused);
+    if (with_operators)
+      page +=
+          fmt::format("| {} | {:.1f} | {:.1f} |\n", entry.first, rate_if(false) / 1e9, fused / 1e9);
+  }
+  return best;
+}
+
+void time_collectives(const Group& world, std::string& page) {
+  page += "\n| Collective, ms | Shared memory | MPI |\n|---|---|---|\n";
+  const std::array groups{world.split(0, {TransportType::shared_memory}),
+                          world.split(0, {TransportType::mpi})};
+  for (const int64_t kib : {4, 1 << 10, 64 << 10}) {
+    const int64_t chunk = kib * 256 / world.size();
+    const at::Tensor whole = at::rand({chunk * world.size()});
+    const at::Tensor own = at::rand({chunk});
+    const auto row = [&](const char* name, const std::function<void(const Group&)>& call) {
+      page += fmt::format("| {} of {} KiB |", name, kib);
+      for (const Group& group : groups)
+        page += fmt::format(" {:.3g} |", 1e3 * best_seconds(world, 10, [&] { call(group); }));
+      page += "\n";
+    };
+    row("Reduce-scatter", [&](const Group& group) { group.reduce_scatter(own, whole); });
+    row("All-gather", [&](const Group& group) { group.all_gather(whole); });
+    row("All-reduce", [&](const Group& group) { group.all_reduce(whole); });
+  }
+}
+
+}  // namespace
+}  // namespace deepshard
+
+int main(int argc, char** argv) try {
+  using namespace deepshard;
+  const bool only_rates = argc > 1 && std::string_view(argv[1]) == "--rates";
+  const Group world = Group::world();
+  const device::TuningScope tuned({.caching_allocator = true, .threads = 1});
+  std::string page;
+  const double flops = time_products(world, page);
+  const double bytes = time_updates(world, !only_rates, page);
+  if (!only_rates) time_collectives(world, page);
+  if (only_rates) page = fmt::format(R"({{"flops": {}, "bytes": {}}})", flops, bytes);
+  if (world.rank() == 0) fmt::print("{}\n", page);
+} catch (const std::exception& fault) {
+  std::fprintf(stderr, "%s\n", fault.what());
+  return 1;
+}
