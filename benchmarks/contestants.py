@@ -72,7 +72,7 @@ def count_work(case: Case) -> tuple[float, float]:
     """One rank's matrix FLOPs in a step, and the bytes that its part of the update moves."""
     with tempfile.TemporaryDirectory() as folder:
         config = case.config() | {"flops_profiler": {"enabled": True, "profile_step": 1}}
-        command = mpirun(2) + train_command(folder, config, case.arguments(), 1)
+        command = mpirun(2) + train_command(folder, config, case.arguments(), 2)
         output = execute(command, ENVIRONMENT, False).output
     (flops,) = re.findall(r"with the update: (\d+) FLOPs", output)
     (weights,) = re.findall(r"has (\d+) weights", output)

@@ -86,15 +86,23 @@ Builder::Entries::iterator Builder::find(const at::Tensor& tensor) {
 }
 
 void Builder::shard_until_within_budget(size_t in_use) {
+  const auto forget_if_dead = [&](const Entry& entry) {
+    return entry.storage.expired() && index_.erase(entry.storage._unsafe_get_target()) > 0;
+  };
+  // The whole entries are the newest, and few. The others are too many to visit every time.
+  if (++calls_ % (1 + entries_.size() / 64) == 0) entries_.remove_if(forget_if_dead);
   int64_t whole = 0;
-  entries_.remove_if([&](const Entry& entry) {
-    if (entry.storage.expired()) return index_.erase(entry.storage._unsafe_get_target()) > 0;
-    whole += entry.whole ? entry.bytes : 0;
-    return false;
-  });
-  auto entry = entries_.begin();
-  for (size_t left = entries_.size(); left > in_use && whole > budget_; --left, ++entry) {
-    if (!entry->whole) continue;
+  size_t left = 0;
+  auto entry = entries_.end();
+  while (entry != entries_.begin() && std::prev(entry)->whole) {
+    if (forget_if_dead(*--entry)) {
+      entry = entries_.erase(entry);
+    } else {
+      whole += entry->bytes;
+      ++left;
+    }
+  }
+  for (; left > in_use && whole > budget_; --left, ++entry) {
     whole -= entry->bytes;
     cut(*entry);
   }

@@ -46,6 +46,7 @@ class Builder final : public device::OperatorWatcher {
   Entries entries_;
   std::unordered_map<const c10::StorageImpl*, Entries::iterator> index_;
   int64_t serial_ = 0;
+  size_t calls_ = 0;
 };
 
 }  // namespace deepshard::zero

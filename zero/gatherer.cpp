@@ -63,7 +63,7 @@ void Gatherer::acquire(size_t bucket, bool written) {
   const at::NoGradGuard no_grad;
   relay_.take();
   order_.use(bucket);
-  if (!slot.started) {
+  if (!started_.contains(bucket)) {
     make_room(size_of(bucket), -1);
     start(bucket, false);
   }
@@ -105,9 +105,7 @@ void Gatherer::end_pass() {
 void Gatherer::end_cycle() {
   const std::scoped_lock lock(mutex_);
   order_.end_cycle();
-  for (size_t bucket = 0; bucket < slots_.size(); ++bucket) {
-    if (slots_[bucket].started) drop(bucket);
-  }
+  while (!started_.empty()) drop(*started_.begin());
 }
 
 void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
@@ -166,7 +164,7 @@ void Gatherer::start(size_t bucket, bool background) {
   slot.claim =
       ledger_.claim(MemoryKind::weights, MemoryTier::device,
                     size_of(bucket) * static_cast<int64_t>(record.options.dtype().itemsize()));
-  slot.started = true;
+  started_.insert(bucket);
   live_ += size_of(bucket);
   if (!flat_.sharded()) return;
   slot.whole = at::empty({size_of(bucket)}, record.options);
@@ -181,7 +179,7 @@ void Gatherer::prefetch() {
   int64_t distance = 0;
   for (const size_t bucket : ahead.first(std::min(ahead.size(), kMostUsesAhead))) {
     if (distance + size_of(bucket) > config_.prefetch_bucket_size) return;
-    if (!slots_[bucket].started && !slots_[bucket].writable) {
+    if (!started_.contains(bucket) && !slots_[bucket].writable) {
       if (!make_room(size_of(bucket), distance)) return;
       start(bucket, true);
     }
@@ -194,8 +192,8 @@ bool Gatherer::make_room(int64_t elements, int64_t distance) {
   while (live_ > config_.max_live_parameters - elements) {
     std::optional<size_t> victim;
     int64_t farthest = distance;
-    for (size_t bucket = 0; bucket < slots_.size(); ++bucket) {
-      if (!slots_[bucket].started || slots_[bucket].users > 0) continue;
+    for (const size_t bucket : started_) {
+      if (slots_[bucket].users > 0) continue;
       const int64_t own = order_.distance_to(bucket).value_or(INT64_MAX);
       if (own <= farthest) continue;
       farthest = own;
@@ -229,7 +227,7 @@ void Gatherer::detach(size_t bucket) {
 void Gatherer::drop(size_t bucket) {
   await(bucket);
   detach(bucket);
-  if (slots_[bucket].started) live_ -= size_of(bucket);
+  if (started_.erase(bucket) > 0) live_ -= size_of(bucket);
   slots_[bucket] = {};
 }
 

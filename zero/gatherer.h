@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <functional>
 #include <mutex>
+#include <set>
 
 namespace deepshard::zero {
 
@@ -49,7 +50,6 @@ class Gatherer {
     std::shared_ptr<Loan> shard;
     std::optional<Work> work;
     int users = 0;
-    bool started = false;
     bool attached = false;
     bool writable = false;
   };
@@ -69,8 +69,9 @@ class Gatherer {
   device::Ledger ledger_;
   device::Relay relay_;
   UseOrder order_;
-  std::vector<Slot> slots_;  // by bucket
-  int64_t live_ = 0;         // elements that are started
+  std::vector<Slot> slots_;   // by bucket
+  std::set<size_t> started_;  // buckets that are whole, or on their way
+  int64_t live_ = 0;          // their elements
   int scopes_ = 0;
   std::optional<UseOrder::Position> before_pass_;
   std::recursive_mutex mutex_;
