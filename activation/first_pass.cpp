@@ -25,8 +25,8 @@ class FirstPass::State {
   State(const CheckpointOptions& options, RegionCall call)
       : outer_(device::SavedTensorScope::active()) {
     StoreScope* engine = outer_ == nullptr ? StoreScope::current() : nullptr;
-    const bool selective =
-        options.selective.value_or(engine != nullptr && engine->store()->config().selective);
+    const bool selective = options.selective.value_or(engine != nullptr && !engine->is_keeping() &&
+                                                      engine->store()->config().selective);
     {
       const device::Unwatched unwatched;
       std::string name = region_name(options, call);

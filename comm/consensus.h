@@ -3,6 +3,7 @@
 #include <deepshard/comm/failure.h>
 #include <deepshard/comm/mesh.h>
 
+#include <array>
 #include <functional>
 #include <span>
 #include <string>
@@ -17,6 +18,15 @@ std::vector<std::string> gather_text(const Group& group, const std::string& text
 /// Every rank's numbers, a row for each rank. All must pass equally many.
 std::vector<int64_t> gather_numbers(const Group& group, std::span<const int64_t> mine,
                                     const std::string& label);
+
+/// The largest of each, over the ranks.
+template <size_t Count>
+std::array<int64_t, Count> max_numbers(const Group& group, std::array<int64_t, Count> mine,
+                                       const std::string& label) {
+  const std::vector<int64_t> all = gather_numbers(group, mine, label);
+  for (size_t i = 0; i < all.size(); ++i) mine[i % Count] = std::max(mine[i % Count], all[i]);
+  return mine;
+}
 
 /// Runs `work`, which must make no collective call. If it throws on any rank, throws SharedError
 /// on all.

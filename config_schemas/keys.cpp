@@ -1,5 +1,5 @@
 // The one table of config keys. Defaults are those of DeepSpeed 0.19.
-#include <deepshard/config_schemas/keys.h>
+#include <deepshard/config_schemas/key_table.h>
 
 #include <algorithm>
 #include <type_traits>
@@ -46,60 +46,8 @@ void store_groups(Config& config, const Json& value) {
     [](Config& config, const Json& value) { assign(config.field, value); }, #field \
   }
 
-using Names = std::vector<std::string_view>;
-constexpr Store kNoField;
 constexpr Range kPositive{.lowest = 1};
 constexpr Range kFraction{.highest = 1, .below_highest = true};
-const Json kNone;
-
-/// Adds rows. Each adjective changes the row before it.
-class Table {
- public:
-  Table& add(std::string_view path, Type type, Json fallback, Store store, std::string_view help) {
-    rows_.push_back({path, type, std::move(fallback), store, help});
-    rows_.back().subsystem = subsystem_;
-    return *this;
-  }
-  Table& block(std::string_view path, std::string_view help = {}) {
-    return add(path, Type::block, kNone, kNoField, help);
-  }
-  Table& choice(std::string_view path, Names choices, Json fallback, Store store,
-                std::string_view help) {
-    add(path, Type::choice, std::move(fallback), store, help);
-    rows_.back().choices = std::move(choices);
-    return *this;
-  }
-  /// Keys whose values are never read.
-  void without_effect(Support support, std::string_view help, const Names& paths) {
-    for (const std::string_view path : paths) {
-      add(path, Type::any, kNone, kNoField, help).is(support);
-    }
-  }
-
-  /// A block that is not acted on, whose misspelt keys should still be found.
-  void opaque(std::string_view path, Support support, Names members) {
-    add(path, Type::any, kNone, kNoField, {}).is(support).set(&Key::members, std::move(members));
-  }
-  /// For the rows that follow.
-  void taken_by(std::string_view subsystem) { subsystem_ = subsystem; }
-
-  Table& in(Range range) { return set(&Key::range, range); }
-  Table& only_for(Names types) { return set(&Key::only_for, std::move(types)); }
-  Table& required() { return set(&Key::required, true); }
-  Table& is(Support support) { return set(&Key::support, support); }
-
-  std::vector<Key> take() { return std::move(rows_); }
-
- private:
-  template <class T>
-  Table& set(T Key::*field, T value) {
-    rows_.back().*field = std::move(value);
-    return *this;
-  }
-
-  std::vector<Key> rows_;
-  std::string_view subsystem_;
-};
 
 using enum Type;
 using enum Support;
@@ -662,7 +610,7 @@ void add_own_keys(Table& t) {
         "Write matrix and embedding gradients straight into their bucket");
   t.taken_by("engine");
   t.choice("deepshard.cpu.matrix_library", {"auto", "libtorch", "builtin"}, "auto",
-           INTO(cpu.matrix_library), "What computes fp32 matrix products");
+           INTO(cpu.matrix_library), "What computes fp32 and bf16 matrix products");
 }
 
 #undef INTO

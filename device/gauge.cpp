@@ -2,6 +2,7 @@
 #include <deepshard/device/accelerator.h>
 #include <deepshard/device/cpu/allocator.h>
 #include <deepshard/device/gauge.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -23,7 +24,26 @@ int64_t resident_bytes() {
   return pages * sysconf(_SC_PAGESIZE);
 }
 
+Gauge::Reading read_process() {
+  static int64_t last_record = 0;
+  rusage process{};
+  getrusage(RUSAGE_SELF, &process);
+  const int64_t highest = int64_t{process.ru_maxrss} << 10;
+  const int64_t record = std::exchange(last_record, highest) < highest ? highest : 0;
+  const cpu::Arena::Pages pages = cpu::tensor_arena().take_pages();
+  // A new record also shows what has come and gone on the heap.
+  return {static_cast<int64_t>(pages.peak_occupied),
+          std::max({int64_t{0}, resident_bytes() - static_cast<int64_t>(pages.resident),
+                    record - static_cast<int64_t>(pages.peak_resident)}),
+          record};
+}
+
 }  // namespace
+
+void Gauge::Reading::include(const Reading& more) {
+  *this = {std::max(tensors, more.tensors), std::max(other, more.other),
+           std::max(record, more.record)};
+}
 
 Gauge::Gauge(c10::Device where, int64_t limit) : where_(where), limit_(limit) {
   if (!where.is_cpu() && accelerator_of(where) == nullptr)
@@ -35,25 +55,23 @@ Gauge::Gauge(c10::Device where, int64_t limit) : where_(where), limit_(limit) {
 Gauge::~Gauge() {
   const std::scoped_lock lock(gauges_mutex);
   gauges.erase(this);
-  if (where_.is_cpu()) cpu::tensor_arena().limit(SIZE_MAX);
+  if (where_.is_cpu()) cpu::tensor_arena().limit(SIZE_MAX);  // until another gauge is read
 }
 
 Gauge::Reading Gauge::read(int64_t spare) {
   const std::scoped_lock lock(gauges_mutex);
-  int64_t tensors = 0;
-  int64_t other = 0;
-  if (where_.is_cpu()) {
-    const cpu::Arena::Pages pages = cpu::tensor_arena().take_pages();
-    tensors = static_cast<int64_t>(pages.peak_occupied);
-    other = std::max<int64_t>(0, resident_bytes() - static_cast<int64_t>(pages.resident));
-    cpu::tensor_arena().limit(std::max<int64_t>(0, limit_ - other - spare));
-  } else {
-    tensors = accelerator_of(where_)->take_peak_bytes(where_.index());
-  }
+  spare_ = spare;
+  const Reading now = where_.is_cpu()
+                          ? read_process()
+                          : Reading{accelerator_of(where_)->take_peak_bytes(where_.index())};
+  int64_t lowest = INT64_MAX;
   for (Gauge* gauge : gauges) {
-    if (gauge->where_ == where_) gauge->peak_ = std::max(gauge->peak_, tensors);
+    if (gauge->where_ != where_) continue;
+    gauge->unread_.include(now);
+    lowest = std::min(lowest, gauge->limit_ - gauge->spare_);
   }
-  return {std::exchange(peak_, 0), other};
+  if (where_.is_cpu()) cpu::tensor_arena().limit(std::max<int64_t>(0, lowest - now.other));
+  return std::exchange(unread_, {});
 }
 
 }  // namespace deepshard::device

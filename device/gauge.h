@@ -10,9 +10,13 @@ namespace deepshard::device {
 /// allocator's idle pages, and on an accelerator the bytes of its tensors.
 class Gauge {
  public:
+  /// Each is the most that has been seen since the last reading.
   struct Reading {
-    int64_t tensors = 0;  ///< their peak since the last reading
-    int64_t other = 0;    ///< now: code, libraries' buffers and the heap
+    int64_t tensors = 0;
+    int64_t other = 0;   ///< code, libraries' buffers and the heap
+    int64_t record = 0;  ///< the resident set, idle pages and all, if it has never been so large
+
+    void include(const Reading& more);
   };
 
   /// On the CPU, each reading also cuts the allocator's cache down to what `limit` bytes leave.
@@ -27,7 +31,8 @@ class Gauge {
  private:
   c10::Device where_;
   int64_t limit_;
-  int64_t peak_ = 0;  // since this one's last reading, as any gauge has found it
+  int64_t spare_ = 0;
+  Reading unread_;  // as any gauge has found it
 };
 
 }  // namespace deepshard::device

@@ -3,6 +3,7 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/device/head_loss.h>
+#include <deepshard/device/products.h>
 #include <deepshard/device/row_losses.h>
 #include <deepshard/device/saved_tensors.h>
 #include <deepshard/device/storages.h>
@@ -29,6 +30,7 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
                             const at::Tensor& weight, const at::Tensor& targets,
                             const at::Tensor& ignored, const Plan& plan) {
+    const ProductScope unkept(nullptr);  // selective recompute would hold every block
     // A sharded weight must be read as often as on a rank with fewer rows: once in each pass.
     const at::Tensor matrix = is_intermittent(weight) ? weight.clone() : weight;
     const at::Tensor counted = ignored.logical_not().to(at::kFloat);
@@ -65,13 +67,15 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
     if (at::GradMode::is_enabled()) {
       const at::Tensor gradient = differentiable_loss_gradient(
           {at::linear(hidden, weight), context->saved_data["classes"].toInt(), saved[2]},
-          saved[3].mul(gradients[0]));
+          gradients[0].expand_as(saved[3]).masked_fill(saved[3].eq(0), 0));
       return {gradient.mm(weight), gradient.t().mm(hidden), {}, {}, {}};
     }
     if (saved[4].defined() && is_intermittent(weight)) weight.slice(0, 0, 1).clone();
+    // The mean of no rows has an infinite factor, but no gradient.
+    const at::Tensor factor = gradients[0].masked_fill(saved[3].sum().eq(0), 0);
     const auto scaled = [&](const at::Tensor& sum) {
       if (!sum.defined()) return sum;
-      return BackwardState::current().keeps_graph ? sum.mul(gradients[0]) : sum.mul_(gradients[0]);
+      return BackwardState::current().keeps_graph ? sum.mul(factor) : sum.mul_(factor);
     };
     return {scaled(saved[4]), scaled(saved[5]), {}, {}, {}};
   }
@@ -86,13 +90,16 @@ bool fits_head_loss(const at::Tensor& hidden, const at::Tensor& weight) {
          (!weight.is_cpu() || product_type(weight) != at::kHalf);
 }
 
+/// A GPU needs large products to be busy.
+int64_t head_block_rows(int64_t classes, bool on_accelerator) {
+  return std::max<int64_t>(128, (int64_t{on_accelerator ? 256 : 8} << 20) / classes);
+}
+
 at::Tensor head_loss(const Head& head, std::optional<int64_t> rows_per_block) {
   const auto& [hidden, weight, classes, targets, ignored] = head;
   const at::ScalarType type = product_type(weight);
   if (!rows_per_block) {
-    // A GPU needs large products to be busy.
-    const int64_t block =
-        std::max<int64_t>(128, (int64_t{weight.is_cpu() ? 8 : 256} << 20) / weight.size(0));
+    const int64_t block = head_block_rows(weight.size(0), !weight.is_cpu());
     // 16-bit products are summed in fp32.
     const int64_t copies = (type == at::kFloat ? 1 : 3) + (is_intermittent(weight) ? 1 : 0);
     const bool holds_gradient = at::GradMode::is_enabled() && weight.requires_grad();

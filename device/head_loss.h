@@ -16,6 +16,9 @@ struct Head {
 /// Whether `head_loss` can take these types, also under the present autocast.
 bool fits_head_loss(const at::Tensor& hidden, const at::Tensor& weight);
 
+/// The rows of a block.
+int64_t head_block_rows(int64_t classes, bool on_accelerator);
+
 /// The sum of the cross-entropies of the rows that are not ignored, in fp32.
 ///
 /// The logits are made a block at a time, and each block adds to both gradients at once, so nothing

@@ -23,10 +23,8 @@ struct Supplied<Op, at::Tensor(Args...)> {
 
 void install_products() {
   cpu::install_matrix_products();  // mm and addmm
-  // Never removed: another thread may be inside one of them.
   [[maybe_unused]] static const torch::Library* const installed = [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "aten",
-                                       c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    torch::Library* library = &cpu::new_library_below_autograd();
     library->impl("bmm", TORCH_FN(Supplied<at::_ops::bmm>::kernel));
     library->impl("baddbmm", TORCH_FN(Supplied<at::_ops::baddbmm>::kernel));
     library->impl("convolution", TORCH_FN(Supplied<at::_ops::convolution>::kernel));

@@ -1,33 +1,34 @@
 #pragma once
 
 #include <deepshard/activation/budget/planner.h>
-#include <deepshard/engine/setup.h>
+#include <deepshard/engine/shards.h>
 
 namespace deepshard::engine {
 
-/// `deepshard.memory_budget`: runs the planner, and tells the user what it finds.
+/// `deepshard.memory_budget`: runs each stage's planner, and reports for all of them.
 class Budget {
  public:
-  /// Collective. With `gathers_in_step`, the data-parallel ranks gather weights in their replays.
-  Budget(const Config& config, const Mesh& mesh, at::Device where, bool offloads,
-         bool gathers_in_step, Log log);
+  /// Collective.
+  Budget(const Config& config, const Shards& shards, bool offloads, Log log);
 
   activation::Planner& planner() { return planner_; }
 
+  /// This update's memory is not that of those to come.
+  void disregard_update() { typical_ = false; }
   /// Collective. Throws SharedError if the first plan finds that nothing fits.
-  void end_update(int64_t step, bool typical);
+  void end_update(int64_t step);
 
  private:
-  std::string describe_plan() const;
-  std::string remedies() const;
+  std::string explain_shortfall(int64_t least) const;
+  void print_plan(const std::string& heading);
 
   const Config& config_;
-  const Mesh& mesh_;
-  at::Device device_;
+  const zero::FlatWeights& weights_;
   Log log_;
   activation::Planner planner_;
+  bool typical_ = true;
   bool has_planned_ = false;
-  std::string description_;
+  std::vector<std::string> printed_;
   int64_t warned_at_ = 0;  // bytes
 };
 

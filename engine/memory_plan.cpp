@@ -1,3 +1,4 @@
+#include <deepshard/device/head_loss.h>
 #include <deepshard/engine/memory_plan.h>
 #include <deepshard/parallel/pipeline/balance.h>
 #include <deepshard/zero/layout.h>
@@ -128,13 +129,26 @@ class Planner {
                                    : std::min<int64_t>(all, stages_ - stage_));
   }
 
+  bool fuses_head() const { return config_.cpu.fused_kernels && group_ == 1; }
+
+  /// What the head holds for backward: the logits, or a block of them and its own gradient.
+  double head_bytes(double element) const {
+    if (!fuses_head() || model_.logits == 0) return tokens_ * model_.logits / group_ * 4;
+    const auto block = static_cast<double>(
+        device::head_block_rows(std::llround(model_.logits), deployment_.accelerator));
+    const double blockwise = block * element + model_.width * (element == 4 ? 4 : 6);
+    const bool whole =
+        config_.precision.fp16 || tokens_ <= block + model_.width * (element == 4 ? 1 : 3);
+    return model_.logits * (whole ? tokens_ * element : blockwise);
+  }
+
   /// The peak is either at the logits' gradient, or at the start of the layers' backward.
   void add_passes() {
     const ActivationConfig& options = config_.activations;
     const double element = config_.precision.autocast ? 2 : element_;
     const double layer =
         tokens_ * (model_.saved_replicated + model_.saved_split / group_) * element;
-    const double logits = tokens_ * model_.logits / group_ * 4;
+    const double logits = head_bytes(element);
     double held = live() * model_.layers * layer + (live() - 1) * logits;
     double replayed = 0;
     if (recomputes()) {
@@ -168,7 +182,8 @@ class Planner {
     if (config_.precision.autocast && !recomputes())
       held += live() * all_ * 2;  // the weights' casts
     const double in_layers = replayed + layer / 2;
-    const bool peaks_at_logits = 3 * logits > buckets + std::max(logits, in_layers);
+    const bool peaks_at_logits =
+        !fuses_head() && 3 * logits > buckets + std::max(logits, in_layers);
     add("activations", MemoryTier::device,
         held + (peaks_at_logits ? 3 * logits : std::max(logits, in_layers)));
     add("gradient buckets", MemoryTier::device, peaks_at_logits ? 0 : buckets);

@@ -7,13 +7,6 @@
 namespace deepshard::engine {
 namespace {
 
-/// The finaliser of SplitMix64.
-uint64_t scramble(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-  return x ^ (x >> 31);
-}
-
 /// A Feistel network: a permutation of the numbers with 2 x `half` bits.
 uint64_t permute(uint64_t value, int half, uint64_t key) {
   const uint64_t mask = (uint64_t{1} << half) - 1;

@@ -5,6 +5,13 @@
 
 namespace deepshard::engine {
 
+/// The finaliser of SplitMix64.
+constexpr uint64_t scramble(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
 /// An endless sequence of epochs, each of which visits every sample once. It keeps no table, so any
 /// rank can look up any position.
 class SampleOrder {

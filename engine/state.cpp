@@ -47,8 +47,7 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
   store = make_store(config, mesh, where);
   reporter.relay(store->take_lines());
   if (config.activations.budget > 0)
-    budget = std::make_unique<engine::Budget>(config, mesh, where, store->offloads(),
-                                              shards->gatherer->is_collective(), log);
+    budget = std::make_unique<engine::Budget>(config, *shards, store->offloads(), log);
   if (shards->stage)
     runner_ = std::make_unique<pipeline::Runner>(*shards->stage, *shards->model, config.pipeline,
                                                  mesh, engine::group_options(config), where);
@@ -84,6 +83,7 @@ void Engine::State::backward(const at::Tensor& loss, const BackwardOptions& opti
         "backward follows verify within one update; use verify for all its micro-batches, or for "
         "none");
   add_gradient(loss, options);
+  if (budget && verifier_) budget->disregard_update();
   verifier_.reset();
 }
 
@@ -185,7 +185,11 @@ StepResult Engine::State::flush() {
   std::shared_ptr<engine::Outcome> outcome;
   attempt(Phase::update, [&] {
     outcome = update();
-    if (budget) budget->end_update(counters_.step, !verifier_);
+    if (!budget) return;
+    // The program's own optimizer makes its state at the first update that is applied.
+    if (verifier_ || (own_optimizer_ && counters_.applied == 0 && outcome->update().skipped))
+      budget->disregard_update();
+    budget->end_update(counters_.step);
   });
   if (pending_ && !pending_->gated) book_pending();
   monitors_->end_update(counters_.step);

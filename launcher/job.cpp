@@ -1,10 +1,10 @@
 #include <ATen/Context.h>
-#include <ATen/Parallel.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/folder.h>
+#include <deepshard/launcher/announcement.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/passes.h>
@@ -45,11 +45,6 @@ void hold_out(Job& job, double fraction) {
   if (fraction > 0 && samples > 0)
     job.held_out_samples = std::max<int64_t>(1, job.held_out_samples);
   job.training_samples = samples - job.held_out_samples;
-}
-
-std::string describe_samples(const Job& job) {
-  return job.work.unit.empty() ? "samples"
-                               : fmt::format("samples of {} {}", job.work.length, job.work.unit);
 }
 
 void require_samples(const Job& job, const TrainArguments& arguments, int64_t batch) {
@@ -129,55 +124,6 @@ void resume(Job& job, const TrainArguments& arguments) {
       fail("{} is already at step {}, beyond --steps {}, which counts from the run's start", save,
            job.step, arguments.steps());
   });
-}
-
-std::string describe_recompute(const ActivationConfig& config, const Workload& work) {
-  if (!config.enabled || !work.shape) return "";
-  const auto layers = static_cast<int64_t>(work.shape->layers);
-  return fmt::format(", {} in {} regions", config.budget > 0 ? "budgeted" : "recomputed",
-                     config.regions > 0 ? std::min(config.regions, layers) : layers);
-}
-
-std::string describe_pipeline(const PipelineConfig& config) {
-  constexpr std::array kModes{"always", "except_last", "never"};
-  return fmt::format(", a {} pipeline of {} with checkpoint {}",
-                     config.schedule == PipelineSchedule::gpipe ? "GPipe" : "1F1B", config.depth(),
-                     kModes[static_cast<size_t>(config.checkpoint)]);
-}
-
-void announce(const Job& job, const TrainArguments& arguments, bool resumes, Progress& progress) {
-  const Config& config = job.engine->config();
-  const Mesh& mesh = job.engine->mesh();
-  const Group& ranks = mesh.world();
-  const bool split = mesh.tensor().size() > 1;
-  int64_t weights = 0;
-  for (const at::Tensor& weight : job.engine->model()->parameters()) weights += weight.numel();
-  progress.say(
-      fmt::format("model: {}, {:.1f}M {}weights{} in {}{}", arguments.model,
-                  static_cast<double>(weights) / 1e6, resumes ? "loaded " : job.work.weights,
-                  mesh.pipeline().size() > 1 ? " on rank 0"
-                  : split                    ? " per rank"
-                                             : "",
-                  config.precision.bf16   ? "bf16"
-                  : config.precision.fp16 ? "fp16"
-                                          : "fp32",
-                  job.is_pipeline() ? "" : describe_recompute(config.activations, job.work)));
-  progress.say(fmt::format("data: {}, {} {}, and {} held out",
-                           arguments.data.file.empty() ? "the plug-in's" : arguments.data.file,
-                           job.training_samples, describe_samples(job), job.held_out_samples));
-  if (!job.device.is_cpu()) progress.say("rank 0's device: " + describe_device(job.device));
-  const Group& busiest = job.device.is_cpu()      ? ranks
-                         : mesh.data().size() > 1 ? mesh.data()
-                         : split                  ? mesh.tensor()
-                                                  : mesh.pipeline();
-  const int threads = job.engine->forward(at::get_num_threads);
-  progress.say(fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}{}", ranks.size(),
-                           busiest.transport(job.device), threads, config.zero.stage,
-                           split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : "",
-                           job.is_pipeline() ? describe_pipeline(config.pipeline) : ""));
-  progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}",
-                           config.batch.global, config.batch.micro, config.batch.accumulation,
-                           mesh.data().size()));
 }
 
 }  // namespace

@@ -1,11 +1,36 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/engine/sample_order.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/parallel/random.h>
 
+#include <numbers>
+
 namespace deepshard::models {
+namespace {
+
+constexpr size_t kQuantiles = size_t{1} << 16;
+
+/// Of the standard normal distribution, at the middles of equal shares. Newton's method finds each
+/// from the one before.
+std::vector<float> normal_quantiles() {
+  std::vector<float> all;
+  double x = 0;
+  for (size_t i = 0; i < kQuantiles / 2; ++i) {
+    const double above = 0.5 - (static_cast<double>(i) + 0.5) / kQuantiles;
+    for (double step = 1; step > 1e-4; x += step) {
+      const double density = std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi);
+      step = (std::erfc(x / std::numbers::sqrt2) / 2 - above) / density;
+    }
+    all.insert(all.end(), {static_cast<float>(x), static_cast<float>(-x)});
+  }
+  return all;
+}
+
+}  // namespace
 
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
                   const AttentionOptions& options, Past::Layer* past) {
@@ -30,8 +55,19 @@ void require_token_ids(const at::Tensor& inputs, int64_t before, int64_t positio
     fail("{} tokens do not fit the model's {} positions", before + inputs.size(1), positions);
 }
 
+/// Drawing from a table is several times as fast as `normal_`, which would be a sixth of the time
+/// to GPT-2's first step.
 at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
-  return at::empty({rows, columns}).normal_(0, deviation);
+  static const std::vector<float> quantiles = normal_quantiles();
+  auto state = static_cast<uint64_t>(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>());
+  at::Tensor matrix = at::empty({rows, columns}, at::kFloat);
+  const auto scale = static_cast<float>(deviation);
+  uint64_t bits = 0;
+  for (size_t i = 0; float& value : std::span(matrix.mutable_data_ptr<float>(), matrix.numel())) {
+    bits = i++ % 4 == 0 ? engine::scramble(state += 0x9E3779B97F4A7C15) : bits >> 16;
+    value = scale * quantiles[bits % kQuantiles];
+  }
+  return matrix;
 }
 
 }  // namespace deepshard::models

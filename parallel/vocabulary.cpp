@@ -82,7 +82,8 @@ at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targ
                                 int64_t ignore_index) {
   if (group().size() > 1 || !device::current_tuning().fused_kernels ||
       !device::fits_head_loss(hidden, weight) || targets.device() != weight.device() ||
-      targets.scalar_type() != at::kLong || hidden.numel() != targets.numel() * weight.size(1))
+      targets.scalar_type() != at::kLong || hidden.dim() == 0 ||
+      hidden.size(-1) != weight.size(1) || hidden.numel() != targets.numel() * weight.size(1))
     return cross_entropy(logits(hidden), targets, size_, group(), ignore_index);
 
   const at::Tensor ignored = targets.flatten().eq(ignore_index);

@@ -12,25 +12,19 @@ namespace {
 constexpr int kFirstUpdates = 2;
 constexpr size_t kMostSurveys = 8;
 
-template <size_t Count>
-std::array<int64_t, Count> most_of(const Group& group, std::array<int64_t, Count> mine,
-                                   const std::string& label) {
-  if (group.size() == 1) return mine;
-  const std::vector<int64_t> all = comm::gather_numbers(group, mine, label);
-  for (size_t i = 0; i < all.size(); ++i) mine[i % Count] = std::max(mine[i % Count], all[i]);
-  return mine;
-}
-
 bool holds_anywhere(const Group& group, bool mine, const std::string& label) {
-  return most_of<1>(group, {mine ? 1 : 0}, label)[0] != 0;
+  return group.size() == 1 ? mine : comm::max_numbers<1>(group, {mine ? 1 : 0}, label)[0] != 0;
 }
 
-Timeline end_to_end(const std::deque<Survey>& surveys) {
+Timeline end_to_end(const std::deque<Survey>& surveys,
+                    const std::map<RegionKey, Survey::Subject>& known) {
   Timeline all;
   for (const Survey& survey : surveys) {
     for (Stay stay : survey.timeline.stays) {
       stay.first += all.peaks.size();
       stay.end += all.peaks.size();
+      // The largest arguments may come in any run.
+      stay.to_keep = std::max(stay.to_keep, known.at(stay.region).bytes);
       all.stays.push_back(stay);
     }
     all.peaks.insert(all.peaks.end(), survey.timeline.peaks.begin(), survey.timeline.peaks.end());
@@ -64,36 +58,48 @@ Planner::Choice Planner::choose(int64_t number, const std::string& name, int64_t
   begin_pass();
   const RegionKey region = device::mix(number, std::hash<std::string>()(name));
   const auto known = known_.find(region);
-  is_novel_ = holds_anywhere(
-      ranks_.lockstep, is_novel_ || known == known_.end() || elements > known->second.elements,
-      "the memory budget: a region's mode");
-  const Mode mode = is_novel_ ? Mode::offload : plan_.mode_of(region);
-  if (mode == Mode::keep || (mode == Mode::recompute && offloads_)) return {mode, nullptr};
-  return {mode, surveyor_->enter(region, {number, name, elements}, is_novel_)};
+  const bool is_novel = known == known_.end() || elements > known->second.elements ||
+                        ++runs_[region] > known->second.runs;
+  is_lean_ =
+      holds_anywhere(ranks_.lockstep, is_lean_ || is_novel, "the memory budget: a region's mode");
+  const Mode mode = is_lean_ ? Mode::offload : plan_.mode_of(region);
+  if (mode == Mode::offload || (mode == Mode::recompute && !offloads_))
+    return {mode, surveyor_->enter(region, {number, name, elements}, is_lean_)};
+  was_lean_ = false;
+  surveyor_->mark();
+  return {mode, nullptr};
 }
 
 Planner::Review Planner::end_update(bool typical) {
   begin_pass();
   Survey survey = std::exchange(surveyor_, nullptr)->finish();
-  const bool was_novel = std::exchange(is_novel_, false);
+  runs_.clear();
+  const bool ended_lean = std::exchange(is_lean_, false);
+  const bool all_lean = std::exchange(was_lean_, true);
   if (!typical) return {};
 
-  const int64_t peak = survey.peak();
-  other_ = survey.other;
+  const int64_t need = survey.peak();
+  const int64_t peak = survey.most.record > budget_ ? std::max(need, survey.most.record) : need;
+  other_ = survey.most.other;
   bool is_stale = false;
   if (updates_ == 0) {
-    first_peak_ = peak;
-  } else if (was_novel || updates_ < kFirstUpdates) {
+    first_peak_ = need;
+  } else if ((ended_lean && all_lean) || updates_ < kFirstUpdates) {
     remember(std::move(survey));
+    reserve_ = 0;
     is_stale = true;
-  } else if (peak > budget_ - margin() / 4) {
-    reserve_ = std::max(reserve_, peak - other_ - plan_.peak);
+  } else if (!ended_lean && need > budget_ - margin() / 4) {
+    reserve_ = std::max(reserve_, need - other_ - plan_.peak);
     is_stale = room() < planned_room_;
   }
   updates_ = std::min(updates_ + 1, kFirstUpdates);
 
-  const auto [most, replan] =
-      most_of<2>(ranks_.stage, {peak, is_stale ? 1 : 0}, "the memory budget: the peak");
+  // What was kept cannot be told from the rest, so an update that turned lean half-way is no
+  // survey.
+  const auto [most, replan, survey_next] =
+      comm::max_numbers<3>(ranks_.stage, {peak, is_stale ? 1 : 0, ended_lean && !all_lean ? 1 : 0},
+                           "the memory budget: the peak");
+  is_lean_ = survey_next != 0;
   Review review{most};
   if (replan != 0) make_plan(review);
   return review;
@@ -107,7 +113,9 @@ void Planner::remember(Survey survey) {
   for (const Survey& each : surveys_) {
     for (const auto& [region, subject] : each.subjects) {
       Survey::Subject& largest = known_.try_emplace(region, subject).first->second;
+      const int64_t runs = std::max(largest.runs, subject.runs);
       if (subject.elements > largest.elements) largest = subject;
+      largest.runs = runs;
     }
   }
 }
@@ -147,14 +155,14 @@ std::vector<Offer> Planner::share_offers() const {
 }
 
 void Planner::make_plan(Review& review) {
-  const Timeline timeline = end_to_end(surveys_);
+  const Timeline timeline = end_to_end(surveys_, known_);
   planned_room_ = room();
   plan_ = choose_plan(timeline, share_offers(), planned_room_, [&](bool fits) {
     return !holds_anywhere(ranks_.stage, !fits, "the memory budget: a vote");
   });
   const int64_t least = std::max(first_peak_, other_ + std::ranges::max(timeline.peaks));
-  const auto most = most_of<2>(ranks_.stage, {least, other_ + plan_.peak + reserve_},
-                               "the memory budget: the plan");
+  const auto most = comm::max_numbers<2>(ranks_.stage, {least, other_ + plan_.peak + reserve_},
+                                         "the memory budget: the plan");
   review = {review.peak, true, most[0], most[1]};
 }
 

@@ -59,8 +59,10 @@ class Planner {
   std::shared_ptr<device::Gauge> gauge_;
 
   std::shared_ptr<Surveyor> surveyor_;
-  bool is_novel_ = false;  // this update has met what no survey covers
-  int updates_ = 0;        // that were typical, up to kFirstUpdates
+  std::map<RegionKey, int64_t> runs_;  // in this update
+  bool is_lean_ = false;               // from here to the update's end
+  bool was_lean_ = true;               // from its start to here
+  int updates_ = 0;                    // that were typical, up to kFirstUpdates
   int64_t first_peak_ = 0;
   std::deque<Survey> surveys_;
   std::map<RegionKey, Survey::Subject> known_;  // each from its largest survey

@@ -5,12 +5,13 @@
 
 namespace deepshard::activation {
 
-int64_t Survey::peak() const { return other + std::ranges::max(timeline.peaks); }
+int64_t Survey::peak() const { return most.other + most.tensors; }
 
 bool Survey::covers(const Survey& older) const {
   return std::ranges::all_of(older.subjects, [&](const auto& old) {
     const auto found = subjects.find(old.first);
-    return found != subjects.end() && found->second.elements >= old.second.elements;
+    return found != subjects.end() && found->second.elements >= old.second.elements &&
+           found->second.runs >= old.second.runs;
   });
 }
 
@@ -24,25 +25,28 @@ std::unique_ptr<Surveyor::Entry> Surveyor::enter(RegionKey region, const Survey:
   const std::scoped_lock lock(mutex_);
   Survey::Subject& known = survey_.subjects.try_emplace(region, subject).first->second;
   known.elements = std::max(known.elements, subject.elements);
+  ++known.runs;
   return std::unique_ptr<Entry>(new Entry(shared_from_this(), region, timed));
+}
+
+void Surveyor::mark() {
+  const std::scoped_lock lock(mutex_);
+  end_stretch();
 }
 
 Survey Surveyor::finish() {
   const std::scoped_lock lock(mutex_);
   end_stretch();
   gauge_.reset();
-  for (Stay& stay : survey_.timeline.stays) {
+  for (Stay& stay : survey_.timeline.stays)
     stay.end = std::min(stay.end, survey_.timeline.peaks.size());
-    // The largest micro-batch may come at any point of the next update.
-    stay.to_keep = survey_.subjects.at(stay.region).bytes;
-  }
   return std::move(survey_);
 }
 
 void Surveyor::end_stretch() {
   const device::Gauge::Reading reading = gauge_->read(spare_);
   survey_.timeline.peaks.push_back(reading.tensors);
-  survey_.other = std::max(survey_.other, reading.other);
+  survey_.most.include(reading);
 }
 
 Surveyor::Entry::Entry(std::shared_ptr<Surveyor> surveyor, RegionKey region, bool timed)

@@ -17,16 +17,17 @@ struct Survey {
     int64_t number = 0;  ///< in its forward pass, from 1
     std::string name;
     int64_t elements = 0;  ///< of its arguments, at the most
-    int64_t bytes = 0;     ///< to keep it, at the most
+    int64_t runs = 0;
+    int64_t bytes = 0;  ///< to keep it, at the most
     std::chrono::duration<double> replays{};
   };
 
   Timeline timeline;
-  int64_t other = 0;  ///< the most memory beside the tensors
+  device::Gauge::Reading most;
   std::map<RegionKey, Subject> subjects;
 
   int64_t peak() const;
-  /// Whether it has seen all of `older`'s regions, and none on smaller arguments.
+  /// Whether it has seen all of `older`'s regions, and none on smaller arguments or less often.
   bool covers(const Survey& older) const;
 };
 
@@ -63,6 +64,8 @@ class Surveyor : public std::enable_shared_from_this<Surveyor> {
 
   /// With `timed`, its replay waits for the device.
   std::unique_ptr<Entry> enter(RegionKey region, const Survey::Subject& subject, bool timed);
+  /// Reads the gauge, and starts the next stretch.
+  void mark();
   /// Entries that live on change nothing.
   Survey finish();
 

@@ -42,6 +42,7 @@ void* Arena::allocate(size_t bytes) {
   count_block(offset, size, 1);
   obey_limit();
   usage_.live += size;
+  peak_resident_ = std::max(peak_resident_, usage_.resident);
   usage_.peak_live = std::max(usage_.peak_live, usage_.live);
   return base_ + offset;
 }
@@ -80,7 +81,8 @@ void Arena::limit(size_t bytes) {
 
 Arena::Pages Arena::take_pages() {
   const std::scoped_lock lock(mutex_);
-  return {std::exchange(peak_occupied_, occupied_), usage_.resident};
+  return {std::exchange(peak_occupied_, occupied_), std::exchange(peak_resident_, usage_.resident),
+          usage_.resident};
 }
 
 void Arena::count_block(size_t offset, size_t size, int change) {

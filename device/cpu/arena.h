@@ -43,9 +43,10 @@ class Arena {
 
   struct Pages {
     size_t peak_occupied = 0;  ///< the bytes of those that hold any part of a block
+    size_t peak_resident = 0;
     size_t resident = 0;
   };
-  /// Also restarts the peak.
+  /// Also restarts the peaks.
   Pages take_pages();
 
  private:
@@ -68,6 +69,7 @@ class Arena {
   std::vector<Page> pages_;
   size_t occupied_ = 0;
   size_t peak_occupied_ = 0;
+  size_t peak_resident_ = 0;
   size_t limit_ = SIZE_MAX;
   int64_t period_ = 1;
   Usage usage_;

@@ -4,57 +4,62 @@
 // BLAS libraries stall while they pack it. Here the inner loop prefetches the block that will be
 // packed next, so that the trip overlaps the arithmetic.
 //
-// This file is compiled for AVX2 and for AVX-512, with DEEPSHARD_GEMM naming the function. It must
-// not instantiate shared inline functions: the linker could choose those copies for the whole
-// program.
-#include <deepshard/device/cpu/gemm.h>
-#include <deepshard/device/cpu/vectors.h>
+// This file is compiled for AVX2, for AVX-512 and for its bf16, with DEEPSHARD_GEMM naming the
+// function. It must not instantiate shared inline functions: the linker could choose those copies
+// for the whole program.
+#include <deepshard/device/cpu/gemm_elements.h>
 
 // Plain arrays of vectors are what the compiler keeps in registers.
 // NOLINTBEGIN(modernize-avoid-c-arrays, portability-simd-intrinsics)
 namespace deepshard::device::cpu {
 namespace {
 
-constexpr int64_t kCacheLine = 16;  // in floats
+constexpr int64_t kCacheLine = 16;  // in lanes
 constexpr int64_t kPanelRows = 8;
 constexpr int64_t kTileRows = kRegisters / 4;
 constexpr int64_t kTileColumns = 3 * kLanes;
-constexpr int64_t kDepth = 256;
+constexpr int64_t kDepth = 256 * kPerLane;        // in elements
 constexpr int64_t kPackedB = int64_t{48} * 1024;  // with its successor, well inside a 1 MB L2 cache
 constexpr int64_t kPackedA = int64_t{512} * 1024;
 constexpr int64_t kDepthPerPass = 12 * kDepth;
 constexpr int64_t kLookAhead = 8;  // steps by which packed data is fetched into L1
 static_assert(kPackedA + kPackedB + kLookAhead * kTileColumns <= kGemmScratch);
+// A narrow result cannot hold its own unfinished sums, so they wait in the scratch memory.
+constexpr bool kNarrow = kPerLane > 1;
+constexpr int64_t kPartialSums = kBf16GemmScratch - kGemmScratch;
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
+constexpr int64_t lanes_for(int64_t depth) { return (depth + kPerLane - 1) / kPerLane; }
 
 /// Part of an operand: `width` lines (rows of a, or columns of b) of `depth` elements.
 struct Block {
-  const float* data;
+  const Element* data;
   int64_t width;
   int64_t depth;
   int64_t line_stride;
   int64_t depth_stride;
 };
 
-// Packing writes panels of `Panel` lines, element (line, p) at p * Panel + line, padded with zeros.
+// Packing writes panels of `Panel` lines, a line's lane p at p * Panel + line, padded with zeros.
 
 template <int64_t Panel>
 void pack_adjacent_lines(const Block& from, float* to) {
-  for (int64_t first = 0; first < from.depth; first += 8) {
-    const int64_t last = smaller(first + 8, from.depth);
+  const int64_t lanes = lanes_for(from.depth);
+  for (int64_t first = 0; first < lanes; first += 8) {
+    const int64_t last = smaller(first + 8, lanes);
     for (int64_t line = 0; line < from.width; line += Panel) {
       for (int64_t p = first; p < last; ++p) {
-        const float* in = from.data + p * from.depth_stride + line;
-        float* out = to + line * from.depth + p * Panel;
+        const Element* in = from.data + p * kPerLane * from.depth_stride + line;
+        float* out = to + line * lanes + p * Panel;
+        const auto read = [&](int64_t i, int64_t lines) {
+          return load_across(in + i, from.depth_stride, lines, from.depth - p * kPerLane);
+        };
         if constexpr (Panel == 8) {
-          _mm256_store_ps(out,
-                          eight_lanes(load(in, first_lanes(smaller(8, from.width - line))), 0));
+          _mm256_store_ps(out, eight_lanes(read(0, smaller(8, from.width - line)), 0));
         } else {
-          for (int64_t i = 0; i < Panel; i += kLanes) {
-            store(out + i, load(in + i, first_lanes(from.width - line - i)));
-          }
+          for (int64_t i = 0; i < Panel; i += kLanes)
+            store(out + i, read(i, from.width - line - i));
         }
       }
     }
@@ -63,21 +68,22 @@ void pack_adjacent_lines(const Block& from, float* to) {
 
 template <int64_t Panel>
 void pack_separate_lines(const Block& from, float* to) {
+  const int64_t lanes = lanes_for(from.depth);
   for (int64_t line = 0; line < round_up(from.width, Panel); line += 8) {
-    const float* in = from.data + line * from.line_stride;
-    float* out = to + line / Panel * Panel * from.depth + line % Panel;
-    for (int64_t p = 0; p < from.depth; p += kLanes) {
-      const int64_t left = from.depth - p;
-      const auto mask = first_lanes(left);
+    const Element* in = from.data + line * from.line_stride;
+    float* out = to + line / Panel * Panel * lanes + line % Panel;
+    for (int64_t p = 0; p < lanes; p += kLanes) {
       Vector v[8];
 #pragma GCC unroll 8
       for (int64_t i = 0; i < 8; ++i) {
-        v[i] = line + i < from.width ? load(in + i * from.line_stride + p, mask) : Vector{};
+        v[i] = line + i < from.width
+                   ? load_along(in + i * from.line_stride + p * kPerLane, from.depth - p * kPerLane)
+                   : Vector{};
       }
       transpose_eights(v);
 #pragma GCC unroll 16
       for (int64_t i = 0; i < kLanes; ++i) {
-        if (i < left) _mm256_store_ps(out + (p + i) * Panel, eight_lanes(v[i % 8], i / 8));
+        if (i < lanes - p) _mm256_store_ps(out + (p + i) * Panel, eight_lanes(v[i % 8], i / 8));
       }
     }
   }
@@ -97,14 +103,14 @@ class Prefetcher {
  public:
   explicit Prefetcher(const Block& block)
       : run_(block.data),
-        length_((block.line_stride == 1 ? block.width : block.depth) + kCacheLine - 1),
+        length_((block.line_stride == 1 ? block.width : block.depth) + kLine - 1),
         stride_(block.line_stride == 1 ? block.depth_stride : block.line_stride),
         runs_(block.line_stride == 1 ? block.depth : block.width) {}
 
   [[gnu::always_inline]] void step() {
     if (runs_ <= 0) return;
     __builtin_prefetch(run_ + offset_, 0, 2);
-    offset_ += kCacheLine;
+    offset_ += kLine;
     if (offset_ >= length_) {
       offset_ = 0;
       run_ += stride_;
@@ -113,7 +119,9 @@ class Prefetcher {
   }
 
  private:
-  const float* run_;
+  static constexpr int64_t kLine = kCacheLine * kPerLane;
+
+  const Element* run_;
   int64_t length_;
   int64_t stride_;
   int64_t runs_;
@@ -121,12 +129,17 @@ class Prefetcher {
 };
 
 struct Tile {
-  float* c;
+  Element* c;
   int64_t stride;
   int64_t rows;
   int64_t columns;
-  const float* addend;  // null, c itself, or a bias with an `addend_stride` of 0
+  const Element* addend;  // null, c itself, or a bias with an `addend_stride` of 0
   int64_t addend_stride;
+  // For a narrow result.
+  float* partial;  // in whole vectors
+  int64_t partial_stride;
+  bool is_first;
+  bool is_last;
 };
 
 template <int64_t Vectors>
@@ -143,14 +156,14 @@ template <int64_t Vectors>
   for (int64_t r = 0; r < kTileRows; ++r) {
     const Vector row = broadcast(a[r]);
 #pragma GCC unroll 3
-    for (int64_t v = 0; v < Vectors; ++v) sum[r][v] = multiply_add(row, columns[v], sum[r][v]);
+    for (int64_t v = 0; v < Vectors; ++v) sum[r][v] = multiply_lanes(row, columns[v], sum[r][v]);
   }
   a += kPanelRows;
   b += kTileColumns;
 }
 
 template <int64_t Vectors>
-[[gnu::noinline]] void multiply_tile(const float* a, const float* b, int64_t depth,
+[[gnu::noinline]] void multiply_tile(const float* a, const float* b, int64_t lanes,
                                      const Tile& tile, Prefetcher& upcoming) {
   Vector sum[kTileRows][Vectors];
 #pragma GCC unroll 8
@@ -160,7 +173,7 @@ template <int64_t Vectors>
   }
   Prefetcher next = upcoming;  // a local copy stays in registers
   Prefetcher output({tile.c, tile.columns, tile.rows, 1, tile.stride});
-  int64_t left = depth;
+  int64_t left = lanes;
   for (; left >= 4; left -= 4) {
     next.step();
     multiply_step(sum, a, b);
@@ -181,84 +194,106 @@ template <int64_t Vectors>
     if (r >= out.rows) break;
 #pragma GCC unroll 3
     for (int64_t v = 0; v < Vectors; ++v) {
-      // Masked stores are slow on AMD's AVX2.
-      const bool whole = v + 1 < Vectors || last == kLanes;
       Vector value = sum[r][v];
-      if (out.addend != nullptr) {
-        const float* from = out.addend + r * out.addend_stride + v * kLanes;
-        value += whole ? load(from) : load(from, first_lanes(last));
+      if constexpr (kNarrow) {
+        float* partial = out.partial + r * out.partial_stride + v * kLanes;
+        if (!out.is_first) value += load(partial);
+        if (!out.is_last) {
+          store(partial, value);
+          continue;
+        }
       }
-      float* to = out.c + r * out.stride + v * kLanes;
-      whole ? store(to, value) : store(to, value, first_lanes(last));
+      const int64_t count = v + 1 < Vectors ? kLanes : last;
+      if (out.addend != nullptr)
+        value += load_results(out.addend + r * out.addend_stride + v * kLanes, count);
+      store_results(out.c + r * out.stride + v * kLanes, value, count);
     }
   }
 }
 
-void multiply_packed(const float* a, const float* b, int64_t depth, const Tile& block,
+void multiply_packed(const float* a, const float* b, int64_t lanes, const Tile& block,
                      Prefetcher next) {
   for (int64_t i = 0; i < block.rows; i += kTileRows) {
     for (int64_t j = 0; j < block.columns; j += kTileColumns) {
-      // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): only the addend may be null
-      const Tile tile{block.c + i * block.stride + j,
-                      block.stride,
-                      smaller(kTileRows, block.rows - i),
-                      smaller(kTileColumns, block.columns - j),
-                      block.addend ? block.addend + i * block.addend_stride + j : nullptr,
-                      block.addend_stride};
+      Tile tile = block;
+      tile.c += i * block.stride + j;
+      tile.rows = smaller(kTileRows, block.rows - i);
+      tile.columns = smaller(kTileColumns, block.columns - j);
+      if (block.addend != nullptr) tile.addend += i * block.addend_stride + j;
+      if constexpr (kNarrow) tile.partial += i * block.partial_stride + j;
       auto* const multiply = tile.columns > 2 * kLanes ? multiply_tile<3>
                              : tile.columns > kLanes   ? multiply_tile<2>
                                                        : multiply_tile<1>;
-      multiply(a + i / kPanelRows * kPanelRows * depth + i % kPanelRows, b + j * depth, depth, tile,
+      multiply(a + i / kPanelRows * kPanelRows * lanes + i % kPanelRows, b + j * lanes, lanes, tile,
                next);
     }
   }
 }
 
-/// Packs rows [row, row + rows) of a, from depth `begin` to `end`, and multiplies them by b.
-void multiply_pass(const Gemm& g, int64_t row, int64_t rows, int64_t begin, int64_t end,
-                   float* scratch) {
+/// Packs a from depth `begin` to `end`, and multiplies it by b.
+void multiply_pass(const GemmOf<Element>& g, int64_t begin, int64_t end, float* scratch) {
   float* const packed_a = scratch;
   float* const packed_b = scratch + kPackedA;
-  const auto a_at = [&](int64_t p) { return packed_a + (p - begin) * round_up(rows, kPanelRows); };
+  const auto a_at = [&](int64_t p) {
+    return packed_a + lanes_for(p - begin) * round_up(g.m, kPanelRows);
+  };
   for (int64_t p = begin; p < end; p += kDepth) {
-    pack<kPanelRows>({g.a.data + row * g.a.row_stride + p * g.a.column_stride, rows,
-                      smaller(kDepth, end - p), g.a.row_stride, g.a.column_stride},
+    pack<kPanelRows>({g.a.data + p * g.a.column_stride, g.m, smaller(kDepth, end - p),
+                      g.a.row_stride, g.a.column_stride},
                      a_at(p));
   }
-  const int64_t width = kPackedB / smaller(kDepth, end - begin) / kTileColumns * kTileColumns;
+  const int64_t width =
+      kPackedB / lanes_for(smaller(kDepth, end - begin)) / kTileColumns * kTileColumns;
   const auto b_at = [&](int64_t p, int64_t j) -> Block {
     if (j >= g.n) return {g.b.data, 0, 0, 1, 1};
     return {g.b.data + p * g.b.row_stride + j * g.b.column_stride, smaller(width, g.n - j),
             smaller(kDepth, end - p), g.b.column_stride, g.b.row_stride};
   };
+  const bool is_only_pass = end - begin == g.k;
   for (int64_t j = 0; j < g.n; j += width) {
     for (int64_t p = begin; p < end; p += kDepth) {
       const Block b = b_at(p, j);
       pack<kTileColumns>(b, packed_b);
-      Tile block{g.c + row * g.c_stride + j, g.c_stride, rows, b.width, nullptr, 0};
-      if (p > 0 || g.accumulate) {
+      Tile block{g.c + j, g.c_stride, g.m, b.width, nullptr,
+                 0,       nullptr,    0,   p == 0,  p + kDepth >= g.k};
+      if constexpr (kNarrow) {
+        block.partial = scratch + kGemmScratch + (is_only_pass ? 0 : j);
+        block.partial_stride = g.k <= kDepth ? 0 : is_only_pass ? width : round_up(g.n, kLanes);
+      }
+      if (g.accumulate || (p > 0 && !kNarrow)) {
         block.addend = block.c;
         block.addend_stride = block.stride;
       } else if (g.bias != nullptr) {
         block.addend = g.bias + j;
       }
       const Block next = p + kDepth < end ? b_at(p + kDepth, j) : b_at(begin, j + width);
-      multiply_packed(a_at(p), packed_b, b.depth, block, Prefetcher(next));
+      multiply_packed(a_at(p), packed_b, lanes_for(b.depth), block, Prefetcher(next));
     }
   }
 }
 
 }  // namespace
 
-void DEEPSHARD_GEMM(const Gemm& gemm, float* scratch) {
+void DEEPSHARD_GEMM(const GemmOf<Element>& gemm, float* scratch) {
   // Many rows mean shallower passes, so that b is packed as few times as possible.
-  const int64_t fitting = kPackedA / round_up(gemm.m, kPanelRows) / kDepth * kDepth;
+  const int64_t most_rows = kNarrow && gemm.k > kDepth ? smaller(gemm.m, 512) : gemm.m;
+  const int64_t fitting = kPackedA * kPerLane / round_up(most_rows, kPanelRows) / kDepth * kDepth;
   const int64_t depth =
       smaller(gemm.k, fitting < kDepth ? kDepth : smaller(fitting, kDepthPerPass));
-  const int64_t rows = kPackedA / depth / kPanelRows * kPanelRows;
+  const int64_t rows = smaller(most_rows, kPackedA / lanes_for(depth) / kPanelRows * kPanelRows);
+  const int64_t columns =
+      kNarrow && depth < gemm.k ? kPartialSums / rows / kTileColumns * kTileColumns : gemm.n;
   for (int64_t row = 0; row < gemm.m; row += rows) {
-    for (int64_t p = 0; p < gemm.k; p += depth) {
-      multiply_pass(gemm, row, smaller(rows, gemm.m - row), p, smaller(p + depth, gemm.k), scratch);
+    for (int64_t column = 0; column < gemm.n; column += columns) {
+      GemmOf<Element> part = gemm;
+      part.m = smaller(rows, gemm.m - row);
+      part.n = smaller(columns, gemm.n - column);
+      part.a.data += row * gemm.a.row_stride;
+      part.b.data += column * gemm.b.column_stride;
+      part.c += row * gemm.c_stride + column;
+      if (part.bias != nullptr) part.bias += column;
+      for (int64_t p = 0; p < gemm.k; p += depth)
+        multiply_pass(part, p, smaller(p + depth, gemm.k), scratch);
     }
   }
 }

@@ -184,8 +184,8 @@ Three layer_norm_backward(DispatchKeySet keys, const Tensor& gradient, const Ten
 }
 
 bool is_heads(const Tensor& t) {
-  return fits_row_kernels(t) && t.scalar_type() == at::kFloat && t.dim() == 4 && t.numel() > 0 &&
-         t.stride(3) == 1 && t.stride(2) >= t.size(3);
+  return fits_row_kernels(t) && t.dim() == 4 && t.numel() > 0 && t.stride(3) == 1 &&
+         t.stride(2) >= t.size(3);
 }
 
 std::optional<Attention> as_attention(DispatchKeySet keys, const Tensor& q, const Tensor& k,
@@ -194,18 +194,23 @@ std::optional<Attention> as_attention(DispatchKeySet keys, const Tensor& q, cons
   constexpr int64_t kFewest = 16;  // queries, and elements in one: below, packing would dominate
   if (!is_ours(keys) || current_tuning().matrix_library == MatrixLibrary::libtorch ||
       dropout != 0 || (mask && mask->defined()) || !is_heads(q) || !is_heads(k) || !is_heads(v) ||
-      k.sizes() != v.sizes() || q.size(0) != k.size(0) || q.size(1) % k.size(1) != 0 ||
-      q.size(3) != k.size(3) || std::min(q.size(2), q.size(3)) < kFewest)
+      k.dtype() != q.dtype() || v.dtype() != q.dtype() || k.sizes() != v.sizes() ||
+      q.size(0) != k.size(0) || q.size(1) % k.size(1) != 0 || q.size(3) != k.size(3) ||
+      std::min(q.size(2), q.size(3)) < kFewest)
     return std::nullopt;
   const auto factor = static_cast<float>(scale.value_or(1 / std::sqrt(q.size(3))));
-  return factor > 0 ? std::optional(Attention{q, k, v, causal, factor}) : std::nullopt;
+  // Intel's own bf16 products are faster than any in fp32.
+  if (!(factor > 0) || (q.scalar_type() != at::kFloat && is_intel())) return std::nullopt;
+  return Attention{q.to(at::kFloat), k.to(at::kFloat), v.to(at::kFloat), causal, factor};
 }
 
 std::tuple<Tensor, Tensor> attention(DispatchKeySet keys, const Tensor& q, const Tensor& k,
                                      const Tensor& v, double dropout, bool causal,
                                      const Optional& mask, std::optional<double> scale) {
-  if (const auto call = as_attention(keys, q, k, v, dropout, causal, mask, scale))
-    return attend(*call);
+  if (const auto call = as_attention(keys, q, k, v, dropout, causal, mask, scale)) {
+    const auto [result, log_sums] = attend(*call);
+    return {result.to(q.scalar_type()), log_sums};
+  }
   return at::_ops::_scaled_dot_product_flash_attention_for_cpu::redispatch(
       below(keys), q, k, v, dropout, causal, mask, scale);
 }
@@ -216,10 +221,12 @@ Three attention_backward(DispatchKeySet keys, const Tensor& gradient, const Tens
                          std::optional<double> scale) {
   const auto call = as_attention(keys, q, k, v, dropout, causal, mask, scale);
   if (call && is_heads(result) && result.sizes() == q.sizes() && gradient.sizes() == q.sizes() &&
-      gradient.dtype() == q.dtype() && log_sums.dtype() == q.dtype() &&
+      gradient.dtype() == q.dtype() && log_sums.scalar_type() == at::kFloat &&
       log_sums.sizes() == q.sizes().slice(0, 3)) {
-    return attention_gradients(*call, result, log_sums,
-                               is_heads(gradient) ? gradient : gradient.contiguous());
+    const auto [of_q, of_k, of_v] =
+        attention_gradients(*call, result.to(at::kFloat), log_sums,
+                            (is_heads(gradient) ? gradient : gradient.contiguous()).to(at::kFloat));
+    return {of_q.to(q.scalar_type()), of_k.to(q.scalar_type()), of_v.to(q.scalar_type())};
   }
   return at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward::redispatch(
       below(keys), gradient, q, k, v, result, log_sums, dropout, causal, mask, scale);
@@ -235,10 +242,8 @@ bool fits_row_kernels(const at::Tensor& tensor) {
 }
 
 void install_layers() {
-  // Never removed: another thread may be inside one of them.
   [[maybe_unused]] static const torch::Library* const installed = [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "aten",
-                                       c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    torch::Library* library = &new_library_below_autograd();
     library->impl("gelu", TORCH_FN(layers::gelu));
     library->impl("gelu_backward", TORCH_FN(layers::gelu_backward));
     library->impl("_log_softmax", TORCH_FN(layers::log_softmax));

@@ -19,7 +19,10 @@ using at::Scalar;
 using at::Tensor;
 using c10::DispatchKeySet;
 
-bool is_plain_float(const Tensor& t) { return t.scalar_type() == at::kFloat && !t.is_neg(); }
+bool is_bf16(const Tensor& t) { return t.scalar_type() == at::kBFloat16; }
+bool is_plain_float(const Tensor& t) {
+  return (t.scalar_type() == at::kFloat || is_bf16(t)) && !t.is_neg();
+}
 
 bool has_rows(const Tensor& t) { return t.stride(1) == 1 && t.stride(0) >= t.size(1); }
 bool has_columns(const Tensor& t) { return t.stride(0) == 1 && t.stride(1) >= t.size(0); }
@@ -33,32 +36,41 @@ bool suits_builtin(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
   const MatrixLibrary wanted = current_tuning().matrix_library;
   if (wanted == MatrixLibrary::libtorch ||
       below(keys).highestPriorityTypeId() != c10::DispatchKey::CPU || !is_matrix(a) ||
-      !is_matrix(b) || a.size(1) != b.size(0)) {
+      !is_matrix(b) || a.size(1) != b.size(0) || a.dtype() != b.dtype()) {
     return false;
   }
-  return choose_library(wanted, a.size(0), b.size(1), a.size(1)) == MatrixLibrary::builtin;
+  return choose_library(wanted, a.size(0), b.size(1), a.size(1), is_bf16(a)) ==
+         MatrixLibrary::builtin;
 }
 
 bool can_receive(const Tensor& out, const Tensor& a, const Tensor& b) {
-  return is_matrix(out) && out.size(0) == a.size(0) && out.size(1) == b.size(1) &&
-         !out.is_alias_of(a) && !out.is_alias_of(b);
+  return is_matrix(out) && out.dtype() == a.dtype() && out.size(0) == a.size(0) &&
+         out.size(1) == b.size(1) && !out.is_alias_of(a) && !out.is_alias_of(b);
 }
 
 bool is_one(const Scalar& factor) { return !factor.isComplex() && factor.toDouble() == 1; }
 
-void product(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
-             const float* bias) {
+template <class Element>
+void product_of(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
+                const void* bias) {
   // A result stored by columns is the transposed product stored by rows.
   const int row = has_rows(out) ? 0 : 1;
   const auto operand = [&](const Tensor& t) {
-    return Operand{t.const_data_ptr<float>(), t.stride(row), t.stride(1 - row)};
+    return OperandOf<Element>{static_cast<const Element*>(t.const_data_ptr()), t.stride(row),
+                              t.stride(1 - row)};
   };
-  multiply_builtin({out.size(row), out.size(1 - row), a.size(1), operand(row == 0 ? a : b),
-                    operand(row == 0 ? b : a), out.mutable_data_ptr<float>(), out.stride(row),
-                    accumulate, bias});
+  multiply_builtin(GemmOf<Element>{out.size(row), out.size(1 - row), a.size(1),
+                                   operand(row == 0 ? a : b), operand(row == 0 ? b : a),
+                                   static_cast<Element*>(out.mutable_data_ptr()), out.stride(row),
+                                   accumulate, static_cast<const Element*>(bias)});
 }
 
-Tensor new_product(const Tensor& a, const Tensor& b, const float* bias) {
+void product(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
+             const void* bias) {
+  (is_bf16(out) ? product_of<Bf16Bits> : product_of<float>)(out, a, b, accumulate, bias);
+}
+
+Tensor new_product(const Tensor& a, const Tensor& b, const void* bias) {
   Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
   product(out, a, b, false, bias);
   return out;
@@ -83,10 +95,11 @@ Tensor addmm(DispatchKeySet keys, const Tensor& bias, const Tensor& a, const Ten
              const Scalar& beta, const Scalar& alpha) {
   return supply_product([&] {
     if (!suits_builtin(keys, a, b) || !is_one(beta) || !is_one(alpha) || !is_plain_float(bias) ||
-        bias.dim() != 1 || bias.size(0) != b.size(1) || bias.stride(0) != 1) {
+        bias.dtype() != a.dtype() || bias.dim() != 1 || bias.size(0) != b.size(1) ||
+        bias.stride(0) != 1) {
       return at::_ops::addmm::redispatch(below(keys), bias, a, b, beta, alpha);
     }
-    return new_product(a, b, bias.const_data_ptr<float>());
+    return new_product(a, b, bias.const_data_ptr());
   });
 }
 
@@ -101,11 +114,14 @@ Tensor& addmm_in_place(DispatchKeySet keys, Tensor& out, const Tensor& a, const 
 
 }  // namespace
 
+torch::Library& new_library_below_autograd() {
+  return *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect,
+                             __FILE__, __LINE__);
+}
+
 void install_matrix_products() {
-  // Never removed: another thread may be inside one of them.
   [[maybe_unused]] static const torch::Library* const installed = [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "aten",
-                                       c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    torch::Library* library = &new_library_below_autograd();
     library->impl("mm", TORCH_FN(mm));
     library->impl("mm.out", TORCH_FN(mm_out));
     library->impl("addmm", TORCH_FN(addmm));

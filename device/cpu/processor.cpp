@@ -14,9 +14,13 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
 bool is_intel() { return __builtin_cpu_is("intel"); }
+Bf16GemmKernel bf16_gemm() {
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") ? gemm_avx512_bf16 : nullptr;
+}
 #else
 bool has_avx512() { return false; }
 bool is_intel() { return false; }
+Bf16GemmKernel bf16_gemm() { return nullptr; }
 #endif
 
 const std::vector<const Kernels*>& supported_kernels() {

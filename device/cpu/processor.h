@@ -19,6 +19,9 @@ inline const Kernels& kernels() { return *supported_kernels().back(); }
 const std::vector<GemmKernel>& supported_gemms();
 const std::vector<const RowKernels*>& supported_row_kernels();
 
+/// Null if the processor cannot multiply bf16.
+Bf16GemmKernel bf16_gemm();
+
 inline const RowKernels& row_kernels() { return *supported_row_kernels().back(); }
 
 bool has_avx512();

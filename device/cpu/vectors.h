@@ -1,6 +1,7 @@
 #pragma once
 
-// The few vector operations that gemm.cpp needs, in the instruction set that it is compiled for.
+// The few vector operations that gemm.cpp and rows.cpp need, in the instruction set that they are
+// compiled for.
 
 #include <immintrin.h>
 

@@ -1,6 +1,7 @@
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/data/token_file.h>
+#include <deepshard/launcher/data/wrong_files.h>
 #include <deepshard/storage/checksum.h>
 #include <unistd.h>
 
@@ -22,43 +23,6 @@ uint64_t number_at(std::string_view bytes, size_t offset, size_t width) {
   uint64_t value = 0;
   if (offset + width <= bytes.size()) std::memcpy(&value, &bytes[offset], width);
   return value;
-}
-
-/// A model would train on these without complaint, and learn nothing of the text inside.
-void refuse_containers(const std::string& name, std::string_view bytes) {
-  using namespace std::string_view_literals;
-  constexpr std::array kKinds{
-      std::pair{"\x1F\x8B\x08"sv, "gzip data; unpack it"},
-      std::pair{"\x28\xB5\x2F\xFD"sv, "zstd data; unpack it"},
-      std::pair{"\xFD\x37zXZ\0"sv, "xz data; unpack it"},
-
-      std::pair{"PK\x03\x04"sv, "a zip archive; unpack it"},
-      std::pair{"PAR1\x15"sv, "a Parquet table; export its text"},
-
-      std::pair{"version https://git-lfs"sv, "a Git LFS pointer; fetch the real file"}};
-  for (const auto& [magic, kind] : kKinds) {
-    if (bytes.starts_with(magic)) fail("the data file {} is {} first", name, kind);
-  }
-  if (bytes.starts_with("BZh") && bytes.size() > 4 && bytes.substr(4).starts_with("1AY&SY"))
-    fail("the data file {} is bzip2 data; unpack it first", name);
-  if (bytes.size() >= 512 &&
-      (bytes.substr(257, 6) == "ustar\0"sv || bytes.substr(257, 8) == "ustar  \0"sv))
-    fail("the data file {} is a tar archive; unpack it first", name);
-}
-
-void refuse_wide_text(const std::string& name, std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF"))
-    fail("the data file {} is UTF-16 or UTF-32 text; convert it to UTF-8 first", name);
-  // Without its mark, UTF-16 shows as letters with a zero between each two.
-  const std::string_view head = bytes.substr(0, 256);
-  for (const size_t zero : {0, 1}) {
-    bool is_wide = head.size() >= 32;
-    for (size_t i = 0; is_wide && i < head.size(); ++i)
-      is_wide = i % 2 == zero ? head[i] == 0
-                              : std::isprint(static_cast<unsigned char>(head[i])) != 0 ||
-                                    std::isspace(static_cast<unsigned char>(head[i])) != 0;
-    if (is_wide) fail("the data file {} is UTF-16 text; convert it to UTF-8 first", name);
-  }
 }
 
 /// What follows a key of a .npy header, which is a Python dict.

@@ -84,10 +84,11 @@ TEST(FusedLayers, AttentionMatchesLibTorch) {
     const int64_t size = from(16, 70);
     const int64_t shared = from(1, 3);
     const bool causal = trial % 2 == 0;
+    const at::ScalarType type = trial % 5 == 4 ? at::kBFloat16 : at::kFloat;
     SCOPED_TRACE(fmt::format("{} x {} x {}, causal {}", queries, keys, size, causal));
     const auto heads = [&](int64_t count, int64_t length) {
-      return trial % 8 < 4 ? at::randn({2, count, length, size})
-                           : at::randn({2, length, count, size}).transpose(1, 2);
+      return trial % 8 < 4 ? at::randn({2, count, length, size}, type)
+                           : at::randn({2, length, count, size}, type).transpose(1, 2);
     };
     expect_plain_results(
         [&](const Tensors& in) {
@@ -95,7 +96,8 @@ TEST(FusedLayers, AttentionMatchesLibTorch) {
               in[0], in[1], in[2], {}, 0, causal,
               trial % 3 == 0 ? std::optional(0.3) : std::nullopt, shared > 1);
         },
-        {heads(2 * shared, queries), heads(2, keys), heads(2, keys)});
+        {heads(2 * shared, queries), heads(2, keys), heads(2, keys)},
+        type == at::kFloat ? 1e-5 : 2e-2);
   }
 }
 

@@ -21,9 +21,9 @@ using testing::identical;
 
 /// A random matrix inside a frame of NaNs, which shows any stray read or write.
 struct Framed {
-  Framed(int64_t rows, int64_t columns, bool by_columns)
-      : frame(by_columns ? at::full({columns + 2, rows + 2}, NAN).t()
-                         : at::full({rows + 2, columns + 2}, NAN)),
+  Framed(int64_t rows, int64_t columns, bool by_columns, at::ScalarType type = at::kFloat)
+      : frame(by_columns ? at::full({columns + 2, rows + 2}, NAN, type).t()
+                         : at::full({rows + 2, columns + 2}, NAN, type)),
         values(frame.slice(0, 1, -1).slice(1, 1, -1).normal_()) {}
 
   bool intact() const {
@@ -69,6 +69,39 @@ TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
       expect_right_products(35, 2100, 128, orders);
       expect_right_products(33, 49, 6500, orders);
     }
+  }
+}
+
+/// Small whole numbers sum exactly in fp32, so one rounding leaves no choice of result.
+TEST(MatrixLibraries, Bf16ProductsAreSummedInFp32AndRoundedOnce) {
+  if (bf16_gemm() == nullptr) GTEST_SKIP();
+  const TuningScope scope({.matrix_library = MatrixLibrary::builtin});
+  at::manual_seed(1);
+  const auto check = [](int64_t m, int64_t n, int64_t k, unsigned orders) {
+    SCOPED_TRACE(fmt::format("{} x {} x {}, orders {}", m, n, k, orders));
+    const Tensor a = Framed(m, k, (orders & 1) != 0, at::kBFloat16).values.random_(-8, 9);
+    const Tensor b = Framed(k, n, (orders & 2) != 0, at::kBFloat16).values.random_(-8, 9);
+    const Tensor bias = at::randn({n}, at::kBFloat16).random_(-8, 9);
+    const Tensor product = a.to(at::kFloat).mm(b.to(at::kFloat));
+    EXPECT_TRUE(identical(bias.addmm(a, b), (product + bias).to(at::kBFloat16)));
+    Framed out(m, n, (orders & 4) != 0, at::kBFloat16);
+    const Tensor sum = product + out.values.random_(-8, 9);
+    EXPECT_TRUE(identical(out.values.addmm_(a, b), sum.to(at::kBFloat16)));
+    EXPECT_TRUE(identical(at::mm_out(out.values.fill_(NAN), a, b), product.to(at::kBFloat16)));
+    EXPECT_TRUE(out.intact());
+  };
+  std::mt19937 random(3);
+  const auto side = [&] { return static_cast<int64_t>(2 + random() % (4U << random() % 9)); };
+  for (unsigned trial = 0; trial < 160; ++trial) {
+    const int64_t m = side();
+    const int64_t n = side();
+    check(m, n, side(), trial % 8);
+  }
+  for (const unsigned orders : {0, 3, 5}) {
+    check(4301, 50, 271, orders);
+    check(35, 2100, 129, orders);
+    check(33, 49, 13001, orders);
+    check(530, 2100, 2051, orders);
   }
 }
 

@@ -45,11 +45,10 @@ struct BudgetedRun {
 // So many that a block's activations, about 17 MB, are large beside the process's own changes.
 constexpr int64_t kStackRows = 8192;
 
-int64_t most_of_ranks(int64_t mine) {
-  return std::ranges::max(comm::gather_numbers(world(), {&mine, 1}, "a test's peak"));
-}
+int64_t most_of_ranks(int64_t mine) { return comm::max_numbers<1>(world(), {mine}, "a peak")[0]; }
 
-/// With `extra`, the budget is that much more than the process holds at the start.
+/// `rows` is by micro-batch. With `extra`, the budget is that much more than the process holds at
+/// the start.
 BudgetedRun train_stack(std::optional<int64_t> extra, bool recompute, Settings settings,
                         const std::vector<int64_t>& rows = std::vector<int64_t>(4, kStackRows)) {
   const auto level = [](device::Gauge& gauge) {
@@ -69,10 +68,8 @@ BudgetedRun train_stack(std::optional<int64_t> extra, bool recompute, Settings s
                 quiet(&run.log));
   at::manual_seed(engine.mesh().data().rank());
   for (const int64_t count : rows) {
-    for (int64_t micro = 0; micro < engine.config().batch.accumulation; ++micro) {
-      engine.backward(engine.forward(&BlockStack::forward, model, noise({count, 16}), recompute));
-      engine.step();
-    }
+    engine.backward(engine.forward(&BlockStack::forward, model, noise({count, 16}), recompute));
+    if (!engine.step()) continue;
     run.peaks.push_back(level(gauge) - start);
     int64_t& replays = run.replays.emplace_back();
     for (const auto& block : model->blocks)
@@ -110,7 +107,7 @@ class RanksBudget : public ::testing::Test {
 
 TEST_F(RanksBudget, ALargerOneRecomputesLessAndNoneChangesABit) {
   int64_t replays = BlockStack::kBlocks;
-  for (const double share : {0.45, 0.9, 2.0}) {
+  for (const double share : {0.4, 0.75, 2.0}) {
     const BudgetedRun run = train_stack(between(share), true, {});
     expect_inside(run, between(share));
     EXPECT_TRUE(identical(run.results, all_kept().results));
@@ -133,7 +130,7 @@ TEST_F(RanksBudget, ComposesWithShardingOffloadAndPartitioning) {
   for (const Settings& settings :
        {stage_three() + Settings{"gradient_accumulation_steps=2"}, offload + partition}) {
     SCOPED_TRACE(settings.front());
-    const std::vector<int64_t> rows(3, kStackRows);
+    const std::vector<int64_t> rows(settings.back().ends_with("steps=2") ? 6 : 3, kStackRows);
     const BudgetedRun expected = train_stack({}, false, settings, rows);
     const BudgetedRun run = train_stack(between(0.6), true, settings, rows);
     EXPECT_LE(std::ranges::max(run.peaks), between(0.6)) << run.log;
@@ -154,6 +151,18 @@ TEST_F(RanksBudget, LargerInputsOnOneRankAreMeasuredBeforeAnythingIsKept) {
   EXPECT_GT(run.replays[4], 0);
   EXPECT_LT(run.replays[4], BlockStack::kBlocks);
   EXPECT_EQ(most_of_ranks(run.replays[4]), run.replays[4]);
+}
+
+TEST_F(RanksBudget, AnUpdateThatTurnsLeanHalfWayIsNotTakenForASurvey) {
+  const int64_t extra = between(0.6);
+  const int64_t small = kStackRows / 8;
+  std::vector<int64_t> rows(7, small);
+  rows.resize(12, kStackRows);
+  const BudgetedRun run = train_stack(extra, true, {"gradient_accumulation_steps=2"}, rows);
+  expect_inside(run, extra);
+  EXPECT_EQ(run.replays[2], 0);
+  EXPECT_EQ(run.replays[4], BlockStack::kBlocks);
+  EXPECT_LT(run.replays[5], BlockStack::kBlocks);
 }
 
 TEST_F(RanksBudget, OneThatCannotBeMetNamesOneThatCan) {

@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 #include <deepshard/launcher/text/tokenizer.h>
+#include <deepshard/models/layers.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/tests/launcher/pretrained.h>
 #include <deepshard/tests/support/expect.h>
@@ -7,6 +8,20 @@
 
 namespace deepshard::testing {
 namespace {
+
+TEST(RandomWeights, AreNormalIndependentAndFollowTheSeed) {
+  at::manual_seed(1);
+  const at::Tensor first = models::random_matrix(1001, 999, 0.5).flatten();
+  const at::Tensor second = models::random_matrix(1001, 999, 0.5).flatten();
+  const auto mean = [](const at::Tensor& t) { return t.to(at::kDouble).mean().item<double>(); };
+  EXPECT_NEAR(mean(first), 0, 0.002);
+  EXPECT_NEAR(mean(first.square()), 0.25, 0.002);
+  EXPECT_NEAR(mean(first.abs() > 1.5), 0.0027, 0.0003);
+  for (const at::Tensor& other : {second, first.roll(1), first.roll(4)})
+    EXPECT_NEAR(mean(first * other), 0, 0.001);
+  at::manual_seed(1);
+  EXPECT_TRUE(identical(models::random_matrix(1001, 999, 0.5).flatten(), first));
+}
 
 TEST(Llama, GivesTheLogitsOfTransformers) {
   const Json recorded = recorded_llama();

@@ -39,6 +39,13 @@ TEST(RanksHeadLoss, BlocksOfAnySizeGiveThePlainLossAndGradients) {
     EXPECT_TRUE(close(grad({twice[0].square().sum()}, {weight}, {}, true)[0], second[1], 1e-4));
     EXPECT_TRUE(close(grad({loss * 3}, {weight})[0], expected[1], 1e-5));
 
+    device::Head idle = head;
+    idle.ignored = at::ones_like(head.ignored);
+    for (const bool again : {false, true}) {
+      const Tensor none = grad({device::head_loss(idle, rows) / 0}, {weight}, {}, again, again)[0];
+      EXPECT_TRUE(identical(none, at::zeros_like(weight)));
+    }
+
     const Tensor rounded = [&] {
       const precision::AutocastScope autocast(at::kBFloat16, where);
       return device::head_loss(head, rows);
