@@ -41,7 +41,8 @@ def main() -> None:
     peaks = {name: max(r.rank_mib for r in own) for name, own in results.items()}
     for name, own in results.items():
         ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, results["Recompute all"])]
-        print(f"| {name} | {peaks[name]:.0f} | {median(r.step_seconds for r in own):.2f} | {spread(ratios)} |")
+        seconds = median(r.step_seconds for r in own)
+        print(f"| {name} | {peaks[name]:.0f} | {seconds:.2f} | {spread(ratios)} |")
     if any(peaks[name] > mib for name, mib in budgets.items()):
         sys.exit("a budget was exceeded")
 

@@ -28,7 +28,8 @@ def with_layers(extra: list[str], count: int) -> Result:
 
 
 def with_tensors(extra: list[str], count: int) -> Result:
-    return train(CONFIG, [*plugin_arguments("scattered"), f"--model-option=tensors={count}", *extra], RANKS, 5, False)
+    arguments = [*plugin_arguments("scattered"), f"--model-option=tensors={count}", *extra]
+    return train(CONFIG, arguments, RANKS, 5, False)
 
 
 def with_steps(count: int, *extra: str) -> Result:

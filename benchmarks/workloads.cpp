@@ -36,7 +36,8 @@ struct Seq2Seq : Workload {
 };
 
 nn::Conv2d convolution(int64_t inputs, int64_t outputs, int64_t size) {
-  return nn::Conv2d(nn::Conv2dOptions(inputs, outputs, size).padding(size / 2));
+  const auto options = nn::Conv2dOptions(inputs, outputs, size).padding(size / 2);
+  return nn::Conv2d{options};
 }
 
 struct ResidualBlock : nn::Module {
@@ -96,7 +97,7 @@ struct Scattered : Workload {
 
   explicit Scattered(int64_t tensors) {
     for (int64_t i = 0; i < tensors / 2; ++i)
-      layers.push_back(register_module(std::to_string(i), nn::Linear(kWidth, kWidth)));
+      layers.emplace_back(register_module(std::to_string(i), nn::Linear(kWidth, kWidth)));
   }
 
   Tensor loss(const Tensor& inputs, const Tensor& targets) override {

@@ -2,6 +2,7 @@
 #include <deepshard/device/accelerator.h>
 #include <deepshard/device/cpu/allocator.h>
 #include <deepshard/device/gauge.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -56,6 +57,12 @@ Gauge::~Gauge() {
   const std::scoped_lock lock(gauges_mutex);
   gauges.erase(this);
   if (where_.is_cpu()) cpu::tensor_arena().limit(SIZE_MAX);  // until another gauge is read
+}
+
+void Gauge::trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 Gauge::Reading Gauge::read(int64_t spare) {

@@ -28,6 +28,9 @@ class Gauge {
   /// `spare` is left free for `other` to grow into.
   Reading read(int64_t spare);
 
+  /// Returns the heap's free pages to the system, or they would count as needed.
+  static void trim_heap();
+
  private:
   c10::Device where_;
   int64_t limit_;

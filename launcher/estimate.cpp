@@ -93,6 +93,10 @@ int estimate(EstimateArguments arguments) {
   fmt::print("\nmemory of each host: {}\nsent by each rank in an update: {}\n",
              config::in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
              config::in_binary_units(plan.sent_per_update));
+  if (config.activations.budget > 0)
+    fmt::print(
+        "note: this is with every region recomputed. A run fills deepshard.memory_budget, and "
+        "measures whether it can be met\n");
   return 0;
 }
 

@@ -21,9 +21,11 @@ std::vector<float> normal_quantiles() {
   double x = 0;
   for (size_t i = 0; i < kQuantiles / 2; ++i) {
     const double above = 0.5 - (static_cast<double>(i) + 0.5) / kQuantiles;
-    for (double step = 1; step > 1e-4; x += step) {
+    double step = 1;
+    while (step > 1e-4) {
       const double density = std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi);
       step = (std::erfc(x / std::numbers::sqrt2) / 2 - above) / density;
+      x += step;
     }
     all.insert(all.end(), {static_cast<float>(x), static_cast<float>(-x)});
   }

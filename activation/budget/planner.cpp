@@ -76,7 +76,10 @@ Planner::Review Planner::end_update(bool typical) {
   runs_.clear();
   const bool ended_lean = std::exchange(is_lean_, false);
   const bool all_lean = std::exchange(was_lean_, true);
-  if (!typical) return {};
+  if (!typical) {
+    device::Gauge::trim_heap();
+    return {};
+  }
 
   const int64_t need = survey.peak();
   const int64_t peak = survey.most.record > budget_ ? std::max(need, survey.most.record) : need;

@@ -249,7 +249,6 @@ void multiply_pass(const GemmOf<Element>& g, int64_t begin, int64_t end, float* 
     return {g.b.data + p * g.b.row_stride + j * g.b.column_stride, smaller(width, g.n - j),
             smaller(kDepth, end - p), g.b.column_stride, g.b.row_stride};
   };
-  const bool is_only_pass = end - begin == g.k;
   for (int64_t j = 0; j < g.n; j += width) {
     for (int64_t p = begin; p < end; p += kDepth) {
       const Block b = b_at(p, j);
@@ -257,6 +256,7 @@ void multiply_pass(const GemmOf<Element>& g, int64_t begin, int64_t end, float* 
       Tile block{g.c + j, g.c_stride, g.m, b.width, nullptr,
                  0,       nullptr,    0,   p == 0,  p + kDepth >= g.k};
       if constexpr (kNarrow) {
+        const bool is_only_pass = end - begin == g.k;
         block.partial = scratch + kGemmScratch + (is_only_pass ? 0 : j);
         block.partial_stride = g.k <= kDepth ? 0 : is_only_pass ? width : round_up(g.n, kLanes);
       }

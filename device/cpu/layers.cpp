@@ -91,7 +91,7 @@ Tensor log_softmax(DispatchKeySet keys, const Tensor& x, int64_t dim, bool widen
   if (!is_ours(keys) || widens || !has_long_rows(x) || !is_last(dim, x))
     return at::_ops::_log_softmax::redispatch(below(keys), x, dim, widens);
   Tensor out = blank_like(x);
-  const float* from = x.const_data_ptr<float>();
+  const auto* from = x.const_data_ptr<float>();
   auto* to = out.mutable_data_ptr<float>();
   for_each_row(
       x, [&](int64_t, int64_t at) { row_kernels().log_softmax(from + at, to + at, x.size(-1)); });
@@ -106,8 +106,8 @@ Tensor log_softmax_backward(DispatchKeySet keys, const Tensor& gradient, const T
                                                             type);
   }
   Tensor out = blank_like(result);
-  const float* given = gradient.const_data_ptr<float>();
-  const float* from = result.const_data_ptr<float>();
+  const auto* given = gradient.const_data_ptr<float>();
+  const auto* from = result.const_data_ptr<float>();
   auto* to = out.mutable_data_ptr<float>();
   for_each_row(out, [&](int64_t, int64_t at) {
     row_kernels().log_softmax_gradient(given + at, from + at, to + at, out.size(-1));
@@ -132,7 +132,7 @@ Three layer_norm(DispatchKeySet keys, const Tensor& x, c10::SymIntArrayRef shape
   at::DimVector by_row(x.sizes());
   by_row.back() = 1;
   Three results{blank_like(x), at::empty(by_row, x.options()), at::empty(by_row, x.options())};
-  const float* from = x.const_data_ptr<float>();
+  const auto* from = x.const_data_ptr<float>();
   auto* to = std::get<0>(results).mutable_data_ptr<float>();
   auto* means = std::get<1>(results).mutable_data_ptr<float>();
   auto* inverses = std::get<2>(results).mutable_data_ptr<float>();
@@ -163,10 +163,10 @@ Three layer_norm_backward(DispatchKeySet keys, const Tensor& gradient, const Ten
   const Tensor sums = at::zeros({2, parts, width}, x.options());
   parallel_parts(mean.numel(), kRowsPerSum, [&](int64_t begin, int64_t end) {
     float* own = sums.mutable_data_ptr<float>() + begin / kRowsPerSum * width;
-    const float* given = gradient.const_data_ptr<float>();
-    const float* from = x.const_data_ptr<float>();
-    const float* means = mean.const_data_ptr<float>();
-    const float* inverses = inverse.const_data_ptr<float>();
+    const auto* given = gradient.const_data_ptr<float>();
+    const auto* from = x.const_data_ptr<float>();
+    const auto* means = mean.const_data_ptr<float>();
+    const auto* inverses = inverse.const_data_ptr<float>();
     auto* to = of_x.mutable_data_ptr<float>();
     for (int64_t row = begin, at = begin * width; row < end; ++row, at += width) {
       row_kernels().norm_gradient({given + at,

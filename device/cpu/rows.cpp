@@ -3,6 +3,8 @@
 #include <deepshard/device/cpu/rows.h>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are shared inline functions
+#include <numbers>
+
 namespace deepshard::device::cpu {
 namespace {
 
@@ -13,10 +15,11 @@ constexpr float kInfinity = __builtin_inff();
 /// follows.
 DEEPSHARD_ELEMENTWISE float exponential(float x) {
   constexpr float kRounder = 12583039.0F;  // 1.5 * 2^23, plus the exponent's bias
-  const float shifted = __builtin_fmaf(x, 1.44269504F, kRounder);
+  const float shifted = __builtin_fmaf(x, std::numbers::log2e_v<float>, kRounder);
   const float whole = shifted - kRounder;
-  const float rest =
-      __builtin_fmaf(whole, -1.42860677e-6F, __builtin_fmaf(whole, -0.693145752F, x));
+  constexpr float kShortLn2 = 22713.0F / 32768;  // so short that its multiples are exact
+  constexpr auto kRestOfLn2 = static_cast<float>(std::numbers::ln2 - kShortLn2);
+  const float rest = __builtin_fmaf(whole, -kRestOfLn2, __builtin_fmaf(whole, -kShortLn2, x));
   float series = 1.0F / 5040;
   series = __builtin_fmaf(series, rest, 1.0F / 720);
   series = __builtin_fmaf(series, rest, 1.0F / 120);

@@ -12,11 +12,12 @@ namespace {
 
 using at::Tensor;
 
-struct CountedBlock : NoisyBlock {
+struct CountedBlock : torch::nn::Module {
   Tensor forward(const Tensor& x) {
     ++passes;
-    return x + NoisyBlock::forward(x);
+    return x + body->forward(x);
   }
+  BlockHandle body = register_module("body", std::make_shared<NoisyBlock>());
   int passes = 0;
 };
 

@@ -8,6 +8,15 @@
 namespace deepshard::testing {
 namespace {
 
+/// In MiB.
+int smallest_budget_in(const Outcome& refused) {
+  EXPECT_EQ(refused.status, 1);
+  std::smatch named;
+  EXPECT_TRUE(std::regex_search(refused.error, named, std::regex(R"(can be met is .(\d+)MiB)")))
+      << refused.error;
+  return std::stoi(named[1]);
+}
+
 TEST(CommandBudget, APipelineStaysInsideAndTrainsAlike) {
   if (!has_mpi()) GTEST_SKIP();
   const Scratch scratch;
@@ -30,12 +39,7 @@ TEST(CommandBudget, APipelineStaysInsideAndTrainsAlike) {
     return all;
   };
 
-  const Outcome refused = train("deepshard.memory_budget=10MB");
-  EXPECT_EQ(refused.status, 1);
-  std::smatch named;
-  ASSERT_TRUE(std::regex_search(refused.error, named, std::regex(R"(can be met is .(\d+)MiB)")))
-      << refused.error;
-  const int budget = std::stoi(named[1]) + 60;
+  const int budget = smallest_budget_in(train("deepshard.memory_budget=10MB")) + 60;
 
   const Outcome outcome = train(fmt::format("deepshard.memory_budget={}MiB", budget));
   const std::string said = outcome.out + outcome.error;
@@ -49,6 +53,19 @@ TEST(CommandBudget, APipelineStaysInsideAndTrainsAlike) {
   const std::vector<double> budgeted = losses();
   ASSERT_EQ(train("deepshard.pipeline.checkpoint=never").status, 0);
   EXPECT_EQ(budgeted, losses());
+}
+
+TEST(CommandBudget, WhatVerifyHasUsedDoesNotCount) {
+  const auto smallest = [](int verified) {
+    const Outcome outcome = run_program(
+        "deepshard",
+        {"train", "--device=cpu", "--config", source_file("examples/ds_config.json"),
+         "--model=gpt2-nano", "--data", source_file("tests/reference/text.txt"), "--steps=5",
+         fmt::format("--verify={}", verified), "--set=deepshard.memory_budget=1MB"});
+    return smallest_budget_in(outcome);
+  };
+  const int plain = smallest(0);
+  EXPECT_NEAR(smallest(1), plain, 0.15 * plain);
 }
 
 }  // namespace
