@@ -531,6 +531,9 @@ void add_own_keys(Table& t) {
       .in({.lowest = 0.001, .highest = 1e7});
   t.add("deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
         "Compare the ranks' copies of the weights after this many updates; 0 is never");
+  t.add("deepshard.memory_budget", Type::size, kNone, INTO(activations.budget),
+        "Each rank's memory. The engine keeps, recomputes or offloads each region to fit it")
+      .in({.lowest = 1e6});
   t.add("deepshard.save_buffer_bytes", integer, int64_t{1} << 30, INTO(save_buffer_bytes),
         "The most that a rank copies so that training can go on while a save is written; 0 by "
         "default with a memory budget");
@@ -548,9 +551,6 @@ void add_own_keys(Table& t) {
         "On a CPU device, kept inputs wait in a nameless file in this folder");
   t.add("deepshard.selective_recompute", boolean, false, INTO(activations.selective),
         "Regions keep their matrix products and convolutions, and replay only the rest");
-  t.add("deepshard.memory_budget", Type::size, kNone, INTO(activations.budget),
-        "Each rank's memory. The engine keeps, recomputes or offloads each region to fit it")
-      .in({.lowest = 1e6});
   t.taken_by("parallel");
   t.block("deepshard.pipeline");
   t.choice("deepshard.pipeline.schedule", {"1f1b", "gpipe"}, "1f1b", INTO(pipeline.schedule),
