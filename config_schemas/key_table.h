@@ -48,7 +48,7 @@ class Table {
 
  private:
   template <class T>
-  Table& set(T Key::*field, T value) {
+  Table& set(T Key::* field, T value) {
     rows_.back().*field = std::move(value);
     return *this;
   }

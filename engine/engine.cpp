@@ -29,8 +29,7 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
 
 void Engine::verify_call(const std::function<at::Tensor()>& loss_of,
                          const BackwardOptions& options) {
-  state_->verify(
-      loss_of, [&] { return forward(loss_of); }, options);
+  state_->verify(loss_of, [&] { return forward(loss_of); }, options);
 }
 
 StepResult Engine::step() { return state_->step(std::nullopt); }

@@ -10,7 +10,7 @@
 namespace deepshard::launcher {
 
 double memory_limit() {
-  struct sysinfo machine {};
+  struct sysinfo machine{};
   sysinfo(&machine);
   double limit = static_cast<double>(machine.totalram) * machine.mem_unit;
   const auto lower_to = [&](const std::filesystem::path& file) {

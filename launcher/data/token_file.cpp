@@ -149,7 +149,7 @@ std::string TokenFile::npy_header(int width, int64_t count) {
 void TokenFile::read(int64_t first, std::span<int64_t> tokens) const {
   const int unused = 64 - 8 * width_;
   const std::string bytes = copy(first * width_, tokens.size() * width_);
-  for (size_t at = 0; int64_t & token : tokens) {
+  for (size_t at = 0; int64_t& token : tokens) {
     token = static_cast<int64_t>(number_at(bytes, at++ * width_, width_));
     if (signed_) token = token << unused >> unused;
   }

@@ -204,9 +204,8 @@ TEST(Config, TheTrainersFlagsFillAutoAndMayNotContradictTheFile) {
   EXPECT_EQ(chosen.scheduler.max_lr, 0.5);
   EXPECT_TRUE(chosen.precision.bf16);
   EXPECT_EQ(chosen.batch.global, 48);
-  EXPECT_TRUE(fails_with("--max-grad-norm asks for 1", [&] {
-    played({{{"gradient_clipping", {"--max-grad-norm", "1"}}}});
-  }));
+  EXPECT_TRUE(fails_with("--max-grad-norm asks for 1",
+                         [&] { played({{{"gradient_clipping", {"--max-grad-norm", "1"}}}}); }));
 }
 
 std::string source_of(std::string_view folder) {
