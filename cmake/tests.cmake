@@ -35,14 +35,16 @@ foreach(name endurance kernels)
   target_link_libraries(deepshard_bench_${name} PRIVATE deepshard_families)
 endforeach()
 
-add_library(deepshard_sim_grid OBJECT tests/sim/grid.cpp)
-deepshard_own_target(deepshard_sim_grid)
-target_link_libraries(deepshard_sim_grid PRIVATE deepshard_libtorch)
-target_compile_options(deepshard_sim_grid PRIVATE -ffp-contract=off)
+# Every operator of a simulated test passes through the device, so it is optimized.
+add_library(deepshard_sim OBJECT)
+deepshard_add_folders(deepshard_sim tests/sim)
+deepshard_own_target(deepshard_sim)
+target_link_libraries(deepshard_sim PRIVATE deepshard_libtorch)
+target_compile_options(deepshard_sim PRIVATE -ffp-contract=off)
 
-add_executable(deepshard_tests $<TARGET_OBJECTS:deepshard_sim_grid>)
+add_executable(deepshard_tests $<TARGET_OBJECTS:deepshard_sim>)
 list(TRANSFORM DEEPSHARD_FOLDERS PREPEND tests/ OUTPUT_VARIABLE test_folders)
-deepshard_add_folders(deepshard_tests ${test_folders} tests/sim tests/support EXCEPT sim/grid)
+deepshard_add_folders(deepshard_tests ${test_folders} tests/support)
 deepshard_own_target(deepshard_tests)
 target_link_libraries(deepshard_tests PRIVATE deepshard_launcher GTest::gtest OpenMP::OpenMP_CXX)
 # The work is in the library and in LibTorch, so optimizing the tests would only slow the build.
