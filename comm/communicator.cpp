@@ -2,6 +2,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <deepshard/comm/communicator.h>
 #include <deepshard/comm/consensus.h>
+#include <deepshard/comm/failure.h>
 #include <deepshard/config_schemas/fail.h>
 
 #include <set>
@@ -109,6 +110,9 @@ Communicator::Result Communicator::poll() {
 
 void Communicator::accept(Result result) {
   if (!is_error(result)) return;
+  for (Communicator* each : nccl_users().all) {
+    if (each->failure_.empty()) each->failure_is_remote_ = result == Result::remote_error;
+  }
   abort_all(fmt::format("NCCL failed: {}; NCCL_DEBUG=WARN shows more", nccl_.describe(result)));
   throw_if_failed();
 }
@@ -129,6 +133,7 @@ void Communicator::abort_all(const std::string& cause) {
 }
 
 void Communicator::throw_if_failed() const {
+  if (failure_is_remote_) throw BrokenConnection(failure_);
   if (!failure_.empty()) throw Error(failure_);
 }
 

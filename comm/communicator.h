@@ -58,6 +58,7 @@ class Communicator {
   device::Nccl::Comm comm_ = nullptr;
   std::deque<device::Mark> queued_;
   std::string failure_;
+  bool failure_is_remote_ = false;
   bool launching_ = false;
   bool given_up_ = false;
   bool stopping_ = false;

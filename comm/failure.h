@@ -25,6 +25,12 @@ class GroupError : public Error {
   bool echo_;
 };
 
+/// The connection to another rank broke, which may only be that rank's answer to another fault.
+class BrokenConnection : public Error {
+ public:
+  using Error::Error;
+};
+
 /// For the whole process: who is told, on any thread, of a wait for a stopped rank, or of one that
 /// has lasted a minute. Set it before the first group is made.
 void set_long_wait_listener(std::function<void(const std::string&)> listener);

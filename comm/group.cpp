@@ -122,6 +122,10 @@ class Group::State {
     } catch (const comm::GroupError&) {
       routes_.give_up();
       throw;
+    } catch (const comm::BrokenConnection& fault) {
+      routes_.give_up();
+      watch_->await_explanation();
+      watch_->fail_with(comm::message_of(fault));
     } catch (const std::exception& fault) {
       routes_.give_up();
       watch_->fail_with(comm::message_of(fault));

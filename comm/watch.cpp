@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 namespace deepshard::comm {
 namespace {
@@ -14,6 +15,7 @@ using Letter = nlohmann::json;
 constexpr Seconds kFirstProbe(0.5);
 constexpr Seconds kLongWait(60);
 constexpr Seconds kLongStop(2);
+constexpr Seconds kLatestNews(0.5);
 constexpr size_t kLongestReason = 2000;
 constexpr const char* kSameCalls = "all ranks must make the same calls in the same order";
 
@@ -218,6 +220,14 @@ void Watch::refuse_mismatch(const std::vector<std::string>& operations) {
                         fmt::join(clauses, ", but "), kSameCalls),
             members_.front(), ended_});
   throw_verdict();
+}
+
+void Watch::await_explanation() {
+  const auto deadline = std::chrono::steady_clock::now() + kLatestNews;
+  while (std::chrono::steady_clock::now() < deadline) {
+    listen();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 void Watch::fail_with(const std::string& cause) {

@@ -73,6 +73,8 @@ class Watch {
   void listen();
   /// `operations` are by rank.
   [[noreturn]] void refuse_mismatch(const std::vector<std::string>& operations);
+  /// Gives another rank's news of a fault a moment to arrive, and throws it if it does.
+  void await_explanation();
   [[noreturn]] void fail_with(const std::string& cause);
   void end();
 

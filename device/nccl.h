@@ -13,7 +13,7 @@ namespace deepshard::device {
 class Nccl {
  public:
   /// The values of ncclResult_t. Any other is an error.
-  enum class Result : int { success = 0, in_progress = 7 };
+  enum class Result : int { success = 0, remote_error = 6, in_progress = 7 };
   using Id = std::array<std::byte, 128>;
   using Comm = void*;
 

@@ -13,6 +13,7 @@ namespace deepshard::device {
 namespace {
 
 static_assert(static_cast<int>(Nccl::Result::success) == ncclSuccess);
+static_assert(static_cast<int>(Nccl::Result::remote_error) == ncclRemoteError);
 static_assert(static_cast<int>(Nccl::Result::in_progress) == ncclInProgress);
 
 cudaStream_t raw(c10::Stream stream) { return c10::cuda::CUDAStream(stream).stream(); }

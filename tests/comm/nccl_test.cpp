@@ -83,6 +83,19 @@ TEST_F(RanksNccl, AnAsynchronousErrorFreesTheHostAndReachesAllRanks) {
   world().barrier();
 }
 
+TEST_F(RanksNccl, ABrokenConnectionDoesNotHideAnotherRanksReason) {
+  const Group group = new_group(3600);
+  const at::Tensor values = some_ones();
+  group.all_reduce(values);
+  world().barrier();
+  if (group.rank() == 1) sim::arrange(sim::Mishap::network_error);
+  group.all_reduce(values);
+  device::synchronize(test_device());
+  if (group.rank() == 0) group.abandon("the first fault");
+  EXPECT_TRUE(fails_with("the first fault", [&] { group.barrier(); }));
+  world().barrier();
+}
+
 TEST_F(RanksNccl, WorkThatNeverEndsIsAbortedAtTheDeadline) {
   const Group group = new_group(2);
   const at::Tensor values = some_ones();

@@ -28,8 +28,6 @@ namespace {
 using Result = device::Nccl::Result;
 constexpr auto kInvalidUsage =
     static_cast<Result>(5);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
-constexpr auto kRemoteError =
-    static_cast<Result>(6);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
 
 std::atomic<int> next_mishap = -1;
 
@@ -59,10 +57,10 @@ class Clique {
     if (state != Result::in_progress || --polls_to_wait_ > 0) return state;
     if (start_) std::exchange(start_, nullptr)();
     const Wires::Progress progress = wires_.advance();
-    if (progress == Wires::Progress::broken) state = kRemoteError;
+    if (progress == Wires::Progress::broken) state = Result::remote_error;
     if (progress == Wires::Progress::done) state = end_();
     return state == Result::success && std::exchange(fails_later_, false)
-               ? std::exchange(state, kRemoteError)
+               ? std::exchange(state, Result::remote_error)
                : state;
   }
 
@@ -75,7 +73,7 @@ class Clique {
   void finalize() {
     finalized = true;
     greet("finalize", [](const std::set<std::string>& words) {
-      return words.size() == 1 ? Result::success : kRemoteError;
+      return words.size() == 1 ? Result::success : Result::remote_error;
     });
   }
 
@@ -227,7 +225,7 @@ class NcclDouble final : public device::Nccl {
   }
 
   std::string describe(Result result) override {
-    return result == kRemoteError ? "a remote process has exited, or the network has failed"
+    return result == Result::remote_error ? "a remote process has exited, or the network has failed"
                                   : "invalid usage";
   }
 
