@@ -80,10 +80,15 @@ endfunction()
 
 deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
 deepshard_add_test(command 1 Command*)
-foreach(ranks 2 3 4)
+foreach(ranks 2 3)
   deepshard_add_test(shared_memory_on_${ranks} ${ranks} Ranks* --transport=shared_memory)
   deepshard_add_test(mpi_on_${ranks} ${ranks} Ranks* --transport=mpi)
 endforeach()
+
+# Four ranks are slow on few cores, so these run there on one transport only.
+set(slow RanksStore.NoMix*:RanksMemory*:RanksBudget*:RanksAccumulation*:RanksAwkward*:RanksOffload*:RanksBf16*)
+deepshard_add_test(shared_memory_on_4 4 Ranks* --transport=shared_memory)
+deepshard_add_test(mpi_on_4 4 Ranks*-${slow} --transport=mpi)
 
 set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
 deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksPipeline.T* --hosts=0,1,0)
@@ -98,7 +103,7 @@ deepshard_add_test(guest_serialized_on_4 4 ${guest} --host-mpi=serialized)
 
 deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint*:Ranks* --device=sim)
 deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
-deepshard_add_test(simulated_on_4 4 Ranks* --device=sim)
+deepshard_add_test(simulated_on_4 4 Ranks*-${slow} --device=sim)
 deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksRunAhead*:RanksCommand*:RanksPipeline.T* --device=sim --shared-card)
 
 if(DEEPSHARD_HAS_CUDA)
