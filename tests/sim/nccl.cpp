@@ -226,7 +226,7 @@ class NcclDouble final : public device::Nccl {
 
   std::string describe(Result result) override {
     return result == Result::remote_error ? "a remote process has exited, or the network has failed"
-                                  : "invalid usage";
+                                          : "invalid usage";
   }
 
   Result group_start() override {
