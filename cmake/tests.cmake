@@ -80,17 +80,14 @@ endfunction()
 
 deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
 deepshard_add_test(command 1 Command*)
-foreach(ranks 2 3)
-  deepshard_add_test(shared_memory_on_${ranks} ${ranks} Ranks* --transport=shared_memory)
-  deepshard_add_test(mpi_on_${ranks} ${ranks} Ranks* --transport=mpi)
-endforeach()
-
-# Four ranks are slow on few cores, so these run there on one transport only.
-set(slow RanksStore.NoMix*:RanksMemory*:RanksBudget*:RanksAccumulation*:RanksAwkward*:RanksOffload*:RanksBf16*)
+deepshard_add_test(shared_memory_on_2 2 Ranks* --transport=shared_memory)
+deepshard_add_test(mpi_on_3 3 Ranks* --transport=mpi)
 deepshard_add_test(shared_memory_on_4 4 Ranks* --transport=shared_memory)
-deepshard_add_test(mpi_on_4 4 Ranks*-${slow} --transport=mpi)
 
 set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
+set(collectives RanksGroup*:RanksMesh*:RanksNccl*:RanksClipping*:RanksPipeline.T*)
+deepshard_add_test(collectives_on_3 3 ${collectives} --transport=shared_memory)
+deepshard_add_test(collectives_simulated_on_4 4 ${collectives} --device=sim)
 deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksPipeline.T* --hosts=0,1,0)
 deepshard_add_test(hosts_on_6 6 RanksGroup* --hosts=0,1,1,2,1,0)
 deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.WeightsThat*)
@@ -103,8 +100,13 @@ deepshard_add_test(guest_serialized_on_4 4 ${guest} --host-mpi=serialized)
 
 deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint*:Ranks* --device=sim)
 deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
-deepshard_add_test(simulated_on_4 4 Ranks*-${slow} --device=sim)
 deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksRunAhead*:RanksCommand*:RanksPipeline.T* --device=sim --shared-card)
+
+# The other pairings of ranks and transport take a quarter of an hour on two cores: `ctest -C full`.
+deepshard_add_test(mpi_on_2 2 Ranks* --transport=mpi CONFIGURATIONS full)
+deepshard_add_test(shared_memory_on_3 3 Ranks* --transport=shared_memory CONFIGURATIONS full)
+deepshard_add_test(mpi_on_4 4 Ranks* --transport=mpi CONFIGURATIONS full)
+deepshard_add_test(simulated_on_4 4 Ranks* --device=sim CONFIGURATIONS full)
 
 if(DEEPSHARD_HAS_CUDA)
   # The other suites count on the simulated device's books, or on the CPU's very bits.
