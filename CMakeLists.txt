@@ -63,6 +63,7 @@ deepshard_own_target(deepshard_root_link)
 target_sources(deepshard_core PRIVATE $<TARGET_OBJECTS:deepshard_root_link>)
 if(MPI_CXX_FOUND)
   target_link_libraries(deepshard_root_link PRIVATE MPI::MPI_CXX)
+  target_compile_definitions(deepshard_root_link PRIVATE DEEPSHARD_MPIEXEC="${MPIEXEC_EXECUTABLE}")
   target_link_libraries(deepshard_core INTERFACE $<LINK_ONLY:MPI::MPI_CXX>)
 endif()
 

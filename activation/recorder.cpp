@@ -5,15 +5,6 @@
 
 namespace deepshard::activation {
 
-namespace {
-
-bool is_recurrent(device::Operator op) {
-  const std::string& name = device::name_of(op);
-  return name == "aten::lstm" || name == "aten::gru" || name.starts_with("aten::rnn_");
-}
-
-}  // namespace
-
 void Recorder::note_saved(const at::Tensor& tensor) {
   if (device::has_plain_storage(tensor))
     saved_.try_emplace(tensor.storage().unsafeGetStorageImpl(), device::storage_name(tensor));
@@ -44,7 +35,7 @@ void Recorder::step(device::OperatorCall& call, uint64_t digest) {
       {call.op(), digest, generator ? device::state_of(*generator) : at::Tensor()});
   // cuDNN keeps its own state for dropout, and draws it anew after the generator has been set. The
   // replay sets it, so the first pass must too.
-  if (generator && !generator->device().is_cpu() && is_recurrent(call.op()))
+  if (generator && !generator->device().is_cpu() && device::is_recurrent(call.op()))
     device::set_state(*generator, tape_.steps.back().random_state);
   tape_.addresses_storage =
       tape_.addresses_storage || device::name_of(call.op()) == "aten::as_strided";

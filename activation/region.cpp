@@ -1,6 +1,7 @@
 #include <c10/util/ScopeExit.h>
 #include <deepshard/activation/region.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/mixed_types.h>
 #include <deepshard/device/products.h>
 #include <deepshard/device/storages.h>
 
@@ -150,9 +151,11 @@ std::vector<Input> Region::take_inputs() {
     if (is_written(i)) {
       inputs[i].tensor = std::move(tape_.copies.at(value.storage().unsafeGetStorageImpl()).bytes);
     } else {
+      const bool is_weight = device::has_plain_storage(value) &&
+                             device::is_parameter(value.storage().unsafeGetStorageImpl());
       inputs[i] = {value,
-                   (seen.requires_grad && seen.leaf) || device::is_intermittent(value) ||
-                       device::LinearScope::covers(value),
+                   is_weight || (seen.requires_grad && seen.leaf) ||
+                       device::is_intermittent(value) || device::LinearScope::covers(value),
                    tape_.addresses_storage};
     }
   }
@@ -223,12 +226,19 @@ void Region::revisit(const std::function<void()>& work) const {
 
 std::vector<at::Tensor> Region::run_again(std::span<const at::Tensor> arguments, PastMemory& past) {
   std::vector<at::Tensor> values;
+  const size_t hooks = tape_.hook_count();
   ambient_.revisit([&] {
     snapshots_.revisit([&] {
       Replayer replayer(tape_, arguments, past, ambient_.generators());
       values = run_until_all_are_saved(arguments, replayer);
     });
   });
+  if (tape_.hook_count() > hooks) {
+    tape_.refuse(
+        "it calls register_hook on a weight or another tensor from outside, so the replay has "
+        "added "
+        "the hook again, and it would run twice; register it outside the region");
+  }
   return values;
 }
 

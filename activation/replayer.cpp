@@ -1,6 +1,7 @@
 #include <c10/util/ScopeExit.h>
 #include <deepshard/activation/replayer.h>
 #include <deepshard/device/generators.h>
+#include <deepshard/device/mixed_types.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -31,6 +32,8 @@ at::Tensor PastMemory::at(const device::Location& location) {
   if (copy == nullptr || !view) return {};
   at::Tensor& bytes = scratch_[copy];
   if (!bytes.defined()) bytes = copy->written ? copy->bytes.clone() : copy->bytes;
+  // The replay must cast the same operands as the first pass.
+  if (device::is_parameter(view->storage._unsafe_get_target())) device::mark_parameter(bytes);
   return view->geometry.over(bytes);
 }
 

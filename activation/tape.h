@@ -46,6 +46,9 @@ struct Tape {
 
   /// Null unless that storage has been copied.
   const Copy* copy_of(const device::Location& location) const;
+  /// Of the hooks on the arguments and the outside tensors.
+  size_t hook_count() const;
+
   /// Throws Error, naming the region.
   [[noreturn]] void refuse(std::string_view why) const;
 

@@ -198,11 +198,14 @@ void Communicator::close(Lock& lock) {
   });
   if (given_up_) return;
   stopping_ = true;
-  // This delivers what the other ranks still lack, and may wait for them to do the same.
   if (is_error(nccl_.finalize(comm_))) return;
   Result state = Result::success;
   await(lock, kNcclGrace, [&] { return (state = poll()) != Result::in_progress; });
-  if (state == Result::success) nccl_.destroy(std::exchange(comm_, nullptr));
+  if (state != Result::success) return;
+  // Destroying blocks until every other rank has let go too, so it waits for their word. If some
+  // have not given it, this rank is leaving early, and must be free to tell its other groups.
+  await(lock, kNcclGrace, terms_.leave);
+  nccl_.destroy(std::exchange(comm_, nullptr));
 }
 
 void Communicator::release(Lock& lock) {

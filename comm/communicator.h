@@ -22,6 +22,8 @@ class Communicator {
     Seconds timeout;
     /// Is called during waits, and may end them by throwing.
     std::function<void()> listen;
+    /// Tells the other ranks that this one is done. Returns whether they all have said so too.
+    std::function<bool()> leave;
   };
 
   /// Collective. `host` carries NCCL's id.

@@ -1,5 +1,6 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/consensus.h>
+#include <deepshard/comm/link.h>
 #include <deepshard/config_schemas/fail.h>
 #include <unistd.h>
 
@@ -109,6 +110,12 @@ std::string host_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+int64_t local_rank(const Group& world) {
+  const std::vector<std::string> hosts = gather_text(world, host_name(), "the hosts");
+  return local_rank().value_or(
+      std::count(hosts.begin(), hosts.begin() + world.rank(), hosts[world.rank()]));
 }
 
 std::string message_of(const std::exception& fault) {

@@ -46,6 +46,10 @@ void require_same(const Group& group, const std::string& text, const std::string
 /// DEEPSHARD_HOST, or else the system's name.
 std::string host_name();
 
+/// Collective. The local rank that the launcher gives, or else the number of earlier ranks on this
+/// host.
+int64_t local_rank(const Group& world);
+
 /// An exception's message, without LibTorch's stack trace.
 std::string message_of(const std::exception& fault);
 

@@ -31,6 +31,10 @@ class BrokenConnection : public Error {
   using Error::Error;
 };
 
+/// For the whole process: where ranks differ in a call whose label starts with `prefix`, the
+/// message ends in `advice`.
+void advise_on_mismatch(const std::string& prefix, const std::string& advice);
+
 /// For the whole process: who is told, on any thread, of a wait for a stopped rank, or of one that
 /// has lasted a minute. Set it before the first group is made.
 void set_long_wait_listener(std::function<void(const std::string&)> listener);

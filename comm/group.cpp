@@ -9,8 +9,10 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/operator_watch.h>
 #include <deepshard/device/trace.h>
+#include <deepshard/device/versions.h>
 #include <deepshard/device/worker.h>
 
+#include <mutex>
 #include <numeric>
 
 namespace deepshard {
@@ -23,12 +25,18 @@ Tensor flat(const Tensor& tensor) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || !tensor.is_contiguous()) {
     fail("collectives need dense, contiguous tensors; pass .contiguous()");
   }
+  if (tensor.requires_grad() && at::GradMode::is_enabled()) {
+    fail(
+        "a collective got a tensor that needs a gradient, and none would flow back through it; use "
+        "parallel::gather or parallel::sum, which are differentiable, or pass .detach()");
+  }
   return tensor.detach().view(-1);
 }
 
 Tensor flat_result(const Tensor& tensor) {
   Tensor data = flat(tensor);
   device::declare_write(data);
+  if (!data.is_inference()) device::mark_written(data);
   return data;
 }
 
@@ -53,6 +61,16 @@ std::shared_ptr<comm::Board> board_for(comm::RootLink& root, bool whole_launch) 
   return *shared;
 }
 
+struct AssumedSamples {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<const comm::Samples>> all;
+};
+
+AssumedSamples& assumed_samples() {
+  static auto* const assumed = new AssumedSamples;  // meshes may outlive static objects
+  return *assumed;
+}
+
 }  // namespace
 
 bool Work::done() const { return !flight_ || flight_->is_done(); }
@@ -71,6 +89,23 @@ class Group::State {
   const comm::Routes& routes() const { return routes_; }
   comm::Watch* watch() const { return watch_.get(); }
   uint64_t next_id() { return device::mix(watch_->id(), ++splits_); }
+
+  void adopt(const std::shared_ptr<State>& child) {
+    const std::scoped_lock lock(children_mutex_);
+    std::erase_if(children_, [](const auto& weak) { return weak.expired(); });
+    children_.push_back(child);
+  }
+
+  void abandon(const std::string& reason) {
+    if (watch_) watch_->abandon(reason);
+    routes_.give_up();
+    const std::scoped_lock lock(children_mutex_);
+    for (const auto& weak : children_) {
+      if (const auto child = weak.lock()) child->abandon(reason);
+    }
+  }
+
+  std::optional<comm::Samples> samples;
 
   Work start(Operation operation, const Call& call, at::Device where,
              std::function<void(Transport&)> work) {
@@ -135,6 +170,8 @@ class Group::State {
   std::shared_ptr<comm::Watch> watch_;
   comm::Routes routes_;
   uint64_t splits_ = 0;
+  std::mutex children_mutex_;
+  std::vector<std::weak_ptr<State>> children_;
   device::Worker worker_;  // last, so that it stops first
 };
 
@@ -174,14 +211,35 @@ Group Group::split(int color, const GroupOptions& options) const {
       std::make_shared<comm::Watch>(state_->watch()->board(), id, std::move(members), timeout);
   auto root = state_->routes().root()->split(color, timeout);
   if (root->size() == 1) return {};
-  return Group(std::make_shared<State>(std::move(root), std::move(hosts), options.transport,
-                                       std::move(watch)));
+  auto child = std::make_shared<State>(std::move(root), std::move(hosts), options.transport,
+                                       std::move(watch));
+  child->samples = state_->samples;
+  if (!options.independent) state_->adopt(child);
+  return Group(std::move(child));
 }
 
-void Group::abandon(const std::string& reason) const {
-  if (state_->watch()) state_->watch()->abandon(reason);
-  state_->routes().give_up();
+void Group::set_samples(comm::Samples samples) const { state_->samples = samples; }
+
+std::shared_ptr<const void> Group::assume_samples(comm::Samples samples) {
+  auto token = std::make_shared<const comm::Samples>(samples);
+  const std::scoped_lock lock(assumed_samples().mutex);
+  std::erase_if(assumed_samples().all, [](const auto& weak) { return weak.expired(); });
+  assumed_samples().all.push_back(token);
+  return token;
 }
+
+comm::Samples comm::samples_of(const Group& group) {
+  std::optional<Samples> samples = group.state_->samples;
+  if (samples) return *samples;
+  const std::scoped_lock lock(assumed_samples().mutex);
+  for (const auto& weak : assumed_samples().all) {
+    if (const auto assumed = weak.lock())
+      samples = samples.value_or(*assumed) == *assumed ? *assumed : Samples::mixed;
+  }
+  return samples.value_or(Samples::same);
+}
+
+void Group::abandon(const std::string& reason) const { state_->abandon(reason); }
 
 void Group::check() const { state_->routes().check(); }
 
@@ -233,7 +291,8 @@ Work Group::all_reduce(const Tensor& values, const Call& call) const {
 
 Work Group::broadcast(const Tensor& values, int root, const Call& call) const {
   if (root < 0 || root >= size()) fail("broadcast: there is no rank {} among {}", root, size());
-  const Tensor data = flat_result(values);
+  // Nothing was computed into a leaf, such as a weight, so there is no graph to cut.
+  const Tensor data = flat_result(values.defined() && values.is_leaf() ? values.detach() : values);
   return state_->start(on_values("broadcast", fmt::format("rank {}'s broadcast", root),
                                  data.numel(), data.scalar_type()),
                        call, data.device(),

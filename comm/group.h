@@ -11,9 +11,19 @@
 #include <string_view>
 
 namespace deepshard {
+class Group;
+
 namespace comm {
+
 class Flight;
-}
+
+/// How the samples of a group's ranks relate.
+enum class Samples { same, different, mixed };
+
+/// For a group that no mesh has made, it is what holds for all ranks of the living meshes.
+Samples samples_of(const Group& group);
+
+}  // namespace comm
 
 /// A collective that has been started. Its tensors must be left alone until `wait` has returned.
 class DEEPSHARD_API Work {
@@ -35,6 +45,7 @@ class DEEPSHARD_API Work {
 struct GroupOptions {
   TransportType transport = TransportType::automatic;
   double timeout_seconds = 1800;
+  bool independent = false;  ///< `abandon` on the group that it is split from does not reach it
 };
 
 /// How one collective is made.
@@ -57,7 +68,8 @@ struct Reduction {
 /// Ranks that make the same collective calls in the same order, on contiguous tensors of any size.
 /// Calls that differ between ranks fail, as do those that pass the deadline; so do all later ones.
 /// Sums run in the order of the ranks (on the CPUs of several hosts, each host's first), in fp32
-/// for 16-bit values. Copies are the same group.
+/// for 16-bit values. Copies are the same group. No gradient flows through a call, so each refuses
+/// a tensor that is part of a graph; `parallel::gather` and `parallel::sum` take those.
 class DEEPSHARD_API Group {
  public:
   /// This process alone.
@@ -107,7 +119,8 @@ class DEEPSHARD_API Group {
   void check() const;
 
   /// Not collective. Makes every call that this rank has not yet started fail with `reason`, on all
-  /// ranks, rather than wait for the deadline.
+  /// ranks, rather than wait for the deadline. It also covers the groups that were split from this
+  /// one.
   void abandon(const std::string& reason) const;
 
   /// Whether one thread may use the group while another goes on with the program's own work.
@@ -118,7 +131,15 @@ class DEEPSHARD_API Group {
   at::Tensor shared_bytes(int64_t size) const;
 
  private:
+  friend class Mesh;
+  friend comm::Samples comm::samples_of(const Group& group);
   class DEEPSHARD_INTERNAL State;
+
+  /// Groups that are split from it later inherit this.
+  void set_samples(comm::Samples samples) const;
+  /// While the result lives, that holds for groups without a value of their own.
+  static std::shared_ptr<const void> assume_samples(comm::Samples samples);
+
   explicit Group(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<State> state_;

@@ -16,14 +16,15 @@ void Link::review(Delay& delay) const {
     fail("rank {} did not take part in setting up a group", delay.peer);
 }
 
-int64_t local_rank() {
+std::optional<int64_t> local_rank() {
   // Slurm's comes last: ranks of an mpirun inside a Slurm job inherit that of their daemon.
-  for (const char* variable : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
-                               "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
+  for (const char* variable :
+       {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK",
+        "PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"}) {
     if (const char* rank = std::getenv(variable))
       return std::max<int64_t>(0, std::strtoll(rank, nullptr, 10));
   }
-  return 0;
+  return std::nullopt;
 }
 
 std::optional<Launch> detect_launch() {

@@ -97,13 +97,22 @@ class RootLink : public Link {
   /// Whether another thread may use it even while the program goes on with work of its own.
   virtual bool is_free_threaded() const = 0;
 
+  /// Tells the others that this rank will make no more calls, as the destructor otherwise does.
+  virtual void say_farewell() = 0;
+  virtual bool has_left(int peer) = 0;
+
   /// Letters are short, pass outside the rounds, and never block.
   virtual void post(int peer, std::string letter) = 0;
   virtual std::optional<std::string> collect() = 0;
 };
 
-/// Such as "Open MPI v5.0.11"; empty in a build without MPI.
+/// Such as "Open MPI v5.0.11", and that MPI's launcher; both are empty in a build without MPI.
 std::string mpi_version();
+std::string mpirun_path();
+
+/// If deepshard has started MPI, it finalizes that when the process exits with 0. After this call,
+/// which all ranks must reach, it does so for any status.
+void finalize_at_any_exit();
 
 /// Links the ranks of an MPI communicator, given by its Fortran handle, or else those that were
 /// launched together. Null for a single process. mpi_link.cpp or no_mpi.cpp defines it.
@@ -116,7 +125,7 @@ struct Launch {
 };
 std::optional<Launch> detect_launch();
 
-/// This process's place among those of its host, as the launcher says; else 0.
-int64_t local_rank();
+/// This process's place among those of its host, if a known launcher says it.
+std::optional<int64_t> local_rank();
 
 }  // namespace deepshard::comm

@@ -12,7 +12,7 @@ Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
   world_ = world.split(0, options);
   const auto axis = [&](int length, int color) {
     if (length == 1) return Group();
-    return length == world.size() ? world_ : world.split(color, options);
+    return length == world.size() ? world_ : world_.split(color, options);
   };
   const int stage_size = world.size() / shape.pipeline;
   const int rank = world.rank();
@@ -22,6 +22,13 @@ Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
   stage_ = data_.size() == stage_size     ? data_
            : tensor_.size() == stage_size ? tensor_
                                           : axis(stage_size, rank / stage_size);
+
+  using enum comm::Samples;
+  for (const Group* group : {&world_, &data_, &tensor_, &pipeline_, &stage_}) {
+    const bool spans_data = data_.size() > 1 && (*group == world_ || *group == stage_);
+    group->set_samples(*group == data_ ? different : spans_data ? mixed : same);
+  }
+  if (world_.size() > 1) assumed_samples_ = Group::assume_samples(comm::samples_of(world_));
 }
 
 void Mesh::check() const {

@@ -17,6 +17,7 @@ class DEEPSHARD_API Mesh {
   /// Collective. Throws Error if the shape does not divide the world.
   Mesh(const Group& world, MeshShape shape, const GroupOptions& options);
 
+  /// All the other groups are split from this one.
   const Group& world() const { return world_; }
   /// The ranks that hold the same part of the model as this one, and see different samples.
   const Group& data() const { return data_; }
@@ -37,6 +38,7 @@ class DEEPSHARD_API Mesh {
   Group tensor_;
   Group pipeline_;
   Group stage_;
+  std::shared_ptr<const void> assumed_samples_;
 };
 
 }  // namespace deepshard

@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <list>
 #include <mutex>
@@ -86,15 +87,20 @@ class Membership {
       MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kFarewell, communicator, &farewells_[peer]);
   }
 
-  void leave() {
-    if (std::exchange(left_, true)) return;
+  void say_farewell() {
+    if (std::exchange(said_farewell_, true)) return;
     for (int peer = 0; peer < size_; ++peer)
       MPI_Isend(nullptr, 0, MPI_BYTE, peer, kFarewell, communicator_, &farewells_[size_ + peer]);
+  }
+
+  void leave() {
+    say_farewell();
+    left_ = true;
     try_to_free();
   }
 
   void post(int peer, std::string text) {
-    if (left_) return;
+    if (said_farewell_) return;
     forget_delivered();
     Letter& letter = sent_.emplace_back(Letter{std::move(text), MPI_REQUEST_NULL});
     MPI_Isend(letter.text.data(), static_cast<int>(letter.text.size()), MPI_BYTE, peer, kLetter,
@@ -174,6 +180,7 @@ class Membership {
   int size_;
   std::vector<MPI_Request> farewells_;  // receives by rank, then sends
   std::list<Letter> sent_;
+  bool said_farewell_ = false;
   bool left_ = false;
 };
 
@@ -204,6 +211,18 @@ class MpiLink final : public RootLink {
   std::string_view name() const override { return "mpi"; }
   bool allows_threads() const override { return allows_threads_; }
   bool is_free_threaded() const override { return free_threaded_; }
+
+  void say_farewell() override {
+    if (ask(MPI_Finalized) != 0) return;
+    const std::scoped_lock lock(mpi_mutex);
+    membership_->say_farewell();
+  }
+
+  bool has_left(int peer) override {
+    if (ask(MPI_Finalized) != 0) return true;
+    const std::scoped_lock lock(mpi_mutex);
+    return membership_->has_left(peer);
+  }
 
   void post(int peer, std::string letter) override {
     const std::scoped_lock lock(mpi_mutex);
@@ -276,10 +295,7 @@ class MpiLink final : public RootLink {
   void await(MPI_Request& request, int peer) {
     Delay delay{peer};
     while (!poll(request, Clock::now(), std::min(timeout(), Seconds(0.05)))) {
-      delay.left = [&] {
-        const std::scoped_lock lock(mpi_mutex);
-        return membership_->has_left(peer);
-      }();
+      delay.left = has_left(peer);
       // A farewell may overtake the end of the last message.
       if (delay.left && poll(request, Clock::now(), std::chrono::seconds(1))) return;
       review(delay);
@@ -304,6 +320,8 @@ class MpiLink final : public RootLink {
   std::vector<MPI_Request> requests_;  // receives by rank, then sends
 };
 
+std::atomic<bool> all_ranks_exit = false;
+
 void start_mpi() {
   int provided = 0;
   call(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
@@ -313,7 +331,7 @@ void start_mpi() {
       [](int status, void*) {
         int finalized = 0;
         MPI_Finalized(&finalized);
-        if (status == 0 && finalized == 0) MPI_Finalize();
+        if ((status == 0 || all_ranks_exit) && finalized == 0) MPI_Finalize();
       },
       nullptr);
 }
@@ -327,6 +345,10 @@ std::string mpi_version() {
   const std::string all = text.data();
   return all.substr(0, all.find_first_of(",\n"));
 }
+
+std::string mpirun_path() { return DEEPSHARD_MPIEXEC; }
+
+void finalize_at_any_exit() { all_ranks_exit = true; }
 
 std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds timeout) {
   const std::optional<Launch> launch = detect_launch();

@@ -4,6 +4,8 @@
 namespace deepshard::comm {
 
 std::string mpi_version() { return ""; }
+std::string mpirun_path() { return ""; }
+void finalize_at_any_exit() {}
 
 std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds /*timeout*/) {
   const std::optional<Launch> launch = detect_launch();

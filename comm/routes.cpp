@@ -7,6 +7,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/accelerator.h>
 
+#include <ranges>
 #include <set>
 
 namespace deepshard::comm {
@@ -16,6 +17,12 @@ std::vector<int64_t> gather_one_each(Transport& transport, int64_t mine) {
   std::vector<int64_t> all(transport.size(), mine);
   transport.all_gather(at::from_blob(all.data(), {std::ssize(all)}, at::kLong));
   return all;
+}
+
+bool leave_together(RootLink& root) {
+  root.say_farewell();
+  return std::ranges::all_of(std::views::iota(0, root.size()),
+                             [&](int peer) { return root.has_left(peer); });
 }
 
 }  // namespace
@@ -71,18 +78,21 @@ Transport& Routes::for_device(at::Device where) {
   device_ = where;
   if (!can_use_nccl(where)) return *(accelerator_ = staged_transport(*host_));
   accelerator_ = nccl_transport(device::accelerator_of(where)->nccl(), *host_,
-                                {where, root_->timeout(), [watch = watch_] { watch->listen(); }});
+                                {where, root_->timeout(), [watch = watch_] { watch->listen(); },
+                                 [root = root_.get()] { return leave_together(*root); }});
   nccl_ = accelerator_.get();
   return *accelerator_;
 }
 
-/// NCCL refuses ranks that share a GPU.
+/// NCCL refuses ranks that share a GPU, unless NCCL_HOSTID makes it take them for different hosts.
 bool Routes::can_use_nccl(at::Device where) const {
   if (wanted_ != TransportType::automatic && wanted_ != TransportType::nccl) return false;
   const device::Accelerator* accelerator = device::accelerator_of(where);
+  const char* const host = std::getenv("NCCL_HOSTID");
   const size_t card = accelerator == nullptr
                           ? 0
-                          : std::hash<std::string>()(accelerator->card(where.index()).identity);
+                          : std::hash<std::string>()(accelerator->card(where.index()).identity +
+                                                     (host != nullptr ? host : ""));
   const std::vector<int64_t> all = gather_one_each(*host_, static_cast<int64_t>(card));
   const std::set distinct(all.begin(), all.end());
   return distinct.size() == all.size() && !distinct.contains(0);

@@ -24,6 +24,26 @@ std::function<void(const std::string&)>& long_wait_listener() {
   return *listener;
 }
 
+struct MismatchAdvice {
+  std::mutex mutex;
+  std::map<std::string, std::string> by_prefix;
+};
+
+MismatchAdvice& mismatch_advice() {
+  static auto* const advice = new MismatchAdvice;
+  return *advice;
+}
+
+/// For a text that says at which calls the ranks are.
+std::string with_advice(const std::string& calls) {
+  const std::scoped_lock lock(mismatch_advice().mutex);
+  for (const auto& [prefix, advice] : mismatch_advice().by_prefix) {
+    if (calls.find(" at " + prefix) != std::string::npos)
+      return fmt::format("{}; {}. {}", calls, kSameCalls, advice);
+  }
+  return fmt::format("{}; {}", calls, kSameCalls);
+}
+
 /// Not JSON text, because names need not be UTF-8.
 std::string seal(const Letter& letter) {
   std::string bytes;
@@ -47,6 +67,11 @@ std::string explain_silence(const Process& process) {
 }
 
 }  // namespace
+
+void advise_on_mismatch(const std::string& prefix, const std::string& advice) {
+  const std::scoped_lock lock(mismatch_advice().mutex);
+  mismatch_advice().by_prefix[prefix] = advice;
+}
 
 void set_long_wait_listener(std::function<void(const std::string&)> listener) {
   long_wait_listener() = std::move(listener);
@@ -198,8 +223,8 @@ void Watch::hear_probe(std::vector<Hop> path) {
   }
   path.erase(path.begin(), first);
   std::ranges::rotate(path, std::ranges::min_element(path, {}, &Hop::rank));
-  waiting.conclude({fmt::format("the ranks wait for each other: {}; {}", tell(path), kSameCalls),
-                    path.front().rank, waiting.ended_});
+  waiting.conclude({with_advice("the ranks wait for each other: " + tell(path)), path.front().rank,
+                    waiting.ended_});
 }
 
 void Watch::refuse_mismatch(const std::vector<std::string>& operations) {
@@ -216,8 +241,8 @@ void Watch::refuse_mismatch(const std::vector<std::string>& operations) {
     }
     clauses.push_back(fmt::format("{} at {}", ranks_are(ranks), operation));
   }
-  conclude({fmt::format("the ranks differ in call {} of their group: {}; {}", ended_ + 1,
-                        fmt::join(clauses, ", but "), kSameCalls),
+  conclude({with_advice(fmt::format("the ranks differ in call {} of their group: {}", ended_ + 1,
+                                    fmt::join(clauses, ", but "))),
             members_.front(), ended_});
   throw_verdict();
 }

@@ -1,5 +1,6 @@
 // What deepshard accepts and DeepSpeed 0.19 does not, whether at parse or when training starts.
 #include <deepshard/config_schemas/draft.h>
+#include <deepshard/config_schemas/encoding.h>
 
 #include <algorithm>
 #include <array>
@@ -26,7 +27,9 @@ void compare_value(Draft& draft, const Key& key, const Json& written, const Json
   if (!written.is_string() || top_block(key.path) == "deepshard") return;
   const auto& text = written.get_ref<const std::string&>();
   bool misread = false;
-  if (key.type == Type::choice) {
+  if (key.type == Type::choice && trimmed(text) != text) {
+    misread = true;
+  } else if (key.type == Type::choice) {
     misread =
         written != checked && key.path != "optimizer.type" && key.path != "communication_data_type";
   } else if (key.type == Type::boolean || key.type == Type::integer || key.type == Type::number) {
@@ -80,7 +83,7 @@ void compare_combinations(Draft& d) {
   const char* model = d["bf16.enabled"] == true   ? "bf16"
                       : d["fp16.enabled"] == true ? "fp16"
                                                   : "fp32";
-  if (stage == 0 && !accumulation.is_null() && accumulation != model)
+  if (stage == 0 && d.given.contains("data_types.grad_accum_dtype") && accumulation != model)
     d.unlike_deepspeed("data_types.grad_accum_dtype", "needs ZeRO for a type unlike the model's");
   if (const auto lowest = d["fp16.min_loss_scale"].get<double>(); lowest != std::floor(lowest))
     d.unlike_deepspeed("fp16.min_loss_scale", "needs a whole number");

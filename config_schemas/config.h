@@ -103,6 +103,7 @@ struct PrecisionConfig {
   bool check_grad_overflow{};
   std::optional<DataType> accumulation;
   std::optional<DataType> communication;
+  std::vector<std::string> keep_in_fp32;  ///< wildcard patterns of parts of weights' names
 
   bool operator==(const PrecisionConfig&) const = default;
 };
@@ -134,6 +135,15 @@ struct OffloadConfig {
   bool operator==(const OffloadConfig&) const = default;
 };
 
+/// Modules whose weights stage 3 gathers together.
+struct LeafModuleConfig {
+  std::vector<std::string> classes;
+  std::vector<std::string> names;
+  std::vector<std::string> name_suffixes;
+
+  bool operator==(const LeafModuleConfig&) const = default;
+};
+
 /// Sizes count elements.
 struct ZeroConfig {
   int64_t stage{};
@@ -149,6 +159,7 @@ struct ZeroConfig {
   int64_t prefetch_bucket_size{};
   int64_t max_live_parameters{};
   int64_t max_reuse_distance{};
+  LeafModuleConfig leaf_module;
 
   bool operator==(const ZeroConfig&) const = default;
 };
@@ -255,6 +266,10 @@ struct Config {
   TransportType transport{};
   double timeout_seconds{};
   int64_t replica_check_interval{};
+  std::vector<std::string> local_buffers;  ///< wildcard patterns of buffers' names
+  bool sync_batch_norm{};
+  bool deterministic{};
+  bool drop_last{};
   int64_t save_buffer_bytes{};
   CpuConfig cpu;
   SinkConfig tensorboard;

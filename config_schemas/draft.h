@@ -26,6 +26,17 @@ struct Draft {
               fmt::format_string<Args...> message, Args&&... args) {
     add({severity, kind, std::string(key), 0, fmt::format(message, std::forward<Args>(args)...)});
   }
+  /// A note that the user should act on.
+  template <class... Args>
+  void advise(Finding::Kind kind, std::string_view key, fmt::format_string<Args...> message,
+              Args&&... args) {
+    add({.severity = Finding::Severity::note,
+         .kind = kind,
+         .key = std::string(key),
+         .message = fmt::format(message, std::forward<Args>(args)...),
+         .actionable = true});
+  }
+
   /// A warning for those who share the file with DeepSpeed. Training does not show it.
   void unlike_deepspeed(std::string_view key, std::string_view how);
   void add(Finding finding);

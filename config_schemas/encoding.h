@@ -25,4 +25,7 @@ std::string printable(std::string_view text);
 
 std::string lower_case(std::string_view text);
 
+/// Without the spaces and tabs around it.
+std::string_view trimmed(std::string_view text);
+
 }  // namespace deepshard::config

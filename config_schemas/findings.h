@@ -20,6 +20,10 @@ struct Finding {
   std::string excerpt{};  ///< the source line, or a part of it, safe to print
   size_t mark_begin{};    ///< what to underline in it, in characters
   size_t mark_width{};
+  bool actionable = false;  ///< of a note: the run may not do what its author expects
+
+  /// Whether it is shown without --verbose.
+  bool matters() const { return severity != Severity::note || actionable; }
 };
 
 std::string_view name_of(Finding::Severity severity);

@@ -1,4 +1,5 @@
-// The one table of config keys. Defaults are those of DeepSpeed 0.19.
+// The one table of config keys. It knows those of DeepSpeed 0.19 and 0.20.4, and has their
+// defaults.
 #include <deepshard/config_schemas/key_table.h>
 
 #include <algorithm>
@@ -66,6 +67,10 @@ void add_basics(Table& t) {
       .in(kPositive);
   t.add("gradient_clipping", number, 1.0, INTO(gradient_clipping),
         "Limit on the global L2 norm of the gradient; 0 turns it off");
+  t.add("dataloader_drop_last", boolean, false, INTO(drop_last),
+        "`make_data_loader` leaves out the samples that would not fill an epoch's last update");
+  t.add("deterministic_mode", boolean, false, INTO(deterministic),
+        "LibTorch uses only deterministic algorithms, and no TF32, while the engine lives");
   t.add("steps_per_print", integer, kNone, INTO(steps_per_print),
         "Log progress after this many updates")
       .in(kPositive);
@@ -262,12 +267,15 @@ void add_precision(Table& t) {
   t.taken_by("zero");
   t.block("data_types");
   t.choice("data_types.grad_accum_dtype", types, kNone, INTO(precision.accumulation),
-           "Type in which gradients accumulate; the weight's if absent");
+           "Type in which gradients accumulate; if absent, the weight's, or fp32 from 32 "
+           "micro-batches on");
   t.choice("data_types.param_dtype", types, kNone, kNoField,
            "Must agree with `bf16.enabled` and `fp16.enabled`");
   t.choice("communication_data_type", types, kNone, INTO(precision.communication),
            "Type in which gradients travel; if absent, they travel as they are held");
   t.taken_by("precision");
+  t.add("data_types.keep_in_fp32_modules", names, Json::array(), INTO(precision.keep_in_fp32),
+        "Under `bf16` or `fp16`, weights with one of these patterns in their names are fp32");
   t.block("fp16");
   t.add("fp16.enabled", boolean, false, INTO(precision.fp16),
         "float16 weights and activations, with fp32 master weights and a loss scale");
@@ -286,7 +294,7 @@ void add_precision(Table& t) {
   t.add("fp16.min_loss_scale", number, 1.0, INTO(precision.loss_scale.minimum),
         "An overflow at this scale is an error");
   t.add("fp16.auto_cast", boolean, false, kNoField,
-        "`Engine::forward` always casts floating inputs")
+        "an input is always cast where it meets a weight")
       .is(idle);
   t.block("torch_autocast");
   t.add("torch_autocast.enabled", boolean, false, INTO(precision.autocast),
@@ -304,6 +312,8 @@ void add_precision(Table& t) {
   t.without_effect(refused, {},
                    {"bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states",
                     "data_types.buffer_dtype", "amp", "fp16.fp16_master_weights_and_grads"});
+  t.without_effect(refused, "remove it, or use deepshard.fp8",
+                   {"quantization", "hifloat8", "low_precision"});
 }
 
 void add_zero(Table& t) {
@@ -353,6 +363,15 @@ void add_zero(Table& t) {
   t.add("zero_optimization.stage3_max_reuse_distance", integer, 1'000'000'000,
         INTO(zero.max_reuse_distance),
         "Keep a gathered weight that is needed again within this many elements");
+  t.block(
+      "zero_optimization.leaf_module",
+      "Stage 3 gathers each of these modules whole, so the ranks may use different parts of it");
+  t.add("zero_optimization.leaf_module.classes", names, Json::array(),
+        INTO(zero.leaf_module.classes), "The modules' classes; namespaces and `Impl` do not count");
+  t.add("zero_optimization.leaf_module.names", names, Json::array(), INTO(zero.leaf_module.names),
+        "Their whole names, as in `named_modules()`");
+  t.add("zero_optimization.leaf_module.name_suffixes", names, Json::array(),
+        INTO(zero.leaf_module.name_suffixes), "The ends of their names");
   t.without_effect(
       idle, "reads and writes always overlap with the update, in buffers that are sized as needed",
       {"zero_optimization.offload_optimizer.buffer_count",
@@ -363,14 +382,21 @@ void add_zero(Table& t) {
        "zero_optimization.offload_param.buffer_size",
        "zero_optimization.offload_param.max_in_cpu"});
   t.without_effect(
-      idle, "stage 3 gathers single weights as operators use them, whatever their module",
-      {"zero_optimization.stage3_module_granularity_threshold", "zero_optimization.leaf_module",
+      idle, "stage 3 gathers weights as operators use them, and whole modules only by leaf_module",
+      {"zero_optimization.stage3_module_granularity_threshold",
        "zero_optimization.memory_efficient_linear", "zero_optimization.override_module_apply"});
   t.without_effect(idle, "sparse gradients always work, and are reduced as dense ones",
                    {"sparse_gradients"});
   t.without_effect(idle, "every bucket is split evenly among the ranks",
                    {"zero_optimization.round_robin_gradients",
                     "zero_optimization.use_multi_rank_bucket_allreduce"});
+  t.without_effect(idle, "the gradient's norm is always computed, in the pass that reduces it",
+                   {"zero_optimization.compute_grad_norm"});
+  t.without_effect(idle, "the engine chooses the layout and the place of its own buffers",
+                   {"zero_optimization.parameter_alignment",
+                    "zero_optimization.retain_gpu_grad_partition_until_step"});
+  t.without_effect(idle, "every save has all the weights, and deepshard export writes them whole",
+                   {"zero_optimization.stage3_gather_16bit_weights_on_model_save"});
   t.without_effect(idle, "unused weights are always allowed",
                    {"zero_optimization.ignore_unused_parameters"});
   t.without_effect(idle, "DeepSpeed does not use it either",
@@ -389,7 +415,6 @@ void add_zero(Table& t) {
       {"zero_optimization.offload_optimizer.super_offload",
        "zero_optimization.offload_optimizer.ratio",
        "zero_optimization.offload_optimizer.cpuadam_cores_perc",
-       "zero_optimization.stage3_gather_16bit_weights_on_model_save",
        "zero_optimization.stage3_use_all_reduce_for_fetch_params",
        "zero_optimization.stage3_allgather_sequential", "zero_optimization.load_from_fp32_weights",
        "zero_optimization.elastic_checkpoint", "zero_optimization.legacy_stage1",
@@ -398,6 +423,12 @@ void add_zero(Table& t) {
        "zero_optimization.pipeline_loading_checkpoint",
        "zero_optimization.log_trace_cache_warnings", "zero_optimization.enable_sanity_checks",
        "zero_optimization.save_muon_momentum_buffer_in_memory"});
+  // It overlaps the offloaded update with backward, and computes the same.
+  t.opaque("zero_optimization.reflow", unwired,
+           {"num_threads", "enable_cpu_affinity", "main_thread_cores", "main_thread_core_type",
+            "pin_main_thread", "worker_core_type", "bucketwise_worker_affinity",
+            "bucketwise_cores_per_worker", "h2d_chunk_size_mib", "state_update_cores",
+            "state_update_backward_cores"});
 }
 
 void add_monitors(Table& t) {
@@ -482,13 +513,14 @@ void add_other_deepspeed_keys(Table& t) {
                     "tensor_parallel.keep_module_on_host",
                     "tensor_parallel.preset_model",
                     "tensor_parallel.partition_config",
+                    "tensor_parallel.injection_policy_tuple",
+                    "tensor_parallel.replace_with_kernel_inject",
 
                     "pipeline.pipe_partitioned",
                     "pipeline.grad_partitioned",
 
                     "autotuning",
                     "data_parallel_size",
-                    "dataloader_drop_last",
                     "datastates_ckpt",
                     "dump_state",
                     "graph_harvesting",
@@ -498,6 +530,12 @@ void add_other_deepspeed_keys(Table& t) {
                     "seq_parallel_communication_data_type",
                     "use_data_before_expert_parallelism",
                     "vocabulary_size"});
+
+  t.without_effect(
+      idle, "the model decides, and the built-in ones always split their vocabulary",
+      {"tensor_parallel.vocab_parallel_lm_head", "tensor_parallel.vocab_parallel_ce_backend",
+       "tensor_parallel.vocab_parallel_embedding"});
+  t.without_effect(idle, "training runs no Python", {"disable_python_gc"});
 
   t.opaque("wandb", unwired, {"enabled", "group", "team", "project"});
   t.opaque("comet", unwired,
@@ -509,16 +547,18 @@ void add_other_deepspeed_keys(Table& t) {
             "use_gds"});
   t.opaque("checkpoint", unwired,
            {"tag_validation", "load_universal", "use_node_local_storage", "parallel_write",
-            "checkpoint_serialization", "writer"});
-  t.opaque("hybrid_engine", unwired,
-           {"enabled", "max_out_tokens", "inference_tp_size", "release_inference_cache",
-            "pin_parameters", "tp_gather_partition_size"});
+            "checkpoint_serialization", "writer", "universal_skip_expert_fp32"});
+  t.opaque(
+      "hybrid_engine", unwired,
+      {"enabled", "max_out_tokens", "inference_tp_size", "release_inference_cache",
+       "pin_parameters", "tp_gather_partition_size", "enable_cuda_graph", "enable_graph_capture"});
   t.opaque("timers", unwired, {"throughput"});
   t.opaque("compile", unwired,
            {"deepcompile", "free_activation", "free_activation_threshold", "offload_activation",
             "offload_opt_states", "offload_parameters", "double_buffer", "symmetric_memory",
             "debug_log", "sync_before_reduce", "sync_after_reduce", "sync_before_allgather",
-            "sync_after_allgather", "keep_int_input_tensors", "keep_all_input_tensors", "passes"});
+            "sync_after_allgather", "keep_int_input_tensors", "keep_all_input_tensors", "passes",
+            "autoep_non_moe", "offload_activation_pin_memory"});
 }
 
 void add_own_keys(Table& t) {
@@ -531,6 +571,10 @@ void add_own_keys(Table& t) {
       .in({.lowest = 0.001, .highest = 1e7});
   t.add("deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
         "Compare the ranks' copies of the weights after this many updates; 0 is never");
+  t.add("deepshard.local_buffers", names, Json::array(), INTO(local_buffers),
+        "Patterns of the buffers that each rank keeps to itself; all others are averaged");
+  t.add("deepshard.sync_batch_norm", boolean, false, INTO(sync_batch_norm),
+        "BatchNorm takes its statistics from the samples of all data-parallel ranks");
   t.add("deepshard.memory_budget", Type::size, kNone, INTO(activations.budget),
         "Each rank's memory. The engine keeps, recomputes or offloads each region to fit it")
       .in({.lowest = 1e6});

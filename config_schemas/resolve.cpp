@@ -68,14 +68,16 @@ bool is_neutral(std::string_view path, const Json& value) {
 
 void report_support(Draft& draft, const Key& key, const Json& value) {
   if (key.support == Support::applied || is_neutral(key.path, value)) return;
+  // Even an empty block turns Reflow on.
+  const bool asks = switched_on(value) || (last_name(key.path) == "reflow" && value.is_object());
   if (value.is_string() && key.type == Type::any && is_placeholder(value.get<std::string>())) {
     draft.report(warning, invalid, key.path,
                  "is the unfilled template placeholder {}; fill or remove it", show(value));
   } else if (key.support == Support::idle) {
     draft.report(note, idle, key.path, "has no effect: {}", key.help);
-  } else if (switched_on(value) && key.support == Support::unwired) {
+  } else if (asks && key.support == Support::unwired) {
     draft.report(warning, unsupported, key.path, "is not implemented, and is ignored");
-  } else if (switched_on(value)) {
+  } else if (asks) {
     draft.report(error, unsupported, key.path,
                  "is not implemented, and ignoring it would change the results; {}",
                  key.help.empty() ? "remove it" : key.help);
@@ -111,8 +113,8 @@ void read_block(Draft& draft, const Json& block, const std::string& prefix);
 
 void read_value(Draft& draft, const Key& key, Json value) {
   if (value.is_string() && value != "auto" && key.type != Type::text && key.type != Type::folder &&
-      lower_case(value.get<std::string>()) == "auto") {
-    draft.unlike_deepspeed(key.path, R"(knows only "auto", in lower case)");
+      lower_case(trimmed(value.get<std::string>())) == "auto") {
+    draft.unlike_deepspeed(key.path, R"(knows only "auto", in lower case and without spaces)");
     value = "auto";
   }
   if (value == "auto" && std::ranges::count(key.choices, "auto") == 0 && key.type != Type::any) {

@@ -23,6 +23,8 @@ struct ResolveOptions {
   /// The program brings its own, which replace the config's.
   bool own_optimizer = false;
   bool own_schedule = false;
+  /// For the command, which has a default: a config without a batch size only draws a warning.
+  bool optional_batch = false;
 };
 
 /// One value of the resolved config.

@@ -64,6 +64,11 @@ void batch_rules(Draft& d) {
                "the batch sizes are left to the program, so they fit any number of ranks");
     return;
   }
+  if (!given.global && !given.micro && d.options.optional_batch) {
+    return d.report(warning, defaulted, kKeys[1],
+                    "is absent, and so is train_batch_size; deepshard train then takes "
+                    "--micro-batch, or 8, but DeepSpeed and the library need one of them");
+  }
   try {
     if (!ranks) {
       // Any rank count will do, so try the one that is most likely to fit.
@@ -103,7 +108,7 @@ void optimizer_rules(Draft& d) {
              "the decay to the gradient");
   }
   if (type == "AdamW" && param("adam_w_mode") == false) {
-    d.report(note, idle, "optimizer.params.adam_w_mode",
+    d.advise(idle, "optimizer.params.adam_w_mode",
              "has no effect: AdamW always decouples the decay");
   }
   if (param("nesterov") == true && (param("momentum") == 0 || param("dampening") != 0)) {
@@ -131,7 +136,7 @@ void scheduler_rules(Draft& d) {
       if (d["optimizer.params.betas"].is_null()) {
         d.report(note, idle, path("cycle_momentum"), "has no effect: this optimizer has no betas");
       } else if (d.given.contains("optimizer.params.betas")) {
-        d.report(note, idle, "optimizer.params.betas",
+        d.advise(idle, "optimizer.params.betas",
                  "has no effect: OneCycle replaces them unless cycle_momentum is false");
       }
     }
@@ -152,11 +157,14 @@ void scheduler_rules(Draft& d) {
       automatic_peak || type == "WarmupCosineLR" || (type == "WarmupLR" && !own_peak);
   if (!uses_optimizer_lr && d.given.contains("optimizer.params.lr") &&
       d["optimizer.params.lr"] != d[path("warmup_max_lr")]) {
-    const bool surprising = type == "WarmupDecayLR" && !own_peak;
-    d.report(surprising ? warning : note, idle, "optimizer.params.lr",
-             "has no effect: {} sets the rate{}", type.get<std::string>(),
-             surprising ? ", which peaks at 0.001 unless scheduler.params.warmup_max_lr is a number"
-                        : "");
+    if (type == "WarmupDecayLR" && !own_peak) {
+      d.report(warning, idle, "optimizer.params.lr",
+               "has no effect: WarmupDecayLR sets the rate, which peaks at 0.001 unless "
+               "scheduler.params.warmup_max_lr is a number");
+    } else {
+      d.advise(idle, "optimizer.params.lr", "has no effect: {} sets the rate",
+               type.get<std::string>());
+    }
   }
 }
 
@@ -170,6 +178,15 @@ void precision_rules(Draft& d) {
              "is {}, but the weights are {}; remove it, or change bf16.enabled or fp16.enabled",
              show(type), weights);
   }
+  // In bf16, a sum of 32 terms is off by about 1%, and one of several hundred stops growing.
+  constexpr int64_t kLongSum = 32;
+  if (const char* key = "data_types.grad_accum_dtype";
+      (bf16 || fp16) && !d.given.contains(key) && d["gradient_accumulation_steps"] >= kLongSum) {
+    store(d.values, key, "fp32");
+    d.report(note, defaulted, key, "is absent, so the long sum over the micro-batches is in fp32");
+  }
+  if (const char* key = "data_types.keep_in_fp32_modules"; !bf16 && !fp16 && !d[key].empty())
+    d.report(note, idle, key, "has no effect: bf16 and fp16 are off");
   if (!bf16 && d.given.contains("bf16.check_grad_overflow")) {
     d.report(note, idle, "bf16.check_grad_overflow", "has no effect: bf16 is off");
   }
@@ -202,9 +219,9 @@ void offload_rules(Draft& d, std::string_view name, bool applies) {
   const std::string path = fmt::format("zero_optimization.{}.nvme_path", name);
   const bool has_path = d[path].is_string() && !d[path].get<std::string>().empty();
   if (d[device] != "none" && !applies) {
-    d.report(note, idle, device, "has no effect below stage 3");
+    d.advise(idle, device, "has no effect below stage 3");
   } else if (d[device] == "cpu") {
-    d.report(note, idle, device,
+    d.advise(idle, device,
              "has no effect on a CPU device, whose memory is the host's; there, use nvme");
   } else if (d[device] == "nvme" && !has_path) {
     d.report(d.options.for_training ? error : warning, invalid, path,
@@ -230,6 +247,8 @@ void zero_rules(Draft& d) {
     if (stage != 3 && d.given.contains(key))
       d.report(note, idle, key, "has no effect below stage 3");
   }
+  if (const char* key = "zero_optimization.leaf_module"; stage != 3 && d.given.contains(key))
+    d.report(note, idle, key, "has no effect below stage 3");
   offload_rules(d, "offload_optimizer", true);
   offload_rules(d, "offload_param", stage == 3);
   if (d.options.own_optimizer && !d["deepshard.parameter_groups"].empty()) {
@@ -241,7 +260,7 @@ void zero_rules(Draft& d) {
 void activation_rules(Draft& d) {
   const auto idle_if_on = [&](std::string_view name, std::string_view why) {
     const std::string key = fmt::format("activation_checkpointing.{}", name);
-    if (d[key] == true) d.report(note, idle, key, "has no effect {}", why);
+    if (d[key] == true) d.advise(idle, key, "has no effect {}", why);
   };
   if (integer(d["tensor_parallel.autotp_size"]).value_or(1) <= 1) {
     idle_if_on("partition_activations",
@@ -254,7 +273,8 @@ void activation_rules(Draft& d) {
                "on a CPU device, where it frees nothing; there, set "
                "deepshard.activation_offload_path to spill to disk");
   }
-  idle_if_on("synchronize_checkpoint_boundary", "on a CPU device, which never runs ahead");
+  if (const char* key = "activation_checkpointing.synchronize_checkpoint_boundary"; d[key] == true)
+    d.report(note, idle, key, "has no effect on a CPU device, which never runs ahead");
   if (!d.given.contains(kBudget)) return;
   default_to(d, "deepshard.save_buffer_bytes", 0);
   if (d["deepshard.cpu.caching_allocator"] == false)
@@ -286,7 +306,7 @@ void pipeline_rules(Draft& d) {
                "has no effect with one stage, unless the model is a deepshard::Pipeline");
   }
   if (const auto count = integer(d["gradient_accumulation_steps"]); count && *count < stages) {
-    d.report(note, defaulted, "pipeline.stages",
+    d.advise(defaulted, "pipeline.stages",
              "is {}, and gradient_accumulation_steps only {}, so each stage waits for {}% of the "
              "time or more; use more, smaller micro-batches",
              stages, *count, 100 * (stages - 1) / (*count + stages - 1));

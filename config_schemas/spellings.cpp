@@ -39,12 +39,12 @@ bool is_known(const std::string& path) {
          std::ranges::count(kOldSpellings, path) > 0;
 }
 
-/// Gives known keys their lower-case names.
+/// Gives known keys their lower-case names, without spaces around them.
 void fold_case(Draft& draft, Json& block, const std::string& prefix) {
   std::vector<std::string> names;
   for (const auto& member : block.items()) names.push_back(member.key());
   for (const std::string& name : names) {
-    const std::string lower = lower_case(name);
+    const std::string lower = lower_case(trimmed(name));
     if ((lower == name && !block[name].is_object()) || draft.findings.size() > kMaxFindings ||
         !is_known(prefix + lower))
       continue;
@@ -52,8 +52,10 @@ void fold_case(Draft& draft, Json& block, const std::string& prefix) {
       if (block.contains(lower)) {
         draft.report(error, syntax, prefix + name, "is given twice, also as {}; remove one", lower);
       } else {
-        draft.report(warning, unknown, prefix + name,
-                     "is read as {} here, but not by DeepSpeed; write it in lower case", lower);
+        draft.report(
+            warning, unknown, prefix + name,
+            "is read as {} here, but not by DeepSpeed; write it in lower case, without spaces",
+            lower);
         block[lower] = std::move(block[name]);
         move_places(draft.document, prefix + name, prefix + lower);
       }

@@ -33,6 +33,18 @@ bool is_explicit(const Setting* setting) {
          (setting->origin == Setting::Origin::file || setting->origin == Setting::Origin::override);
 }
 
+/// Whether a flag for this key would have an effect, and contradict nothing.
+bool has_place_for(const Resolution& written, const std::string& key) {
+  const Setting* setting = written.find(key);
+  if (key == "optimizer.params.lr" && is_explicit(written.find("scheduler.params.warmup_max_lr")))
+    return false;
+  if (key.ends_with("16.enabled")) {
+    const Setting* other = written.find(key.starts_with("bf") ? "fp16.enabled" : "bf16.enabled");
+    if (other != nullptr && other->value == "true") return false;
+  }
+  return !is_explicit(setting) && (setting != nullptr || !key.starts_with("scheduler."));
+}
+
 void require_agreement(const TrainerFlags::Flag& flag, const Setting* setting) {
   if (!is_explicit(setting) || Json::parse(setting->value) == Json::parse(flag.value)) return;
   fail(R"({} asks for {}, but the config's {} is {}; make that "auto", or drop the flag)",
@@ -53,7 +65,11 @@ void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& opti
          flags.given.contains(finding.key)))
       return;
   }
-  if (flags.warmup_ratio && flags.steps) {
+  std::erase_if(flags.given, [&](const auto& entry) {
+    return entry.second.restored && !has_place_for(written, entry.first);
+  });
+  if (flags.warmup_ratio && flags.steps &&
+      (!flags.restored_ratio || has_place_for(written, kWarmupSteps))) {
     const double steps =
         std::max(1.0, std::ceil(*flags.warmup_ratio * static_cast<double>(*flags.steps)));
     flags.given[kWarmupSteps] = {"--warmup-ratio", fmt::format("{:.0f}", steps)};
@@ -72,7 +88,8 @@ void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& opti
     options.auto_values[key] = flag.value;
   }
   // A global batch in the config decides the micro-batch; only without one does the default apply.
-  const Resolution batch = resolve(source, {.auto_values = options.auto_values});
+  const Resolution batch =
+      resolve(source, {.auto_values = options.auto_values, .optional_batch = true});
   if (batch.valid() && batch.find(kMicroBatch) == nullptr &&
       batch.find("train_batch_size") == nullptr) {
     source.set(std::string(kMicroBatch) + "=auto");

@@ -8,12 +8,14 @@ namespace deepshard::config {
 struct TrainerFlags {
   struct Flag {
     std::string name;
-    std::string value;  ///< as JSON
+    std::string value;      ///< as JSON
+    bool restored = false;  ///< from a save, so that a value in the config wins over it
   };
   std::map<std::string, Flag> given{};  ///< by dotted key
   std::optional<int64_t> steps{};
   std::optional<double> warmup_ratio{};
   std::optional<int64_t> model_width{};
+  bool restored_ratio = false;  ///< as Flag::restored
 };
 
 /// Fills "auto" as the Trainer would: from the flags, else from its defaults and the model. A flag

@@ -24,7 +24,7 @@ bool same_word(std::string_view a, std::string_view b) {
 std::optional<size_t> index_among(const Json& value, const std::vector<std::string_view>& words) {
   if (!value.is_string()) return std::nullopt;
   for (size_t i = 0; i < words.size(); ++i) {
-    if (same_word(words[i], value.get_ref<const std::string&>())) return i;
+    if (same_word(words[i], trimmed(value.get_ref<const std::string&>()))) return i;
   }
   return std::nullopt;
 }
@@ -34,7 +34,7 @@ std::optional<double> as_number(const Json& value, const Range& range) {
   if (value.is_number()) {
     number = value.get<double>();
   } else if (value.is_string()) {
-    const auto& text = value.get_ref<const std::string&>();
+    const std::string_view text = trimmed(value.get_ref<const std::string&>());
     const char* end = text.data() + text.size();
     if (std::from_chars(text.data(), end, number).ptr != end) return std::nullopt;
   }
@@ -114,7 +114,8 @@ std::optional<Json> coerce(const Key& key, const Json& value) {
       return as_integer(value);
     case Type::size:
       if (!value.is_string()) return as_integer(value);
-      if (const auto bytes = parse_size(value.get<std::string>())) return as_integer(*bytes);
+      if (const auto bytes = parse_size(std::string(trimmed(value.get<std::string>()))))
+        return as_integer(*bytes);
       break;
     case Type::counts:
       return as_list(value, as_integer);
@@ -133,7 +134,7 @@ std::optional<Json> coerce(const Key& key, const Json& value) {
     case Type::text:
       return as_text(value);
     case Type::names:
-      return as_list(value, as_text);
+      return as_list(value.is_string() ? Json::array({value}) : value, as_text);
     case Type::groups:
       return as_list(value, as_group);
     case Type::any:

@@ -88,7 +88,26 @@ Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& we
   return {};
 }
 
+struct LossWeight : c10::DebugInfoBase {
+  explicit LossWeight(double given) : value(given) {}
+  double value;
+};
+
 }  // namespace
+
+size_t hook_count(const Tensor& tensor) {
+  const ag::AutogradMeta* meta = tensor.defined() ? ag::impl::get_autograd_meta(tensor) : nullptr;
+  return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
+}
+
+LossWeightScope::LossWeightScope(double weight)
+    : weight_(c10::DebugInfoKind::TEST_INFO, std::make_shared<LossWeight>(weight)) {}
+
+double LossWeightScope::current() {
+  const auto* weight = dynamic_cast<const LossWeight*>(
+      c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::TEST_INFO));
+  return weight != nullptr ? weight->value : 1;
+}
 
 BackwardThread::BackwardThread(bool may_be_another)
     : threaded_before_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
@@ -137,6 +156,7 @@ class BackwardPass::Graph {
       if (progress_[weight].pending == 0) finish(weight);
     }
     if (!loss_.defined()) return;
+    const LossWeightScope weighted(factors.delivered);
     // A factor that the loss's type cannot hold becomes an overflow, rather than an error.
     const at::ScalarType wide = c10::promoteTypes(loss_.scalar_type(), at::kFloat);
     loss_.backward(at::ones_like(loss_, wide).mul_(factors.loss).to(loss_.dtype()), retain_graph);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <memory>
 #include <optional>
@@ -36,6 +37,22 @@ class BackwardThread {
 
  private:
   bool threaded_before_;
+};
+
+/// How many hooks `register_hook` has added to the tensor, removed ones included.
+size_t hook_count(const at::Tensor& tensor);
+
+/// While one lives, a backward pass that starts on this thread is that of a loss with this weight
+/// among the ranks' losses. The gradients in its graph do not include the weight.
+class LossWeightScope {
+ public:
+  explicit LossWeightScope(double weight);
+
+  /// On any of that pass's threads; elsewhere, 1.
+  static double current();
+
+ private:
+  c10::DebugInfoGuard weight_;
 };
 
 /// One backward pass that delivers weight gradients to a sink rather than to `.grad`.

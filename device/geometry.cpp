@@ -71,6 +71,11 @@ bool Location::holds(const at::Tensor& tensor) const {
          view_->geometry == Geometry(tensor);
 }
 
+at::Tensor Location::origin() const {
+  auto alive = tensor_.lock();
+  return alive ? at::Tensor(std::move(alive)) : at::Tensor();
+}
+
 at::Tensor storage_bytes(const at::Tensor& tensor) {
   const auto size = static_cast<int64_t>(tensor.storage().nbytes());
   return view_of_storage(tensor, at::kByte, {size}, {1}, 0);

@@ -39,6 +39,8 @@ class Location {
  public:
   explicit Location(const at::Tensor& tensor);
   bool holds(const at::Tensor& tensor) const;
+  /// The tensor that it was made from; undefined if that is gone.
+  at::Tensor origin() const;
 
   /// Only for a plain storage.
   struct View {

@@ -152,6 +152,12 @@ bool reads_no_data(Operator op) {
   return names.contains(name_of(op));
 }
 
+bool is_recurrent(Operator op) {
+  const std::string& name = name_of(op);
+  return name.starts_with("aten::lstm") || name.starts_with("aten::gru") ||
+         name.starts_with("aten::rnn_");
+}
+
 void set_first_watcher(OperatorWatcher& watcher) { first_watcher = &watcher; }
 
 FirstWatcherScope::FirstWatcherScope()

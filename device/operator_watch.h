@@ -28,6 +28,9 @@ const std::string& name_of(Operator op);
 /// Whether it only uses its tensors' shapes, or makes views of them.
 bool reads_no_data(Operator op);
 
+/// Whether it is an LSTM, a GRU or a plain RNN, or one step of one.
+bool is_recurrent(Operator op);
+
 /// A call of an operator as the program made it: above autocast and autograd, and without the
 /// operators that it calls in turn.
 class OperatorCall {

@@ -3,11 +3,8 @@
 
 namespace deepshard::engine {
 
-at::Tensor place_tensor(const Placement& to, const at::Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
-  const at::ScalarType own = tensor.scalar_type();
-  return device::move_to(tensor, to.device,
-                         tensor.is_floating_point() ? to.floating_type.value_or(own) : own);
+at::Tensor place_tensor(at::Device to, const at::Tensor& tensor) {
+  return tensor.defined() ? device::move_to(tensor, to, tensor.scalar_type()) : tensor;
 }
 
 }  // namespace deepshard::engine

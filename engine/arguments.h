@@ -5,23 +5,16 @@
 
 #include <optional>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 // The parts of Engine::forward that must be templates. Not for direct use.
 namespace deepshard::engine {
 
-/// Where the model wants its inputs.
-struct Placement {
-  at::Device device;
-  std::optional<at::ScalarType> floating_type;
-};
+DEEPSHARD_API at::Tensor place_tensor(at::Device to, const at::Tensor& tensor);
 
-DEEPSHARD_API at::Tensor place_tensor(const Placement& to, const at::Tensor& tensor);
-
-/// Tensors are moved and cast. Anything else passes through.
+/// Tensors are moved. Anything else passes through.
 template <class Argument>
-decltype(auto) place(const Placement& to, Argument&& argument) {
+decltype(auto) place(at::Device to, Argument&& argument) {
   using Value = std::remove_cvref_t<Argument>;
   if constexpr (std::is_same_v<Value, at::Tensor>) {
     return place_tensor(to, argument);

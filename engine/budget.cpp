@@ -14,7 +14,7 @@ std::string size_text(int64_t bytes) { return config::in_binary_units(static_cas
 activation::Planner::Ranks planning_ranks(const Config& config, const Shards& shards) {
   const Mesh& mesh = shards.weights->mesh();
   const Group stage = mesh.stage().split(0, group_options(config));
-  return {stage, shards.gatherer->is_collective() ? stage : mesh.tensor()};
+  return {stage, shards.gatherer->is_collective() || shards.batch_norm ? stage : mesh.tensor()};
 }
 
 }  // namespace
@@ -23,8 +23,8 @@ Budget::Budget(const Config& config, const Shards& shards, bool offloads, Log lo
     : config_(config),
       weights_(*shards.weights),
       log_(std::move(log)),
-      planner_(config.activations.budget, shards.placement.device, offloads,
-               planning_ranks(config, shards)) {}
+      planner_(config.activations.budget, shards.device, offloads, planning_ranks(config, shards)) {
+}
 
 void Budget::end_update(int64_t step) {
   const activation::Planner::Review own = planner_.end_update(std::exchange(typical_, true));

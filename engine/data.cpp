@@ -12,42 +12,62 @@ RankSampler::RankSampler(size_t samples, const Engine& engine, const DataOptions
       ranks_(engine.mesh().data().size()),
       options_(options),
       position_(options.start) {
-  epoch_length();
-  if (position_ < 0 || position_ % batch_.global != 0) {
+  options_.drop_last = options.drop_last.value_or(engine.config().drop_last);
+  plan();
+  if (position_ < 0 || position_ % round_size() != 0) {
     fail("DataOptions::start is {}, which is not a whole number of updates of {} samples",
          position_, batch_.global);
   }
 }
 
-int64_t RankSampler::epoch_length() const {
-  if (samples_ < batch_.global) {
-    fail(
-        "the dataset's size() is {}, but one update needs {} samples; use more data, or lower "
-        "train_batch_size",
-        samples_, batch_.global);
+/// Where it can, it makes an epoch a whole number of updates. Then an update's samples do not
+/// depend on the number of ranks.
+RankSampler::Epoch RankSampler::plan() const {
+  const int64_t needed = options_.drop_last == true ? batch_.global : ranks_;
+  if (samples_ < needed) {
+    fail("the dataset's size() is {}, but {} needs {} samples; use more data, or {}", samples_,
+         options_.drop_last == true ? "one update" : "a micro-batch on each rank", needed,
+         options_.drop_last == true ? "lower train_batch_size" : "fewer ranks");
   }
-  return samples_ - samples_ % batch_.global;
+  const int64_t update = batch_.accumulation;
+  const int64_t full = samples_ / batch_.global * update;
+  const int64_t rest = samples_ % batch_.global;
+  if (rest == 0 || options_.drop_last == true) return {full, 0};
+  if (rest >= update * ranks_) return {full, update};
+  if (batch_.micro == 1) return {samples_ / ranks_ - 1, 1};  // some ranks may get two
+  if (full > 0) return {full - update, 2 * update};
+  return {0, std::min((samples_ + round_size() - 1) / round_size(), samples_ / ranks_)};
 }
 
 void RankSampler::reset(std::optional<size_t> new_size) {
   const std::optional<int64_t> ended = std::exchange(epoch_, std::nullopt);
   if (new_size) samples_ = static_cast<int64_t>(*new_size);
-  if (ended) position_ = (*ended + 1) * epoch_length();
+  if (ended) position_ = (*ended + 1) * plan().rounds() * round_size();
 }
 
 std::optional<std::vector<size_t>> RankSampler::next(size_t batch_size) {
   if (std::cmp_not_equal(batch_size, batch_.micro))
     fail("the loader's batch size is {}, but the config's micro-batch is {}", batch_size,
          batch_.micro);
-  const int64_t epoch = epoch_.emplace(epoch_.value_or(position_ / epoch_length()));
-  const int64_t done = position_ - epoch * epoch_length();
-  if (done >= epoch_length()) return std::nullopt;
+  const Epoch shape = plan();
+  const int64_t epoch = epoch_.emplace(epoch_.value_or(position_ / round_size() / shape.rounds()));
+  const int64_t round = position_ / round_size() - epoch * shape.rounds();
+  if (round >= shape.rounds()) return std::nullopt;
+
+  // Where a micro-batch starts, if those of all ranks and rounds are counted through.
+  const auto start_of = [&](int64_t index) {
+    const int64_t full = shape.full_rounds * ranks_;
+    if (index <= full) return index * batch_.micro;
+    const int64_t tail = samples_ - full * batch_.micro;
+    return full * batch_.micro + (index - full) * tail / (shape.tail_rounds * ranks_);
+  };
   const engine::SampleOrder order(samples_,
                                   options_.shuffle ? std::optional(options_.seed) : std::nullopt);
-  std::vector<size_t> indices(batch_size);
-  int64_t at = epoch * samples_ + done + rank_ * batch_.micro;
-  for (size_t& index : indices) index = order[at++];
-  position_ += ranks_ * batch_.micro;
+  std::vector<size_t> indices;
+  const int64_t own = round * ranks_ + rank_;
+  for (int64_t at = start_of(own); at < start_of(own + 1); ++at)
+    indices.push_back(order[epoch * samples_ + at]);
+  position_ += round_size();
   return indices;
 }
 

@@ -14,14 +14,17 @@ struct DataOptions {
   /// Go on after so many samples of all ranks together, as in `Loaded::samples`.
   int64_t start = 0;
   size_t workers = 0;  ///< threads that load ahead
+  /// Leave out what would not fill an epoch's last update. By default, as `dataloader_drop_last`
+  /// says.
+  std::optional<bool> drop_last{};
 };
 
-/// Picks this rank's micro-batches. All ranks get equally many, and an update's samples do not
-/// depend on their number. An epoch leaves out what would not fill its last update. Each `reset`
-/// starts the next epoch.
+/// Picks this rank's micro-batches. An epoch has every sample once. All ranks get equally many
+/// micro-batches and no empty one, so the last ones of an epoch may be shorter. Each `reset` starts
+/// the next epoch.
 class DEEPSHARD_API RankSampler : public torch::data::samplers::Sampler<> {
  public:
-  /// Throws Error if `samples` would not fill one update.
+  /// Throws Error if a rank would get no sample.
   RankSampler(size_t samples, const Engine& engine, const DataOptions& options = {});
 
   void reset(std::optional<size_t> new_size = std::nullopt) override;
@@ -31,14 +34,21 @@ class DEEPSHARD_API RankSampler : public torch::data::samplers::Sampler<> {
   void load(torch::serialize::InputArchive& archive) override;
 
  private:
-  int64_t epoch_length() const;
+  /// In a round, each rank gets one micro-batch. The rounds of the tail share its samples evenly.
+  struct Epoch {
+    int64_t full_rounds;
+    int64_t tail_rounds;
+    int64_t rounds() const { return full_rounds + tail_rounds; }
+  };
+  Epoch plan() const;
+  int64_t round_size() const { return ranks_ * batch_.micro; }
 
   int64_t samples_;
   BatchSizes batch_;
   int64_t rank_;
   int64_t ranks_;
   DataOptions options_;
-  int64_t position_;              // among the samples of all epochs and ranks
+  int64_t position_;  // among the samples of all epochs and ranks, as if every round were full
   std::optional<int64_t> epoch_;  // once it has begun
 };
 

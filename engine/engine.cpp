@@ -92,7 +92,7 @@ const Mesh& Engine::mesh() const { return state_->mesh; }
 
 const std::shared_ptr<torch::nn::Module>& Engine::model() const { return state_->shards->model; }
 
-const engine::Placement& Engine::placement() const { return state_->shards->placement; }
+at::Device Engine::device() const { return state_->shards->device; }
 
 MemoryReport Engine::memory_report() const {
   MemoryReport report = state_->store->memory_report();
@@ -114,6 +114,7 @@ struct Engine::ForwardScope::Parts {
   Parts(const State& state, at::Device where)
       : tuning(state.tuning),
         gathering(*state.shards->gatherer, !at::GradMode::is_enabled()),
+        types(state.shards->batch_norm),
         autocast(precision::autocast_type(state.config.precision, where), where),
         regions(state.store, state.shards->model,
                 state.budget ? &state.budget->planner() : nullptr),
@@ -125,14 +126,16 @@ struct Engine::ForwardScope::Parts {
   device::TuningScope tuning;
   zero::GatherScope gathering;
   device::FreshCasts casts;
+  device::MixedTypeScope types;
   precision::AutocastScope autocast;
   activation::StoreScope regions;
   device::LateCheckScope checks;
   std::optional<device::LinearScope> fp8;
+  int exceptions_at_start = std::uncaught_exceptions();
 };
 
 Engine::ForwardScope::ForwardScope(const Engine& engine)
-    : state(*engine.state_), parts(std::make_unique<Parts>(state, engine.placement().device)) {
+    : state(*engine.state_), parts(std::make_unique<Parts>(state, engine.device())) {
   state.reporter.relay(state.store->take_lines());
   state.forward_fault.clear();
   state.reporter.begin(engine::Phase::forward);
@@ -142,9 +145,11 @@ void Engine::ForwardScope::note(const std::exception& fault) const {
   state.forward_fault = comm::message_of(fault);
 }
 
-Engine::ForwardScope::~ForwardScope() {
+// NOLINTNEXTLINE(bugprone-exception-escape): only while no other exception is under way
+Engine::ForwardScope::~ForwardScope() noexcept(false) {
   state.reporter.end(engine::Phase::forward);
   state.reporter.count_regions(parts->regions.regions());
+  if (std::uncaught_exceptions() == parts->exceptions_at_start) parts->gathering.finish();
 }
 
 }  // namespace deepshard

@@ -36,8 +36,11 @@ struct Options {
   /// the skipped ones.
   std::function<double(int64_t update)> schedule{};
   /// Receives rank 0's notes, warnings and progress, a line at a time; `log_to_stderr` will do.
-  /// Without it nothing is printed, unless the config asks for a report, as `steps_per_print` does.
+  /// Without it only a failed save is printed, unless the config asks for a report, as
+  /// `steps_per_print` does.
   std::function<void(const std::string&)> log{};
+  /// Whether `log` also gets the notes that call for no action.
+  bool verbose = true;
 };
 
 /// Prints a line, after "deepshard: ".
@@ -77,14 +80,14 @@ class DEEPSHARD_API Engine {
   Engine& operator=(Engine&&) noexcept;
 
   /// Returns `function(args...)`, run with the tuned kernels and the config's recompute options.
-  /// Tensors among the arguments, also in vectors and optionals, move to the model's device;
-  /// floating ones take the model's type.
+  /// Tensors among the arguments, also in vectors and optionals, move to the model's device. They
+  /// keep their type until they meet a weight of another one.
   template <class Function, class... Args>
   auto forward(Function&& function, Args&&... args) {
     const ForwardScope scope(*this);
     try {
       return std::invoke(std::forward<Function>(function),
-                         engine::place(placement(), std::forward<Args>(args))...);
+                         engine::place(device(), std::forward<Args>(args))...);
     } catch (const std::exception& fault) {
       scope.note(fault);
       throw;
@@ -101,8 +104,7 @@ class DEEPSHARD_API Engine {
   /// micro-batches of the first few updates. It changes no result.
   template <class Function, class... Args>
   void verify(const BackwardOptions& options, Function&& function, Args&&... args) {
-    verify_call([&] { return std::invoke(function, engine::place(placement(), args)...); },
-                options);
+    verify_call([&] { return std::invoke(function, engine::place(device(), args)...); }, options);
   }
   template <class Function, class... Args>
     requires(!std::is_same_v<std::remove_cvref_t<Function>, BackwardOptions>)
@@ -172,13 +174,13 @@ class DEEPSHARD_API Engine {
 
   Engine(const Options& options, const Factory& factory, const ConfigSource& config);
 
-  const engine::Placement& placement() const;
+  at::Device device() const;
   std::function<void(const std::function<void()>&)> forward_scope();
   void verify_call(const std::function<at::Tensor()>& loss_of, const BackwardOptions& options);
 
   struct ForwardScope {
     explicit ForwardScope(const Engine& engine);
-    ~ForwardScope();
+    ~ForwardScope() noexcept(false);
     ForwardScope(const ForwardScope&) = delete;
     ForwardScope& operator=(const ForwardScope&) = delete;
 

@@ -146,8 +146,11 @@ class Planner {
   void add_passes() {
     const ActivationConfig& options = config_.activations;
     const double element = config_.precision.autocast ? 2 : element_;
+    const double attention = !deployment_.accelerator ? model_.attention_weights
+                             : element == 4           ? model_.repeated_heads
+                                                      : 0;
     const double layer =
-        tokens_ * (model_.saved_replicated + model_.saved_split / group_) * element;
+        tokens_ * (model_.saved_replicated + (model_.saved_split + attention) / group_) * element;
     const double logits = head_bytes(element);
     double held = live() * model_.layers * layer + (live() - 1) * logits;
     double replayed = 0;
@@ -307,43 +310,6 @@ double host_bytes(const Config& config, const ModelShape& model, const Deploymen
     most = std::max(most, bytes);
   }
   return deployment.hosts == 1 ? sum / config.pipeline.depth() : most;
-}
-
-std::string suggest_a_fit(Config config, const ModelShape& model, const Deployment& deployment,
-                          double limit) {
-  const std::vector<std::pair<const char*, std::function<void(Config&)>>> remedies{
-      {"an activation_checkpointing block",
-       [](Config& c) {
-         c.activations.enabled = true;
-         c.pipeline.checkpoint = PipelineCheckpoint::always;
-       }},
-      {"zero_optimization.stage 3", [](Config& c) { c.zero.stage = 3; }},
-      {"a micro-batch of 1 with more accumulation", [](Config& c) { c.batch.micro = 1; }},
-      {"offload_optimizer on nvme at stage 3",
-       [](Config& c) {
-         c.zero.stage = 3;
-         c.zero.offload_optimizer.device = OffloadDevice::nvme;
-       }},
-      {"offload_param on nvme at stage 3", [](Config& c) {
-         c.zero.offload_param.device = OffloadDevice::nvme;
-         c.zero.max_live_parameters = std::min<int64_t>(c.zero.max_live_parameters, 25'000'000);
-       }}};
-  const auto need = [&](const Config& c) { return host_bytes(c, model, deployment); };
-  Deployment unverified = deployment;
-  unverified.verified = false;
-  if (deployment.verified && host_bytes(config, model, unverified) <= limit)
-    return "it would fit without --verify";
-  std::vector<const char*> taken;
-  for (const auto& [name, apply] : remedies) {
-    Config changed = config;
-    apply(changed);
-    if (need(changed) > limit && need(changed) > 0.97 * need(config)) continue;
-    config = changed;
-    taken.push_back(name);
-    if (need(config) <= limit)
-      return fmt::format("it would fit with {}", fmt::join(taken, ", and "));
-  }
-  return "choose a smaller model or --seq-len, or more hosts";
 }
 
 }  // namespace deepshard::engine

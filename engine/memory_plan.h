@@ -29,6 +29,9 @@ struct ModelShape {
   double width = 0;
   double saved_replicated = 0;  ///< by one layer
   double saved_split = 0;
+  double attention_weights =
+      0;                      ///< also split, but only saved on a CPU, whose kernel has no dropout
+  double repeated_heads = 0;  ///< likewise on a GPU in fp32, whose kernel has no grouped queries
   double products_replicated = 0;  ///< the part of those that selective recompute keeps
   double products_split = 0;
   double logits = 0;
@@ -67,10 +70,5 @@ MemoryPlan plan_memory(const Config& config, const ModelShape& model, const Depl
 
 /// What a rank needs of its host's memory: the stages' mean on one host, and else their most.
 double host_bytes(const Config& config, const ModelShape& model, const Deployment& deployment);
-
-/// Changes of the config, the cheapest first, after which it needs at most `limit` of those, in
-/// words; or what else to do.
-std::string suggest_a_fit(Config config, const ModelShape& model, const Deployment& deployment,
-                          double limit);
 
 }  // namespace deepshard::engine

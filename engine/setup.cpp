@@ -86,7 +86,7 @@ Agreement agree_on_config(const ConfigSource& source, const Options& options, co
     for (const Finding& finding : resolution.findings) {
       // A misspelt key is often the cause of an error, so warnings go with it.
       if (resolution.valid()) {
-        log(describe(finding, source.name()));
+        if (options.verbose || finding.matters()) log(describe(finding, source.name()));
       } else if (finding.severity != Finding::Severity::note) {
         errors += "\n" + illustrate(finding, source.name());
       }

@@ -5,7 +5,9 @@
 #include <deepshard/device/storages.h>
 #include <deepshard/engine/shards.h>
 #include <deepshard/parallel/random.h>
+#include <deepshard/parallel/sync_batch_norm.h>
 #include <deepshard/precision/casts.h>
+#include <deepshard/zero/leaf_modules.h>
 #include <deepshard/zero/ties.h>
 
 #include <numeric>
@@ -13,9 +15,15 @@
 namespace deepshard::engine {
 
 Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
-               const OptimizerFactory& own, const Log& log) {
+               const Options& options, const Log& log) {
+  const OptimizerFactory& own = options.optimizer;
   std::optional<zero::Builder> builder;
   zero::Inventory inventory = build(factory, config, mesh, builder);
+  std::set<std::string> narrowed;
+  for (const zero::NamedTensor& weight : inventory.weights) {
+    if (std::cmp_less(c10::elementSize(weight.type), weight.tensor.element_size()))
+      narrowed.insert(weight.name());
+  }
   comm::across_stages(mesh, [&] {
     weights = std::make_unique<zero::FlatWeights>(std::move(inventory), config.zero, mesh, *homes,
                                                   builder ? &*builder : nullptr);
@@ -24,22 +32,30 @@ Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh&
                            "starts differently on different stages; let its layer draw only from "
                            "LibTorch's default generator");
   builder.reset();
-  placement = {weights->device(), precision::input_type(config.precision, *model)};
-  parallel::align_generators(mesh.tensor(), placement.device);
+  device = weights->device();
+  for (const at::Tensor& weight : model->parameters()) {
+    if (weight.defined()) device::mark_parameter(weight);
+  }
+  if (config.sync_batch_norm && mesh.data().size() > 1)
+    batch_norm = [data = mesh.data()](const auto& call) {
+      return parallel::sync_batch_norm(call, data);
+    };
+  parallel::align_generators(mesh.tensor(), device);
   if (config.cpu.caching_allocator) device::cpu::tensor_arena().trim(0);
 
   gatherer = std::make_unique<zero::Gatherer>(*weights, config.zero, homes->ledger);
+  set_leaf_modules(config, log);
   edits = std::make_unique<zero::Edits>(*weights);
+  frozen = std::make_unique<zero::FrozenWeights>(*weights, *gatherer, std::move(narrowed));
   grad_guard = std::make_unique<zero::GradGuard>(*weights);
   if (config.fp8.enabled) fp8 = std::make_unique<Fp8Layers>(config.fp8, *weights);
   comm::fail_together(mesh.world(), [&] {
-    if (own && (homes->optimizer.offloads(placement.device) ||
-                homes->weights.offloads(placement.device))) {
+    if (own && (homes->optimizer.offloads(device) || homes->weights.offloads(device))) {
       fail(
           "the program's own optimizer cannot be offloaded; turn offload off, or use the config's "
           "optimizer");
     }
-    gradients = std::make_unique<zero::Gradients>(*weights, config, homes->optimizer);
+    gradients = std::make_unique<zero::Gradients>(*weights, *gatherer, config, homes->optimizer);
     if (own) {
       own_optimizer = std::make_unique<zero::OwnOptimizer>(*weights, own);
     } else {
@@ -49,7 +65,7 @@ Shards::Shards(const Engine::Factory& factory, const Config& config, const Mesh&
   const int64_t obeys = optimizer && optimizer->obeys_gates() ? 1 : 0;
   obey_gates = std::ranges::min(
                    comm::gather_numbers(mesh.pipeline(), std::array{obeys}, "the optimizers")) == 1;
-  report(config, log);
+  report(config, options.verbose, log);
 }
 
 zero::Inventory Shards::build(const Engine::Factory& factory, const Config& config,
@@ -101,6 +117,8 @@ void Shards::check_whole_model(const zero::Inventory& inventory, const Config& c
     }
   }
   names = comm::gather_names(mesh.pipeline(), names, "the weights' names");
+  const std::vector<std::string> buffers =
+      comm::gather_names(mesh.pipeline(), model->named_buffers().keys(), "the buffers' names");
   const auto each = [&](int64_t mine) {
     return comm::gather_numbers(mesh.pipeline(), std::array{mine}, "the stages");
   };
@@ -111,7 +129,7 @@ void Shards::check_whole_model(const zero::Inventory& inventory, const Config& c
       fail("the model has no weight that needs a gradient; register its modules and parameters");
     if (std::ranges::min(devices) != std::ranges::max(devices))
       fail("the stages are on different kinds of device; move the whole pipeline with to()");
-    zero::require_matches(names, config);
+    zero::require_matches(names, buffers, config);
   });
 }
 
@@ -123,12 +141,11 @@ const Group* Shards::holders_of(const std::string& name) const {
   return nullptr;
 }
 
-void Shards::report(const Config& config, const Log& log) const {
+void Shards::report(const Config& config, bool verbose, const Log& log) const {
   const Group& stages = weights->mesh().pipeline();
   // A group chooses its transport with its first tensor.
-  if (stages.size() > 1)
-    stages.all_reduce(at::zeros({1}, placement.device), {"the stages' devices"});
-  report_transport(config, weights->mesh(), placement.device, log);
+  if (stages.size() > 1) stages.all_reduce(at::zeros({1}, device), {"the stages' devices"});
+  report_transport(config, weights->mesh(), device, log);
   for (int i = 0; stages.size() > 1 && i < stages.size(); ++i)
     log(fmt::format("pipeline stage {}: {}", i, stage->layers_of(i)));
   for (const auto& [name, uses] : stage ? stage->repeated() : std::map<std::string, int>())
@@ -141,7 +158,23 @@ void Shards::report(const Config& config, const Log& log) const {
     log("warning: tensor_parallel.autotp_size: the model has no tensor-parallel layer, so the "
         "ranks of each group repeat the same work");
   }
-  for (const std::string& line : comm::gather_names(stages, notes(config), "the notes")) log(line);
+  for (const std::string& name : comm::gather_names(stages, weights->left_behind(), "the views")) {
+    log(
+        fmt::format("warning: another tensor, such as a view, shared the memory of weight {}, and "
+                    "no longer follows it; take views in forward, or after creating the engine",
+                    name));
+  }
+  const auto names =
+      comm::gather_names(stages, model->named_parameters().keys(), "the weights' names");
+  for (const std::string& pattern : config.precision.keep_in_fp32) {
+    if (!zero::fits_any({"*" + pattern + "*"}, names))
+      log(fmt::format(R"(warning: data_types.keep_in_fp32_modules: "{}" matches no weight)",
+                      pattern));
+  }
+  if (verbose && weights->shares_memory()) {
+    log("note: the ranks read each other's weight shards in shared memory, so stage 3's prefetch "
+        "size, live limit and reuse distance have nothing to do");
+  }
   if (config.zero.stage == 3 && !on_any_stage(&zero::Bucket::gathered)) {
     log(weights->sharded()
             ? "note: stage 3 shards no weight: none is above stage3_param_persistence_threshold"
@@ -149,30 +182,20 @@ void Shards::report(const Config& config, const Log& log) const {
   }
 }
 
-std::vector<std::string> Shards::notes(const Config& config) const {
-  std::vector<std::string> lines;
-  for (const std::string& name : weights->left_behind()) {
-    lines.push_back(
-        fmt::format("warning: another tensor, such as a view, shared the memory of weight {}, and "
-                    "no longer follows it; take views in forward, or after creating the engine",
-                    name));
+void Shards::set_leaf_modules(const Config& config, const Log& log) const {
+  const LeafModuleConfig& wanted = config.zero.leaf_module;
+  if (config.zero.stage != 3 || wanted == LeafModuleConfig()) return;
+  const zero::LeafModules leaves(*model, wanted, *weights);
+  gatherer->set_leaf_modules(leaves.buckets);
+  const std::vector<std::string> matched =
+      comm::gather_names(weights->mesh().pipeline(), leaves.matched, "the leaf modules");
+  for (const auto* entries : {&wanted.classes, &wanted.names, &wanted.name_suffixes}) {
+    for (const std::string& entry : *entries) {
+      if (std::ranges::count(matched, entry) == 0)
+        log(fmt::format(R"(warning: zero_optimization.leaf_module: "{}" matches no module)",
+                        entry));
+    }
   }
-  for (const auto& buffer : model->named_buffers()) {
-    if (!precision::model_type(config.precision) || !buffer->defined() ||
-        buffer->scalar_type() != at::kFloat || buffer.key().find("running_") != std::string::npos)
-      continue;
-    lines.push_back(
-        fmt::format("note: buffer {} stays fp32, as all buffers do; where it meets 16-bit "
-                    "activations, cast it in forward, or turn torch_autocast on too",
-                    buffer.key()));
-    break;
-  }
-  if (weights->shares_memory()) {
-    lines.emplace_back(
-        "note: the ranks read each other's weight shards in shared memory, so stage 3's prefetch "
-        "size, live limit and reuse distance have nothing to do");
-  }
-  return lines;
 }
 
 void Shards::wake(const std::vector<bool>& also) {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <deepshard/device/mixed_types.h>
 #include <deepshard/engine/fp8_layers.h>
 #include <deepshard/engine/setup.h>
 #include <deepshard/parallel/pipeline/stage.h>
 #include <deepshard/zero/edits.h>
+#include <deepshard/zero/frozen_weights.h>
 #include <deepshard/zero/gatherer.h>
 #include <deepshard/zero/grad_guard.h>
 #include <deepshard/zero/optimizer.h>
@@ -16,7 +18,7 @@ class Shards {
  public:
   /// Collective. Builds the model.
   Shards(const Engine::Factory& factory, const Config& config, const Mesh& mesh,
-         const OptimizerFactory& own, const Log& log);
+         const Options& options, const Log& log);
 
   /// Collective if a dormant weight has been unfrozen, or is among `also`.
   void wake(const std::vector<bool>& also = {});
@@ -37,11 +39,13 @@ class Shards {
   std::shared_ptr<torch::nn::Module> model;
   std::unique_ptr<pipeline::Stage> stage;      ///< null unless that is a Pipeline
   std::vector<zero::WeightSettings> settings;  ///< by weight
-  Placement placement{at::kCPU, std::nullopt};
+  at::Device device = at::kCPU;
+  device::BatchNormFunction batch_norm;  ///< empty without `deepshard.sync_batch_norm`
   std::unique_ptr<zero::Homes> homes;
   std::unique_ptr<zero::FlatWeights> weights;
   std::unique_ptr<zero::Gatherer> gatherer;
   std::unique_ptr<zero::Edits> edits;
+  std::unique_ptr<zero::FrozenWeights> frozen;
   std::unique_ptr<zero::Gradients> gradients;
   std::unique_ptr<zero::GradGuard> grad_guard;
   std::unique_ptr<Fp8Layers> fp8;  ///< null unless that is on
@@ -56,8 +60,8 @@ class Shards {
                         std::optional<zero::Builder>& builder);
   void check_whole_model(const zero::Inventory& inventory, const Config& config,
                          const Mesh& mesh) const;
-  std::vector<std::string> notes(const Config& config) const;
-  void report(const Config& config, const Log& log) const;
+  void set_leaf_modules(const Config& config, const Log& log) const;
+  void report(const Config& config, bool verbose, const Log& log) const;
 };
 
 }  // namespace deepshard::engine

@@ -2,6 +2,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/ambient_state.h>
 #include <deepshard/device/cpu/allocator.h>
+#include <deepshard/device/determinism.h>
 #include <deepshard/engine/state.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/precision/casts.h>
@@ -37,12 +38,13 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
             .pipeline = config.pipeline.depth()},
            engine::group_options(config)),
       tuning(engine::tuning_of(config, engine::thread_count(config.cpu, mesh.world()))),
+      determinism(config.deterministic ? device::require_determinism() : nullptr),
       reporter(config, agreement.log),
       own_optimizer_(options.optimizer) {
   const engine::Log& log = agreement.log;
   const device::TuningScope tuned(tuning);
-  shards = std::make_unique<engine::Shards>(factory, config, mesh, options.optimizer, log);
-  const at::Device where = shards->placement.device;
+  shards = std::make_unique<engine::Shards>(factory, config, mesh, options, log);
+  const at::Device where = shards->device;
   reporter.follow(where);
   store = make_store(config, mesh, where);
   reporter.relay(store->take_lines());
@@ -59,13 +61,17 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
   if (config.adascale.enabled)
     adascale_.emplace(config.adascale, config.batch.global / config.batch.micro,
                       config.gradient_clipping);
-  saver = std::make_unique<saves::Saver>(config, mesh.world(), log);
+  // The saver logs only that a save has failed, which must be seen even without a log.
+  saver = std::make_unique<saves::Saver>(
+      config, mesh.world(), options.log || mesh.world().rank() != 0 ? log : log_to_stderr);
+  shards->gatherer->before_edits([this] { saver->secure(); });
   monitors_ = std::make_unique<monitors::Monitors>(config, mesh.world(), *shards->model, log);
 }
 
 Engine::State::~State() {
   if (std::uncaught_exceptions() > exceptions_at_start_ && !forward_fault.empty())
-    abandon(fmt::format("rank {} failed in forward: {}", mesh.world().rank(), forward_fault));
+    mesh.world().abandon(
+        fmt::format("rank {} failed in forward: {}", mesh.world().rank(), forward_fault));
   finish_alone();
   saver.reset();
   monitors_.reset();
@@ -130,9 +136,9 @@ void Engine::State::check_pass(const BackwardOptions& options) const {
 void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions& options) {
   require_sound();
   check_pass(options);
-  // A rank without samples may still have to take part in the others' gathers.
-  const bool keeps_step =
-      shards->gatherer->is_collective() && given.defined() && given.requires_grad();
+  // A rank without samples may still have to take part in the others' gathers and statistics.
+  const bool keeps_step = (shards->gatherer->is_collective() || shards->batch_norm) &&
+                          given.defined() && given.requires_grad();
   const at::Tensor loss = options.count == 0 && !keeps_step ? at::Tensor() : given;
   if (options.count != 0 && (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())) {
     fail("backward needs a loss of one element that was computed with gradients enabled");
@@ -156,6 +162,7 @@ void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& 
       const device::BackwardThread thread(mesh.world().is_free_threaded());
       shards->gradients->add(loss, factors, options.retain_graph, last_pass,
                              options.count.value_or(1));
+      gathering.finish();
     }
     shards->gatherer->end_cycle();
     store->settle();
@@ -222,7 +229,8 @@ double Engine::State::loss_factor() const {
   return scaler_ ? scaler_->scale() / static_cast<double>(config.batch.accumulation) : 1;
 }
 
-/// After a failure half-way, the gradients or the weights are neither old nor new.
+/// After a failure half-way, the gradients or the weights are neither old nor new. The other ranks
+/// hear of it at once, in every group of the mesh and every one that was split from those.
 void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
   const device::TuningScope tuned(tuning);
   shards->grad_guard->lower();
@@ -233,10 +241,10 @@ void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
   } catch (const std::exception& fault) {
     const std::string& reason = failure_.emplace(comm::message_of(fault));
     if (dynamic_cast<const comm::GroupError*>(&fault) != nullptr) {
-      abandon(reason);
+      mesh.world().abandon(reason);
     } else if (dynamic_cast<const comm::SharedError*>(&fault) == nullptr) {
-      abandon(fmt::format("rank {} failed in {}: {}", mesh.world().rank(),
-                          engine::kPhaseNames[static_cast<size_t>(phase)], reason));
+      mesh.world().abandon(fmt::format("rank {} failed in {}: {}", mesh.world().rank(),
+                                       engine::kPhaseNames[static_cast<size_t>(phase)], reason));
     }
     throw;
   }
@@ -254,13 +262,12 @@ void Engine::State::attempt_safely(Phase phase, const std::function<void()>& wor
   }
 }
 
-/// The other ranks would wait for this one until the deadline.
-void Engine::State::abandon(const std::string& reason) const {
-  for (const Group* group :
-       {&mesh.world(), &mesh.data(), &mesh.tensor(), &mesh.pipeline(), &mesh.stage()})
-    group->abandon(reason);
-  if (runner_) runner_->abandon(reason);
-  if (budget) budget->planner().abandon(reason);
+void Engine::State::settle_loaded_rates() {
+  if (!shards->own_optimizer || !shards->own_optimizer->undo_repeated_decay()) return;
+  reporter.relay(
+      {fmt::format("note: a scheduler has repeated the decay that the loaded rates already had; it "
+                   "counts once, so the rate is {}",
+                   shards->own_optimizer->rate())});
 }
 
 void Engine::State::require_sound() const {

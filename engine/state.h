@@ -48,6 +48,7 @@ class Engine::State {
   const Config& config = agreement.config;
   const Mesh mesh;
   const device::Tuning tuning;
+  const std::shared_ptr<const void> determinism;  ///< may be null
   engine::Reporter reporter;
   std::unique_ptr<engine::Shards> shards;
   std::shared_ptr<activation::Store> store;
@@ -93,7 +94,7 @@ class Engine::State {
   void attempt(engine::Phase phase, const std::function<void()>& work);
   /// As `attempt`, for work that has changed nothing when it throws SharedError.
   void attempt_safely(engine::Phase phase, const std::function<void()>& work);
-  void abandon(const std::string& reason) const;
+  void settle_loaded_rates();
   void come_to_rest(engine::Phase phase);
   void resume(const saves::Manifest& manifest);
   void require_sound() const;

@@ -62,19 +62,20 @@ pipeline::Runner::Result Engine::State::run_batch(
     Task task, const pipeline::Batch& batch, const Scope& forward,
     const std::function<void(const at::Tensor&, int64_t)>& backward) {
   const auto place = [&](const pipeline::Values& values) {
-    return engine::place(shards->placement, values);
+    return engine::place(shards->device, values);
   };
   try {
-    return runner().run(task, batch, {forward, place, backward});
+    return runner().run(task, batch,
+                        {forward, place, backward, shards->batch_norm ? mesh.data() : Group()});
   } catch (const std::exception& fault) {
     // Transfers are under way, and only this stage may know.
     failure_ = comm::message_of(fault);
     if (dynamic_cast<const comm::GroupError*>(&fault) != nullptr) {
-      abandon(*failure_);
+      mesh.world().abandon(*failure_);
       throw;
     }
-    abandon(fmt::format("rank {} failed in pipeline stage {}: {}", mesh.world().rank(),
-                        mesh.pipeline().rank(), *failure_));
+    mesh.world().abandon(fmt::format("rank {} failed in pipeline stage {}: {}", mesh.world().rank(),
+                                     mesh.pipeline().rank(), *failure_));
     throw Error(*failure_);
   }
 }
@@ -172,7 +173,7 @@ PipelineReport Engine::State::pipeline_report() {
 }
 
 PipelineReport Engine::State::take_report(pipeline::Timesheet& times) const {
-  return std::exchange(times, {}).report(*shards->stage, mesh.pipeline(), shards->placement.device,
+  return std::exchange(times, {}).report(*shards->stage, mesh.pipeline(), shards->device,
                                          config.wall_clock_breakdown);
 }
 

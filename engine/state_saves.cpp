@@ -45,6 +45,7 @@ std::vector<std::string> describe_changes(const std::vector<std::string>& saved,
 
 void Engine::State::save(const std::filesystem::path& folder, const SaveOptions& options) {
   come_to_rest(engine::Phase::save);
+  settle_loaded_rates();
   attempt_safely(engine::Phase::save, [&] {
     const at::NoGradGuard no_grad;
     comm::fail_together(mesh.world(), [&] { saver->wait(); }, "the save before");
@@ -52,6 +53,8 @@ void Engine::State::save(const std::filesystem::path& folder, const SaveOptions&
     saves::Manifest manifest;
     manifest.counters = counters_;
     manifest.settings = agreement.settings;
+    manifest.temporary = options.temporary;
+    manifest.metadata = options.metadata;
     if (scaler_ && scaler_->is_dynamic()) {
       const auto [scale, patience, clean] = scaler_->state();
       manifest.counters.loss_scale = scale;
@@ -80,6 +83,7 @@ Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions&
     verifier_.reset();
     loaded = loader->apply();
     shards->edits->forget();
+    shards->frozen->forget();
     device::forget_casts();
     if (options.weights_only) return;
     const std::string own_run = counters_.run;
@@ -103,7 +107,7 @@ void Engine::State::come_to_rest(engine::Phase phase) {
   attempt(phase, [&] {
     catch_up();
     shards->gatherer->end_cycle();
-    device::synchronize(shards->placement.device);
+    device::synchronize(shards->device);
     mesh.check();
     const int64_t edited = shards->edits->inspect(*shards->model) ? 1 : 0;
     const auto all = comm::gather_numbers(mesh.world(), std::array{edited},

@@ -6,6 +6,7 @@
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/ambient_state.h>
+#include <deepshard/engine/buffers.h>
 #include <deepshard/engine/state.h>
 
 #include <cmath>
@@ -57,6 +58,9 @@ std::shared_ptr<engine::Outcome> Engine::State::update() {
   ++counters_.step;
   saver->secure();
   if (totals.edited) shards->edits->accept();
+  shards->frozen->check(totals.used, *checks_);
+  engine::synchronize_buffers(*shards->model, config.local_buffers, mesh.data());
+  settle_loaded_rates();
   const bool gated = runs_ahead();
   if (gated) compare_replicas();  // first, so that the gate hears of it
 

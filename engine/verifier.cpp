@@ -8,6 +8,7 @@
 #include <deepshard/device/ambient_state.h>
 #include <deepshard/device/generators.h>
 #include <deepshard/device/geometry.h>
+#include <deepshard/device/storages.h>
 #include <deepshard/engine/verifier.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/precision/casts.h>
@@ -42,13 +43,18 @@ bool is_narrow(std::optional<DataType> type) {
   return type.value_or(DataType::fp32) != DataType::fp32;
 }
 
-std::vector<std::pair<std::string, Tensor>> dense_buffers(const torch::nn::Module& model) {
-  std::vector<std::pair<std::string, Tensor>> buffers;
-  for (const auto& buffer : model.named_buffers()) {
-    if (device::has_plain_storage(buffer.value()))
-      buffers.emplace_back(buffer.key(), buffer.value());
-  }
-  return buffers;
+/// What a forward pass may edit: the buffers, and the weights.
+std::vector<std::pair<std::string, Tensor>> editable_tensors(const torch::nn::Module& model) {
+  std::vector<std::pair<std::string, Tensor>> tensors;
+  const auto add = [&](std::string_view kind, const NamedTensors& all) {
+    for (const auto& item : all) {
+      if (item->defined() && device::has_plain_storage(item.value()))
+        tensors.emplace_back(fmt::format("{} {}", kind, item.key()), item.value());
+    }
+  };
+  add("buffer", model.named_buffers());
+  add("weight", model.named_parameters());
+  return tensors;
 }
 
 }  // namespace
@@ -85,6 +91,8 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
   rehearse([&] {
     Tensor loss;
     plain_forward([&] { loss = loss_of(); });
+    if (count == 0 && shards_.batch_norm && loss.defined() && loss.requires_grad())
+      plain_backward(loss, 0, loss_scale);  // the other ranks need this one's part
     if (count == 0) return;
     if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
       fail("verify needs a function that returns a loss of one element, with gradients enabled");
@@ -96,6 +104,7 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
 void Verifier::plain_forward(const std::function<void()>& work) const {
   const at::Device where = flat_.device();
   const device::FreshCasts casts;
+  const device::MixedTypeScope types(shards_.batch_norm);
   const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where),
                                           where);
   std::optional<device::LinearScope> fp8;
@@ -114,10 +123,11 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
   }
   if (source.defined()) leaves.push_back(source);
   const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
+  const device::LossWeightScope weighted(count);
   const auto gradients =
       torch::autograd::grad({scaled}, leaves, {}, false, false, /*allow_unused=*/true);
   for (size_t i = 0; i < indices.size(); ++i) {
-    if (!gradients[i].defined()) continue;
+    if (!gradients[i].defined() || count == 0) continue;
     const Tensor term =
         gradients[i].to_dense().to(precision::master_type(gradients[i].scalar_type())) *
         (count / loss_scale);
@@ -128,10 +138,13 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
 
 void Verifier::rehearse(const std::function<void()>& work) {
   const at::Device where = flat_.device();
-  const auto buffers = dense_buffers(*shards_.model);
-  std::vector<Tensor> before;
-  before.reserve(buffers.size());
-  for (const auto& [name, buffer] : buffers) before.push_back(buffer.detach().clone());
+  const auto tensors = editable_tensors(*shards_.model);
+  std::vector<Tensor> places;
+  std::vector<Tensor> before;  // undefined for a sharded weight, of which the pass gets a copy
+  for (const auto& [name, tensor] : tensors) {
+    places.push_back(tensor.variable_data());
+    before.push_back(device::is_intermittent(tensor) ? Tensor() : tensor.detach().clone());
+  }
 
   const auto plainly = [&] {
     const device::GeneratorGuard draws(device::default_generators({&where, 1}));
@@ -145,28 +158,25 @@ void Verifier::rehearse(const std::function<void()>& work) {
                                [&] { activation::Snapshots(roots).revisit(plainly); });
 
   const at::NoGradGuard no_grad;
-  buffers_.clear();
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const Tensor& buffer = buffers[i].second;
-    buffers_.push_back(buffer.clone());
-    if (buffer.sizes() != before[i].sizes()) {
-      buffer.set_data(before[i]);
-    } else if (!have_same_bits(buffer, before[i])) {
-      buffer.variable_data().copy_(before[i]);
-    }
+  after_forward_.clear();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto& [name, tensor] = tensors[i];
+    if (before[i].defined() && (name.starts_with("buffer") || !have_same_bits(tensor, before[i])))
+      after_forward_.push_back({name, tensor, tensor.clone()});
+    if (!device::Location(places[i]).holds(tensor)) tensor.set_data(places[i]);
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (before[i].defined() && !have_same_bits(places[i], before[i])) places[i].copy_(before[i]);
   }
 }
 
 void Verifier::check_forward(const Tensor& loss) { check_forward(loss, loss_); }
 
 void Verifier::check_forward(const Tensor& loss, const Tensor& plain_loss) {
-  const auto buffers = dense_buffers(*shards_.model);
-  for (size_t i = 0; i < buffers.size() && i < buffers_.size(); ++i) {
-    const Tensor& ours = buffers[i].second;
-    if (have_same_bits(ours, buffers_[i])) continue;
+  for (const auto& [name, ours, plain] : std::exchange(after_forward_, {})) {
+    if (have_same_bits(ours, plain)) continue;
     // A statistic may be all rounding error, as the mean of centred values is.
-    compare("buffer " + buffers[i].first, ours, buffers_[i],
-            ours.is_floating_point() ? tolerance_ * (length(buffers_[i]) + 1e-2) : 0);
+    compare(name, ours, plain, ours.is_floating_point() ? tolerance_ * (length(plain) + 1e-2) : 0);
   }
   if (plain_loss.defined() && plain_loss.isfinite().all().item<bool>())
     compare("the loss", loss, plain_loss, tolerance_ * (length(plain_loss) + 1e-2));

@@ -43,6 +43,13 @@ class Verifier {
     PlainOptimizer optimizer;
   };
 
+  /// A buffer, or a weight that the plain pass has edited.
+  struct Edited {
+    std::string name;
+    at::Tensor ours;
+    at::Tensor plain;  // its values after that pass
+  };
+
   Group sharers_of(size_t weight) const;
   double whole_norm(at::Tensor Plain::* gradient) const;
   /// By weight; undefined for dormant ones.
@@ -59,7 +66,7 @@ class Verifier {
   double tolerance_;
   std::vector<Plain> plains_;  // by weight
   std::shared_ptr<torch::optim::Optimizer> own_;
-  std::vector<at::Tensor> buffers_;
+  std::vector<Edited> after_forward_;
   at::Tensor loss_;
   int64_t update_ = 1;
   std::string difference_;  // the first on this rank

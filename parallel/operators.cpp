@@ -1,6 +1,8 @@
 #include <ATen/ops/empty.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/backward_pass.h>
 #include <deepshard/parallel/operators.h>
+#include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace deepshard::parallel {
@@ -12,7 +14,8 @@ using Exchange = Tensor (*)(const Tensor&, const Group&);
 Tensor pass_on(const Tensor& x, const Group& /*group*/) { return x.view_as(x); }
 
 Tensor add_up(const Tensor& x, const Group& group) {
-  const Call call{"a tensor-parallel sum"};
+  const Call call{comm::samples_of(group) == comm::Samples::same ? "a tensor-parallel sum"
+                                                                 : "a data-parallel sum"};
   Tensor total = x.clone(at::MemoryFormat::Contiguous);
   if (group.size() == 2 || total.numel() % group.size() != 0) {
     group.all_reduce(total, call);
@@ -29,13 +32,50 @@ Tensor join(const Tensor& x, const Group& group) {
   sizes.insert(sizes.begin(), group.size());
   const Tensor parts = at::empty(sizes, x.options());
   parts[group.rank()].copy_(x);
-  group.all_gather(parts, {"a tensor-parallel gather"});
+  group.all_gather(parts, {fmt::format("a gather of [{}]", fmt::join(x.sizes(), ", "))});
   return parts.movedim(0, -2).flatten(-2).clone(at::MemoryFormat::Contiguous);
 }
 
 Tensor own_part(const Tensor& x, const Group& group) {
   const int64_t length = x.size(-1) / group.size();
   return x.narrow(-1, group.rank() * length, length).clone(at::MemoryFormat::Contiguous);
+}
+
+Tensor gather_last(const Tensor& x, const Group& group) { return gather(x, group); }
+
+/// The gradient of all data-parallel ranks' losses, each with its weight in their mean. The engine
+/// multiplies whatever reaches this rank's weights by this rank's, so that is divided out.
+Tensor weighted_sum(const Tensor& gradient, const Group& group) {
+  const double weight = device::LossWeightScope::current();
+  const Tensor wide = gradient.to(c10::promoteTypes(gradient.scalar_type(), at::kFloat));
+  // A loss whose count is 0 may be NaN.
+  const Tensor total = sum(weight == 0 ? at::zeros_like(wide) : wide.mul(weight), group);
+  return total.div(weight == 0 ? 1 : weight).to(gradient.dtype());
+}
+
+Tensor sum_of_gradients(const Tensor& gradient, const Group& group) {
+  if (device::LossWeightScope::current() == 0) {
+    fail(
+        "backward got a count of 0, but other ranks' losses depend on this rank's samples, through "
+        "parallel::gather, parallel::sum or sync_batch_norm; give every rank samples that count");
+  }
+  return weighted_sum(gradient, group);
+}
+
+Tensor own_part_of_gradients(const Tensor& gradient, const Group& group) {
+  return own_part(sum_of_gradients(gradient, group), group);
+}
+
+/// It matters only where a gradient will flow.
+bool is_data_parallel(const Tensor& x, const Group& group) {
+  if (group.size() == 1 || !x.requires_grad() || !at::GradMode::is_enabled()) return false;
+  const comm::Samples samples = comm::samples_of(group);
+  if (samples == comm::Samples::mixed) {
+    fail(
+        "a differentiable collective needs ranks that all see the same samples, or all different "
+        "ones; pass the engine's mesh().tensor() or mesh().data()");
+  }
+  return samples == comm::Samples::different;
 }
 
 struct Adjoint : torch::CustomClassHolder {
@@ -69,21 +109,30 @@ Tensor apply(const Tensor& x, Exchange exchange, Exchange adjoint, const Group& 
 }  // namespace
 
 Tensor share(const Tensor& replicated, const Group& group) {
-  return apply(replicated, pass_on, sum, group);
+  return is_data_parallel(replicated, group) ? replicated : apply(replicated, pass_on, sum, group);
 }
 
-Tensor sum(const Tensor& own, const Group& group) { return apply(own, add_up, share, group); }
+Tensor sum(const Tensor& own, const Group& group) {
+  return apply(own, add_up, is_data_parallel(own, group) ? sum_of_gradients : share, group);
+}
 
-Tensor gather(const Tensor& own, const Group& group) {
+Tensor sum_without_samples(const Tensor& own, const Group& group) {
+  return apply(own, add_up, weighted_sum, group);
+}
+
+Tensor gather(const Tensor& own, const Group& group, int64_t dim) {
   if (own.dim() == 0) fail("parallel::gather needs a tensor of one or more dimensions");
-  return apply(own, join, scatter, group);
+  if (c10::maybe_wrap_dim(dim, own.dim()) != own.dim() - 1)
+    return gather(own.movedim(dim, -1), group).movedim(-1, dim).contiguous();
+  return apply(own, join, is_data_parallel(own, group) ? own_part_of_gradients : scatter, group);
 }
 
 Tensor scatter(const Tensor& replicated, const Group& group) {
   if (replicated.dim() == 0 || replicated.size(-1) % group.size() != 0) {
     fail("parallel::scatter needs a last dimension that {} ranks divide", group.size());
   }
-  return apply(replicated, own_part, gather, group);
+  if (is_data_parallel(replicated, group)) return own_part(replicated, group);
+  return apply(replicated, own_part, gather_last, group);
 }
 
 }  // namespace deepshard::parallel

@@ -1,4 +1,5 @@
 #include <deepshard/precision/casts.h>
+#include <fnmatch.h>
 
 namespace deepshard::precision {
 
@@ -12,10 +13,17 @@ std::optional<at::ScalarType> model_type(const PrecisionConfig& config) {
   return config.bf16 ? std::optional(at::kBFloat16) : std::nullopt;
 }
 
+bool is_kept_in_fp32(const PrecisionConfig& config, const std::string& name) {
+  return std::ranges::any_of(config.keep_in_fp32, [&](const std::string& pattern) {
+    return fnmatch(("*" + pattern + "*").c_str(), name.c_str(), 0) == 0;
+  });
+}
+
 at::ScalarType weight_type(const PrecisionConfig& config, const torch::nn::Module& owner,
-                           const at::Tensor& weight) {
+                           const at::Tensor& weight, const std::string& name) {
   const std::optional<at::ScalarType> narrow = model_type(config);
   if (!narrow || !weight.is_floating_point()) return weight.scalar_type();
+  if (is_kept_in_fp32(config, name)) return master_type(weight.scalar_type());
   // Buffers keep their type, and normalisation wants its weights in the type of its statistics.
   const auto buffers = owner.named_buffers(false);
   const at::Tensor* statistics = buffers.find("running_mean");
@@ -24,18 +32,6 @@ at::ScalarType weight_type(const PrecisionConfig& config, const torch::nn::Modul
 
 at::ScalarType master_type(at::ScalarType weights) {
   return c10::elementSize(weights) < 4 ? at::kFloat : weights;
-}
-
-std::optional<at::ScalarType> input_type(const PrecisionConfig& config,
-                                         const torch::nn::Module& model) {
-  if (const auto narrow = model_type(config)) return narrow;
-  std::optional<at::ScalarType> type;
-  for (const at::Tensor& weight : model.parameters()) {
-    if (!weight.is_floating_point()) continue;
-    if (type && type != weight.scalar_type()) return std::nullopt;
-    type = weight.scalar_type();
-  }
-  return type;
 }
 
 }  // namespace deepshard::precision

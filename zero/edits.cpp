@@ -2,6 +2,8 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/geometry.h>
+#include <deepshard/device/mixed_types.h>
 #include <deepshard/device/storages.h>
 #include <deepshard/zero/edits.h>
 #include <deepshard/zero/replicas.h>
@@ -17,13 +19,13 @@ bool Edits::inspect(const torch::nn::Module& model) {
   for (size_t i = 0; i < stamps_.size(); ++i) {
     const at::Tensor& tensor = flat_.tensors()[i];
     const Weight& weight = flat_.weights()[i];
-    if (!weight.place.defined()) continue;
-    if (tensor.sizes() != weight.place.sizes() || tensor.dtype() != weight.place.dtype() ||
-        tensor.device() != weight.place.device()) {
+    if (weight.place.defined() &&
+        (tensor.sizes() != weight.place.sizes() || tensor.dtype() != weight.place.dtype() ||
+         tensor.device() != weight.place.device())) {
       fail("weight {} has changed its shape, type or device; do that before creating the engine",
            weight.name());
     }
-    edited = edited || stamps_[i].edited() || has_moved(i);
+    edited = edited || is_edited(i) || has_moved(i);
   }
   return edited;
 }
@@ -37,15 +39,12 @@ void Edits::accept() {
 void Edits::accept_within_stage() {
   const at::NoGradGuard no_grad;
   const Mesh& mesh = flat_.mesh();
-  const auto complaint =
-      "was edited differently on different ranks; make the same edit on all, and use no layer that "
-      "edits its weight in forward, as Embedding's max_norm does";
   // A gathered weight can be edited only in a scope, which has compared it already.
   std::vector<int64_t> edited(stamps_.size());
   for (size_t i = 0; i < edited.size(); ++i) {
     const Weight& weight = flat_.weights()[i];
     const bool whole = !flat_.buckets()[weight.bucket].gathered;
-    edited[i] = weight.place.defined() && (has_moved(i) || (whole && stamps_[i].edited())) ? 1 : 0;
+    edited[i] = has_moved(i) || (whole && is_edited(i)) ? 1 : 0;
   }
   mesh.stage().all_reduce(at::from_blob(edited.data(), {std::ssize(edited)}, at::kLong),
                           {"step: edited weights"});
@@ -66,13 +65,18 @@ void Edits::accept_within_stage() {
     replicas.emplace_back(name, flat_.tensors()[i]);
     if (has_moved(i)) moved.emplace_back(i, flat_.tensors()[i].clone());
   }
-  require_equal(replicas, mesh.data(), mesh.stage(), complaint);
+  require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
   for (const auto& [i, value] : moved) take_back(i, value);
   if (flat_.shares_memory()) mesh.data().barrier("step: edited weights");
 }
 
 void Edits::forget() {
   stamps_ = std::vector<device::VersionStamp>(flat_.tensors().begin(), flat_.tensors().end());
+  glimpses_.clear();
+  for (const at::Tensor& tensor : flat_.tensors()) {
+    glimpses_.push_back(device::glimpse(tensor));
+    device::mark_parameter(tensor);  // it may have other memory now
+  }
   if (!identities_.empty()) return;
   for (const at::Tensor& tensor : flat_.tensors())
     identities_.push_back(tensor.unsafeGetTensorImpl());
@@ -103,9 +107,14 @@ void Edits::require_equal_replicas() const {
   require_equal_ties(flat_, complaint);
 }
 
+bool Edits::is_edited(size_t weight) const {
+  return stamps_[weight].edited() || glimpses_[weight] != device::glimpse(flat_.tensors()[weight]);
+}
+
 bool Edits::has_moved(size_t weight) const {
   const at::Tensor& tensor = flat_.tensors()[weight];
   const Weight& record = flat_.weights()[weight];
+  if (!record.place.defined()) return false;  // it is frozen, and may be anywhere
   if (!device::have_one_storage(tensor, record.place) ||
       tensor.strides() != record.place.strides() || tensor.storage_offset() != 0)
     return true;
@@ -123,6 +132,7 @@ void Edits::take_back(size_t weight, const at::Tensor& value) const {
   record.view_of(whole).copy_(value);
   if (bucket.gathered) {
     bucket.shard.write(whole.slice(0, bucket.owned.begin, bucket.owned.end));
+    device::mark_written(flat_.tensors()[weight]);
   } else {
     device::point_at(record.place.storage(), whole.slice(0, record.range.begin, record.range.end));
   }

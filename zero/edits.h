@@ -24,12 +24,14 @@ class Edits {
 
  private:
   void accept_within_stage();
+  bool is_edited(size_t weight) const;
   bool has_moved(size_t weight) const;
   void take_back(size_t weight, const at::Tensor& value) const;
   void require_known(const torch::nn::Module& module, const std::string& prefix) const;
 
   const FlatWeights& flat_;
   std::vector<device::VersionStamp> stamps_;
+  std::vector<uint64_t> glimpses_;       // for edits through .data(), which leave no stamp
   std::vector<const void*> identities_;  // sorted
 };
 

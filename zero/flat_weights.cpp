@@ -208,9 +208,17 @@ void FlatWeights::rehouse(size_t weight, at::ScalarType type) {
     weights_[weight].place = tensor.variable_data();
     return;
   }
-  if (tensor.storage().use_count() > 1 && device::has_tracked_alias(tensor))
-    left_behind_.push_back(weights_[weight].name());
+  const bool has_views = tensor.storage().use_count() > 1 && device::has_tracked_alias(tensor);
+  if (has_views) left_behind_.push_back(weights_[weight].name());
+  const c10::Storage former =
+      has_views && device::fills_its_storage(tensor) ? tensor.storage() : c10::Storage();
   tensor.set_data(weights_[weight].place);
+  if (!former) return;
+  device::withhold(
+      former,
+      fmt::format("This tensor is a view of weight {} from before the engine cast that, so it no "
+                  "longer follows it. Take views in forward, or after creating the engine.",
+                  weights_[weight].name()));
 }
 
 void FlatWeights::keep_master(Bucket& bucket, const at::Tensor& owned) {

@@ -11,7 +11,6 @@ class WeightWatcher final : public device::OperatorWatcher {
   struct Owner {
     Gatherer* gatherer;
     size_t bucket;
-    bool operator==(const Owner&) const = default;
   };
 
   static WeightWatcher& instance() {
@@ -20,17 +19,27 @@ class WeightWatcher final : public device::OperatorWatcher {
   }
 
   void observe(device::OperatorCall& call) override {
-    c10::SmallVector<Owner, 4> held;
+    c10::SmallVector<std::pair<Gatherer*, c10::SmallVector<size_t, 4>>, 2> read;
+    std::optional<Owner> edited;
     call.for_each_input([&](const at::Tensor& tensor, bool written) {
       const std::optional<Owner> owner = find(tensor);
-      if (!owner || device::reads_no_data(call.op()) ||
-          (!written && std::ranges::count(held, *owner) > 0))
-        return;
-      owner->gatherer->acquire(owner->bucket, written);
-      held.push_back(*owner);
+      if (!owner || device::reads_no_data(call.op())) return;
+      if (written && !owner->gatherer->is_writable(owner->bucket)) edited = owner;
+      auto* own = std::ranges::find_if(
+          read, [&](const auto& entry) { return entry.first == owner->gatherer; });
+      if (own == read.end())
+        own = &read.emplace_back(owner->gatherer, c10::SmallVector<size_t, 4>());
+      if (std::ranges::count(own->second, owner->bucket) == 0) own->second.push_back(owner->bucket);
     });
+    if (edited) return edited->gatherer->edit(edited->bucket, [&] { observe(call); });
+
+    for (const auto& [gatherer, buckets] : read) {
+      // Its backward reads the weights once for each time step, and ranks may differ in those.
+      if (device::is_recurrent(call.op())) gatherer->start_negotiating();
+      gatherer->acquire(buckets);
+    }
     const auto release = [&] {
-      for (const Owner& owner : held) owner.gatherer->release(owner.bucket);
+      for (const auto& [gatherer, buckets] : read) gatherer->release(buckets);
     };
     try {
       call.run();
@@ -59,6 +68,12 @@ class WeightWatcher final : public device::OperatorWatcher {
     if (scopes_++ == 0) transient_ = transient;
     include(own);
     return true;
+  }
+
+  /// None, unless there is just one scope.
+  std::vector<Gatherer*> about_to_end() {
+    const std::scoped_lock lock(mutex_);
+    return scopes_ == 1 ? in_pass_ : std::vector<Gatherer*>();
   }
 
   void close() {
@@ -102,6 +117,11 @@ GatherScope::~GatherScope() {
   if (!watching_) return;
   watching_.reset();
   WeightWatcher::instance().close();
+}
+
+void GatherScope::finish() const {
+  if (!watching_) return;
+  for (Gatherer* gatherer : WeightWatcher::instance().about_to_end()) gatherer->finish_pass();
 }
 
 void GatherScope::enrol(const c10::Storage& storage, Gatherer& gatherer, size_t bucket) {

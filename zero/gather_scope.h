@@ -18,6 +18,9 @@ class GatherScope {
   GatherScope(const GatherScope&) = delete;
   GatherScope& operator=(const GatherScope&) = delete;
 
+  /// After a pass that has not thrown. Collective if the ranks have negotiated in it.
+  void finish() const;
+
   static void enrol(const c10::Storage& storage, Gatherer& gatherer, size_t bucket);
   static void withdraw(const Gatherer& gatherer);
 

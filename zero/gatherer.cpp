@@ -1,7 +1,10 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/failure.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/geometry.h>
 #include <deepshard/device/storages.h>
 #include <deepshard/zero/gather_scope.h>
 #include <deepshard/zero/gatherer.h>
@@ -28,7 +31,13 @@ Gatherer::Gatherer(const FlatWeights& weights, ZeroConfig config, device::Ledger
       ledger_(std::move(ledger)),
       relay_(weights.device()),
       order_(sizes_of(weights)),
-      slots_(weights.buckets().size()) {
+      slots_(weights.buckets().size()),
+      is_collective_(weights.sharded() && !weights.shares_memory() &&
+                     std::ranges::any_of(weights.buckets(), &Bucket::gathered)) {
+  comm::advise_on_mismatch(
+      "gathering weight ",
+      "If ranks use different parts of a module, such as its experts, name that module in "
+      "zero_optimization.leaf_module, and stage 3 gathers it as a unit");
   for (size_t bucket = 0; bucket < slots_.size(); ++bucket) {
     if (flat_.buckets()[bucket].gathered)
       GatherScope::enrol(weight_in(bucket).place.storage(), *this, bucket);
@@ -46,15 +55,97 @@ Gatherer::~Gatherer() {
   }
 }
 
-void Gatherer::acquire(size_t bucket, bool written) {
+void Gatherer::acquire(std::span<const size_t> buckets) {
   const std::scoped_lock lock(mutex_);
-  Slot& slot = slots_[bucket];
-  if (written && !slot.writable) {
+  if (!negotiates_) {
+    for (const size_t bucket : buckets) pin(bucket);
+    return;
+  }
+  const auto is_whole = [&](size_t bucket) {
+    return held_.contains(bucket) || is_writable(bucket);
+  };
+  if (!std::ranges::all_of(buckets, is_whole)) negotiate(buckets);
+}
+
+void Gatherer::release(std::span<const size_t> buckets) {
+  const std::scoped_lock lock(mutex_);
+  if (negotiates_) return;
+  for (const size_t bucket : buckets) unpin(bucket);
+}
+
+void Gatherer::edit(size_t bucket, const std::function<void()>& work) {
+  if (flat_.tensors()[flat_.buckets()[bucket].layout.members.front().item].requires_grad()) {
     fail(
-        "weight {} is sharded by ZeRO stage 3, and cannot be edited in a pass; edit it in "
-        "Engine::with_whole_weights, or keep it whole with stage3_param_persistence_threshold",
+        "weight {} is sharded by ZeRO stage 3, and cannot be edited in a pass unless it is frozen; "
+        "edit it in Engine::with_whole_weights, or keep it whole with "
+        "stage3_param_persistence_threshold",
         weight_in(bucket).name());
   }
+  if (before_edit_) before_edit_();
+  changed_.insert(bucket);
+  with_whole({&bucket, 1}, true, work);
+}
+
+void Gatherer::set_leaf_modules(const std::vector<std::vector<size_t>>& modules) {
+  for (const std::vector<size_t>& buckets : modules) {
+    for (const size_t bucket : buckets) leaf_module_[bucket] = buckets;
+    start_negotiating();
+  }
+}
+
+void Gatherer::finish_pass() {
+  const std::scoped_lock lock(mutex_);
+  if (!negotiates_ || (!has_negotiated_ && reductions_ == nullptr)) return;
+  const device::Unwatched unwatched;
+  while (negotiate({})) {
+  }
+  has_negotiated_ = false;
+}
+
+/// Collective. Returns whether any rank lacks a bucket.
+bool Gatherer::negotiate(std::span<const size_t> lacking) {
+  constexpr size_t kBits = 63;
+  // The number of ready reductions, and then a bit for each bucket.
+  std::vector<int64_t> mine(2 + slots_.size() / kBits);
+  mine[0] = reductions_ != nullptr ? static_cast<int64_t>(reductions_->ready()) : 0;
+  const auto ask_for = [&](size_t bucket) {
+    mine[1 + bucket / kBits] |= int64_t{1} << bucket % kBits;
+  };
+  for (const size_t bucket : lacking) {
+    ask_for(bucket);
+    if (const auto found = leaf_module_.find(bucket); found != leaf_module_.end())
+      std::ranges::for_each(found->second, ask_for);
+  }
+  has_negotiated_ = true;
+  const std::vector<int64_t> all =
+      comm::gather_numbers(flat_.mesh().data(), mine, "agreeing on the next weights to gather");
+  for (size_t i = 0; i < all.size(); ++i) {
+    int64_t& agreed = mine[i % mine.size()];
+    agreed = i % mine.size() == 0 ? std::min(agreed, all[i]) : agreed | all[i];
+  }
+  if (reductions_ != nullptr) reductions_->launch_first(mine[0]);
+
+  std::set<size_t> wanted;
+  for (size_t bucket = 0; bucket < slots_.size(); ++bucket) {
+    if ((mine[1 + bucket / kBits] >> bucket % kBits & 1) != 0 && !is_writable(bucket))
+      wanted.insert(bucket);
+  }
+  hold_only(wanted);
+  return !wanted.empty();
+}
+
+void Gatherer::hold_only(const std::set<size_t>& buckets) {
+  const std::set<size_t> before = std::exchange(held_, buckets);
+  for (const size_t bucket : before) {
+    if (!buckets.contains(bucket)) unpin(bucket);
+  }
+  for (const size_t bucket : buckets) {
+    if (!before.contains(bucket)) pin(bucket);
+  }
+}
+
+void Gatherer::pin(size_t bucket) {
+  Slot& slot = slots_[bucket];
   ++slot.users;
   if (slot.writable) return;
   if (flat_.shares_memory()) return attach(bucket, flat_.buckets()[bucket].whole);
@@ -72,15 +163,13 @@ void Gatherer::acquire(size_t bucket, bool written) {
   attach(bucket, slot.whole);
 }
 
-void Gatherer::release(size_t bucket) {
-  const std::scoped_lock lock(mutex_);
+void Gatherer::unpin(size_t bucket) {
   Slot& slot = slots_[bucket];
   if (--slot.users > 0 || slot.writable || flat_.shares_memory()) return;
   const int64_t distance = order_.distance_to(bucket).value_or(-1);
   // Within the prefetch's reach, it would only be gathered again at once.
-  const bool soon =
-      distance >= 0 && distance <= std::max(config_.max_reuse_distance,
-                                            config_.prefetch_bucket_size - size_of(bucket));
+  const bool soon = distance >= 0 && distance <= std::max(config_.max_reuse_distance,
+                                                          config_.prefetch_bucket_size - 1);
   if (distance != 0 && (!soon || live_ > config_.max_live_parameters)) drop(bucket);
 }
 
@@ -95,6 +184,8 @@ void Gatherer::begin_pass(bool transient) {
 
 void Gatherer::end_pass() {
   const std::scoped_lock lock(mutex_);
+  held_.clear();
+  has_negotiated_ = false;
   for (size_t bucket = 0; bucket < slots_.size(); ++bucket) {
     slots_[bucket].users = 0;  // an operator may have thrown
     if (!slots_[bucket].writable) detach(bucket);
@@ -105,12 +196,14 @@ void Gatherer::end_pass() {
 void Gatherer::end_cycle() {
   const std::scoped_lock lock(mutex_);
   order_.end_cycle();
+  held_.clear();
   while (!started_.empty()) drop(*started_.begin());
 }
 
 void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
                           const std::function<void()>& work) {
   std::vector<size_t> opened;
+  std::vector<uint64_t> glimpses;
   ++scopes_;
   const auto close = c10::make_scope_exit([&] {
     const std::scoped_lock lock(mutex_);
@@ -126,6 +219,7 @@ void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
     const Bucket& record = flat_.buckets()[bucket];
     Slot& slot = slots_[bucket];
     if (!record.gathered || slot.writable) continue;
+    held_.erase(bucket);
     drop(bucket);
     opened.push_back(bucket);
     slot.whole = flat_.assemble(bucket, record.shard,
@@ -134,6 +228,7 @@ void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
                                static_cast<int64_t>(slot.whole.nbytes()));
     slot.writable = true;
     attach(bucket, slot.whole);
+    if (keep_edits) glimpses.push_back(device::glimpse(slot.whole));
   }
   work();
   if (!keep_edits || opened.empty()) return;
@@ -144,10 +239,10 @@ void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
   replicas.reserve(opened.size());
   for (const size_t bucket : opened)
     replicas.emplace_back(weight_in(bucket).name(), slots_[bucket].whole);
-  require_equal(replicas, mesh.data(), mesh.stage(),
-                "was edited differently on different ranks; make the same edit on all");
-  for (const size_t bucket : opened) {
+  require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
+  for (size_t i = 0; const size_t bucket : opened) {
     const Bucket& record = flat_.buckets()[bucket];
+    if (glimpses[i++] != device::glimpse(slots_[bucket].whole)) changed_.insert(bucket);
     record.shard.write(slots_[bucket].whole.slice(0, record.owned.begin, record.owned.end));
   }
   if (flat_.shares_memory()) mesh.data().barrier("the end of with_whole_weights");
@@ -178,7 +273,8 @@ void Gatherer::prefetch() {
   const std::span<const size_t> ahead = order_.ahead();
   int64_t distance = 0;
   for (const size_t bucket : ahead.first(std::min(ahead.size(), kMostUsesAhead))) {
-    if (distance + size_of(bucket) > config_.prefetch_bucket_size) return;
+    // As in DeepSpeed, the last one may reach beyond the limit, so no weight is too large.
+    if (distance >= config_.prefetch_bucket_size) return;
     if (!started_.contains(bucket) && !slots_[bucket].writable) {
       if (!make_room(size_of(bucket), distance)) return;
       start(bucket, true);

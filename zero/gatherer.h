@@ -6,14 +6,29 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <set>
 
 namespace deepshard::zero {
 
+/// The gradient buckets of one backward pass, in the order in which all ranks reduce them.
+class Reductions {
+ public:
+  virtual ~Reductions() = default;
+  /// How many of the first are complete on this rank.
+  virtual size_t ready() const = 0;
+  virtual void launch_first(size_t count) = 0;
+};
+
 /// Makes stage 3's weights whole while they are used. Ranks that share memory just look at it.
 /// Others gather, which is collective; a rank that needs another weight than the rest fails at
-/// once.
+/// once, unless the ranks negotiate.
+///
+/// Negotiation: with leaf modules or recurrent layers, the ranks use weights differently. A rank
+/// that lacks one then tells the others, and all gather what any of them lacks. They hold that
+/// until the next such exchange. Gradients are reduced only at exchanges, so all ranks still make
+/// the same collective calls in the same order.
 class Gatherer {
  public:
   Gatherer(const FlatWeights& weights, ZeroConfig config, device::Ledger ledger);
@@ -21,9 +36,29 @@ class Gatherer {
   Gatherer(const Gatherer&) = delete;
   Gatherer& operator=(const Gatherer&) = delete;
 
-  /// Around an operator. Throws Error if it would write to the weight.
-  void acquire(size_t bucket, bool written);
-  void release(size_t bucket);
+  /// Around an operator that reads these buckets.
+  void acquire(std::span<const size_t> buckets);
+  void release(std::span<const size_t> buckets);
+
+  bool is_writable(size_t bucket) const { return slots_[bucket].writable; }
+  /// Collective. Runs an operator that writes to the bucket. Throws Error unless its weight is
+  /// frozen.
+  void edit(size_t bucket, const std::function<void()>& work);
+  /// `edit` first calls this.
+  void before_edits(std::function<void()> prepare) { before_edit_ = std::move(prepare); }
+  /// Whether `edit` or `with_whole` has visibly changed it since the last call, also through
+  /// `.data()`.
+  bool take_changed(size_t bucket) { return changed_.erase(bucket) > 0; }
+
+  /// All ranks must start at the same operator. It lasts for good.
+  void start_negotiating() { negotiates_ = is_collective_; }
+  bool negotiates() const { return negotiates_; }
+  /// Starts that too. The buckets of each module are gathered together.
+  void set_leaf_modules(const std::vector<std::vector<size_t>>& modules);
+  /// For one backward pass; null after it.
+  void pace(Reductions* reductions) { reductions_ = reductions; }
+  /// At the end of a pass that has negotiated, helps the other ranks until theirs have ended too.
+  void finish_pass();
 
   /// A pass with `transient` set has no backward, and does not count as part of the usual order.
   void begin_pass(bool transient);
@@ -37,10 +72,7 @@ class Gatherer {
   void with_whole(std::span<const size_t> buckets, bool keep_edits,
                   const std::function<void()>& work);
   /// Whether a pass needs all ranks.
-  bool is_collective() const {
-    return flat_.sharded() && !flat_.shares_memory() &&
-           std::ranges::any_of(flat_.buckets(), &Bucket::gathered);
-  }
+  bool is_collective() const { return is_collective_; }
   bool has_open_scope() const { return scopes_ > 0; }
 
  private:
@@ -56,6 +88,10 @@ class Gatherer {
 
   const Weight& weight_in(size_t bucket) const;
   int64_t size_of(size_t bucket) const { return flat_.buckets()[bucket].layout.size; }
+  void pin(size_t bucket);
+  void unpin(size_t bucket);
+  bool negotiate(std::span<const size_t> lacking);
+  void hold_only(const std::set<size_t>& buckets);
   void start(size_t bucket, bool background);
   void prefetch();
   bool make_room(int64_t elements, int64_t distance);
@@ -74,6 +110,15 @@ class Gatherer {
   int64_t live_ = 0;          // their elements
   int scopes_ = 0;
   std::optional<UseOrder::Position> before_pass_;
+  std::function<void()> before_edit_;
+  std::set<size_t> changed_;
+
+  bool is_collective_;
+  bool negotiates_ = false;
+  bool has_negotiated_ = false;                        // in this pass
+  std::map<size_t, std::vector<size_t>> leaf_module_;  // by bucket: all those of its module
+  std::set<size_t> held_;
+  Reductions* reductions_ = nullptr;
   std::recursive_mutex mutex_;
 };
 

@@ -2,6 +2,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/gradients.h>
@@ -30,8 +31,10 @@ void zero_gaps(const at::Tensor& flat, const BucketLayout& layout) {
 
 }  // namespace
 
-Gradients::Gradients(const FlatWeights& weights, const Config& config, Home& home)
+Gradients::Gradients(const FlatWeights& weights, Gatherer& gatherer, const Config& config,
+                     Home& home)
     : flat_(weights),
+      gatherer_(gatherer),
       home_(home),
       group_(weights.mesh().data()),
       transient_(config.zero.stage >= 2 && (weights.sharded() || home.offloads(weights.device()))),
@@ -78,11 +81,29 @@ void Gradients::add(const at::Tensor& loss, device::BackwardPass::Factors factor
     if (!transient_ && stores_[bucket].reduced) reopen(bucket);
     stores_[bucket].missing = flat_.buckets()[bucket].layout.members.size();
   }
-  pass.run(factors, retain_graph);
-  relay_.take();
+  run(pass, factors, retain_graph);
+  launch_first(ready());
   land_all();
   if (std::ranges::any_of(stores_, [](const Store& store) { return store.missing > 0; })) {
     fail("backward ended before every weight that the loss reaches had its gradient");
+  }
+}
+
+void Gradients::run(device::BackwardPass& pass, device::BackwardPass::Factors factors,
+                    bool retain_graph) {
+  std::vector<size_t> hooks;
+  std::ranges::transform(flat_.tensors(), std::back_inserter(hooks), device::hook_count);
+  gatherer_.pace(this);
+  const auto done = c10::make_scope_exit([this] { gatherer_.pace(nullptr); });
+  pass.run(factors, retain_graph);
+  gatherer_.finish_pass();
+  // A region checks only the tensors that it reads.
+  for (size_t weight = 0; weight < hooks.size(); ++weight) {
+    if (device::hook_count(flat_.tensors()[weight]) == hooks[weight]) continue;
+    fail(
+        "weight {} got another hook during backward, as when a recomputed region calls "
+        "register_hook, so that hook would run twice; register it outside the region",
+        flat_.weights()[weight].name());
   }
 }
 
@@ -180,9 +201,19 @@ void Gradients::complete(size_t weight) {
   relay_.take();
   measure_pass(weight);
   --stores_[flat_.weights()[weight].bucket].missing;
-  while (reducing_ && launched_ < order_.size() && stores_[order_[launched_]].missing == 0) {
-    launch(order_[launched_++]);
-  }
+  if (!gatherer_.negotiates()) launch_first(ready());
+}
+
+size_t Gradients::ready() const {
+  size_t count = launched_;
+  while (reducing_ && count < order_.size() && stores_[order_[count]].missing == 0) ++count;
+  return count;
+}
+
+void Gradients::launch_first(size_t count) {
+  const at::NoGradGuard no_grad;
+  relay_.take();
+  while (launched_ < count) launch(order_[launched_++]);
 }
 
 const at::Tensor& Gradients::whole(size_t bucket) {

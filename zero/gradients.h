@@ -3,6 +3,7 @@
 #include <deepshard/device/backward_pass.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/zero/flat_weights.h>
+#include <deepshard/zero/gatherer.h>
 
 #include <deque>
 #include <map>
@@ -16,10 +17,10 @@ namespace deepshard::zero {
 /// Stages 0 and 1 keep whole buckets, and reduce them in place during the last pass. Later stages
 /// keep only this rank's chunks: a bucket exists from its first gradient until it has been reduced,
 /// in every pass. All ranks reduce the buckets in one order, whatever order they fill in.
-class Gradients final : private device::GradientSink {
+class Gradients final : private device::GradientSink, private Reductions {
  public:
   /// `home` takes the chunks of stages 2 and 3.
-  Gradients(const FlatWeights& weights, const Config& config, Home& home);
+  Gradients(const FlatWeights& weights, Gatherer& gatherer, const Config& config, Home& home);
 
   /// Makes room for a bucket that was dormant.
   void wake(size_t bucket);
@@ -73,6 +74,8 @@ class Gradients final : private device::GradientSink {
   bool accepts_in_place(size_t weight) const override;
   Slot open(size_t weight) override;
   void complete(size_t weight) override;
+  size_t ready() const override;
+  void launch_first(size_t count) override;
 
   void measure_pass(size_t weight);
   const at::Tensor& whole(size_t bucket);
@@ -83,8 +86,10 @@ class Gradients final : private device::GradientSink {
   void land_until(size_t in_flight);
   void land_all();
   void require_no_stray_gradient() const;
+  void run(device::BackwardPass& pass, device::BackwardPass::Factors factors, bool retain_graph);
 
   const FlatWeights& flat_;
+  Gatherer& gatherer_;
   Home& home_;
   Group group_;
   bool transient_;  // whole buckets come and go

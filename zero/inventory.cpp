@@ -36,7 +36,8 @@ class Collector {
       const at::Tensor& weight = item.value();
       if (!weight.defined()) continue;
       add(found_.weights,
-          entry(item.key(), weight, precision::weight_type(precision_, module, weight)));
+          entry(item.key(), weight,
+                precision::weight_type(precision_, module, weight, prefix + item.key())));
     }
     for (const auto& item : module.named_buffers(false)) {
       const at::Tensor& buffer = item.value();
@@ -59,6 +60,7 @@ class Collector {
       NamedTensor& known = (*place->second.first)[place->second.second];
       known.names.push_back(entry.name());
       known.split |= entry.split;
+      if (precision::is_kept_in_fp32(precision_, entry.name())) known.type = entry.type;
       if (entry.split) known.whole = entry.whole;
     }
   }

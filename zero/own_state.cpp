@@ -152,8 +152,9 @@ std::vector<double> OwnState::rates() const {
 
 void OwnState::set_rates(const std::vector<double>& rates) const {
   auto& groups = own_.get().param_groups();
-  for (size_t i = 0; i < groups.size() && rates.size() == groups.size(); ++i)
-    groups[i].options().set_lr(rates[i]);
+  if (rates.size() != groups.size()) return;
+  for (size_t i = 0; i < groups.size(); ++i) groups[i].options().set_lr(rates[i]);
+  own_.loaded_rates_ = rates;
 }
 
 }  // namespace deepshard::zero

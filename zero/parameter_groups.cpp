@@ -20,7 +20,15 @@ bool fits_any(const std::vector<std::string>& patterns, const std::vector<std::s
                              [&](const std::string& pattern) { return fits(pattern, names); });
 }
 
-void require_matches(const std::vector<std::string>& names, const Config& config) {
+void require_matches(const std::vector<std::string>& names, const std::vector<std::string>& buffers,
+                     const Config& config) {
+  for (const std::string& pattern : config.local_buffers) {
+    if (buffers.empty()) fail("deepshard.local_buffers: the model has no buffers; remove the key");
+    if (!fits(pattern, buffers))
+      fail(
+          R"(deepshard.local_buffers: "{}" matches no buffer; names look like "{}", and * matches any text)",
+          pattern, buffers.back());
+  }
   const auto require = [&](std::string_view key, const std::vector<std::string>& patterns) {
     for (const std::string& pattern : patterns) {
       if (!fits(pattern, names))

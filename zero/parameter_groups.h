@@ -16,7 +16,8 @@ bool fits_any(const std::vector<std::string>& patterns, const std::vector<std::s
 
 /// Throws Error if a pattern of the config fits none of the weights' names, which is nearly always
 /// a typo.
-void require_matches(const std::vector<std::string>& names, const Config& config);
+void require_matches(const std::vector<std::string>& names, const std::vector<std::string>& buffers,
+                     const Config& config);
 
 /// By weight.
 std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Config& config);

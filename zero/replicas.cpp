@@ -22,9 +22,9 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
   }
   if (auto* late = prints.empty() ? nullptr : device::late_checks(prints.front().device())) {
     const at::Tensor own = at::stack(prints);
-    const at::Tensor first = own.clone();
-    group.broadcast(first, 0, {"comparing replicas"});
-    return late->add(own.ne(first), [reasons](size_t i) { return reasons[i]; });
+    const at::Tensor all = own.repeat({group.size(), 1});
+    group.all_gather(all, {"comparing replicas"});
+    return late->add(all.ne(own).any(0), [reasons](size_t i) { return reasons[i]; });
   }
   std::vector<int64_t> mine;
   mine.reserve(prints.size());

@@ -7,6 +7,11 @@
 
 namespace deepshard::zero {
 
+inline constexpr std::string_view kEditedDifferently =
+    "was edited differently on different ranks; make the same edit on all. If it follows each "
+    "rank's samples, as a codebook does, register it as a buffer, which the engine averages. An "
+    "Embedding's max_norm is such an edit too, and is not supported";
+
 struct Replica {
   Replica(std::string its_name, const at::Tensor& tensor);
 

@@ -43,7 +43,6 @@ class Planner {
   /// The regions that have been measured, in the order of their numbers.
   std::vector<std::pair<RegionKey, Survey::Subject>> subjects() const;
   const Plan& plan() const { return plan_; }
-  void abandon(const std::string& reason) const { ranks_.stage.abandon(reason); }
 
  private:
   int64_t margin() const;

@@ -44,20 +44,19 @@ bool is_save(const Path& path) {
   std::error_code absent;
   return fs::exists(path / kManifestName, absent) ||
          (serial_of(without_last_slash(path).filename().string()) &&
-          fs::exists(path / "rank-0.safetensors", absent));
+          fs::is_directory(path, absent));
 }
 
-/// Empty if its manifest cannot be read.
-std::string run_of(const Path& save) {
+std::optional<Manifest> try_to_read(const Path& save) {
   try {
-    return Manifest::read(save).counters.run;
+    return Manifest::read(save);
   } catch (const Error&) {
-    return "";
+    return std::nullopt;
   }
 }
 
-bool has_its_files(const Path& save) {
-  return std::ranges::all_of(Manifest::read(save).files, [&](const FileRecord& file) {
+bool has_its_files(const Path& save, const Manifest& manifest) {
+  return std::ranges::all_of(manifest.files, [&](const FileRecord& file) {
     std::error_code absent;
     return std::cmp_equal(fs::file_size(save / file.name, absent), file.bytes);
   });
@@ -103,7 +102,8 @@ void require_own(const Path& folder, const std::string& run) {
   if (saves.empty() && is_save(folder))
     fail("{} is itself a save; name the run's folder, which holds it", folder.string());
   std::string owner = saves.empty() ? run : "";
-  for (size_t i = saves.size(); i > 0 && owner.empty(); --i) owner = run_of(saves[i - 1]);
+  for (size_t i = saves.size(); i > 0 && owner.empty(); --i)
+    owner = try_to_read(saves[i - 1]).value_or(Manifest()).counters.run;
   if (owner != run) {
     fail(
         "{} holds another run's saves, up to {}; resume that run, name another folder, or ask to "
@@ -145,16 +145,24 @@ void discard(const Path& save) {
 
 void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
            const std::set<Path>& abandoned) {
-  if (keep == 0 && !others) return;
+  constexpr int64_t kTemporaryKept = 2;
   const std::vector<Path> saves = list(folder);
   int64_t kept = 0;
+  int64_t temporary_kept = 0;
   for (size_t i = saves.size(); i-- > 0;) {
     // One whose manifest cannot be read may be a later version's.
-    const bool is_own = run_of(saves[i]) == run;
-    if (is_own ? keep > 0 && kept == keep : others) {
+    const std::optional<Manifest> manifest = try_to_read(saves[i]);
+    if (!manifest || manifest->counters.run != run) {
+      if (others) discard(saves[i]);
+      continue;
+    }
+    const bool is_surplus = manifest->temporary
+                                ? temporary_kept == kTemporaryKept || (keep > 0 && kept > 0)
+                                : keep > 0 && kept == keep;
+    if (is_surplus) {
       discard(saves[i]);
-    } else if (is_own && !abandoned.contains(saves[i]) && has_its_files(saves[i])) {
-      ++kept;
+    } else if (!abandoned.contains(saves[i]) && has_its_files(saves[i], *manifest)) {
+      ++(manifest->temporary ? temporary_kept : kept);
     }
   }
 }

@@ -30,7 +30,8 @@ Path commit(const Path& unfinished, const Manifest& manifest);
 void discard(const Path& save);
 
 /// Removes all but the last `keep` (0: all) of a run's saves, and perhaps those of other runs.
-/// Those that are `abandoned`, or lack a file, do not count.
+/// Those that are `abandoned`, or lack a file, do not count. Temporary ones count apart: two stay,
+/// and with a `keep` only until there is a later save of the other kind.
 void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
            const std::set<Path>& abandoned);
 

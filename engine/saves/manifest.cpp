@@ -51,6 +51,8 @@ std::string Manifest::text() const {
   nlohmann::json content = *this;
   content["version"] = kFormatVersion;
   if (pipeline_stages > 1) content["pipeline_stages"] = pipeline_stages;
+  if (temporary) content["temporary"] = true;
+  if (!metadata.empty()) content["metadata"] = metadata;
   if (counters.lead > 0 || counters.variance + counters.square > 0)
     content["adascale"] = {
         {"lead", counters.lead}, {"variance", counters.variance}, {"square", counters.square}};
@@ -85,6 +87,8 @@ Manifest Manifest::read(const std::filesystem::path& save) {
            version, kFormatVersion);
     auto manifest = content.get<Manifest>();
     manifest.pipeline_stages = content.value("pipeline_stages", int64_t{1});
+    manifest.temporary = content.value("temporary", false);
+    manifest.metadata = content.value("metadata", "");
     if (const auto found = content.find("adascale"); found != content.end()) {
       found->at("lead").get_to(manifest.counters.lead);
       found->at("variance").get_to(manifest.counters.variance);

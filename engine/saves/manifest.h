@@ -58,6 +58,8 @@ struct Manifest {
   std::string optimizer;      ///< the family; empty if only its own archive has its state
   std::vector<double> rates;  ///< of the groups of the program's optimizer
   std::vector<std::string> settings;
+  bool temporary = false;  ///< this and the next are SaveOptions'
+  std::string metadata;
   std::vector<FileRecord> files;  ///< by rank
   std::vector<TensorRecord> tensors;
 

@@ -21,6 +21,10 @@ struct SaveOptions {
   int64_t keep = 0;
   /// Remove another run's saves once this one is whole, rather than refuse the folder.
   bool overwrite = false;
+  /// It only guards against a crash. The last two such saves stay, and do not count towards `keep`.
+  bool temporary = false;
+  /// Rank 0's UTF-8 text for the manifest, where it can be read without loading the save.
+  std::string metadata{};
 };
 
 struct LoadOptions {

@@ -37,12 +37,14 @@ void Saver::start(engine::Shards& shards, Manifest manifest, const Path& folder,
       "save: the folder");
   auto snapshot = std::make_shared<Snapshot>(config_.save_buffer_bytes);
   capture(shards, config_, options.state, *snapshot, manifest);
-  device::synchronize(shards.placement.device);
-  if (!writers_) writers_ = world_.split(0, engine::group_options(config_));
+  device::synchronize(shards.device);
+  // A save that is being written still ends after training has failed.
+  if (!writers_)
+    writers_ = world_.split(0, {config_.transport, config_.timeout_seconds, /*independent=*/true});
 
   const std::string run = manifest.counters.run;
   const auto task = std::make_shared<std::packaged_task<Path()>>(
-      [this, snapshot, place, whole = std::move(manifest), where = shards.placement.device] {
+      [this, snapshot, place, whole = std::move(manifest), where = shards.device] {
         const auto closing = c10::make_scope_exit([&] { snapshot->close(); });
         device::make_current(where);
         return write(*snapshot, whole, place);
@@ -50,14 +52,16 @@ void Saver::start(engine::Shards& shards, Manifest manifest, const Path& folder,
   result_ = task->get_future();
   warned_ = false;
   updates_unheard_ = 0;
-  prunings_[place] = [result = result_, place, run, abandoned = abandoned_, keep = options.keep,
-                      others = options.overwrite] {
-    try {
-      result.get();
-      prune(place, run, keep, others, abandoned);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the old saves just stay
-    }
-  };
+  // Reading the manifests of a run that keeps all its saves would take ever longer.
+  if (options.keep > 0 || options.overwrite || options.temporary)
+    prunings_[place] = [result = result_, place, run, abandoned = abandoned_, keep = options.keep,
+                        others = options.overwrite] {
+      try {
+        result.get();
+        prune(place, run, keep, others, abandoned);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the old saves just stay
+      }
+    };
   if (!world_.is_free_threaded()) return (*task)();
   snapshot_ = snapshot;
   worker_.post([task] { (*task)(); });

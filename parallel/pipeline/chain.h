@@ -31,7 +31,6 @@ class Chain {
   size_t origin_of(size_t layer) const { return origins_[layer]; }
   const std::optional<MicroBatch>& sample() const { return sample_; }
   std::optional<at::Device> device() const { return device_; }
-  std::optional<at::ScalarType> type() const { return type_; }
   /// A line for each layer, to compare between ranks.
   std::string describe() const;
 

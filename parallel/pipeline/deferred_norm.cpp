@@ -1,4 +1,6 @@
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/var_mean.h>
 #include <deepshard/parallel/pipeline/deferred_norm.h>
 #include <deepshard/precision/casts.h>
@@ -25,10 +27,11 @@ void DeferredNorms::observe(device::OperatorCall& call) {
     if (!input.defined()) input = tensor;
     if (written) running.push_back(tensor);
   });
-  if (running.size() != 2 || input.numel() == 0) return call.run();
+  if (running.size() != 2) return call.run();
 
   Norm& norm = norms_[running[0].unsafeGetTensorImpl()];
   if (norm.buffers.empty()) {
+    order_.push_back(running[0].unsafeGetTensorImpl());
     // The module has just counted this micro-batch, which stands for the whole batch.
     if (const auto found = counters_.find(running[0].unsafeGetTensorImpl());
         found != counters_.end())
@@ -38,7 +41,7 @@ void DeferredNorms::observe(device::OperatorCall& call) {
     norm.sum = norm.squares = running[0].new_zeros(running[0].sizes(), at::kDouble);
   }
   call.run();
-  if (!counts_) return;
+  if (!counts_ || input.numel() == 0) return;
 
   std::vector<int64_t> across{0};
   for (int64_t dim = 2; dim < input.dim(); ++dim) across.push_back(dim);
@@ -51,16 +54,22 @@ void DeferredNorms::observe(device::OperatorCall& call) {
   norm.squares = norm.squares + (mean.square() + variance) * count;
 }
 
-void DeferredNorms::commit() {
+void DeferredNorms::commit(const Group& ranks) {
   const at::NoGradGuard no_grad;
-  for (const auto& [key, norm] : std::exchange(norms_, {})) {
-    const at::Tensor mean = norm.sum / norm.count;
-    const std::array seen{mean, (norm.squares - norm.sum * mean) / (norm.count - 1)};
+  for (const void* key : std::exchange(order_, {})) {
+    const Norm norm = std::move(norms_.extract(key).mapped());
+    const at::Tensor totals =
+        at::stack({at::full_like(norm.sum, norm.count), norm.sum, norm.squares});
+    ranks.all_reduce(totals, {"BatchNorm's deferred statistics"});
+    const at::Tensor count = totals[0];
+    const at::Tensor mean = totals[1] / count;
+    const std::array seen{mean, (totals[2] - totals[1] * mean) / (count - 1)};
     for (size_t i = 0; i < norm.buffers.size(); ++i) {
       const auto& [buffer, former] = norm.buffers[i];
-      buffer.copy_(i < seen.size() && norm.count > 0
-                       ? former * (1 - norm.momentum) + seen[i] * norm.momentum
-                       : former);
+      buffer.copy_(
+          i < seen.size()
+              ? (former * (1 - norm.momentum) + seen[i] * norm.momentum).where(count.gt(0), former)
+              : former);
     }
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/group.h>
 #include <deepshard/device/operator_watch.h>
 #include <torch/nn/module.h>
 
@@ -19,7 +20,8 @@ class DeferredNorms final : public device::OperatorWatcher {
     return *this;
   }
   void observe(device::OperatorCall& call) override;
-  void commit();
+  /// The batch is that of all `ranks`, for which it is collective.
+  void commit(const Group& ranks);
 
  private:
   struct Norm {
@@ -33,6 +35,7 @@ class DeferredNorms final : public device::OperatorWatcher {
 
   std::map<const void*, at::Tensor> counters_;  // by running mean
   std::map<const void*, Norm> norms_;
+  std::vector<const void*> order_;  // of their first use, which all ranks share
   bool counts_ = true;
 };
 

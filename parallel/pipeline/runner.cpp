@@ -71,7 +71,7 @@ class Runner::Run {
       for (const Action& action : actions) act(action);
       for (const auto& [peer, neighbour] : runner_.neighbours_) neighbour.out->flush();
     }
-    if (norms_) norms_->commit();
+    if (norms_) norms_->commit(passes_.batch_norm_ranks);
     for (const auto& [name, stamp] : tied_) {
       if (stamp.edited())
         fail(
@@ -282,14 +282,6 @@ const std::vector<Action>& Runner::actions(Order order, int64_t micro_batches) {
     fail("the pipeline's schedule is faulty: {}", fault);
   count = micro_batches;
   return own = std::move(schedule[stage_.index()]);
-}
-
-void Runner::abandon(const std::string& reason) const {
-  for (const auto& [peer, neighbour] : neighbours_) {
-    neighbour.out->group().abandon(reason);
-    neighbour.in->group().abandon(reason);
-  }
-  for (const auto& [name, holders] : stage_.ties()) holders.abandon(reason);
 }
 
 }  // namespace deepshard::pipeline

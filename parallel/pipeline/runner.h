@@ -23,10 +23,11 @@ struct Batch {
 struct Passes {
   /// Runs the work in the scope of a forward pass.
   std::function<void(const std::function<void()>&)> forward;
-  /// Moves and casts the program's tensors.
+  /// Moves the program's tensors to the device.
   std::function<Values(const Values&)> place;
   /// `root` is the loss on the last stage. Elsewhere it is a zero, or undefined.
   std::function<void(const at::Tensor& root, int64_t micro)> backward{};
+  Group batch_norm_ranks{};  ///< whose samples BatchNorm takes together
 };
 
 /// Takes this rank's stage through its schedule.
@@ -49,7 +50,6 @@ class Runner {
 
   /// The leaf that all of this stage's received activations lead to.
   const at::Tensor& source() const { return source_; }
-  void abandon(const std::string& reason) const;
 
  private:
   class Run;

@@ -6,6 +6,7 @@
 #include <deepshard/device/ambient_state.h>
 #include <deepshard/device/generators.h>
 #include <deepshard/device/geometry.h>
+#include <deepshard/device/mixed_types.h>
 #include <deepshard/device/pinned.h>
 #include <deepshard/device/saved_tensors.h>
 #include <deepshard/device/storages.h>
@@ -61,11 +62,7 @@ class Trial {
 
   Values placed(Values values) const {
     for (at::Tensor& value : values) {
-      if (!value.defined()) continue;
-      const at::ScalarType floating = precision::model_type(config_.precision)
-                                          .value_or(chain_.type().value_or(value.scalar_type()));
-      value = device::move_to(value, where_,
-                              value.is_floating_point() ? floating : value.scalar_type());
+      if (value.defined()) value = device::move_to(value, where_, value.scalar_type());
     }
     return values;
   }
@@ -73,9 +70,13 @@ class Trial {
   void build(size_t layer) {
     module_ = chain_.make(layer, 0);
     if (!module_) return;
-    for (const auto& owner : module_->modules()) {
-      for (const at::Tensor& weight : owner->parameters(false)) {
-        weight.set_data(weight.to(precision::weight_type(config_.precision, *owner, weight)));
+    for (const auto& owner : module_->named_modules(chain_[layer].name)) {
+      for (const auto& item : owner.value()->named_parameters(false)) {
+        const at::Tensor& weight = item.value();
+        if (!weight.defined()) continue;
+        weight.set_data(weight.to(precision::weight_type(config_.precision, *owner.value(), weight,
+                                                         owner.key() + "." + item.key())));
+        device::mark_parameter(weight);
         weights_.push_back(weight);
       }
     }
@@ -103,6 +104,7 @@ class Trial {
     Carry copies = carry_;
     for_each_value(copies, [](at::Tensor& value) { value = value.clone(); });
     const device::FreshCasts casts;
+    const device::MixedTypeScope types;
     const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where_),
                                             where_);
     return chain_.run(layer, module_.get(), std::move(copies), targets_);

@@ -78,8 +78,7 @@ Tensor multiply(const Tensor& input, const Tensor& weight, const Site& site) {
   if (!can_quantise(input) || !can_quantise(weight) || input.device() != weight.device()) return {};
   if (at::autocast::is_autocast_enabled(where))
     return Fp8Product::apply(input, weight, site, at::autocast::get_autocast_dtype(where));
-  if (input.dtype() != weight.dtype()) return {};
-  return Fp8Product::apply(input, weight, site, input.scalar_type());
+  return Fp8Product::apply(input, weight, site, weight.scalar_type());
 }
 
 }  // namespace deepshard::fp8

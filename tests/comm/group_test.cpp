@@ -211,5 +211,21 @@ TEST(RanksConsensus, OneRanksFailureReachesAll) {
   }));
 }
 
+TEST(RanksLocalRank, FollowsTheHostsNamesUnderAnUnknownLauncher) {
+  constexpr const char* kVariable = "OMPI_COMM_WORLD_LOCAL_RANK";
+  const char* const set = std::getenv(kVariable);
+  const std::string usual = set != nullptr ? set : "";
+  unsetenv(kVariable);
+  const std::vector<int64_t>& hosts = rank_hosts();
+  EXPECT_EQ(comm::local_rank(world()),
+            std::count(hosts.begin(), hosts.begin() + world().rank(), hosts[world().rank()]));
+  for (const char* variable : {"PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID"}) {
+    setenv(variable, "5", 1);
+    EXPECT_EQ(comm::local_rank(world()), 5);
+    unsetenv(variable);
+  }
+  if (set != nullptr) setenv(kVariable, usual.c_str(), 1);
+}
+
 }  // namespace
 }  // namespace deepshard::testing

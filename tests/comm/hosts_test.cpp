@@ -33,7 +33,7 @@ TEST(Hosts, EachHostHasOneAgentForEachRankAndSharesThemEvenly) {
 }
 
 TEST(Hosts, TheLocalRankIsMpirunsBeforeSlurms) {
-  ASSERT_EQ(local_rank(), 0);
+  ASSERT_EQ(local_rank(), std::nullopt);
   setenv("SLURM_LOCALID", "3", 1);
   EXPECT_EQ(local_rank(), 3);
   setenv("OMPI_COMM_WORLD_LOCAL_RANK", "5", 1);

@@ -168,5 +168,16 @@ TEST_F(RanksNccl, TheStandInReportsBreachesOfTheRules) {
   EXPECT_TRUE(reports("finalize has not", [&] { nccl.destroy(comm); }));
 }
 
+TEST_F(RanksNccl, ARankThatLeavesEarlyIsNamedAndDoesNotBlockInDestroy) {
+  std::optional<Group> group = world().split(0, {.timeout_seconds = 60});
+  group->all_reduce(some_ones());
+  if (world().rank() != 1) {
+    EXPECT_TRUE(fails_with("rank 1 has left", [&] { group->barrier(); }));
+  }
+  // The others keep theirs until that rank is done with its own.
+  if (world().rank() == 1) group.reset();
+  world().barrier();
+}
+
 }  // namespace
 }  // namespace deepshard::testing

@@ -326,5 +326,38 @@ TEST(Config, TheReferencePageIsCurrent) {
       << "run: ./run exec deepshard keys > docs/config-keys.md";
 }
 
+Resolution resolve_with(const std::vector<std::string>& settings) {
+  ConfigSource source = ConfigSource::from_text(R"({"train_batch_size": 8})");
+  for (const std::string& setting : settings) source.set(setting);
+  return resolve(source, {.world_size = 1});
+}
+
+TEST(Resolve, KnowsTheKeysOfDeepSpeed0204AndRefusesOtherArithmetic) {
+  const Resolution known = resolve_with(
+      {R"(data_types.keep_in_fp32_modules=["router"])", "deterministic_mode=true",
+       "disable_python_gc=true", R"(quantization={"subchannel": {"enabled": false}})",
+       "checkpoint.universal_skip_expert_fp32=false",
+       R"(zero_optimization={"reflow": {}, "compute_grad_norm": false, "parameter_alignment": true, "retain_gpu_grad_partition_until_step": true})",
+       R"(tensor_parallel={"vocab_parallel_lm_head": true, "vocab_parallel_ce_backend": "liger", "vocab_parallel_embedding": true})",
+       "compile.autoep_non_moe=true", "hybrid_engine.enable_graph_capture=true"});
+  EXPECT_TRUE(known.valid());
+  EXPECT_EQ(std::ranges::count(known.findings, Finding::Kind::unknown, &Finding::kind), 0);
+  EXPECT_EQ(std::ranges::count(known.findings, "zero_optimization.reflow", &Finding::key), 1);
+  EXPECT_TRUE(resolve_with({"data_types.keep_in_fp32_modules=auto"}).valid());
+  for (const char* setting :
+       {"quantization.subchannel.enabled=true", "quantization.subchannel.int8.enabled=true",
+        "quantization.torchao.fp8.enabled=true", "hifloat8.enabled=true"})
+    EXPECT_FALSE(resolve_with({setting}).valid()) << setting;
+}
+
+TEST(Resolve, SpacesAroundAValueOrAKeyDoNotCount) {
+  EXPECT_EQ(
+      resolve_with({R"(optimizer={"type": " AdamW ", "params": {" lr ": " 0.5", "eps": " auto "}})",
+                    R"(bf16={"enabled": "true "})"})
+          .resolved_json,
+      resolve_with({R"(optimizer={"type": "AdamW", "params": {"lr": 0.5}})", "bf16.enabled=true"})
+          .resolved_json);
+}
+
 }  // namespace
 }  // namespace deepshard::testing

@@ -138,8 +138,7 @@ TEST(RanksAwkward, EvaluationLeavesTrainingAloneEvenOnOneRankOrInsideAWindow) {
             double sum = twins.backward(sizes);
             twins.engine.step();
             if (!alone || world().rank() == 0) evaluate(twins);
-            twins.engine.forward(&Net::loss, twins.net, samples(4, 5));  // no backward follows
-            twins.twin->loss(samples(4, 5));
+            twins.forward(samples(4, 5));  // no backward follows
             sum += twins.backward(sizes);
             twins.expect_update(twins.engine.step(), sum, 2 * world().size());
             if (!alone || world().rank() == 0) evaluate(twins);
@@ -270,8 +269,9 @@ TEST(RanksAwkward, ReplicasThatDriftAreFoundByThePeriodicCheck) {
   if (world().size() == 1) GTEST_SKIP();
   Twins twins(make_mlp, {"deepshard.replica_check_interval=2", "optimizer.params.lr=0.1"});
   twins.train(1);
-  twins.net->named_parameters()["out.bias"].data()[0].add_(world().rank());
-  EXPECT_TRUE(fails_with("out.bias is no longer the same", [&] { twins.train(1); }));
+  // Each update looks at a sample of the elements, and this one is not among them.
+  twins.net->named_parameters()["out.weight"].data()[0][1].add_(world().rank());
+  EXPECT_TRUE(fails_with("out.weight is no longer the same", [&] { twins.train(1); }));
 }
 
 }  // namespace

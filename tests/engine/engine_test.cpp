@@ -81,7 +81,7 @@ TEST(RanksEngine, EditsThatDifferBetweenRanksAreRefused) {
   EXPECT_TRUE(fails_with("weight was edited differently", [&] { engine.step(); }));
 }
 
-TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrDrawsAWarning) {
+TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrCannotBeUsed) {
   for_each_stage([](const Settings& stage) {
     const auto model = holding({at::ones({30, 2}, test_device())});
     const at::Tensor view = model->parameters()[0].t();
@@ -98,6 +98,7 @@ TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrDrawsAWarning) {
   EXPECT_EQ(static_cast<bool>(contains(log, "weight w0, and no longer follows")),
             world().rank() == 0);
   EXPECT_FALSE(contains(log, "w1"));
+  EXPECT_TRUE(fails_with("a view of weight w0 from before", [&] { view.sum(); }));
 }
 
 TEST(Engine, RefusesWhatItWouldTrainWrongly) {
@@ -158,6 +159,37 @@ TEST(Engine, LogsWhatTheConfigAsksFor) {
     EXPECT_TRUE(contains(log, part));
   }
   EXPECT_FALSE(contains(log, "step 3"));
+}
+
+TEST(RanksEngine, AHookThatAReplayWouldAddAgainIsRefused) {
+  const auto block = [](const std::shared_ptr<Net>& net, const at::Tensor& x, size_t hooked) {
+    net->parameters()[hooked].register_hook([](const at::Tensor& gradient) { return -gradient; });
+    return net->loss(x);
+  };
+  for_each_stage([&](const Settings& stage) {
+    for (const size_t hooked : {0, 1}) {
+      const auto net = make_mlp();
+      const at::Tensor unread = net->register_parameter("unread", at::ones({3}));
+      net->to(test_device());
+      Engine engine(net, config_with(stage), quiet());
+      const at::Tensor loss = engine.forward(
+          [&](const at::Tensor& x) { return unread.sum() + checkpoint(block, net, x, hooked); },
+          samples(4, 1));
+      EXPECT_TRUE(fails_with("register it outside the region", [&] { engine.backward(loss); }));
+      world().barrier();
+    }
+  });
+  EXPECT_TRUE(fails_with("would run twice",
+                         [&] { checkpoint(block, make_mlp(), samples(4, 1), 0).backward(); }));
+}
+
+TEST(Engine, DeterministicModeHoldsWhileTheEngineLives) {
+  {
+    const Engine engine(make_mlp(), config_with({"deterministic_mode=true"}), quiet());
+    EXPECT_TRUE(at::globalContext().deterministicAlgorithms());
+    EXPECT_FALSE(at::globalContext().allowTF32CuDNN());
+  }
+  EXPECT_FALSE(at::globalContext().deterministicAlgorithms());
 }
 
 }  // namespace

@@ -91,5 +91,28 @@ TEST_F(RanksFailure, L1_WaitsInDifferentGroupsAreFound) {
   world().barrier();
 }
 
+TEST_F(RanksFailure, AFailureReachesEveryGroupThatWasSplitFromTheMesh) {
+  const Settings split{fmt::format("tensor_parallel.autotp_size={}", world().size()),
+                       "activation_checkpointing.partition_activations=true"};
+  for (const bool in_own_group : {false, true}) {
+    Trainee trainee(make_mlp, patient() + split + Settings{"deepshard.timeout_seconds=20"});
+    const Group own = trainee.engine.mesh().tensor().split(0, {.timeout_seconds = 20});
+    EXPECT_TRUE(fails_with("the hook has failed", [&] {
+      const at::Tensor loss =
+          trainee.engine.forward(
+              [&](const at::Tensor& x) { return checkpoint(&Net::loss, trainee.net, x); },
+              samples(4, 1)) *
+          1;
+      loss.register_hook([&](const at::Tensor&) {
+        if (is_odd_one()) throw Error("the hook has failed");
+        if (in_own_group) own.barrier();
+      });
+      trainee.engine.backward(loss);
+      trainee.engine.step();
+    }));
+    world().barrier("the engines live until all have heard");
+  }
+}
+
 }  // namespace
 }  // namespace deepshard::testing

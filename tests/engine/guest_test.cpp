@@ -112,8 +112,9 @@ TEST(RanksData, RanksShareEachEpochAsOneRankWouldTakeIt) {
   const Settings sizes{"train_micro_batch_size_per_gpu=2", "train_batch_size=24"};
   const Engine engine(make_mlp(), config_with(sizes), quiet());
   const Engine alone(make_mlp(), config_with(sizes), {.world = Group()});
-  const auto epochs_of = [](const Engine& trainer, const DataOptions& options) {
+  const auto epochs_of = [](const Engine& trainer, DataOptions options) {
     namespace data = torch::data;
+    options.drop_last = true;
     const auto loader = make_data_loader(data::datasets::TensorDataset(at::arange(80))
                                              .map(data::transforms::Stack<data::TensorExample>()),
                                          trainer, options);
@@ -137,7 +138,19 @@ TEST(RanksData, RanksShareEachEpochAsOneRankWouldTakeIt) {
   EXPECT_TRUE(
       identical(epochs_of(engine, {.seed = 5, .start = 48}), {epochs[0].slice(0, 48), epochs[1]}));
   EXPECT_TRUE(identical(epochs_of(engine, {.seed = 5, .start = 72})[0], epochs[1]));
-  EXPECT_TRUE(fails_with("one update needs 24", [&] { RankSampler(23, engine); }));
+  EXPECT_TRUE(
+      fails_with("one update needs 24", [&] { RankSampler(23, engine, {.drop_last = true}); }));
+}
+
+TEST(Guest, WithoutALogAFailedSaveStillShowsOnStderr) {
+  const Scratch scratch;
+  ::testing::internal::CaptureStderr();
+  {
+    Trainee trainee(make_mlp, {}, 0, {.world = Group()});
+    trainee.net->named_parameters()["out.bias"].data().fill_(std::nan(""));
+    trainee.engine.save(scratch / "run");
+  }
+  EXPECT_TRUE(contains(::testing::internal::GetCapturedStderr(), "out.bias"));
 }
 
 }  // namespace

@@ -52,5 +52,18 @@ TEST(MemoryPlan, ScalesToAnyModelAndSuggestsWhatWouldFit) {
   EXPECT_NO_THROW(launcher::require_room(config(2), shape, {2, 1, 1024}, 2, 400e9));
 }
 
+TEST(MemoryPlan, ChargesAttentionAsEachDevicesKernelHoldsIt) {
+  const auto activations = [](const engine::ModelShape& shape, bool accelerator) {
+    return planned(engine::plan_memory(resolve(config_with({}), {.world_size = 1}).config, shape,
+                                       {1, 1, 1024, accelerator}),
+                   "activations");
+  };
+  const auto plain = models::shape_of(models::Gpt2Config{12, 768, 12, 1024, 256, 0, 0, 0}, 1024);
+  const auto dropping =
+      models::shape_of(models::Gpt2Config{12, 768, 12, 1024, 256, 0, 0.1, 0}, 1024);
+  EXPECT_GT(activations(dropping, false), 3 * activations(plain, false));
+  EXPECT_EQ(activations(dropping, true), activations(plain, true));
+}
+
 }  // namespace
 }  // namespace deepshard::testing

@@ -1,4 +1,6 @@
 #include <ATen/ATen.h>
+#include <deepshard/tests/engine/trainee.h>
+#include <deepshard/tests/support/shared_scratch.h>
 #include <deepshard/tests/support/twins.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/rmsprop.h>
@@ -159,6 +161,44 @@ TEST(OwnSchedule, DrivesTheConfigsOptimizer) {
   EXPECT_TRUE(identical(weight, at::full({3}, 0.75)));
   engine.backward(weight.sum());
   EXPECT_TRUE(fails_with("must be 0 or more", [&] { engine.step(); }));
+}
+
+TEST(RanksOwnOptimizer, ASchedulerThatIsSteppedUpAfterALoadGivesTheUnbrokenRates) {
+  constexpr int64_t kUpdates = 9;
+  Options options = quiet();
+  options.optimizer = grouped_rmsprop;
+  const Settings settings{"zero_optimization.stage=2", "optimizer=null"};
+  const auto rate_of = [](Trainee& trainee, int64_t step) { return trainee.train(step, step)[2]; };
+  for (const bool saves_first : {false, true}) {
+    const SharedScratch scratch;
+    Trainee unbroken(make_mlp, settings, 0, options);
+    optim::StepLR schedule(*unbroken.engine.optimizer(), 2, 0.3);
+    std::vector<double> rates;
+    std::vector<std::filesystem::path> saves;
+    for (int64_t step = 1; step <= kUpdates; ++step) {
+      rates.push_back(rate_of(unbroken, step));
+      if (!saves_first) schedule.step();
+      saves.push_back(unbroken.save(scratch / "run"));
+      if (saves_first) schedule.step();
+    }
+    for (const int64_t saved : {3, 4, 5, 7}) {
+      Trainee resumed(make_mlp, settings, 0, options);
+      optim::StepLR again(*resumed.engine.optimizer(), 2, 0.3);
+      resumed.engine.load(saves[saved - 1]);
+      for (int64_t step = 0; step < saved; ++step) again.step();
+      for (int64_t step = saved + 1; step <= kUpdates; ++step) {
+        EXPECT_NEAR(rate_of(resumed, step), rates[step - 1], 1e-14 * rates[step - 1]) << saved;
+        again.step();
+      }
+      EXPECT_TRUE(close(resumed.weights()[1], unbroken.weights()[1], 1e-6));
+    }
+    // Any other change of the loaded rate is meant.
+    unbroken.engine.load(saves.back());
+    optim::OptimizerOptions& group = unbroken.engine.optimizer()->param_groups()[0].options();
+    const double halved = group.get_lr() / 2;
+    group.set_lr(halved);
+    EXPECT_EQ(rate_of(unbroken, kUpdates + 1), halved);
+  }
 }
 
 }  // namespace

@@ -86,5 +86,20 @@ TEST(RanksCommunicationType, NarrowsGradientsOnlyIfAsked) {
   });
 }
 
+TEST(RanksBf16, ALongSumOfGradientsLosesNothingByDefault) {
+  constexpr int kMicroBatches = 300;
+  const auto net = make_mlp();
+  const at::Tensor weight = net->register_parameter("weight", at::ones({2}));
+  Engine engine(net,
+                config_with({"bf16.enabled=true",
+                             fmt::format("gradient_accumulation_steps={}", kMicroBatches)}),
+                quiet());
+  for (int micro = 1; micro < kMicroBatches; ++micro) {
+    engine.backward(weight.sum());
+    engine.step();
+  }
+  EXPECT_TRUE(close(engine.gradient(weight), at::ones({2}), 1e-6));
+}
+
 }  // namespace
 }  // namespace deepshard::testing

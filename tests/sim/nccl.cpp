@@ -4,13 +4,12 @@
 //   then the communicator takes no other call but abort.
 // - One thread is inside at a time, and a group stays on one thread.
 // - All ranks make the same calls with the same sizes. A send meets a receive, so calls that wait
-// for
-//   each other need a group.
+//   for each other need a group.
 // - Streams and events put the work of all communicators in one order.
 // - Buffers are device memory, and an all-gather is in place only at offset rank x count.
-// - No two ranks share a card.
-// - After an error only abort will do. Otherwise finalize comes first, which waits for the other
-//   ranks, and then destroy. After either the handle is gone.
+// - No two ranks share a card, unless NCCL_HOSTID puts them on different hosts.
+// - After an error only abort will do. Otherwise finalize comes first, and then destroy, which
+//   blocks until the other ranks have let go too. After either the handle is gone.
 #include <deepshard/tests/sim/backend.h>
 #include <deepshard/tests/sim/wires.h>
 #include <fmt/format.h>
@@ -48,9 +47,11 @@ class Clique {
  public:
   Clique(const std::string& name, int own, int count)
       : rank(own), size(count), wires_(name, own, count) {
-    greet(card_identity(), [this](const std::set<std::string>& cards) {
-      return std::ssize(cards) == size ? Result::success : breach("two ranks share a card");
-    });
+    const char* const host = std::getenv("NCCL_HOSTID");
+    greet(card_identity() + (host != nullptr ? host : ""),
+          [this](const std::set<std::string>& cards) {
+            return std::ssize(cards) == size ? Result::success : breach("two ranks share a card");
+          });
   }
 
   Result poll() {
@@ -72,9 +73,17 @@ class Clique {
 
   void finalize() {
     finalized = true;
-    greet("finalize", [](const std::set<std::string>& words) {
-      return words.size() == 1 ? Result::success : Result::remote_error;
-    });
+    begin({}, [] { return Result::success; });
+  }
+
+  /// Real NCCL has no deadline here.
+  void await_the_others() {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+    greet("destroy", [](const std::set<std::string>&) { return Result::success; });
+    while (poll() == Result::in_progress) {
+      if (std::chrono::steady_clock::now() > deadline)
+        state = breach("destroy blocks, because another rank is still using the communicator");
+    }
   }
 
   const int rank;
@@ -211,9 +220,12 @@ class NcclDouble final : public device::Nccl {
 
   Result destroy(Comm comm) override {
     const Inside inside;
-    const Clique* clique = find(comm);
-    if (clique != nullptr && (!clique->finalized || clique->state != Result::success))
+    Clique* clique = find(comm);
+    if (clique != nullptr && (!clique->finalized || clique->state != Result::success)) {
       breach("destroy may block, because finalize has not succeeded");
+    } else if (clique != nullptr) {
+      clique->await_the_others();
+    }
     return remove(clique);
   }
 

@@ -4,6 +4,7 @@
 #include <deepshard/tests/support/host_mpi.h>
 #include <deepshard/tests/support/ranks.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <sstream>
 
@@ -15,6 +16,16 @@ std::string chosen_transport = "auto";  // NOLINT(bugprone-throwing-static-initi
 at::Device chosen_device = at::kCPU;  // NOLINT(bugprone-throwing-static-initialization)
 bool shared_card = false;
 std::vector<int64_t> claimed_hosts;
+
+/// NCCL refuses two ranks on one GPU only if it takes them for ranks of one host. It then connects
+/// them through sockets.
+void pretend_to_be_another_host_to_nccl() {
+  setenv("NCCL_HOSTID", fmt::format("deepshard-test-{}", getpid()).c_str(), 1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  setenv("NCCL_IB_DISABLE", "1", 1);
+  setenv("NCCL_MNNVL_ENABLE", "0", 1);
+  setenv("NCCL_NVLS_ENABLE", "0", 1);
+}
 
 class RaceReporter final : public ::testing::EmptyTestEventListener {
   void OnTestEnd(const ::testing::TestInfo& /*test*/) override {
@@ -97,12 +108,14 @@ int main(int argc, char** argv) {
   ::testing::InitGoogleTest(&argc, argv);
   std::string where;
   std::string host_mpi;
+  bool nccl_on_any_cards = false;
   for (const std::string_view word : std::span(argv, argc).subspan(1)) {
     const std::string value(word.substr(word.find('=') + 1));
     if (word.starts_with("--transport=")) chosen_transport = value;
     if (word.starts_with("--device=")) where = value;
     if (word.starts_with("--host-mpi=")) host_mpi = value;
     if (word == "--shared-card") shared_card = true;
+    if (word == "--nccl-on-any-cards") nccl_on_any_cards = true;
     if (!word.starts_with("--hosts=")) continue;
     std::istringstream list(value);
     for (std::string host; std::getline(list, host, ',');) claimed_hosts.push_back(std::stoi(host));
@@ -121,6 +134,10 @@ int main(int argc, char** argv) {
     chosen_device = deepshard::local_device();
     shared_card = deepshard::device::accelerator()->count() < world().size();
     at::globalContext().setAllowTF32CuDNN(false);  // or convolutions would not round as the CPU's
+  }
+  if (shared_card && nccl_on_any_cards) {
+    pretend_to_be_another_host_to_nccl();
+    shared_card = false;
   }
   const auto tests = [] {
     const int status = RUN_ALL_TESTS();

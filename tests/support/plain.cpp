@@ -116,7 +116,7 @@ double PlainTrainer::update(double divisor) {
   const double norm = torch::nn::utils::clip_grad_norm_(masters_, limit);
   step_();
   for (size_t i = 0; i < weights_.size(); ++i) {
-    weights_[i].copy_(masters_[i]);
+    if (masters_[i].grad().defined()) weights_[i].copy_(masters_[i]);
     masters_[i].mutable_grad().reset();
   }
   return norm;

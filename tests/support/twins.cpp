@@ -1,4 +1,5 @@
 #include <ATen/Context.h>
+#include <ATen/ops/stack.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/tests/support/twins.h>
 
@@ -38,20 +39,41 @@ double Twins::backward(const std::vector<int64_t>& sizes, bool counted) {
                       {counted ? std::optional(sizes[rank]) : std::nullopt});
     }
     if (sizes[rank] == 0) continue;
-    const std::vector<at::Tensor> buffers = copies(twin->buffers());
-    const at::Tensor loss =
-        twin->loss(x.to(precision::model_type(engine.config().precision).value_or(at::kFloat))) *
-        (counted ? sizes[rank] : 1);
+    const at::Tensor loss = twin_loss(rank, x) * (counted ? sizes[rank] : 1);
     plain.backward(loss);
     sum += loss.item<double>();
-    // A rank's buffers follow its own samples only.
-    for (size_t i = 0; !mine && i < buffers.size(); ++i) twin->buffers()[i].copy_(buffers[i]);
   }
+  use_buffers_of(world().rank());
   return sum;
+}
+
+void Twins::forward(const at::Tensor& x) {
+  engine.forward(&Net::loss, net, x);
+  for (int rank = 0; rank < world().size(); ++rank) twin_loss(rank, x);
+  use_buffers_of(world().rank());
+}
+
+at::Tensor Twins::twin_loss(int rank, const at::Tensor& x) {
+  use_buffers_of(rank);
+  at::Tensor loss =
+      twin->loss(x.to(precision::model_type(engine.config().precision).value_or(at::kFloat)));
+  buffers_[rank] = copies(twin->buffers());
+  return loss;
+}
+
+void Twins::use_buffers_of(int rank) {
+  if (buffers_.empty()) buffers_.assign(world().size(), copies(twin->buffers()));
+  for (size_t i = 0; i < buffers_[rank].size(); ++i) twin->buffers()[i].copy_(buffers_[rank][i]);
 }
 
 void Twins::expect_update(const StepResult& update, double loss_sum, double divisor) {
   const double norm = plain.update(divisor);
+  const auto by_rank = std::exchange(buffers_, {});
+  for (size_t i = 0; !by_rank.empty() && i < by_rank[0].size(); ++i) {
+    std::vector<at::Tensor> all;
+    for (const auto& buffers : by_rank) all.push_back(buffers[i]);
+    twin->buffers()[i].copy_(all[0].is_floating_point() ? at::stack(all).mean(0) : all[0]);
+  }
   const double tolerance = precision::model_type(engine.config().precision) ? 3e-2 : 1e-4;
   if (!update) FAIL() << "the engine made no update";
   EXPECT_FALSE(update->skipped);

@@ -18,6 +18,9 @@ class Twins {
   /// losses, each weighted by its size if `counted`.
   double backward(const std::vector<int64_t>& sizes, bool counted = false);
 
+  /// A forward of both on the same samples on every rank, which only changes buffers.
+  void forward(const at::Tensor& x);
+
   /// Updates the twin, and expects the engine's figures, weights and buffers to agree with it.
   void expect_update(const StepResult& update, double loss_sum, double divisor);
 
@@ -30,8 +33,12 @@ class Twins {
   PlainTrainer plain;
 
  private:
+  at::Tensor twin_loss(int rank, const at::Tensor& x);
+  void use_buffers_of(int rank);
+
   std::vector<at::Tensor> start_;
   uint64_t batches_ = 0;
+  std::vector<std::vector<at::Tensor>> buffers_;  // the twin's for each rank, within an update
 };
 
 /// The setting that puts "optimizer" or "param" into the scratch folder.

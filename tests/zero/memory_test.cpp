@@ -95,7 +95,8 @@ TEST(RanksMemory, EachOfStageThreesLimitsActs) {
   };
   const int64_t layer = Tower::kLayer + 200;  // with padding
   EXPECT_EQ(whole_layers({}), 1);
-  EXPECT_EQ(whole_layers({zero_key("stage3_prefetch_bucket_size", 3 * layer)}), 4);
+  EXPECT_EQ(whole_layers({zero_key("stage3_prefetch_bucket_size", 1)}), 2);
+  EXPECT_EQ(whole_layers({zero_key("stage3_prefetch_bucket_size", 3 * Tower::kLayer)}), 4);
   EXPECT_EQ(whole_layers({zero_key("stage3_max_reuse_distance", 10 * layer)}), 6);
   // Backward does not read the first layer's weight.
   EXPECT_EQ(whole_layers({zero_key("stage3_max_reuse_distance", 1000 * layer)}),

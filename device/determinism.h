@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+namespace deepshard::device {
+
+/// While any result of this call lives, all of the process's LibTorch work uses only deterministic
+/// algorithms, and no TF32.
+std::shared_ptr<const void> require_determinism();
+
+}  // namespace deepshard::device
