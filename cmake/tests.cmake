@@ -60,6 +60,9 @@ add_dependencies(deepshard_tests deepshard_command)
 if(MPI_CXX_FOUND)
   target_link_libraries(deepshard_tests PRIVATE MPI::MPI_CXX)
   target_compile_definitions(deepshard_tests PRIVATE DEEPSHARD_HAS_MPI)
+  add_library(finalize_probe MODULE tests/finalize_probe.cpp)
+  target_link_libraries(finalize_probe PRIVATE MPI::MPI_CXX)
+  add_dependencies(deepshard_tests finalize_probe)
 endif()
 
 # Suites named Ranks* hold for any number of ranks. Those named Command* start programs. Those named
@@ -75,7 +78,7 @@ function(deepshard_add_test name ranks filter)
   set(environment DEEPSHARD_CACHE=${PROJECT_BINARY_DIR}/test-cache OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
                   OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
                   OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
 endfunction()
 
 deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
@@ -88,7 +91,7 @@ set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
 set(collectives RanksGroup*:RanksMesh*:RanksNccl*:RanksClipping*:RanksPipeline.T*)
 deepshard_add_test(collectives_on_3 3 ${collectives} --transport=shared_memory)
 deepshard_add_test(collectives_simulated_on_4 4 ${collectives} --device=sim)
-deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksPipeline.T* --hosts=0,1,0)
+deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksLocalRank*:RanksPipeline.T* --hosts=0,1,0)
 deepshard_add_test(hosts_on_6 6 RanksGroup* --hosts=0,1,1,2,1,0)
 deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.WeightsThat*)
 
@@ -108,10 +111,22 @@ deepshard_add_test(shared_memory_on_3 3 Ranks* --transport=shared_memory CONFIGU
 deepshard_add_test(mpi_on_4 4 Ranks* --transport=mpi CONFIGURATIONS full)
 deepshard_add_test(simulated_on_4 4 Ranks* --device=sim CONFIGURATIONS full)
 
+set(nccl RanksGroup*:RanksClipping*:RanksDataParallel.AContrastive*)
+deepshard_add_test(simulated_nccl_sharing_on_2 2 ${nccl} --device=sim --shared-card --nccl-on-any-cards)
+
+# scripts/gpu_check.sh runs these, the most telling first.
 if(DEEPSHARD_HAS_CUDA)
   # The other suites count on the simulated device's books, or on the CPU's very bits.
-  set(parity ${core}:RanksParity*:RanksParameterGroups*:RanksRunAhead*:RanksCommand*:RanksOffload.Holds*:RanksPipeline.T*:RanksPipelineModels*:RanksFp8.R3*:RanksFp8.An*:RanksFp8.S1*:RanksReversible.Verify*)
-  deepshard_add_test(cuda 1 Accelerator*:Checkpoint*:${parity}-CheckpointArena* --device=cuda)
-  deepshard_add_test(cuda_on_2 2 ${parity} --device=cuda)
-  deepshard_add_test(cuda_on_4 4 ${core} --device=cuda)
+  set(training RanksShardEdges*:RanksReference*:RanksParity*:RanksParameterGroups*:RanksRunAhead*:RanksCommand*)
+  set(features RanksOffload.Holds*:RanksPipeline.T*:RanksPipelineModels*:RanksFp8.R3*:RanksFp8.An*:RanksFp8.S1*
+               RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenWeights*:RanksLeafModule*:RanksLlama.OnAGpu*)
+  list(JOIN features : features)
+  deepshard_add_test(cuda_kernels 1 Accelerator*:RanksReference* --device=cuda)
+  deepshard_add_test(cuda_nccl_on_2 2 ${nccl} --device=cuda --nccl-on-any-cards)
+  deepshard_add_test(cuda_training 1 ${training} --device=cuda)
+  deepshard_add_test(cuda_features 1 Checkpoint*:${features}-CheckpointArena* --device=cuda)
+  deepshard_add_test(cuda_training_on_2 2 ${training} --device=cuda --nccl-on-any-cards)
+  deepshard_add_test(cuda_features_on_2 2 ${features}:RanksDataParallel* --device=cuda --nccl-on-any-cards)
+  deepshard_add_test(cuda_nccl_on_4 4 ${nccl} --device=cuda --nccl-on-any-cards)
+  deepshard_add_test(cuda_pinned_on_2 2 ${core} --device=cuda --transport=mpi)
 endif()

@@ -1,7 +1,11 @@
 #include <ATen/Parallel.h>
+#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/link.h>
 #include <deepshard/launcher/announcement.h>
 #include <deepshard/launcher/devices.h>
+#include <deepshard/launcher/ranks.h>
 #include <fmt/format.h>
+#include <unistd.h>
 
 namespace deepshard::launcher {
 namespace {
@@ -18,6 +22,32 @@ std::string describe_pipeline(const PipelineConfig& config) {
   return fmt::format(", a {} pipeline of {} with checkpoint {}",
                      config.schedule == PipelineSchedule::gpipe ? "GPipe" : "1F1B", config.depth(),
                      kModes[static_cast<size_t>(config.checkpoint)]);
+}
+
+std::string describe_optimizer(const Config& config) {
+  constexpr std::array kNames{"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"};
+  return fmt::format("optimizer: {}, {}, weight decay {:g}, {}",
+                     kNames[static_cast<size_t>(config.optimizer.type)],
+                     config.scheduler.type ? "with the scheduler's rate"
+                                           : fmt::format("lr {:g}", config.optimizer.lr),
+                     config.optimizer.weight_decay,
+                     config.gradient_clipping > 0
+                         ? fmt::format("gradients clipped at {:g}", config.gradient_clipping)
+                         : "no clipping");
+}
+
+std::string describe_saves(const SaveArguments& wanted) {
+  if (wanted.never) return "saves: none";
+  const std::string folder = wanted.output.value_or("a new folder");
+  const std::string when =
+      wanted.minutes > 0 ? fmt::format("every {:g} minutes", wanted.minutes) : "not by time";
+  // Only mpirun knows what it does with Ctrl-C, and Open MPI's kills the ranks.
+  const std::string stop =
+      is_started_rank() || !comm::detect_launch()
+          ? "Ctrl-C saves and stops"
+          : fmt::format("to save and stop, run `kill -USR1 {}` on {}, as Ctrl-C would not save",
+                        getpid(), comm::host_name());
+  return fmt::format("saves: in {}, {}; {}", folder, when, stop);
 }
 
 }  // namespace
@@ -60,6 +90,8 @@ void announce(const Job& job, const TrainArguments& arguments, bool resumes, Pro
   progress.say(fmt::format("batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}",
                            config.batch.global, config.batch.micro, config.batch.accumulation,
                            mesh.data().size()));
+  progress.say(describe_optimizer(config));
+  progress.say(describe_saves(arguments.saves));
 }
 
 }  // namespace deepshard::launcher

@@ -1,6 +1,7 @@
 #include <c10/util/Exception.h>
 #include <deepshard/launcher/commands.h>
 #include <deepshard/launcher/config/options.h>
+#include <deepshard/launcher/ranks.h>
 
 #include <cstdio>
 
@@ -29,6 +30,8 @@ void add_data_options(CLI::App& command, DataArguments& to) {
   CLI::Option* tokenizer = group.add_option("--tokenizer", to.tokenizer, kTokenizerHelp);
   group.add_flag("--byte-tokens", to.byte_tokens, "Ignore the model's tokenizer files")
       ->excludes(tokenizer);
+  group.add_flag("--drop-unknown-bytes", to.drop_unknown_bytes,
+                 "Leave out the bytes for which the tokenizer has no token");
 }
 
 void add_save_options(CLI::App& command, SaveArguments& to) {
@@ -42,6 +45,15 @@ void add_save_options(CLI::App& command, SaveArguments& to) {
   whole_number(group.add_option("--save-every,--save_steps", to.every,
                                 "Also save after every so many updates"))
       ->needs(output);
+  CLI::Option* minutes = group
+                             .add_option("--save-minutes", to.minutes,
+                                         "Also save after so many minutes, and keep the last two "
+                                         "of those; by default, 10; 0 is never")
+                             ->check(real_number(1e6));
+  group
+      .add_flag("--no-save", to.never, "Without --output, make no folder for a long or stopped run")
+      ->excludes(output)
+      ->excludes(minutes);
   whole_number(group.add_option("--keep-last,--save_total_limit", to.keep_last,
                                 "Remove all but so many of the run's saves"))
       ->needs(output);
@@ -62,26 +74,41 @@ void add_save_options(CLI::App& command, SaveArguments& to) {
       ->needs(output)
       ->excludes(resume)
       ->excludes(if_present);
+  group.add_flag("--ignore-changes", to.ignore_changes,
+                 "Resume although the data, their order or a plug-in's options differ");
 }
 
-void add_train(Program& program, TrainArguments& to) {
-  CLI::App& command = program.add("train", "Train a model; start it with mpirun for several ranks",
-                                  [&to] { return train(to); });
+void add_train(Program& program, TrainArguments& to, char** argv) {
+  CLI::App& command = program.add(
+      "train", "Train a model, on several ranks with --ranks or under mpirun", [&to, argv] {
+        return should_start_ranks(to.ranks) ? start_ranks(to.ranks, argv, !to.saves.never)
+                                            : train(to);
+      });
+  to.is_given = [&command](const std::string& flag) { return command.count(flag) > 0; };
+  // A save has them.
+  command.final_callback([&to] {
+    if (to.saves.resume || to.saves.resume_from) return;
+    for (const char* flag : {"--config", "--model", "--steps"}) {
+      if (!to.is_given(flag)) throw CLI::RequiredError(flag);
+    }
+  });
   const CLI::Validator fraction(
       [](const std::string& text) {
         return std::strtod(text.c_str(), nullptr) < 1 ? "" : "must be below 1";
       },
       "in [0, 1)");
-  command
-      .add_option("--config,--deepspeed_config", to.config, "A ds_config.json; - is standard input")
-      ->required();
-  command.add_option("--model", to.model, std::string(kModelHelp) + ", or a plug-in (.so)")
-      ->required();
+  command.add_option("--config,--deepspeed_config", to.config,
+                     "A ds_config.json; - is standard input");
+  command.add_option("--model", to.model, std::string(kModelHelp) + ", or a plug-in (.so)");
+  command.add_flag("--from-scratch", to.from_scratch,
+                   "Start from random weights, whatever the model's folder has");
   command.add_option("--model-option", to.model_options, "KEY=VALUE for a plug-in")
       ->allow_extra_args(false);
   add_data_options(command, to.data);
   add_run_options(command, to);
-  command.get_option("--steps")->required();
+  whole_number(
+      command.add_option("--ranks", to.ranks, "Start so many ranks on this host, through mpirun"),
+      1, 4096);
   whole_number(command.add_option("--seq-len", to.seq_len,
                                   "Tokens per sample; by default, the model's limit"));
   whole_number(
@@ -129,6 +156,9 @@ void add_estimate(Program& program, EstimateArguments& to) {
                                   "Tokens per sample; by default, the model's limit"));
   command.add_flag("--accelerator", to.accelerator,
                    "The ranks have accelerators, rather than computing on the CPU");
+  command.add_option(
+      "--memory", to.memory,
+      "Of each host, or with --accelerator of each GPU, such as 80GB; by default, this machine's");
   command.add_flag("--json", to.json, "Print JSON");
   add_run_options(command, to);
 }
@@ -177,7 +207,8 @@ void add_generate(Program& program, GenerateArguments& to) {
       .add_option("--top-p", to.top_p, "Draw among the likeliest tokens that make up this share")
       ->check(real_number(1));
   whole_number(command.add_option("--seed", to.seed, "By default, 0"), 0, UINT32_MAX);
-  command.add_option("--tokenizer", to.tokenizer, kTokenizerHelp);
+  CLI::Option* tokenizer = command.add_option("--tokenizer", to.tokenizer, kTokenizerHelp);
+  command.add_flag("--byte-tokens", to.byte_tokens, "Take tokens for bytes")->excludes(tokenizer);
   add_device_option(command, to.device);
 }
 
@@ -189,7 +220,7 @@ int dispatch(int argc, char** argv) {
   EstimateArguments estimation;
   ExportArguments exportation;
   InspectArguments inspection;
-  add_train(program, training);
+  add_train(program, training, argv);
   add_generate(program, generation);
   add_tokenize(program, tokenization);
   add_export(program, exportation);

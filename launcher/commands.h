@@ -5,6 +5,7 @@
 #include <deepshard/launcher/progress.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,11 +19,14 @@ inline constexpr int kStopped = 3;
 struct SaveArguments {
   std::optional<std::string> output;
   int64_t every = 0;
+  double minutes = 10;  ///< 0 is never
   int64_t keep_last = 0;
+  bool never = false;
   bool resume = false;
   bool resume_if_present = false;
   std::optional<std::string> resume_from;
   bool overwrite = false;
+  bool ignore_changes = false;
 };
 
 struct DataArguments {
@@ -32,11 +36,13 @@ struct DataArguments {
   std::string token_type;
   std::string tokenizer;
   bool byte_tokens = false;
+  bool drop_unknown_bytes = false;
 };
 
 struct TrainArguments : RunArguments {
   std::string model;
   std::vector<std::string> model_options;
+  bool from_scratch = false;
   DataArguments data;
   std::string device = "auto";
 
@@ -49,11 +55,14 @@ struct TrainArguments : RunArguments {
   SaveArguments saves;
   bool ignore_estimate = false;
   ProgressStyle progress = ProgressStyle::automatic;
+  int64_t ranks = 0;  ///< that the command starts itself
+  /// Whether the command line has the flag of that name.
+  std::function<bool(const std::string&)> is_given = [](const std::string&) { return true; };
 
   int64_t steps() const { return flags.steps.value_or(0); }
 };
 
-int train(const TrainArguments& arguments);
+int train(TrainArguments arguments);
 
 /// Prints once, however many ranks were launched.
 void print_on_first_rank(const std::string& out, const std::string& error);
@@ -73,6 +82,7 @@ struct GenerateArguments {
   std::string model;
   std::string prompt;
   std::string tokenizer;
+  bool byte_tokens = false;
   std::string device = "auto";
   int64_t tokens = 64;
   double temperature = 1;
@@ -90,6 +100,7 @@ struct EstimateArguments : RunArguments {
   int64_t world_size = 1;
   int64_t hosts = 1;
   bool accelerator = false;
+  std::optional<std::string> memory;
   bool json = false;
 };
 

@@ -10,10 +10,9 @@ namespace deepshard::launcher {
 
 at::Device choose_device(const std::string& flag, const Group& world) {
   using enum DeviceChoice;
-  at::Device chosen = at::kCPU;
-  comm::fail_together(world, [&] {
-    chosen = local_device(flag == "cpu" ? cpu : flag == "cuda" ? cuda : automatic);
-  });
+  const at::Device chosen = local_device(world, flag == "cpu"    ? cpu
+                                                : flag == "cuda" ? cuda
+                                                                 : automatic);
   const auto on_cpu =
       comm::gather_numbers(world, std::array<int64_t, 1>{chosen.is_cpu() ? 1 : 0}, "the devices");
   const auto first = [&](int64_t value) {

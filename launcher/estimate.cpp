@@ -1,5 +1,6 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/config_schemas/sizes.h>
+#include <deepshard/device/accelerator.h>
 #include <deepshard/launcher/commands.h>
 #include <deepshard/launcher/room.h>
 #include <deepshard/launcher/workload.h>
@@ -40,6 +41,46 @@ void print_bars(const engine::MemoryPlan& plan) {
   }
 }
 
+/// Of a host, or of a GPU. Nothing if there is no GPU to ask.
+std::optional<double> available_memory(const EstimateArguments& arguments) {
+  if (arguments.memory) {
+    const std::optional<double> bytes = config::parse_size(*arguments.memory);
+    if (!bytes) fail("--memory must be a size such as 80GB or 64GiB");
+    return bytes;
+  }
+  if (!arguments.accelerator) return memory_limit();
+  const device::Accelerator* accelerator = device::accelerator();
+  if (accelerator == nullptr || accelerator->count() == 0) return std::nullopt;
+  return accelerator->card(0).bytes;
+}
+
+struct Verdict {
+  std::optional<bool> fits;
+  std::string text;
+};
+
+Verdict judge(const Config& config, const models::Architecture& model,
+              const engine::Deployment& deployment, std::optional<double> limit) {
+  const auto need = [&](const Config& c, const engine::Deployment& d) {
+    const engine::ModelShape shape = model.shape(d.sequence);
+    if (d.accelerator) return engine::plan_memory(c, shape, d).total(MemoryTier::device);
+    return std::ceil(static_cast<double>(d.ranks) / static_cast<double>(d.hosts)) *
+           engine::host_bytes(c, shape, d);
+  };
+  const double bytes = need(config, deployment);
+  const std::string needs = fmt::format("each {} needs {}", deployment.accelerator ? "GPU" : "host",
+                                        config::in_binary_units(bytes));
+  if (!limit)
+    return {
+        std::nullopt,
+        needs + "; --memory compares that with a GPU's, and --seq-len and --micro-batch change it"};
+  const std::string comparison =
+      fmt::format("{}, and has {}", needs, config::in_binary_units(*limit));
+  if (bytes <= *limit) return {true, "it fits: " + comparison};
+  return {false, fmt::format("it does not fit: {}; {}", comparison,
+                             suggest_a_fit(config, deployment, need, *limit))};
+}
+
 }  // namespace
 
 int estimate(EstimateArguments arguments) {
@@ -50,14 +91,16 @@ int estimate(EstimateArguments arguments) {
   if (names_a_plugin(arguments.model))
     fail("estimate does not know a plug-in's model; give its size with --parameters");
   const models::Architecture model =
-      arguments.parameters ? models::Architecture(models::gpt2_like(*arguments.parameters))
-                           : models::ModelSource(arguments.model).architecture();
+      arguments.parameters
+          ? models::Architecture(models::gpt2_like(*arguments.parameters))
+          : models::ModelSource(arguments.model, models::ModelSource::Weights::random)
+                .architecture();
   const models::Architecture::Sizes sizes = model.sizes();
   arguments.flags.model_width = sizes.width;
   const auto [source, options] = prepare_reading(arguments.config, arguments, arguments.world_size);
   const Resolution resolution = resolve(source, options);
   if (!resolution.valid() || !arguments.json)
-    print_findings(resolution, source.name(), Finding::Severity::warning);
+    print_findings(resolution, source.name(), arguments.verbose);
   if (!resolution.valid()) return kFailed;
 
   const Config& config = resolution.config;
@@ -71,11 +114,14 @@ int estimate(EstimateArguments arguments) {
   const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
+  const Verdict verdict = judge(config, model, deployment, available_memory(arguments));
   if (arguments.json) {
     nlohmann::ordered_json answer{{"weights", shape.total()}};
     answer.update(plan_as_json(plan));
     for (size_t i = 0; stages.size() > 1 && i < stages.size(); ++i)
       answer["stages"].push_back(plan_as_json(stages[i]));
+    answer["fits"] = verdict.fits ? nlohmann::ordered_json(*verdict.fits) : nullptr;
+    answer["verdict"] = verdict.text;
     fmt::print("{}\n", answer.dump(2));
     return 0;
   }
@@ -97,6 +143,7 @@ int estimate(EstimateArguments arguments) {
     fmt::print(
         "note: this is with every region recomputed. A run fills deepshard.memory_budget, and "
         "measures whether it can be met\n");
+  fmt::print("verdict: {}\n", verdict.text);
   return 0;
 }
 

@@ -6,6 +6,7 @@
 #include <deepshard/engine/saves/options.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/sampling.h>
+#include <deepshard/launcher/saved_flags.h>
 #include <deepshard/launcher/saved_model.h>
 #include <deepshard/launcher/text/json.h>
 #include <deepshard/launcher/text/utf8.h>
@@ -30,6 +31,11 @@ std::pair<models::ModelSource, TokenizerFiles> open_for_generation(const std::st
   for (const saves::TensorRecord& record : reader.manifest().tensors)
     weights[record.name()] = reader.whole(record, "value");
   return {models::ModelSource(saved->architecture, std::move(weights), save), saved->tokenizer};
+}
+
+bool was_trained_on_bytes(const std::string& name) {
+  return has_save(name) &&
+         metadata_of(saves::Manifest::read(saves::find(name))).value("byte_tokens", false);
 }
 
 std::vector<int64_t> prompt_tokens(const std::string& prompt, text::Tokenizer* tokenizer,
@@ -82,12 +88,14 @@ int generate(const GenerateArguments& arguments) {
   auto [source, files] = open_for_generation(arguments.model);
   if (!arguments.tokenizer.empty()) files = TokenizerFiles::find("", arguments.tokenizer);
   const models::Architecture architecture = source.architecture();
-  const auto tokenizer = files.open(architecture.sizes().vocabulary);
-  if (!tokenizer && architecture.sizes().vocabulary > 256) {
-    fmt::print(stderr,
-               "deepshard: warning: the model has {} tokens but no tokenizer.json, so tokens are "
-               "taken for bytes; pass --tokenizer unless it was trained on bytes\n",
-               architecture.sizes().vocabulary);
+  const bool takes_bytes = arguments.byte_tokens ||
+                           (arguments.tokenizer.empty() && was_trained_on_bytes(arguments.model));
+  const auto tokenizer = takes_bytes ? nullptr : files.open(architecture.sizes().vocabulary);
+  if (!tokenizer && !takes_bytes && architecture.sizes().vocabulary > 256) {
+    fail(
+        "the model has {} tokens but no tokenizer.json; pass --tokenizer, or --byte-tokens if it "
+        "was trained on bytes",
+        architecture.sizes().vocabulary);
   }
   std::vector<int64_t> fresh = prompt_tokens(arguments.prompt, tokenizer.get(), architecture);
   const int64_t positions = architecture.sizes().positions;

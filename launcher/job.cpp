@@ -1,6 +1,7 @@
 #include <ATen/Context.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/folder.h>
@@ -9,7 +10,9 @@
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/passes.h>
 #include <deepshard/launcher/room.h>
+#include <deepshard/launcher/saved_flags.h>
 #include <deepshard/launcher/tokenizer_files.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 #include <numeric>
@@ -82,8 +85,9 @@ void refuse_overwriting_inputs(const TrainArguments& arguments, std::string_view
 
 std::string describe_job(const TrainArguments& arguments, const RunRecord& record) {
   std::string text =
-      fmt::format("--steps {}\n--verify {}\n--save-every {}\n{} --output\n", arguments.steps(),
-                  arguments.verify, arguments.saves.every, arguments.saves.output ? "an" : "no");
+      fmt::format("--steps {}\n--verify {}\n--save-every {}\n{} --output\n--no-save {}\n",
+                  arguments.steps(), arguments.verify, arguments.saves.every,
+                  arguments.saves.output ? "an" : "no", arguments.saves.never);
   for (const std::string& option : arguments.model_options)
     text += fmt::format("--model-option {}\n", option);
   for (const nlohmann::json* part : {&record.data, &record.model}) {
@@ -93,16 +97,20 @@ std::string describe_job(const TrainArguments& arguments, const RunRecord& recor
   return text;
 }
 
-void resume(Job& job, const TrainArguments& arguments) {
-  const std::string& save = job.folder->origin();
-  Loaded loaded{};
+void naming_the_resume_flag(const std::function<void()>& read_a_save) {
   try {
-    loaded = job.engine->load(save, {.fork = job.folder->forks()});
+    read_a_save();
   } catch (const comm::SharedError& fault) {
     if (std::string_view(fault.what()).find("The last good save") == std::string_view::npos) throw;
     fail<comm::SharedError>("{}, with --resume-from in the place of any other resume flag",
                             fault.what());
   }
+}
+
+void resume(Job& job, const TrainArguments& arguments, const Origin& origin) {
+  const std::string& save = origin.save;
+  Loaded loaded{};
+  naming_the_resume_flag([&] { loaded = job.engine->load(save, {.fork = origin.fork}); });
   job.step = loaded.step;
   job.samples = loaded.samples;
   comm::fail_together(job.engine->mesh().world(), [&] {
@@ -112,7 +120,8 @@ void resume(Job& job, const TrainArguments& arguments) {
           "{} was written by another program, so its place in the data is unknown; export it, and "
           "pass that as --model",
           save);
-    job.work.record.require_sequel_of(*saved, save);
+    job.work.record.require_model_of(*saved, save);
+    if (!arguments.saves.ignore_changes) job.work.record.require_data_of(*saved, save);
     job.work.record.bad_updates = saved->bad_updates;
     // Tokenized data needs no --tokenizer, but the run's later saves should still have it.
     for (const auto& [name, bytes] : loaded.state.tensors) {
@@ -128,7 +137,35 @@ void resume(Job& job, const TrainArguments& arguments) {
 
 }  // namespace
 
-Job set_up(const TrainArguments& arguments, const Group& world, Progress& progress) {
+Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
+  Resumption from{Origin::find(arguments.saves, world), {}, {}};
+  if (from.save.empty()) return from;
+  saves::Manifest manifest;
+  try {
+    comm::fail_together(world, [&] { manifest = saves::Manifest::read(from.save); });
+  } catch (const comm::SharedError&) {
+    naming_the_resume_flag([&] { saves::require_whole(from.save, world); });
+    throw;
+  }
+  comm::fail_together(world, [&] {
+    from.restored_flags = restore_flags(manifest, world.size(), from.fork, arguments);
+    for (const auto& [flag, is_known] : {std::pair{"--config", !arguments.config.empty()},
+                                         {"--model", !arguments.model.empty()},
+                                         {"--steps", arguments.steps() > 0}}) {
+      if (!is_known) fail("{} is required, because {} does not record it", flag, from.save);
+    }
+    from.metrics_line = metadata_of(manifest).value(
+        "metrics", fmt::format(R"({{"step":{},)", manifest.counters.step));
+  });
+  return from;
+}
+
+Job set_up(const TrainArguments& arguments, const Resumption& from, const Group& world,
+           Progress& progress) {
+  const bool resumes = !from.save.empty();
+  if (!from.restored_flags.empty())
+    progress.say(
+        config::printable(fmt::format("from the save: {}", fmt::join(from.restored_flags, " "))));
   Job job;
   job.device = choose_device(arguments.device, world);
   const ConfigSource written = read_config(arguments.config, world);
@@ -138,7 +175,7 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
   at::manual_seed(arguments.seed);  // a plug-in may draw its data
   comm::fail_together(world, [&] {
     job.work = names_a_plugin(arguments.model) ? open_plugin(arguments)
-                                               : open_language_model(arguments, progress);
+                                               : open_language_model(arguments, resumes, progress);
     job.work.record.data.update({{"--seed", arguments.seed},
                                  {"--no-shuffle", arguments.no_shuffle},
                                  {"--eval-fraction", arguments.eval_fraction}});
@@ -160,7 +197,9 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
                         arguments.verify > 0, hosts, world.rank());
   });
   comm::require_same(world, describe_job(arguments, job.work.record), "the job");
-  job.folder = std::make_unique<RunFolder>(arguments.saves, world);
+  for (WatchedFile& file : job.work.data)
+    job.work.record.data["--data's checksum"] = file.measure(world);
+  job.folder = std::make_unique<RunFolder>(arguments.saves, from, world);
 
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled them, or thrown
   at::manual_seed(arguments.seed);
@@ -183,22 +222,26 @@ Job set_up(const TrainArguments& arguments, const Group& world, Progress& progre
       Options{.world = world,
               .auto_values = reading->options.auto_values,
               .default_optimizer = reading->options.default_optimizer,
-              .log = [&progress](const std::string& line) { progress.say(line); }});
+              .log = [&progress](const std::string& line) { progress.say(line); },
+              .verbose = arguments.verbose});
   // NOLINTEND(bugprone-unchecked-optional-access)
   // Each data-parallel rank drops out other elements. The generator reads only the seed's low 32
   // bits.
   at::manual_seed(arguments.seed + uint64_t{0x9E3779B9} * (job.engine->mesh().data().rank() + 1));
 
-  const bool resumes = !job.folder->origin().empty();
-  if (resumes) resume(job, arguments);
+  if (resumes) resume(job, arguments, from);
 
   comm::fail_together(world, [&] {
-    if (arguments.metrics && world.rank() == 0) job.metrics.emplace(*arguments.metrics, resumes);
+    if (arguments.metrics && world.rank() == 0)
+      job.metrics.emplace(*arguments.metrics, from.metrics_line);
   });
+  if (job.metrics && !job.metrics->copy().empty())
+    progress.say(fmt::format("the earlier lines of {} are kept in {}",
+                             arguments.metrics.value_or(""), job.metrics->copy()));
   if (job.work.unit.empty()) progress.count_in("samples");
   announce(job, arguments, resumes, progress);
   if (resumes) {
-    progress.say(fmt::format("resumed {} after step {}", job.folder->origin(), job.step));
+    progress.say(fmt::format("resumed {} after step {}", from.save, job.step));
   } else if (arguments.saves.resume_if_present) {
     progress.say("there is no save to resume, so the run starts afresh");
   }

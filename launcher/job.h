@@ -26,7 +26,18 @@ struct Job {
   bool is_pipeline() const { return engine->model()->as<Pipeline>() != nullptr; }
 };
 
+/// What a run takes over from a save, before that is loaded.
+struct Resumption : Origin {
+  std::vector<std::string> restored_flags;
+  std::string metrics_line;  ///< how the save's line in the metrics starts
+};
+
+/// Collective. If the run resumes, it completes `arguments` from the save. Throws
+/// comm::SharedError.
+Resumption prepare_resumption(TrainArguments& arguments, const Group& world);
+
 /// Collective. Bad input on any rank throws comm::SharedError on all.
-Job set_up(const TrainArguments& arguments, const Group& world, Progress& progress);
+Job set_up(const TrainArguments& arguments, const Resumption& from, const Group& world,
+           Progress& progress);
 
 }  // namespace deepshard::launcher

@@ -40,8 +40,9 @@ class NextToken final : public Plugin {
 
 }  // namespace
 
-Workload open_language_model(const TrainArguments& arguments, Progress& progress) {
-  models::ModelSource source(arguments.model);
+Workload open_language_model(const TrainArguments& arguments, bool resumes, Progress& progress) {
+  using enum models::ModelSource::Weights;
+  models::ModelSource source(arguments.model, arguments.from_scratch || resumes ? random : stored);
   if (arguments.data.file.empty()) fail("--data is required, except for a plug-in");
   if (!arguments.model_options.empty())
     fail("--model-option is for plug-ins, and {} is none", arguments.model);
@@ -53,18 +54,21 @@ Workload open_language_model(const TrainArguments& arguments, Progress& progress
   const TokenizerFiles files =
       arguments.data.byte_tokens ? TokenizerFiles()
                                  : TokenizerFiles::find(arguments.model, arguments.data.tokenizer);
-  const Corpus corpus(arguments.data, model, files);
-  // Any rank may be the one that does the work.
-  const TokenFile tokens =
-      corpus.open([&](const std::string& line) { progress.say_from_any_rank(line); });
+  const Corpus corpus(arguments.data, model, files, resumes);
   const bool pretrained = source.has_weights();
   if (pretrained && corpus.takes_bytes() && model.sizes().vocabulary > 256 &&
       !arguments.data.byte_tokens) {
-    progress.say(
-        fmt::format("warning: {} has {} tokens but no tokenizer.json, so it trains on the data's "
-                    "bytes; pass --tokenizer, or --byte-tokens if that is meant",
-                    arguments.model, model.sizes().vocabulary));
+    fail(
+        "{} has weights for {} tokens, but no tokenizer.json, so it would train on the data's "
+        "bytes; add that file, pass --tokenizer, or pass --byte-tokens if bytes are meant",
+        arguments.model, model.sizes().vocabulary);
   }
+  std::vector<WatchedFile> data{WatchedFile(arguments.data.file)};
+  // Any rank may be the one that does the work.
+  const TokenFile tokens =
+      corpus.open([&](const std::string& line) { progress.say_from_any_rank(line); });
+  if (tokens.name() == arguments.data.file) data.clear();
+  data.emplace_back(tokens.name(), tokens.header());
   return {std::make_unique<NextToken>(
               std::move(source),
               Dataset(arguments.data.file, tokens, length, model.sizes().vocabulary), length),
@@ -73,7 +77,9 @@ Workload open_language_model(const TrainArguments& arguments, Progress& progress
           length,
           std::string(corpus.unit()),
           model.shape(length),
-          files.contents};
+          files.contents,
+          corpus.takes_bytes(),
+          std::move(data)};
 }
 
 }  // namespace deepshard::launcher

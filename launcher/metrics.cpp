@@ -1,22 +1,42 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/metrics.h>
+#include <deepshard/storage/folder_lock.h>
 
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <system_error>
 
 namespace deepshard::launcher {
 
-MetricsFile::MetricsFile(std::string path, bool resumes) : path_(std::move(path)) {
-  // A link may be /dev/stdout.
-  if (resumes && std::filesystem::is_regular_file(std::filesystem::symlink_status(path_)) &&
-      !std::filesystem::is_empty(path_)) {
-    std::ofstream earlier(path_ + ".earlier", std::ios::app);
-    if (!(earlier << std::ifstream(path_).rdbuf() << std::flush))
-      fail("cannot keep the earlier metrics in {}.earlier: {}", path_,
-           std::generic_category().message(errno));
+MetricsFile::MetricsFile(std::string path, const std::string& resumed_line)
+    : path_(std::move(path)) {
+  std::FILE* const file = std::fopen(path_.c_str(), "ae");
+  if (file == nullptr) refuse();
+  file_.reset(file, [](std::FILE* open) { std::fclose(open); });
+  // /dev/stdout may lead to a regular file, which is not ours to cut.
+  const bool is_stream =
+      path_.starts_with("/dev/std") || path_.starts_with("/dev/fd/") || path_.starts_with("/proc/");
+  if (is_stream || !std::filesystem::is_regular_file(path_)) return;
+  if (!storage::try_to_lock(fileno(file)))
+    fail("another run is writing its metrics to {}; stop it, or name another file", path_);
+  cut_after(resumed_line);
+}
+
+void MetricsFile::cut_after(const std::string& line_start) {
+  namespace fs = std::filesystem;
+  uintmax_t kept = 0;
+  std::ifstream lines(path_);
+  for (std::string line; !line_start.empty() && kept == 0 && std::getline(lines, line);) {
+    if (!line.starts_with(line_start) || lines.eof()) continue;
+    kept = static_cast<uintmax_t>(lines.tellg());
+    last_line_ = line;
   }
-  file_.open(path_);
-  require_written();
+  if (kept == fs::file_size(path_)) return;
+  for (int number = 1; copy_.empty() || fs::exists(fs::symlink_status(copy_)); ++number)
+    copy_ = fmt::format("{}.{}", path_, number);
+  if (std::error_code fault; !fs::copy_file(path_, copy_, fault))
+    fail("cannot keep the earlier metrics in {}: {}; name another file", copy_, fault.message());
+  fs::resize_file(path_, kept);
 }
 
 void MetricsFile::write(const Update& update, double seconds, std::optional<double> eval_loss,
@@ -31,12 +51,13 @@ void MetricsFile::write(const Update& update, double seconds, std::optional<doub
   if (update.gain) line["gain"] = *update.gain;
   if (gpu_bytes) line["gpu_peak_bytes"] = *gpu_bytes;
   if (eval_loss) line["eval_loss"] = *eval_loss;
-  file_ << line.dump() << '\n' << std::flush;
-  require_written();
+  last_line_ = line.dump();
+  if (std::fputs((last_line_ + '\n').c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0)
+    refuse();
 }
 
-void MetricsFile::require_written() const {
-  if (!file_) fail("cannot write metrics to {}: {}", path_, std::generic_category().message(errno));
+void MetricsFile::refuse() const {
+  fail("cannot write metrics to {}: {}", path_, std::generic_category().message(errno));
 }
 
 }  // namespace deepshard::launcher

@@ -13,7 +13,9 @@ void refuse_language_flags(const TrainArguments& arguments) {
                                     {"--text-field", data.text_field.has_value()},
                                     {"--token-type", !data.token_type.empty()},
                                     {"--tokenizer", !data.tokenizer.empty()},
-                                    {"--byte-tokens", data.byte_tokens}}) {
+                                    {"--byte-tokens", data.byte_tokens},
+                                    {"--drop-unknown-bytes", data.drop_unknown_bytes},
+                                    {"--from-scratch", arguments.from_scratch}}) {
     if (given)
       fail("{} is for the built-in models; pass a plug-in its settings with --model-option", flag);
   }
@@ -52,10 +54,15 @@ Workload open_plugin(const TrainArguments& arguments) {
       fail("--model-option is {}, but must be KEY=VALUE", config::printable(option));
     given.options[option.substr(0, sign)] = option.substr(sign + 1);
   }
+  std::vector<WatchedFile> data;
+  if (std::error_code absent; std::filesystem::is_regular_file(given.data, absent))
+    data.emplace_back(given.data);
   std::unique_ptr<Plugin> plugin = load_plugin(arguments.model, given);
-  // What the plug-in makes of its data is its own affair, so only the count can be compared.
-  record.data = {{"a sample count of", plugin->samples()}};
-  return {std::move(plugin), record, ""};
+  record.data = {{"a sample count of", plugin->samples()},
+                 {"--model-option", nlohmann::json::object()}};
+  for (const auto& [key, value] : given.options)
+    record.data["--model-option"][config::printable(key)] = config::printable(value);
+  return {.plugin = std::move(plugin), .record = record, .weights = "", .data = std::move(data)};
 }
 
 }  // namespace deepshard::launcher

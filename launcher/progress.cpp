@@ -13,6 +13,8 @@ namespace deepshard::launcher {
 namespace {
 
 constexpr std::string_view kEraseLine = "\r\033[K";
+// mpirun forwards only whole lines. The cursor goes up first, so it stays on the bar's line.
+constexpr std::string_view kEndLineInPlace = "\033[A\n";
 
 int64_t status_field(int64_t process, std::string_view name) {
   std::ifstream status(fmt::format("/proc/{}/status", process));
@@ -54,7 +56,7 @@ void write(const std::string& text) {
 
 }  // namespace
 
-Progress::Progress(ProgressStyle style, int64_t steps) : style_(style), steps_(steps) {
+Progress::Progress(ProgressStyle style) : style_(style) {
   if (style == ProgressStyle::automatic) {
     style_ = writes_to_terminal() ? ProgressStyle::bar : ProgressStyle::lines;
   }
@@ -86,8 +88,8 @@ void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds
                   clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
   if (style_ == ProgressStyle::lines) return say("step " + figures);
   constexpr int64_t kWidth = 12;  // the whole line fits 80 columns
-  write(fmt::format("{}[{:<{}}] {}", kEraseLine, std::string(kWidth * step / steps_, '='), kWidth,
-                    figures));
+  write(fmt::format("{}[{:<{}}] {}{}", kEraseLine, std::string(kWidth * step / steps_, '='), kWidth,
+                    figures, comm::detect_launch() ? kEndLineInPlace : ""));
   bar_showing_ = true;
   if (step == steps_) end_bar();
 }

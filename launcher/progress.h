@@ -12,7 +12,7 @@ enum class ProgressStyle { automatic, bar, lines, silent };
 /// Writes to stdout: one line that is redrawn on a terminal, and plain lines elsewhere.
 class Progress {
  public:
-  Progress(ProgressStyle style, int64_t steps);
+  explicit Progress(ProgressStyle style);
   ~Progress() { end_bar(); }
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
@@ -20,6 +20,9 @@ class Progress {
   /// Prints a line that stays.
   void say(const std::string& line);
   void say_from_any_rank(const std::string& line);
+  /// The run's last step.
+  void count_to(int64_t steps) { steps_ = steps; }
+
   /// What `advance` counts; by default, tokens.
   void count_in(std::string unit) { unit_ = std::move(unit); }
   /// Without `gpu_bytes`, it shows the process's own memory.
@@ -30,7 +33,7 @@ class Progress {
 
  private:
   ProgressStyle style_;
-  int64_t steps_;
+  int64_t steps_ = 1;
   std::string unit_ = "tokens";
   int64_t seen_ = 0;
   double step_seconds_ = 0;

@@ -1,6 +1,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/launcher/room.h>
+#include <fmt/ranges.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
@@ -8,6 +9,61 @@
 #include <fstream>
 
 namespace deepshard::launcher {
+
+namespace {
+
+using Need = std::function<double(const Config&, const engine::Deployment&)>;
+
+std::string suggest_a_config(Config config, const engine::Deployment& deployment, const Need& need,
+                             double limit) {
+  const std::vector<std::pair<const char*, std::function<void(Config&)>>> remedies{
+      {"an activation_checkpointing block",
+       [](Config& c) {
+         c.activations.enabled = true;
+         c.pipeline.checkpoint = PipelineCheckpoint::always;
+       }},
+      {"zero_optimization.stage 3", [](Config& c) { c.zero.stage = 3; }},
+      {"--micro-batch 1 with more --accumulation", [](Config& c) { c.batch.micro = 1; }},
+      {"offload_optimizer on nvme at stage 3",
+       [](Config& c) {
+         c.zero.stage = 3;
+         c.zero.offload_optimizer.device = OffloadDevice::nvme;
+       }},
+      {"offload_param on nvme at stage 3", [](Config& c) {
+         c.zero.offload_param.device = OffloadDevice::nvme;
+         c.zero.max_live_parameters = std::min<int64_t>(c.zero.max_live_parameters, 25'000'000);
+       }}};
+  std::vector<const char*> taken;
+  for (const auto& [name, apply] : remedies) {
+    Config changed = config;
+    apply(changed);
+    const double bytes = need(changed, deployment);
+    if (bytes > limit && bytes > 0.97 * need(config, deployment)) continue;
+    config = changed;
+    taken.push_back(name);
+    if (bytes <= limit) return fmt::format("it would fit with {}", fmt::join(taken, ", and "));
+  }
+  return "choose a smaller model, or more hosts";
+}
+
+}  // namespace
+
+std::string suggest_a_fit(const Config& config, const engine::Deployment& deployment,
+                          const Need& need, double limit) {
+  constexpr int64_t kShortest = 16;
+  engine::Deployment changed = deployment;
+  changed.verified = false;
+  if (deployment.verified && need(config, changed) <= limit) return "it would fit without --verify";
+  changed = deployment;
+  while (changed.sequence >= 2 * kShortest && need(config, changed) > limit) changed.sequence /= 2;
+  return fmt::format(
+      "{}. The activations shrink with --micro-batch, which is {}, and with --seq-len, which is "
+      "{}{}",
+      suggest_a_config(config, deployment, need, limit), config.batch.micro, deployment.sequence,
+      need(config, changed) <= limit
+          ? fmt::format("; --seq-len {} alone would fit", changed.sequence)
+          : "");
+}
 
 double memory_limit() {
   struct sysinfo machine{};
@@ -37,7 +93,12 @@ void require_room(const Config& config, const engine::ModelShape& model,
       "this run needs about {} on a host that has {}; {}. deepshard estimate shows the parts, and "
       "--ignore-estimate tries anyway",
       config::in_binary_units(needed), config::in_binary_units(limit),
-      engine::suggest_a_fit(config, model, deployment, limit / kMargin / ranks));
+      suggest_a_fit(
+          config, deployment,
+          [&](const Config& c, const engine::Deployment& d) {
+            return ranks * engine::host_bytes(c, model, d);
+          },
+          limit / kMargin));
 }
 
 }  // namespace deepshard::launcher

@@ -2,7 +2,15 @@
 
 #include <deepshard/engine/memory_plan.h>
 
+#include <functional>
+
 namespace deepshard::launcher {
+
+/// Changes of the config, the cheapest first, after which `need` is at most `limit`; and the flags
+/// that would help instead.
+std::string suggest_a_fit(
+    const Config& config, const engine::Deployment& deployment,
+    const std::function<double(const Config&, const engine::Deployment&)>& need, double limit);
 
 /// This machine's memory and swap, or its control group's limit if that is lower.
 double memory_limit();

@@ -3,67 +3,91 @@
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/engine/saves/options.h>
 #include <deepshard/launcher/run_folder.h>
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
+#include <deepshard/storage/durable.h>
 
-#include <thread>
+#include <ctime>
 
 namespace deepshard::launcher {
+namespace {
 
-RunFolder::RunFolder(const SaveArguments& arguments, const Group& world) {
-  comm::fail_together(world, [&] {
-    if (world.rank() == 0) open(arguments);
-  });
-  origin_ = comm::gather_text(world, origin_, "the save to resume").front();
-  forks_ = comm::gather_numbers(world, std::array<int64_t, 1>{forks_ ? 1 : 0}, "the save to resume")
-               .front() != 0;
-}
-
-RunFolder::~RunFolder() {
-  if (lock_ >= 0) close(lock_);
-}
-
-void RunFolder::open(const SaveArguments& arguments) {
+Origin origin_for(const SaveArguments& arguments) {
   const std::string output = arguments.output.value_or("");
-  if (arguments.resume && !has_save(output)) {
+  const bool is_used = arguments.output && has_save(output);
+  if (arguments.resume && !is_used) {
     fail(
         "there is no save in {} to resume; check --output, or pass --resume-if-present to start "
         "afresh in that case",
         output);
   }
-  if (arguments.output) {
-    storage::make_folder(output);
-    if (access(output.c_str(), W_OK | X_OK) != 0)
-      fail("cannot write to {}: {}", output, std::generic_category().message(errno));
-    lock(output);
-    if (saves::list(output).empty()) saves::require_own(output, "");
-  }
-  const bool is_used = arguments.output && has_save(output);
-  if (is_used && (arguments.resume || arguments.resume_if_present)) {
-    origin_ = saves::find(output);
-  } else if (arguments.resume_from) {
-    origin_ = saves::find(*arguments.resume_from);
-    std::error_code absent;
-    forks_ = !std::filesystem::equivalent(std::filesystem::path(origin_) / "..", output, absent);
-  }
-  if (is_used && !arguments.overwrite && (origin_.empty() || forks_)) {
-    fail(
-        "{} already holds a run, up to {}; pass --resume to go on with it, name another --output, "
-        "or pass --overwrite",
-        output, saves::find(output).filename().string());
+  if (is_used && (arguments.resume || arguments.resume_if_present)) return {saves::find(output)};
+  if (!arguments.resume_from) return {};
+  const std::filesystem::path save = saves::find(*arguments.resume_from);
+  std::error_code absent;
+  return {save, !std::filesystem::equivalent(save / "..", output, absent)};
+}
+
+std::string make_new_folder() {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  std::array<char, 64> stem{};
+  std::strftime(stem.data(), stem.size(), "deepshard-run-%Y%m%d-%H%M%S", localtime_r(&now, &local));
+  std::string name = stem.data();
+  for (int number = 2;; ++number) {
+    std::error_code fault;
+    if (std::filesystem::create_directory(name, fault)) return name;
+    if (fault && fault != std::errc::file_exists)
+      fail("cannot create the folder {}: {}; name one with --output", name, fault.message());
+    name = fmt::format("{}-{}", stem.data(), number);
   }
 }
 
-/// A file system without locks goes unguarded.
-void RunFolder::lock(const std::string& folder) {
-  constexpr int kAttempts = 50;  // a job that was just killed may still be ending
-  lock_ = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    if (flock(lock_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  }
-  fail("another run is using {}; stop it, or name another --output", folder);
+}  // namespace
+
+Origin Origin::find(const SaveArguments& arguments, const Group& world) {
+  Origin origin;
+  comm::fail_together(world, [&] {
+    if (world.rank() == 0) origin = origin_for(arguments);
+  });
+  const std::string label = "the save to resume";
+  return {
+      comm::gather_text(world, origin.save, label).front(),
+      comm::gather_numbers(world, std::array<int64_t, 1>{origin.fork ? 1 : 0}, label).front() != 0};
+}
+
+RunFolder::RunFolder(const SaveArguments& arguments, const Origin& origin, const Group& world)
+    : path_(arguments.output.value_or("")) {
+  comm::fail_together(world, [&] {
+    if (world.rank() != 0 || path_.empty()) return;
+    storage::make_folder(path_);
+    lock_ = std::make_unique<storage::FolderLock>(path_);
+    if (saves::list(path_).empty()) saves::require_own(path_, "");
+    if (origin_for(arguments).save != origin.save)
+      fail("another run has just saved in {}; start again", path_);
+    if (has_save(path_) && !arguments.overwrite && (origin.save.empty() || origin.fork)) {
+      fail(
+          "{} already holds a run, up to {}; pass --resume to go on with it, name another "
+          "--output, "
+          "or pass --overwrite",
+          path_, saves::find(path_).filename().string());
+    }
+  });
+}
+
+void RunFolder::create(const Group& world) {
+  std::string made;
+  comm::fail_together(
+      world,
+      [&] {
+        if (world.rank() != 0) return;
+        made = make_new_folder();
+        lock_ = std::make_unique<storage::FolderLock>(made);
+      },
+      "the run's folder");
+  path_ = comm::gather_text(world, made, "the run's folder").front();
+}
+
+void RunFolder::renew_lock() {
+  if (lock_) lock_->renew();
 }
 
 }  // namespace deepshard::launcher

@@ -15,7 +15,7 @@ std::optional<RunRecord> RunRecord::parse(const std::string& text) {
   return RunRecord{all.at("model"), all.at("data"), all.at("bad_updates")};
 }
 
-void RunRecord::require_sequel_of(const RunRecord& saved, const std::string& save) const {
+void RunRecord::require_model_of(const RunRecord& saved, const std::string& save) const {
   constexpr const char* kWayOut =
       "resume with the same, or start a new run from its weights with deepshard export and --model";
   if (saved.model["model_type"] != model["model_type"])
@@ -28,9 +28,15 @@ void RunRecord::require_sequel_of(const RunRecord& saved, const std::string& sav
     fail("{} is a save of a model whose {} is {}, not {}; {}", save, key, value.dump(),
          model[key].dump(), kWayOut);
   }
+}
+
+void RunRecord::require_data_of(const RunRecord& saved, const std::string& save) const {
+  constexpr const char* kWayOut =
+      "resume with the same, or pass --ignore-changes to go on all the same";
   for (const auto& [key, value] : saved.data.items()) {
     if (data.value(key, value) == value) continue;
-    if (key == "--data") fail("{} was trained on other data than this --data; {}", save, kWayOut);
+    if (key.starts_with("--data"))
+      fail("{} was trained on other data than this --data; {}", save, kWayOut);
     fail("{} was trained with {} {}, not {}; {}", save, key, value.dump(), data[key].dump(),
          kWayOut);
   }

@@ -20,8 +20,9 @@ struct RunRecord {
   /// Nothing for another program's text.
   static std::optional<RunRecord> parse(const std::string& text);
 
-  /// Throws Error unless this run can go on where `saved` stopped.
-  void require_sequel_of(const RunRecord& saved, const std::string& save) const;
+  /// These throw Error unless this run can go on where `saved` stopped.
+  void require_model_of(const RunRecord& saved, const std::string& save) const;
+  void require_data_of(const RunRecord& saved, const std::string& save) const;
 };
 
 }  // namespace deepshard::launcher

@@ -10,12 +10,12 @@ int tokenize(const TokenizeArguments& arguments) {
   if (output.extension() != ".npy" && output.extension() != ".bin")
     fail("--output is {}, but must end in .npy or .bin", arguments.output);
   if (std::filesystem::exists(output)) fail("{} exists; name another file", arguments.output);
-  const Corpus corpus(arguments.data, models::ModelSource(arguments.model).architecture(),
-                      arguments.data.byte_tokens
-                          ? TokenizerFiles()
-                          : TokenizerFiles::find(arguments.model, arguments.data.tokenizer));
-  const int64_t count =
-      corpus.write(output, [](const std::string& line) { fmt::print("{}\n", line); });
+  const Corpus corpus(
+      arguments.data,
+      models::ModelSource(arguments.model, models::ModelSource::Weights::random).architecture(),
+      arguments.data.byte_tokens ? TokenizerFiles()
+                                 : TokenizerFiles::find(arguments.model, arguments.data.tokenizer));
+  const int64_t count = corpus.write(output);
   fmt::print("wrote {} tokens to {}{}\n", count, arguments.output,
              corpus.takes_bytes() ? "; without a tokenizer, they are the text's bytes" : "");
   return 0;

@@ -1,4 +1,5 @@
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/text/json.h>
 #include <deepshard/launcher/text/utf8.h>
 #include <deepshard/launcher/tokenizer_files.h>
 #include <deepshard/storage/mapped_file.h>
@@ -37,6 +38,28 @@ TokenizerFiles TokenizerFiles::find(const std::string& model, const std::string&
   if (!tokenizer.empty() && !found.contents.contains("tokenizer.json"))
     fail("{} is absent", found.origin);
   return found;
+}
+
+void TokenizerFiles::require_applied_settings(text::Tokenizer& tokenizer) const {
+  const auto file = contents.find("tokenizer_config.json");
+  if (file == contents.end()) return;
+  config::Json settings;
+  try {
+    settings = text::parse_json(text::without_byte_order_mark(file->second));
+  } catch (const Error& fault) {
+    fail("tokenizer_config.json: {}", fault.what());
+  }
+  const bool adds_tokens = !tokenizer.encode("").empty();
+  for (const auto& [key, applies] :
+       {std::pair{"add_prefix_space", tokenizer.encode("a") == tokenizer.encode(" a")},
+        {"add_bos_token", adds_tokens},
+        {"add_eos_token", adds_tokens}}) {
+    if (applies || config::lookup(settings, key) != true) continue;
+    fail(
+        "tokenizer_config.json sets {}, which {} does not apply; tokenize with Transformers into a "
+        ".npy file, or name that file with --tokenizer to use it alone",
+        key, origin);
+  }
 }
 
 bool TokenizerFiles::is_one(const std::string& name) {

@@ -18,6 +18,9 @@ struct TokenizerFiles {
   /// do not fit the vocabulary.
   std::unique_ptr<text::Tokenizer> open(int64_t vocabulary) const;
 
+  /// Throws Error if tokenizer_config.json makes Transformers encode otherwise than `tokenizer`.
+  void require_applied_settings(text::Tokenizer& tokenizer) const;
+
   std::string origin;
   std::map<std::string, std::string> contents;  ///< by name
 };

@@ -1,12 +1,13 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/consensus.h>
+#include <deepshard/comm/link.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/passes.h>
+#include <deepshard/launcher/run_saver.h>
 #include <deepshard/launcher/stop_request.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -39,6 +40,7 @@ class Run {
         arguments_(arguments),
         progress_(progress),
         world_(job.engine->mesh().world()),
+        saver_(job, arguments, progress),
         order_(job.training_samples,
                arguments.no_shuffle ? std::nullopt : std::optional<uint64_t>(arguments.seed)),
         to_verify_(job.step == 0 ? arguments.verify : 0) {}
@@ -48,7 +50,8 @@ class Run {
       progress_.say("note: --verify covers only a run's first updates, so it is skipped");
     if (job_.step == arguments_.steps()) {
       progress_.say("nothing is left to train; raise --steps to go on");
-      if (arguments_.saves.output && saves::list(*arguments_.saves.output).empty()) save();
+      if (arguments_.saves.output && saves::list(*arguments_.saves.output).empty())
+        saver_.save(false);
     }
     bool stops = false;
     const int64_t first = job_.step + 1;
@@ -59,9 +62,11 @@ class Run {
     }
     if (job_.is_pipeline() && job_.step >= first)
       progress_.say(job_.engine->pipeline_report().to_string());
-    report_save();
+    saver_.finish();
     if (job_.step == arguments_.steps()) return 0;
-    progress_.say(fmt::format("stopped on request after step {}; --resume goes on", job_.step));
+    progress_.say(fmt::format(
+        "stopped on request after step {}; deepshard train --output {} --resume goes on", job_.step,
+        job_.folder->path()));
     return kStopped;
   }
 
@@ -77,17 +82,15 @@ class Run {
     job_.samples += job_.engine->config().batch.global;
     if (unread_) record(*std::exchange(unread_, {}));
 
-    std::array<int64_t, 2> counts{is_asked_to_stop() ? 1 : 0, job_.engine->is_saving() ? 1 : 0};
-    if (arguments_.saves.output)
-      world_.all_reduce(at::from_blob(counts.data(), {2}, at::kLong), {"the requests to stop"});
-    const bool stops = counts[0] > 0;
+    job_.folder->renew_lock();
+    const auto [stops, is_saving, is_overdue] = ask_all_ranks();
     const bool last = job_.step == arguments_.steps();
     const bool is_due = arguments_.saves.every > 0 && job_.step % arguments_.saves.every == 0;
-    const bool pauses = last || stops || is_due;
+    const bool pauses = last || stops || is_due || is_overdue;
     // A GPU would run dry while the host waited for it, so its figures are read a step late.
     if (!job_.device.is_cpu() && !pauses && !verifies) unread_ = result;
     const std::optional<double> eval_loss = unread_ ? std::nullopt : record(*result);
-    if (counts[1] == 0) report_save();
+    if (!is_saving) saver_.finish();
     if (!pauses) return false;
 
     const Update update = *result;
@@ -96,12 +99,22 @@ class Run {
     if (!finite && !last && !stops) return false;
     if ((!finite && (last || !update.skipped)) || !has_finite_weights(job_))
       diverge("the last loss or weights are not finite");
+    saver_.finish();
+    if (!stops && !is_overdue && !saver_.has_folder()) return false;
     // No update will follow to show that these weights work.
-    if ((last || stops) && !update.skipped && arguments_.saves.output &&
-        !gives_finite_loss(job_, order_[job_.samples - 1]))
+    if ((last || stops) && !update.skipped && !gives_finite_loss(job_, order_[job_.samples - 1]))
       diverge("the last weights give no finite loss");
-    if (arguments_.saves.output) save();
+    saver_.save(/*temporary=*/!last && !stops && !is_due);
     return stops;
+  }
+
+  /// Whether any has been asked to stop, is writing a save, and finds that one is overdue.
+  std::array<bool, 3> ask_all_ranks() const {
+    if (arguments_.saves.never) return {};
+    std::array<int64_t, 3> counts{is_asked_to_stop() ? 1 : 0, job_.engine->is_saving() ? 1 : 0,
+                                  saver_.is_overdue() ? 1 : 0};
+    world_.all_reduce(at::from_blob(counts.data(), {3}, at::kLong), {"the requests to stop"});
+    return {counts[0] > 0, counts[1] > 0, counts[2] > 0};
   }
 
   /// Returns the held-out loss, after the last update.
@@ -121,6 +134,8 @@ class Run {
     comm::fail_together(
         world_,
         [&] {
+          // Every save comes after this, so none holds an update from changed data.
+          for (WatchedFile& file : job_.work.data) file.check();
           if (job_.metrics) job_.metrics->write(update, seconds, eval_loss, gpu_bytes);
         },
         "the metrics");
@@ -150,28 +165,14 @@ class Run {
   [[noreturn]] void diverge(const std::string& sign) const {
     fail<comm::SharedError>(
         "training has diverged: {}; lower the learning rate{}", sign,
-        arguments_.saves.output ? ". This state was not saved, and earlier saves are kept" : "");
-  }
-
-  void save() {
-    report_save();
-    const SaveArguments& wanted = arguments_.saves;
-    ProgramState state{job_.work.record.text()};
-    for (const auto& [name, bytes] : job_.work.files) {
-      if (world_.rank() == 0) state.tensors[RunRecord::kFile + name] = saves::bytes_of(bytes);
-    }
-    job_.engine->save(wanted.output.value_or(""), {state, wanted.keep_last, wanted.overwrite});
-  }
-
-  void report_save() {
-    if (const std::filesystem::path save = job_.engine->wait_for_save(); !save.empty())
-      progress_.say("saved " + (arguments_.saves.output.value_or("") / save.filename()).string());
+        saver_.has_folder() ? ". This state was not saved, and earlier saves are kept" : "");
   }
 
   Job& job_;
   const TrainArguments& arguments_;
   Progress& progress_;
   Group world_;
+  RunSaver saver_;
   engine::SampleOrder order_;
   int64_t to_verify_;
   int64_t verified_ = 0;
@@ -206,16 +207,17 @@ void report_failure(const std::exception& fault, const Group& world) {
 
 }  // namespace
 
-int train(const TrainArguments& arguments) {
+int train(TrainArguments arguments) {
   remove_openmp_note();
-  if (arguments.saves.output) listen_for_stop_requests();
+  if (!arguments.saves.never) listen_for_stop_requests();
   comm::set_long_wait_listener([](const std::string& news) { print_line("warning", news); });
   const Group world = Group::world();
-  Progress progress(world.rank() == 0 ? arguments.progress : ProgressStyle::silent,
-                    arguments.steps());
+  Progress progress(world.rank() == 0 ? arguments.progress : ProgressStyle::silent);
   int status = kFailed;
   try {
-    Job job = set_up(arguments, world, progress);
+    const Resumption from = prepare_resumption(arguments, world);
+    progress.count_to(arguments.steps());
+    Job job = set_up(arguments, from, world, progress);
     try {
       status = Run(job, arguments, progress).finish();
     } catch (const comm::SharedError&) {
@@ -233,6 +235,8 @@ int train(const TrainArguments& arguments) {
     return kFailed;
   }
   world.barrier("the end of the run");
+  // Slurm kills a step from which a rank exits without MPI_Finalize, and the status would be lost.
+  comm::finalize_at_any_exit();
   return status;
 }
 
@@ -244,6 +248,7 @@ void print_on_first_rank(const std::string& out, const std::string& error) {
     fmt::print(stderr, "{}", error);
   }
   world.barrier("the usage message");
+  comm::finalize_at_any_exit();
 }
 
 }  // namespace deepshard::launcher

@@ -2,6 +2,7 @@
 
 #include <deepshard/engine/memory_plan.h>
 #include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/data/watched_file.h>
 #include <deepshard/launcher/plugin.h>
 #include <deepshard/launcher/run_record.h>
 
@@ -17,10 +18,12 @@ struct Workload {
   std::string unit{};
   std::optional<engine::ModelShape> shape{};
   std::map<std::string, std::string> files{};  ///< for saves to keep
+  bool byte_tokens = false;
+  std::vector<WatchedFile> data{};  ///< the samples are read from the last one
 };
 
 /// These throw Error.
-Workload open_language_model(const TrainArguments& arguments, Progress& progress);
+Workload open_language_model(const TrainArguments& arguments, bool resumes, Progress& progress);
 Workload open_plugin(const TrainArguments& arguments);
 
 bool names_a_plugin(const std::string& model);

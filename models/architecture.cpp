@@ -11,6 +11,8 @@ Architecture Architecture::read(const ConfigReader& in) {
     in.refuse("quantization_config", "absent, as quantized weights cannot be trained");
   if (!in["auto_map"].is_null())
     in.refuse("auto_map", "absent, as a model's own Python code cannot run");
+  in.only("is_causal", true);
+  in.only("use_bidirectional_attention", false);
   for (const config::Json& name : in["architectures"]) {
     const std::string text = name.is_string() ? name.get<std::string>() : "";
     if (!text.starts_with("GPT2") && !text.starts_with("Llama") && !text.starts_with("LLaMA"))

@@ -1,3 +1,4 @@
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
@@ -42,6 +43,18 @@ at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
     values = at::cat({past->values, values}, 2);
   }
   if (past != nullptr) *past = {keys, values};
+  // On a GPU, the only fused kernel that takes fp32 does not take grouped queries, and the fallback
+  // holds every weight of the attention.
+  const bool is_fp32 = queries.scalar_type() == at::kFloat &&
+                       !at::autocast::is_autocast_enabled(queries.device().type());
+  if (const int64_t group = queries.size(1) / keys.size(1);
+      group > 1 && is_fp32 && !queries.is_cpu()) {
+    const auto repeated = [group](const at::Tensor& heads) {
+      return heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
+    };
+    keys = repeated(keys);
+    values = repeated(values);
+  }
   std::optional<parallel::ShardRandomness> own_masks;
   if (options.dropout > 0) own_masks.emplace(options.ranks, queries.device());
   return at::scaled_dot_product_attention(queries, keys, values, {}, options.dropout, !continues,

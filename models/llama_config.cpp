@@ -75,7 +75,9 @@ engine::ModelShape shape_of(const LlamaConfig& c, int64_t sequence) {
           .front = 1,
           .width = width,
           .saved_replicated = 6 * width,
-          .saved_split = 2 * queries + 2 * keys + 4 * inner + attention,
+          .saved_split = 2 * queries + 2 * keys + 4 * inner,
+          .attention_weights = attention,
+          .repeated_heads = 2 * (queries - keys),
           .products_replicated = 2 * width,
           .products_split = queries + 2 * keys + 2 * inner,
           .logits = real(c.vocab_size)};

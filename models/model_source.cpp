@@ -27,15 +27,40 @@ void refuse_unread_weights(const fs::path& folder) {
     if (extensions.contains(file.extension()) && is_weights) {
       fail(
           "{} looks like weights, but only model.safetensors and model.safetensors.index.json are "
-          "read; convert it, or move it away to start from random values",
+          "read; convert it, or pass --from-scratch to start from random values",
           file.string());
     }
+  }
+}
+
+/// These come with a trained model, so its download has most likely stopped early.
+void refuse_missing_weights(const fs::path& folder) {
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+                           "vocab.json", "generation_config.json"}) {
+    if (!is_listed(folder / name)) continue;
+    fail(
+        "{} has a {}, but no model.safetensors; download the weights. To start from random values, "
+        "pass "
+        "--from-scratch to the command, or in a program name a folder with only config.json",
+        folder.string(), name);
+  }
+}
+
+void refuse_adapter(const fs::path& folder) {
+  for (const char* name :
+       {"adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"}) {
+    if (!is_listed(folder / name)) continue;
+    fail(
+        "{} is part of an adapter, which would not be applied; merge it into the weights first, as "
+        "PEFT's merge_and_unload does, or move the adapter's files away to use the base model",
+        (folder / name).string());
   }
 }
 
 Architecture architecture_of(const std::string& name) {
   if (fs::is_directory(name)) {
     const fs::path file = fs::path(name) / "config.json";
+    if (!is_listed(file)) refuse_adapter(name);
     return Architecture::read({file.string(), config::read_object(file)});
   }
   if (Architecture::presets().contains(name)) return Architecture::presets().at(name);
@@ -61,10 +86,11 @@ ModelSource::ModelSource(Architecture architecture, std::map<std::string, at::Te
       weights_file_(std::move(origin)),
       stored_(std::move(weights)) {}
 
-ModelSource::ModelSource(const std::string& name)
+ModelSource::ModelSource(const std::string& name, Weights weights)
     : architecture_(architecture_of(name)), mapped_(true) {
   const fs::path folder = name;
-  if (!fs::is_directory(folder)) return;
+  if (!fs::is_directory(folder) || weights == Weights::random) return;
+  refuse_adapter(folder);
   if (is_listed(folder / "model.safetensors")) {
     weights_file_ = folder / "model.safetensors";
     stored_ = storage::read_safetensors(weights_file_);
@@ -73,6 +99,7 @@ ModelSource::ModelSource(const std::string& name)
     stored_ = storage::read_sharded_safetensors(weights_file_);
   } else {
     refuse_unread_weights(folder);
+    refuse_missing_weights(folder);
   }
 }
 

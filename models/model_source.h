@@ -11,9 +11,13 @@ namespace deepshard::models {
 /// A preset, or a Hugging Face folder with a config.json and perhaps safetensors weights.
 class ModelSource {
  public:
+  /// With `stored`, a folder that lacks its weights, or also has an adapter, is an error. One with
+  /// no file of a trained model beside its config.json gives random weights.
+  enum class Weights { stored, random };
+
   /// A folder wins over a preset of the same name. Throws Error, before any weight is allocated, if
   /// a file is damaged.
-  explicit ModelSource(const std::string& name);
+  explicit ModelSource(const std::string& name, Weights weights = Weights::stored);
   /// `origin` names the weights in messages.
   ModelSource(Architecture architecture, std::map<std::string, at::Tensor> weights,
               std::string origin);

@@ -18,6 +18,7 @@ struct ValidateArguments {
   std::optional<int64_t> world_size;
   bool json = false;
   bool strict = false;
+  bool verbose = false;
   std::string colour = "auto";
 };
 
@@ -28,6 +29,7 @@ struct RunArguments {
   std::string config;
   std::vector<std::string> overrides;
   config::TrainerFlags flags;
+  bool verbose = false;
 };
 
 struct Reading {
@@ -38,8 +40,8 @@ struct Reading {
 /// Applies the overrides and the flags. Throws Error if they contradict the config.
 Reading prepare_reading(ConfigSource source, const RunArguments& arguments, int64_t world_size);
 
-/// Prints the findings that are at least as grave as `least`. Returns whether the config is valid.
-bool print_findings(const Resolution& resolution, const std::string& file, Finding::Severity least,
+/// Prints the findings that matter, or all if `verbose`. Returns whether the config is valid.
+bool print_findings(const Resolution& resolution, const std::string& file, bool verbose,
                     const std::string& colour = "auto");
 
 int explain(const RunArguments& arguments, int64_t world_size);

@@ -1,4 +1,5 @@
 #include <deepshard/config_schemas/encoding.h>
+#include <deepshard/config_schemas/fail.h>
 #include <deepshard/config_schemas/schedule.h>
 #include <deepshard/launcher/config/commands.h>
 #include <fmt/format.h>
@@ -71,6 +72,8 @@ void plot_rates(const Config& config, int64_t updates) {
 Reading prepare_reading(ConfigSource source, const RunArguments& arguments, int64_t world_size) {
   Reading reading{std::move(source), {.world_size = world_size}};
   for (const std::string& assignment : arguments.overrides) reading.source.set(assignment);
+  if (arguments.flags.warmup_ratio && !arguments.flags.steps)
+    fail("--warmup-ratio requires --steps");
   config::play_trainer(arguments.flags, reading.source, reading.options);
   return reading;
 }
@@ -80,7 +83,7 @@ int explain(const RunArguments& arguments, int64_t world_size) {
   const auto [source, options] = prepare_reading(written, arguments, world_size);
   for (const std::string& assignment : arguments.overrides) written.set(assignment);
   const Resolution resolution = resolve(source, options);
-  if (!print_findings(resolution, source.name(), Finding::Severity::warning)) return kFailed;
+  if (!print_findings(resolution, source.name(), arguments.verbose)) return kFailed;
   fmt::print("On {} rank{}:\n", world_size, world_size == 1 ? "" : "s");
   print_settings(resolution, resolve(written, {}));
   const SchedulerConfig& scheduler = resolution.config.scheduler;

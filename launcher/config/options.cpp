@@ -19,6 +19,10 @@ void add_overrides(CLI::App& command, std::vector<std::string>& overrides) {
       ->trigger_on_parse();
 }
 
+void add_verbose(CLI::App& command, bool& verbose) {
+  command.add_flag("--verbose", verbose, "Also print the notes that call for no action");
+}
+
 }  // namespace
 
 CLI::Validator real_number(double highest) {
@@ -46,6 +50,7 @@ CLI::Option* whole_number(CLI::Option* option, int64_t lowest, int64_t highest) 
 
 void add_run_options(CLI::App& command, RunArguments& to) {
   add_overrides(command, to.overrides);
+  add_verbose(command, to.verbose);
   whole_number(command.add_option("--steps,--max_steps", to.flags.steps, "Number of updates"));
   const auto flag = [&]<class Value>(const std::string& names, const std::string& key,
                                      const Value& /*type*/) {
@@ -77,15 +82,13 @@ void add_run_options(CLI::App& command, RunArguments& to) {
                   "The same, as a share of --steps")
       ->check(real_number(1))
       ->excludes(steps)
-      ->needs("--steps")
       ->group(steps->get_group());
-  for (const std::string type : {"bf16", "fp16"}) {
-    command
-        .add_flag_callback(
-            "--" + type, [&to, type] { to.flags.given[type + ".enabled"] = {"--" + type, "true"}; },
-            type + ".enabled")
-        ->group(steps->get_group());
-  }
+  // As for the Trainer, a value may follow.
+  for (const std::string type : {"bf16", "fp16"})
+    flag("--" + type, type + ".enabled", false)
+        ->expected(0, 1)
+        ->default_str("true")
+        ->type_name("[BOOL]");
 }
 
 int reading_command(const std::function<int()>& command) {
@@ -116,6 +119,7 @@ Program::Program(const std::string& name, std::string (*details)())
   checking.add_option("--color", validation_.colour, "By default, on a terminal")
       ->check(CLI::IsMember({"auto", "always", "never"}));
   add_overrides(checking, validation_.overrides);
+  add_verbose(checking, validation_.verbose);
 
   CLI::App& explaining = add(
       "explain", "Show every value that training would use, and the learning rate's course",

@@ -43,7 +43,7 @@ int validate_one(const std::string& file, const ValidateArguments& arguments) {
   try {
     ConfigSource source(file);
     for (const std::string& assignment : arguments.overrides) source.set(assignment);
-    resolution = resolve(source, {.world_size = arguments.world_size});
+    resolution = resolve(source, {.world_size = arguments.world_size, .optional_batch = true});
   } catch (const Error& fault) {
     fmt::print(stderr, "deepshard: error: {}\n", fault.what());
     const Resolution unread{
@@ -62,21 +62,25 @@ int validate_one(const std::string& file, const ValidateArguments& arguments) {
     const auto count = [&](Finding::Severity severity) {
       return std::ranges::count(resolution.findings, severity, &Finding::severity);
     };
-    print_findings(resolution, file, Finding::Severity::note, arguments.colour);
-    fmt::print("{}: {} (errors: {}, warnings: {})\n", config::printable(file),
+    print_findings(resolution, file, arguments.verbose, arguments.colour);
+    const auto hidden = std::ranges::count(resolution.findings, false, &Finding::matters);
+    fmt::print("{}: {} (errors: {}, warnings: {}){}\n", config::printable(file),
                valid ? "valid" : "not valid", count(Finding::Severity::error),
-               count(Finding::Severity::warning));
+               count(Finding::Severity::warning),
+               arguments.verbose || hidden == 0 ? ""
+                                                : fmt::format("; --verbose shows {} more note{}",
+                                                              hidden, hidden == 1 ? "" : "s"));
   }
   return valid ? 0 : kFailed;
 }
 
 }  // namespace
 
-bool print_findings(const Resolution& resolution, const std::string& file, Finding::Severity least,
+bool print_findings(const Resolution& resolution, const std::string& file, bool verbose,
                     const std::string& colour) {
   const bool coloured = wants_colour(colour);
   for (const Finding& finding : resolution.findings) {
-    if (finding.severity > least) continue;
+    if (!verbose && !finding.matters()) continue;
     fmt::print("{}\n", finding.severity == Finding::Severity::note
                            ? describe(finding, file, coloured)
                            : illustrate(finding, file, coloured));

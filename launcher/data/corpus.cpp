@@ -2,9 +2,11 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/data/corpus.h>
 #include <deepshard/launcher/data/encoder.h>
+#include <deepshard/launcher/data/wrong_files.h>
 #include <deepshard/storage/durable.h>
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -32,7 +34,8 @@ std::filesystem::path cache_folder() {
 
 }  // namespace
 
-Corpus::Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer)
+Corpus::Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer,
+               bool resumes)
     : arguments_(std::move(arguments)),
       format_(format_of(arguments_)),
       vocabulary_(model.sizes().vocabulary),
@@ -48,6 +51,17 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
   if (const std::vector<int64_t> ends = model.end_tokens(); tokenizer_ && !ends.empty())
     separator_ = static_cast<text::Token>(ends.front());
   if (!tokenizer_) separator_ = '\n';
+  if (tokenizer_ && arguments_.drop_unknown_bytes) tokenizer_->drop_unknown_bytes();
+  if (resumes) return;
+  if (arguments_.format == "auto" && format_ == "text")
+    refuse_records(arguments_.file, storage::MappedFile(arguments_.file).bytes());
+  if (tokenizer_ && (format_ == "text" || format_ == "jsonl"))
+    files_.require_applied_settings(*tokenizer_);
+  if (format_ == "jsonl" && !separator_ && tokenizer_->encode("").empty())
+    fail(
+        "the model has no eos_token_id, so nothing would separate the texts of {}; add it to "
+        "config.json",
+        arguments_.file);
 }
 
 TokenFile Corpus::open(const Say& say) const {
@@ -71,14 +85,19 @@ TokenFile Corpus::open(const Say& say) const {
     fail("cannot keep the data's tokens in {}: {}; set DEEPSHARD_CACHE, or use deepshard tokenize",
          cached.parent_path().string(), std::generic_category().message(errno));
   }
-  if (std::filesystem::exists(cached)) return TokenFile::of_npy(cached);
+  try {
+    if (std::filesystem::exists(cached)) return TokenFile::of_npy(cached);
+  } catch (const Error&) {
+    say(fmt::format("the cached tokens in {} are damaged, so they are made again",
+                    cached.string()));
+  }
   // If that rank has failed, it has left the reason, so that the others need not find it in turn.
   if (std::string reason; waits && std::getline(std::ifstream(lock_file), reason))
     throw Error(reason);
   std::ofstream note(lock_file);
   say(fmt::format("tokenizing {} into {}", file, cached.string()));
   try {
-    write(cached, say);
+    write(cached);
   } catch (const Error& fault) {
     note << fault.what();
     throw;
@@ -86,31 +105,27 @@ TokenFile Corpus::open(const Say& say) const {
   return TokenFile::of_npy(cached);
 }
 
-int64_t Corpus::write(const std::filesystem::path& output, const Say& say) const {
+int64_t Corpus::write(const std::filesystem::path& output) const {
   if (format_ != "text" && format_ != "jsonl") fail("{} holds tokens already", arguments_.file);
   const bool lines = format_ == "jsonl";
-  if (lines && !separator_)
-    say("warning: the model has no eos_token_id, so nothing separates the lines' texts");
-  const int64_t count =
-      encode_file(arguments_.file,
-                  {tokenizer_.get(),
-                   lines ? std::optional(arguments_.text_field.value_or("text")) : std::nullopt,
-                   separator_, TokenFile::width_for(vocabulary_)},
-                  output);
-  if (tokenizer_ && tokenizer_->lost_bytes() > 0)
-    say(fmt::format("warning: {} bytes of {} have no token, and are left out",
-                    tokenizer_->lost_bytes(), arguments_.file));
-  return count;
+  return encode_file(arguments_.file,
+                     {tokenizer_.get(),
+                      lines ? std::optional(arguments_.text_field.value_or("text")) : std::nullopt,
+                      separator_, TokenFile::width_for(vocabulary_)},
+                     output);
 }
 
 /// Named after all that decides its contents.
 std::filesystem::path Corpus::cache_file() const {
   const std::string& file = arguments_.file;
   const std::string sampled = TokenFile::of_bytes(file).fingerprint();
+  struct stat
+      info{};  // no program can set the time of the last change back, unlike that of writing
+  stat(file.c_str(), &info);
   const std::string recipe =
-      fmt::format("1 {} {} {} {} {} {}\n{}\n{}", std::filesystem::canonical(file).string(), sampled,
-                  std::filesystem::last_write_time(file).time_since_epoch().count(), format_,
-                  separator_.value_or(UINT32_MAX), TokenFile::width_for(vocabulary_),
+      fmt::format("2 {} {} {}.{} {} {} {} {}\n{}\n{}", std::filesystem::canonical(file).string(),
+                  sampled, info.st_ctim.tv_sec, info.st_ctim.tv_nsec, arguments_.drop_unknown_bytes,
+                  format_, separator_.value_or(UINT32_MAX), TokenFile::width_for(vocabulary_),
                   arguments_.text_field.value_or("text"),
                   tokenizer_ ? files_.contents.at("tokenizer.json") : "");
   return cache_folder() / fmt::format("{:016x}.npy", std::hash<std::string>()(recipe));

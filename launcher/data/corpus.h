@@ -12,13 +12,15 @@ class Corpus {
  public:
   using Say = std::function<void(const std::string&)>;
 
-  /// Throws Error for flags that do not fit the format.
-  Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer);
+  /// Throws Error for flags that do not fit the format. A run that `resumes` may go on with data
+  /// that a new one would be refused for.
+  Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer,
+         bool resumes = false);
 
   /// Text that needs encoding is encoded once for each host, into the cache.
   TokenFile open(const Say& say) const;
   /// Encodes it into a file of the user's. Returns the number of tokens.
-  int64_t write(const std::filesystem::path& output, const Say& say) const;
+  int64_t write(const std::filesystem::path& output) const;
 
   /// Whether text is read without a tokenizer.
   bool takes_bytes() const { return (format_ == "text" || format_ == "jsonl") && !tokenizer_; }

@@ -1,4 +1,5 @@
 #include <c10/util/ScopeExit.h>
+#include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/data/encoder.h>
 #include <deepshard/launcher/data/token_file.h>
@@ -11,8 +12,14 @@
 namespace deepshard::launcher {
 namespace {
 
-void encode_text(std::string_view content, const Encoding& how, text::Tokenizer::Sink sink) {
-  if (how.tokenizer != nullptr) return how.tokenizer->encode(content, sink);
+void encode_text(std::string_view content, c10::function_ref<std::string()> place,
+                 const Encoding& how, text::Tokenizer::Sink sink) {
+  try {
+    if (how.tokenizer != nullptr) return how.tokenizer->encode(content, sink);
+  } catch (const text::UnknownByte& fault) {
+    fail("{}: {}; remove such characters, or pass --drop-unknown-bytes to leave them out", place(),
+         fault.what());
+  }
   for (const char byte : content)
     sink(std::array<text::Token, 1>{static_cast<unsigned char>(byte)});
 }
@@ -33,10 +40,13 @@ std::string text_of_line(std::string_view line, const std::string& field) {
 
 void encode_lines(const std::string& file, std::string_view rest, const std::string& field,
                   const Encoding& how, text::Tokenizer::Sink sink) {
+  bool has_text = false;
   for (int64_t number = 1; !rest.empty(); ++number) {
-    const std::string_view line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-    if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
+    const std::string_view line(
+        rest.begin(), std::ranges::find_if(rest, [](char c) { return c == '\n' || c == '\r'; }));
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<size_t>(1, rest.size()));
+    if (config::trimmed(line).empty()) continue;
     std::string content;
     try {
       content = text_of_line(line, field);
@@ -46,9 +56,15 @@ void encode_lines(const std::string& file, std::string_view rest, const std::str
           "file as it is",
           file, number, fault.what());
     }
-    encode_text(content, how, sink);
+    has_text = has_text || content.find_first_not_of(" \t\r\n") != std::string::npos;
+    encode_text(content, [&] { return fmt::format("{}:{}", file, number); }, how, sink);
     if (how.separator) sink({&*how.separator, 1});
   }
+  if (!has_text)
+    fail(
+        "{}: the field {} is empty in every line; name the one that holds the text with "
+        "--text-field",
+        file, config::show(field));
 }
 
 }  // namespace
@@ -88,7 +104,7 @@ int64_t encode_file(const std::string& file, const Encoding& how,
     fail("the data file {} is not UTF-8 at offset {}; convert it first", file,
          valid + source.bytes().size() - content.size());
   } else {
-    encode_text(content, how, write);
+    encode_text(content, [&] { return file; }, how, write);
   }
   write_header();
   out.close();

@@ -43,7 +43,7 @@ TokenFile::TokenFile(const std::string& file)
 
 std::string TokenFile::copy(size_t offset, size_t size) const {
   std::string bytes(std::min(size, data_.size() - offset), '\0');
-  const size_t start = offset + (data_.data() - file_->bytes().data());
+  const size_t start = offset + header();
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t count = pread(fileno(stream_.get()), &bytes[done], bytes.size() - done,
                                 static_cast<off_t>(start + done));

@@ -27,6 +27,10 @@ class TokenFile {
   int64_t size() const { return std::ssize(data_) / width_; }
   void read(int64_t first, std::span<int64_t> tokens) const;
 
+  const std::string& name() const { return name_; }
+  /// The bytes before the first token.
+  int64_t header() const { return data_.data() - file_->bytes().data(); }
+
   /// Tells files apart by their size and by blocks from all over them, without reading all.
   std::string fingerprint() const;
 

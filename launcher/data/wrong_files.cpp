@@ -1,8 +1,12 @@
+#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/data/wrong_files.h>
+#include <deepshard/launcher/text/utf8.h>
 
 #include <array>
 #include <cctype>
+#include <filesystem>
 
 namespace deepshard::launcher {
 
@@ -14,6 +18,8 @@ void refuse_containers(const std::string& name, std::string_view bytes) {
       std::pair{"\xFD\x37zXZ\0"sv, "xz data; unpack it"},
       std::pair{"PK\x03\x04"sv, "a zip archive; unpack it"},
       std::pair{"PAR1\x15"sv, "a Parquet table; export its text"},
+      std::pair{"ARROW1\0\0"sv, "an Arrow table; export its text"},
+      std::pair{"%PDF-1."sv, "a PDF; extract its text"},
       std::pair{"version https://git-lfs"sv, "a Git LFS pointer; fetch the real file"}};
   for (const auto& [magic, kind] : kKinds) {
     if (bytes.starts_with(magic)) fail("the data file {} is {} first", name, kind);
@@ -23,6 +29,25 @@ void refuse_containers(const std::string& name, std::string_view bytes) {
   if (bytes.size() >= 512 &&
       (bytes.substr(257, 6) == "ustar\0"sv || bytes.substr(257, 8) == "ustar  \0"sv))
     fail("the data file {} is a tar archive; unpack it first", name);
+}
+
+void refuse_records(const std::string& name, std::string_view bytes) {
+  const std::string ending = config::lower_case(std::filesystem::path(name).extension().string());
+  if (ending == ".csv" || ending == ".tsv" || ending == ".arrow") {
+    fail(
+        "the data file {} is a table ({}), and a model would learn its separators and quotes; "
+        "convert it to JSON Lines, and name the column with --text-field. --data-format text "
+        "trains on it as it is",
+        name, ending);
+  }
+  constexpr size_t kLongestLine = size_t{1} << 20;
+  const std::string_view head = text::without_byte_order_mark(bytes).substr(0, kLongestLine);
+  const std::string_view line = head.substr(0, head.find_first_of("\r\n"));
+  if (line.starts_with("{\"") && config::Json::accept(line))
+    fail(
+        "the data file {} looks like JSON Lines; pass --data-format jsonl, or --data-format text "
+        "to train on it as it is",
+        name);
 }
 
 void refuse_wide_text(const std::string& name, std::string_view bytes) {

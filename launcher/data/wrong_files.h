@@ -10,6 +10,9 @@ namespace deepshard::launcher {
 /// Archives, compressed data, tables and pointers.
 void refuse_containers(const std::string& name, std::string_view bytes);
 
+/// CSV, and JSON Lines under another name.
+void refuse_records(const std::string& name, std::string_view bytes);
+
 /// UTF-16 and UTF-32.
 void refuse_wide_text(const std::string& name, std::string_view bytes);
 

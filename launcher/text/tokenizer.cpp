@@ -57,16 +57,17 @@ void Tokenizer::encode_word(std::string_view word, Sink sink) {
     return sink({&whole->second, 1});
   std::vector<Token> tokens;
   for (const char byte : word) {
-    if (const std::optional<Token> token = of_byte_[static_cast<unsigned char>(byte)])
+    if (const std::optional<Token> token = of_byte_[static_cast<unsigned char>(byte)]) {
       tokens.push_back(*token);
+    } else if (!drops_unknown_) {
+      fail<UnknownByte>("the tokenizer's vocabulary has no token for the byte 0x{:02X}",
+                        static_cast<unsigned char>(byte));
+    }
   }
-  const size_t lost = word.size() - tokens.size();
-  lost_ += static_cast<int64_t>(lost);
   merges_.apply(tokens);
   sink(tokens);
   if (recent_.size() == kMostRemembered) recent_.clear();
-  if (lost == 0 && word.size() <= kLongestRemembered)
-    recent_.emplace(std::move(key), std::move(tokens));
+  if (word.size() <= kLongestRemembered) recent_.emplace(std::move(key), std::move(tokens));
 }
 
 }  // namespace deepshard::text

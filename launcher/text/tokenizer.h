@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/config_schemas/error.h>
 #include <deepshard/launcher/text/merges.h>
 #include <deepshard/launcher/text/pattern.h>
 
@@ -8,6 +9,11 @@
 #include <span>
 
 namespace deepshard::text {
+
+class UnknownByte : public Error {
+ public:
+  using Error::Error;
+};
 
 /// Byte-level BPE, as a Hugging Face tokenizer.json describes it. One thread uses it at a time.
 class Tokenizer {
@@ -26,8 +32,9 @@ class Tokenizer {
 
   /// One more than the highest token.
   int64_t size() const { return std::ssize(spellings_); }
-  /// How many bytes have had no token so far, and were left out.
-  int64_t lost_bytes() const { return lost_; }
+  /// From now on `encode` leaves out the bytes that have no token, as the `tokenizers` library
+  /// does, rather than throw Error.
+  void drop_unknown_bytes() { drops_unknown_ = true; }
 
  private:
   friend class TokenizerReader;
@@ -52,7 +59,7 @@ class Tokenizer {
   std::vector<Token> suffix_;
   std::vector<std::string> spellings_;
   std::unordered_map<std::string, std::vector<Token>> recent_;
-  int64_t lost_ = 0;
+  bool drops_unknown_ = false;
 };
 
 }  // namespace deepshard::text

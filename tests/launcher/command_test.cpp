@@ -215,6 +215,42 @@ TEST(CommandConfig, ExplainsEstimatesAndChecksSeveralFiles) {
   EXPECT_NEAR(plan["device"]["optimizer"], 8 * 7e9 / 100, 1e7);
 }
 
+TEST_F(CommandTrain, AStockConfigDrawsOnlyTheNoteThatMatters) {
+  options["--config"] = scratch.write("stock.json", R"({
+    "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 1000, "hysteresis": 2},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": "auto"}},
+    "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": true},
+      "contiguous_gradients": true, "reduce_bucket_size": "auto", "stage3_gather_16bit_weights_on_model_save": true},
+    "gradient_clipping": "auto", "train_batch_size": "auto"})");
+  const auto validate = [&](const std::string& flag) {
+    return run_program("deepshard-config", {"validate", options["--config"], flag}).out;
+  };
+  for (const std::string& output : {train(1).out, validate("--strict")}) {
+    EXPECT_EQ(occurrences(output, "stock.json.*(note|warning): "), 1) << output;
+    EXPECT_TRUE(contains(output, "offload_optimizer.device: has no effect on a CPU"));
+  }
+  EXPECT_GT(occurrences(train(1, {"--verbose"}).out, "note: "), 10);
+  EXPECT_EQ(occurrences(validate("--verbose"), "note: "),
+            Json::parse(validate("--json"))["findings"].size());
+}
+
+TEST(CommandConfig, AnEstimateEndsWithAVerdict) {
+  const Scratch scratch;
+  const auto last_line = [&](const char* memory) {
+    const std::string out =
+        run_program("deepshard", {"estimate", "--config", scratch.write("empty.json", "{}"),
+                                  "--model=gpt2", "--memory", memory})
+            .out;
+    return out.substr(out.rfind('\n', out.size() - 2) + 1);
+  };
+  EXPECT_TRUE(contains(last_line("100GB"), "verdict: it fits"));
+  const std::string advice = last_line("4GB");
+  for (const char* part :
+       {"verdict: it does not fit", "--micro-batch, which is 8", "--seq-len 256 alone would fit"})
+    EXPECT_TRUE(contains(advice, part));
+  EXPECT_EQ(run_program("deepshard-config", {"validate", scratch / "empty.json"}).status, 0);
+}
+
 TEST(CommandValidate, ExitsByItsVerdict) {
   const Scratch scratch;
   const std::string file = scratch.write("c.json", "{\"train_batch_size\": 8,\n\"a\\\"\\n\": 1}");

@@ -11,8 +11,6 @@ namespace {
 
 class CommandCrash : public SavingRun {
  protected:
-  static constexpr int64_t kEndless = 1'000'000;
-
   static std::set<std::filesystem::path> shared_memory_files() {
     return {std::filesystem::directory_iterator("/dev/shm"), {}};
   }

@@ -61,9 +61,16 @@ class Corpus : public ::testing::Test {
   Ids read(const std::string& name, std::string_view bytes,
            const std::string& model = "gpt2-nano") {
     arguments.file = scratch.write(name, bytes);
-    return ids_in(launcher::Corpus(arguments, models::ModelSource(model).architecture(),
-                                   launcher::TokenizerFiles::find(model, ""))
-                      .open([](const std::string&) {}));
+    return open(model);
+  }
+
+  Ids open(const std::string& model) const {
+    return ids_in(
+        launcher::Corpus(
+            arguments,
+            models::ModelSource(model, models::ModelSource::Weights::random).architecture(),
+            launcher::TokenizerFiles::find(model, ""))
+            .open([](const std::string&) {}));
   }
 
   Verdict refuses(std::string_view part, const std::string& name, std::string_view bytes) {
@@ -104,6 +111,57 @@ TEST_F(Corpus, ABadLineIsNamedAndLeavesNoTokensBehind) {
       refuses("tar archive", "a.txt", std::string(257, 'a') + "ustar" + std::string(250, '\0')));
   for (const auto& entry : std::filesystem::directory_iterator(scratch / "cache/tokens"))
     EXPECT_EQ(entry.path().extension(), ".lock");
+}
+
+TEST_F(Corpus, JsonLinesMayEndInAnyWay) {
+  for (const std::string end : {"\n", "\r\n", "\r"}) {
+    EXPECT_EQ(read("a.jsonl", R"({"text": "a"})" + end + R"({"text": "b"})" + end),
+              (Ids{'a', '\n', 'b', '\n'}));
+    EXPECT_TRUE(refuses("a.jsonl:2:", "a.jsonl", R"({"text": "a"})" + end + "{"));
+  }
+}
+
+TEST_F(Corpus, RefusesWhatIsNotTheTextThatWasMeant) {
+  for (const char* name : {"a.csv", "a.TSV"})
+    EXPECT_TRUE(refuses("is a table", name, "text\n\"a, b\"\n"));
+  EXPECT_TRUE(refuses("looks like JSON Lines", "a.txt", R"({"text": "a"})"));
+  EXPECT_TRUE(refuses(R"("text" is empty in every line)", "a.jsonl",
+                      "{\"text\": \"\"}\n{\"text\": \" \"}"));
+  arguments.format = "text";
+  EXPECT_EQ(read("a.csv", "a,b"), (Ids{'a', ',', 'b'}));
+}
+
+TEST_F(Corpus, BytesWithoutATokenAreDroppedOnlyOnRequest) {
+  Json tokenizer = Json::parse(read_file(small_llama() + "/tokenizer.json"));
+  Json& vocabulary = tokenizer["model"]["vocab"];
+  vocabulary["~~~"] = vocabulary["~"];
+  vocabulary.erase("~");
+  scratch.write("model/tokenizer.json", tokenizer.dump());
+  scratch.write("model/config.json", read_file(small_llama() + "/config.json"));
+  const std::string lines = "{\"text\": \"a\"}\n{\"text\": \"~\"}";
+  EXPECT_TRUE(fails_with("a.jsonl:2: the tokenizer's vocabulary has no token for the byte 0x7E",
+                         [&] { read("a.jsonl", lines, scratch / "model"); }));
+  arguments.drop_unknown_bytes = true;
+  EXPECT_EQ(read("a.txt", "a~", scratch / "model"), read("a.txt", "a", small_llama()));
+}
+
+TEST_F(Corpus, RefusesTokensThatTransformersWouldNotGive) {
+  scratch.write("model/tokenizer.json", read_file(small_llama() + "/tokenizer.json"));
+  scratch.write("model/config.json", R"({"model_type": "gpt2", "vocab_size": 9000})");
+  EXPECT_TRUE(fails_with("no eos_token_id",
+                         [&] { read("a.jsonl", R"({"text": "a"})", scratch / "model"); }));
+  scratch.write("model/tokenizer_config.json", R"({"add_prefix_space": true})");
+  EXPECT_TRUE(fails_with("sets add_prefix_space", [&] { read("a.txt", "a", scratch / "model"); }));
+}
+
+TEST_F(Corpus, ATruncatedCacheIsMadeAgain) {
+  const Ids expected = read("a.txt", "one two three", small_llama());
+  for (const size_t size : {130, 20, 0}) {
+    for (const auto& entry : std::filesystem::directory_iterator(scratch / "cache/tokens")) {
+      if (entry.path().extension() == ".npy") std::filesystem::resize_file(entry.path(), size);
+    }
+    EXPECT_EQ(open(small_llama()), expected);
+  }
 }
 
 TEST_F(Corpus, ReadsBinAndNpyOfEveryWidth) {

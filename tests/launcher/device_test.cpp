@@ -24,14 +24,13 @@ TEST(RanksCommandOnDevice, FollowsTheRecordedRunsThroughAResume) {
     arguments.saves.output = scratch / "run";
     arguments.saves.every = 7;
     arguments.progress = launcher::ProgressStyle::silent;
-    std::vector<Json> metrics;
     for (const int steps : {10, 30}) {
       arguments.flags.steps = steps;
       arguments.saves.resume = steps > 10;
       arguments.verify = steps > 10 ? 0 : 1;
       ASSERT_EQ(launcher::train(arguments), 0);
-      for (const Json& row : read_json_lines(scratch / "metrics")) metrics.push_back(row);
     }
+    const std::vector<Json> metrics = read_json_lines(scratch / "metrics");
     run.expect_in(metrics);
     EXPECT_GT(metrics.back().value("gpu_peak_bytes", int64_t{0}), 0);
   }
@@ -47,6 +46,26 @@ TEST(CommandDevice, AGpuThatIsNotThereIsRefusedWithTheWayOut) {
        "--model=gpt2-nano", "--data", source_file("README.md"), "--steps=1"});
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(contains(outcome.error, "or use the CPU"));
+}
+
+TEST(CommandGpuCheck, AStageThatFailsOrHangsDoesNotStopTheRest) {
+  const Scratch scratch;
+  // These stand in for the built programs, and for a Python with PyTorch.
+  for (const auto& [name, script] :
+       {std::pair{"deepshard", "echo cuda:0"},
+        {"python", "exec sleep 60"},
+        {"ctest", R"(echo "ran $*"; case "$*" in *nccl_on_2*) exit 1;; esac)"}}) {
+    std::filesystem::permissions(
+        scratch.write(std::string("build/bin/") + name, std::string("#!/bin/sh\n") + script),
+        std::filesystem::perms::owner_all);
+  }
+  const Outcome outcome =
+      run_program("/usr/bin/env",
+                  {"DEEPSHARD_BUILD_DIR=" + scratch / "", "DEEPSHARD_STAGE_SECONDS=3",
+                   "PYTHON=python", source_file("scripts/gpu_check.sh"), "nccl", "bench", "test"});
+  EXPECT_EQ(outcome.status, 1);
+  for (const char* line : {"  nccl failed", "  bench ran out of time", "  test passed"})
+    EXPECT_TRUE(contains(outcome.error, line));
 }
 
 }  // namespace

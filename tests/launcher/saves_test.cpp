@@ -11,10 +11,9 @@ TEST_F(CommandSaves, S1_AResumeEqualsTheUnbrokenRunBitForBit) {
     Words settings{"--set", "zero_optimization.stage=" + stage, "--set",
                    R"(fp16={"enabled": true, "initial_scale_power": 19, "loss_scale_window": 3})"};
     const auto expected = train(2, command("whole" + stage, 12, settings));
-    auto rows = train(2, command(stage, 5, settings));
+    train(2, command(stage, 5, settings));
     settings.emplace_back("--resume");
-    for (const Json& row : train(2, command(stage, 12, settings))) rows.push_back(row);
-    EXPECT_EQ(rows, expected);
+    EXPECT_EQ(train(2, command(stage, 12, settings)), expected);
     EXPECT_TRUE(state_of(stage) == state_of("whole" + stage));
   }
 }
@@ -31,7 +30,7 @@ TEST_F(CommandSaves, S2_S4_ATensorSplitResumesAndExportsAsAnyOther) {
   train(2, command("run", 6, {"--resume"}));
   const auto rows =
       train(4, command("run", 9, {"--resume", "--set", "tensor_parallel.autotp_size=4"}));
-  ASSERT_EQ(rows.size(), 3);
+  ASSERT_EQ(rows.size(), 9);
   EXPECT_NEAR(rows.back()["loss"], expected.back()["loss"], 2e-5);
 
   for (const std::string run : {"whole", "run"})
@@ -55,7 +54,7 @@ TEST_F(CommandSaves, NothingIsOverwrittenOrRestartedUnasked) {
   EXPECT_TRUE(refuses("already holds a run", command("run", 4)));
   EXPECT_TRUE(refuses("--seed 0, not 1", command("run", 6, {"--resume", "--seed", "1"})));
   EXPECT_TRUE(refuses("already at step 4", command("run", 3, {"--resume"})));
-  EXPECT_TRUE(train(1, command("run", 4, {"--resume"})).empty());
+  EXPECT_EQ(train(1, command("run", 4, {"--resume"})).size(), 4);
   const std::string usual = std::exchange(data, scratch.write("other", read_file(data) + "."));
   EXPECT_TRUE(refuses("other data", command("run", 6, {"--resume"})));
   data = usual;
@@ -68,7 +67,7 @@ TEST_F(CommandSaves, NothingIsOverwrittenOrRestartedUnasked) {
   EXPECT_EQ(saves[0]["step"], 3);
   EXPECT_TRUE(contains(saves[1]["damage"].get<std::string>(), "rank-0.safetensors has 100 bytes"));
   EXPECT_TRUE(refuses("0003-step-3", command("run", 6, {"--resume"})));
-  EXPECT_EQ(train(1, command("run", 6, {"--resume-from", scratch / "run/0003-step-3"})).size(), 3);
+  EXPECT_EQ(train(1, command("run", 6, {"--resume-from", scratch / "run/0003-step-3"})).size(), 6);
 
   train(1, command("run", 1, {"--overwrite"}));
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(scratch / "run"), {}), 1);
@@ -91,7 +90,7 @@ TEST_F(CommandSaves, ADivergedRunKeepsItsGoodSave) {
 TEST_F(CommandSaves, AForkIsARunOfItsOwn) {
   train(1, command("base", 2));
   train(1, command("fork", 4, {"--resume-from", scratch / "base"}));
-  EXPECT_EQ(read_json_lines(scratch / "metrics.earlier").size(), 2);
+  EXPECT_EQ(read_json_lines(scratch / "metrics").size(), 4);
   EXPECT_TRUE(
       refuses("already holds a run", command("fork", 3, {"--resume-from", scratch / "base"})));
   EXPECT_TRUE(refuses(

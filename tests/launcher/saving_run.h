@@ -19,6 +19,8 @@ class SavingRun : public ::testing::Test {
         "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 8}}})");
   }
 
+  static constexpr int64_t kEndless = 1'000'000;
+
   static int ranks(int wanted) { return has_mpi() ? wanted : 1; }
 
   Words command(const std::string& output, int64_t steps, const Words& more = {}) const {
@@ -36,6 +38,13 @@ class SavingRun : public ::testing::Test {
                 "--metrics",
                 scratch / "metrics"};
     words.insert(words.end(), more.begin(), more.end());
+    return words;
+  }
+
+  /// The same without --output.
+  Words unsaved(int64_t steps, const Words& more = {}) const {
+    Words words = command("", steps, more);
+    words.erase(std::ranges::find(words, "--output"), std::ranges::find(words, "--steps"));
     return words;
   }
 

@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <deepshard/device/operator_watch.h>
 #include <deepshard/launcher/text/tokenizer.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/models/model_source.h>
@@ -103,6 +104,24 @@ TEST(RanksLlama, FineTunesAsTransformersDoesWhenSplitAndRecomputed) {
       ASSERT_NEAR(update.grad_norm, row["grad_norm"], 1e-5 * update.grad_norm);
     }
   }
+}
+
+TEST(RanksLlama, OnAGpuFp32AttentionGetsAsManyKeysAsQueries) {
+  if (test_device().is_cpu()) GTEST_SKIP();
+  struct : device::OperatorWatcher {
+    void observe(device::OperatorCall& call) override {
+      if (const auto flag = call.number("enable_gqa")) grouped.push_back(*flag);
+      call.run();
+    }
+    std::vector<double> grouped;
+  } watcher;
+  const auto model = models::load("llama-nano");
+  const at::Tensor ids = at::arange(16).view({2, 8});
+  const at::Tensor expected = model->logits(ids);
+  model->to(test_device());
+  const device::WatchScope watching(watcher);
+  EXPECT_TRUE(close(model->logits(ids.to(test_device())), expected, 1e-4));
+  EXPECT_EQ(watcher.grouped, std::vector<double>(4, 0));
 }
 
 }  // namespace

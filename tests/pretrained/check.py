@@ -57,7 +57,7 @@ def check(source, scratch):
     text = mixed_text(1 << 20, 0)
     (scratch / "mixed.txt").write_bytes(text.encode())
     files = ("--data", scratch / "mixed.txt", "--output", scratch / "ids.npy")
-    run("deepshard", "tokenize", "--model", folder, *files)
+    run("deepshard", "tokenize", "--model", folder, "--drop-unknown-bytes", *files)
     ours, theirs = numpy.load(scratch / "ids.npy").tolist(), tokenizer.encode(text).ids
     wrong = sum(a != b for a, b in zip(ours, theirs)) + abs(len(ours) - len(theirs))
     require(f"wrong token ids among {len(theirs)}", wrong, 0)

@@ -15,7 +15,7 @@ namespace deepshard::testing {
 bool has_mpi() { return !std::string_view(DEEPSHARD_MPIEXEC).empty(); }
 
 RunningProgram::RunningProgram(const std::string& name, const std::vector<std::string>& arguments,
-                               int ranks)
+                               int ranks, const Surroundings& surroundings)
     : count_(ranks) {
   std::vector<std::string> words;
   if (ranks > 1) words = {DEEPSHARD_MPIEXEC, "-n", std::to_string(ranks)};
@@ -31,7 +31,17 @@ RunningProgram::RunningProgram(const std::string& name, const std::vector<std::s
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, out.c_str(), O_WRONLY, 0);
   posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, error.c_str(), O_WRONLY, 0);
-  const int refused = posix_spawn(&id_, argv[0], &actions, nullptr, argv.data(), environ);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  if (!surroundings.directory.empty())
+    posix_spawn_file_actions_addchdir_np(&actions, surroundings.directory.c_str());
+  if (!surroundings.terminal.empty()) {
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+      posix_spawn_file_actions_addopen(&actions, stream, surroundings.terminal.c_str(), O_RDWR, 0);
+  }
+  const int refused = posix_spawn(&id_, argv[0], &actions, &attributes, argv.data(), environ);
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (refused != 0) throw std::runtime_error("cannot run " + words[0]);
 }

@@ -16,10 +16,16 @@ struct Outcome {
 /// Whether this build can start more than one rank.
 bool has_mpi();
 
+struct Surroundings {
+  std::string directory{};  ///< by default, this process's
+  std::string terminal{};  ///< which becomes the program's own, in the place of the captured output
+};
+
 /// A program of this build, or one given by its whole path, under mpiexec if `ranks` is above 1.
 class RunningProgram {
  public:
-  RunningProgram(const std::string& name, const std::vector<std::string>& arguments, int ranks = 1);
+  RunningProgram(const std::string& name, const std::vector<std::string>& arguments, int ranks = 1,
+                 const Surroundings& surroundings = {});
   /// Ends it, if nobody has waited for it.
   ~RunningProgram();
   RunningProgram(const RunningProgram&) = delete;

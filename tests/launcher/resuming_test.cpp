@@ -1,0 +1,124 @@
+// What a resume takes over, and what it notices.
+#include <deepshard/engine/saves/folder.h>
+#include <deepshard/tests/launcher/saving_run.h>
+
+#include <csignal>
+#include <fstream>
+
+namespace deepshard::testing {
+namespace {
+
+class CommandResuming : public SavingRun {
+ protected:
+  /// In place, and without a trace in the time of writing.
+  static void overwrite(const std::string& file, int64_t offset, const std::string& bytes) {
+    const auto written = std::filesystem::last_write_time(file);
+    std::fstream(file, std::ios::in | std::ios::out | std::ios::binary).seekp(offset) << bytes;
+    std::filesystem::last_write_time(file, written);
+  }
+};
+
+TEST_F(CommandResuming, FlagsAreRestoredUnlessTheyAreGivenAgain) {
+  scratch.write("config.json", "{}");
+  const Words flags{"--lr",           "1e-3",
+                    "--bf16",         "True",
+                    "--weight-decay", "0.1",
+                    "--micro-batch",  "2",
+                    "--seed",         "3",
+                    "--seq-len",      "8",
+                    "--set",          "gradient_clipping=0.01"};
+  const auto expected = train(1, command("whole", 5, flags));
+  train(1, command("run", 2, flags));
+  EXPECT_EQ(train(1, command("run", 5, {"--resume"})), expected);
+  EXPECT_TRUE(state_of("run") == state_of("whole"));
+
+  EXPECT_EQ(train(1, command("run", 6, {"--resume", "--lr", "0.002"})).back()["lr"], 0.002);
+  EXPECT_EQ(
+      train(1, {"train", "--output", scratch / "run", "--resume", "--steps", "7"}).back()["lr"],
+      0.002);
+  scratch.write("config.json", R"({"optimizer": {"type": "AdamW", "params": {"lr": 0.003}}})");
+  EXPECT_EQ(train(1, command("run", 8, {"--resume"})).back()["lr"], 0.003);
+}
+
+TEST_F(CommandResuming, ASaveWithoutFlagsGivesTheValuesThatTheyLedTo) {
+  scratch.write("config.json", "{}");
+  const Words flags{"--lr",    "1e-3", "--bf16", "--weight-decay", "0.1",
+                    "--betas", "0.8",  "0.9",    "--micro-batch",  "2"};
+  const auto expected = train(1, command("whole", 4, flags));
+  train(1, command("run", 2, flags));
+  const std::filesystem::path save = saves::find(scratch / "run");
+  saves::Manifest manifest = saves::Manifest::read(save);
+  manifest.metadata.clear();
+  std::ofstream(save / saves::kManifestName) << manifest.text();
+  EXPECT_EQ(train(1, command("run", 4, {"--resume"})), expected);
+}
+
+TEST_F(CommandResuming, NoRunDestroysAnothersMetrics) {
+  train(1, command("first", 4, {"--save-every", "2"}));
+  const std::string first = read_file(scratch / "metrics");
+  EXPECT_EQ(train(1, command("first", 3, {"--resume-from", scratch / "first/0001-step-2"})).size(),
+            3);
+  EXPECT_EQ(read_file(scratch / "metrics.1"), first);
+  EXPECT_EQ(train(1, command("second", 5, {"--seed", "1"})).size(), 5);
+  const std::string second = read_file(scratch / "metrics");
+  EXPECT_EQ(train(1, command("first", 4, {"--resume"})).size(), 1);
+  EXPECT_EQ(read_json_lines(scratch / "metrics.2").size(), 3);
+  EXPECT_EQ(read_file(scratch / "metrics.3"), second);
+}
+
+TEST_F(CommandResuming, AFewChangedBytesInALargeFileAreNoticed) {
+  data = scratch.write("large", std::string(size_t{60} << 20, 'a'));
+  train(2, command("run", 1));
+  overwrite(data, 30'100'000, std::string(1000, 'b'));
+  EXPECT_TRUE(refuses("other data", command("run", 2, {"--resume"})));
+  EXPECT_EQ(train(1, command("run", 2, {"--resume", "--ignore-changes"})).size(), 2);
+}
+
+TEST_F(CommandResuming, DataThatChangesDuringARunEndsItUnsaved) {
+  for (const std::string name : {"a.txt", "a.jsonl"}) {
+    data = scratch.write(
+        name, (name == "a.txt" ? "" : R"({"text": ")") + std::string(1000, 'a') + R"("})");
+    RunningProgram job("deepshard", command(name + "-run", kEndless), ranks(2));
+    ASSERT_TRUE(job.await_output("\nstep "));
+    const std::vector<int> processes = job.ranks();
+    overwrite(data, 500, "b");
+    kill(processes.front(), SIGUSR1);
+    const Outcome outcome = job.wait();
+    EXPECT_EQ(outcome.status, 1);
+    EXPECT_TRUE(contains(outcome.error, name + " has changed during the run"));
+    EXPECT_TRUE(saves::list(scratch / (name + "-run")).empty());
+  }
+}
+
+TEST_F(CommandResuming, DataThatIsOnlyTouchedHasNotChanged) {
+  data = scratch.write("a.txt", read_file(data));
+  RunningProgram job("deepshard", command("run", kEndless));
+  ASSERT_TRUE(job.await_output("\nstep "));
+  std::filesystem::last_write_time(data, std::filesystem::file_time_type::clock::now());
+  kill(job.id(), SIGUSR1);
+  EXPECT_EQ(job.wait().status, 3);
+}
+
+TEST_F(CommandResuming, APluginNeedsTheSameOptions) {
+  const Words resume{"train", "--output", scratch / "run", "--resume", "--steps=2"};
+  train(1, {"train", "--model", std::string(DEEPSHARD_PROGRAM_DIR) + "/../lib/libspirals.so",
+            "--config", source_file("examples/plugin/ds_config.json"), "--metrics",
+            scratch / "metrics", "--output", scratch / "run", "--steps=1", "--model-option",
+            "width=8"});
+  Words changed = resume;
+  changed.insert(changed.end(), {"--model-option", "width=08"});
+  EXPECT_TRUE(refuses(R"(--model-option {"width":"8"}, not {"width":"08"})", changed));
+  EXPECT_EQ(train(1, resume).size(), 2);
+}
+
+TEST_F(CommandResuming, AnEmptiedSaveNamesTheLastGoodOne) {
+  train(1, command("run", 2, {"--save-every", "1"}));
+  std::filesystem::remove_all(scratch / "run/0002-step-2");
+  std::filesystem::create_directory(scratch / "run/0002-step-2");
+  for (const Words& words :
+       {command("run", 3, {"--resume"}), Words{"export", scratch / "run", scratch / "out"}})
+    EXPECT_TRUE(refuses("The last good save is " + scratch / "run/0001-step-1", words));
+}
+
+}  // namespace
+}  // namespace deepshard::testing
