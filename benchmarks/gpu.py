@@ -54,7 +54,7 @@ def run_deepshard(options: argparse.Namespace) -> Result:
         command = ["deepshard", "train", f"--config={config_file}", f"--data={data}", f"--metrics={metrics}"]
         command += [f"--model={options.model}", f"--seq-len={options.seq_len}", f"--device={options.device}"]
         # The last step's time is short, as no further step is queued during it.
-        execute([*command, f"--steps={WARMUP_STEPS + options.steps + 1}"], dict(os.environ))
+        execute([*command, "--no-save", f"--steps={WARMUP_STEPS + options.steps + 1}"], dict(os.environ))
         rows = [json.loads(line) for line in metrics.read_text().splitlines()][WARMUP_STEPS:-1]
     return Result(fmean(row["seconds"] for row in rows), rows[-1].get("gpu_peak_bytes", 0) / 2**20)
 

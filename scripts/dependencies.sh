@@ -3,7 +3,7 @@
 # Sourced by ./run, which sets $root and reads $dependencies and $cmake_options.
 # shellcheck disable=SC2034,SC2154
 
-cache=${DEEPSHARD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/deepshard}
+cache=${DEEPSHARD_DEPENDENCIES:-${XDG_CACHE_HOME:-$HOME/.cache}/deepshard}
 
 say() { echo "==> $*" >&2; }
 

@@ -8,6 +8,7 @@ source "$root/scripts/dependencies.sh"
 bundle=${DEEPSHARD_BUNDLE:-$root/gpu-bundle.tar}
 work=${DEEPSHARD_BUILD_DIR:-$root/build-gpu-check}
 python=${PYTHON:-python3}
+limit=${DEEPSHARD_STAGE_SECONDS:-450}
 export PATH=$work/build/bin:$work/tools/bin:$PATH
 
 # The upstream archives, as Debian or Ubuntu keep them. The system's own lists stay untouched.
@@ -22,7 +23,7 @@ stage_bundle() {
     'Identifier: Packages' | grep -E '/(debian|ubuntu)/ ' | sort -u >"$scratch/sources.list"
   local apt=(apt-get "${lists[@]}" "-oDir::Etc::SourceList=$scratch/sources.list" -oDir::Etc::SourceParts=-)
   logged "${apt[@]}" update
-  (cd "$scratch" && logged "${apt[@]}" source --download-only cli11 googletest nlohmann-json3 openmpi pcre2 &&
+  (cd "$scratch" && logged "${apt[@]}" source --download-only cli11 googletest ninja-build nlohmann-json3 openmpi pcre2 &&
     tar -cf "$bundle" ./*.orig.tar.?z)
   rm -rf "$scratch"
   say "wrote $bundle, $(du -h "$bundle" | cut -f1)"
@@ -48,20 +49,29 @@ install_mpi() {
     --disable-mpi-fortran --disable-oshmem --disable-io-romio --disable-io-ompio \
     --without-verbs --without-ucx --without-ofi --without-cuda \
     --with-hwloc=internal --with-libevent=internal --with-pmix=internal \
-    --enable-mca-no-build=op-avx CFLAGS=-O1
+    --enable-mca-no-build=op-avx CFLAGS=-O0
   logged make --jobs "$(nproc)" install
 }
 
+# Side by side, since each spends most of its time on one core, configuring.
 stage_tools() {
-  [[ -f $bundle ]] || die "$bundle is missing; make it with ./run gpu-check bundle, where there is a network"
+  [[ -f $bundle ]] || die "$bundle is missing; git ignores it, so copy it here, or make it with ./run gpu-check bundle"
   rm -rf "$work/sources" "$work/tools"
   mkdir -p "$work/sources"
   tar -xf "$bundle" --no-same-owner -C "$work/sources"
-  install_with_cmake cli11 -DCLI11_BUILD_{TESTS,EXAMPLES,DOCS}=OFF
-  install_with_cmake nlohmann-json3 -DJSON_BuildTests=OFF
-  install_with_cmake googletest -DBUILD_GMOCK=OFF
-  install_with_cmake pcre2 -DPCRE2_BUILD_{TESTS,PCRE2GREP}=OFF -DPCRE2_SUPPORT_JIT=ON -DPCRE2_STATIC_PIC=ON
-  if [[ ${DEEPSHARD_OWN_MPI:-} == ON ]] || ! command -v mpicxx >/dev/null; then (install_mpi); fi
+  local job jobs=()
+  start() {
+    "$@" &
+    jobs+=($!)
+  }
+  if [[ ${DEEPSHARD_OWN_MPI:-} == ON ]] || ! command -v mpicxx >/dev/null; then start install_mpi; fi
+  # Unlike make, Ninja compiles the library's parts and the tests at the same time.
+  start install_with_cmake ninja-build -DBUILD_TESTING=OFF
+  start install_with_cmake cli11 -DCLI11_BUILD_{TESTS,EXAMPLES,DOCS}=OFF
+  start install_with_cmake nlohmann-json3 -DJSON_BuildTests=OFF
+  start install_with_cmake googletest -DBUILD_GMOCK=OFF
+  start install_with_cmake pcre2 -DPCRE2_BUILD_{TESTS,PCRE2GREP}=OFF -DPCRE2_SUPPORT_JIT=ON -DPCRE2_STATIC_PIC=ON
+  for job in "${jobs[@]}"; do wait "$job"; done
   rm -rf "$work/sources"
 }
 
@@ -69,14 +79,15 @@ stage_build() {
   local torch
   torch=$("$python" -c 'import torch; print(torch.__path__[0])') ||
     die "$python has no PyTorch; set PYTHON to one that has the CUDA wheel"
-  logged cmake -S "$root" -B "$work/build" -DDEEPSHARD_CUDA=ON -DDEEPSHARD_WERROR="${DEEPSHARD_WERROR:-OFF}" \
-    "-DCMAKE_PREFIX_PATH=$torch;$work/tools"
-  cmake --build "$work/build" --parallel "$(compile_jobs)" --target deepshard_tests >&2
+  logged cmake -S "$root" -B "$work/build" -G Ninja -DDEEPSHARD_CUDA=ON \
+    -DDEEPSHARD_WERROR="${DEEPSHARD_WERROR:-OFF}" "-DCMAKE_PREFIX_PATH=$torch;$work/tools"
+  # If the tests fail to compile, the command is still built, for the benchmark.
+  ninja -C "$work/build" -j "$(compile_jobs)" -k 0 deepshard_tests
 }
 
 has_gpu() {
   local devices
-  devices=$(deepshard devices) || die "deepshard does not start"
+  devices=$(deepshard devices) || die "deepshard does not start; run the stages tools and build first"
   [[ $devices == *cuda:* ]] && return
   if nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'; then
     die "this machine has a GPU, but CUDA does not see it; CUDA 13 needs driver 580 or later"
@@ -84,35 +95,58 @@ has_gpu() {
   return 1
 }
 
+# run_tests ON_A_GPU SIMULATED. A test that hangs is ended in time for the others to be reported.
 run_tests() {
-  if has_gpu; then
-    ctest --test-dir "$work/build" --output-on-failure --parallel 4 --tests-regex "$1"
-  else
+  local tests=$1
+  if ! has_gpu; then
     say "there is no GPU, so this is a rehearsal on the simulated device"
-    ctest --test-dir "$work/build" --output-on-failure --tests-regex "$2"
+    tests=$2
   fi
+  NCCL_DEBUG=${NCCL_DEBUG:-WARN} ctest --test-dir "$work/build" --output-on-failure --no-tests=error \
+    --parallel 4 --timeout $((limit * 8 / 10)) --tests-regex "^($tests)\$"
 }
 
-stage_test() { run_tests '^cuda$' '^simulated$'; }
-stage_ranks() { run_tests '^cuda_on_' '^simulated_sharing_on_2$'; }
+stage_nccl() { run_tests 'cuda_kernels|cuda_nccl_on_2' simulated_nccl_sharing_on_2; }
+stage_test() { run_tests 'cuda_training|cuda_features' simulated; }
+stage_ranks() { run_tests 'cuda_(training|features|pinned)_on_2|cuda_nccl_on_4' simulated_sharing_on_2; }
 
 stage_bench() {
   if has_gpu; then
-    "$python" "$root/benchmarks/gpu.py"
+    "$python" "$root/benchmarks/gpu.py" --rounds 2
   else
     say "there is no GPU, so this is a rehearsal with a tiny model on the CPU"
     "$python" "$root/benchmarks/gpu.py" --device cpu --model gpt2-nano --seq-len 32 --batch 2 --rounds 1 --steps 3
   fi
 }
 
-(($# > 0)) || set -- tools build test ranks bench
-for stage; do
-  declare -F "stage_$stage" >/dev/null || die "'$stage' is not a stage: bundle, tools, build, test, ranks or bench"
-done
 allow_root
+if [[ ${1:-} == --in-this-process ]]; then
+  "stage_$2"
+  exit
+fi
+
+(($# > 0)) || set -- tools build nccl bench test ranks
+for stage; do
+  declare -F "stage_$stage" >/dev/null || die "'$stage' is not a stage: bundle, tools, build, nccl, bench, test or ranks"
+done
+mkdir -p "$work/logs"
+summary=()
+status=0
 for stage; do
   say "$stage"
   SECONDS=0
-  "stage_$stage"
-  say "$stage took $SECONDS s"
+  verdict=passed
+  # timeout puts the stage in a process group of its own, which Ctrl-C does not reach.
+  timeout --kill-after 20 "$limit" "$0" --in-this-process "$stage" </dev/null > >(tee "$work/logs/$stage.log") 2>&1 &
+  trap 'kill $!; exit 130' INT TERM
+  wait $! || case $? in
+    124 | 137) verdict="ran out of time" ;;
+    *) verdict=failed ;;
+  esac
+  [[ $verdict == passed ]] || status=1
+  summary+=("$stage $verdict after $SECONDS s")
+  say "${summary[-1]}"
 done
+say "in all, with the output in $work/logs:"
+printf '  %s\n' "${summary[@]}" >&2
+exit $status
