@@ -2,6 +2,7 @@
 #include <ATen/ops/ones_like.h>
 #include <c10/core/AutogradState.h>
 #include <deepshard/device/backward_pass.h>
+#include <deepshard/device/graph_collectives.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
@@ -141,6 +142,10 @@ class BackwardPass::Graph {
 
   void run(Factors factors, bool retain_graph) {
     scale_ = factors.delivered;
+    collectives_left_ = collectives_.size();
+    sink_.expect_collectives(collectives_left_);
+    for (ag::Node* node : collectives_)
+      after(*node, [this](const Tensor&) { sink_.expect_collectives(--collectives_left_); });
     for (Cut& cut : cuts_) {
       std::swap(cut.original, cut.node->next_edges()[cut.edge]);
       if (!cut.write) continue;
@@ -218,6 +223,7 @@ class BackwardPass::Graph {
     while (!stack.empty()) {
       ag::Node* node = stack.back();
       stack.pop_back();
+      if (collective_ranks(*node) == sink_.ranks()) collectives_.push_back(node);
       if (const auto weight = weight_of(node)) {
         accumulators_.emplace_back(node, *weight);
         ++progress_[*weight].pending;
@@ -266,6 +272,8 @@ class BackwardPass::Graph {
   std::unordered_map<const c10::TensorImpl*, size_t> index_;
   std::vector<Progress> progress_;
   std::vector<Cut> cuts_;
+  std::vector<ag::Node*> collectives_;
+  size_t collectives_left_ = 0;
   std::vector<std::pair<ag::Node*, size_t>> accumulators_;
   std::vector<std::pair<ag::Node*, uintptr_t>> hooks_;
 };

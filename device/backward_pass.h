@@ -25,6 +25,13 @@ class GradientSink {
   virtual Slot open(size_t weight) = 0;
   /// Called once per pass for every weight, reached or not.
   virtual void complete(size_t weight) = 0;
+
+  /// The number of data-parallel ranks.
+  virtual int ranks() const = 0;
+
+  /// How many of the graph's collectives among those have yet to run. Called at the start of a
+  /// pass, and after each of them.
+  virtual void expect_collectives(size_t count) = 0;
 };
 
 /// While one lives, and unless `may_be_another`, this thread runs its backward passes itself.

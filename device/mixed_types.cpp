@@ -63,6 +63,9 @@ std::optional<Family> family_of(std::string_view name) {
                                                  "conv_transpose2d",
                                                  "conv_transpose3d",
                                                  "layer_norm",
+                                                 "native_layer_norm",
+                                                 "native_group_norm",
+                                                 "_convolution",
                                                  "group_norm",
                                                  "rms_norm",
                                                  "lstm",
@@ -114,7 +117,8 @@ std::optional<Family> family_of(std::string_view name) {
   if (!name.starts_with("aten::")) return std::nullopt;
   name.remove_prefix(name.find(':') + 2);
   if (name.ends_with('_')) name.remove_suffix(1);
-  if (name == "batch_norm" || name == "instance_norm") return Family::normalisation;
+  if (name == "batch_norm" || name == "native_batch_norm" || name == "instance_norm")
+    return Family::normalisation;
   if (layers.contains(name)) return Family::layer;
   if (others.contains(name) || (name.ends_with("_loss") && !name.starts_with('_')))
     return Family::other;
@@ -180,7 +184,8 @@ class Operands {
     const auto say = [&](const Operand& operand) {
       const c10::TensorImpl& tensor = *operand.tensor.unsafeGetTensorImpl();
       if (is_edited(operand)) return 3;
-      if (tensor.dim() == 0 || is_mask(operand)) return 0;
+      const bool is_target = schema_.arguments()[operand.argument].name() == "target";
+      if ((tensor.dim() == 0 && !is_target) || is_mask(operand)) return 0;
       return family != Family::other && is_parameter(tensor.unsafe_storage().unsafeGetStorageImpl())
                  ? 2
                  : 1;

@@ -33,9 +33,10 @@ RankSampler::Epoch RankSampler::plan() const {
   const int64_t full = samples_ / batch_.global * update;
   const int64_t rest = samples_ % batch_.global;
   if (rest == 0 || options_.drop_last == true) return {full, 0};
-  if (rest >= update * ranks_) return {full, update};
   if (batch_.micro == 1) return {samples_ / ranks_ - 1, 1};  // some ranks may get two
-  if (full > 0) return {full - update, 2 * update};
+  // No micro-batch should be less than half full: BatchNorm, for one, needs two samples.
+  if (full > 0 && 2 * rest < batch_.global) return {full - update, 2 * update};
+  if (rest >= update * ranks_) return {full, update};
   return {0, std::min((samples_ + round_size() - 1) / round_size(), samples_ / ranks_)};
 }
 

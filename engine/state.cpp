@@ -3,6 +3,7 @@
 #include <deepshard/device/ambient_state.h>
 #include <deepshard/device/cpu/allocator.h>
 #include <deepshard/device/determinism.h>
+#include <deepshard/device/mixed_types.h>
 #include <deepshard/engine/state.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/precision/casts.h>
@@ -160,6 +161,8 @@ void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& 
       const zero::GatherScope gathering(*shards->gatherer, false);
       // A GPU's backward has a thread of its own, which the program's MPI may not allow.
       const device::BackwardThread thread(mesh.world().is_free_threaded());
+      // A custom function's backward may use an argument that its forward has not cast.
+      const device::MixedTypeScope mixed(shards->batch_norm);
       shards->gradients->add(loss, factors, options.retain_graph, last_pass,
                              options.count.value_or(1));
       gathering.finish();

@@ -124,6 +124,7 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
   if (source.defined()) leaves.push_back(source);
   const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
   const device::LossWeightScope weighted(count);
+  const device::MixedTypeScope types(shards_.batch_norm);
   const auto gradients =
       torch::autograd::grad({scaled}, leaves, {}, false, false, /*allow_unused=*/true);
   for (size_t i = 0; i < indices.size(); ++i) {

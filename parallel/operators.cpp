@@ -1,6 +1,8 @@
 #include <ATen/ops/empty.h>
+#include <deepshard/comm/failure.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/backward_pass.h>
+#include <deepshard/device/graph_collectives.h>
 #include <deepshard/parallel/operators.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -13,9 +15,14 @@ using Exchange = Tensor (*)(const Tensor&, const Group&);
 
 Tensor pass_on(const Tensor& x, const Group& /*group*/) { return x.view_as(x); }
 
+bool spans_samples(const Group& group) {
+  return comm::samples_of(group) == comm::Samples::different;
+}
+
 Tensor add_up(const Tensor& x, const Group& group) {
   const Call call{comm::samples_of(group) == comm::Samples::same ? "a tensor-parallel sum"
                                                                  : "a data-parallel sum"};
+  if (spans_samples(group)) device::before_collective(group.size());
   Tensor total = x.clone(at::MemoryFormat::Contiguous);
   if (group.size() == 2 || total.numel() % group.size() != 0) {
     group.all_reduce(total, call);
@@ -28,6 +35,13 @@ Tensor add_up(const Tensor& x, const Group& group) {
 }
 
 Tensor join(const Tensor& x, const Group& group) {
+  if (spans_samples(group)) {
+    comm::advise_on_mismatch(
+        "a gather of ",
+        "parallel::gather needs the same shape on all ranks. An epoch's last micro-batches may "
+        "differ in size; DataOptions::drop_last leaves them out");
+    device::before_collective(group.size());
+  }
   std::vector<int64_t> sizes = x.sizes().vec();
   sizes.insert(sizes.begin(), group.size());
   const Tensor parts = at::empty(sizes, x.options());
@@ -103,7 +117,10 @@ struct TensorParallelExchange : torch::autograd::Function<TensorParallelExchange
 };
 
 Tensor apply(const Tensor& x, Exchange exchange, Exchange adjoint, const Group& group) {
-  return group.size() == 1 ? x : TensorParallelExchange::apply(x, exchange, adjoint, group);
+  if (group.size() == 1) return x;
+  Tensor result = TensorParallelExchange::apply(x, exchange, adjoint, group);
+  if (spans_samples(group)) device::mark_collective(result, group.size());
+  return result;
 }
 
 }  // namespace

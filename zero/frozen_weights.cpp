@@ -15,14 +15,20 @@ FrozenWeights::FrozenWeights(const FlatWeights& weights, Gatherer& gatherer,
     : flat_(weights),
       gatherer_(gatherer),
       narrowed_(std::move(narrowed)),
-      stamps_(weights.weights().size()) {}
+      stamps_(weights.weights().size()),
+      has_trained_(stamps_.size()),
+      digests_(at::zeros({std::ssize(stamps_)}, at::device(weights.device()).dtype(at::kLong))),
+      edits_(digests_.clone()) {}
 
 void FrozenWeights::check(const std::vector<bool>& used, device::LateChecks& checks) {
   std::vector<size_t> frozen;
   for (size_t i = 0; i < used.size(); ++i) {
-    if (!flat_.tensors()[i].requires_grad() && !used[i]) frozen.push_back(i);
+    if (used[i]) has_trained_[i] = true;
+    // A teacher need not be frozen to get no gradient.
+    const bool is_idle = !has_trained_[i] && narrowed_.contains(flat_.weights()[i].name());
+    if (!used[i] && (is_idle || !flat_.tensors()[i].requires_grad())) frozen.push_back(i);
   }
-  const bool goes_on = std::exchange(followed_, frozen) == frozen;
+  const std::vector<size_t> before = std::exchange(followed_, frozen);
   if (frozen.empty() || (flat_.mesh().data().size() == 1 && narrowed_.empty())) return;
 
   const at::Tensor now = digests();
@@ -32,34 +38,39 @@ void FrozenWeights::check(const std::vector<bool>& used, device::LateChecks& che
     return fmt::format("{} {}", flat.weights()[frozen[i]].name(), kEditedDifferently);
   });
 
-  std::vector<int64_t> flags;  // for each: whether it is narrowed, and known to be edited
+  std::vector<int64_t> facts;
   for (const size_t weight : frozen) {
-    flags.push_back(narrowed_.contains(flat_.weights()[weight].name()) ? 1 : 0);
-    flags.push_back(take_edit(weight) ? 1 : 0);
+    const bool is_narrowed = narrowed_.contains(flat_.weights()[weight].name());
+    const bool is_edited = take_edit(weight);
+    facts.insert(facts.end(), {static_cast<int64_t>(weight),
+                               is_narrowed && std::ranges::binary_search(before, weight) ? 1 : 0,
+                               is_edited ? 1 : 0});
   }
-  const at::Tensor known =
-      device::move_to(at::tensor(flags).view({-1, 2}), flat_.device(), at::kBool);
-  if (!goes_on) edits_ = now.new_zeros(now.sizes());
-  if (goes_on)
-    edits_.add_(now.ne(digests_).logical_or_(known.select(1, 1)).logical_and_(known.select(1, 0)));
-  digests_ = now;
-  checks.add(edits_.gt(1), [&flat = flat_, frozen](size_t i) {
+  const at::Tensor columns =
+      device::move_to(at::tensor(facts).view({-1, 3}), flat_.device(), at::kLong).t().contiguous();
+  const at::Tensor indices = columns[0];
+  const at::Tensor edited = now.ne(digests_.index_select(0, indices)).logical_or(columns[2]);
+  const at::Tensor edits = edits_.index_select(0, indices).add(edited).mul(columns[1]);
+  digests_.index_copy_(0, indices, now);
+  edits_.index_copy_(0, indices, edits);
+  checks.add(edits.gt(1), [&flat = flat_, frozen](size_t i) {
     const std::string& name = flat.weights()[frozen[i]].name();
     return fmt::format(
-        "frozen weight {} is edited again and again, but the config has made it 16-bit, where "
-        "small "
-        "changes such as a moving average's are lost; name it or its module in "
+        "weight {} is not trained, and is edited again and again. The config has made it 16-bit, "
+        "where small changes such as a moving average's are lost; name it or its module in "
         "data_types.keep_in_fp32_modules, and edit it inside Engine::forward, or from fp32 "
-        "tensors. "
-        "If each edit replaces its values, cast it to 16 bits before creating the engine",
+        "tensors. If the edits only copy new values in, you may cast it to 16 bits before creating "
+        "the engine",
         name);
   });
 }
 
 bool FrozenWeights::take_edit(size_t weight) {
   const bool changed = gatherer_.take_changed(flat_.weights()[weight].bucket);
-  return std::exchange(stamps_[weight], device::VersionStamp(flat_.tensors()[weight])).edited() ||
-         changed;
+  const at::Tensor& tensor = flat_.tensors()[weight];
+  const bool stamped = std::exchange(stamps_[weight], device::VersionStamp(tensor)).edited();
+  // Code that clamps all trainable weights marks the unused ones too, but leaves their values.
+  return changed || (stamped && !tensor.requires_grad());
 }
 
 /// Those of gathered weights are 0: Gatherer::with_whole compares them.

@@ -30,9 +30,11 @@ class FrozenWeights {
   const FlatWeights& flat_;
   Gatherer& gatherer_;
   std::set<std::string> narrowed_;
-  std::vector<device::VersionStamp> stamps_;  // by weight
-  std::vector<size_t> followed_;
-  at::Tensor digests_;  // these two follow that list, on the device
+  std::vector<size_t> followed_;  // in the last update
+  // By weight:
+  std::vector<device::VersionStamp> stamps_;
+  std::vector<bool> has_trained_;
+  at::Tensor digests_;
   at::Tensor edits_;
 };
 

@@ -1,3 +1,4 @@
+#include <deepshard/device/graph_collectives.h>
 #include <deepshard/zero/gather_scope.h>
 #include <deepshard/zero/gatherer.h>
 
@@ -53,6 +54,9 @@ class WeightWatcher final : public device::OperatorWatcher {
   void enrol(const c10::StorageImpl* storage, Owner owner) {
     const std::scoped_lock lock(mutex_);
     device::set_first_watcher(*this);
+    device::set_collective_listener([](int ranks) {
+      for (Gatherer* gatherer : instance().in_pass()) gatherer->meet(ranks);
+    });
     owners_[storage] = owner;
   }
 
@@ -68,6 +72,11 @@ class WeightWatcher final : public device::OperatorWatcher {
     if (scopes_++ == 0) transient_ = transient;
     include(own);
     return true;
+  }
+
+  std::vector<Gatherer*> in_pass() {
+    const std::scoped_lock lock(mutex_);
+    return in_pass_;
   }
 
   /// None, unless there is just one scope.

@@ -95,11 +95,20 @@ void Gatherer::set_leaf_modules(const std::vector<std::vector<size_t>>& modules)
 
 void Gatherer::finish_pass() {
   const std::scoped_lock lock(mutex_);
-  if (!negotiates_ || (!has_negotiated_ && reductions_ == nullptr)) return;
+  // A rank may have skipped all leaf modules, but not a recurrent layer.
+  if (!negotiates_ || (!has_negotiated_ && reductions_ == nullptr && leaf_module_.empty())) return;
+  meet(flat_.mesh().data().size());
+  const device::Unwatched unwatched;
+  hold_only({});
+  has_negotiated_ = false;
+}
+
+void Gatherer::meet(int ranks) {
+  const std::scoped_lock lock(mutex_);
+  if (!negotiates_ || ranks != flat_.mesh().data().size()) return;
   const device::Unwatched unwatched;
   while (negotiate({})) {
   }
-  has_negotiated_ = false;
 }
 
 /// Collective. Returns whether any rank lacks a bucket.
@@ -130,7 +139,8 @@ bool Gatherer::negotiate(std::span<const size_t> lacking) {
     if ((mine[1 + bucket / kBits] >> bucket % kBits & 1) != 0 && !is_writable(bucket))
       wanted.insert(bucket);
   }
-  hold_only(wanted);
+  // The ranks may meet within an operator, which still needs its weights.
+  if (!wanted.empty()) hold_only(wanted);
   return !wanted.empty();
 }
 
@@ -203,7 +213,7 @@ void Gatherer::end_cycle() {
 void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
                           const std::function<void()>& work) {
   std::vector<size_t> opened;
-  std::vector<uint64_t> glimpses;
+  std::vector<at::Tensor> fingerprints;  // of those whose changes FrozenWeights asks for
   ++scopes_;
   const auto close = c10::make_scope_exit([&] {
     const std::scoped_lock lock(mutex_);
@@ -228,7 +238,9 @@ void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
                                static_cast<int64_t>(slot.whole.nbytes()));
     slot.writable = true;
     attach(bucket, slot.whole);
-    if (keep_edits) glimpses.push_back(device::glimpse(slot.whole));
+    const bool is_followed =
+        keep_edits && slot.whole.element_size() == 2 && !changed_.contains(bucket);
+    fingerprints.push_back(is_followed ? Replica("", slot.whole).fingerprint : at::Tensor());
   }
   work();
   if (!keep_edits || opened.empty()) return;
@@ -242,7 +254,9 @@ void Gatherer::with_whole(std::span<const size_t> buckets, bool keep_edits,
   require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
   for (size_t i = 0; const size_t bucket : opened) {
     const Bucket& record = flat_.buckets()[bucket];
-    if (glimpses[i++] != device::glimpse(slots_[bucket].whole)) changed_.insert(bucket);
+    if (fingerprints[i].defined() && !fingerprints[i].equal(replicas[i].fingerprint))
+      changed_.insert(bucket);
+    ++i;
     record.shard.write(slots_[bucket].whole.slice(0, record.owned.begin, record.owned.end));
   }
   if (flat_.shares_memory()) mesh.data().barrier("the end of with_whole_weights");

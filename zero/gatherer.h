@@ -46,8 +46,8 @@ class Gatherer {
   void edit(size_t bucket, const std::function<void()>& work);
   /// `edit` first calls this.
   void before_edits(std::function<void()> prepare) { before_edit_ = std::move(prepare); }
-  /// Whether `edit` or `with_whole` has visibly changed it since the last call, also through
-  /// `.data()`.
+  /// Whether `edit` has written to it since the last call, or `with_whole` has changed its 16-bit
+  /// values.
   bool take_changed(size_t bucket) { return changed_.erase(bucket) > 0; }
 
   /// All ranks must start at the same operator. It lasts for good.
@@ -59,6 +59,10 @@ class Gatherer {
   void pace(Reductions* reductions) { reductions_ = reductions; }
   /// At the end of a pass that has negotiated, helps the other ranks until theirs have ended too.
   void finish_pass();
+
+  /// Likewise before a collective of the model's own among so many ranks, until all have reached
+  /// it.
+  void meet(int ranks);
 
   /// A pass with `transient` set has no backward, and does not count as part of the usual order.
   void begin_pass(bool transient);

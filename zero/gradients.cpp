@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
+#include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/gradients.h>
@@ -77,6 +78,7 @@ void Gradients::add(const at::Tensor& loss, device::BackwardPass::Factors factor
   reducing_ = transient_ || last_pass;
   if (reducing_ && !order_chosen_) choose_order(pass);
   launched_ = 0;
+  collectives_left_ = 0;
   for (size_t bucket = 0; bucket < stores_.size(); ++bucket) {
     if (!transient_ && stores_[bucket].reduced) reopen(bucket);
     stores_[bucket].missing = flat_.buckets()[bucket].layout.members.size();
@@ -201,7 +203,17 @@ void Gradients::complete(size_t weight) {
   relay_.take();
   measure_pass(weight);
   --stores_[flat_.weights()[weight].bucket].missing;
-  if (!gatherer_.negotiates()) launch_first(ready());
+  if (!gatherer_.negotiates() && collectives_left_ == 0) launch_first(ready());
+}
+
+/// A bucket may be ready before a collective on one rank, and after it on another. So until the
+/// last of those, buckets start only where the ranks have just met.
+void Gradients::expect_collectives(size_t count) {
+  const bool has_met = std::exchange(collectives_left_, count) > 0;
+  if (!has_met || !reducing_ || gatherer_.negotiates()) return;
+  if (count == 0) return launch_first(ready());
+  launch_first(std::ranges::min(comm::gather_numbers(
+      group_, std::array{static_cast<int64_t>(ready())}, "backward: the buckets that are ready")));
 }
 
 size_t Gradients::ready() const {

@@ -74,6 +74,8 @@ class Gradients final : private device::GradientSink, private Reductions {
   bool accepts_in_place(size_t weight) const override;
   Slot open(size_t weight) override;
   void complete(size_t weight) override;
+  int ranks() const override { return group_.size(); }
+  void expect_collectives(size_t count) override;
   size_t ready() const override;
   void launch_first(size_t count) override;
 
@@ -112,6 +114,7 @@ class Gradients final : private device::GradientSink, private Reductions {
   bool order_chosen_ = false;
   bool reducing_ = false;
   size_t launched_ = 0;
+  size_t collectives_left_ = 0;
   std::deque<Flight> flights_;
   std::deque<std::shared_ptr<Loan>> returning_;
 };

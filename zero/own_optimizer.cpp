@@ -6,7 +6,6 @@
 #include <deepshard/zero/own_optimizer.h>
 #include <torch/optim/optimizer.h>
 
-#include <cmath>
 #include <unordered_set>
 
 namespace deepshard::zero {
@@ -99,21 +98,6 @@ void require_elementwise(const OptimizerFactory& factory, const FlatWeights& fla
       cause);
 }
 
-/// The rate that a scheduler would have reached from `first`, if `now` shows that it has repeated
-/// its course from `loaded` instead. The save may have come just before one more of its equal
-/// decays.
-std::optional<double> rate_without_repetition(double first, double loaded, double now) {
-  constexpr double kRounding = 1e-9;
-  const double decay = std::log(loaded / first);
-  const double beyond = std::log(now / loaded) - decay;
-  if (!std::isfinite(beyond) || std::abs(decay) < kRounding) return std::nullopt;
-  if (std::abs(beyond) < kRounding) return loaded;
-  const double decays = decay / beyond;
-  if (decays < 0.5 || std::abs(decays - std::round(decays)) > kRounding * decays)
-    return std::nullopt;
-  return now / loaded * first;
-}
-
 }  // namespace
 
 OwnOptimizer::OwnOptimizer(const FlatWeights& weights, const OptimizerFactory& factory)
@@ -131,6 +115,7 @@ OwnOptimizer::OwnOptimizer(const FlatWeights& weights, const OptimizerFactory& f
     tensors.insert(weight.name(), part.parameter);
   }
   optimizer_ = make_own(factory, tensors);
+  record_rate_changes(*optimizer_);
   for (const auto& group : optimizer_->param_groups())
     first_rates_.push_back(group.options().get_lr());
 }
@@ -147,12 +132,8 @@ void OwnOptimizer::set_rate(double rate) {
 bool OwnOptimizer::undo_repeated_decay() {
   bool repeated = false;
   for (size_t i = 0; i < loaded_rates_.size(); ++i) {
-    torch::optim::OptimizerOptions& options = optimizer_->param_groups()[i].options();
-    if (const auto rate =
-            rate_without_repetition(first_rates_[i], loaded_rates_[i], options.get_lr())) {
-      options.set_lr(*rate);
+    if (loaded_rates_[i].undo_repeated_decay(optimizer_->param_groups()[i].options()))
       repeated = true;
-    }
   }
   if (repeated) loaded_rates_.clear();
   return repeated;

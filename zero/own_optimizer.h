@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/zero/gradients.h>
+#include <deepshard/zero/loaded_rate.h>
 #include <deepshard/zero/optimizer_factory.h>
 
 namespace deepshard::zero {
@@ -17,9 +18,7 @@ class OwnOptimizer {
   /// Keeps the ratios that the groups' rates had at the start.
   void set_rate(double rate);
 
-  /// A LibTorch scheduler has no state to load, so programs step it up to the saved count. It
-  /// multiplies the present rates, and so repeats the decay that the loaded ones already have. This
-  /// takes that repetition out, between a load and the next update. Returns whether there was one.
+  /// LoadedRate::undo_repeated_decay, for each group.
   bool undo_repeated_decay();
 
   void update(const Gradients& gradients, const std::vector<bool>& used, double gradient_scale);
@@ -40,7 +39,7 @@ class OwnOptimizer {
   std::vector<Part> parts_;
   std::shared_ptr<torch::optim::Optimizer> optimizer_;
   std::vector<double> first_rates_;
-  std::vector<double> loaded_rates_;  // until the next update
+  std::vector<LoadedRate> loaded_rates_;  // until the next update
 };
 
 }  // namespace deepshard::zero

@@ -153,8 +153,11 @@ std::vector<double> OwnState::rates() const {
 void OwnState::set_rates(const std::vector<double>& rates) const {
   auto& groups = own_.get().param_groups();
   if (rates.size() != groups.size()) return;
-  for (size_t i = 0; i < groups.size(); ++i) groups[i].options().set_lr(rates[i]);
-  own_.loaded_rates_ = rates;
+  own_.loaded_rates_.clear();
+  for (size_t i = 0; i < groups.size(); ++i)
+    own_.loaded_rates_.emplace_back(groups[i].options(),
+                                    own_.first_rates_[std::min(i, own_.first_rates_.size() - 1)],
+                                    rates[i]);
 }
 
 }  // namespace deepshard::zero

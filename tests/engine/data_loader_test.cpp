@@ -51,7 +51,8 @@ TEST(RanksDataLoader, AnEpochHasEverySampleOnceOnEquallyManyMicroBatches) {
     const Trainee trainee(make_mlp, batches_of(micro, accumulation));
     for (int trial = 0; trial < 12; ++trial) {
       const int64_t count =
-          trial == 0 ? 100 : world().size() + static_cast<int64_t>(random() % (trial * 12));
+          trial == 0 ? 100
+                     : world().size() + static_cast<int64_t>(random() % (uint64_t{12} * trial));
       SCOPED_TRACE(fmt::format("{} samples, {} x {}", count, micro, accumulation));
       const auto epochs = load_twice(count, trainee.engine, {.seed = 3});
       for (const Rounds& epoch : epochs) {
@@ -85,6 +86,15 @@ TEST(RanksDataLoader, AnUpdatesSamplesDoNotDependOnTheRanksEvenInTheTail) {
           sightings(count, std::span(ours).subspan(2 * update, 2), world()),
           sightings(count, std::span(theirs).subspan(2 * ranks * update, 2 * ranks), Group())));
     }
+  }
+}
+
+TEST(RanksDataLoader, NoMicroBatchIsLessThanHalfFull) {
+  const Trainee trainee(make_mlp, batches_of(4, 3));
+  const int64_t update = int64_t{12} * world().size();
+  for (int64_t count = update; count < 2 * update; ++count) {
+    const auto epochs = load_twice(count, trainee.engine);
+    for (const auto& batch : epochs[0]) EXPECT_GE(batch.size(), 2) << count;
   }
 }
 

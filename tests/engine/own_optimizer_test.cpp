@@ -192,12 +192,21 @@ TEST(RanksOwnOptimizer, ASchedulerThatIsSteppedUpAfterALoadGivesTheUnbrokenRates
       }
       EXPECT_TRUE(close(resumed.weights()[1], unbroken.weights()[1], 1e-6));
     }
-    // Any other change of the loaded rate is meant.
-    unbroken.engine.load(saves.back());
+    // A change of the program's own is meant, even if it is by the same factor.
     optim::OptimizerOptions& group = unbroken.engine.optimizer()->param_groups()[0].options();
-    const double halved = group.get_lr() / 2;
-    group.set_lr(halved);
-    EXPECT_EQ(rate_of(unbroken, kUpdates + 1), halved);
+    for (const double factor : {0.5, 0.3, 0.3 * 0.3}) {
+      unbroken.engine.load(saves[3]);
+      const double changed = group.get_lr() * factor;
+      group.set_lr(changed);
+      EXPECT_EQ(rate_of(unbroken, 5), changed);
+    }
+    // After a scheduler's steps, it cannot be told from them.
+    unbroken.engine.load(saves[3]);
+    optim::StepLR late(*unbroken.engine.optimizer(), 2, 0.3);
+    for (int step = 0; step < 4; ++step) late.step();
+    group.set_lr(group.get_lr() / 2);
+    EXPECT_TRUE(fails_with("call load again", [&] { rate_of(unbroken, 5); }));
+    world().barrier();
   }
 }
 

@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 #include <deepshard/tests/support/twins.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/normalization.h>
 #include <torch/nn/modules/rnn.h>
@@ -111,9 +112,30 @@ TEST(MixedTypes, OnlyAWeightNarrowsAnInput) {
     EXPECT_TRUE(identical(h.lerp(x, 0.5), wide.lerp(x, 0.5)));
     const Tensor loss = at::binary_cross_entropy(h, x);
     EXPECT_TRUE(identical(loss, at::binary_cross_entropy(wide, x)));
+    EXPECT_EQ(at::l1_loss(h * 0, at::scalar_tensor(1013.5)).item<double>(), 1013.5);
     (loss + at::mse_loss(h, x)).backward();
   });
   EXPECT_THROW(x.mm(net->frozen), c10::Error);
+}
+
+struct Product : torch::autograd::Function<Product> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
+                        const Tensor& weight) {
+    context->save_for_backward({x});
+    return x.mm(weight.t());
+  }
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    return {Tensor(), gradients[0].t().mm(context->get_saved_variables()[0])};
+  }
+};
+
+TEST(MixedTypes, ACustomFunctionsBackwardTakesAnFp32Argument) {
+  nn::Linear layer(nn::LinearOptions(4, 3).bias(false));
+  Engine engine(layer.ptr(), config_with({"bf16.enabled=true"}), quiet());
+  engine.backward(engine.forward(
+      [&](const Tensor& x) { return Product::apply(x, layer->weight).sum(); }, at::ones({2, 4})));
+  EXPECT_NEAR(engine.step()->grad_norm, 2 * std::sqrt(12), 1e-5);
 }
 
 TEST(RanksMixedTypes, KeptModulesTrainInFp32) {

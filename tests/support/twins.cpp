@@ -71,6 +71,7 @@ void Twins::expect_update(const StepResult& update, double loss_sum, double divi
   const auto by_rank = std::exchange(buffers_, {});
   for (size_t i = 0; !by_rank.empty() && i < by_rank[0].size(); ++i) {
     std::vector<at::Tensor> all;
+    all.reserve(by_rank.size());
     for (const auto& buffers : by_rank) all.push_back(buffers[i]);
     twin->buffers()[i].copy_(all[0].is_floating_point() ? at::stack(all).mean(0) : all[0]);
   }

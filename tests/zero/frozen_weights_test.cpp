@@ -82,6 +82,27 @@ TEST(RanksFrozenWeights, UnderBf16ATeacherIsKeptInFp32OrItsEditsAreRefused) {
   });
 }
 
+TEST(RanksFrozenWeights, SoAreThoseOfATeacherThatOnlyRunsWithoutGradients) {
+  for_each_stage([](const Settings& stage) {
+    for (const bool is_frozen : {false, true}) {
+      Trainee trainee(Distilled::with({}), stage + Settings{"bf16.enabled=true"});
+      auto& net = dynamic_cast<Distilled&>(*trainee.net);
+      net.teacher.set_requires_grad(!is_frozen);
+      EXPECT_TRUE(fails_with("keep_in_fp32_modules", [&] {
+        for (int update = 0; update < 8; ++update) {
+          net.student->bias.set_requires_grad(update % 2 == 0);  // as in a GAN
+          trainee.engine.backward(trainee.engine.forward(
+              [&](const Tensor& x) { return net.student(x).mean(); }, samples(4, update)));
+          *trainee.engine.step();
+          trainee.engine.with_whole_weights(
+              [&] { net.teacher.data().lerp_(net.student->weight.data(), 0.01); });
+        }
+      }));
+      world().barrier();
+    }
+  });
+}
+
 TEST(RanksFrozenWeights, OneEditAndALoadAreNoMovingAverage) {
   const SharedScratch scratch;
   Trainee trainee(Distilled::with({}), stage_three() + Settings{"bf16.enabled=true"});

@@ -1,6 +1,8 @@
 // Stage 3 where the ranks use the weights differently.
 #include <ATen/ATen.h>
+#include <deepshard/parallel/operators.h>
 #include <deepshard/tests/support/twins.h>
+#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/modulelist.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/modules/rnn.h>
@@ -33,7 +35,8 @@ struct PackedLstm : Net {
 
 struct ExpertsImpl : nn::Module {
   ExpertsImpl() {
-    for (int i = 0; i < 4; ++i) all.push_back(register_module(std::to_string(i), nn::Linear(9, 9)));
+    for (int i = 0; i < 4; ++i)
+      all.emplace_back(register_module(std::to_string(i), nn::Linear(9, 9)));
   }
 
   /// Any of them, or none.
@@ -95,6 +98,73 @@ TEST(RanksLeafModule, RanksMayUseAnyExpertsOfALeafModule) {
                    by_messages() + without_reuse() + Settings{leaf + "name_suffixes=_experts"});
   dynamic_cast<Routed&>(*recomputed.net).recomputes = true;
   recomputed.train(4);
+}
+
+TEST(RanksLeafModule, ARankMayGatherNothingAtAll) {
+  struct Small : Net {
+    Tensor loss(const Tensor& x) override {
+      return experts->forward(x.slice(1, 0, 9) * scale, drawn_from(x, 0, 16)).square().mean();
+    }
+
+    Tensor scale = register_parameter("scale", at::ones({9}));
+    std::shared_ptr<ExpertsImpl> experts =
+        register_module("experts", std::make_shared<ExpertsImpl>());
+  };
+  Twins([] { return std::make_shared<Small>(); },
+        by_messages() + Settings{"zero_optimization.stage3_param_persistence_threshold=20",
+                                 "zero_optimization.leaf_module.names=experts"})
+      .train(5);
+}
+
+/// Each rank's rows go through other experts, before and after statistics over all rows.
+struct RoutedContrast : Routed {
+  using Rows =
+      std::function<Tensor(const Tensor&, const std::function<Tensor(const Tensor&, int)>&)>;
+
+  Tensor features(const Tensor& x, int step, const Rows& by_rank) {
+    const Tensor h = by_rank(
+        in(x), [&](const Tensor& rows, int rank) { return early->forward(rows, step + 2 * rank); });
+    return by_rank(between(norm(h)), [&](const Tensor& rows, int rank) {
+      return late->forward(rows, step + 5 * rank);
+    });
+  }
+
+  nn::BatchNorm1d norm = register_module(
+      "norm", nn::BatchNorm1d(nn::BatchNorm1dOptions(9).track_running_stats(false)));
+};
+
+TEST(RanksLeafModule, RanksMayUseOtherExpertsAroundACollectiveOfTheModel) {
+  const auto contrast = [](const Tensor& all) {
+    return all.mm(all.t()).div(9).logsumexp(1).mean();
+  };
+  for_each_stage([&](const Settings& stage) {
+    Twins twins([] { return std::make_shared<RoutedContrast>(); },
+                stage + Settings{"zero_optimization.reduce_bucket_size=16",
+                                 "zero_optimization.leaf_module.name_suffixes=_experts",
+                                 "deepshard.sync_batch_norm=true"});
+    const Group& data = twins.engine.mesh().data();
+    for (int step = 0; step < 4; ++step) {
+      const Tensor x = samples(int64_t{3} * data.size(), step);
+      twins.engine.backward(twins.engine.forward(
+          [&](const Tensor& own) {
+            const Tensor rows = dynamic_cast<RoutedContrast&>(*twins.net)
+                                    .features(own, step, [&](const Tensor& h, const auto& route) {
+                                      return route(h, data.rank());
+                                    });
+            return contrast(parallel::gather(rows, data, 0));
+          },
+          x.chunk(data.size())[data.rank()]));
+      const Tensor loss = contrast(dynamic_cast<RoutedContrast&>(*twins.twin)
+                                       .features(x, step, [&](const Tensor& h, const auto& route) {
+                                         std::vector<Tensor> parts = h.chunk(data.size());
+                                         for (int rank = 0; rank < data.size(); ++rank)
+                                           parts[rank] = route(parts[rank], rank);
+                                         return at::cat(parts);
+                                       }));
+      twins.plain.backward(loss);
+      twins.expect_update(twins.engine.step(), loss.item<double>(), 1);
+    }
+  });
 }
 
 TEST(RanksLeafModule, WithoutOneTheErrorNamesTheKey) {
