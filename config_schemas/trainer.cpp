@@ -8,7 +8,7 @@
 namespace deepshard::config {
 namespace {
 
-constexpr const char* kMicroBatch = "train_micro_batch_size_per_gpu";
+constexpr const char* kMicroBatch = kBatchKeys[1];
 constexpr const char* kWarmupSteps = "scheduler.params.warmup_num_steps";
 
 std::map<std::string, std::string> trainer_defaults(const TrainerFlags& flags) {
@@ -51,12 +51,10 @@ void require_agreement(const TrainerFlags::Flag& flag, const Setting* setting) {
        flag.name, flag.value, setting->key, setting->value);
 }
 
-}  // namespace
-
-void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
+void apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
   options.default_optimizer = R"({"type": "AdamW", "params": {"lr": "auto"}})";
   options.auto_values = trainer_defaults(flags);
-  const Resolution written = resolve(source, {});
+  const Resolution written = resolve(source, {.optional_batch = true});
   if (written.settings.empty()) return;  // it cannot be read, as the caller will hear
   // A flag must not paper over a fault in the file.
   for (const Finding& finding : written.findings) {
@@ -95,6 +93,29 @@ void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& opti
     source.set(std::string(kMicroBatch) + "=auto");
     options.auto_values[kMicroBatch] = "8";
   }
+}
+
+}  // namespace
+
+void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
+  const auto is_restored = [&](const char* key) {
+    return flags.given.contains(key) && flags.given[key].restored;
+  };
+  // Restored batch sizes give way until the three agree: the last of them first.
+  for (unsigned dropped = 0; dropped < 8 && std::ranges::any_of(kBatchKeys, is_restored);
+       ++dropped) {
+    TrainerFlags fewer = flags;
+    for (size_t i = 0; i < kBatchKeys.size(); ++i) {
+      if ((dropped & 4U >> i) != 0 && is_restored(kBatchKeys[i])) fewer.given.erase(kBatchKeys[i]);
+    }
+    ConfigSource tried = source;
+    ResolveOptions with = options;
+    apply_flags(fewer, tried, with);
+    if (!resolve(tried, with).valid()) continue;
+    flags = std::move(fewer);
+    break;
+  }
+  apply_flags(std::move(flags), source, options);
 }
 
 }  // namespace deepshard::config

@@ -2,7 +2,12 @@
 
 #include <deepshard/config_schemas/resolve.h>
 
+#include <array>
+
 namespace deepshard::config {
+
+inline constexpr std::array kBatchKeys{"train_batch_size", "train_micro_batch_size_per_gpu",
+                                       "gradient_accumulation_steps"};
 
 /// What a command line says, as Hugging Face's TrainingArguments would.
 struct TrainerFlags {

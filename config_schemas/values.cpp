@@ -34,7 +34,7 @@ std::optional<double> as_number(const Json& value, const Range& range) {
   if (value.is_number()) {
     number = value.get<double>();
   } else if (value.is_string()) {
-    const std::string_view text = trimmed(value.get_ref<const std::string&>());
+    const std::string text(trimmed(value.get_ref<const std::string&>()));
     const char* end = text.data() + text.size();
     if (std::from_chars(text.data(), end, number).ptr != end) return std::nullopt;
   }

@@ -87,7 +87,7 @@ void add_train(Program& program, TrainArguments& to, char** argv) {
   to.is_given = [&command](const std::string& flag) { return command.count(flag) > 0; };
   // A save has them.
   command.final_callback([&to] {
-    if (to.saves.resume || to.saves.resume_from) return;
+    if (to.saves.resume || to.saves.resume_from || to.saves.resume_if_present) return;
     for (const char* flag : {"--config", "--model", "--steps"}) {
       if (!to.is_given(flag)) throw CLI::RequiredError(flag);
     }

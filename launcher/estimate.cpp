@@ -45,7 +45,8 @@ void print_bars(const engine::MemoryPlan& plan) {
 std::optional<double> available_memory(const EstimateArguments& arguments) {
   if (arguments.memory) {
     const std::optional<double> bytes = config::parse_size(*arguments.memory);
-    if (!bytes) fail("--memory must be a size such as 80GB or 64GiB");
+    if (!bytes || *bytes < 1e6)
+      fail("--memory must be a size with its unit, such as 80GB or 64GiB");
     return bytes;
   }
   if (!arguments.accelerator) return memory_limit();
@@ -61,11 +62,14 @@ struct Verdict {
 
 Verdict judge(const Config& config, const models::Architecture& model,
               const engine::Deployment& deployment, std::optional<double> limit) {
-  const auto need = [&](const Config& c, const engine::Deployment& d) {
-    const engine::ModelShape shape = model.shape(d.sequence);
-    if (d.accelerator) return engine::plan_memory(c, shape, d).total(MemoryTier::device);
+  const auto on_host = [&](const Config& c, const engine::Deployment& d) {
     return std::ceil(static_cast<double>(d.ranks) / static_cast<double>(d.hosts)) *
-           engine::host_bytes(c, shape, d);
+           engine::host_bytes(c, model.shape(d.sequence), d);
+  };
+  const auto need = [&](const Config& c, const engine::Deployment& d) {
+    return d.accelerator
+               ? engine::plan_memory(c, model.shape(d.sequence), d).total(MemoryTier::device)
+               : on_host(c, d);
   };
   const double bytes = need(config, deployment);
   const std::string needs = fmt::format("each {} needs {}", deployment.accelerator ? "GPU" : "host",
@@ -76,6 +80,9 @@ Verdict judge(const Config& config, const models::Architecture& model,
         needs + "; --memory compares that with a GPU's, and --seq-len and --micro-batch change it"};
   const std::string comparison =
       fmt::format("{}, and has {}", needs, config::in_binary_units(*limit));
+  if (bytes <= *limit && deployment.accelerator)
+    return {true, fmt::format("it fits if each host has {} of its own: {}",
+                              config::in_binary_units(on_host(config, deployment)), comparison)};
   if (bytes <= *limit) return {true, "it fits: " + comparison};
   return {false, fmt::format("it does not fit: {}; {}", comparison,
                              suggest_a_fit(config, deployment, need, *limit))};
@@ -98,7 +105,11 @@ int estimate(EstimateArguments arguments) {
   const models::Architecture::Sizes sizes = model.sizes();
   arguments.flags.model_width = sizes.width;
   const auto [source, options] = prepare_reading(arguments.config, arguments, arguments.world_size);
-  const Resolution resolution = resolve(source, options);
+  Resolution resolution = resolve(source, options);
+  std::erase_if(resolution.findings, [&](const Finding& finding) {
+    return arguments.accelerator &&
+           finding.message.find("no effect on a CPU device") != std::string::npos;
+  });
   if (!resolution.valid() || !arguments.json)
     print_findings(resolution, source.name(), arguments.verbose);
   if (!resolution.valid()) return kFailed;

@@ -135,11 +135,21 @@ void resume(Job& job, const TrainArguments& arguments, const Origin& origin) {
   });
 }
 
+const char* missing_flag(const TrainArguments& arguments) {
+  if (arguments.config.empty()) return "--config";
+  if (arguments.model.empty()) return "--model";
+  return arguments.steps() > 0 ? nullptr : "--steps";
+}
+
 }  // namespace
 
 Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
-  Resumption from{Origin::find(arguments.saves, world), {}, {}};
-  if (from.save.empty()) return from;
+  Resumption from{Origin::find(arguments.saves, world), {}, {}, {}};
+  if (from.save.empty()) {
+    if (const char* flag = missing_flag(arguments))
+      fail<comm::SharedError>("{} is required, because there is no save to resume", flag);
+    return from;
+  }
   saves::Manifest manifest;
   try {
     comm::fail_together(world, [&] { manifest = saves::Manifest::read(from.save); });
@@ -149,11 +159,10 @@ Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
   }
   comm::fail_together(world, [&] {
     from.restored_flags = restore_flags(manifest, world.size(), from.fork, arguments);
-    for (const auto& [flag, is_known] : {std::pair{"--config", !arguments.config.empty()},
-                                         {"--model", !arguments.model.empty()},
-                                         {"--steps", arguments.steps() > 0}}) {
-      if (!is_known) fail("{} is required, because {} does not record it", flag, from.save);
-    }
+    if (const char* flag = missing_flag(arguments))
+      fail("{} is required, because {} does not record it", flag, from.save);
+    if (const nlohmann::json metadata = metadata_of(manifest); metadata.contains("byte_tokens"))
+      from.took_bytes = metadata["byte_tokens"] == true;
     from.metrics_line = metadata_of(manifest).value(
         "metrics", fmt::format(R"({{"step":{},)", manifest.counters.step));
   });
@@ -174,8 +183,9 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
   Config config;
   at::manual_seed(arguments.seed);  // a plug-in may draw its data
   comm::fail_together(world, [&] {
-    job.work = names_a_plugin(arguments.model) ? open_plugin(arguments)
-                                               : open_language_model(arguments, resumes, progress);
+    job.work = names_a_plugin(arguments.model)
+                   ? open_plugin(arguments)
+                   : open_language_model(arguments, resumes, from.took_bytes, progress);
     job.work.record.data.update({{"--seed", arguments.seed},
                                  {"--no-shuffle", arguments.no_shuffle},
                                  {"--eval-fraction", arguments.eval_fraction}});

@@ -29,7 +29,8 @@ struct Job {
 /// What a run takes over from a save, before that is loaded.
 struct Resumption : Origin {
   std::vector<std::string> restored_flags;
-  std::string metrics_line;  ///< how the save's line in the metrics starts
+  std::string metrics_line;        ///< how the save's line in the metrics starts
+  std::optional<bool> took_bytes;  ///< whether the run read text without a tokenizer
 };
 
 /// Collective. If the run resumes, it completes `arguments` from the save. Throws

@@ -40,7 +40,8 @@ class NextToken final : public Plugin {
 
 }  // namespace
 
-Workload open_language_model(const TrainArguments& arguments, bool resumes, Progress& progress) {
+Workload open_language_model(const TrainArguments& arguments, bool resumes,
+                             std::optional<bool> took_bytes, Progress& progress) {
   using enum models::ModelSource::Weights;
   models::ModelSource source(arguments.model, arguments.from_scratch || resumes ? random : stored);
   if (arguments.data.file.empty()) fail("--data is required, except for a plug-in");
@@ -54,15 +55,15 @@ Workload open_language_model(const TrainArguments& arguments, bool resumes, Prog
   const TokenizerFiles files =
       arguments.data.byte_tokens ? TokenizerFiles()
                                  : TokenizerFiles::find(arguments.model, arguments.data.tokenizer);
-  const Corpus corpus(arguments.data, model, files, resumes);
+  const Corpus corpus(arguments.data, model, files, resumes && !arguments.saves.ignore_changes);
   const bool pretrained = source.has_weights();
-  if (pretrained && corpus.takes_bytes() && model.sizes().vocabulary > 256 &&
-      !arguments.data.byte_tokens) {
+  if (pretrained || took_bytes == false) corpus.refuse_unasked_bytes(arguments.model);
+  if (took_bytes == true && corpus.has_tokenizer() && arguments.data.tokenizer.empty())
     fail(
-        "{} has weights for {} tokens, but no tokenizer.json, so it would train on the data's "
-        "bytes; add that file, pass --tokenizer, or pass --byte-tokens if bytes are meant",
-        arguments.model, model.sizes().vocabulary);
-  }
+        "the save was trained on bytes, but {} now has a tokenizer; pass --byte-tokens to go on as "
+        "before, or --tokenizer to use it",
+        arguments.model);
+
   std::vector<WatchedFile> data{WatchedFile(arguments.data.file)};
   // Any rank may be the one that does the work.
   const TokenFile tokens =

@@ -1,6 +1,7 @@
 #include <deepshard/comm/link.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/ranks.h>
+#include <deepshard/launcher/stop_request.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -93,11 +94,9 @@ int start_ranks(int64_t ranks, char** argv, bool saves) {
   mpirun_process = child;
   next_signal_saves = saves;
   std::signal(SIGPIPE, SIG_IGN);
-  for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGTSTP, SIGCONT}) {
-    const bool nohup = std::signal(number, pass_on_signal) == SIG_IGN && number == SIGHUP;
-    if (nohup) std::signal(number, SIG_IGN);
-    if (!nohup && number == SIGHUP && !saves) std::signal(number, SIG_DFL);
-  }
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGTSTP, SIGCONT})
+    std::signal(number, pass_on_signal);
+  if (ends_on_hangup()) std::signal(SIGHUP, saves ? pass_on_signal : SIG_DFL);
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);

@@ -24,6 +24,13 @@ std::string suggest_a_config(Config config, const engine::Deployment& deployment
        }},
       {"zero_optimization.stage 3", [](Config& c) { c.zero.stage = 3; }},
       {"--micro-batch 1 with more --accumulation", [](Config& c) { c.batch.micro = 1; }},
+      {"offload_optimizer on cpu at stage 3",
+       [&](Config& c) {
+         if (!deployment.accelerator || c.zero.offload_optimizer.device != OffloadDevice::none)
+           return;
+         c.zero.stage = 3;
+         c.zero.offload_optimizer.device = OffloadDevice::cpu;
+       }},
       {"offload_optimizer on nvme at stage 3",
        [](Config& c) {
          c.zero.stage = 3;
@@ -43,7 +50,8 @@ std::string suggest_a_config(Config config, const engine::Deployment& deployment
     taken.push_back(name);
     if (bytes <= limit) return fmt::format("it would fit with {}", fmt::join(taken, ", and "));
   }
-  return "choose a smaller model, or more hosts";
+  return fmt::format("choose a smaller model, or more {}",
+                     deployment.accelerator ? "GPUs" : "hosts");
 }
 
 }  // namespace

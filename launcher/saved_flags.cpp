@@ -1,7 +1,9 @@
+#include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/saved_flags.h>
 #include <fmt/format.h>
 
 #include <filesystem>
+#include <ranges>
 
 namespace deepshard::launcher {
 namespace {
@@ -11,7 +13,7 @@ using nlohmann::json;
 enum class FlagKind {
   setting,
   path,
-  of_data,    ///< it says how to read --data, and may not fit another file
+  of_data,    ///< it says how to read --data, and may not fit another kind of file
   of_output,  ///< it says what the run writes
 };
 
@@ -25,9 +27,9 @@ void for_each_flag(Arguments& a, const Visit& visit) {
   visit("--data-format", a.data.format, of_data);
   visit("--text-field", a.data.text_field, of_data);
   visit("--token-type", a.data.token_type, of_data);
-  visit("--tokenizer", a.data.tokenizer, of_data);
-  visit("--byte-tokens", a.data.byte_tokens, of_data);
-  visit("--drop-unknown-bytes", a.data.drop_unknown_bytes, of_data);
+  visit("--tokenizer", a.data.tokenizer, path);
+  visit("--byte-tokens", a.data.byte_tokens, setting);
+  visit("--drop-unknown-bytes", a.data.drop_unknown_bytes, setting);
   visit("--steps", a.flags.steps, setting);
   visit("--seq-len", a.seq_len, setting);
   visit("--seed", a.seed, setting);
@@ -68,15 +70,28 @@ std::string absolute_if_present(const std::string& name) {
              : name;
 }
 
+void require_saved_path(const std::string& flag, const std::filesystem::path& path) {
+  if (std::error_code absent; !path.is_absolute() || std::filesystem::exists(path, absent)) return;
+  fail("the save's {} is {}, which is gone; give {} again{}", flag, path.string(), flag,
+       flag == "--model" || flag == "--tokenizer"
+           ? ". deepshard export makes such a folder from the save of a language model"
+           : "");
+}
+
 std::string key_of(const std::string& assignment) {
   return assignment.substr(0, assignment.find('='));
 }
 
-/// A save without flags still has the config's values that they led to.
-json flags_from_settings(const std::vector<std::string>& settings, bool same_ranks) {
+std::map<std::string, std::string> values_by_key(const std::vector<std::string>& settings) {
   std::map<std::string, std::string> values;
   for (const std::string& line : settings)
     values[line.substr(0, line.find(' '))] = line.substr(line.find('=') + 2);
+  return values;
+}
+
+/// A save without flags still has the config's values that they led to.
+json flags_from_settings(const std::vector<std::string>& settings, bool same_ranks) {
+  std::map<std::string, std::string> values = values_by_key(settings);
   const std::string betas = "optimizer.params.betas";
   if (values.contains(betas + ".0"))
     values[betas] = fmt::format("[{}, {}]", values[betas + ".0"], values[betas + ".1"]);
@@ -113,8 +128,7 @@ json flags_to_json(const TrainArguments& arguments) {
   json flags{{"--set", arguments.overrides}, {"--model-option", arguments.model_options}};
   for_each_flag(arguments, [&](const std::string& name, const auto& field, FlagKind kind) {
     json value = flag_value(field);
-    if (value.is_string() &&
-        (kind == FlagKind::path || name == "--tokenizer" || name == "--metrics"))
+    if (value.is_string() && (kind == FlagKind::path || name == "--metrics"))
       value = absolute_if_present(value);
     if (!value.is_null() && value != "-") flags[name] = value;
   });
@@ -133,14 +147,18 @@ std::vector<std::string> restore_flags(const saves::Manifest& save, int ranks, b
   const bool same_ranks = std::ssize(save.files) == ranks;
   const json saved =
       metadata_of(save).value("flags", flags_from_settings(save.settings, same_ranks));
+  const auto ending = [](const std::string& file) {
+    return std::filesystem::path(file).extension();
+  };
   const bool same_data = arguments.data.file.empty() ||
-                         absolute_if_present(arguments.data.file) == saved.value("--data", "");
+                         ending(arguments.data.file) == ending(saved.value("--data", ""));
   std::vector<std::string> restored;
 
   for_each_flag(arguments, [&](const std::string& name, auto& field, FlagKind kind) {
     if (!saved.contains(name) || saved[name] == flag_value(field) || is_replaced(arguments, name) ||
         (kind == FlagKind::of_data && !same_data) || (kind == FlagKind::of_output && fork))
       return;
+    if (kind == FlagKind::path) require_saved_path(name, saved[name]);
     set_flag(field, saved[name]);
     restored.push_back(saved[name].is_boolean() ? name
                                                 : fmt::format("{} {}", name, saved[name].dump()));
@@ -158,6 +176,7 @@ std::vector<std::string> restore_flags(const saves::Manifest& save, int ranks, b
     }
     given.insert(given.begin(), all.begin(), all.end());
   };
+  const std::vector<std::string> own_overrides = arguments.overrides;
   restore_list("--model-option", arguments.model_options, [](const std::string&) { return true; });
   restore_list("--set", arguments.overrides, [&](const std::string& key) {
     const bool divides_ranks = key.starts_with("tensor_parallel") || key.starts_with("pipeline") ||
@@ -165,11 +184,33 @@ std::vector<std::string> restore_flags(const saves::Manifest& save, int ranks, b
     return !arguments.flags.given.contains(key) && (same_ranks || !divides_ranks);
   });
 
-  const json keys = saved.value("keys", json::object());
+  for (const auto& [key, flag] : arguments.flags.given) {
+    // A flag wins over a restored block that holds its key.
+    const auto holds_key = [&](const std::string& assignment) {
+      return key.starts_with(key_of(assignment) + ".");
+    };
+    if (std::ranges::any_of(arguments.overrides, holds_key) &&
+        std::ranges::none_of(own_overrides, holds_key) &&
+        std::ranges::count(own_overrides, key, key_of) == 0)
+      arguments.overrides.push_back(key + "=auto");
+  }
+
+  json keys = saved.value("keys", json::object());
+  const auto is_batch = [](const std::string& key) {
+    return std::ranges::count(config::kBatchKeys, key) > 0;
+  };
+  if (std::ranges::any_of(arguments.flags.given | std::views::keys, is_batch) ||
+      std::ranges::any_of(own_overrides, is_batch, key_of)) {
+    keys.erase(config::kBatchKeys[0]);
+  } else if (!same_ranks) {  // on which the global batch would otherwise depend
+    std::map<std::string, std::string> values = values_by_key(save.settings);
+    keys[config::kBatchKeys[0]] = {"a global batch of", values[config::kBatchKeys[0]]};
+    keys[config::kBatchKeys[1]] = {"--micro-batch", values[config::kBatchKeys[1]]};
+  }
   for (const auto& [key, flag] : keys.items()) {
     const std::string name = flag.at(0);
     const std::string value = flag.at(1);
-    if (is_replaced(arguments, name)) continue;
+    if (key != config::kBatchKeys[0] && is_replaced(arguments, name)) continue;
     arguments.flags.given[key] = {name, value, /*restored=*/true};
     restored.push_back(fmt::format("{} {}", name, value));
   }

@@ -15,6 +15,9 @@ int tokenize(const TokenizeArguments& arguments) {
       models::ModelSource(arguments.model, models::ModelSource::Weights::random).architecture(),
       arguments.data.byte_tokens ? TokenizerFiles()
                                  : TokenizerFiles::find(arguments.model, arguments.data.tokenizer));
+  if (corpus.takes_bytes() && !arguments.data.byte_tokens &&
+      models::ModelSource(arguments.model).has_weights())
+    corpus.refuse_unasked_bytes(arguments.model);
   const int64_t count = corpus.write(output);
   fmt::print("wrote {} tokens to {}{}\n", count, arguments.output,
              corpus.takes_bytes() ? "; without a tokenizer, they are the text's bytes" : "");

@@ -7,6 +7,7 @@
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/passes.h>
+#include <deepshard/launcher/ranks.h>
 #include <deepshard/launcher/run_saver.h>
 #include <deepshard/launcher/stop_request.h>
 #include <sys/mman.h>
@@ -63,9 +64,12 @@ class Run {
     if (job_.is_pipeline() && job_.step >= first)
       progress_.say(job_.engine->pipeline_report().to_string());
     saver_.finish();
+    if (!saver_.has_folder() && !arguments_.saves.never)
+      progress_.say("the weights were not saved; a short run saves only with --output");
     if (job_.step == arguments_.steps()) return 0;
     progress_.say(fmt::format(
-        "stopped on request after step {}; deepshard train --output {} --resume goes on", job_.step,
+        "stopped on request after step {}; deepshard train {}--output {} --resume goes on",
+        job_.step, is_started_rank() ? fmt::format("--ranks {} ", world_.size()) : "",
         job_.folder->path()));
     return kStopped;
   }

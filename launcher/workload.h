@@ -22,8 +22,9 @@ struct Workload {
   std::vector<WatchedFile> data{};  ///< the samples are read from the last one
 };
 
-/// These throw Error.
-Workload open_language_model(const TrainArguments& arguments, bool resumes, Progress& progress);
+/// These throw Error. `took_bytes` is that of the resumed run, if its save records it.
+Workload open_language_model(const TrainArguments& arguments, bool resumes,
+                             std::optional<bool> took_bytes, Progress& progress);
 Workload open_plugin(const TrainArguments& arguments);
 
 bool names_a_plugin(const std::string& model);

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The offline GPU check, as `./run gpu-check [STAGE...]`. See docs/gpu-check.md.
+# shellcheck disable=SC2329  # stages are called by name
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -146,6 +147,7 @@ for stage; do
   [[ $verdict == passed ]] || status=1
   summary+=("$stage $verdict after $SECONDS s")
   say "${summary[-1]}"
+  [[ $verdict != ran* ]] || say "DEEPSHARD_STAGE_SECONDS gives it longer, and a build that is run again goes on where it stopped"
 done
 say "in all, with the output in $work/logs:"
 printf '  %s\n' "${summary[@]}" >&2

@@ -35,7 +35,7 @@ std::filesystem::path cache_folder() {
 }  // namespace
 
 Corpus::Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer,
-               bool resumes)
+               bool is_known)
     : arguments_(std::move(arguments)),
       format_(format_of(arguments_)),
       vocabulary_(model.sizes().vocabulary),
@@ -52,7 +52,7 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
     separator_ = static_cast<text::Token>(ends.front());
   if (!tokenizer_) separator_ = '\n';
   if (tokenizer_ && arguments_.drop_unknown_bytes) tokenizer_->drop_unknown_bytes();
-  if (resumes) return;
+  if (is_known) return;
   if (arguments_.format == "auto" && format_ == "text")
     refuse_records(arguments_.file, storage::MappedFile(arguments_.file).bytes());
   if (tokenizer_ && (format_ == "text" || format_ == "jsonl"))
@@ -62,6 +62,14 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
         "the model has no eos_token_id, so nothing would separate the texts of {}; add it to "
         "config.json",
         arguments_.file);
+}
+
+void Corpus::refuse_unasked_bytes(const std::string& model) const {
+  if (!takes_bytes() || vocabulary_ <= 256 || arguments_.byte_tokens) return;
+  fail(
+      "the weights are for {} tokens, but {} has no tokenizer.json, so they would get the data's "
+      "bytes; add that file, pass --tokenizer, or pass --byte-tokens if bytes are meant",
+      vocabulary_, model);
 }
 
 TokenFile Corpus::open(const Say& say) const {

@@ -12,10 +12,10 @@ class Corpus {
  public:
   using Say = std::function<void(const std::string&)>;
 
-  /// Throws Error for flags that do not fit the format. A run that `resumes` may go on with data
-  /// that a new one would be refused for.
+  /// Throws Error for flags that do not fit the format. A run may go on with its own data, which
+  /// `is_known`, even if a new run would refuse it.
   Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer,
-         bool resumes = false);
+         bool is_known = false);
 
   /// Text that needs encoding is encoded once for each host, into the cache.
   TokenFile open(const Say& say) const;
@@ -24,6 +24,11 @@ class Corpus {
 
   /// Whether text is read without a tokenizer.
   bool takes_bytes() const { return (format_ == "text" || format_ == "jsonl") && !tokenizer_; }
+  bool has_tokenizer() const { return tokenizer_ != nullptr; }
+
+  /// For a trained model. Throws Error if it would get bytes for tokens, without --byte-tokens.
+  void refuse_unasked_bytes(const std::string& model) const;
+
   /// "bytes" or "tokens".
   std::string_view unit() const { return format_ == "text" && !tokenizer_ ? "bytes" : "tokens"; }
 

@@ -40,8 +40,11 @@ void refuse_records(const std::string& name, std::string_view bytes) {
         "trains on it as it is",
         name, ending);
   }
+  if (ending == ".safetensors")
+    fail("the data file {} holds tensors; save its tokens as a .npy file", name);
   constexpr size_t kLongestLine = size_t{1} << 20;
-  const std::string_view head = text::without_byte_order_mark(bytes).substr(0, kLongestLine);
+  std::string_view head = text::without_byte_order_mark(bytes).substr(0, kLongestLine);
+  head.remove_prefix(std::min(head.size(), head.find_first_not_of(" \t\r\n")));
   const std::string_view line = head.substr(0, head.find_first_of("\r\n"));
   if (line.starts_with("{\"") && config::Json::accept(line))
     fail(

@@ -115,7 +115,7 @@ TEST_F(Corpus, ABadLineIsNamedAndLeavesNoTokensBehind) {
 
 TEST_F(Corpus, JsonLinesMayEndInAnyWay) {
   for (const std::string end : {"\n", "\r\n", "\r"}) {
-    EXPECT_EQ(read("a.jsonl", R"({"text": "a"})" + end + R"({"text": "b"})" + end),
+    EXPECT_EQ(read("a.jsonl", fmt::format(R"({{"text": "a"}}{0}{{"text": "b"}}{0})", end)),
               (Ids{'a', '\n', 'b', '\n'}));
     EXPECT_TRUE(refuses("a.jsonl:2:", "a.jsonl", R"({"text": "a"})" + end + "{"));
   }

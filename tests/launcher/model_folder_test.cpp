@@ -54,5 +54,21 @@ TEST_F(CommandModelFolder, AttentionThatIsNotCausalIsRefused) {
   EXPECT_TRUE(refuses("is_causal is false", briefly()));
 }
 
+TEST_F(CommandModelFolder, AResumeKeepsItsKindOfTokensEvenOnOtherData) {
+  remove_all_that_start_with("tokenizer");
+  EXPECT_TRUE(refuses("--byte-tokens", {"tokenize", "--model", scratch / "model", "--data", data,
+                                        "--output", scratch / "a.npy"}));
+  const Words flags{"--seq-len=8", "--tokenizer", small_llama()};
+  const auto expected = train(1, command("whole", 2, flags));
+  train(1, command("run", 1, flags));
+  data = scratch.write("moved.txt", read_file(data));
+  EXPECT_EQ(train(1, command("run", 2, {"--resume"})), expected);
+
+  std::filesystem::copy(std::filesystem::path(small_llama()) / "tokenizer.json", scratch / "model");
+  train(1, command("own", 1, {"--seq-len=8"}));
+  remove_all_that_start_with("tokenizer");
+  EXPECT_TRUE(refuses("--byte-tokens", command("own", 2, {"--resume", "--ignore-changes"})));
+}
+
 }  // namespace
 }  // namespace deepshard::testing

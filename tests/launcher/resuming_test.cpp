@@ -1,6 +1,7 @@
 // What a resume takes over, and what it notices.
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/tests/launcher/saving_run.h>
+#include <fmt/ranges.h>
 
 #include <csignal>
 #include <fstream>
@@ -118,6 +119,40 @@ TEST_F(CommandResuming, AnEmptiedSaveNamesTheLastGoodOne) {
   for (const Words& words :
        {command("run", 3, {"--resume"}), Words{"export", scratch / "run", scratch / "out"}})
     EXPECT_TRUE(refuses("The last good save is " + scratch / "run/0001-step-1", words));
+}
+
+TEST_F(CommandResuming, OtherRanksKeepTheGlobalBatch) {
+  if (!has_mpi()) GTEST_SKIP();
+  scratch.write("config.json", "{}");
+  const auto batch = [&] {
+    const auto settings = saves::Manifest::read(saves::find(scratch / "run")).settings;
+    return fmt::format("{}", fmt::join(settings, "\n")) + "\n";
+  };
+  train(2, command("run", 1, {"--micro-batch=2", "--accumulation=1"}));
+  for (int64_t steps = 1; const auto& [count, micro] : {std::pair{1, 2}, {1, 2}, {4, 1}}) {
+    train(count, command("run", ++steps, {"--resume"}));
+    EXPECT_TRUE(contains(batch(), "train_batch_size = 4\n"));
+    EXPECT_TRUE(contains(batch(), fmt::format("train_micro_batch_size_per_gpu = {}\n", micro)));
+  }
+  train(1, command("run", 5, {"--resume", "--micro-batch=3"}));
+  EXPECT_TRUE(contains(batch(), "train_batch_size = 3\n"));
+}
+
+TEST_F(CommandResuming, WhatIsRestoredGivesWayToWhatIsGiven) {
+  scratch.write("config.json", R"({"train_batch_size": 8})");
+  train(1, command("run", 1,
+                   {"--accumulation=1", "--set",
+                    R"(optimizer={"type": "AdamW", "params": {"lr": 0.01}})"}));
+  EXPECT_EQ(train(1, command("run", 2, {"--resume", "--micro-batch=2", "--lr=0.002"})).back()["lr"],
+            0.002);
+  const Words bare{"train", "--output", scratch / "run", "--resume-if-present", "--steps=3"};
+  EXPECT_EQ(train(1, bare).back()["lr"], 0.002);
+
+  EXPECT_TRUE(
+      refuses("is a table", {"train", "--output", scratch / "run", "--resume", "--ignore-changes",
+                             "--data", scratch.write("a.csv", read_file(data))}));
+  std::filesystem::remove(scratch / "config.json");
+  EXPECT_TRUE(refuses("which is gone; give --config again", bare));
 }
 
 }  // namespace

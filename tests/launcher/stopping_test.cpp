@@ -53,6 +53,20 @@ TEST_F(CommandStopping, WithRanksCtrlCSavesEvenWithoutAnOutput) {
   EXPECT_EQ(rows, train(2, command("whole", steps)));
 }
 
+TEST_F(CommandStopping, ClosingTheTerminalSaves) {
+  for (const int count : {1, 2}) {
+    Terminal terminal;
+    const std::string output = fmt::format("run-{}", count);
+    RunningProgram job("deepshard",
+                       command(output, kEndless, {"--ranks", std::to_string(ranks(count))}), 1,
+                       {place / "", terminal.name()});
+    ASSERT_TRUE(terminal.await(R"(\] \d+/1000000  loss)")) << terminal.shown();
+    terminal.close();
+    job.wait();
+    EXPECT_EQ(saves::list(scratch / output).size(), 1) << count;
+  }
+}
+
 TEST_F(CommandStopping, ALongRunSavesByTimeAndKeepsTheLastTwoOfThose) {
   EXPECT_TRUE(contains(run_in_place(unsaved(3)).out, "every 10 minutes"));
   EXPECT_TRUE(made_folders().empty());

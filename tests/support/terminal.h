@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <regex>
 #include <string>
+#include <utility>
 
 namespace deepshard::testing {
 
@@ -25,6 +26,7 @@ class Terminal {
 
   std::string name() const { return ptsname(master_); }
   const std::string& shown() const { return shown_; }
+  void close() { ::close(std::exchange(master_, -1)); }
   void press_ctrl_c() const { std::ignore = ::write(master_, "\x03", 1); }
 
   /// Returns false if the program has ended or fallen silent without showing that.
