@@ -20,16 +20,33 @@ struct RateChanges {
   bool last_changed = false;
 };
 
+struct RecordsRateChanges {
+  virtual ~RecordsRateChanges() = default;
+  virtual RateChanges& changes() = 0;
+};
+
 template <class Options>
-struct RecordingOptions final : Options, RateChanges {
+class RecordingOptions final : public Options, public RecordsRateChanges {
+ public:
   explicit RecordingOptions(const Options& options) : Options(options) {}
 
+  RateChanges& changes() override { return changes_; }
+
   void set_lr(const double rate) override {
-    last_changed = rate != this->get_lr();
-    if (calls++ == 0) first_changed = last_changed;
+    changes_.last_changed = rate != this->get_lr();
+    if (changes_.calls++ == 0) changes_.first_changed = changes_.last_changed;
     Options::set_lr(rate);
   }
+
+ private:
+  RateChanges changes_;
 };
+
+/// Null for the options of a program's own optimizer.
+RateChanges* changes_of(torch::optim::OptimizerOptions& options) {
+  auto* const recording = dynamic_cast<RecordsRateChanges*>(&options);
+  return recording != nullptr ? &recording->changes() : nullptr;
+}
 
 /// A program's own class is left alone, because it may hold on to its options.
 template <class Optimizer, class Options>
@@ -69,12 +86,12 @@ void record_rate_changes(torch::optim::Optimizer& optimizer) {
 LoadedRate::LoadedRate(torch::optim::OptimizerOptions& options, double first, double loaded)
     : first_(first), loaded_(loaded) {
   options.set_lr(loaded);
-  if (auto* changes = dynamic_cast<RateChanges*>(&options)) *changes = {};
+  if (auto* changes = changes_of(options)) *changes = {};
 }
 
 bool LoadedRate::undo_repeated_decay(torch::optim::OptimizerOptions& options) const {
   const double now = options.get_lr();
-  const auto* const changes = dynamic_cast<const RateChanges*>(&options);
+  const RateChanges* const changes = changes_of(options);
   if (now == loaded_ || loaded_ == first_) return false;
   std::optional<double> rate = rate_without_repetition(first_, loaded_, now);
   if (changes != nullptr ? !changes->follow_a_scheduler() : !rate) return false;
