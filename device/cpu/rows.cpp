@@ -65,9 +65,17 @@ float largest(const Element* x, int64_t count) {
       [](float a, float b) { return b > a ? b : a; });
 }
 
+/// In blocks, because one running sum would round away a large vocabulary's unlikely tokens. Adam
+/// magnifies that, since it errs the same way in every update.
 template <class Element>
 float sum_of_exponentials(const Element* x, float top, int64_t count) {
-  return sum(count, [=](int64_t i) { return exponential(widen(x[i]) - top); });
+  constexpr int64_t kBlock = 2048;
+  double total = 0;
+  for (int64_t at = 0; at < count; at += kBlock) {
+    total += sum(count - at < kBlock ? count - at : kBlock,
+                 [=](int64_t i) { return exponential(widen(x[at + i]) - top); });
+  }
+  return static_cast<float>(total);
 }
 
 // (1 + tanh(u)) / 2 is the logistic function of 2u.

@@ -129,8 +129,22 @@ TEST(FusedLayers, KeepWhatIsNotFinite) {
   EXPECT_TRUE(close(masked.log_softmax(1).exp(), expected, 1e-6));
 }
 
+TEST(FusedLayers, ALargeVocabularysUnlikelyTokensAllCount) {
+  constexpr int64_t kWidth = 65001;
+  // Each of these probabilities is too small to change an fp32 sum of 1.
+  const Tensor logits = at::full({kWidth}, -17.0F);
+  logits[3] = 0;
+  const auto expected = logits.to(at::kDouble).logsumexp(0).item<double>();
+  for (const RowKernels* rows : supported_row_kernels()) {
+    EXPECT_NEAR(rows->fp32.log_sum_exp(logits.data_ptr<float>(), kWidth), expected, 5e-6);
+    const Tensor out = at::empty({kWidth});
+    rows->log_softmax(logits.data_ptr<float>(), out.data_ptr<float>(), kWidth);
+    EXPECT_NEAR(out[3].item<double>(), -expected, 5e-6);
+  }
+}
+
 TEST(FusedLayers, EveryInstructionSetGivesTheSameBits) {
-  for (const int64_t width : {1, 15, 16, 33, 100, 1027}) {
+  for (const int64_t width : {1, 15, 16, 33, 100, 1027, 5001}) {
     const Tensor in = at::randn({3, width}) * 4;
     const auto row = [](const Tensor& t, int64_t i) { return t[i].data_ptr<float>(); };
     Tensor first;

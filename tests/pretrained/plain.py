@@ -22,7 +22,8 @@ def fine_tune(model, ids):
     samples = torch.tensor(ids).unfold(0, LENGTH + 1, LENGTH)
     rows = []
     for batch in samples[: STEPS * BATCH].split(BATCH):
-        logits = model(batch[:, :-1]).logits
+        # In fp32, the softmax's sum over a large vocabulary loses the unlikely tokens.
+        logits = model(batch[:, :-1]).logits.double()
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
         # In fp32, the norm of a large embedding's gradient is off by more than the tests allow.
