@@ -158,12 +158,6 @@ void Shards::report(const Config& config, bool verbose, const Log& log) const {
     log("warning: tensor_parallel.autotp_size: the model has no tensor-parallel layer, so the "
         "ranks of each group repeat the same work");
   }
-  for (const std::string& name : comm::gather_names(stages, weights->left_behind(), "the views")) {
-    log(
-        fmt::format("warning: another tensor, such as a view, shared the memory of weight {}, and "
-                    "no longer follows it; take views in forward, or after creating the engine",
-                    name));
-  }
   const auto names =
       comm::gather_names(stages, model->named_parameters().keys(), "the weights' names");
   for (const std::string& pattern : config.precision.keep_in_fp32) {

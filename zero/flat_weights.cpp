@@ -2,6 +2,7 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/consensus.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/geometry.h>
 #include <deepshard/device/storages.h>
 #include <deepshard/device/versions.h>
 #include <deepshard/precision/casts.h>
@@ -73,9 +74,11 @@ FlatWeights::FlatWeights(Inventory inventory, const ZeroConfig& config, Mesh mes
     for (const NamedTensor& entry : *list) {
       make_whole(entry, true);
       replicate(entry, mesh_.data());
+      constants_and_buffers_.push_back(entry.tensor);
     }
   }
   if (builder != nullptr) builder->finish(mesh_.stage());
+  withhold_former_storages();
   if (shares_memory()) mesh_.data().barrier("the first weights");
   const std::scoped_lock lock(owned_weights().mutex);
   for (const at::Tensor& tensor : tensors_)
@@ -208,17 +211,42 @@ void FlatWeights::rehouse(size_t weight, at::ScalarType type) {
     weights_[weight].place = tensor.variable_data();
     return;
   }
-  const bool has_views = tensor.storage().use_count() > 1 && device::has_tracked_alias(tensor);
-  if (has_views) left_behind_.push_back(weights_[weight].name());
-  const c10::Storage former =
-      has_views && device::fills_its_storage(tensor) ? tensor.storage() : c10::Storage();
+  const bool is_part = !device::fills_its_storage(tensor);
+  if (tensor.storage().use_count() > 1 && (is_part || device::has_tracked_alias(tensor))) {
+    former_storages_.try_emplace(
+        tensor.storage().unsafeGetStorageImpl(), tensor.storage(),
+        is_part
+            ? fmt::format("Weight {} was a part of this tensor's memory, and the engine has moved "
+                          "it, so this tensor no longer follows it. Register a clone() as the "
+                          "weight, and use the weight itself in forward.",
+                          weights_[weight].name())
+            : fmt::format("This tensor is a view of weight {} from before the engine cast that, so "
+                          "it no longer follows it. Take views in forward, or after creating the "
+                          "engine.",
+                          weights_[weight].name()));
+  }
   tensor.set_data(weights_[weight].place);
-  if (!former) return;
-  device::withhold(
-      former,
-      fmt::format("This tensor is a view of weight {} from before the engine cast that, so it no "
-                  "longer follows it. Take views in forward, or after creating the engine.",
-                  weights_[weight].name()));
+}
+
+/// Makes it an error to read a weight's stale values. The model's other tensors in that memory move
+/// to a copy of it.
+void FlatWeights::withhold_former_storages() {
+  for (const auto& [address, former] : std::exchange(former_storages_, {})) {
+    const auto& [storage, why] = former;
+    at::Tensor copy;
+    for (const auto* list : {&tensors_, &constants_and_buffers_}) {
+      for (const at::Tensor& tensor : *list) {
+        if (!device::has_plain_storage(tensor) ||
+            tensor.storage().unsafeGetStorageImpl() != address)
+          continue;
+        const auto elements = static_cast<int64_t>(storage.nbytes() / tensor.itemsize());
+        if (!copy.defined()) copy = tensor.variable_data().as_strided({elements}, {1}, 0).clone();
+        tensor.set_data(copy.view(tensor.scalar_type())
+                            .as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset()));
+      }
+    }
+    device::withhold(storage, why);
+  }
 }
 
 void FlatWeights::keep_master(Bucket& bucket, const at::Tensor& owned) {
@@ -241,6 +269,7 @@ std::vector<size_t> FlatWeights::wake(const std::vector<bool>& also) {
       keep_master(bucket, bucket.shard.read(device()));
     } else {
       fill(bucket);
+      withhold_former_storages();
     }
     woken.push_back(i);
   }

@@ -5,6 +5,7 @@
 #include <deepshard/zero/builder.h>
 #include <deepshard/zero/inventory.h>
 
+#include <map>
 #include <vector>
 
 namespace deepshard::zero {
@@ -58,15 +59,13 @@ class FlatWeights {
   /// Collective. A new tensor with the bucket's layout, from every rank's `owned` part.
   at::Tensor assemble(size_t bucket, const Resting& owned, const std::string& label) const;
 
-  /// The weights whose former memory is still used by other tensors.
-  const std::vector<std::string>& left_behind() const { return left_behind_; }
-
  private:
   void plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config);
   void share_memory();
   void fill(Bucket& bucket);
   void keep_master(Bucket& bucket, const at::Tensor& owned);
   void rehouse(size_t weight, at::ScalarType type);
+  void withhold_former_storages();
 
   Mesh mesh_;
   Homes& homes_;
@@ -77,7 +76,9 @@ class FlatWeights {
   std::vector<Weight> weights_;
   std::vector<Bucket> buckets_;
   at::Tensor window_;
-  std::vector<std::string> left_behind_;
+  std::vector<at::Tensor> constants_and_buffers_;
+  /// Memory that weights have just left and other tensors still use, with the error for that use.
+  std::map<const void*, std::pair<c10::Storage, std::string>> former_storages_;
 };
 
 /// Whether stage 3 has anything to do: with one rank, only if the weights are offloaded.

@@ -91,14 +91,28 @@ TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrCannotBeUsed) {
       EXPECT_EQ(engine.step()->loss, expected);
     }
   });
-  std::string log;
   const auto model = holding({at::ones({3, 2}), at::ones({3, 2})});
   const at::Tensor view = model->parameters()[0].t();
-  const Engine engine(model, config_with({"bf16.enabled=true"}), quiet(&log));
-  EXPECT_EQ(static_cast<bool>(contains(log, "weight w0, and no longer follows")),
-            world().rank() == 0);
-  EXPECT_FALSE(contains(log, "w1"));
+  const Engine engine(model, config_with({"bf16.enabled=true"}), quiet());
   EXPECT_TRUE(fails_with("a view of weight w0 from before", [&] { view.sum(); }));
+}
+
+TEST(RanksEngine, ATensorThatAWeightWasPartOfCannotBeReadStale) {
+  for_each_stage([](const Settings& stage) {
+    const at::Tensor packed = at::ones({4, 60}, test_device());
+    const auto model = holding({packed[0], packed[1].detach()});
+    const at::Tensor frozen = model->register_parameter("frozen", packed[2], false);
+    const at::Tensor buffer = model->register_buffer("buffer", packed[3]);
+    const std::vector<at::Tensor> weights = model->parameters();
+    Engine engine(model, config_with(stage + Settings{"optimizer.params.lr=0.25"}), quiet());
+    // Both weights go from 1 to 1/2, as in plain SGD.
+    for (const double expected : {240.0, 150.0}) {
+      engine.backward(engine.forward(
+          [&] { return (weights[0].square() + weights[1].square() + frozen + buffer).sum(); }));
+      EXPECT_EQ(engine.step()->loss, expected);
+    }
+    EXPECT_TRUE(fails_with("was a part of this tensor", [&] { packed.sum(); }));
+  });
 }
 
 TEST(Engine, RefusesWhatItWouldTrainWrongly) {
