@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/arguments.h>
-#include <deepshard/activation/first_pass.h>
+#include <deepshard/activation/checkpoint_forward.h>
 
 #include <tuple>
 #include <type_traits>
@@ -51,13 +51,13 @@ auto call_with_copies(Callable callable, Args... args) {
 }
 
 template <class Callable, class... Args>
-RegionCall take_apart(const Callable& callable, const Args&... args) {
-  RegionCall call{&typeid(Callable)};
+CheckpointedCall take_apart(const Callable& callable, const Args&... args) {
+  CheckpointedCall call{&typeid(Callable)};
   std::tuple<Callable, Args...> shell(callable, args...);
   visit_arguments(
       shell, [&](at::Tensor& slot) { call.tensors.push_back(std::exchange(slot, {})); },
       [&](torch::nn::Module* module) { call.modules.push_back(module); });
-  call.replay = [shell = std::move(shell)](std::span<const at::Tensor> tensors) {
+  call.recompute = [shell = std::move(shell)](std::span<const at::Tensor> tensors) {
     std::tuple<Callable, Args...> filled = shell;
     auto next = tensors.begin();
     visit_arguments(filled, [&](at::Tensor& slot) { slot = *next++; }, [](torch::nn::Module*) {});
@@ -84,7 +84,7 @@ auto checkpoint(const CheckpointOptions& options, Callable callable, Args... arg
     return activation::call_with_copies(std::move(callable), std::move(args)...);
   };
   if (!activation::should_recompute()) return call();
-  activation::FirstPass pass(options, activation::take_apart(callable, args...));
+  activation::CheckpointForward pass(options, activation::take_apart(callable, args...));
   if constexpr (std::is_void_v<decltype(call())>) {
     call();
     pass.finish();

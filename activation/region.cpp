@@ -11,13 +11,13 @@
 namespace deepshard::activation {
 namespace {
 
-using device::SavedTensorScope;
+using device::SavedTensorHooksGuard;
 
 // Set during the replay of a region that differentiates through its inner ones. Their own replays
 // would see the present outside tensors rather than the past ones, so they drop nothing.
 thread_local bool inner_regions_hold = false;
 
-std::vector<at::Device> devices_of(const RegionCall& call, const StoreScope* engine) {
+std::vector<at::Device> devices_of(const CheckpointedCall& call, const CheckpointScope* engine) {
   std::vector<at::Device> devices;
   if (engine != nullptr) devices.push_back(engine->store()->device());
   for (const at::Tensor& tensor : call.tensors) {
@@ -26,21 +26,22 @@ std::vector<at::Device> devices_of(const RegionCall& call, const StoreScope* eng
   return devices;
 }
 
-std::vector<Snapshots::Modes> modes_of(const RegionCall& call, StoreScope* engine) {
-  if (engine == nullptr) return {Snapshots::list(call.modules)};
-  return {engine->modes(), Snapshots::list(call.modules)};
+std::vector<RecomputeState::Modes> modes_of(const CheckpointedCall& call, CheckpointScope* engine) {
+  if (engine == nullptr) return {RecomputeState::list(call.modules)};
+  return {engine->modes(), RecomputeState::list(call.modules)};
 }
 
 }  // namespace
 
-Region::Region(std::string name, RegionCall call, StoreScope* engine)
-    : call_(std::move(call.replay)),
+CheckpointedRegion::CheckpointedRegion(std::string name, CheckpointedCall call,
+                                       CheckpointScope* engine)
+    : call_(std::move(call.recompute)),
       store_(engine != nullptr ? engine->store() : nullptr),
       model_(engine != nullptr ? engine->model() : nullptr),
-      ambient_(devices_of(call, engine)),
+      context_(devices_of(call, engine)),
       snapshots_(modes_of(call, engine)),
       in_place_(engine == nullptr || engine->is_keeping()) {
-  tape_.region = std::move(name);
+  trace_.region = std::move(name);
   std::unordered_map<const c10::TensorImpl*, size_t> seen;
   for (const at::Tensor& tensor : call.tensors) {
     std::optional<size_t>& slot = slots_.emplace_back();
@@ -50,18 +51,18 @@ Region::Region(std::string name, RegionCall call, StoreScope* engine)
     if (!added) continue;
     arguments_.push_back(tensor);
     first_values_.push_back(tensor.tensor_data());
-    tape_.arguments.emplace_back(tensor);
+    trace_.arguments.emplace_back(tensor);
   }
 }
 
-void Region::follow(Planner::Choice choice, bool offloads) {
+void CheckpointedRegion::follow(Planner::Choice choice, bool offloads) {
   may_offload_ = choice.mode == Mode::offload;
   offloads_ = offloads;
   entry_ = std::move(choice.entry);
 }
 
-SavedTensorScope::Unpack Region::save(const at::Tensor& tensor,
-                                      const std::shared_ptr<void>& owner) {
+SavedTensorHooksGuard::Unpack CheckpointedRegion::save(const at::Tensor& tensor,
+                                                       const std::shared_ptr<void>& owner) {
   // It stays until the first pass ends, in case the region differentiates through itself.
   auto saved = std::make_shared<Saved>(Saved{device::VersionStamp(tensor), tensor.scalar_type(),
                                              tensor.numel(), tensor.tensor_data()});
@@ -69,20 +70,20 @@ SavedTensorScope::Unpack Region::save(const at::Tensor& tensor,
   return [region = shared_from_this(), saved, owner] { return region->fetch(saved); };
 }
 
-at::Tensor Region::keep_product(at::Tensor product) {
+at::Tensor CheckpointedRegion::save_matmul_output(at::Tensor product) {
   // A copy, because the region may go on to edit the product.
   if (!device::has_plain_storage(product)) {
     products_.emplace_back();
     return product;
   }
-  products_.push_back({product.clone(), store_ ? store_->claim_product(product) : nullptr});
+  products_.push_back({product.clone(), store_ ? store_->track_matmul_output(product) : nullptr});
   return product;
 }
 
-void Region::drop_saved(const SavedTensorScope::Pack* outer) {
+void CheckpointedRegion::drop_saved(const SavedTensorHooksGuard::Pack* outer) {
   if (saved_.empty()) return;
   if (outer != nullptr) {
-    std::vector<SavedTensorScope::Unpack> unpacks;
+    std::vector<SavedTensorHooksGuard::Unpack> unpacks;
     unpacks.reserve(first_values_.size());
     for (const at::Tensor& value : first_values_) unpacks.push_back((*outer)(value));
     if (inner_regions_hold) return;
@@ -101,14 +102,14 @@ void Region::drop_saved(const SavedTensorScope::Pack* outer) {
   kept_arguments_ =
       in_place_ ? keep_in_place(std::move(inputs)) : store_->keep(inputs, may_offload_);
   drop_tensors();
-  if (entry_) entry_->begin_stay(offloads_ ? moved : 0, saved + moved);
+  if (entry_) entry_->begin_lifetime(offloads_ ? moved : 0, saved + moved);
 }
 
 /// What a direct call would hold that the region does not.
-int64_t Region::saved_bytes() const {
+int64_t CheckpointedRegion::saved_bytes() const {
   std::unordered_set<const c10::StorageImpl*> counted;
-  for (const auto* sightings : {&tape_.arguments, &tape_.outside}) {
-    for (const Tape::Sighting& seen : *sightings) {
+  for (const auto* tensors : {&trace_.arguments, &trace_.outside}) {
+    for (const OpTrace::TensorRef& seen : *tensors) {
       if (const auto& view = seen.location.view())
         counted.insert(view->storage._unsafe_get_target());
     }
@@ -130,111 +131,112 @@ int64_t Region::saved_bytes() const {
   return std::max<int64_t>(bytes, 0);
 }
 
-void Region::drop_for(std::function<void()> rebuild) {
+void CheckpointedRegion::drop_for(std::function<void()> rebuild) {
   if (inner_regions_hold) return;
   rebuild_ = std::move(rebuild);
   drop_tensors();
 }
 
-void Region::drop_tensors() {
+void CheckpointedRegion::drop_tensors() {
   for (const auto& weak : saved_) {
     if (const auto saved = weak.lock()) saved->tensor.reset();
   }
 }
 
 /// For an argument that the region has edited, the input is the copy of its storage.
-std::vector<Input> Region::take_inputs() {
+std::vector<Input> CheckpointedRegion::take_inputs() {
   std::vector<Input> inputs(first_values_.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Tape::Sighting& seen = tape_.arguments[i];
+    const OpTrace::TensorRef& seen = trace_.arguments[i];
     const at::Tensor& value = first_values_[i];
     if (is_written(i)) {
-      inputs[i].tensor = std::move(tape_.copies.at(value.storage().unsafeGetStorageImpl()).bytes);
+      inputs[i].tensor = std::move(trace_.copies.at(value.storage().unsafeGetStorageImpl()).bytes);
     } else {
       const bool is_weight = device::has_plain_storage(value) &&
                              device::is_parameter(value.storage().unsafeGetStorageImpl());
       inputs[i] = {value,
-                   is_weight || (seen.requires_grad && seen.leaf) ||
-                       device::is_intermittent(value) || device::LinearScope::covers(value),
-                   tape_.addresses_storage};
+                   is_weight || (seen.requires_grad && seen.leaf) || device::is_sharded(value) ||
+                       device::LinearScope::covers(value),
+                   trace_.addresses_storage};
     }
   }
   return inputs;
 }
 
-void Region::release_arguments() {
+void CheckpointedRegion::release_arguments() {
   arguments_.clear();
   first_values_.clear();
 }
 
-bool Region::is_written(size_t argument) const {
-  const Tape::Copy* copy = tape_.copy_of(tape_.arguments[argument].location);
+bool CheckpointedRegion::is_written(size_t argument) const {
+  const OpTrace::Copy* copy = trace_.copy_of(trace_.arguments[argument].location);
   return copy != nullptr && copy->written;
 }
 
-at::Tensor Region::fetch(const std::shared_ptr<Saved>& saved) {
+at::Tensor CheckpointedRegion::fetch(const std::shared_ptr<Saved>& saved) {
   // With hooks on, LibTorch no longer makes this check.
   if (saved->stamp.edited()) {
-    tape_.refuse("a tensor that backward needs has been edited in place; edit a clone instead");
+    trace_.refuse("a tensor that backward needs has been edited in place; edit a clone instead");
   }
   const std::scoped_lock lock(mutex_);
   const device::BackwardState backward = device::BackwardState::current();
   if (std::exchange(user_, backward.node) != backward.node) drop_used();
-  if (!saved->tensor.defined()) rebuild_ ? rebuild_() : replay();
+  if (!saved->tensor.defined()) rebuild_ ? rebuild_() : recompute();
   // A graph that is kept would otherwise end up holding every activation.
   if (backward.keeps_graph && (kept_arguments_ || rebuild_)) used_.push_back(saved);
   return saved->tensor;
 }
 
-void Region::drop_used() {
+void CheckpointedRegion::drop_used() {
   for (const auto& weak : std::exchange(used_, {})) {
     if (const auto saved = weak.lock()) saved->tensor.reset();
   }
 }
 
-void Region::replay() {
-  const device::Unwatched unwatched;
-  Boundary boundary(store(), tape_.region, "replay");
-  if (entry_) entry_->begin_replay(device::BackwardState::current().keeps_graph);
-  PastMemory past(tape_);
+void CheckpointedRegion::recompute() {
+  const device::NoDispatchGuard no_dispatch;
+  Boundary boundary(store(), trace_.region, "replay");
+  if (entry_) entry_->begin_recompute(device::BackwardState::current().keeps_graph);
+  MutatedInputCopies past(trace_);
   refill_with(run_again(past_arguments(past), past));
-  if (entry_) entry_->end_replay();
+  if (entry_) entry_->end_recompute();
   const auto time = boundary.leave();
-  if (store_) store_->count_replay(time);
+  if (store_) store_->count_recompute(time);
 }
 
-void Region::replay_on(std::vector<at::Tensor> arguments, bool refill) {
+void CheckpointedRegion::recompute_on(std::vector<at::Tensor> arguments, bool refill) {
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < arguments.size(); ++i)
-    arguments[i] = device::stand_in_for(arguments[i], tape_.arguments[i].requires_grad, true);
-  PastMemory past(tape_);
+    arguments[i] = device::detached_alias(arguments[i], trace_.arguments[i].requires_grad, true);
+  MutatedInputCopies past(trace_);
   std::vector<at::Tensor> values = run_again(arguments, past);
   if (refill) refill_with(std::move(values));
 }
 
-void Region::revisit(const std::function<void()>& work) const {
-  PastMemory past(tape_);
-  ambient_.revisit([&] {
-    snapshots_.revisit([&] {
-      Replayer unchecked(tape_, {}, past, {});
+void CheckpointedRegion::run_with(const std::function<void()>& work) const {
+  MutatedInputCopies past(trace_);
+  context_.run_with([&] {
+    snapshots_.run_with([&] {
+      RecomputeChecker unchecked(trace_, {}, past, {});
       unchecked.end();
-      const device::WatchScope watching(unchecked);
+      const device::DispatchModeGuard mode_guard(unchecked);
       work();
     });
   });
 }
 
-std::vector<at::Tensor> Region::run_again(std::span<const at::Tensor> arguments, PastMemory& past) {
+std::vector<at::Tensor> CheckpointedRegion::run_again(std::span<const at::Tensor> arguments,
+                                                      MutatedInputCopies& past) {
   std::vector<at::Tensor> values;
-  const size_t hooks = tape_.hook_count();
-  ambient_.revisit([&] {
-    snapshots_.revisit([&] {
-      Replayer replayer(tape_, arguments, past, ambient_.generators());
-      values = run_until_all_are_saved(arguments, replayer);
+  const size_t hooks = trace_.hook_count();
+  context_.run_with([&] {
+    snapshots_.run_with([&] {
+      RecomputeChecker checker(trace_, arguments, past, context_.generators());
+      values = run_until_all_are_saved(arguments, checker);
     });
   });
-  if (tape_.hook_count() > hooks) {
-    tape_.refuse(
+  if (trace_.hook_count() > hooks) {
+    trace_.refuse(
         "it calls register_hook on a weight or another tensor from outside, so the replay has "
         "added "
         "the hook again, and it would run twice; register it outside the region");
@@ -242,28 +244,28 @@ std::vector<at::Tensor> Region::run_again(std::span<const at::Tensor> arguments,
   return values;
 }
 
-std::vector<at::Tensor> Region::past_arguments(PastMemory& past) {
+std::vector<at::Tensor> CheckpointedRegion::past_arguments(MutatedInputCopies& past) {
   std::vector<at::Tensor> arguments = kept_arguments_();
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const Tape::Sighting& seen = tape_.arguments[i];
+    const OpTrace::TensorRef& seen = trace_.arguments[i];
     if (is_written(i)) {
-      if (arguments[i].defined()) past.supply(*tape_.copy_of(seen.location), arguments[i]);
+      if (arguments[i].defined()) past.supply(*trace_.copy_of(seen.location), arguments[i]);
     } else if (seen.was_edited(arguments[i])) {
-      tape_.refuse(
+      trace_.refuse(
           "an argument was edited in place before backward, so the region cannot be recomputed; "
           "edit a clone instead");
     }
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const Tape::Sighting& seen = tape_.arguments[i];
-    arguments[i] = device::stand_in_for(is_written(i) ? past.at(seen.location) : arguments[i],
-                                        seen.requires_grad, seen.leaf || !is_written(i));
+    const OpTrace::TensorRef& seen = trace_.arguments[i];
+    arguments[i] = device::detached_alias(is_written(i) ? past.at(seen.location) : arguments[i],
+                                          seen.requires_grad, seen.leaf || !is_written(i));
   }
   return arguments;
 }
 
-std::vector<at::Tensor> Region::run_until_all_are_saved(std::span<const at::Tensor> arguments,
-                                                        Replayer& replayer) {
+std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
+    std::span<const at::Tensor> arguments, RecomputeChecker& checker) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(slots_.size());
   for (const std::optional<size_t> slot : slots_)
@@ -272,7 +274,7 @@ std::vector<at::Tensor> Region::run_until_all_are_saved(std::span<const at::Tens
   // A tensor that the region assigns to a member leads into this pass's graph, which reaches
   // nothing.
   const auto running = std::make_shared<bool>(true);
-  const auto require_running = [pass = std::weak_ptr(running), name = tape_.region] {
+  const auto require_running = [pass = std::weak_ptr(running), name = trace_.region] {
     if (pass.expired())
       fail(
           "checkpoint of {}: backward has reached a tensor that the replay assigned to a member or "
@@ -287,17 +289,18 @@ std::vector<at::Tensor> Region::run_until_all_are_saved(std::span<const at::Tens
   std::vector<at::Tensor> values;
   std::deque<Product> products = std::exchange(products_, {});  // a second replay computes them
   try {
-    const SavedTensorScope saving([&](const at::Tensor& tensor) -> SavedTensorScope::Unpack {
-      const at::Tensor value = tensor.tensor_data();
-      if (!replayer.is_stopping()) {
-        values.push_back(value);
-        if (values.size() == saved_.size() && kept_arguments_) replayer.stop_soon();
-      }
-      return [value, require_running] {
-        require_running();
-        return at::Tensor(value);
-      };
-    });
+    const SavedTensorHooksGuard saving(
+        [&](const at::Tensor& tensor) -> SavedTensorHooksGuard::Unpack {
+          const at::Tensor value = tensor.tensor_data();
+          if (!checker.is_stopping()) {
+            values.push_back(value);
+            if (values.size() == saved_.size() && kept_arguments_) checker.stop_soon();
+          }
+          return [value, require_running] {
+            require_running();
+            return at::Tensor(value);
+          };
+        });
     const device::ProductScope supplying(
         products.empty() ? device::ProductScope::Supply() : [&](device::ComputeProduct compute) {
           if (products.empty()) return compute();
@@ -306,12 +309,12 @@ std::vector<at::Tensor> Region::run_until_all_are_saved(std::span<const at::Tens
           return kept.defined() ? kept : compute();
         });
     const auto restore =
-        c10::make_scope_exit([held = std::exchange(inner_regions_hold, tape_.differentiates)] {
+        c10::make_scope_exit([held = std::exchange(inner_regions_hold, trace_.differentiates)] {
           inner_regions_hold = held;
         });
-    const device::WatchScope watching(replayer);
+    const device::DispatchModeGuard mode_guard(checker);
     call_(tensors);
-  } catch (const Replayer::Done&) {  // NOLINT(bugprone-empty-catch): the usual way out
+  } catch (const RecomputeChecker::Done&) {  // NOLINT(bugprone-empty-catch): the usual way out
   }
 
   bool same = values.size() == saved_.size();
@@ -321,7 +324,7 @@ std::vector<at::Tensor> Region::run_until_all_are_saved(std::span<const at::Tens
         !saved || (values[i].scalar_type() == saved->type && values[i].numel() == saved->elements);
   }
   if (!same) {
-    tape_.refuse(
+    trace_.refuse(
         fmt::format("the replay differs from the first pass: it saved {} tensors for backward "
                     "against {}, or other shapes; take the same path both times",
                     values.size(), saved_.size()));
@@ -329,7 +332,7 @@ std::vector<at::Tensor> Region::run_until_all_are_saved(std::span<const at::Tens
   return values;
 }
 
-void Region::refill_with(std::vector<at::Tensor> values) {
+void CheckpointedRegion::refill_with(std::vector<at::Tensor> values) {
   for (size_t i = 0; i < values.size(); ++i) {
     if (const auto saved = saved_[i].lock()) saved->tensor = std::move(values[i]);
   }

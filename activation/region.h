@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deepshard/activation/first_pass.h>
-#include <deepshard/activation/replayer.h>
-#include <deepshard/activation/scopes.h>
-#include <deepshard/activation/snapshots.h>
-#include <deepshard/device/ambient_state.h>
+#include <deepshard/activation/checkpoint_forward.h>
+#include <deepshard/activation/checkpoint_scope.h>
+#include <deepshard/activation/recompute_checker.h>
+#include <deepshard/activation/recompute_state.h>
+#include <deepshard/device/context_snapshot.h>
 
 #include <deque>
 #include <mutex>
@@ -14,35 +14,35 @@ namespace deepshard::activation {
 /// One recomputed call. It keeps its autograd graph, and drops only what the graph's nodes saved,
 /// so tensors in containers and inputs that need no gradient need no special care. It lives as long
 /// as any of those saved tensors would have.
-class Region : public std::enable_shared_from_this<Region> {
+class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegion> {
  public:
   /// `engine` may be null.
-  Region(std::string name, RegionCall call, StoreScope* engine);
+  CheckpointedRegion(std::string name, CheckpointedCall call, CheckpointScope* engine);
 
   /// Before the first pass ends.
   void follow(Planner::Choice choice, bool offloads);
 
-  Tape& tape() { return tape_; }
-  Store* store() const { return store_.get(); }
+  OpTrace& trace() { return trace_; }
+  ActivationStore* store() const { return store_.get(); }
   /// The distinct tensors of the call, during the first pass.
   std::span<const at::Tensor> arguments() const { return arguments_; }
 
-  device::SavedTensorScope::Unpack save(const at::Tensor& tensor,
-                                        const std::shared_ptr<void>& owner);
-  at::Tensor keep_product(at::Tensor product);
+  device::SavedTensorHooksGuard::Unpack save(const at::Tensor& tensor,
+                                             const std::shared_ptr<void>& owner);
+  at::Tensor save_matmul_output(at::Tensor product);
 
   /// Ends the first pass. Inside another region, `outer` takes the arguments, and drops them too.
-  void drop_saved(const device::SavedTensorScope::Pack* outer);
+  void drop_saved(const device::SavedTensorHooksGuard::Pack* outer);
   void release_arguments();
 
   // For a region whose arguments are not kept, but rebuilt.
 
-  /// Ends the first pass. When backward needs the region, `rebuild` must call `replay_on`.
+  /// Ends the first pass. When backward needs the region, `rebuild` must call `recompute_on`.
   void drop_for(std::function<void()> rebuild);
   /// Runs the whole call again. With `refill`, what it saves goes back to the graph.
-  void replay_on(std::vector<at::Tensor> arguments, bool refill);
+  void recompute_on(std::vector<at::Tensor> arguments, bool refill);
   /// Runs other work in the state of the first pass. What it writes to outside tensors is lost.
-  void revisit(const std::function<void()>& work) const;
+  void run_with(const std::function<void()>& work) const;
   bool has_saved() const { return !saved_.empty(); }
 
  private:
@@ -54,7 +54,7 @@ class Region : public std::enable_shared_from_this<Region> {
   };
   struct Product {
     at::Tensor tensor;
-    device::Ledger::Claim claim;
+    device::MemoryTracker::TrackedBytes tracked;
   };
 
   bool is_written(size_t argument) const;
@@ -62,28 +62,29 @@ class Region : public std::enable_shared_from_this<Region> {
   int64_t saved_bytes() const;
   at::Tensor fetch(const std::shared_ptr<Saved>& saved);
   void drop_used();
-  void replay();
-  std::vector<at::Tensor> past_arguments(PastMemory& past);
+  void recompute();
+  std::vector<at::Tensor> past_arguments(MutatedInputCopies& past);
   void drop_tensors();
   /// Both return what the call has saved.
-  std::vector<at::Tensor> run_again(std::span<const at::Tensor> arguments, PastMemory& past);
+  std::vector<at::Tensor> run_again(std::span<const at::Tensor> arguments,
+                                    MutatedInputCopies& past);
   std::vector<at::Tensor> run_until_all_are_saved(std::span<const at::Tensor> arguments,
-                                                  Replayer& replayer);
+                                                  RecomputeChecker& checker);
   void refill_with(std::vector<at::Tensor> values);
 
-  Tape tape_;
+  OpTrace trace_;
   std::function<void(std::span<const at::Tensor>)> call_;
   std::vector<at::Tensor> arguments_;
   std::vector<at::Tensor> first_values_;      // aliases, which no edit of a shape reaches
   std::vector<std::optional<size_t>> slots_;  // which argument each tensor of the call is
-  std::shared_ptr<Store> store_;
+  std::shared_ptr<ActivationStore> store_;
   std::shared_ptr<torch::nn::Module> model_;
-  device::AmbientState ambient_;
-  Snapshots snapshots_;
+  device::ContextSnapshot context_;
+  RecomputeState snapshots_;
   bool in_place_;  // its inputs, wherever the store would put them
   bool may_offload_ = true;
   bool offloads_ = false;
-  std::unique_ptr<Surveyor::Entry> entry_;
+  std::unique_ptr<MemoryProfiler::Entry> entry_;
 
   std::function<std::vector<at::Tensor>()> kept_arguments_;
   std::function<void()> rebuild_;

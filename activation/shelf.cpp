@@ -14,10 +14,10 @@ std::function<at::Tensor(int64_t)> bytes_with(const at::TensorOptions& options) 
   return [options](int64_t size) { return at::empty({size}, options.dtype(at::kByte)); };
 }
 
-class DeviceShelf final : public Shelf {
+class DeviceShelf final : public OffloadTier {
  public:
   DeviceShelf(at::Device where, bool pooled)
-      : Shelf(bytes_with(where)), where_(where), pooled_(pooled), relay_(where) {}
+      : OffloadTier(bytes_with(where)), where_(where), pooled_(pooled), fence_(where) {}
 
   MemoryTier tier() const override { return MemoryTier::device; }
 
@@ -27,13 +27,13 @@ class DeviceShelf final : public Shelf {
   }
 
   std::shared_ptr<Transfer> write(const Block& block, const at::Tensor& bytes) override {
-    relay_.take();
+    fence_.take();
     block.bytes.copy_(bytes);
     return nullptr;
   }
 
   std::shared_ptr<Transfer> read(const Block& block, const at::Tensor& bytes) override {
-    relay_.take();
+    fence_.take();
     if (bytes.const_data_ptr() != block.bytes.const_data_ptr()) bytes.copy_(block.bytes);
     return nullptr;
   }
@@ -41,13 +41,13 @@ class DeviceShelf final : public Shelf {
  private:
   at::Device where_;
   bool pooled_;
-  device::Relay relay_;
+  device::StreamFence fence_;
 };
 
-class PinnedShelf final : public Shelf {
+class PinnedShelf final : public OffloadTier {
  public:
   explicit PinnedShelf(at::Device where)
-      : Shelf(bytes_with(at::TensorOptions().pinned_memory(true))),
+      : OffloadTier(bytes_with(at::TensorOptions().pinned_memory(true))),
         where_(where),
         copies_(device::new_stream(where)) {}
   ~PinnedShelf() override {
@@ -71,30 +71,30 @@ class PinnedShelf final : public Shelf {
 
   void consolidate() override {
     if (pool_.can_consolidate()) device::synchronize(copies_);
-    Shelf::consolidate();
+    OffloadTier::consolidate();
   }
 
  private:
   std::function<void()> copy(const at::Tensor& to, const at::Tensor& from) {
     // The compute stream may still be writing the source, or using the target's memory.
-    const device::Mark computed(device::current_stream(where_));
+    const device::Event computed(device::current_stream(where_));
     const c10::OptionalStreamGuard on_copy_stream(copies_);
     computed.await();
     const device::TraceSpan span(device::TraceEvent::Kind::copy,
                                  to.is_cpu() ? "to host" : "to device",
                                  static_cast<int64_t>(to.nbytes()));
     to.copy_(from, /*non_blocking=*/true);
-    return [copied = device::Mark(copies_)] { copied.await(); };
+    return [copied = device::Event(copies_)] { copied.await(); };
   }
 
   at::Device where_;
   device::Stream copies_;
 };
 
-class DiskShelf final : public Shelf {
+class DiskShelf final : public OffloadTier {
  public:
   explicit DiskShelf(const std::string& folder)
-      : Shelf([](int64_t) { return at::Tensor(); }), file_(folder, kPathKey) {
+      : OffloadTier([](int64_t) { return at::Tensor(); }), file_(folder, kPathKey) {
     pool_.grow(int64_t{1} << 60);  // the file grows by itself
   }
 
@@ -143,8 +143,8 @@ void Transfer::wait() {
   if (device::current_stream(bytes_.device()) == starter_) wait_ = nullptr;
 }
 
-std::unique_ptr<Shelf> Shelf::make(const ActivationConfig& config, at::Device where,
-                                   const std::function<void(std::string)>& warn) {
+std::unique_ptr<OffloadTier> OffloadTier::make(const ActivationConfig& config, at::Device where,
+                                               const std::function<void(std::string)>& warn) {
   if (!config.offload_path.empty() && where.is_cpu()) {
     std::error_code reported_below;
     std::filesystem::create_directories(config.offload_path, reported_below);
@@ -164,7 +164,7 @@ std::unique_ptr<Shelf> Shelf::make(const ActivationConfig& config, at::Device wh
   return std::make_unique<DeviceShelf>(where, config.contiguous);
 }
 
-void Shelf::plan(int64_t bytes) {
+void OffloadTier::plan(int64_t bytes) {
   if (pool_.reserved() > 0) return;
   try {
     pool_.grow(bytes);
@@ -176,7 +176,7 @@ void Shelf::plan(int64_t bytes) {
   }
 }
 
-void Shelf::consolidate() {
+void OffloadTier::consolidate() {
   if (pool_.can_consolidate()) pool_.consolidate();
 }
 

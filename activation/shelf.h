@@ -29,14 +29,14 @@ class Transfer {
 
 /// One tier of memory for kept inputs. Its copies run in the order in which they were started, so a
 /// block may be given to another input at any time.
-class Shelf {
+class OffloadTier {
  public:
   using Block = device::Pool::Block;
 
   /// The tier that the config asks for. `warn` hears of settings that do not do what they promise.
-  static std::unique_ptr<Shelf> make(const ActivationConfig& config, at::Device where,
-                                     const std::function<void(std::string)>& warn);
-  virtual ~Shelf() = default;
+  static std::unique_ptr<OffloadTier> make(const ActivationConfig& config, at::Device where,
+                                           const std::function<void(std::string)>& warn);
+  virtual ~OffloadTier() = default;
 
   virtual MemoryTier tier() const = 0;
   virtual std::shared_ptr<const Block> take(int64_t bytes) { return pool_.take(bytes); }
@@ -50,7 +50,7 @@ class Shelf {
   virtual int64_t reserved() const { return pool_.reserved(); }
 
  protected:
-  explicit Shelf(std::function<at::Tensor(int64_t)> allocate) : pool_(std::move(allocate)) {}
+  explicit OffloadTier(std::function<at::Tensor(int64_t)> allocate) : pool_(std::move(allocate)) {}
 
   device::Pool pool_;
 };

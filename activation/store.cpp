@@ -1,7 +1,7 @@
 #include <deepshard/activation/store.h>
-#include <deepshard/comm/consensus.h>
-#include <deepshard/device/late_checks.h>
-#include <deepshard/device/operator_watch.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/device/deferred_asserts.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -16,7 +16,7 @@ void compare_late(const at::Tensor& bytes, const Group& sharers) {
   const at::Tensor own = device::fingerprint_in_place(bytes);
   const at::Tensor first = own.clone();
   sharers.broadcast(first, 0, {"a region's inputs"});
-  device::late_checks(bytes.device())
+  device::deferred_asserts(bytes.device())
       ->add(
           own.ne(first),
           "a region's input was the same on all tensor-parallel ranks in the first passes, but no "
@@ -26,17 +26,17 @@ void compare_late(const at::Tensor& bytes, const Group& sharers) {
 }  // namespace
 
 /// One region's inputs.
-struct Store::Batch {
-  std::shared_ptr<Store> store;  // first, so that the shelf outlives the inputs
+struct ActivationStore::Batch {
+  std::shared_ptr<ActivationStore> store;  // first, so that the shelf outlives the inputs
   Inputs inputs;
   std::weak_ptr<Batch> previous;
   std::shared_ptr<bool> counted;
 };
 
-struct Store::Candidate {
+struct ActivationStore::Candidate {
   Input input;
-  std::shared_ptr<KeptInput> kept{};  ///< by an earlier region
-  std::optional<Packing> packing{};   ///< if it can be copied
+  std::shared_ptr<CheckpointedInput> kept{};  ///< by an earlier region
+  std::optional<TensorPacker> packing{};      ///< if it can be copied
   at::Tensor bytes{};
   bool partitioned = false;
 };
@@ -50,42 +50,42 @@ Fetch keep_in_place(std::vector<Input> inputs) {
   };
 }
 
-Store::Store(ActivationConfig config, at::Device where, Group sharers)
+ActivationStore::ActivationStore(ActivationConfig config, at::Device where, Group sharers)
     : config_(std::move(config)),
       device_(where),
       sharers_(std::move(sharers)),
-      shelf_(Shelf::make(config_, where,
-                         [this](const std::string& line) { log("warning: " + line); })),
-      near_shelf_(Shelf::make({}, where, {})) {}
+      tier_(OffloadTier::make(config_, where,
+                              [this](const std::string& line) { log("warning: " + line); })),
+      device_tier_(OffloadTier::make({}, where, {})) {}
 
-Fetch Store::keep(std::span<const Input> inputs, bool may_offload) {
+Fetch ActivationStore::keep(std::span<const Input> inputs, bool may_offload) {
   const std::scoped_lock lock(mutex_);
   finish_writes();
-  Shelf& shelf = may_offload || !offloads() ? *shelf_ : *near_shelf_;
+  OffloadTier& tier = may_offload || !offloads() ? *tier_ : *device_tier_;
   std::vector<Candidate> candidates;
-  for (const Input& input : inputs) candidates.push_back(examine(input, shelf));
+  for (const Input& input : inputs) candidates.push_back(examine(input, tier));
   if (sharers_.size() > 1) choose_partitions(candidates);
 
   const auto batch = std::make_shared<Batch>(Batch{shared_from_this(), {}, newest_, live_batches_});
   newest_ = batch;
   if (config_.contiguous) plan_arena(candidates);
-  const int64_t reserved = shelf_->reserved();
+  const int64_t reserved = tier_->reserved();
   for (const Candidate& candidate : candidates) {
-    batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate, shelf));
+    batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate, tier));
   }
-  if (settled_ && shelf_->reserved() > reserved)
+  if (settled_ && tier_->reserved() > reserved)
     warn_of_growth("the kept inputs are larger than in earlier steps");
   return [batch] { return batch->store->fetch(*batch); };
 }
 
-void Store::pass_over() {
+void ActivationStore::pass_over() {
   const std::scoped_lock lock(mutex_);
   finish_writes();
   ++regions_in_pass_;
 }
 
-int64_t Store::movable_bytes(std::span<const Input> inputs) const {
-  if (sharers_.size() == 1 && !copies_to(*shelf_)) return 0;
+int64_t ActivationStore::movable_bytes(std::span<const Input> inputs) const {
+  if (sharers_.size() == 1 && !copies_to(*tier_)) return 0;
   int64_t bytes = 0;
   for (const Input& input : inputs) {
     if (can_move(input)) bytes += static_cast<int64_t>(input.tensor.storage().nbytes());
@@ -93,31 +93,32 @@ int64_t Store::movable_bytes(std::span<const Input> inputs) const {
   return bytes;
 }
 
-bool Store::can_move(const Input& input) const {
+bool ActivationStore::can_move(const Input& input) const {
   const at::Tensor& tensor = input.tensor;
   return tensor.defined() && !input.weight && !input.fixed && device::has_plain_storage(tensor) &&
          tensor.device() == device_ && tensor.numel() > 0;
 }
 
 /// Whether even an input that is not partitioned goes there.
-bool Store::copies_to(const Shelf& shelf) const {
-  return &shelf == shelf_.get() && (config_.contiguous || offloads());
+bool ActivationStore::copies_to(const OffloadTier& tier) const {
+  return &tier == tier_.get() && (config_.contiguous || offloads());
 }
 
-Store::Candidate Store::examine(const Input& input, const Shelf& shelf) const {
+ActivationStore::Candidate ActivationStore::examine(const Input& input,
+                                                    const OffloadTier& tier) const {
   Candidate candidate{input};
   if (!can_move(input)) return candidate;
   const at::Tensor& tensor = input.tensor;
   candidate.kept = find_recent(tensor);
-  if (sharers_.size() > 1 || copies_to(shelf)) {
-    const Packing& packing = candidate.packing.emplace(tensor);
+  if (sharers_.size() > 1 || copies_to(tier)) {
+    const TensorPacker& packing = candidate.packing.emplace(tensor);
     if (!candidate.kept || candidate.kept->partition_serial() != 0)
       candidate.bytes = packing.pack(tensor);
   }
   return candidate;
 }
 
-std::shared_ptr<KeptInput> Store::find_recent(const at::Tensor& tensor) const {
+std::shared_ptr<CheckpointedInput> ActivationStore::find_recent(const at::Tensor& tensor) const {
   const auto [first, last] = recent_.equal_range(tensor.storage().unsafeGetStorageImpl());
   const auto found = std::find_if(first, last, [&](const auto& entry) {
     return entry.second.location.holds(tensor) && !entry.second.stamp.edited();
@@ -126,7 +127,7 @@ std::shared_ptr<KeptInput> Store::find_recent(const at::Tensor& tensor) const {
 }
 
 /// Only inputs with the same bytes on all ranks can be put together from their slices.
-void Store::choose_partitions(std::span<Candidate> candidates) {
+void ActivationStore::choose_partitions(std::span<Candidate> candidates) {
   std::vector<Record*> records;
   std::vector<int64_t> mine;
   const uint64_t region = device::mix(regions_in_pass_++, candidates.size());
@@ -153,17 +154,17 @@ void Store::choose_partitions(std::span<Candidate> candidates) {
 /// What must be equal on all ranks, or 0 if this one will not partition the input. The host cannot
 /// read a fingerprint without waiting for the accelerator, so there an input is soon taken to be as
 /// it was before, and that is checked late.
-int64_t Store::vouch_for(const Candidate& candidate, const Record& record) const {
+int64_t ActivationStore::vouch_for(const Candidate& candidate, const Record& record) const {
   if (candidate.kept) return 2 * candidate.kept->partition_serial();
   if (!candidate.packing) return 0;
-  if (device::late_checks(device_) != nullptr) {
+  if (device::deferred_asserts(device_) != nullptr) {
     if (record.unlike) return 0;
     if (record.alike == kTrusted) return 4 * candidate.bytes.numel() + kOnTrust;
   }
   return static_cast<int64_t>(device::fingerprint(candidate.bytes) << 2 | 1U);
 }
 
-void Store::plan_arena(std::span<const Candidate> candidates) {
+void ActivationStore::plan_arena(std::span<const Candidate> candidates) {
   if (config_.regions == 0) return warn_of_growth("number_checkpoints is not set");
   if (live_batches_.use_count() - 1 > config_.regions) {
     warn_of_growth(
@@ -172,29 +173,30 @@ void Store::plan_arena(std::span<const Candidate> candidates) {
   int64_t region = 0;
   for (const Candidate& candidate : candidates) {
     if (candidate.kept || !candidate.packing) continue;
-    region += device::Pool::room_for(KeptInput::slice_size(
+    region += device::Pool::room_for(CheckpointedInput::slice_size(
         candidate.bytes.numel(), candidate.partitioned ? sharers_.size() : 1));
   }
-  if (region > 0) shelf_->plan(region * config_.regions);
+  if (region > 0) tier_->plan(region * config_.regions);
 }
 
-std::shared_ptr<KeptInput> Store::admit(const Candidate& candidate, Shelf& shelf) {
+std::shared_ptr<CheckpointedInput> ActivationStore::admit(const Candidate& candidate,
+                                                          OffloadTier& tier) {
   const auto& [tensor, weight, fixed] = candidate.input;
   if (!tensor.defined() || weight || !device::has_plain_storage(tensor)) {
-    return std::make_shared<KeptInput>(tensor, nullptr);
+    return std::make_shared<CheckpointedInput>(tensor, nullptr);
   }
-  std::shared_ptr<KeptInput> kept;
-  if (candidate.packing && (candidate.partitioned || copies_to(shelf))) {
-    kept = std::make_shared<KeptInput>(
+  std::shared_ptr<CheckpointedInput> kept;
+  if (candidate.packing && (candidate.partitioned || copies_to(tier))) {
+    kept = std::make_shared<CheckpointedInput>(
         *candidate.packing, candidate.bytes,
-        KeptInput::Destination{shelf, ledger_, candidate.partitioned ? sharers_ : Group(),
-                               candidate.partitioned ? ++partitioned_ : 0});
+        CheckpointedInput::Destination{tier, tracker_, candidate.partitioned ? sharers_ : Group(),
+                                       candidate.partitioned ? ++partitioned_ : 0});
     writing_.push_back(kept);
   } else {
-    const MemoryTier tier = tensor.device() == device_ ? MemoryTier::device : MemoryTier::host;
+    const MemoryTier where = tensor.device() == device_ ? MemoryTier::device : MemoryTier::host;
     const size_t bytes = std::min(tensor.nbytes(), tensor.storage().nbytes());
-    kept = std::make_shared<KeptInput>(
-        tensor, ledger_.claim(MemoryKind::kept_inputs, tier, static_cast<int64_t>(bytes)));
+    kept = std::make_shared<CheckpointedInput>(
+        tensor, tracker_.track(MemoryKind::kept_inputs, where, static_cast<int64_t>(bytes)));
   }
   const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
   const auto [first, last] = recent_.equal_range(storage);
@@ -205,7 +207,7 @@ std::shared_ptr<KeptInput> Store::admit(const Candidate& candidate, Shelf& shelf
   return kept;
 }
 
-std::vector<at::Tensor> Store::fetch(const Batch& batch) {
+std::vector<at::Tensor> ActivationStore::fetch(const Batch& batch) {
   const std::scoped_lock lock(mutex_);
   keep_loaded(batch.inputs);
   finish_writes();
@@ -217,13 +219,13 @@ std::vector<at::Tensor> Store::fetch(const Batch& batch) {
   return tensors;
 }
 
-void Store::finish_writes() {
+void ActivationStore::finish_writes() {
   for (const auto& weak : std::exchange(writing_, {})) {
     if (const auto input = weak.lock()) input->finish_writing();
   }
 }
 
-void Store::keep_loaded(const Inputs& wanted) {
+void ActivationStore::keep_loaded(const Inputs& wanted) {
   for (const auto& weak : std::exchange(loaded_, {wanted.begin(), wanted.end()})) {
     const auto input = weak.lock();
     if (input && std::ranges::count(wanted, input) == 0) input->unload();
@@ -231,27 +233,28 @@ void Store::keep_loaded(const Inputs& wanted) {
   for (const auto& input : wanted) input->prefetch();
 }
 
-device::Ledger::Claim Store::claim_product(const at::Tensor& product) const {
-  return ledger_.claim(MemoryKind::kept_products, MemoryTier::device,
-                       static_cast<int64_t>(product.nbytes()));
+device::MemoryTracker::TrackedBytes ActivationStore::track_matmul_output(
+    const at::Tensor& product) const {
+  return tracker_.track(MemoryKind::kept_products, MemoryTier::device,
+                        static_cast<int64_t>(product.nbytes()));
 }
 
-void Store::end_forward() {
+void ActivationStore::end_forward() {
   const std::scoped_lock lock(mutex_);
   recent_.clear();
   newest_.reset();
   regions_in_pass_ = 0;
 }
 
-void Store::settle() {
+void ActivationStore::settle() {
   const std::scoped_lock lock(mutex_);
   finish_writes();
   keep_loaded({});
-  shelf_->consolidate();
-  settled_ = shelf_->reserved() > 0;
+  tier_->consolidate();
+  settled_ = tier_->reserved() > 0;
 }
 
-void Store::warn_of_growth(std::string_view cause) {
+void ActivationStore::warn_of_growth(std::string_view cause) {
   if (config_.contiguous && !std::exchange(warned_, true)) {
     log(fmt::format(
         "warning: the arena of contiguous_memory_optimization grows as needed, because {}; set "
@@ -260,20 +263,20 @@ void Store::warn_of_growth(std::string_view cause) {
   }
 }
 
-void Store::log(std::string line) {
+void ActivationStore::log(std::string line) {
   const std::scoped_lock lock(mutex_);
   lines_.push_back(std::move(line));
 }
 
-std::vector<std::string> Store::take_lines() {
+std::vector<std::string> ActivationStore::take_lines() {
   const std::scoped_lock lock(mutex_);
   return std::exchange(lines_, {});
 }
 
-MemoryReport Store::memory_report() const {
+MemoryReport ActivationStore::memory_report() const {
   const std::scoped_lock lock(mutex_);
-  MemoryReport report = ledger_.report();
-  report(MemoryKind::kept_inputs, shelf_->tier()).reserved = shelf_->reserved();
+  MemoryReport report = tracker_.report();
+  report(MemoryKind::kept_inputs, tier_->tier()).reserved = tier_->reserved();
   return report;
 }
 

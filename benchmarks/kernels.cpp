@@ -5,7 +5,7 @@
 #include <ATen/ops/rand.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/device/cpu/matrix_library.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/device/update.h>
 #include <fmt/format.h>
 
@@ -42,7 +42,7 @@ double time_products(const Group& world, std::string& page) {
     page += fmt::format("| {} x {} x {} |", m, k, n);
     for (const MatrixLibrary library : {MatrixLibrary::libtorch, MatrixLibrary::builtin}) {
       if (!device::cpu::is_available(library)) continue;
-      const device::TuningScope tuned({.matrix_library = library, .threads = 1});
+      const device::CpuOptionsGuard cpu_guard({.matrix_library = library, .threads = 1});
       const double rate = 2.0 * m * k * n / best_seconds(world, 8, [&] { at::mm_out(c, a, b); });
       best = std::max(best, rate);
       page += fmt::format(" {:.0f} |", rate / 1e9);
@@ -108,7 +108,7 @@ int main(int argc, char** argv) try {
   using namespace deepshard;
   const bool only_rates = argc > 1 && std::string_view(argv[1]) == "--rates";
   const Group world = Group::world();
-  const device::TuningScope tuned({.caching_allocator = true, .threads = 1});
+  const device::CpuOptionsGuard cpu_guard({.caching_allocator = true, .threads = 1});
   std::string page;
   const double flops = time_products(world, page);
   const double bytes = time_updates(world, !only_rates, page);

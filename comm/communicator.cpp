@@ -1,8 +1,8 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
 #include <deepshard/comm/communicator.h>
-#include <deepshard/comm/consensus.h>
 #include <deepshard/comm/failure.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 
 #include <set>
@@ -49,9 +49,9 @@ std::string overdue(Seconds patience) {
 
 }  // namespace
 
-Communicator::Communicator(device::Nccl& nccl, Transport& host, Terms terms)
-    : nccl_(nccl), terms_(std::move(terms)) {
-  const c10::DeviceGuard on_device(terms_.device);
+Communicator::Communicator(device::Nccl& nccl, Transport& host, Options options)
+    : nccl_(nccl), options_(std::move(options)) {
+  const c10::DeviceGuard on_device(options_.device);
   device::Nccl::Id id{};
   Lock lock(nccl_users().mutex);
   if (host.rank() == 0) accept(nccl_.get_unique_id(id));
@@ -79,7 +79,7 @@ Communicator::~Communicator() {
 }
 
 void Communicator::launch(const std::function<Result(device::Nccl::Comm, c10::Stream)>& calls) {
-  const device::Stream stream = device::current_stream(terms_.device);
+  const device::Stream stream = device::current_stream(options_.device);
   Lock lock(nccl_users().mutex);
   throw_if_failed();
   accept(nccl_.group_start());
@@ -97,7 +97,7 @@ void Communicator::check() {
   accept(poll());
 }
 
-void Communicator::give_up() {
+void Communicator::abort() {
   const Lock lock(nccl_users().mutex);
   given_up_ = true;
 }
@@ -147,7 +147,7 @@ void Communicator::await(Lock& lock, Seconds patience, const std::function<bool(
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
-      if (terms_.listen) terms_.listen();
+      if (options_.listen) options_.listen();
     }
     lock.lock();
   }
@@ -156,7 +156,7 @@ void Communicator::await(Lock& lock, Seconds patience, const std::function<bool(
 void Communicator::settle(Lock& lock) {
   launching_ = true;
   try {
-    await(lock, terms_.timeout, [&] {
+    await(lock, options_.timeout, [&] {
       const Result state = poll();
       accept(state);
       return state == Result::success;
@@ -174,13 +174,14 @@ void Communicator::keep_watch() {
   Lock lock(nccl_users().mutex);
   Stopwatch without_progress;
   try {
-    device::make_current(terms_.device);
+    device::make_current(options_.device);
     while (!stop_.wait_for(lock, std::chrono::milliseconds(10), [&] { return stopping_; }) &&
            failure_.empty()) {
       if (queued_.empty() || queued_.front().is_done()) without_progress = {};
       while (!queued_.empty() && queued_.front().is_done()) queued_.pop_front();
       accept(poll());
-      const Seconds patience = given_up_ ? std::min(kNcclGrace, terms_.timeout) : terms_.timeout;
+      const Seconds patience =
+          given_up_ ? std::min(kNcclGrace, options_.timeout) : options_.timeout;
       if (without_progress.read() > patience) abort_all(overdue(patience));
     }
   } catch (const std::exception& fault) {  // asking for an event also reports a kernel's fault
@@ -189,7 +190,7 @@ void Communicator::keep_watch() {
 }
 
 void Communicator::close(Lock& lock) {
-  terms_.listen = nullptr;
+  options_.listen = nullptr;
   // Freeing may wait for the whole GPU, while the lock keeps every watchdog from its deadline.
   await(lock, Seconds::max(), [] {
     return std::ranges::all_of(nccl_users().all, [](const Communicator* each) {
@@ -204,7 +205,7 @@ void Communicator::close(Lock& lock) {
   if (state != Result::success) return;
   // Destroying blocks until every other rank has let go too, so it waits for their word. If some
   // have not given it, this rank is leaving early, and must be free to tell its other groups.
-  await(lock, kNcclGrace, terms_.leave);
+  await(lock, kNcclGrace, options_.leave);
   nccl_.destroy(std::exchange(comm_, nullptr));
 }
 

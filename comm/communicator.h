@@ -17,7 +17,7 @@ class Communicator {
  public:
   using Result = device::Nccl::Result;
 
-  struct Terms {
+  struct Options {
     at::Device device;
     Seconds timeout;
     /// Is called during waits, and may end them by throwing.
@@ -27,7 +27,7 @@ class Communicator {
   };
 
   /// Collective. `host` carries NCCL's id.
-  Communicator(device::Nccl& nccl, Transport& host, Terms terms);
+  Communicator(device::Nccl& nccl, Transport& host, Options options);
   ~Communicator();
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -39,7 +39,7 @@ class Communicator {
   /// Throws Error if it has failed or been aborted.
   void check();
   /// Some rank has failed, so work that is still queued gets only a moment.
-  void give_up();
+  void abort();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -56,9 +56,9 @@ class Communicator {
   void release(Lock& lock);
 
   device::Nccl& nccl_;
-  Terms terms_;
+  Options options_;
   device::Nccl::Comm comm_ = nullptr;
-  std::deque<device::Mark> queued_;
+  std::deque<device::Event> queued_;
   std::string failure_;
   bool failure_is_remote_ = false;
   bool launching_ = false;

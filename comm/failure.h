@@ -8,7 +8,7 @@
 namespace deepshard::comm {
 
 /// Thrown on every rank at the same point with the same message, so one rank can report it.
-class SharedError : public Error {
+class AllRanksError : public Error {
  public:
   using Error::Error;
 };
@@ -19,7 +19,7 @@ class GroupError : public Error {
   GroupError(const std::string& message, bool echo) : Error(message), echo_(echo) {}
 
   /// Whether another rank has the same news, and is the one to report it.
-  bool is_echo() const { return echo_; }
+  bool is_secondary() const { return echo_; }
 
  private:
   bool echo_;

@@ -1,13 +1,13 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
-#include <deepshard/comm/consensus.h>
-#include <deepshard/comm/flight.h>
 #include <deepshard/comm/group.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/comm/pairing.h>
-#include <deepshard/comm/routes.h>
-#include <deepshard/comm/shared_link.h>
+#include <deepshard/comm/shared_memory.h>
+#include <deepshard/comm/transport_selector.h>
+#include <deepshard/comm/work.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/operator_watch.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/device/trace.h>
 #include <deepshard/device/versions.h>
 #include <deepshard/device/worker.h>
@@ -53,8 +53,10 @@ Operation on_values(std::string_view kind, std::string_view name, int64_t count,
 }
 
 /// All of a launch's groups share one, so that a deadlock between two engines is found too.
-std::shared_ptr<comm::Board> board_for(comm::RootLink& root, bool whole_launch) {
-  const auto make = [&] { return std::make_shared<comm::Board>(root.split(0, root.timeout())); };
+std::shared_ptr<comm::ControlChannel> board_for(comm::Bootstrap& root, bool whole_launch) {
+  const auto make = [&] {
+    return std::make_shared<comm::ControlChannel>(root.split(0, root.timeout()));
+  };
   if (!whole_launch) return make();
   static const auto* const shared =
       new std::shared_ptr(make());  // groups may outlive static objects
@@ -73,22 +75,23 @@ AssumedSamples& assumed_samples() {
 
 }  // namespace
 
-bool Work::done() const { return !flight_ || flight_->is_done(); }
+bool Work::done() const { return !work_impl_ || work_impl_->is_done(); }
 
 void Work::wait() const {
-  if (flight_) flight_->land();
+  if (work_impl_) work_impl_->wait();
 }
 
 class Group::State {
  public:
   State() = default;
-  State(std::unique_ptr<comm::RootLink> root, std::vector<int64_t> hosts, TransportType wanted,
-        std::shared_ptr<comm::Watch> watch)
-      : watch_(std::move(watch)), routes_(std::move(root), std::move(hosts), wanted, *watch_) {}
+  State(std::unique_ptr<comm::Bootstrap> root, std::vector<int64_t> hosts, TransportType wanted,
+        std::shared_ptr<comm::CollectiveMonitor> monitor)
+      : monitor_(std::move(monitor)),
+        transports_(std::move(root), std::move(hosts), wanted, *monitor_) {}
 
-  const comm::Routes& routes() const { return routes_; }
-  comm::Watch* watch() const { return watch_.get(); }
-  uint64_t next_id() { return device::mix(watch_->id(), ++splits_); }
+  const comm::TransportSelector& transports() const { return transports_; }
+  comm::CollectiveMonitor* monitor() const { return monitor_.get(); }
+  uint64_t next_id() { return device::mix(monitor_->id(), ++splits_); }
 
   void adopt(const std::shared_ptr<State>& child) {
     const std::scoped_lock lock(children_mutex_);
@@ -96,48 +99,49 @@ class Group::State {
     children_.push_back(child);
   }
 
-  void abandon(const std::string& reason) {
-    if (watch_) watch_->abandon(reason);
-    routes_.give_up();
+  void abort(const std::string& reason) {
+    if (monitor_) monitor_->abort(reason);
+    transports_.abort();
     const std::scoped_lock lock(children_mutex_);
     for (const auto& weak : children_) {
-      if (const auto child = weak.lock()) child->abandon(reason);
+      if (const auto child = weak.lock()) child->abort(reason);
     }
   }
 
   std::optional<comm::Samples> samples;
 
-  Work start(Operation operation, const Call& call, at::Device where,
+  Work start(Operation operation, const CollectiveOptions& call, at::Device where,
              std::function<void(Transport&)> work) {
-    const device::Unwatched unwatched;
-    if (!watch_) {
+    const device::NoDispatchGuard no_dispatch;
+    if (!monitor_) {
       const at::NoGradGuard no_grad;
       if (call.prepare) call.prepare();
-      work(routes_.host());
+      work(transports_.host());
       return {};
     }
     if (!where.is_cpu()) operation.text += " on " + c10::DeviceTypeName(where.type(), true);
     if (!call.label.empty()) operation.text = fmt::format("{} ({})", call.label, operation.text);
-    const auto flight = std::make_shared<comm::Flight>(
-        watch_, where, [this, operation, where, prepare = call.prepare, work = std::move(work)] {
+    const auto work_impl = std::make_shared<comm::WorkImpl>(
+        monitor_, where, [this, operation, where, prepare = call.prepare, work = std::move(work)] {
           run(operation, where, prepare, work);
         });
     // The program's own MPI calls must not overlap with those of the group's thread.
-    const bool uses_mpi = routes_.link() == routes_.root() || operation.kind == "send_receive";
-    const bool background = call.background && (!uses_mpi || routes_.root()->is_free_threaded());
-    if (!background) flight->await_turn();
-    watch_->issue();
+    const bool uses_mpi =
+        transports_.channel() == transports_.root() || operation.kind == "send_receive";
+    const bool background = call.background && (!uses_mpi || transports_.root()->supports_async());
+    if (!background) work_impl->await_turn();
+    monitor_->issue();
     if (background) {
-      worker_.post([flight] { flight->fly(true); });
-      return Work(flight);
+      worker_.post([work_impl] { work_impl->run(true); });
+      return Work(work_impl);
     }
     {
-      const comm::Watch::Blocked blocked(watch_.get());
+      const comm::CollectiveMonitor::Blocked blocked(monitor_.get());
       worker_.wait_until_idle();
-      flight->fly(false);
+      work_impl->run(false);
     }
-    flight->land();
-    return Work(flight);
+    work_impl->wait();
+    return Work(work_impl);
   }
 
  private:
@@ -145,30 +149,30 @@ class Group::State {
            const std::function<void(Transport&)>& work) {
     const at::NoGradGuard no_grad;
     try {
-      watch_->begin(operation.text);
-      routes_.check();
+      monitor_->begin(operation.text);
+      transports_.check();
       if (prepare) prepare();
       const device::TraceSpan span(device::TraceEvent::Kind::communication, operation.kind,
                                    operation.bytes, operation.text);
-      if (const auto all = comm::compare(*routes_.link(), operation.text); !all.empty())
-        watch_->refuse_mismatch(all);
-      work(routes_.for_device(where));
-      watch_->end();
+      if (const auto all = comm::compare(*transports_.channel(), operation.text); !all.empty())
+        monitor_->refuse_mismatch(all);
+      work(transports_.for_device(where));
+      monitor_->end();
     } catch (const comm::GroupError&) {
-      routes_.give_up();
+      transports_.abort();
       throw;
     } catch (const comm::BrokenConnection& fault) {
-      routes_.give_up();
-      watch_->await_explanation();
-      watch_->fail_with(comm::message_of(fault));
+      transports_.abort();
+      monitor_->await_explanation();
+      monitor_->fail_with(comm::message_of(fault));
     } catch (const std::exception& fault) {
-      routes_.give_up();
-      watch_->fail_with(comm::message_of(fault));
+      transports_.abort();
+      monitor_->fail_with(comm::message_of(fault));
     }
   }
 
-  std::shared_ptr<comm::Watch> watch_;
-  comm::Routes routes_;
+  std::shared_ptr<comm::CollectiveMonitor> monitor_;
+  comm::TransportSelector transports_;
   uint64_t splits_ = 0;
   std::mutex children_mutex_;
   std::vector<std::weak_ptr<State>> children_;
@@ -181,14 +185,15 @@ Group Group::world(std::optional<int> communicator) {
   const comm::Seconds timeout(GroupOptions{}.timeout_seconds);
   auto root = comm::connect(communicator, timeout);
   if (!root) return {};
-  const auto board = board_for(*root, !communicator);
+  const auto control = board_for(*root, !communicator);
   std::vector<int> members(root->size());
   std::iota(members.begin(), members.end(), 0);
   // As hosts of their own, so that a world costs no shared memory.
   std::vector<int64_t> hosts(members.begin(), members.end());
-  auto watch = std::make_shared<comm::Watch>(board, board->next_id(), std::move(members), timeout);
+  auto monitor = std::make_shared<comm::CollectiveMonitor>(control, control->next_id(),
+                                                           std::move(members), timeout);
   return Group(std::make_shared<State>(std::move(root), std::move(hosts), TransportType::automatic,
-                                       std::move(watch)));
+                                       std::move(monitor)));
 }
 
 Group Group::split(int color, const GroupOptions& options) const {
@@ -202,17 +207,17 @@ Group Group::split(int color, const GroupOptions& options) const {
   std::vector<int64_t> hosts;
   for (size_t i = 0; 2 * i < all.size(); ++i) {
     if (all[2 * i] != color) continue;
-    members.push_back(state_->watch()->members()[i]);
+    members.push_back(state_->monitor()->members()[i]);
     hosts.push_back(all[2 * i + 1]);
   }
   const uint64_t id = state_->next_id();
   const comm::Seconds timeout(options.timeout_seconds);
-  auto watch =
-      std::make_shared<comm::Watch>(state_->watch()->board(), id, std::move(members), timeout);
-  auto root = state_->routes().root()->split(color, timeout);
+  auto monitor = std::make_shared<comm::CollectiveMonitor>(state_->monitor()->control(), id,
+                                                           std::move(members), timeout);
+  auto root = state_->transports().root()->split(color, timeout);
   if (root->size() == 1) return {};
   auto child = std::make_shared<State>(std::move(root), std::move(hosts), options.transport,
-                                       std::move(watch));
+                                       std::move(monitor));
   child->samples = state_->samples;
   if (!options.independent) state_->adopt(child);
   return Group(std::move(child));
@@ -239,22 +244,24 @@ comm::Samples comm::samples_of(const Group& group) {
   return samples.value_or(Samples::same);
 }
 
-void Group::abandon(const std::string& reason) const { state_->abandon(reason); }
+void Group::abort(const std::string& reason) const { state_->abort(reason); }
 
-void Group::check() const { state_->routes().check(); }
+void Group::check() const { state_->transports().check(); }
 
-bool Group::is_free_threaded() const {
-  return size() == 1 || state_->routes().root()->is_free_threaded();
+bool Group::supports_async() const {
+  return size() == 1 || state_->transports().root()->supports_async();
 }
 
-int Group::rank() const { return state_->routes().host().rank(); }
+int Group::rank() const { return state_->transports().host().rank(); }
 
-int Group::size() const { return state_->routes().host().size(); }
+int Group::size() const { return state_->transports().host().size(); }
 
-std::string_view Group::transport(at::Device where) const { return state_->routes().name(where); }
+std::string_view Group::transport(at::Device where) const {
+  return state_->transports().name(where);
+}
 
-Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const Reduction& how,
-                           const Call& call) const {
+Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const ReduceOptions& how,
+                           const CollectiveOptions& call) const {
   if (flat(out).numel() * size() != flat(in).numel()) {
     fail("reduce_scatter: {} elements are not {} chunks of {}", in.numel(), size(), out.numel());
   }
@@ -272,7 +279,7 @@ Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const Reduction&
                        });
 }
 
-Work Group::all_gather(const Tensor& whole, const Call& call) const {
+Work Group::all_gather(const Tensor& whole, const CollectiveOptions& call) const {
   if (flat(whole).numel() % size() != 0) {
     fail("all_gather: {} elements are not {} equal chunks", whole.numel(), size());
   }
@@ -282,14 +289,14 @@ Work Group::all_gather(const Tensor& whole, const Call& call) const {
                        });
 }
 
-Work Group::all_reduce(const Tensor& values, const Call& call) const {
+Work Group::all_reduce(const Tensor& values, const CollectiveOptions& call) const {
   const Tensor data = flat_result(values);
   return state_->start(on_values("all_reduce", "an all-reduce", data.numel(), data.scalar_type()),
                        call, data.device(),
                        [data](Transport& transport) { transport.all_reduce(data); });
 }
 
-Work Group::broadcast(const Tensor& values, int root, const Call& call) const {
+Work Group::broadcast(const Tensor& values, int root, const CollectiveOptions& call) const {
   if (root < 0 || root >= size()) fail("broadcast: there is no rank {} among {}", root, size());
   // Nothing was computed into a leaf, such as a weight, so there is no graph to cut.
   const Tensor data = flat_result(values.defined() && values.is_leaf() ? values.detach() : values);
@@ -300,7 +307,7 @@ Work Group::broadcast(const Tensor& values, int root, const Call& call) const {
 }
 
 Work Group::send_receive(const Tensor& sent, int to, const Tensor& received, int from,
-                         const Call& call) const {
+                         const CollectiveOptions& call) const {
   const Tensor leaving = sent.defined() ? flat(sent) : sent;
   const Tensor coming = received.defined() ? flat_result(received) : received;
   if (sent.defined() && received.defined() && sent.device() != received.device())
@@ -313,7 +320,7 @@ Work Group::send_receive(const Tensor& sent, int to, const Tensor& received, int
       {"send_receive", sent.defined() ? static_cast<int64_t>(sent.nbytes()) : 0,
        "a send and receive"},
       call, (sent.defined() ? sent : received).device(),
-      [leaving, to, coming, from, &host = state_->routes().host()](Transport& transport) {
+      [leaving, to, coming, from, &host = state_->transports().host()](Transport& transport) {
         comm::require_pairs(host, leaving, to, coming, from);
         transport.send_receive(leaving, to, coming, from);
       });
@@ -322,8 +329,9 @@ Work Group::send_receive(const Tensor& sent, int to, const Tensor& received, int
 Tensor Group::shared_bytes(int64_t size) const {
   if (transport() != "shared_memory") return {};
   std::shared_ptr<std::byte> memory;
-  state_->start({"barrier", 0, fmt::format("sharing {} bytes", size)}, {}, at::kCPU,
-                [&](Transport&) { memory = comm::share_memory(*state_->routes().link(), size); });
+  state_->start(
+      {"barrier", 0, fmt::format("sharing {} bytes", size)}, {}, at::kCPU,
+      [&](Transport&) { memory = comm::share_memory(*state_->transports().channel(), size); });
   return memory ? at::from_blob(memory.get(), {size}, [memory](void*) {}, at::kByte) : Tensor();
 }
 

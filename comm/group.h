@@ -15,7 +15,7 @@ class Group;
 
 namespace comm {
 
-class Flight;
+class WorkImpl;
 
 /// How the samples of a group's ranks relate.
 enum class Samples { same, different, mixed };
@@ -29,7 +29,7 @@ Samples samples_of(const Group& group);
 class DEEPSHARD_API Work {
  public:
   Work() = default;
-  explicit Work(std::shared_ptr<comm::Flight> flight) : flight_(std::move(flight)) {}
+  explicit Work(std::shared_ptr<comm::WorkImpl> work_impl) : work_impl_(std::move(work_impl)) {}
 
   /// Whether it has ended, well or not. This never blocks.
   bool done() const;
@@ -38,18 +38,18 @@ class DEEPSHARD_API Work {
   void wait() const;
 
  private:
-  std::shared_ptr<comm::Flight> flight_;
+  std::shared_ptr<comm::WorkImpl> work_impl_;
 };
 
 /// As `deepshard.transport` and `deepshard.timeout_seconds`.
 struct GroupOptions {
   TransportType transport = TransportType::automatic;
   double timeout_seconds = 1800;
-  bool independent = false;  ///< `abandon` on the group that it is split from does not reach it
+  bool independent = false;  ///< `abort` on the group that it is split from does not reach it
 };
 
 /// How one collective is made.
-struct Call {
+struct CollectiveOptions {
   std::string label{};  ///< for error messages; the same on all ranks
   /// Progress on the group's own thread, where MPI's thread level allows it. Otherwise the call
   /// itself does the work, and throws.
@@ -58,7 +58,7 @@ struct Call {
   std::function<void()> prepare{};
 };
 
-struct Reduction {
+struct ReduceOptions {
   bool accumulate = false;               ///< add to what the result holds
   std::optional<at::ScalarType> wire{};  ///< the type in which values travel, if not their own
   /// One double on the result's device, which becomes the sum of the result's squares.
@@ -93,24 +93,24 @@ class DEEPSHARD_API Group {
 
   /// `in` has size() equal chunks; `out` on rank r becomes the sum of every rank's chunk r, and may
   /// be that chunk itself.
-  Work reduce_scatter(const at::Tensor& out, const at::Tensor& in, const Reduction& how = {},
-                      const Call& call = {}) const;
+  Work reduce_scatter(const at::Tensor& out, const at::Tensor& in, const ReduceOptions& how = {},
+                      const CollectiveOptions& call = {}) const;
 
   /// `whole` has size() equal chunks; chunk r comes from rank r.
-  Work all_gather(const at::Tensor& whole, const Call& call = {}) const;
+  Work all_gather(const at::Tensor& whole, const CollectiveOptions& call = {}) const;
 
   /// Sums in place. Every rank receives every value, so large tensors do better with
   /// `reduce_scatter` and `all_gather`.
-  Work all_reduce(const at::Tensor& values, const Call& call = {}) const;
+  Work all_reduce(const at::Tensor& values, const CollectiveOptions& call = {}) const;
 
   /// Gives all ranks the values of rank `root`.
-  Work broadcast(const at::Tensor& values, int root, const Call& call = {}) const;
+  Work broadcast(const at::Tensor& values, int root, const CollectiveOptions& call = {}) const;
 
   /// All ranks call it. Each sends at most one tensor and receives at most one, of the same size
   /// and type as its sender's. An undefined or empty tensor stands for none. Only those two ranks
   /// carry the data.
   Work send_receive(const at::Tensor& sent, int to, const at::Tensor& received, int from,
-                    const Call& call = {}) const;
+                    const CollectiveOptions& call = {}) const;
   /// Returns once all ranks have called it. It does not wait for a GPU.
   void barrier(const std::string& label = {}) const;
 
@@ -121,10 +121,10 @@ class DEEPSHARD_API Group {
   /// Not collective. Makes every call that this rank has not yet started fail with `reason`, on all
   /// ranks, rather than wait for the deadline. It also covers the groups that were split from this
   /// one.
-  void abandon(const std::string& reason) const;
+  void abort(const std::string& reason) const;
 
   /// Whether one thread may use the group while another goes on with the program's own work.
-  bool is_free_threaded() const;
+  bool supports_async() const;
 
   /// Zeroed bytes on the CPU that are one memory for all ranks. Undefined on all of them unless the
   /// transport is shared memory, and there is room.

@@ -16,7 +16,7 @@ at::ScalarType widened(at::ScalarType wire) {
 
 class Hierarchical final : public HostTransport {
  public:
-  Hierarchical(RootLink& root, Link* near, Hosts hosts)
+  Hierarchical(Bootstrap& root, Channel* near, Hosts hosts)
       : HostTransport(root, &root),
         hosts_(std::move(hosts)),
         here_(hosts_.host_of(rank())),
@@ -37,7 +37,7 @@ class Hierarchical final : public HostTransport {
         parts[host] = at::empty({piece.numel()}, sum_type(host, how.wire));
         receives.emplace_back(hosts_.agent(host, rank()), parts[host]);
       }
-      trade({sums.begin() + 1, sums.end()}, receives);
+      batch_send_recv({sums.begin() + 1, sums.end()}, receives);
       for (Tensor& part : parts) part = part.to(widened(how.wire));
       device::sum_into(piece, parts, how.accumulate, how.squares);
     }
@@ -48,7 +48,7 @@ class Hierarchical final : public HostTransport {
     std::vector<Message> receives;
     for (const int client : std::span(own_clients()).subspan(1))
       receives.emplace_back(client, rows[client]);
-    trade(to_agents(rows[rank()]), receives);
+    batch_send_recv(to_agents(rows[rank()]), receives);
     const int64_t step = batch_bytes() / whole.element_size();
     for (int64_t at = 0; near_->size() > 1 && at < rows.size(1); at += step)
       spread_within_host(rows.slice(1, at, at + step));
@@ -56,9 +56,9 @@ class Hierarchical final : public HostTransport {
 
   void broadcast(const Tensor& values, int root) override {
     if (rank() == root) {
-      trade(to_agents(values), {});
+      batch_send_recv(to_agents(values), {});
     } else if (hosts_.agent(here_, root) == rank()) {
-      trade({}, {{root, values}});
+      batch_send_recv({}, {{root, values}});
     }
     near_->broadcast(values, hosts_.turn(here_, root));
   }
@@ -119,7 +119,7 @@ class Hierarchical final : public HostTransport {
 
 }  // namespace
 
-std::unique_ptr<Transport> hierarchical_transport(RootLink& root, Link* near, Hosts hosts) {
+std::unique_ptr<Transport> hierarchical_transport(Bootstrap& root, Channel* near, Hosts hosts) {
   return std::make_unique<Hierarchical>(root, near, std::move(hosts));
 }
 

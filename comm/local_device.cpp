@@ -1,6 +1,6 @@
-#include <deepshard/comm/consensus.h>
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 #include <deepshard/comm/local_device.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/device/streams.h>

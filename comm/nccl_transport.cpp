@@ -15,10 +15,10 @@ class NcclTransport final : public Transport {
   using Result = device::Nccl::Result;
 
  public:
-  NcclTransport(device::Nccl& nccl, Transport& host, Communicator::Terms terms)
+  NcclTransport(device::Nccl& nccl, Transport& host, Communicator::Options options)
       : Transport(host.rank(), host.size()),
         nccl_(nccl),
-        communicator_(std::make_unique<Communicator>(nccl, host, std::move(terms))) {}
+        communicator_(std::make_unique<Communicator>(nccl, host, std::move(options))) {}
 
   void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
     const Tensor rows = in.view({size(), out.numel()});
@@ -26,7 +26,7 @@ class NcclTransport final : public Transport {
     for (int64_t at = 0; at < out.numel(); at += step) {
       const Tensor shares = rows.slice(1, at, at + step).to(how.wire);
       const Tensor received = at::empty(shares.sizes(), shares.options());
-      trade(shares.unbind(), received.unbind());
+      batch_send_recv(shares.unbind(), received.unbind());
       device::sum_rows(out.slice(0, at, at + step), received, how.accumulate, how.squares);
     }
   }
@@ -57,11 +57,11 @@ class NcclTransport final : public Transport {
     std::vector<Tensor> receives(size());
     if (sent.defined() && sent.numel() > 0) sends[to] = sent;
     if (received.defined() && received.numel() > 0) receives[from] = received;
-    trade(sends, receives);
+    batch_send_recv(sends, receives);
   }
 
   void check() const override { communicator_->check(); }
-  void give_up() override { communicator_->give_up(); }
+  void abort() override { communicator_->abort(); }
 
  private:
   static constexpr int64_t kMostBytes = int64_t{64} << 20;  // of a temporary
@@ -76,18 +76,18 @@ class NcclTransport final : public Transport {
   }
 
   /// Both lists are by rank. They make one group, as they wait for each other.
-  void trade(const std::vector<Tensor>& sends, const std::vector<Tensor>& receives) {
+  void batch_send_recv(const std::vector<Tensor>& sends, const std::vector<Tensor>& receives) {
     const auto parcels_of = [&](const std::vector<Tensor>& tensors) {
-      std::vector<Parcel> parcels;
+      std::vector<P2POp> ops;
       for (int peer = 0; peer < size(); ++peer) {
         const Tensor& values = tensors[peer];
         if (values.defined())
-          parcels.push_back({peer, static_cast<std::byte*>(values.data_ptr()), values.nbytes()});
+          ops.push_back({peer, static_cast<std::byte*>(values.data_ptr()), values.nbytes()});
       }
-      return parcels;
+      return ops;
     };
-    const std::vector<Parcel> leaving = parcels_of(sends);
-    const std::vector<Parcel> coming = parcels_of(receives);
+    const std::vector<P2POp> leaving = parcels_of(sends);
+    const std::vector<P2POp> coming = parcels_of(receives);
     if (leaving.empty() && coming.empty()) return;
     communicator_->launch([&](Comm comm, c10::Stream stream) {
       Result result = Result::success;
@@ -109,8 +109,8 @@ class NcclTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> nccl_transport(device::Nccl& nccl, Transport& host,
-                                          Communicator::Terms terms) {
-  return std::make_unique<NcclTransport>(nccl, host, std::move(terms));
+                                          Communicator::Options options) {
+  return std::make_unique<NcclTransport>(nccl, host, std::move(options));
 }
 
 }  // namespace deepshard::comm

@@ -6,6 +6,6 @@ namespace deepshard::comm {
 
 /// Collective over `host`, whose ranks must each have a GPU of their own.
 std::unique_ptr<Transport> nccl_transport(device::Nccl& nccl, Transport& host,
-                                          Communicator::Terms terms);
+                                          Communicator::Options options);
 
 }  // namespace deepshard::comm

@@ -1,4 +1,4 @@
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 #include <deepshard/config_schemas/fail.h>
 
 namespace deepshard::comm {
@@ -7,7 +7,7 @@ std::string mpi_version() { return ""; }
 std::string mpirun_path() { return ""; }
 void finalize_at_any_exit() {}
 
-std::unique_ptr<RootLink> connect(std::optional<int> communicator, Seconds /*timeout*/) {
+std::unique_ptr<Bootstrap> connect(std::optional<int> communicator, Seconds /*timeout*/) {
   const std::optional<Launch> launch = detect_launch();
   if (communicator || (launch && launch->size > 1)) {
     fail(

@@ -30,8 +30,8 @@ std::byte* bytes_of(const Tensor& tensor) { return static_cast<std::byte*>(tenso
 
 class Piecewise final : public HostTransport {
  public:
-  Piecewise(Link& link, RootLink* root)
-      : HostTransport(link, root), link_(link), piece_(piece_bytes(link.size())) {}
+  Piecewise(Channel& channel, Bootstrap* root)
+      : HostTransport(channel, root), channel_(channel), piece_(piece_bytes(channel.size())) {}
 
   void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
     const Tensor rows = in.view({size(), out.numel()});
@@ -53,7 +53,7 @@ class Piecewise final : public HostTransport {
     for (size_t at = 0; at < chunk; at += piece_) {
       const size_t bytes = std::min(piece_, chunk - at);
       std::byte* const first = bytes_of(whole) + at;
-      const auto all = link_.exchange({first + rank() * chunk, 0, bytes});
+      const auto all = channel_.exchange({first + rank() * chunk, 0, bytes});
       for (int peer = 0; peer < size(); ++peer) {
         if (peer != rank()) std::memcpy(first + peer * chunk, all[peer], bytes);
       }
@@ -63,7 +63,7 @@ class Piecewise final : public HostTransport {
   void broadcast(const Tensor& values, int root) override {
     for (size_t at = 0; at < values.nbytes(); at += piece_) {
       const size_t bytes = std::min(piece_, values.nbytes() - at);
-      const auto all = link_.exchange({bytes_of(values) + at, 0, bytes, root});
+      const auto all = channel_.exchange({bytes_of(values) + at, 0, bytes, root});
       if (root != rank()) std::memcpy(bytes_of(values) + at, all[root], bytes);
     }
   }
@@ -74,7 +74,8 @@ class Piecewise final : public HostTransport {
     const auto bytes = [&](int64_t count) {
       return static_cast<size_t>(count * rows.element_size());
     };
-    const auto all = link_.exchange({bytes_of(rows), bytes(rows.stride(0)), bytes(rows.size(1))});
+    const auto all =
+        channel_.exchange({bytes_of(rows), bytes(rows.stride(0)), bytes(rows.size(1))});
     std::vector<Tensor> parts;
     parts.reserve(size());
     for (int peer = 0; peer < size(); ++peer) {
@@ -85,17 +86,17 @@ class Piecewise final : public HostTransport {
     device::sum_into(out, parts, how.accumulate, how.squares);
   }
 
-  Link& link_;
+  Channel& channel_;
   size_t piece_;
 };
 
 /// Every rank's value, by rank.
 template <class Value>
-std::vector<Value> exchange_values(Link& link, const Value& mine) {
-  const auto all = link.exchange({reinterpret_cast<const std::byte*>(&mine), 0, sizeof mine});
-  std::vector<Value> values(link.size(), mine);
-  for (int peer = 0; peer < link.size(); ++peer) {
-    if (peer != link.rank()) std::memcpy(&values[peer], all[peer], sizeof mine);
+std::vector<Value> exchange_values(Channel& channel, const Value& mine) {
+  const auto all = channel.exchange({reinterpret_cast<const std::byte*>(&mine), 0, sizeof mine});
+  std::vector<Value> values(channel.size(), mine);
+  for (int peer = 0; peer < channel.size(); ++peer) {
+    if (peer != channel.rank()) std::memcpy(&values[peer], all[peer], sizeof mine);
   }
   return values;
 }
@@ -112,36 +113,37 @@ void Transport::all_reduce(const Tensor& values) {
 }
 
 void HostTransport::send_receive(const Tensor& sent, int to, const Tensor& received, int from) {
-  trade(std::vector(sent.defined() ? 1 : 0, Message(to, sent)),
-        std::vector(received.defined() ? 1 : 0, Message(from, received)));
+  batch_send_recv(std::vector(sent.defined() ? 1 : 0, Message(to, sent)),
+                  std::vector(received.defined() ? 1 : 0, Message(from, received)));
 }
 
-void HostTransport::trade(const std::vector<Message>& sends, const std::vector<Message>& receives) {
+void HostTransport::batch_send_recv(const std::vector<Message>& sends,
+                                    const std::vector<Message>& receives) {
   const auto tensors = std::make_shared<std::vector<Tensor>>();
   const auto parcels_of = [&](const std::vector<Message>& messages) {
-    std::vector<Parcel> parcels;
+    std::vector<P2POp> ops;
     for (const auto& [peer, values] : messages) {
-      parcels.push_back({peer, bytes_of(values), values.nbytes()});
+      ops.push_back({peer, bytes_of(values), values.nbytes()});
       tensors->push_back(values);
     }
-    return parcels;
+    return ops;
   };
-  root_->trade(parcels_of(sends), parcels_of(receives), tensors);
+  root_->batch_send_recv(parcels_of(sends), parcels_of(receives), tensors);
 }
 
 std::unique_ptr<Transport> single_process_transport() { return std::make_unique<SingleProcess>(); }
 
-std::unique_ptr<Transport> transport_over(Link& link, RootLink* root) {
-  return std::make_unique<Piecewise>(link, root);
+std::unique_ptr<Transport> transport_over(Channel& channel, Bootstrap* root) {
+  return std::make_unique<Piecewise>(channel, root);
 }
 
-std::vector<std::string> compare(Link& link, const std::string& operation) {
+std::vector<std::string> compare(Channel& channel, const std::string& operation) {
   const size_t digest = std::hash<std::string>()(operation);
-  if (std::ranges::count(exchange_values(link, digest), digest) == link.size()) return {};
+  if (std::ranges::count(exchange_values(channel, digest), digest) == channel.size()) return {};
   std::array<char, 256> start{};
   operation.copy(start.data(), start.size() - 1);
   std::vector<std::string> texts;
-  for (const auto& text : exchange_values(link, start)) texts.emplace_back(text.data());
+  for (const auto& text : exchange_values(channel, start)) texts.emplace_back(text.data());
   return texts;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 
 #include <memory>
 #include <string>
@@ -33,7 +33,7 @@ class Transport {
   /// Throws Error if work that it has queued has failed.
   virtual void check() const {}
   /// The group has failed, so that work may never end.
-  virtual void give_up() {}
+  virtual void abort() {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -54,21 +54,21 @@ class HostTransport : public Transport {
  protected:
   using Message = std::pair<int, at::Tensor>;  // the peer, and contiguous values
 
-  HostTransport(const Link& link, RootLink* root)
-      : Transport(link.rank(), link.size()), root_(root) {}
-  void trade(const std::vector<Message>& sends, const std::vector<Message>& receives);
+  HostTransport(const Channel& channel, Bootstrap* root)
+      : Transport(channel.rank(), channel.size()), root_(root) {}
+  void batch_send_recv(const std::vector<Message>& sends, const std::vector<Message>& receives);
 
  private:
-  RootLink* root_;
+  Bootstrap* root_;
 };
 
 std::unique_ptr<Transport> single_process_transport();
 
 /// Cuts tensors into pieces that the link carries, so results do not depend on the kind of link.
 /// `root` has the same ranks; without it there is no `send_receive`.
-std::unique_ptr<Transport> transport_over(Link& link, RootLink* root);
+std::unique_ptr<Transport> transport_over(Channel& channel, Bootstrap* root);
 
 /// Empty if every rank passes the same text. Otherwise the start of each rank's.
-std::vector<std::string> compare(Link& link, const std::string& operation);
+std::vector<std::string> compare(Channel& channel, const std::string& operation);
 
 }  // namespace deepshard::comm

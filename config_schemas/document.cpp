@@ -1,7 +1,7 @@
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/config_schemas/likeness.h>
+#include <deepshard/config_schemas/suggestions.h>
 
 #include <algorithm>
 #include <array>

@@ -1,8 +1,8 @@
 // The grammar is JSON's, widened to what DeepSpeed's Hjson and Python's literals allow wherever
 // that has only one reading.
 #include <deepshard/config_schemas/encoding.h>
-#include <deepshard/config_schemas/likeness.h>
 #include <deepshard/config_schemas/scanner.h>
+#include <deepshard/config_schemas/suggestions.h>
 #include <fmt/format.h>
 
 #include <charconv>

@@ -1,6 +1,6 @@
 #include <deepshard/config_schemas/draft.h>
 #include <deepshard/config_schemas/encoding.h>
-#include <deepshard/config_schemas/likeness.h>
+#include <deepshard/config_schemas/suggestions.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -200,7 +200,7 @@ void supply_optimizer(Draft& draft) {
     root.erase(block);
   };
   if (draft.options.own_schedule) replace("scheduler");
-  if (draft.options.own_optimizer) {
+  if (draft.options.client_optimizer) {
     replace("optimizer");
     return apply_override(draft.document,
                           R"(optimizer={"type": "SGD"})");  // stands for any without betas

@@ -21,7 +21,7 @@ struct ResolveOptions {
   /// Whether values that only a run can supply (an optimizer, an "auto") must be known by now.
   bool for_training = false;
   /// The program brings its own, which replace the config's.
-  bool own_optimizer = false;
+  bool client_optimizer = false;
   bool own_schedule = false;
   /// For the command, which has a default: a config without a batch size only draws a warning.
   bool optional_batch = false;

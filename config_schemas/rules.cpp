@@ -251,7 +251,7 @@ void zero_rules(Draft& d) {
     d.report(note, idle, key, "has no effect below stage 3");
   offload_rules(d, "offload_optimizer", true);
   offload_rules(d, "offload_param", stage == 3);
-  if (d.options.own_optimizer && !d["deepshard.parameter_groups"].empty()) {
+  if (d.options.client_optimizer && !d["deepshard.parameter_groups"].empty()) {
     d.report(error, invalid, "deepshard.parameter_groups",
              "cannot reach the program's own optimizer; make its groups there");
   }

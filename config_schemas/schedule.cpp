@@ -47,7 +47,7 @@ double cycle_height(const SchedulerConfig& s, int64_t done) {
   return std::floor(static_cast<double>(from_foot) * stairs / static_cast<double>(slope)) / stairs;
 }
 
-Rates one_cycle(const SchedulerConfig& s, Rates rates, int64_t update) {
+Hyperparams one_cycle(const SchedulerConfig& s, Hyperparams rates, int64_t update) {
   const double height = cycle_height(s, update - 1);
   const int64_t past = std::max<int64_t>(0, update - 1 - s.first_steps - s.second_steps);
   const double intervals = s.decay_steps == 0 ? 0 : ratio(past, s.decay_steps);
@@ -63,8 +63,9 @@ Rates one_cycle(const SchedulerConfig& s, Rates rates, int64_t update) {
 
 }  // namespace
 
-Rates rates_at(const OptimizerConfig& optimizer, const SchedulerConfig& scheduler, int64_t update) {
-  Rates rates{optimizer.lr, optimizer.beta1, optimizer.beta2};
+Hyperparams hyperparams_at(const OptimizerConfig& optimizer, const SchedulerConfig& scheduler,
+                           int64_t update) {
+  Hyperparams rates{optimizer.lr, optimizer.beta1, optimizer.beta2};
   // A schedule that starts part of the way in sets nothing before its first advance.
   if (!scheduler.type || (update == 1 && scheduler.last_batch_iteration >= 0)) return rates;
   update += scheduler.last_batch_iteration + 1;

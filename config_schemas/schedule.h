@@ -4,13 +4,14 @@
 
 namespace deepshard::config {
 
-struct Rates {
+struct Hyperparams {
   double lr;
   double beta1;
   double beta2;
 };
 
 /// What applied update number `update` (from 1) uses.
-Rates rates_at(const OptimizerConfig& optimizer, const SchedulerConfig& scheduler, int64_t update);
+Hyperparams hyperparams_at(const OptimizerConfig& optimizer, const SchedulerConfig& scheduler,
+                           int64_t update);
 
 }  // namespace deepshard::config

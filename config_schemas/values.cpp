@@ -1,8 +1,8 @@
 // What each type of key accepts.
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/keys.h>
-#include <deepshard/config_schemas/likeness.h>
 #include <deepshard/config_schemas/sizes.h>
+#include <deepshard/config_schemas/suggestions.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 

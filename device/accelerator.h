@@ -12,7 +12,7 @@ namespace deepshard::device {
 /// All that deepshard needs of a kind of accelerator, beyond what LibTorch offers for any device.
 class Accelerator {
  public:
-  struct Card {
+  struct DeviceInfo {
     std::string name;
     std::string identity;  ///< the same in every process that sees it, under whatever index
     int64_t bytes;
@@ -31,7 +31,7 @@ class Accelerator {
   virtual std::string version() const = 0;
   /// How many this process can use.
   virtual int count() const = 0;
-  virtual Card card(c10::DeviceIndex index) const = 0;
+  virtual DeviceInfo card(c10::DeviceIndex index) const = 0;
   /// The most that this process's tensors have taken there.
   virtual int64_t peak_bytes(c10::DeviceIndex index) const = 0;
   /// Likewise, since the last call.

@@ -101,22 +101,22 @@ size_t hook_count(const Tensor& tensor) {
   return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
 }
 
-LossWeightScope::LossWeightScope(double weight)
+LossWeightGuard::LossWeightGuard(double weight)
     : weight_(c10::DebugInfoKind::TEST_INFO, std::make_shared<LossWeight>(weight)) {}
 
-double LossWeightScope::current() {
+double LossWeightGuard::current() {
   const auto* weight = dynamic_cast<const LossWeight*>(
       c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::TEST_INFO));
   return weight != nullptr ? weight->value : 1;
 }
 
-BackwardThread::BackwardThread(bool may_be_another)
+BackwardThreadGuard::BackwardThreadGuard(bool may_be_another)
     : threaded_before_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_ &&
                                                                  may_be_another);
 }
 
-BackwardThread::~BackwardThread() {
+BackwardThreadGuard::~BackwardThreadGuard() {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_);
 }
 
@@ -161,7 +161,7 @@ class BackwardPass::Graph {
       if (progress_[weight].pending == 0) finish(weight);
     }
     if (!loss_.defined()) return;
-    const LossWeightScope weighted(factors.delivered);
+    const LossWeightGuard weighted(factors.delivered);
     // A factor that the loss's type cannot hold becomes an overflow, rather than an error.
     const at::ScalarType wide = c10::promoteTypes(loss_.scalar_type(), at::kFloat);
     loss_.backward(at::ones_like(loss_, wide).mul_(factors.loss).to(loss_.dtype()), retain_graph);

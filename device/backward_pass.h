@@ -35,12 +35,12 @@ class GradientSink {
 };
 
 /// While one lives, and unless `may_be_another`, this thread runs its backward passes itself.
-class BackwardThread {
+class BackwardThreadGuard {
  public:
-  explicit BackwardThread(bool may_be_another);
-  ~BackwardThread();
-  BackwardThread(const BackwardThread&) = delete;
-  BackwardThread& operator=(const BackwardThread&) = delete;
+  explicit BackwardThreadGuard(bool may_be_another);
+  ~BackwardThreadGuard();
+  BackwardThreadGuard(const BackwardThreadGuard&) = delete;
+  BackwardThreadGuard& operator=(const BackwardThreadGuard&) = delete;
 
  private:
   bool threaded_before_;
@@ -51,9 +51,9 @@ size_t hook_count(const at::Tensor& tensor);
 
 /// While one lives, a backward pass that starts on this thread is that of a loss with this weight
 /// among the ranks' losses. The gradients in its graph do not include the weight.
-class LossWeightScope {
+class LossWeightGuard {
  public:
-  explicit LossWeightScope(double weight);
+  explicit LossWeightGuard(double weight);
 
   /// On any of that pass's threads; elsewhere, 1.
   static double current();

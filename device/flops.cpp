@@ -10,7 +10,7 @@ namespace counting {
 using Values = c10::ArrayRef<const c10::IValue>;
 
 std::mutex mutex;
-const FlopCounter::Ears* ears = nullptr;
+const FlopCounter::Callbacks* callbacks = nullptr;
 thread_local bool inside_counted = false;  // such an operator may be made of others
 
 double real(int64_t count) { return static_cast<double>(count); }
@@ -78,9 +78,9 @@ double flops_of(std::string_view name, Values in) {
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
   if (inside_counted) return nullptr;
   const std::scoped_lock lock(mutex);
-  if (ears == nullptr) return nullptr;
+  if (callbacks == nullptr) return nullptr;
   for (const c10::IValue& input : call.inputs()) {
-    if (input.isTensor()) ears->input(input.toTensor());
+    if (input.isTensor()) callbacks->input(input.toTensor());
   }
   double flops = 0;
   try {
@@ -89,7 +89,7 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
     return nullptr;  // the operator itself will refuse such inputs
   }
   if (flops <= 0) return nullptr;
-  ears->flops(flops);
+  callbacks->flops(flops);
   inside_counted = true;
   struct Counted : at::ObserverContext {};
   return std::make_unique<Counted>();
@@ -102,10 +102,10 @@ void leave(const at::RecordFunction& /*call*/, at::ObserverContext* counted) {
 }  // namespace counting
 }  // namespace
 
-FlopCounter::FlopCounter(Ears ears) : ears_(std::move(ears)) {
+FlopCounter::FlopCounter(Callbacks callbacks) : callbacks_(std::move(callbacks)) {
   const std::scoped_lock lock(counting::mutex);
-  if (counting::ears != nullptr) return;
-  counting::ears = &ears_;
+  if (counting::callbacks != nullptr) return;
+  counting::callbacks = &callbacks_;
   handle_ = at::addThreadLocalCallback(at::RecordFunctionCallback(counting::enter, counting::leave)
                                            .needsInputs(true)
                                            .scopes({at::RecordScope::FUNCTION}));
@@ -113,8 +113,8 @@ FlopCounter::FlopCounter(Ears ears) : ears_(std::move(ears)) {
 
 FlopCounter::~FlopCounter() {
   const std::scoped_lock lock(counting::mutex);
-  if (counting::ears != &ears_) return;
-  counting::ears = nullptr;
+  if (counting::callbacks != &callbacks_) return;
+  counting::callbacks = nullptr;
   at::removeCallback(handle_);
 }
 

@@ -11,18 +11,18 @@ namespace deepshard::device {
 /// and an addition are two operations. One can live in a process at a time; others hear nothing.
 class FlopCounter {
  public:
-  struct Ears {
+  struct Callbacks {
     std::function<void(const at::Tensor&)> input;
     std::function<void(double)> flops;  ///< after that operator's inputs
   };
 
-  explicit FlopCounter(Ears ears);
+  explicit FlopCounter(Callbacks callbacks);
   ~FlopCounter();
   FlopCounter(const FlopCounter&) = delete;
   FlopCounter& operator=(const FlopCounter&) = delete;
 
  private:
-  Ears ears_;
+  Callbacks callbacks_;
   uint64_t handle_ = 0;
 };
 

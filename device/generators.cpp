@@ -1,6 +1,6 @@
 #include <ATen/Context.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/device/generators.h>
-#include <deepshard/device/operator_watch.h>
 
 #include <algorithm>
 
@@ -17,13 +17,13 @@ std::vector<at::Generator> default_generators(std::span<const at::Device> device
 }
 
 at::Tensor state_of(at::Generator generator) {
-  const Unwatched unwatched;
+  const NoDispatchGuard no_dispatch;
   const std::scoped_lock lock(generator.mutex());
   return generator.get_state();
 }
 
 void set_state(at::Generator generator, const at::Tensor& state) {
-  const Unwatched unwatched;
+  const NoDispatchGuard no_dispatch;
   const std::scoped_lock lock(generator.mutex());
   generator.set_state(state);
 }

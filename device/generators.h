@@ -34,9 +34,9 @@ void seed_generators(uint64_t seed, at::Device where);
 uint64_t seed_for(uint64_t seed, std::string_view name);
 
 /// While one lives, those generators draw from `seed`. Then they go on as before.
-class OwnDraws {
+class ForkRngGuard {
  public:
-  OwnDraws(uint64_t seed, at::Device where) : guard_(default_generators({&where, 1})) {
+  ForkRngGuard(uint64_t seed, at::Device where) : guard_(default_generators({&where, 1})) {
     seed_generators(seed, where);
   }
 

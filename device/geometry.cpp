@@ -5,8 +5,8 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/device/geometry.h>
-#include <deepshard/device/operator_watch.h>
 #include <deepshard/device/storages.h>
 
 namespace deepshard::device {
@@ -58,10 +58,10 @@ at::Tensor Geometry::over(const at::Tensor& bytes) const {
   return view;
 }
 
-StorageName storage_name(const at::Tensor& tensor) { return tensor.storage().getWeakStorageImpl(); }
+WeakStorage weak_storage(const at::Tensor& tensor) { return tensor.storage().getWeakStorageImpl(); }
 
 Location::Location(const at::Tensor& tensor) : tensor_(tensor.getIntrusivePtr()) {
-  if (has_plain_storage(tensor)) view_ = View{storage_name(tensor), Geometry(tensor)};
+  if (has_plain_storage(tensor)) view_ = View{weak_storage(tensor), Geometry(tensor)};
 }
 
 bool Location::holds(const at::Tensor& tensor) const {
@@ -89,7 +89,7 @@ at::Tensor with_owner(const at::Tensor& bytes, std::shared_ptr<const void> owner
       .make_tensor();
 }
 
-at::Tensor stand_in_for(const at::Tensor& tensor, bool requires_grad, bool leaf) {
+at::Tensor detached_alias(const at::Tensor& tensor, bool requires_grad, bool leaf) {
   at::Tensor alias = tensor.variable_data();
   if (!requires_grad) return alias;
   alias.set_requires_grad(true);
@@ -112,8 +112,8 @@ at::Tensor fingerprint_in_place(const at::Tensor& bytes) {
                         : fingerprint_with_operators(bytes);
 }
 
-uint64_t glimpse(const at::Tensor& tensor) {
-  if (!tensor.is_cpu() || !has_plain_storage(tensor) || is_intermittent(tensor)) return 0;
+uint64_t sampled_hash(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() || !has_plain_storage(tensor) || is_sharded(tensor)) return 0;
   const int64_t count = std::min<int64_t>(64, tensor.numel());
   const auto* const bytes = static_cast<const char*>(tensor.const_data_ptr());
   const auto size = static_cast<size_t>(tensor.element_size());

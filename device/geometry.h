@@ -29,10 +29,10 @@ struct Geometry {
 };
 
 /// Names a storage without keeping its memory. No later storage gets the same name.
-using StorageName = c10::weak_intrusive_ptr<c10::StorageImpl>;
-using TensorName = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-StorageName storage_name(const at::Tensor& tensor);
+WeakStorage weak_storage(const at::Tensor& tensor);
 
 /// Recognises the tensors that view the same elements as this one does now. It keeps no memory.
 class Location {
@@ -44,13 +44,13 @@ class Location {
 
   /// Only for a plain storage.
   struct View {
-    StorageName storage;
+    WeakStorage storage;
     Geometry geometry;
   };
   const std::optional<View>& view() const { return view_; }
 
  private:
-  TensorName tensor_;
+  WeakTensor tensor_;
   std::optional<View> view_;
 };
 
@@ -62,7 +62,7 @@ at::Tensor with_owner(const at::Tensor& bytes, std::shared_ptr<const void> owner
 
 /// Another tensor for the same elements, outside any graph. If it needs a gradient and is not a
 /// leaf, it may be edited in place.
-at::Tensor stand_in_for(const at::Tensor& tensor, bool requires_grad, bool leaf);
+at::Tensor detached_alias(const at::Tensor& tensor, bool requires_grad, bool leaf);
 
 /// Equal for equal bytes on the same kind of device, and otherwise almost never.
 uint64_t fingerprint(const at::Tensor& bytes);
@@ -71,7 +71,7 @@ at::Tensor fingerprint_in_place(const at::Tensor& bytes);
 
 /// A fingerprint of up to 64 spread elements, which costs next to nothing. It is 0 unless the
 /// tensor is plain CPU memory.
-uint64_t glimpse(const at::Tensor& tensor);
+uint64_t sampled_hash(const at::Tensor& tensor);
 
 /// The bytes of a tensor's elements, in row-major order.
 at::Tensor element_bytes(const at::Tensor& tensor);

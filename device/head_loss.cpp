@@ -5,7 +5,7 @@
 #include <deepshard/device/head_loss.h>
 #include <deepshard/device/products.h>
 #include <deepshard/device/row_losses.h>
-#include <deepshard/device/saved_tensors.h>
+#include <deepshard/device/saved_tensor_hooks.h>
 #include <deepshard/device/storages.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -32,7 +32,7 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
                             const at::Tensor& ignored, const Plan& plan) {
     const ProductScope unkept(nullptr);  // selective recompute would hold every block
     // A sharded weight must be read as often as on a rank with fewer rows: once in each pass.
-    const at::Tensor matrix = is_intermittent(weight) ? weight.clone() : weight;
+    const at::Tensor matrix = is_sharded(weight) ? weight.clone() : weight;
     const at::Tensor counted = ignored.logical_not().to(at::kFloat);
     std::vector<at::Tensor> losses;
     std::vector<at::Tensor> of_hidden;
@@ -70,7 +70,7 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
           gradients[0].expand_as(saved[3]).masked_fill(saved[3].eq(0), 0));
       return {gradient.mm(weight), gradient.t().mm(hidden), {}, {}, {}};
     }
-    if (saved[4].defined() && is_intermittent(weight)) weight.slice(0, 0, 1).clone();
+    if (saved[4].defined() && is_sharded(weight)) weight.slice(0, 0, 1).clone();
     // The mean of no rows has an infinite factor, but no gradient.
     const at::Tensor factor = gradients[0].masked_fill(saved[3].sum().eq(0), 0);
     const auto scaled = [&](const at::Tensor& sum) {
@@ -101,7 +101,7 @@ at::Tensor head_loss(const Head& head, std::optional<int64_t> rows_per_block) {
   if (!rows_per_block) {
     const int64_t block = head_block_rows(weight.size(0), !weight.is_cpu());
     // 16-bit products are summed in fp32.
-    const int64_t copies = (type == at::kFloat ? 1 : 3) + (is_intermittent(weight) ? 1 : 0);
+    const int64_t copies = (type == at::kFloat ? 1 : 3) + (is_sharded(weight) ? 1 : 0);
     const bool holds_gradient = at::GradMode::is_enabled() && weight.requires_grad();
     if (hidden.size(0) > block + (holds_gradient ? copies * weight.size(1) : 0))
       rows_per_block = block;

@@ -3,7 +3,7 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/device/linears.h>
-#include <deepshard/device/saved_tensors.h>
+#include <deepshard/device/saved_tensor_hooks.h>
 
 namespace deepshard::device {
 namespace {
@@ -38,7 +38,7 @@ LinearScope::LinearScope(std::shared_ptr<const LinearSubstitute> substitute)
     : substitute_(std::move(substitute)),
       backward_id_(BackwardState::current().id),
       outer_(std::exchange(innermost_linear_scope, this)) {
-  if (substitute_) watching_.emplace();
+  if (substitute_) mode_guard_.emplace();
 }
 
 LinearScope::~LinearScope() { innermost_linear_scope = outer_; }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <deepshard/device/operator_watch.h>
+#include <deepshard/device/dispatch_mode.h>
 
 #include <memory>
 
@@ -42,7 +42,7 @@ class LinearScope {
   std::shared_ptr<const LinearSubstitute> substitute_;
   int backward_id_;
   const LinearScope* outer_;
-  std::optional<FirstWatcherScope> watching_;
+  std::optional<FirstWatcherScope> mode_guard_;
 };
 
 /// The call's result, if the present substitute has computed it.

@@ -16,7 +16,7 @@ constexpr c10::DispatchKey kMixedTypeKey = c10::DispatchKey::TESTING_ONLY_Generi
 
 struct ParameterStorages {
   std::mutex mutex;
-  std::unordered_map<const c10::StorageImpl*, StorageName> all;
+  std::unordered_map<const c10::StorageImpl*, WeakStorage> all;
   size_t size_after_purge = 0;
 };
 
@@ -273,7 +273,7 @@ void mark_parameter(const at::Tensor& tensor) {
   if (!has_plain_storage(tensor)) return;
   auto& [mutex, all, size_after_purge] = parameter_storages();
   const std::scoped_lock lock(mutex);
-  all.try_emplace(tensor.storage().unsafeGetStorageImpl(), storage_name(tensor));
+  all.try_emplace(tensor.storage().unsafeGetStorageImpl(), weak_storage(tensor));
   if (all.size() < 2 * size_after_purge) return;
   std::erase_if(all, [](const auto& entry) { return entry.second.expired(); });
   size_after_purge = all.size();
@@ -284,7 +284,7 @@ bool is_parameter(const c10::StorageImpl* storage) {
   return parameter_storages().all.contains(storage);
 }
 
-MixedTypeScope::MixedTypeScope(BatchNormFunction batch_norm)
+MixedTypeGuard::MixedTypeGuard(BatchNormFunction batch_norm)
     : keys_(install_mixed_type_kernels()),
       batch_norm_(c10::DebugInfoKind::TEST_INFO_2,
                   std::make_shared<BatchNormInfo>(std::move(batch_norm))) {}

@@ -28,10 +28,10 @@ using BatchNormFunction = std::function<at::Tensor(const BatchNormCall&)>;
 /// While one lives, the operators that refuse floating tensors of different types accept them. A
 /// layer casts its input to the type of its parameters. Any other operator computes in the widest
 /// of the types, or in that of the tensor which it edits. Replays inherit the scope.
-class MixedTypeScope {
+class MixedTypeGuard {
  public:
   /// Unless it is empty, `batch_norm` takes the place of LibTorch's.
-  explicit MixedTypeScope(BatchNormFunction batch_norm = {});
+  explicit MixedTypeGuard(BatchNormFunction batch_norm = {});
 
  private:
   c10::impl::IncludeDispatchKeyGuard keys_;

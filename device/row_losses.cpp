@@ -5,7 +5,7 @@
 #include <deepshard/device/cpu/layers.h>
 #include <deepshard/device/cpu/parallel.h>
 #include <deepshard/device/row_losses.h>
-#include <deepshard/device/saved_tensors.h>
+#include <deepshard/device/saved_tensor_hooks.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace deepshard::device {

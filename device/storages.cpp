@@ -18,7 +18,7 @@ template struct AccessFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 }  // namespace
 
-void point_at(const c10::Storage& storage, const at::Tensor& memory) {
+void rebind_storage(const c10::Storage& storage, const at::Tensor& memory) {
   c10::StorageImpl& target = *storage.unsafeGetStorageImpl();
   void* const address = memory.mutable_data_ptr();
   refuses_access(target) = false;
@@ -28,42 +28,42 @@ void point_at(const c10::Storage& storage, const at::Tensor& memory) {
   target.set_nbytes(memory.nbytes());
 }
 
-void settle_at(const c10::Storage& storage, const at::Tensor& memory) {
-  point_at(storage, memory);
+void rebind_storage_permanently(const c10::Storage& storage, const at::Tensor& memory) {
+  rebind_storage(storage, memory);
   storage.unsafeGetStorageImpl()->get_extra_meta().custom_data_ptr_error_msg_.reset();
 }
 
-void withhold(const c10::Storage& storage, const std::string& why) {
+void free_storage(const c10::Storage& storage, const std::string& why) {
   c10::StorageImpl& target = *storage.unsafeGetStorageImpl();
   target.set_data_ptr_noswap({nullptr, storage.device()});
   target.release_data_and_set_meta_custom_data_ptr_error_msg_(why);
 }
 
-bool is_withheld(const at::Tensor& tensor) {
+bool is_freed(const at::Tensor& tensor) {
   return has_plain_storage(tensor) && refuses_access(*tensor.storage().unsafeGetStorageImpl());
 }
 
-bool is_intermittent(const at::Tensor& tensor) {
+bool is_sharded(const at::Tensor& tensor) {
   return has_plain_storage(tensor) && tensor.storage()
                                           .unsafeGetStorageImpl()
                                           ->get_extra_meta()
                                           .custom_data_ptr_error_msg_.has_value();
 }
 
-bool have_one_storage(const at::Tensor& a, const at::Tensor& b) {
+bool shares_storage(const at::Tensor& a, const at::Tensor& b) {
   return a.has_storage() && b.has_storage() &&
          a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
 }
 
-at::Tensor hollow_like(const at::Tensor& model, at::ScalarType type) {
-  at::Tensor hollow = at::empty({0}, at::device(model.device()).dtype(type));
-  hollow.storage().set_nbytes(model.numel() * c10::elementSize(type));
+at::Tensor unallocated_like(const at::Tensor& model, at::ScalarType type) {
+  at::Tensor unallocated = at::empty({0}, at::device(model.device()).dtype(type));
+  unallocated.storage().set_nbytes(model.numel() * c10::elementSize(type));
   // A dense order, such as channels-last, is kept: it decides which kernels run.
   const auto row_major = c10::contiguous_strides(model.sizes());
-  hollow.unsafeGetTensorImpl()->set_sizes_and_strides(
+  unallocated.unsafeGetTensorImpl()->set_sizes_and_strides(
       model.sizes(),
       model.is_non_overlapping_and_dense() ? model.strides() : at::IntArrayRef(row_major));
-  return hollow;
+  return unallocated;
 }
 
 bool fills_its_storage(const at::Tensor& tensor) {

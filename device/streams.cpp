@@ -21,14 +21,14 @@ Stream new_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
 }
 
-Stream lane_stream(c10::Device device, Lane lane) {
+Stream dedicated_stream(c10::Device device, StreamRole role) {
   if (device.is_cpu()) return std::nullopt;
   static std::mutex mutex;
-  static auto* const streams = new std::map<std::tuple<c10::DeviceType, int, Lane>, Stream>;
+  static auto* const streams = new std::map<std::tuple<c10::DeviceType, int, StreamRole>, Stream>;
   const std::scoped_lock lock(mutex);
-  Stream& stream = (*streams)[{device.type(), device.index(), lane}];
+  Stream& stream = (*streams)[{device.type(), device.index(), role}];
   // A collective holds up other ranks, so it gets the high priority.
-  const int priority = lane == Lane::collectives ? -1 : 0;
+  const int priority = role == StreamRole::collectives ? -1 : 0;
   if (!stream) stream = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device, priority);
   return stream;
 }
@@ -42,27 +42,27 @@ void synchronize(c10::Device device) {
     c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
 }
 
-Mark::Mark(const Stream& stream) : stream_(stream) {
+Event::Event(const Stream& stream) : stream_(stream) {
   if (!stream) return;
   event_ = std::make_shared<c10::Event>(stream->device_type());
   event_->record(*stream);
 }
 
-void Mark::await() const {
+void Event::await() const {
   if (stream_) await(current_stream(stream_->device()));
 }
 
-void Mark::await(const Stream& waiter) const {
+void Event::await(const Stream& waiter) const {
   if (stream_ && waiter && waiter != stream_) event_->block(*waiter);
 }
 
-void Mark::synchronize() const {
+void Event::synchronize() const {
   if (event_) event_->synchronize();
 }
 
-void Relay::take() {
+void StreamFence::take() {
   const Stream now = current_stream(device_);
-  if (now != last_) Mark(std::exchange(last_, now)).await();
+  if (now != last_) Event(std::exchange(last_, now)).await();
 }
 
 }  // namespace deepshard::device

@@ -17,10 +17,10 @@ void make_current(c10::Device device);
 Stream current_stream(c10::Device device);
 Stream new_stream(c10::Device device);
 
-enum class Lane { collectives, to_device, to_host };
+enum class StreamRole { collectives, to_device, to_host };
 
 /// The process's one stream for that work on that device.
-Stream lane_stream(c10::Device device, Lane lane);
+Stream dedicated_stream(c10::Device device, StreamRole role);
 
 /// Blocks this thread until the stream's work is done.
 void synchronize(const Stream& stream);
@@ -28,10 +28,10 @@ void synchronize(const Stream& stream);
 void synchronize(c10::Device device);
 
 /// The work that a stream has been given so far.
-class Mark {
+class Event {
  public:
-  Mark() = default;
-  explicit Mark(const Stream& stream);
+  Event() = default;
+  explicit Event(const Stream& stream);
 
   /// Orders whatever this thread's current stream is given from now on after that work.
   void await() const;
@@ -47,9 +47,9 @@ class Mark {
 };
 
 /// Orders work on some memory that callers on different streams take turns at.
-class Relay {
+class StreamFence {
  public:
-  explicit Relay(c10::Device device) : device_(device), last_(current_stream(device)) {}
+  explicit StreamFence(c10::Device device) : device_(device), last_(current_stream(device)) {}
 
   /// The current stream waits for the one that had the last turn.
   void take();

@@ -68,7 +68,7 @@ LambSquares update_on_cpu(Rule rule, const UpdateOperands& all, const Segment& p
 
 /// One launch, for up to kMostSegments.
 void update_on_accelerator(Rule rule, const UpdateOperands& all, std::span<const Segment> segments,
-                           const Steering& steering) {
+                           const DeviceStepState& device_state) {
   grid::Update task{rule,
                     address<float>(all.master.defined() ? all.master : all.weights),
                     all.weights.mutable_data_ptr(),
@@ -77,10 +77,10 @@ void update_on_accelerator(Rule rule, const UpdateOperands& all, std::span<const
                     grid_type_of(all.gradient),
                     address<float>(all.first),
                     address<float>(all.second),
-                    address<Gate>(steering.gate),
+                    address<StepDecision>(device_state.decision),
                     nullptr,
                     {}};
-  const double* const trust = address<double>(steering.trust);
+  const double* const trust = address<double>(device_state.trust);
   int64_t blocks = 0;
   for (size_t i = 0; i < segments.size(); ++i) {
     const auto& [begin, end, coefficients, weight] = segments[i];
@@ -93,11 +93,11 @@ void update_on_accelerator(Rule rule, const UpdateOperands& all, std::span<const
     partial = at::empty({blocks, 2}, all.weights.options().dtype(at::kDouble));
   task.sums = address<LambSquares>(partial);
   launch(task, blocks,
-         {{all.gradient, steering.gate, steering.trust},
+         {{all.gradient, device_state.decision, device_state.trust},
           {all.weights, all.master, all.first, all.second, partial}});
-  for (size_t i = 0; partial.defined() && steering.sums.defined() && i < segments.size(); ++i) {
+  for (size_t i = 0; partial.defined() && device_state.sums.defined() && i < segments.size(); ++i) {
     const int64_t first = i == 0 ? 0 : task.segments[i - 1].end_block;
-    steering.sums[segments[i].weight].add_(
+    device_state.sums[segments[i].weight].add_(
         partial.slice(0, first, task.segments[i].end_block).sum(0));
   }
 }
@@ -121,38 +121,40 @@ std::vector<Segment> cut_segments(std::span<const Segment> segments, int64_t lon
 }  // namespace
 
 void update(Rule rule, const UpdateOperands& operands, std::span<const Segment> segments,
-            const Steering& steering, bool fused) {
+            const DeviceStepState& device_state, bool fused) {
   if (fused && fits_accelerator(operands.weights) && fits_accelerator(operands.gradient)) {
     for (size_t at = 0; at < segments.size(); at += grid::Update::kMostSegments) {
       const size_t count = std::min<size_t>(grid::Update::kMostSegments, segments.size() - at);
-      update_on_accelerator(rule, operands, segments.subspan(at, count), steering);
+      update_on_accelerator(rule, operands, segments.subspan(at, count), device_state);
     }
     return;
   }
-  TORCH_INTERNAL_ASSERT(!steering.gate.defined());
+  TORCH_INTERNAL_ASSERT(!device_state.decision.defined());
   const std::vector<Segment> pieces = cut_segments(
-      segments, operands.weights.is_cpu() ? kUpdatePiece : 128 * kUpdatePiece, steering.trust);
+      segments, operands.weights.is_cpu() ? kUpdatePiece : 128 * kUpdatePiece, device_state.trust);
   if (!fused || !fits_cpu_kernels(operands.weights) || !fits_cpu_kernels(operands.gradient)) {
     for (const Segment& piece : pieces)
-      with_rule(rule, [&]<Rule R>() { update_with_operators<R>(operands, piece, steering.sums); });
+      with_rule(rule,
+                [&]<Rule R>() { update_with_operators<R>(operands, piece, device_state.sums); });
     return;
   }
   std::vector<LambSquares> partial(pieces.size());
   cpu::parallel_for(std::ssize(pieces),
                     [&](int64_t i) { partial[i] = update_on_cpu(rule, operands, pieces[i]); });
-  auto* const sums = address<LambSquares>(steering.sums);
+  auto* const sums = address<LambSquares>(device_state.sums);
   for (size_t i = 0; sums != nullptr && i < pieces.size(); ++i) {
     sums[pieces[i].weight].weight += partial[i].weight;
     sums[pieces[i].weight].direction += partial[i].direction;
   }
 }
 
-at::Tensor judge_on_device(const GateRule& rule, const at::Tensor& squares,
-                           const at::Tensor& faults) {
-  at::Tensor gate = at::empty({sizeof(Gate) / sizeof(double)}, squares.options());
-  launch(grid::Judge{rule, address<double>(squares), address<double>(faults), address<Gate>(gate)},
-         1, {{squares, faults}, {gate}});
-  return gate;
+at::Tensor decide_step_on_device(const ClipOptions& rule, const at::Tensor& squares,
+                                 const at::Tensor& faults) {
+  at::Tensor decision = at::empty({sizeof(StepDecision) / sizeof(double)}, squares.options());
+  launch(grid::DecideStep{rule, address<double>(squares), address<double>(faults),
+                          address<StepDecision>(decision)},
+         1, {{squares, faults}, {decision}});
+  return decision;
 }
 
 int moments_of(Rule rule) {

@@ -25,26 +25,26 @@ struct Segment {
   int64_t begin;
   int64_t end;
   Coefficients<double> coefficients;
-  int64_t weight = 0;  ///< its index in the tensors of `Steering`
+  int64_t weight = 0;  ///< its index in the tensors of `DeviceStepState`
 };
 
 /// What an update reads and writes on the operands' device, so that the host need not wait for it.
 /// All hold doubles, and any may be undefined.
-struct Steering {
-  /// From `judge_on_device`. It may forbid the update, and replaces the segments' gradient scale.
-  /// Only an accelerator's kernels can obey it.
-  at::Tensor gate;
+struct DeviceStepState {
+  /// From `decide_step_on_device`. It may forbid the update, and replaces the segments' gradient
+  /// scale. Only an accelerator's kernels can obey it.
+  at::Tensor decision;
   at::Tensor trust;  ///< by weight: a further factor of the rate
   at::Tensor sums;   ///< by weight: the LambSquares that Rule::lamb_measure adds to
 };
 
 /// Scales the gradient, updates the moments and the weights, and casts, in one pass if `fused`.
 void update(Rule rule, const UpdateOperands& operands, std::span<const Segment> segments,
-            const Steering& steering, bool fused);
+            const DeviceStepState& device_state, bool fused);
 
-/// As `judge`, for single doubles on an accelerator.
-at::Tensor judge_on_device(const GateRule& rule, const at::Tensor& squares,
-                           const at::Tensor& faults);
+/// As `decide_step`, for single doubles on an accelerator.
+at::Tensor decide_step_on_device(const ClipOptions& rule, const at::Tensor& squares,
+                                 const at::Tensor& faults);
 
 int moments_of(Rule rule);
 

@@ -126,7 +126,7 @@ struct LambSquares {
 };
 
 /// What the host knows of an update before its gradient has been measured.
-struct GateRule {
+struct ClipOptions {
   double unit;   ///< undoes the loss scale
   double share;  ///< 1 over the count of items, or 0 if there are none
   double divisor;
@@ -135,19 +135,20 @@ struct GateRule {
 };
 
 /// Whether an update applies, and how. All are doubles, so that a tensor can hold it.
-struct Gate {
+struct StepDecision {
   double norm;
   double gradient_scale;  ///< unscales, averages and clips
-  double is_open;
+  double applies;
 };
 
-DEEPSHARD_ELEMENTWISE Gate judge(const GateRule& rule, double squares, double faults) {
+DEEPSHARD_ELEMENTWISE StepDecision decide_step(const ClipOptions& rule, double squares,
+                                               double faults) {
   const double norm = ::sqrt(squares) * rule.unit * rule.share;
   const double ratio = rule.clip_limit / (norm + 1e-6);
   const double clip = rule.clip_limit > 0 && ratio < 1 ? ratio : 1;
   const bool overflow = !(norm < INFINITY);
-  const bool is_open = rule.share != 0 && faults == 0 && !(rule.skips_overflow && overflow);
-  return {norm, clip / rule.divisor, is_open ? 1.0 : 0.0};
+  const bool applies = rule.share != 0 && faults == 0 && !(rule.skips_overflow && overflow);
+  return {norm, clip / rule.divisor, applies ? 1.0 : 0.0};
 }
 
 }  // namespace deepshard::device

@@ -5,7 +5,8 @@
 
 namespace deepshard::engine {
 
-Spread measure_spread(const Totals& totals, const zero::Gradients& gradients, const Mesh& mesh) {
+GradVariance measure_variance(const HostStats& totals, const zero::GradReducer& gradients,
+                              const Mesh& mesh) {
   // One rank of each tensor group speaks for the replicated weights, and one stage for the count.
   const bool leads = mesh.tensor().rank() == 0;
   const at::Tensor squares = gradients.spread().slice(1, leads ? 0 : 1).sum(1);
@@ -26,7 +27,7 @@ AdaScale::AdaScale(const AdaScaleConfig& config, int64_t count, double clip_limi
       smoothing_(config.smoothing.value_or(std::max(0.0, 1 - static_cast<double>(count) / 1000))),
       clip_limit_(clip_limit) {}
 
-double AdaScale::hear(const Spread& spread) {
+double AdaScale::hear(const GradVariance& spread) {
   const double scale = scale_each_ * spread.count;  // a short last window is a smaller batch
   auto& [variance, square] = estimates;
   if (spread.count > 1 && std::isfinite(spread.mean_square + spread.square_of_mean)) {

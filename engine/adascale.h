@@ -1,18 +1,19 @@
 #pragma once
 
-#include <deepshard/engine/window.h>
+#include <deepshard/engine/grad_accumulator.h>
 
 namespace deepshard::engine {
 
 /// What the gradients of an update's micro-batches show, over all ranks.
-struct Spread {
+struct GradVariance {
   double count;        ///< of the micro-batches that have samples
   double mean_square;  ///< the mean of their squared norms
   double square_of_mean;
 };
 
-/// Collective, after Window::close. The host waits for it.
-Spread measure_spread(const Totals& totals, const zero::Gradients& gradients, const Mesh& mesh);
+/// Collective, after GradAccumulator::close. The host waits for it.
+GradVariance measure_variance(const HostStats& totals, const zero::GradReducer& gradients,
+                              const Mesh& mesh);
 
 /// Estimates how much further a large batch's update can go than a small one's.
 class AdaScale {
@@ -27,7 +28,7 @@ class AdaScale {
   AdaScale(const AdaScaleConfig& config, int64_t count, double clip_limit);
 
   /// Returns the update's gain. Figures that are not finite are ignored.
-  double hear(const Spread& spread);
+  double hear(const GradVariance& spread);
 
   Estimates estimates;
 

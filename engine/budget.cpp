@@ -1,4 +1,4 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/engine/budget.h>
 #include <deepshard/engine/budget_text.h>
@@ -11,17 +11,17 @@ namespace {
 
 std::string size_text(int64_t bytes) { return config::in_binary_units(static_cast<double>(bytes)); }
 
-activation::Planner::Ranks planning_ranks(const Config& config, const Shards& shards) {
-  const Mesh& mesh = shards.weights->mesh();
+activation::Planner::Ranks planning_ranks(const Config& config, const ShardedModel& shards) {
+  const Mesh& mesh = shards.params->mesh();
   const Group stage = mesh.stage().split(0, group_options(config));
   return {stage, shards.gatherer->is_collective() || shards.batch_norm ? stage : mesh.tensor()};
 }
 
 }  // namespace
 
-Budget::Budget(const Config& config, const Shards& shards, bool offloads, Log log)
+Budget::Budget(const Config& config, const ShardedModel& shards, bool offloads, Log log)
     : config_(config),
-      weights_(*shards.weights),
+      params_(*shards.params),
       log_(std::move(log)),
       planner_(config.activations.budget, shards.device, offloads, planning_ranks(config, shards)) {
 }
@@ -29,12 +29,12 @@ Budget::Budget(const Config& config, const Shards& shards, bool offloads, Log lo
 void Budget::end_update(int64_t step) {
   const activation::Planner::Review own = planner_.end_update(std::exchange(typical_, true));
   const auto [peak, planned, least, expected] = comm::max_numbers<4>(
-      weights_.mesh().pipeline(), {own.peak, own.planned ? 1 : 0, own.least, own.expected},
+      params_.mesh().pipeline(), {own.peak, own.planned ? 1 : 0, own.least, own.expected},
       "the memory budget");
 
   const int64_t budget = config_.activations.budget;
   if (planned != 0 && !std::exchange(has_planned_, true) && least > budget)
-    throw comm::SharedError(explain_shortfall(least));
+    throw comm::AllRanksError(explain_shortfall(least));
   if (least > std::max(budget, warned_at_)) {
     warned_at_ = least;
     log_(fmt::format("warning: since step {}, {}", step, explain_shortfall(least)));
@@ -56,13 +56,13 @@ std::string Budget::explain_shortfall(int64_t least) const {
       "deepshard.memory_budget is {}, but the leanest plan takes {} on a rank, so the smallest "
       "budget that can be met is \"{}MiB\". To need less: {}",
       size_text(config_.activations.budget), size_text(least), (named >> 20) + 1,
-      ways_to_need_less(config_, weights_, planner_));
+      ways_to_need_less(config_, params_, planner_));
 }
 
 /// Collective. Says nothing if no mode has changed.
 void Budget::print_plan(const std::string& heading) {
   const std::vector<std::string> stages =
-      comm::gather_text(weights_.mesh().pipeline(), describe_plan(planner_), "the memory plan");
+      comm::gather_text(params_.mesh().pipeline(), describe_plan(planner_), "the memory plan");
   if (std::exchange(printed_, stages) == stages) return;
   log_(heading);
   for (size_t stage = 0; stage < stages.size(); ++stage) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/budget/planner.h>
-#include <deepshard/engine/shards.h>
+#include <deepshard/engine/sharded_model.h>
 
 namespace deepshard::engine {
 
@@ -9,13 +9,13 @@ namespace deepshard::engine {
 class Budget {
  public:
   /// Collective.
-  Budget(const Config& config, const Shards& shards, bool offloads, Log log);
+  Budget(const Config& config, const ShardedModel& shards, bool offloads, Log log);
 
   activation::Planner& planner() { return planner_; }
 
   /// This update's memory is not that of those to come.
   void disregard_update() { typical_ = false; }
-  /// Collective. Throws SharedError if the first plan finds that nothing fits.
+  /// Collective. Throws AllRanksError if the first plan finds that nothing fits.
   void end_update(int64_t step);
 
  private:
@@ -23,7 +23,7 @@ class Budget {
   void print_plan(const std::string& heading);
 
   const Config& config_;
-  const zero::FlatWeights& weights_;
+  const zero::FlatParams& params_;
   Log log_;
   activation::Planner planner_;
   bool typical_ = true;

@@ -37,15 +37,15 @@ std::string describe_plan(const activation::Planner& planner) {
   return text;
 }
 
-std::string ways_to_need_less(const Config& config, const zero::FlatWeights& weights,
+std::string ways_to_need_less(const Config& config, const zero::FlatParams& params,
                               const activation::Planner& planner) {
   const ActivationConfig& wanted = config.activations;
   const ZeroConfig& sharding = config.zero;
   const bool has_regions = !planner.subjects().empty();
-  const char* away = weights.device().is_cpu() ? "nvme" : "cpu";
-  const auto stays = [&](OffloadDevice place) {
+  const char* away = params.device().is_cpu() ? "nvme" : "cpu";
+  const auto lifetimes = [&](OffloadDevice place) {
     return place != OffloadDevice::nvme &&
-           (weights.device().is_cpu() || place != OffloadDevice::cpu);
+           (params.device().is_cpu() || place != OffloadDevice::cpu);
   };
   std::vector<std::string> ways;
   const auto offer = [&](bool helps, std::string way) {
@@ -57,14 +57,14 @@ std::string ways_to_need_less(const Config& config, const zero::FlatWeights& wei
   offer(has_regions && wanted.selective, "turn deepshard.selective_recompute off");
   offer(has_regions && wanted.regions > 0, "remove activation_checkpointing.number_checkpoints");
   offer(has_regions && !planner.offloads(), "set deepshard.activation_offload_path");
-  offer(has_regions && weights.mesh().tensor().size() > 1 && !wanted.partition,
+  offer(has_regions && params.mesh().tensor().size() > 1 && !wanted.partition,
         "turn activation_checkpointing.partition_activations on");
-  offer(weights.mesh().data().size() > 1 && sharding.stage < 3, "raise zero_optimization.stage");
-  offer(sharding.stage == 3 && !weights.shares_memory(),
+  offer(params.mesh().data().size() > 1 && sharding.stage < 3, "raise zero_optimization.stage");
+  offer(sharding.stage == 3 && !params.shares_memory(),
         "lower zero_optimization.stage3_max_live_parameters");
-  offer(stays(sharding.offload_optimizer.device),
+  offer(lifetimes(sharding.offload_optimizer.device),
         fmt::format("set zero_optimization.offload_optimizer.device to {}, at stage 3", away));
-  offer(sharding.stage == 3 && stays(sharding.offload_param.device),
+  offer(sharding.stage == 3 && lifetimes(sharding.offload_param.device),
         fmt::format("set zero_optimization.offload_param.device to {}", away));
   offer(sharding.stage > 0, "use more ranks");
   return fmt::format("{}", fmt::join(ways, "; "));

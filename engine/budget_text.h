@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/budget/planner.h>
-#include <deepshard/zero/flat_weights.h>
+#include <deepshard/zero/flat_params.h>
 
 namespace deepshard::engine {
 
@@ -9,7 +9,7 @@ namespace deepshard::engine {
 std::string describe_plan(const activation::Planner& planner);
 
 /// The changes of the config that would lower the leanest plan's peak.
-std::string ways_to_need_less(const Config& config, const zero::FlatWeights& weights,
+std::string ways_to_need_less(const Config& config, const zero::FlatParams& params,
                               const activation::Planner& planner);
 
 }  // namespace deepshard::engine

@@ -1,9 +1,9 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/view_as_real.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/device/geometry.h>
-#include <deepshard/device/operator_watch.h>
 #include <deepshard/device/storages.h>
 #include <deepshard/engine/buffers.h>
 #include <deepshard/zero/parameter_groups.h>
@@ -42,7 +42,7 @@ int64_t digest_of_shape(const at::Tensor& tensor) {
 
 /// 0 on an accelerator, for which the host would have to wait.
 int64_t digest_of_values(const at::Tensor& tensor) {
-  if (!tensor.is_cpu() || tensor.is_quantized() || device::is_intermittent(tensor)) return 0;
+  if (!tensor.is_cpu() || tensor.is_quantized() || device::is_sharded(tensor)) return 0;
   const at::Tensor values = tensor.is_sparse()                ? tensor._values()
                             : tensor.layout() != at::kStrided ? tensor.values()
                                                               : tensor;

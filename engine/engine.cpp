@@ -1,9 +1,9 @@
-#include <deepshard/activation/scopes.h>
-#include <deepshard/comm/consensus.h>
-#include <deepshard/device/ambient_state.h>
+#include <deepshard/activation/checkpoint_scope.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/device/context_snapshot.h>
 #include <deepshard/engine/state.h>
 #include <deepshard/precision/autocast.h>
-#include <deepshard/zero/gather_scope.h>
+#include <deepshard/zero/gather_guard.h>
 
 namespace deepshard {
 
@@ -61,12 +61,12 @@ std::vector<std::vector<at::Tensor>> Engine::predict_batch(
 
 PipelineReport Engine::pipeline_report() { return state_->pipeline_report(); }
 
-at::Tensor Engine::gradient(const at::Tensor& weight) { return state_->gradient(weight); }
+at::Tensor Engine::gradient(const at::Tensor& param) { return state_->gradient(param); }
 
 void Engine::with_whole_weights(const std::function<void()>& work,
-                                const std::vector<at::Tensor>& weights) {
-  state_->saver->secure();
-  state_->shards->gatherer->with_whole(state_->shards->buckets_of(weights), true, work);
+                                const std::vector<at::Tensor>& params) {
+  state_->saver->stage_snapshot();
+  state_->shards->gatherer->with_full(state_->shards->buckets_of(params), true, work);
 }
 
 void Engine::save(const std::filesystem::path& folder, const SaveOptions& options) {
@@ -82,7 +82,7 @@ Loaded Engine::load(const std::filesystem::path& path, const LoadOptions& option
 }
 
 torch::optim::Optimizer* Engine::optimizer() const {
-  const auto& own = state_->shards->own_optimizer;
+  const auto& own = state_->shards->client_optimizer;
   return own ? &own->get() : nullptr;
 }
 
@@ -96,7 +96,7 @@ at::Device Engine::device() const { return state_->shards->device; }
 
 MemoryReport Engine::memory_report() const {
   MemoryReport report = state_->store->memory_report();
-  const MemoryReport model = state_->shards->homes->ledger.report();
+  const MemoryReport model = state_->shards->allocators->tracker.report();
   for (const MemoryKind kind :
        {MemoryKind::weights, MemoryKind::gradients, MemoryKind::optimizer}) {
     for (const MemoryTier tier : {MemoryTier::device, MemoryTier::host, MemoryTier::disk})
@@ -112,31 +112,31 @@ std::map<std::string, Fp8Scales> Engine::fp8_scales() const {
 
 struct Engine::ForwardScope::Parts {
   Parts(const State& state, at::Device where)
-      : tuning(state.tuning),
+      : cpu_options(state.cpu_options),
         gathering(*state.shards->gatherer, !at::GradMode::is_enabled()),
         types(state.shards->batch_norm),
         autocast(precision::autocast_type(state.config.precision, where), where),
         regions(state.store, state.shards->model,
                 state.budget ? &state.budget->planner() : nullptr),
-        checks(at::GradMode::is_enabled() ? state.late_checks() : nullptr) {
+        checks(at::GradMode::is_enabled() ? state.deferred_asserts() : nullptr) {
     if (state.budget && at::GradMode::is_enabled()) state.budget->planner().begin_pass();
     if (state.shards->fp8) fp8.emplace(state.shards->fp8->substitute(at::GradMode::is_enabled()));
   }
 
-  device::TuningScope tuning;
-  zero::GatherScope gathering;
-  device::FreshCasts casts;
-  device::MixedTypeScope types;
-  precision::AutocastScope autocast;
-  activation::StoreScope regions;
-  device::LateCheckScope checks;
+  device::CpuOptionsGuard cpu_options;
+  zero::GatherGuard gathering;
+  device::NoAutocastCacheGuard casts;
+  device::MixedTypeGuard types;
+  precision::AutocastGuard autocast;
+  activation::CheckpointScope regions;
+  device::DeferredAssertsGuard checks;
   std::optional<device::LinearScope> fp8;
   int exceptions_at_start = std::uncaught_exceptions();
 };
 
 Engine::ForwardScope::ForwardScope(const Engine& engine)
     : state(*engine.state_), parts(std::make_unique<Parts>(state, engine.device())) {
-  state.reporter.relay(state.store->take_lines());
+  state.reporter.log_lines(state.store->take_lines());
   state.forward_fault.clear();
   state.reporter.begin(engine::Phase::forward);
 }

@@ -136,12 +136,12 @@ class DEEPSHARD_API Engine {
   PipelineReport pipeline_report();
 
   /// Collective. A weight's whole gradient since the last update: the mean, before clipping.
-  at::Tensor gradient(const at::Tensor& weight);
+  at::Tensor gradient(const at::Tensor& param);
 
   /// Collective. Runs `work` while these weights, or else all, are whole and may be read, saved or
   /// edited. Only stage 3 needs it. All ranks must make the same edits.
   void with_whole_weights(const std::function<void()>& work,
-                          const std::vector<at::Tensor>& weights = {});
+                          const std::vector<at::Tensor>& params = {});
 
   /// Collective, between updates. Adds a save to a run's folder, and writes it in the background.
   /// It first waits for the save before. If it throws, no save is lost and training can go on.

@@ -1,5 +1,5 @@
 #include <ATen/ops/zeros.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/engine/fp8_layers.h>
 #include <deepshard/precision/fp8/linear.h>
@@ -32,17 +32,17 @@ class Fp8Layers::Pass final : public device::LinearSubstitute {
   Pass(const Fp8Layers& layers, bool trains)
       : scales_(layers.scales_), met_(layers.met_), trains_(trains) {
     const std::vector<at::Tensor>& all = layers.flat_.tensors();
-    for (const at::Tensor& weight : all)
-      known_.try_emplace(place_of(weight), -1, device::storage_name(weight));
-    for (int64_t layer = 0; layer < std::ssize(layers.weights_); ++layer)
-      known_.at(place_of(all[layers.weights_[layer]])).first = layer;
+    for (const at::Tensor& param : all)
+      known_.try_emplace(place_of(param), -1, device::weak_storage(param));
+    for (int64_t layer = 0; layer < std::ssize(layers.params_); ++layer)
+      known_.at(place_of(all[layers.params_[layer]])).first = layer;
   }
 
   bool covers(const at::Tensor& tensor) const override { return layer_of(tensor) >= 0; }
 
-  at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight) const override {
-    const int64_t layer = layer_of(weight);
-    at::Tensor result = fp8::multiply(input, weight, {scales_, layer, trains_});
+  at::Tensor multiply(const at::Tensor& input, const at::Tensor& param) const override {
+    const int64_t layer = layer_of(param);
+    at::Tensor result = fp8::multiply(input, param, {scales_, layer, trains_});
     if (result.defined()) (*met_)[layer] = 1;
     return result;
   }
@@ -56,20 +56,19 @@ class Fp8Layers::Pass final : public device::LinearSubstitute {
     return found != known_.end() && found->first.first == place.first ? found->second.first : -1;
   }
 
-  std::map<Place, std::pair<int64_t, device::StorageName>, std::greater<>> known_;
+  std::map<Place, std::pair<int64_t, device::WeakStorage>, std::greater<>> known_;
   std::shared_ptr<const fp8::Scales> scales_;
   std::shared_ptr<std::vector<char>> met_;
   bool trains_;
 };
 
-Fp8Layers::Fp8Layers(const Fp8Config& config, const zero::FlatWeights& weights)
-    : config_(config), flat_(weights) {
-  for (size_t i = 0; i < weights.weights().size(); ++i) {
-    if (weights.tensors()[i].dim() == 2 &&
-        !zero::fits_any(config.exclude, weights.weights()[i].names))
-      weights_.push_back(i);
+Fp8Layers::Fp8Layers(const Fp8Config& config, const zero::FlatParams& params)
+    : config_(config), flat_(params) {
+  for (size_t i = 0; i < params.params().size(); ++i) {
+    if (params.tensors()[i].dim() == 2 && !zero::fits_any(config.exclude, params.params()[i].names))
+      params_.push_back(i);
   }
-  met_ = std::make_shared<std::vector<char>>(weights_.size());
+  met_ = std::make_shared<std::vector<char>>(params_.size());
   restore([](const std::string&) { return at::Tensor(); });
 }
 
@@ -78,14 +77,14 @@ std::shared_ptr<const device::LinearSubstitute> Fp8Layers::substitute(bool train
 }
 
 void Fp8Layers::advance() {
-  if (config_.scaling != Fp8Scaling::delayed || weights_.empty()) return;
+  if (config_.scaling != Fp8Scaling::delayed || params_.empty()) return;
   const at::Tensor amaxes =
       largest_over(flat_.mesh().tensor(), largest_over(flat_.mesh().data(), scales_->seen()));
-  for (const size_t weight : flat_.tied()) {
-    const auto place = std::ranges::find(weights_, weight);
-    if (place == weights_.end()) continue;
-    const at::Tensor own = amaxes[place - weights_.begin()];
-    own.copy_(largest_over(*flat_.holders_of(weight), own));
+  for (const size_t param : flat_.tied()) {
+    const auto place = std::ranges::find(params_, param);
+    if (place == params_.end()) continue;
+    const at::Tensor own = amaxes[place - params_.begin()];
+    own.copy_(largest_over(*flat_.tied_group_of(param), own));
   }
   scales_ = std::make_shared<fp8::Scales>(config_, scales_->history_after(amaxes), loss_factor_);
 }
@@ -99,8 +98,8 @@ std::vector<std::string> Fp8Layers::notes() const {
   constexpr size_t kMostNamed = 10;
   std::vector<std::string> all;
   std::vector<std::string> used;
-  for (size_t layer = 0; layer < weights_.size(); ++layer) {
-    all.push_back(flat_.weights()[weights_[layer]].name());
+  for (size_t layer = 0; layer < params_.size(); ++layer) {
+    all.push_back(flat_.params()[params_[layer]].name());
     if ((*met_)[layer] != 0) used.push_back(all.back());
   }
   const Group& world = flat_.mesh().world();
@@ -133,10 +132,9 @@ std::map<std::string, Fp8Scales> Fp8Layers::report() const {
   const at::Tensor scales = scales_->scales().cpu();
   const at::Tensor history = scales_->history().cpu();
   std::map<std::string, Fp8Scales> all;
-  for (int64_t layer = 0; layer < std::ssize(weights_); ++layer) {
+  for (int64_t layer = 0; layer < std::ssize(params_); ++layer) {
     if (scales[layer].any().item<bool>())
-      all[flat_.weights()[weights_[layer]].name()] = {scales[layer].clone(),
-                                                      history[layer].clone()};
+      all[flat_.params()[params_[layer]].name()] = {scales[layer].clone(), history[layer].clone()};
   }
   return all;
 }
@@ -144,9 +142,9 @@ std::map<std::string, Fp8Scales> Fp8Layers::report() const {
 void Fp8Layers::restore(const std::function<at::Tensor(const std::string&)>& history_of) {
   const bool delayed = config_.scaling == Fp8Scaling::delayed;
   const at::Tensor history =
-      at::zeros({std::ssize(weights_), fp8::kRoles, delayed ? config_.history : 1}, at::kFloat);
-  for (int64_t layer = 0; delayed && layer < std::ssize(weights_); ++layer) {
-    for (const std::string& name : flat_.weights()[weights_[layer]].names) {
+      at::zeros({std::ssize(params_), fp8::kRoles, delayed ? config_.history : 1}, at::kFloat);
+  for (int64_t layer = 0; delayed && layer < std::ssize(params_); ++layer) {
+    for (const std::string& name : flat_.params()[params_[layer]].names) {
       const at::Tensor saved = history_of(name);
       if (!saved.defined()) continue;
       const int64_t length = std::min(saved.size(1), config_.history);

@@ -3,7 +3,7 @@
 #include <deepshard/device/linears.h>
 #include <deepshard/precision/fp8/report.h>
 #include <deepshard/precision/fp8/scales.h>
-#include <deepshard/zero/flat_weights.h>
+#include <deepshard/zero/flat_params.h>
 
 #include <map>
 
@@ -13,7 +13,7 @@ namespace deepshard::engine {
 /// Every matrix among the weights has a place from the start, so ranks may use different ones.
 class Fp8Layers {
  public:
-  Fp8Layers(const Fp8Config& config, const zero::FlatWeights& weights);
+  Fp8Layers(const Fp8Config& config, const zero::FlatParams& params);
 
   /// For a pass. Unless it `trains`, it leaves no trace in the history.
   std::shared_ptr<const device::LinearSubstitute> substitute(bool trains) const;
@@ -35,8 +35,8 @@ class Fp8Layers {
   class Pass;
 
   const Fp8Config& config_;
-  const zero::FlatWeights& flat_;
-  std::vector<size_t> weights_;  // by layer
+  const zero::FlatParams& flat_;
+  std::vector<size_t> params_;  // by layer
   double loss_factor_ = 1;
   std::shared_ptr<const fp8::Scales> scales_;
   std::shared_ptr<std::vector<char>> met_;  // by layer

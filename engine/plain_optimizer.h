@@ -10,19 +10,20 @@ namespace deepshard::engine {
 class PlainOptimizer {
  public:
   /// `sharers` hold the other parts of a tensor-parallel weight.
-  PlainOptimizer(const OptimizerConfig& config, zero::WeightSettings settings, Group sharers)
+  PlainOptimizer(const OptimizerConfig& config, zero::ParamSettings settings, Group sharers)
       : config_(config), settings_(settings), sharers_(std::move(sharers)) {}
 
   /// Returns the new weight.
-  at::Tensor step(const at::Tensor& weight, const at::Tensor& gradient, const config::Rates& rates);
+  at::Tensor step(const at::Tensor& param, const at::Tensor& gradient,
+                  const config::Hyperparams& rates);
 
  private:
   at::Tensor sgd_direction(const at::Tensor& gradient);
-  at::Tensor adam_or_lamb(const at::Tensor& weight, const at::Tensor& gradient,
-                          const config::Rates& rates, double lr);
+  at::Tensor adam_or_lamb(const at::Tensor& param, const at::Tensor& gradient,
+                          const config::Hyperparams& rates, double lr);
 
   OptimizerConfig config_;
-  zero::WeightSettings settings_;
+  zero::ParamSettings settings_;
   Group sharers_;
   at::Tensor first_;
   at::Tensor second_;

@@ -1,5 +1,5 @@
 
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/engine/reporter.h>
 #include <fmt/ranges.h>
@@ -26,11 +26,11 @@ void Reporter::end(Phase phase) {
   timer.span.reset();
 }
 
-void Reporter::relay(const std::vector<std::string>& lines) const {
+void Reporter::log_lines(const std::vector<std::string>& lines) const {
   for (const std::string& line : lines) log_(line);
 }
 
-void Reporter::note_used(const zero::FlatWeights& weights, const std::vector<bool>& used) {
+void Reporter::note_used(const zero::FlatParams& params, const std::vector<bool>& used) {
   constexpr int kWatchedUpdates = 3;
   constexpr size_t kMostNamed = 20;
   if (updates_watched_ == kWatchedUpdates) return;
@@ -38,11 +38,11 @@ void Reporter::note_used(const zero::FlatWeights& weights, const std::vector<boo
   std::vector<std::string> idle;
   for (size_t i = 0; i < used.size(); ++i) {
     ever_used_[i] = ever_used_[i] || used[i];
-    if (!ever_used_[i] && weights.tensors()[i].requires_grad())
-      idle.emplace_back(weights.weights()[i].name());
+    if (!ever_used_[i] && params.tensors()[i].requires_grad())
+      idle.emplace_back(params.params()[i].name());
   }
   if (++updates_watched_ < kWatchedUpdates) return;
-  idle = comm::gather_names(weights.mesh().pipeline(), idle, "the unused weights");
+  idle = comm::gather_names(params.mesh().pipeline(), idle, "the unused weights");
   if (idle.empty()) return;
   log_(
       fmt::format("warning: {} of the trainable weights got no gradient in the first {} updates: "

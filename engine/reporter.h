@@ -2,7 +2,7 @@
 
 #include <deepshard/device/trace.h>
 #include <deepshard/engine/setup.h>
-#include <deepshard/zero/flat_weights.h>
+#include <deepshard/zero/flat_params.h>
 
 #include <array>
 #include <chrono>
@@ -24,9 +24,9 @@ class Reporter {
   void begin(Phase phase);
   void end(Phase phase);
   void count_regions(int64_t regions) { regions_ += regions; }
-  void relay(const std::vector<std::string>& lines) const;
+  void log_lines(const std::vector<std::string>& lines) const;
   /// Collective. After a few updates, warns once of the trainable weights that none has reached.
-  void note_used(const zero::FlatWeights& weights, const std::vector<bool>& used);
+  void note_used(const zero::FlatParams& params, const std::vector<bool>& used);
   void report(const Update& update);
 
  private:

@@ -1,5 +1,5 @@
 #include <ATen/Parallel.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/resolve.h>
 #include <deepshard/device/cpu/processor.h>
@@ -44,7 +44,7 @@ int share_of_cores(const Group& world) {
 
 }  // namespace
 
-device::Tuning tuning_of(const Config& config, int threads) {
+device::CpuOptions cpu_options_of(const Config& config, int threads) {
   return {config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels,
           threads};
 }
@@ -75,7 +75,8 @@ void report_transport(const Config& config, const Mesh& mesh, at::Device where, 
   }
 }
 
-Agreement agree_on_config(const ConfigSource& source, const Options& options, const Group& world) {
+ResolvedConfig resolve_config(const ConfigSource& source, const Options& options,
+                              const Group& world) {
   Resolution resolution;
   Log log;
   comm::fail_together(world, [&] {
@@ -93,7 +94,7 @@ Agreement agree_on_config(const ConfigSource& source, const Options& options, co
     }
     if (!errors.empty()) throw Error("the config is not valid:" + errors);
   });
-  Agreement agreement{resolution.config, list_settings(resolution.resolved_json), log};
+  ResolvedConfig agreement{resolution.config, list_settings(resolution.resolved_json), log};
   comm::require_same(world, fmt::format("{}\n", fmt::join(agreement.settings, "\n")), "the config");
   return agreement;
 }

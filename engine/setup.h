@@ -1,26 +1,27 @@
 #pragma once
 
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/engine/engine.h>
 
 namespace deepshard::engine {
 
 using Log = std::function<void(const std::string&)>;
 
-device::Tuning tuning_of(const Config& config, int threads);
+device::CpuOptions cpu_options_of(const Config& config, int threads);
 GroupOptions group_options(const Config& config);
 
 /// Warns if the ranks cannot have the transport that the config asks for, or that GPUs should have.
 void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log);
 
-struct Agreement {
+struct ResolvedConfig {
   Config config;
   std::vector<std::string> settings;  ///< "key = value", without those that may differ by rank
   Log log;                            ///< silent except on rank 0
 };
 
 /// Collective. Logs the findings, and throws on all ranks if any is an error or if ranks differ.
-Agreement agree_on_config(const ConfigSource& source, const Options& options, const Group& world);
+ResolvedConfig resolve_config(const ConfigSource& source, const Options& options,
+                              const Group& world);
 
 /// Collective. How many threads the engine's calls use: by default, this rank's share of its host's
 /// cores.

@@ -1,21 +1,21 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/ambient_state.h>
+#include <deepshard/device/context_snapshot.h>
 #include <deepshard/device/cpu/allocator.h>
 #include <deepshard/device/determinism.h>
 #include <deepshard/device/mixed_types.h>
 #include <deepshard/engine/state.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/precision/casts.h>
-#include <deepshard/zero/gather_scope.h>
+#include <deepshard/zero/gather_guard.h>
 
 namespace deepshard {
 namespace {
 
 using engine::Phase;
 
-std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& mesh,
-                                              at::Device where) {
+std::shared_ptr<activation::ActivationStore> make_store(const Config& config, const Mesh& mesh,
+                                                        at::Device where) {
   // Gathers run ahead in the background, so they cannot share a group with the layers' own sums.
   const Group sharers = config.activations.partition
                             ? mesh.tensor().split(0, engine::group_options(config))
@@ -23,9 +23,10 @@ std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& 
   ActivationConfig wanted = config.activations;
   wanted.synchronize = wanted.synchronize || config.wall_clock_breakdown;  // to time the replays
   wanted.offload = wanted.offload || wanted.budget > 0;  // for the regions that it chooses
-  std::shared_ptr<activation::Store> store;
-  comm::fail_together(mesh.world(),
-                      [&] { store = std::make_shared<activation::Store>(wanted, where, sharers); });
+  std::shared_ptr<activation::ActivationStore> store;
+  comm::fail_together(mesh.world(), [&] {
+    store = std::make_shared<activation::ActivationStore>(wanted, where, sharers);
+  });
   return store;
 }
 
@@ -33,29 +34,29 @@ std::shared_ptr<activation::Store> make_store(const Config& config, const Mesh& 
 
 Engine::State::State(const Factory& factory, const ConfigSource& source, const Options& options,
                      const Group& world)
-    : agreement(engine::agree_on_config(source, options, world)),
+    : agreement(engine::resolve_config(source, options, world)),
       mesh(world,
            {.tensor = std::max(1, static_cast<int>(config.tensor_parallel)),
             .pipeline = config.pipeline.depth()},
            engine::group_options(config)),
-      tuning(engine::tuning_of(config, engine::thread_count(config.cpu, mesh.world()))),
+      cpu_options(engine::cpu_options_of(config, engine::thread_count(config.cpu, mesh.world()))),
       determinism(config.deterministic ? device::require_determinism() : nullptr),
       reporter(config, agreement.log),
-      own_optimizer_(options.optimizer) {
+      client_optimizer_(options.optimizer) {
   const engine::Log& log = agreement.log;
-  const device::TuningScope tuned(tuning);
-  shards = std::make_unique<engine::Shards>(factory, config, mesh, options, log);
+  const device::CpuOptionsGuard cpu_guard(cpu_options);
+  shards = std::make_unique<engine::ShardedModel>(factory, config, mesh, options, log);
   const at::Device where = shards->device;
   reporter.follow(where);
   store = make_store(config, mesh, where);
-  reporter.relay(store->take_lines());
+  reporter.log_lines(store->take_lines());
   if (config.activations.budget > 0)
     budget = std::make_unique<engine::Budget>(config, *shards, store->offloads(), log);
   if (shards->stage)
     runner_ = std::make_unique<pipeline::Runner>(*shards->stage, *shards->model, config.pipeline,
                                                  mesh, engine::group_options(config), where);
-  schedule_ =
-      std::make_unique<engine::Schedule>(config, options.schedule, shards->own_optimizer.get());
+  schedule_ = std::make_unique<engine::LRScheduler>(config, options.schedule,
+                                                    shards->client_optimizer.get());
   if (config.precision.fp16 || precision::autocast_type(config.precision, where) == at::kHalf)
     scaler_.emplace(config.precision.loss_scale);
   if (shards->fp8) shards->fp8->set_loss_factor(loss_factor());
@@ -63,15 +64,15 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
     adascale_.emplace(config.adascale, config.batch.global / config.batch.micro,
                       config.gradient_clipping);
   // The saver logs only that a save has failed, which must be seen even without a log.
-  saver = std::make_unique<saves::Saver>(
+  saver = std::make_unique<saves::CheckpointWriter>(
       config, mesh.world(), options.log || mesh.world().rank() != 0 ? log : log_to_stderr);
-  shards->gatherer->before_edits([this] { saver->secure(); });
+  shards->gatherer->before_edits([this] { saver->stage_snapshot(); });
   monitors_ = std::make_unique<monitors::Monitors>(config, mesh.world(), *shards->model, log);
 }
 
 Engine::State::~State() {
   if (std::uncaught_exceptions() > exceptions_at_start_ && !forward_fault.empty())
-    mesh.world().abandon(
+    mesh.world().abort(
         fmt::format("rank {} failed in forward: {}", mesh.world().rank(), forward_fault));
   finish_alone();
   saver.reset();
@@ -98,7 +99,7 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
                            const std::function<at::Tensor()>& forward,
                            const BackwardOptions& options) {
   refuse_pipeline("verify");
-  require_sound();
+  check_not_failed();
   check_pass(options);
   start_verifying();
   at::Tensor loss;
@@ -109,7 +110,7 @@ void Engine::State::verify(const std::function<at::Tensor()>& loss_of,
   add_gradient(loss, options);
   attempt(Phase::verify, [&] {
     verifier_->check_forward(loss);  // only now, since a replay may have touched the buffers
-    shards->grad_guard->raise();
+    shards->grad_guard->arm();
   });
 }
 
@@ -120,8 +121,9 @@ void Engine::State::start_verifying() {
         "verify needs the optimizer's history, so it covers only the first updates; call it from "
         "the first micro-batch on");
   }
-  attempt(Phase::verify,
-          [&] { verifier_ = std::make_unique<engine::Verifier>(*shards, config, own_optimizer_); });
+  attempt(Phase::verify, [&] {
+    verifier_ = std::make_unique<engine::Verifier>(*shards, config, client_optimizer_);
+  });
 }
 
 void Engine::State::refuse_pipeline(std::string_view call) const {
@@ -135,7 +137,7 @@ void Engine::State::check_pass(const BackwardOptions& options) const {
 }
 
 void Engine::State::add_gradient(const at::Tensor& given, const BackwardOptions& options) {
-  require_sound();
+  check_not_failed();
   check_pass(options);
   // A rank without samples may still have to take part in the others' gathers and statistics.
   const bool keeps_step = (shards->gatherer->is_collective() || shards->batch_norm) &&
@@ -151,40 +153,40 @@ void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& 
                                  bool last_pass) {
   attempt(Phase::backward, [&] {
     const at::NoGradGuard no_grad;
-    shards->wake();
+    shards->unfreeze();
     const PrecisionConfig& types = config.precision;
     const bool through_fp16 =
         types.fp16 || types.communication == DataType::fp16 || types.accumulation == DataType::fp16;
     if (window_.is_empty()) window_.start(loss_factor(), through_fp16, options.count, mesh);
     const auto factors = window_.add_loss(loss, options.count);
     {
-      const zero::GatherScope gathering(*shards->gatherer, false);
+      const zero::GatherGuard gathering(*shards->gatherer, false);
       // A GPU's backward has a thread of its own, which the program's MPI may not allow.
-      const device::BackwardThread thread(mesh.world().is_free_threaded());
+      const device::BackwardThreadGuard thread(mesh.world().supports_async());
       // A custom function's backward may use an argument that its forward has not cast.
-      const device::MixedTypeScope mixed(shards->batch_norm);
+      const device::MixedTypeGuard mixed(shards->batch_norm);
       shards->gradients->add(loss, factors, options.retain_graph, last_pass,
                              options.count.value_or(1));
       gathering.finish();
     }
     shards->gatherer->end_cycle();
     store->settle();
-    shards->grad_guard->raise();
+    shards->grad_guard->arm();
   });
-  reporter.relay(store->take_lines());
+  reporter.log_lines(store->take_lines());
 }
 
 StepResult Engine::State::step(std::optional<bool> boundary) {
   refuse_pipeline("step");
-  require_sound();
+  check_not_failed();
   window_.end_micro_batch();
-  shards->grad_guard->lower();
+  shards->grad_guard->disarm();
   return boundary.value_or(window_.micro_batches() >= config.batch.accumulation) ? flush()
                                                                                  : StepResult();
 }
 
 StepResult Engine::State::flush() {
-  require_sound();
+  check_not_failed();
   if (shards->gatherer->has_open_scope())
     fail("the weights cannot be updated inside with_whole_weights; leave it first");
   if (window_.has_open_micro_batch()) window_.end_micro_batch();
@@ -192,12 +194,12 @@ StepResult Engine::State::flush() {
     if (pending_) attempt(Phase::update, [&] { catch_up(); });
     return {};
   }
-  std::shared_ptr<engine::Outcome> outcome;
+  std::shared_ptr<engine::PendingStep> outcome;
   attempt(Phase::update, [&] {
     outcome = update();
     if (!budget) return;
     // The program's own optimizer makes its state at the first update that is applied.
-    if (verifier_ || (own_optimizer_ && counters_.applied == 0 && outcome->update().skipped))
+    if (verifier_ || (client_optimizer_ && counters_.applied == 0 && outcome->update().skipped))
       budget->disregard_update();
     budget->end_update(counters_.step);
   });
@@ -206,23 +208,23 @@ StepResult Engine::State::flush() {
   return StepResult(outcome);
 }
 
-at::Tensor Engine::State::gradient(const at::Tensor& weight) {
+at::Tensor Engine::State::gradient(const at::Tensor& param) {
   refuse_pipeline("gradient");
-  require_sound();
-  const zero::FlatWeights& flat = *shards->weights;
-  const zero::Weight& record = flat.weights()[flat.index_of(weight)];
+  check_not_failed();
+  const zero::FlatParams& flat = *shards->params;
+  const zero::Param& record = flat.params()[flat.index_of(param)];
   if (window_.is_empty())
     fail("there is no gradient now; ask for it between backward and the update");
-  if (flat.buckets()[record.bucket].dormant) return {};
+  if (flat.buckets()[record.bucket].frozen) return {};
   at::Tensor mean;
   attempt(Phase::update, [&] {
     shards->gradients->finish();
-    const at::Tensor whole = flat.assemble(record.bucket, shards->gradients->owned(record.bucket),
-                                           "the gradient of " + record.name());
-    mean = record.view_of(whole)
-               .to(precision::master_type(weight.scalar_type()))
+    const at::Tensor full = flat.assemble(record.bucket, shards->gradients->owned(record.bucket),
+                                          "the gradient of " + record.name());
+    mean = record.view_of(full)
+               .to(precision::master_type(param.scalar_type()))
                .div(window_.divisor_so_far(mesh.data()));
-    if (window_.has_open_micro_batch()) shards->grad_guard->raise();
+    if (window_.has_open_micro_batch()) shards->grad_guard->arm();
   });
   return mean;
 }
@@ -235,8 +237,8 @@ double Engine::State::loss_factor() const {
 /// After a failure half-way, the gradients or the weights are neither old nor new. The other ranks
 /// hear of it at once, in every group of the mesh and every one that was split from those.
 void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
-  const device::TuningScope tuned(tuning);
-  shards->grad_guard->lower();
+  const device::CpuOptionsGuard cpu_guard(cpu_options);
+  shards->grad_guard->disarm();
   reporter.begin(phase);
   failure_ = "it was re-entered, or interrupted";
   try {
@@ -244,10 +246,10 @@ void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
   } catch (const std::exception& fault) {
     const std::string& reason = failure_.emplace(comm::message_of(fault));
     if (dynamic_cast<const comm::GroupError*>(&fault) != nullptr) {
-      mesh.world().abandon(reason);
-    } else if (dynamic_cast<const comm::SharedError*>(&fault) == nullptr) {
-      mesh.world().abandon(fmt::format("rank {} failed in {}: {}", mesh.world().rank(),
-                                       engine::kPhaseNames[static_cast<size_t>(phase)], reason));
+      mesh.world().abort(reason);
+    } else if (dynamic_cast<const comm::AllRanksError*>(&fault) == nullptr) {
+      mesh.world().abort(fmt::format("rank {} failed in {}: {}", mesh.world().rank(),
+                                     engine::kPhaseNames[static_cast<size_t>(phase)], reason));
     }
     throw;
   }
@@ -258,7 +260,7 @@ void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
 void Engine::State::attempt_safely(Phase phase, const std::function<void()>& work) {
   try {
     attempt(phase, work);
-  } catch (const comm::SharedError&) {
+  } catch (const comm::AllRanksError&) {
     failure_.reset();
     reporter.end(phase);
     throw;
@@ -266,14 +268,14 @@ void Engine::State::attempt_safely(Phase phase, const std::function<void()>& wor
 }
 
 void Engine::State::settle_loaded_rates() {
-  if (!shards->own_optimizer || !shards->own_optimizer->undo_repeated_decay()) return;
-  reporter.relay(
+  if (!shards->client_optimizer || !shards->client_optimizer->undo_repeated_decay()) return;
+  reporter.log_lines(
       {fmt::format("note: a scheduler has repeated the decay that the loaded rates already had; it "
                    "counts once, so the rate is {}",
-                   shards->own_optimizer->rate())});
+                   shards->client_optimizer->rate())});
 }
 
-void Engine::State::require_sound() const {
+void Engine::State::check_not_failed() const {
   if (failure_) fail("this engine cannot go on after an earlier failure: {}", *failure_);
 }
 

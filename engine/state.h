@@ -3,11 +3,11 @@
 #include <deepshard/activation/store.h>
 #include <deepshard/engine/adascale.h>
 #include <deepshard/engine/budget.h>
+#include <deepshard/engine/lr_scheduler.h>
 #include <deepshard/engine/monitors/monitors.h>
-#include <deepshard/engine/outcome.h>
+#include <deepshard/engine/pending_step.h>
 #include <deepshard/engine/reporter.h>
-#include <deepshard/engine/saves/saver.h>
-#include <deepshard/engine/schedule.h>
+#include <deepshard/engine/saves/writer.h>
 #include <deepshard/engine/verifier.h>
 #include <deepshard/parallel/pipeline/runner.h>
 #include <deepshard/precision/loss_scaler.h>
@@ -29,7 +29,7 @@ class Engine::State {
               const std::function<at::Tensor()>& forward, const BackwardOptions& options);
   StepResult step(std::optional<bool> boundary);
   StepResult flush();
-  at::Tensor gradient(const at::Tensor& weight);
+  at::Tensor gradient(const at::Tensor& param);
 
   using Scope = std::function<void(const std::function<void()>&)>;
   StepResult train_batch(std::span<const MicroBatch> micro, const Scope& forward, bool verified);
@@ -42,18 +42,18 @@ class Engine::State {
   Loaded load(const std::filesystem::path& path, const LoadOptions& options);
 
   /// Null while checks are to be made at once.
-  std::shared_ptr<device::LateChecks> late_checks() const;
+  std::shared_ptr<device::DeferredAsserts> deferred_asserts() const;
 
-  const engine::Agreement agreement;
+  const engine::ResolvedConfig agreement;
   const Config& config = agreement.config;
   const Mesh mesh;
-  const device::Tuning tuning;
+  const device::CpuOptions cpu_options;
   const std::shared_ptr<const void> determinism;  ///< may be null
   engine::Reporter reporter;
-  std::unique_ptr<engine::Shards> shards;
-  std::shared_ptr<activation::Store> store;
+  std::unique_ptr<engine::ShardedModel> shards;
+  std::shared_ptr<activation::ActivationStore> store;
   std::unique_ptr<engine::Budget> budget;  ///< may be null
-  std::unique_ptr<saves::Saver> saver;
+  std::unique_ptr<saves::CheckpointWriter> saver;
   std::string forward_fault;  ///< what the last forward threw
 
  private:
@@ -71,18 +71,18 @@ class Engine::State {
       const std::function<void(const at::Tensor&, int64_t)>& backward = {});
   pipeline::Runner::Result infer(pipeline::Task task, const pipeline::Batch& batch,
                                  const Scope& forward);
-  at::Tensor rehearse(const pipeline::Batch& batch);
-  PipelineReport take_report(pipeline::Timesheet& times) const;
+  at::Tensor reference(const pipeline::Batch& batch);
+  PipelineReport take_report(pipeline::StageTimers& times) const;
   /// An update that the engine's own books do not have yet.
   struct Pending {
-    std::shared_ptr<engine::Outcome> outcome;
+    std::shared_ptr<engine::PendingStep> outcome;
     std::vector<bool> used;
     bool gated;  ///< the optimizer has counted it, though the device may have skipped it
   };
 
-  std::shared_ptr<engine::Outcome> update();
-  void update_now(engine::Outcome& outcome, const engine::Totals& totals,
-                  const config::Rates& rates);
+  std::shared_ptr<engine::PendingStep> update();
+  void update_now(engine::PendingStep& outcome, const engine::HostStats& totals,
+                  const config::Hyperparams& rates);
   void advance_fp8();
   bool runs_ahead() const;
   void compare_replicas();
@@ -92,28 +92,28 @@ class Engine::State {
   void finish_alone() noexcept;
   double loss_factor() const;
   void attempt(engine::Phase phase, const std::function<void()>& work);
-  /// As `attempt`, for work that has changed nothing when it throws SharedError.
+  /// As `attempt`, for work that has changed nothing when it throws AllRanksError.
   void attempt_safely(engine::Phase phase, const std::function<void()>& work);
   void settle_loaded_rates();
-  void come_to_rest(engine::Phase phase);
+  void quiesce(engine::Phase phase);
   void resume(const saves::Manifest& manifest);
-  void require_sound() const;
+  void check_not_failed() const;
   void trim_cache(int64_t idle_updates) const;
 
-  OptimizerFactory own_optimizer_;
-  std::unique_ptr<engine::Schedule> schedule_;
+  OptimizerFactory client_optimizer_;
+  std::unique_ptr<engine::LRScheduler> schedule_;
   std::optional<precision::LossScaler> scaler_;
   std::optional<engine::AdaScale> adascale_;
   std::unique_ptr<engine::Verifier> verifier_;
   std::unique_ptr<pipeline::Runner> runner_;  // null unless the model is a Pipeline
-  pipeline::Timesheet times_to_log_;
-  pipeline::Timesheet times_to_report_;
-  engine::Window window_;
+  pipeline::StageTimers times_to_log_;
+  pipeline::StageTimers times_to_report_;
+  engine::GradAccumulator window_;
   std::unique_ptr<monitors::Monitors> monitors_;
   saves::Counters counters_;
   int64_t own_updates_ = 0;  // of this process
   std::optional<Pending> pending_;
-  std::shared_ptr<device::LateChecks> checks_ = std::make_shared<device::LateChecks>();
+  std::shared_ptr<device::DeferredAsserts> checks_ = std::make_shared<device::DeferredAsserts>();
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::optional<std::string> failure_;
 };

@@ -2,7 +2,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/state.h>
 
@@ -33,8 +33,8 @@ pipeline::Runner& Engine::State::runner() const {
 }
 
 pipeline::Batch Engine::State::begin_batch(Task task, std::span<const MicroBatch> micro) {
-  require_sound();
-  if (task == Task::train || task == Task::rehearse) {
+  check_not_failed();
+  if (task == Task::train || task == Task::reference) {
     if (!at::GradMode::is_enabled()) fail("a pipeline cannot train while gradients are disabled");
     if (shards->gatherer->has_open_scope())
       fail("the weights cannot be updated inside with_whole_weights; leave it first");
@@ -71,30 +71,30 @@ pipeline::Runner::Result Engine::State::run_batch(
     // Transfers are under way, and only this stage may know.
     failure_ = comm::message_of(fault);
     if (dynamic_cast<const comm::GroupError*>(&fault) != nullptr) {
-      mesh.world().abandon(*failure_);
+      mesh.world().abort(*failure_);
       throw;
     }
-    mesh.world().abandon(fmt::format("rank {} failed in pipeline stage {}: {}", mesh.world().rank(),
-                                     mesh.pipeline().rank(), *failure_));
+    mesh.world().abort(fmt::format("rank {} failed in pipeline stage {}: {}", mesh.world().rank(),
+                                   mesh.pipeline().rank(), *failure_));
     throw Error(*failure_);
   }
 }
 
 StepResult Engine::State::train_batch(std::span<const MicroBatch> micro, const Scope& forward,
                                       bool verified) {
-  const pipeline::Batch batch = begin_batch(verified ? Task::rehearse : Task::train, micro);
-  const device::TuningScope tuned(tuning);
+  const pipeline::Batch batch = begin_batch(verified ? Task::reference : Task::train, micro);
+  const device::CpuOptionsGuard cpu_guard(cpu_options);
   if (!verified) verifier_.reset();
-  const at::Tensor plain_losses = verified ? rehearse(batch) : at::Tensor();
+  const at::Tensor plain_losses = verified ? reference(batch) : at::Tensor();
 
-  const double replayed = store->replay_seconds();
+  const double replayed = store->recompute_seconds();
   pipeline::Runner::Result result =
       run_batch(Task::train, batch, forward, [&](const at::Tensor& root, int64_t i) {
         run_backward(root, {batch.counts[i]}, window_.micro_batches() + 1 == std::ssize(micro));
         window_.end_micro_batch();
-        shards->grad_guard->lower();
+        shards->grad_guard->disarm();
       });
-  result.times.recompute = store->replay_seconds() - replayed;
+  result.times.recompute = store->recompute_seconds() - replayed;
   times_to_log_.add(result.times);
   times_to_report_.add(result.times);
   if (verified)
@@ -104,12 +104,12 @@ StepResult Engine::State::train_batch(std::span<const MicroBatch> micro, const S
   StepResult update = flush();
   if (config.wall_clock_breakdown && counters_.step % config.steps_per_print.value_or(1) == 0) {
     std::istringstream table(take_report(times_to_log_).to_string());
-    for (std::string line; std::getline(table, line);) reporter.relay({line});
+    for (std::string line; std::getline(table, line);) reporter.log_lines({line});
   }
   return update;
 }
 
-at::Tensor Engine::State::rehearse(const pipeline::Batch& batch) {
+at::Tensor Engine::State::reference(const pipeline::Batch& batch) {
   start_verifying();
   at::Tensor losses;
   const Scope forward = [&](const std::function<void()>& work) { verifier_->plain_forward(work); };
@@ -119,9 +119,9 @@ at::Tensor Engine::State::rehearse(const pipeline::Batch& batch) {
                                 loss_factor(), runner().source());
   };
   attempt(engine::Phase::verify, [&] {
-    const device::BackwardThread thread(mesh.world().is_free_threaded());
-    verifier_->rehearse([&] {
-      losses = weighted_losses(run_batch(Task::rehearse, batch, forward, backward), batch);
+    const device::BackwardThreadGuard thread(mesh.world().supports_async());
+    verifier_->run_reference([&] {
+      losses = weighted_losses(run_batch(Task::reference, batch, forward, backward), batch);
     });
   });
   return losses;
@@ -139,7 +139,7 @@ pipeline::Runner::Result Engine::State::infer(Task task, const pipeline::Batch& 
   });
   shards->model->eval();
   const at::NoGradGuard no_grad;
-  const device::TuningScope tuned(tuning);
+  const device::CpuOptionsGuard cpu_guard(cpu_options);
   return run_batch(task, batch, forward);
 }
 
@@ -156,7 +156,7 @@ double Engine::State::eval_batch(std::span<const MicroBatch> micro, const Scope&
   mesh.check();
   mesh.world().all_reduce(at::from_blob(sums.data(), {3}, at::kDouble), {"eval_batch: the loss"});
   if (sums[2] != 0 && sums[2] != mesh.world().size())
-    fail<comm::SharedError>(
+    fail<comm::AllRanksError>(
         "eval_batch got counts on only some ranks; give them on all, or on none");
   return sums[0] / sums[1];
 }
@@ -167,12 +167,12 @@ std::vector<pipeline::Values> Engine::State::predict_batch(std::span<const Micro
 }
 
 PipelineReport Engine::State::pipeline_report() {
-  require_sound();
+  check_not_failed();
   runner();
   return take_report(times_to_report_);
 }
 
-PipelineReport Engine::State::take_report(pipeline::Timesheet& times) const {
+PipelineReport Engine::State::take_report(pipeline::StageTimers& times) const {
   return std::exchange(times, {}).report(*shards->stage, mesh.pipeline(), shards->device,
                                          config.wall_clock_breakdown);
 }

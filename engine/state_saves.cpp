@@ -1,7 +1,7 @@
 // The engine's part in saving and loading.
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/ambient_state.h>
+#include <deepshard/device/context_snapshot.h>
 #include <deepshard/engine/saves/loader.h>
 #include <deepshard/engine/state.h>
 
@@ -44,7 +44,7 @@ std::vector<std::string> describe_changes(const std::vector<std::string>& saved,
 }  // namespace
 
 void Engine::State::save(const std::filesystem::path& folder, const SaveOptions& options) {
-  come_to_rest(engine::Phase::save);
+  quiesce(engine::Phase::save);
   settle_loaded_rates();
   attempt_safely(engine::Phase::save, [&] {
     const at::NoGradGuard no_grad;
@@ -70,7 +70,7 @@ void Engine::State::save(const std::filesystem::path& folder, const SaveOptions&
 }
 
 Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions& options) {
-  come_to_rest(engine::Phase::load);
+  quiesce(engine::Phase::load);
   const at::NoGradGuard no_grad;
   std::unique_ptr<saves::Loader> loader;
   attempt_safely(engine::Phase::load, [&] {
@@ -84,7 +84,7 @@ Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions&
     loaded = loader->apply();
     shards->edits->forget();
     shards->frozen->forget();
-    device::forget_casts();
+    device::clear_autocast_cache();
     if (options.weights_only) return;
     const std::string own_run = counters_.run;
     resume(loader->manifest());
@@ -95,8 +95,8 @@ Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions&
 }
 
 /// Afterwards the shards hold all that the program has done to the weights.
-void Engine::State::come_to_rest(engine::Phase phase) {
-  require_sound();
+void Engine::State::quiesce(engine::Phase phase) {
+  check_not_failed();
   const std::string_view name = engine::kPhaseNames[static_cast<size_t>(phase)];
   if (!window_.is_empty())
     fail(
@@ -113,7 +113,7 @@ void Engine::State::come_to_rest(engine::Phase phase) {
     const auto all = comm::gather_numbers(mesh.world(), std::array{edited},
                                           fmt::format("{} after step {}", name, counters_.step));
     if (std::ranges::max(all) == 0) return;
-    saver->secure();
+    saver->stage_snapshot();
     shards->edits->accept();
     shards->edits->forget();
   });
@@ -130,7 +130,7 @@ void Engine::State::resume(const saves::Manifest& manifest) {
   if (scaler_ && saved.loss_scale > 0)
     scaler_->restore({saved.loss_scale, saved.scale_patience, saved.scale_clean_steps});
   if (shards->fp8) shards->fp8->set_loss_factor(loss_factor());
-  reporter.relay(describe_changes(manifest.settings, agreement.settings));
+  reporter.log_lines(describe_changes(manifest.settings, agreement.settings));
   monitors_->resume_after(saved.samples);
 }
 

@@ -9,7 +9,7 @@
 namespace deepshard {
 
 namespace engine {
-class Outcome;
+class PendingStep;
 }
 
 /// What one update did. It is the same on all ranks.
@@ -28,7 +28,8 @@ struct Update {
 class DEEPSHARD_API StepResult {
  public:
   StepResult() = default;
-  explicit StepResult(std::shared_ptr<engine::Outcome> outcome) : outcome_(std::move(outcome)) {}
+  explicit StepResult(std::shared_ptr<engine::PendingStep> outcome)
+      : outcome_(std::move(outcome)) {}
 
   /// Whether there was an update. This does not wait.
   explicit operator bool() const { return outcome_ != nullptr; }
@@ -37,7 +38,7 @@ class DEEPSHARD_API StepResult {
   const Update* operator->() const;
 
  private:
-  std::shared_ptr<engine::Outcome> outcome_;
+  std::shared_ptr<engine::PendingStep> outcome_;
 };
 
 }  // namespace deepshard

@@ -1,18 +1,18 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros_like.h>
-#include <deepshard/activation/first_pass.h>
-#include <deepshard/activation/snapshots.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/activation/checkpoint_forward.h>
+#include <deepshard/activation/recompute_state.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/ambient_state.h>
+#include <deepshard/device/context_snapshot.h>
 #include <deepshard/device/generators.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/device/storages.h>
 #include <deepshard/engine/verifier.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/precision/casts.h>
-#include <deepshard/zero/gather_scope.h>
+#include <deepshard/zero/gather_guard.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/optim/optimizer.h>
 
@@ -59,15 +59,15 @@ std::vector<std::pair<std::string, Tensor>> editable_tensors(const torch::nn::Mo
 
 }  // namespace
 
-Verifier::Verifier(Shards& shards, const Config& config, const OptimizerFactory& own)
-    : shards_(shards), config_(config), flat_(*shards.weights) {
+Verifier::Verifier(ShardedModel& shards, const Config& config, const OptimizerFactory& own)
+    : shards_(shards), config_(config), flat_(*shards.params) {
   const PrecisionConfig& types = config.precision;
   const bool narrow =
       config.fp8.enabled || types.autocast || is_narrow(types.accumulation) ||
       is_narrow(types.communication) ||
       std::ranges::any_of(flat_.tensors(), [](const Tensor& t) { return t.element_size() < 4; });
   tolerance_ = narrow ? kNarrowTolerance : kWideTolerance;
-  for (size_t i = 0; i < flat_.weights().size(); ++i) {
+  for (size_t i = 0; i < flat_.params().size(); ++i) {
     plains_.push_back(
         {{}, {}, {}, PlainOptimizer(config.optimizer, shards.settings[i], sharers_of(i))});
   }
@@ -76,7 +76,7 @@ Verifier::Verifier(Shards& shards, const Config& config, const OptimizerFactory&
   const std::vector<Tensor> values = masters();
   for (size_t i = 0; i < values.size(); ++i) {
     if (values[i].defined())
-      tensors.insert(flat_.weights()[i].name(),
+      tensors.insert(flat_.params()[i].name(),
                      plains_[i].master = values[i].clone().requires_grad_());
   }
   own_ = own(tensors);
@@ -88,7 +88,7 @@ Verifier::Verifier(Shards& shards, const Config& config, const OptimizerFactory&
 
 void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, double loss_scale) {
   loss_.reset();
-  rehearse([&] {
+  run_reference([&] {
     Tensor loss;
     plain_forward([&] { loss = loss_of(); });
     if (count == 0 && shards_.batch_norm && loss.defined() && loss.requires_grad())
@@ -103,9 +103,9 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
 
 void Verifier::plain_forward(const std::function<void()>& work) const {
   const at::Device where = flat_.device();
-  const device::FreshCasts casts;
-  const device::MixedTypeScope types(shards_.batch_norm);
-  const precision::AutocastScope autocast(precision::autocast_type(config_.precision, where),
+  const device::NoAutocastCacheGuard casts;
+  const device::MixedTypeGuard types(shards_.batch_norm);
+  const precision::AutocastGuard autocast(precision::autocast_type(config_.precision, where),
                                           where);
   std::optional<device::LinearScope> fp8;
   if (shards_.fp8) fp8.emplace(shards_.fp8->substitute(false));
@@ -123,8 +123,8 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
   }
   if (source.defined()) leaves.push_back(source);
   const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
-  const device::LossWeightScope weighted(count);
-  const device::MixedTypeScope types(shards_.batch_norm);
+  const device::LossWeightGuard weighted(count);
+  const device::MixedTypeGuard types(shards_.batch_norm);
   const auto gradients =
       torch::autograd::grad({scaled}, leaves, {}, false, false, /*allow_unused=*/true);
   for (size_t i = 0; i < indices.size(); ++i) {
@@ -137,26 +137,26 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
   }
 }
 
-void Verifier::rehearse(const std::function<void()>& work) {
+void Verifier::run_reference(const std::function<void()>& work) {
   const at::Device where = flat_.device();
   const auto tensors = editable_tensors(*shards_.model);
   std::vector<Tensor> places;
   std::vector<Tensor> before;  // undefined for a sharded weight, of which the pass gets a copy
   for (const auto& [name, tensor] : tensors) {
     places.push_back(tensor.variable_data());
-    before.push_back(device::is_intermittent(tensor) ? Tensor() : tensor.detach().clone());
+    before.push_back(device::is_sharded(tensor) ? Tensor() : tensor.detach().clone());
   }
 
   const auto plainly = [&] {
     const device::GeneratorGuard draws(device::default_generators({&where, 1}));
-    const device::TuningScope untuned({});
-    const activation::DirectCalls direct;
-    const zero::GatherScope other_engines(*shards_.gatherer, true);
+    const device::CpuOptionsGuard libtorch_kernels({});
+    const activation::NoCheckpointGuard direct;
+    const zero::GatherGuard other_engines(*shards_.gatherer, true);
     work();
   };
   const std::array<torch::nn::Module*, 1> roots{shards_.model.get()};
-  shards_.gatherer->with_whole(shards_.buckets_of({}), false,
-                               [&] { activation::Snapshots(roots).revisit(plainly); });
+  shards_.gatherer->with_full(shards_.buckets_of({}), false,
+                              [&] { activation::RecomputeState(roots).run_with(plainly); });
 
   const at::NoGradGuard no_grad;
   after_forward_.clear();
@@ -184,7 +184,7 @@ void Verifier::check_forward(const Tensor& loss, const Tensor& plain_loss) {
   conclude();
 }
 
-void Verifier::check_gradients(const Totals& totals, const Update& update) {
+void Verifier::check_gradients(const HostStats& totals, const Update& update) {
   const bool skipped = update.skipped;
   const at::NoGradGuard no_grad;
   const Group& data = flat_.mesh().data();
@@ -197,8 +197,8 @@ void Verifier::check_gradients(const Totals& totals, const Update& update) {
                   {"verify: the used weights"});
 
   for (const size_t i : flat_.tied())
-    flat_.holders_of(i)->all_reduce(at::from_blob(&used[i], {1}, at::kLong),
-                                    {"verify: a tied weight's use"});
+    flat_.tied_group_of(i)->all_reduce(at::from_blob(&used[i], {1}, at::kLong),
+                                       {"verify: a tied weight's use"});
 
   for (size_t i = 0; i < plains_.size(); ++i) {
     Plain& plain = plains_[i];
@@ -208,20 +208,20 @@ void Verifier::check_gradients(const Totals& totals, const Update& update) {
     plain.master = plain.master.defined() ? plain.master.copy_(values[i]) : values[i].clone();
     if (used[i] == 0) continue;
     if (!plain.sum.defined()) plain.sum = at::zeros_like(values[i], at::MemoryFormat::Contiguous);
-    data.all_reduce(plain.sum, {"verify: the gradient of " + flat_.weights()[i].name()});
+    data.all_reduce(plain.sum, {"verify: the gradient of " + flat_.params()[i].name()});
     plain.sum.div_(totals.count);
     plain.gradient = sums[i].to(values[i].dtype()) / totals.divisor();
   }
   for (const size_t i : flat_.tied()) {
     if (plains_[i].sum.defined())
-      flat_.holders_of(i)->all_reduce(plains_[i].sum, {"verify: a tied gradient"});
+      flat_.tied_group_of(i)->all_reduce(plains_[i].sum, {"verify: a tied gradient"});
   }
-  const double norm = whole_norm(&Plain::sum);
+  const double norm = full_norm(&Plain::sum);
   // Whether fp16 overflows depends on the order of the sums.
   const bool may_overflow = tolerance_ == kNarrowTolerance;
   for (size_t i = 0; i < plains_.size() && std::isfinite(norm) && !(skipped && may_overflow); ++i) {
     const Plain& plain = plains_[i];
-    const std::string what = "the gradient of " + flat_.weights()[i].name();
+    const std::string what = "the gradient of " + flat_.params()[i].name();
     if (plain.gradient.defined()) {
       // A gradient may be all rounding error, as that of a bias before a normalisation is.
       compare(what, plain.gradient, plain.sum,
@@ -248,7 +248,7 @@ void Verifier::check_gradients(const Totals& totals, const Update& update) {
   if (skipped) ++update_;
 }
 
-void Verifier::check_update(const config::Rates& rates) {
+void Verifier::check_update(const config::Hyperparams& rates) {
   const at::NoGradGuard no_grad;
   std::vector<Tensor> before;
   before.reserve(plains_.size());
@@ -256,18 +256,18 @@ void Verifier::check_update(const config::Rates& rates) {
     before.push_back(plain.gradient.defined() ? plain.master.clone() : Tensor());
   const std::vector<Tensor> expected = plain_update(rates);
   const std::vector<Tensor> actual = masters();
-  shards_.gatherer->with_whole(shards_.buckets_of({}), false, [&] {
+  shards_.gatherer->with_full(shards_.buckets_of({}), false, [&] {
     for (size_t i = 0; i < plains_.size(); ++i) {
       if (!actual[i].defined()) continue;
-      const std::string& name = flat_.weights()[i].name();
-      const Tensor& weight = flat_.tensors()[i];
+      const std::string& name = flat_.params()[i].name();
+      const Tensor& param = flat_.tensors()[i];
       if (!before[i].defined() && plains_[i].master.defined()) {
-        compare("weight " + name + ", which has no gradient,", weight,
-                plains_[i].master.to(weight.dtype()), 0);
+        compare("weight " + name + ", which has no gradient,", param,
+                plains_[i].master.to(param.dtype()), 0);
       } else if (before[i].defined() && expected[i].isfinite().all().item<bool>()) {
         compare("the update of weight " + name, actual[i] - before[i], expected[i] - before[i],
                 kUpdateTolerance * length(expected[i] - before[i]) + 3e-7 * length(before[i]));
-        compare("weight " + name, weight, actual[i].to(weight.dtype()), 0);
+        compare("weight " + name, param, actual[i].to(param.dtype()), 0);
       }
     }
   });
@@ -276,8 +276,8 @@ void Verifier::check_update(const config::Rates& rates) {
   ++update_;
 }
 
-std::vector<Tensor> Verifier::plain_update(const config::Rates& rates) {
-  const double norm = whole_norm(&Plain::gradient);
+std::vector<Tensor> Verifier::plain_update(const config::Hyperparams& rates) {
+  const double norm = full_norm(&Plain::gradient);
   const double limit = config_.gradient_clipping;
   const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
   std::vector<Tensor> results(plains_.size());
@@ -288,14 +288,14 @@ std::vector<Tensor> Verifier::plain_update(const config::Rates& rates) {
     if (!own_ && clipped.defined()) results[i] = plain.optimizer.step(plain.master, clipped, rates);
   }
   if (!own_) return results;
-  const auto& groups = shards_.own_optimizer->get().param_groups();
+  const auto& groups = shards_.client_optimizer->get().param_groups();
   for (size_t i = 0; i < groups.size(); ++i)
     own_->param_groups().at(i).set_options(groups[i].options().clone());
   own_->step();
   return results;
 }
 
-double Verifier::whole_norm(Tensor Plain::* gradient) const {
+double Verifier::full_norm(Tensor Plain::* gradient) const {
   double squares = 0;
   for (size_t i = 0; i < plains_.size(); ++i) {
     if ((plains_[i].*gradient).defined() && !flat_.is_tied_copy(i))
@@ -306,17 +306,18 @@ double Verifier::whole_norm(Tensor Plain::* gradient) const {
   return std::sqrt(squares);
 }
 
-Group Verifier::sharers_of(size_t weight) const {
-  return flat_.buckets()[flat_.weights()[weight].bucket].split ? flat_.mesh().tensor() : Group();
+Group Verifier::sharers_of(size_t param) const {
+  return flat_.buckets()[flat_.params()[param].bucket].split ? flat_.mesh().tensor() : Group();
 }
 
-std::vector<Tensor> Verifier::assemble(const std::function<zero::Resting(size_t)>& owned) const {
-  std::vector<Tensor> values(flat_.weights().size());
+std::vector<Tensor> Verifier::assemble(
+    const std::function<zero::OffloadedTensor(size_t)>& owned) const {
+  std::vector<Tensor> values(flat_.params().size());
   for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket) {
-    if (flat_.buckets()[bucket].dormant) continue;
-    const Tensor whole = flat_.assemble(bucket, owned(bucket), "verify");
+    if (flat_.buckets()[bucket].frozen) continue;
+    const Tensor full = flat_.assemble(bucket, owned(bucket), "verify");
     for (const zero::Member& member : flat_.buckets()[bucket].layout.members)
-      values[member.item] = flat_.weights()[member.item].view_of(whole);
+      values[member.item] = flat_.params()[member.item].view_of(full);
   }
   return values;
 }
@@ -328,7 +329,7 @@ std::vector<Tensor> Verifier::masters() const {
     if (!buckets[bucket].master.defined()) return buckets[bucket].shard;
     const Tensor master = buckets[bucket].master.read(flat_.device());
     const Tensor narrow = buckets[bucket].shard.read(flat_.device());
-    return zero::Resting(
+    return zero::OffloadedTensor(
         master.where(master.to(narrow.dtype()).eq(narrow), narrow.to(master.dtype())));
   });
 }

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <deepshard/engine/grad_accumulator.h>
 #include <deepshard/engine/plain_optimizer.h>
-#include <deepshard/engine/shards.h>
-#include <deepshard/engine/window.h>
+#include <deepshard/engine/sharded_model.h>
 
 namespace deepshard::engine {
 
@@ -12,7 +12,7 @@ namespace deepshard::engine {
 class Verifier {
  public:
   /// Before the first update.
-  Verifier(Shards& shards, const Config& config, const OptimizerFactory& own);
+  Verifier(ShardedModel& shards, const Config& config, const OptimizerFactory& own);
 
   /// Runs one micro-batch, and leaves the model and the random generators as they were. `count` is
   /// its weight in the mean.
@@ -22,7 +22,7 @@ class Verifier {
   // The parts of those two, for a pipeline's whole batch.
 
   /// Runs `work`, which makes the next two calls, and then undoes its effects likewise.
-  void rehearse(const std::function<void()>& work);
+  void run_reference(const std::function<void()>& work);
   void plain_forward(const std::function<void()>& work) const;
   /// Backward also runs towards `source`, if that is defined.
   void plain_backward(const at::Tensor& loss, double count, double loss_scale,
@@ -31,9 +31,9 @@ class Verifier {
   void check_forward(const at::Tensor& loss, const at::Tensor& plain_loss);
 
   /// Before the update.
-  void check_gradients(const Totals& totals, const Update& update);
+  void check_gradients(const HostStats& totals, const Update& update);
   /// After it, unless it was skipped.
-  void check_update(const config::Rates& rates);
+  void check_update(const config::Hyperparams& rates);
 
  private:
   struct Plain {
@@ -50,19 +50,20 @@ class Verifier {
     at::Tensor plain;  // its values after that pass
   };
 
-  Group sharers_of(size_t weight) const;
-  double whole_norm(at::Tensor Plain::* gradient) const;
+  Group sharers_of(size_t param) const;
+  double full_norm(at::Tensor Plain::* gradient) const;
   /// By weight; undefined for dormant ones.
-  std::vector<at::Tensor> assemble(const std::function<zero::Resting(size_t bucket)>& owned) const;
+  std::vector<at::Tensor> assemble(
+      const std::function<zero::OffloadedTensor(size_t bucket)>& owned) const;
   std::vector<at::Tensor> masters() const;
-  std::vector<at::Tensor> plain_update(const config::Rates& rates);
+  std::vector<at::Tensor> plain_update(const config::Hyperparams& rates);
   void compare(const std::string& what, const at::Tensor& ours, const at::Tensor& plain,
                double allowed);
   void conclude();
 
-  Shards& shards_;
+  ShardedModel& shards_;
   const Config& config_;
-  const zero::FlatWeights& flat_;
+  const zero::FlatParams& flat_;
   double tolerance_;
   std::vector<Plain> plains_;  // by weight
   std::shared_ptr<torch::optim::Optimizer> own_;

@@ -1,5 +1,5 @@
-#include <deepshard/comm/consensus.h>
 #include <deepshard/comm/local_device.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/device/accelerator.h>
@@ -19,7 +19,7 @@ at::Device choose_device(const std::string& flag, const Group& world) {
     return std::ranges::find(on_cpu, value) - on_cpu.begin();
   };
   if (first(0) < world.size() && first(1) < world.size()) {
-    fail<comm::SharedError>(
+    fail<comm::AllRanksError>(
         "rank {} has a GPU, but rank {} has none; give each rank one, or pass --device cpu",
         first(0), first(1));
   }
@@ -29,7 +29,7 @@ at::Device choose_device(const std::string& flag, const Group& world) {
 std::string describe_device(at::Device where) {
   const device::Accelerator* accelerator = device::accelerator_of(where);
   if (accelerator == nullptr) return where.str();
-  const device::Accelerator::Card card = accelerator->card(where.index());
+  const device::Accelerator::DeviceInfo card = accelerator->card(where.index());
   return fmt::format("{} ({}, {})", where.str(), card.name,
                      config::in_binary_units(static_cast<double>(card.bytes)));
 }

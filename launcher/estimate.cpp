@@ -2,7 +2,7 @@
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/launcher/commands.h>
-#include <deepshard/launcher/room.h>
+#include <deepshard/launcher/memory_check.h>
 #include <deepshard/launcher/workload.h>
 #include <deepshard/models/model_source.h>
 
@@ -55,13 +55,13 @@ std::optional<double> available_memory(const EstimateArguments& arguments) {
   return accelerator->card(0).bytes;
 }
 
-struct Verdict {
+struct FailureReport {
   std::optional<bool> fits;
   std::string text;
 };
 
-Verdict judge(const Config& config, const models::Architecture& model,
-              const engine::Deployment& deployment, std::optional<double> limit) {
+FailureReport judge(const Config& config, const models::Architecture& model,
+                    const engine::Deployment& deployment, std::optional<double> limit) {
   const auto on_host = [&](const Config& c, const engine::Deployment& d) {
     return std::ceil(static_cast<double>(d.ranks) / static_cast<double>(d.hosts)) *
            engine::host_bytes(c, model.shape(d.sequence), d);
@@ -125,7 +125,7 @@ int estimate(EstimateArguments arguments) {
   const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
-  const Verdict verdict = judge(config, model, deployment, available_memory(arguments));
+  const FailureReport verdict = judge(config, model, deployment, available_memory(arguments));
   if (arguments.json) {
     nlohmann::ordered_json answer{{"weights", shape.total()}};
     answer.update(plan_as_json(plan));

@@ -1,4 +1,4 @@
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/export.h>
@@ -48,7 +48,7 @@ int export_save(const ExportArguments& arguments) {
   const files::path save = saves::find(arguments.save);
   const saves::Reader reader = [&] {
     try {
-      saves::require_whole(save, Group());
+      saves::require_intact(save, Group());
       return saves::Reader(save);
     } catch (const Error&) {
       if (files::exists(save)) throw;

@@ -1,6 +1,6 @@
 #include <ATen/Context.h>
 #include <ATen/ops/tensor.h>
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/engine/saves/options.h>
@@ -22,14 +22,14 @@ std::pair<models::ModelSource, TokenizerFiles> open_for_generation(const std::st
     return {std::move(source), TokenizerFiles::find(name, "")};
   }
   const std::filesystem::path save = saves::find(name);
-  saves::require_whole(save, Group());
+  saves::require_intact(save, Group());
   const saves::Reader reader(save);
   const std::optional<SavedModel> saved = SavedModel::of(reader, save);
   if (!saved)
     fail("{} is a save of a plug-in or of another program, not of a built-in model", save.string());
   storage::Tensors weights;
   for (const saves::TensorRecord& record : reader.manifest().tensors)
-    weights[record.name()] = reader.whole(record, "value");
+    weights[record.name()] = reader.full(record, "value");
   return {models::ModelSource(saved->architecture, std::move(weights), save), saved->tokenizer};
 }
 

@@ -1,15 +1,15 @@
 #include <ATen/Context.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/document.h>
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/folder.h>
-#include <deepshard/launcher/announcement.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
+#include <deepshard/launcher/memory_check.h>
 #include <deepshard/launcher/passes.h>
-#include <deepshard/launcher/room.h>
+#include <deepshard/launcher/run_summary.h>
 #include <deepshard/launcher/saved_flags.h>
 #include <deepshard/launcher/tokenizer_files.h>
 #include <fmt/ranges.h>
@@ -100,10 +100,10 @@ std::string describe_job(const TrainArguments& arguments, const RunRecord& recor
 void naming_the_resume_flag(const std::function<void()>& read_a_save) {
   try {
     read_a_save();
-  } catch (const comm::SharedError& fault) {
+  } catch (const comm::AllRanksError& fault) {
     if (std::string_view(fault.what()).find("The last good save") == std::string_view::npos) throw;
-    fail<comm::SharedError>("{}, with --resume-from in the place of any other resume flag",
-                            fault.what());
+    fail<comm::AllRanksError>("{}, with --resume-from in the place of any other resume flag",
+                              fault.what());
   }
 }
 
@@ -147,14 +147,14 @@ Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
   Resumption from{Origin::find(arguments.saves, world), {}, {}, {}};
   if (from.save.empty()) {
     if (const char* flag = missing_flag(arguments))
-      fail<comm::SharedError>("{} is required, because there is no save to resume", flag);
+      fail<comm::AllRanksError>("{} is required, because there is no save to resume", flag);
     return from;
   }
   saves::Manifest manifest;
   try {
     comm::fail_together(world, [&] { manifest = saves::Manifest::read(from.save); });
-  } catch (const comm::SharedError&) {
-    naming_the_resume_flag([&] { saves::require_whole(from.save, world); });
+  } catch (const comm::AllRanksError&) {
+    naming_the_resume_flag([&] { saves::require_intact(from.save, world); });
     throw;
   }
   comm::fail_together(world, [&] {
@@ -173,7 +173,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
            Progress& progress) {
   const bool resumes = !from.save.empty();
   if (!from.restored_flags.empty())
-    progress.say(
+    progress.print(
         config::printable(fmt::format("from the save: {}", fmt::join(from.restored_flags, " "))));
   Job job;
   job.device = choose_device(arguments.device, world);
@@ -232,7 +232,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
       Options{.world = world,
               .auto_values = reading->options.auto_values,
               .default_optimizer = reading->options.default_optimizer,
-              .log = [&progress](const std::string& line) { progress.say(line); },
+              .log = [&progress](const std::string& line) { progress.print(line); },
               .verbose = arguments.verbose});
   // NOLINTEND(bugprone-unchecked-optional-access)
   // Each data-parallel rank drops out other elements. The generator reads only the seed's low 32
@@ -246,14 +246,14 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
       job.metrics.emplace(*arguments.metrics, from.metrics_line);
   });
   if (job.metrics && !job.metrics->copy().empty())
-    progress.say(fmt::format("the earlier lines of {} are kept in {}",
-                             arguments.metrics.value_or(""), job.metrics->copy()));
+    progress.print(fmt::format("the earlier lines of {} are kept in {}",
+                               arguments.metrics.value_or(""), job.metrics->copy()));
   if (job.work.unit.empty()) progress.count_in("samples");
   announce(job, arguments, resumes, progress);
   if (resumes) {
-    progress.say(fmt::format("resumed {} after step {}", from.save, job.step));
+    progress.print(fmt::format("resumed {} after step {}", from.save, job.step));
   } else if (arguments.saves.resume_if_present) {
-    progress.say("there is no save to resume, so the run starts afresh");
+    progress.print("there is no save to resume, so the run starts afresh");
   }
   return job;
 }

@@ -34,10 +34,10 @@ struct Resumption : Origin {
 };
 
 /// Collective. If the run resumes, it completes `arguments` from the save. Throws
-/// comm::SharedError.
+/// comm::AllRanksError.
 Resumption prepare_resumption(TrainArguments& arguments, const Group& world);
 
-/// Collective. Bad input on any rank throws comm::SharedError on all.
+/// Collective. Bad input on any rank throws comm::AllRanksError on all.
 Job set_up(const TrainArguments& arguments, const Resumption& from, const Group& world,
            Progress& progress);
 

@@ -67,7 +67,7 @@ Workload open_language_model(const TrainArguments& arguments, bool resumes,
   std::vector<WatchedFile> data{WatchedFile(arguments.data.file)};
   // Any rank may be the one that does the work.
   const TokenFile tokens =
-      corpus.open([&](const std::string& line) { progress.say_from_any_rank(line); });
+      corpus.open([&](const std::string& line) { progress.print_from_any_rank(line); });
   if (tokens.name() == arguments.data.file) data.clear();
   data.emplace_back(tokens.name(), tokens.header());
   return {std::make_unique<NextToken>(

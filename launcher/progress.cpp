@@ -1,4 +1,4 @@
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 #include <deepshard/launcher/progress.h>
 #include <fmt/format.h>
 #include <unistd.h>
@@ -62,11 +62,11 @@ Progress::Progress(ProgressStyle style) : style_(style) {
   }
 }
 
-void Progress::say(const std::string& line) {
-  if (style_ != ProgressStyle::silent) say_from_any_rank(line);
+void Progress::print(const std::string& line) {
+  if (style_ != ProgressStyle::silent) print_from_any_rank(line);
 }
 
-void Progress::say_from_any_rank(const std::string& line) {
+void Progress::print_from_any_rank(const std::string& line) {
   write(fmt::format("{}{}\n", std::exchange(bar_showing_, false) ? kEraseLine : "", line));
 }
 
@@ -86,7 +86,7 @@ void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds
                   static_cast<double>(tokens) / step_seconds_, unit_,
                   gpu_bytes ? *gpu_bytes >> 20 : status_field(getpid(), "VmRSS:") / 1024,
                   clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
-  if (style_ == ProgressStyle::lines) return say("step " + figures);
+  if (style_ == ProgressStyle::lines) return print("step " + figures);
   constexpr int64_t kWidth = 12;  // the whole line fits 80 columns
   write(fmt::format("{}[{:<{}}] {}{}", kEraseLine, std::string(kWidth * step / steps_, '='), kWidth,
                     figures, comm::detect_launch() ? kEndLineInPlace : ""));

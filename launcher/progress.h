@@ -18,8 +18,8 @@ class Progress {
   Progress& operator=(const Progress&) = delete;
 
   /// Prints a line that stays.
-  void say(const std::string& line);
-  void say_from_any_rank(const std::string& line);
+  void print(const std::string& line);
+  void print_from_any_rank(const std::string& line);
   /// The run's last step.
   void count_to(int64_t steps) { steps_ = steps; }
 

@@ -1,4 +1,4 @@
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/ranks.h>
 #include <deepshard/launcher/stop_request.h>

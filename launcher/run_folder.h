@@ -8,7 +8,7 @@ namespace deepshard::launcher {
 
 /// The save that a run goes on from.
 struct Origin {
-  /// Collective. It changes nothing. Throws SharedError if the flags call for a save that is
+  /// Collective. It changes nothing. Throws AllRanksError if the flags call for a save that is
   /// absent.
   static Origin find(const SaveArguments& arguments, const Group& world);
 
@@ -19,7 +19,7 @@ struct Origin {
 /// The folder of a run's saves, which no other run can use while this lives.
 class RunFolder {
  public:
-  /// Collective. Throws SharedError, before any training, if the flags do not fit what is there.
+  /// Collective. Throws AllRanksError, before any training, if the flags do not fit what is there.
   RunFolder(const SaveArguments& arguments, const Origin& origin, const Group& world);
 
   /// Empty until `create`, if there is no --output.

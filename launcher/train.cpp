@@ -1,14 +1,14 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
-#include <deepshard/comm/consensus.h>
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/job.h>
 #include <deepshard/launcher/passes.h>
 #include <deepshard/launcher/ranks.h>
-#include <deepshard/launcher/run_saver.h>
+#include <deepshard/launcher/run_checkpointer.h>
 #include <deepshard/launcher/stop_request.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -48,9 +48,9 @@ class Run {
 
   int finish() {
     if (to_verify_ < arguments_.verify)
-      progress_.say("note: --verify covers only a run's first updates, so it is skipped");
+      progress_.print("note: --verify covers only a run's first updates, so it is skipped");
     if (job_.step == arguments_.steps()) {
-      progress_.say("nothing is left to train; raise --steps to go on");
+      progress_.print("nothing is left to train; raise --steps to go on");
       if (arguments_.saves.output && saves::list(*arguments_.saves.output).empty())
         saver_.save(false);
     }
@@ -62,12 +62,12 @@ class Run {
       stops = advance();
     }
     if (job_.is_pipeline() && job_.step >= first)
-      progress_.say(job_.engine->pipeline_report().to_string());
+      progress_.print(job_.engine->pipeline_report().to_string());
     saver_.finish();
     if (!saver_.has_folder() && !arguments_.saves.never)
-      progress_.say("the weights were not saved; a short run saves only with --output");
+      progress_.print("the weights were not saved; a short run saves only with --output");
     if (job_.step == arguments_.steps()) return 0;
-    progress_.say(fmt::format(
+    progress_.print(fmt::format(
         "stopped on request after step {}; deepshard train {}--output {} --resume goes on",
         job_.step, is_started_rank() ? fmt::format("--ranks {} ", world_.size()) : "",
         job_.folder->path()));
@@ -133,7 +133,7 @@ class Run {
     std::optional<double> eval_loss;
     if (last && job_.held_out_samples > 0) {
       eval_loss = evaluate(job_);
-      progress_.say(fmt::format("held-out loss {:.4f}", *eval_loss));
+      progress_.print(fmt::format("held-out loss {:.4f}", *eval_loss));
     }
     comm::fail_together(
         world_,
@@ -151,7 +151,7 @@ class Run {
     if (verified_ == to_verify_) return;
     verified_ += update.skipped ? 0 : 1;  // a skipped update has nothing to compare
     if (verified_ < to_verify_ && !last) return;
-    progress_.say(
+    progress_.print(
         verified_ == 0
             ? "warning: nothing was verified, because every update was skipped"
             : fmt::format("verified: the first {} updates equal plain training", verified_));
@@ -167,7 +167,7 @@ class Run {
   }
 
   [[noreturn]] void diverge(const std::string& sign) const {
-    fail<comm::SharedError>(
+    fail<comm::AllRanksError>(
         "training has diverged: {}; lower the learning rate{}", sign,
         saver_.has_folder() ? ". This state was not saved, and earlier saves are kept" : "");
   }
@@ -176,7 +176,7 @@ class Run {
   const TrainArguments& arguments_;
   Progress& progress_;
   Group world_;
-  RunSaver saver_;
+  RunCheckpointer saver_;
   engine::SampleOrder order_;
   int64_t to_verify_;
   int64_t verified_ = 0;
@@ -202,7 +202,7 @@ void print_error(const std::string& message) { print_line("error", message); }
 /// those that have it at second hand wait, and speak only if nobody has.
 void report_failure(const std::exception& fault, const Group& world) {
   const auto* of_group = dynamic_cast<const comm::GroupError*>(&fault);
-  if (of_group != nullptr && of_group->is_echo())
+  if (of_group != nullptr && of_group->is_secondary())
     std::this_thread::sleep_for(std::chrono::seconds(5));
   print_error(of_group != nullptr || world.size() == 1
                   ? comm::message_of(fault)
@@ -224,14 +224,14 @@ int train(TrainArguments arguments) {
     Job job = set_up(arguments, from, world, progress);
     try {
       status = Run(job, arguments, progress).finish();
-    } catch (const comm::SharedError&) {
+    } catch (const comm::AllRanksError&) {
       throw;
     } catch (const std::exception& fault) {
       // At once: taking the engine down could wait for ranks that are gone.
       report_failure(fault, world);
       std::_Exit(kFailed);
     }
-  } catch (const comm::SharedError& fault) {
+  } catch (const comm::AllRanksError& fault) {
     progress.end_bar();
     if (world.rank() == 0) print_error(fault.what());
   } catch (const std::exception& fault) {

@@ -1,4 +1,4 @@
-#include <deepshard/comm/link.h>
+#include <deepshard/comm/channel.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/device/cpu/processor.h>
 #include <deepshard/launcher/commands.h>

@@ -86,10 +86,10 @@ std::shared_ptr<LanguageModel> Architecture::make(const Group& tensor_group) con
   return make_llama(std::get<LlamaConfig>(config_), tensor_group);
 }
 
-Assembly Architecture::assemble(const Group& tensor_group, int64_t sequence,
-                                Assembly::Finish finish) const {
+PipelineBuilder Architecture::assemble(const Group& tensor_group, int64_t sequence,
+                                       PipelineBuilder::Finish finish) const {
   require_splits(tensor_group.size());
-  Assembly layers(shape(sequence).costs(sequence), std::move(finish));
+  PipelineBuilder layers(shape(sequence).costs(sequence), std::move(finish));
   std::visit([&](const auto& c) { models::assemble(c, tensor_group, layers); }, config_);
   return layers;
 }

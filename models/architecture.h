@@ -41,7 +41,8 @@ class Architecture {
   /// With random weights.
   std::shared_ptr<LanguageModel> make(const Group& tensor_group) const;
   /// As a pipeline, balanced for samples of that length.
-  Assembly assemble(const Group& tensor_group, int64_t sequence, Assembly::Finish finish) const;
+  PipelineBuilder assemble(const Group& tensor_group, int64_t sequence,
+                           PipelineBuilder::Finish finish) const;
 
  private:
   std::variant<Gpt2Config, LlamaConfig> config_;

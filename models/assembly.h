@@ -13,7 +13,7 @@ class LayerSeeds {
  public:
   template <class Make>
   auto make(const std::string& name, const Make& layer) const {
-    const device::OwnDraws draws(device::seed_for(seed_, name), at::kCPU);
+    const device::ForkRngGuard draws(device::seed_for(seed_, name), at::kCPU);
     return layer();
   }
 
@@ -21,12 +21,12 @@ class LayerSeeds {
   uint64_t seed_ = at::randint(INT64_MAX, {}, at::kLong).item<int64_t>();
 };
 
-class Assembly {
+class PipelineBuilder {
  public:
   /// Is given each layer that has been made, to load its weights.
   using Finish = std::function<void(const std::string& name, torch::nn::Module& layer)>;
 
-  Assembly(std::vector<double> costs, Finish finish)
+  PipelineBuilder(std::vector<double> costs, Finish finish)
       : costs_(std::move(costs)), finish_(std::move(finish)) {}
 
   template <class Make, class Function = pipeline::Forward>

@@ -214,7 +214,7 @@ shared_ptr<LanguageModel> make_gpt2(const Gpt2Config& config, const Group& tenso
   return make_shared<Gpt2>(config, tensor_group);
 }
 
-void assemble(const Gpt2Config& c, const Group& ranks, Assembly& layers) {
+void assemble(const Gpt2Config& c, const Group& ranks, PipelineBuilder& layers) {
   const auto table = [c, ranks] { return make_table(c, ranks); };
   layers.add("wte", table, [c](parallel::VocabularyImpl& tokens, const Tensor& inputs) {
     require_token_ids(inputs, 0, c.n_positions);

@@ -14,6 +14,6 @@ namespace deepshard::models {
 std::shared_ptr<LanguageModel> make_gpt2(const Gpt2Config& config, const Group& tensor_group = {});
 
 /// Likewise, as a pipeline.
-void assemble(const Gpt2Config& c, const Group& ranks, Assembly& layers);
+void assemble(const Gpt2Config& c, const Group& ranks, PipelineBuilder& layers);
 
 }  // namespace deepshard::models

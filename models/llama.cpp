@@ -237,7 +237,7 @@ std::shared_ptr<LanguageModel> make_llama(const LlamaConfig& config, const Group
   return std::make_shared<llama::Model>(config, tensor_group);
 }
 
-void assemble(const LlamaConfig& c, const Group& ranks, Assembly& layers) {
+void assemble(const LlamaConfig& c, const Group& ranks, PipelineBuilder& layers) {
   using at::Tensor;
   // The rotations pass from layer to layer beside the states.
   layers.add(

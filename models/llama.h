@@ -11,6 +11,6 @@ std::shared_ptr<LanguageModel> make_llama(const LlamaConfig& config,
                                           const Group& tensor_group = {});
 
 /// Likewise, as a pipeline.
-void assemble(const LlamaConfig& c, const Group& ranks, Assembly& layers);
+void assemble(const LlamaConfig& c, const Group& ranks, PipelineBuilder& layers);
 
 }  // namespace deepshard::models

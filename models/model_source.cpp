@@ -115,7 +115,7 @@ std::shared_ptr<LanguageModel> ModelSource::build(const Group& tensor_group) && 
 std::shared_ptr<Pipeline> ModelSource::build_pipeline(const Group& tensor_group,
                                                       int64_t sequence) && {
   const auto source = std::make_shared<const ModelSource>(std::move(*this));
-  const Assembly layers = source->architecture_.assemble(
+  const PipelineBuilder layers = source->architecture_.assemble(
       tensor_group, sequence, [source](const std::string& layer, torch::nn::Module& module) {
         if (!source->has_weights()) return;
         const Names read = source->load_into(module, layer);

@@ -20,8 +20,9 @@ bool spans_samples(const Group& group) {
 }
 
 Tensor add_up(const Tensor& x, const Group& group) {
-  const Call call{comm::samples_of(group) == comm::Samples::same ? "a tensor-parallel sum"
-                                                                 : "a data-parallel sum"};
+  const CollectiveOptions call{comm::samples_of(group) == comm::Samples::same
+                                   ? "a tensor-parallel sum"
+                                   : "a data-parallel sum"};
   if (spans_samples(group)) device::before_collective(group.size());
   Tensor total = x.clone(at::MemoryFormat::Contiguous);
   if (group.size() == 2 || total.numel() % group.size() != 0) {
@@ -60,7 +61,7 @@ Tensor gather_last(const Tensor& x, const Group& group) { return gather(x, group
 /// The gradient of all data-parallel ranks' losses, each with its weight in their mean. The engine
 /// multiplies whatever reaches this rank's weights by this rank's, so that is divided out.
 Tensor weighted_sum(const Tensor& gradient, const Group& group) {
-  const double weight = device::LossWeightScope::current();
+  const double weight = device::LossWeightGuard::current();
   const Tensor wide = gradient.to(c10::promoteTypes(gradient.scalar_type(), at::kFloat));
   // A loss whose count is 0 may be NaN.
   const Tensor total = sum(weight == 0 ? at::zeros_like(wide) : wide.mul(weight), group);
@@ -68,7 +69,7 @@ Tensor weighted_sum(const Tensor& gradient, const Group& group) {
 }
 
 Tensor sum_of_gradients(const Tensor& gradient, const Group& group) {
-  if (device::LossWeightScope::current() == 0) {
+  if (device::LossWeightGuard::current() == 0) {
     fail(
         "backward got a count of 0, but other ranks' losses depend on this rank's samples, through "
         "parallel::gather, parallel::sum or sync_batch_norm; give every rank samples that count");

@@ -1,6 +1,6 @@
 #include <ATen/ops/randint.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/device/generators.h>
-#include <deepshard/device/operator_watch.h>
 #include <deepshard/parallel/random.h>
 
 namespace deepshard::parallel {
@@ -9,7 +9,7 @@ ShardRandomness::ShardRandomness(const Group& group, at::Device where) {
   if (group.size() == 1) return;
   const uint64_t seed =
       device::mix(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>(), group.rank());
-  own_ = std::make_unique<device::OwnDraws>(seed, where);
+  own_ = std::make_unique<device::ForkRngGuard>(seed, where);
 }
 
 ShardRandomness::~ShardRandomness() = default;

@@ -7,7 +7,7 @@
 
 namespace deepshard {
 namespace device {
-class OwnDraws;
+class ForkRngGuard;
 }
 
 namespace parallel {
@@ -23,7 +23,7 @@ class DEEPSHARD_API ShardRandomness {
   ShardRandomness& operator=(const ShardRandomness&) = delete;
 
  private:
-  std::unique_ptr<device::OwnDraws> own_;
+  std::unique_ptr<device::ForkRngGuard> own_;
 };
 
 /// Collective. Gives the default generators of the CPU and the device the state of rank 0's.

@@ -1,5 +1,5 @@
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/parallel/alike.h>
+#include <deepshard/parallel/replication_check.h>
 #include <deepshard/parallel/split_module.h>
 #include <fmt/ranges.h>
 
@@ -51,7 +51,7 @@ at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& whole
   return shard(name, whole);
 }
 
-const zero::SplitShape& SplitModule::split_shape(const std::string& name) const {
+const zero::ShardSpec& SplitModule::split_shape(const std::string& name) const {
   const auto found = splits_.find(name);
   if (found == splits_.end()) fail("{} is not a split tensor of {}", name, this->name());
   return found->second;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/config_schemas/api.h>
-#include <deepshard/zero/split_owner.h>
+#include <deepshard/zero/shard_spec_provider.h>
 #include <torch/nn/module.h>
 
 #include <array>
@@ -12,7 +12,7 @@ namespace deepshard::parallel {
 using zero::Split;
 
 /// The base of tensor-parallel layers. It tells the engine which tensors are shards.
-class DEEPSHARD_API SplitModule : public torch::nn::Module, public zero::SplitOwner {
+class DEEPSHARD_API SplitModule : public torch::nn::Module, public zero::ShardSpecProvider {
  public:
   explicit SplitModule(Group group) : group_(std::move(group)) {}
 
@@ -35,10 +35,10 @@ class DEEPSHARD_API SplitModule : public torch::nn::Module, public zero::SplitOw
 
  private:
   at::Tensor declare(const std::string& name, const at::Tensor& whole, Split split);
-  const zero::SplitShape& split_shape(const std::string& name) const final;
+  const zero::ShardSpec& split_shape(const std::string& name) const final;
 
   Group group_;
-  std::map<std::string, zero::SplitShape> splits_;
+  std::map<std::string, zero::ShardSpec> splits_;
   std::array<bool, 2> compared_{};
 };
 

@@ -4,13 +4,13 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/stack.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/cpu_options.h>
+#include <deepshard/device/deferred_asserts.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/device/head_loss.h>
-#include <deepshard/device/late_checks.h>
 #include <deepshard/device/linears.h>
-#include <deepshard/device/operator_watch.h>
-#include <deepshard/device/tuning.h>
-#include <deepshard/parallel/alike.h>
 #include <deepshard/parallel/operators.h>
+#include <deepshard/parallel/replication_check.h>
 #include <deepshard/parallel/vocabulary.h>
 #include <torch/nn/modules/embedding.h>
 
@@ -21,9 +21,9 @@ namespace {
 
 /// Otherwise such an id would belong to no rank, and silently count as zeros.
 void require_in_vocabulary(const at::Tensor& ids, int64_t vocabulary) {
-  const device::Unwatched unwatched;  // a replay need not check in the same way
+  const device::NoDispatchGuard no_dispatch;  // a replay need not check in the same way
   const at::Tensor strange = ids.lt(0).logical_or(ids.ge(vocabulary));
-  if (device::LateChecks* late = device::late_checks(ids.device()))
+  if (device::DeferredAsserts* late = device::deferred_asserts(ids.device()))
     return late->add(strange.any(),
                      fmt::format("a token is outside the vocabulary of {}", vocabulary));
   if (!strange.any().item<bool>()) return;
@@ -80,7 +80,7 @@ at::Tensor VocabularyImpl::logits(const at::Tensor& hidden) {
 
 at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targets,
                                 int64_t ignore_index) {
-  if (group().size() > 1 || !device::current_tuning().fused_kernels ||
+  if (group().size() > 1 || !device::current_cpu_options().fused_kernels ||
       !device::fits_head_loss(hidden, weight) || targets.device() != weight.device() ||
       targets.scalar_type() != at::kLong || hidden.dim() == 0 ||
       hidden.size(-1) != weight.size(1) || hidden.numel() != targets.numel() * weight.size(1))

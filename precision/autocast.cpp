@@ -10,7 +10,7 @@ std::optional<at::ScalarType> autocast_type(const PrecisionConfig& config, at::D
   return where.is_cpu() ? at::kBFloat16 : at::kHalf;
 }
 
-AutocastScope::AutocastScope(std::optional<at::ScalarType> type, at::Device where)
+AutocastGuard::AutocastGuard(std::optional<at::ScalarType> type, at::Device where)
     : device_(where.type()) {
   if (!type) return;
   before_.emplace(at::autocast::is_autocast_enabled(device_),
@@ -19,7 +19,7 @@ AutocastScope::AutocastScope(std::optional<at::ScalarType> type, at::Device wher
   at::autocast::set_autocast_enabled(device_, true);
 }
 
-AutocastScope::~AutocastScope() {
+AutocastGuard::~AutocastGuard() {
   if (!before_) return;
   at::autocast::set_autocast_enabled(device_, before_->first);
   at::autocast::set_autocast_dtype(device_, before_->second);

@@ -10,12 +10,12 @@ namespace deepshard::precision {
 std::optional<at::ScalarType> autocast_type(const PrecisionConfig& config, at::Device where);
 
 /// While one lives, autocast is on for this thread. Without a type, it changes nothing.
-class AutocastScope {
+class AutocastGuard {
  public:
-  AutocastScope(std::optional<at::ScalarType> type, at::Device where);
-  ~AutocastScope();
-  AutocastScope(const AutocastScope&) = delete;
-  AutocastScope& operator=(const AutocastScope&) = delete;
+  AutocastGuard(std::optional<at::ScalarType> type, at::Device where);
+  ~AutocastGuard();
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
 
  private:
   at::DeviceType device_;

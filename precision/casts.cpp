@@ -19,8 +19,8 @@ bool is_kept_in_fp32(const PrecisionConfig& config, const std::string& name) {
   });
 }
 
-at::ScalarType weight_type(const PrecisionConfig& config, const torch::nn::Module& owner,
-                           const at::Tensor& weight, const std::string& name) {
+at::ScalarType param_type(const PrecisionConfig& config, const torch::nn::Module& owner,
+                          const at::Tensor& weight, const std::string& name) {
   const std::optional<at::ScalarType> narrow = model_type(config);
   if (!narrow || !weight.is_floating_point()) return weight.scalar_type();
   if (is_kept_in_fp32(config, name)) return master_type(weight.scalar_type());

@@ -16,8 +16,8 @@ std::optional<at::ScalarType> model_type(const PrecisionConfig& config);
 bool is_kept_in_fp32(const PrecisionConfig& config, const std::string& name);
 
 /// The type in which `owner` computes with one of its own weights.
-at::ScalarType weight_type(const PrecisionConfig& config, const torch::nn::Module& owner,
-                           const at::Tensor& weight, const std::string& name);
+at::ScalarType param_type(const PrecisionConfig& config, const torch::nn::Module& owner,
+                          const at::Tensor& weight, const std::string& name);
 
 /// The type of an optimizer's copy of weights of this type, and of their moments.
 at::ScalarType master_type(at::ScalarType weights);

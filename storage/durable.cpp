@@ -57,7 +57,7 @@ void FileWriter::append(std::string_view bytes) {
   }
 }
 
-Receipt FileWriter::finish() {
+WriteResult FileWriter::finish() {
   if (direct_) direct_ = !set_direct(false);  // the rest is no whole number of blocks
   drain();
   if (fsync(file_) != 0 || close(std::exchange(file_, -1)) != 0) cannot("write", path_, errno);
@@ -87,10 +87,10 @@ void write_file(const fs::path& path, std::string_view bytes) {
   file.finish();
 }
 
-Receipt examine(const fs::path& path) {
+WriteResult examine(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);
   std::vector<char> buffer(size_t{1} << 20);
-  Receipt receipt;
+  WriteResult receipt;
   while (file) {
     file.read(buffer.data(), std::ssize(buffer));
     receipt.bytes += file.gcount();

@@ -8,7 +8,7 @@
 // Writes that survive a power cut. Everything here throws Error, naming the file and the cause.
 namespace deepshard::storage {
 
-struct Receipt {
+struct WriteResult {
   int64_t bytes = 0;
   uint32_t checksum = 0;
 };
@@ -24,7 +24,7 @@ class FileWriter {
 
   void append(std::string_view bytes);
   /// Returns once the disk has it all.
-  Receipt finish();
+  WriteResult finish();
 
  private:
   void drain();
@@ -35,13 +35,13 @@ class FileWriter {
   int file_;
   bool direct_ = false;
   size_t filled_ = 0;
-  Receipt receipt_;
+  WriteResult receipt_;
 };
 
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// Reads a whole file.
-Receipt examine(const std::filesystem::path& path);
+WriteResult examine(const std::filesystem::path& path);
 
 /// With its missing parents.
 void make_folder(const std::filesystem::path& folder);

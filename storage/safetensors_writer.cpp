@@ -11,11 +11,11 @@ constexpr size_t kMostTensors = 80'000;
 constexpr size_t kLongestName = 1000;
 constexpr size_t kMostSizes = 16;
 
-std::string header_for(const std::vector<Outgoing>& tensors) {
+std::string header_for(const std::vector<LazyTensor>& tensors) {
   config::Json header{{"__metadata__", {{"format", "pt"}}}};
   size_t offset = 0;
   size_t values = 0;
-  for (const Outgoing& tensor : tensors) {
+  for (const LazyTensor& tensor : tensors) {
     if (stored_type_name(tensor.type).empty())
       fail("{} has the type {}, which safetensors lacks", tensor.name, c10::toString(tensor.type));
     if (tensor.name.size() > kLongestName || tensor.shape.size() > kMostSizes) {
@@ -40,16 +40,16 @@ std::string header_for(const std::vector<Outgoing>& tensors) {
 
 }  // namespace
 
-Receipt write_safetensors(const std::filesystem::path& file, std::vector<Outgoing> tensors) {
+WriteResult write_safetensors(const std::filesystem::path& file, std::vector<LazyTensor> tensors) {
   // The widest first, so that all are aligned without gaps.
   std::ranges::stable_sort(tensors, std::greater(),
-                           [](const Outgoing& t) { return c10::elementSize(t.type); });
+                           [](const LazyTensor& t) { return c10::elementSize(t.type); });
   const std::string header = header_for(tensors);
   const uint64_t length = header.size();
   FileWriter writer(file);
   writer.append({reinterpret_cast<const char*>(&length), sizeof length});
   writer.append(header);
-  for (const Outgoing& tensor : tensors) {
+  for (const LazyTensor& tensor : tensors) {
     const at::Tensor values = tensor.make().to(at::kCPU, tensor.type).resolve_neg().contiguous();
     if (values.numel() != c10::multiply_integers(tensor.shape))
       fail("{} has changed its size", tensor.name);

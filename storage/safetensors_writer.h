@@ -8,7 +8,7 @@
 namespace deepshard::storage {
 
 /// A tensor that is made only when its turn comes.
-struct Outgoing {
+struct LazyTensor {
   std::string name;
   at::ScalarType type;
   std::vector<int64_t> shape;
@@ -17,6 +17,6 @@ struct Outgoing {
 };
 
 /// Throws Error for a type that the format lacks, or for more than `read_safetensors` would read.
-Receipt write_safetensors(const std::filesystem::path& file, std::vector<Outgoing> tensors);
+WriteResult write_safetensors(const std::filesystem::path& file, std::vector<LazyTensor> tensors);
 
 }  // namespace deepshard::storage

@@ -10,7 +10,7 @@
 namespace deepshard::zero {
 
 /// The ownership record of one weight, however many names it has.
-struct Weight {
+struct Param {
   std::vector<std::string> names;
   size_t bucket = 0;
   Range range{};
@@ -33,14 +33,14 @@ struct Bucket {
   bool gathered;
   /// Its one weight has been frozen from the start, so it has no gradient and no optimizer state.
   /// Unless it is gathered, it has no memory here either.
-  bool dormant;
-  const Group* holders;  ///< if its one weight is tied across pipeline stages
+  bool frozen;
+  const Group* tied_group;  ///< if its one weight is tied across pipeline stages
 
   /// All of it. A gathered one has this only if the ranks share memory.
-  at::Tensor whole{};
-  device::Ledger::Claim claim{};
-  Resting shard{};   ///< `owned`
-  Resting master{};  ///< `owned` in fp32, if the weights are narrower
+  at::Tensor full{};
+  device::MemoryTracker::TrackedBytes tracked{};
+  OffloadedTensor shard{};   ///< `owned`
+  OffloadedTensor master{};  ///< `owned` in fp32, if the weights are narrower
 };
 
 }  // namespace deepshard::zero

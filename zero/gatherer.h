@@ -1,8 +1,8 @@
 #pragma once
 
 #include <deepshard/device/streams.h>
-#include <deepshard/zero/flat_weights.h>
-#include <deepshard/zero/use_order.h>
+#include <deepshard/zero/flat_params.h>
+#include <deepshard/zero/prefetch_trace.h>
 
 #include <algorithm>
 #include <functional>
@@ -29,12 +29,12 @@ class Reductions {
 /// that lacks one then tells the others, and all gather what any of them lacks. They hold that
 /// until the next such exchange. Gradients are reduced only at exchanges, so all ranks still make
 /// the same collective calls in the same order.
-class Gatherer {
+class ParamGatherer {
  public:
-  Gatherer(const FlatWeights& weights, ZeroConfig config, device::Ledger ledger);
-  ~Gatherer();
-  Gatherer(const Gatherer&) = delete;
-  Gatherer& operator=(const Gatherer&) = delete;
+  ParamGatherer(const FlatParams& params, ZeroConfig config, device::MemoryTracker tracker);
+  ~ParamGatherer();
+  ParamGatherer(const ParamGatherer&) = delete;
+  ParamGatherer& operator=(const ParamGatherer&) = delete;
 
   /// Around an operator that reads these buckets.
   void acquire(std::span<const size_t> buckets);
@@ -46,7 +46,7 @@ class Gatherer {
   void edit(size_t bucket, const std::function<void()>& work);
   /// `edit` first calls this.
   void before_edits(std::function<void()> prepare) { before_edit_ = std::move(prepare); }
-  /// Whether `edit` has written to it since the last call, or `with_whole` has changed its 16-bit
+  /// Whether `edit` has written to it since the last call, or `with_full` has changed its 16-bit
   /// values.
   bool take_changed(size_t bucket) { return changed_.erase(bucket) > 0; }
 
@@ -73,24 +73,24 @@ class Gatherer {
 
   /// Collective. Runs `work` with these buckets whole, private and writable. With `keep_edits`,
   /// they then go back to the shards, and it is an error if they differ between ranks.
-  void with_whole(std::span<const size_t> buckets, bool keep_edits,
-                  const std::function<void()>& work);
+  void with_full(std::span<const size_t> buckets, bool keep_edits,
+                 const std::function<void()>& work);
   /// Whether a pass needs all ranks.
   bool is_collective() const { return is_collective_; }
   bool has_open_scope() const { return scopes_ > 0; }
 
  private:
   struct Slot {
-    at::Tensor whole;
-    device::Ledger::Claim claim;
-    std::shared_ptr<Loan> shard;
+    at::Tensor full;
+    device::MemoryTracker::TrackedBytes tracked;
+    std::shared_ptr<StagedView> shard;
     std::optional<Work> work;
     int users = 0;
     bool attached = false;
     bool writable = false;
   };
 
-  const Weight& weight_in(size_t bucket) const;
+  const Param& param_in(size_t bucket) const;
   int64_t size_of(size_t bucket) const { return flat_.buckets()[bucket].layout.size; }
   void pin(size_t bucket);
   void unpin(size_t bucket);
@@ -100,20 +100,20 @@ class Gatherer {
   void prefetch();
   bool make_room(int64_t elements, int64_t distance);
   void await(size_t bucket);
-  void attach(size_t bucket, const at::Tensor& whole);
+  void attach(size_t bucket, const at::Tensor& full);
   void detach(size_t bucket);
   void drop(size_t bucket);
 
-  const FlatWeights& flat_;
+  const FlatParams& flat_;
   ZeroConfig config_;
-  device::Ledger ledger_;
-  device::Relay relay_;
-  UseOrder order_;
+  device::MemoryTracker tracker_;
+  device::StreamFence fence_;
+  PrefetchTrace order_;
   std::vector<Slot> slots_;   // by bucket
   std::set<size_t> started_;  // buckets that are whole, or on their way
   int64_t live_ = 0;          // their elements
   int scopes_ = 0;
-  std::optional<UseOrder::Position> before_pass_;
+  std::optional<PrefetchTrace::Position> before_pass_;
   std::function<void()> before_edit_;
   std::set<size_t> changed_;
 

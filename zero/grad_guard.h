@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/zero/flat_weights.h>
+#include <deepshard/zero/flat_params.h>
 
 namespace deepshard::zero {
 
@@ -8,17 +8,17 @@ namespace deepshard::zero {
 /// until the next call of the engine, each `.grad` is a tensor that throws when it is used.
 class GradGuard {
  public:
-  explicit GradGuard(const FlatWeights& weights);
-  ~GradGuard() { lower(); }
+  explicit GradGuard(const FlatParams& params);
+  ~GradGuard() { disarm(); }
   GradGuard(const GradGuard&) = delete;
   GradGuard& operator=(const GradGuard&) = delete;
 
-  void raise();
-  void lower();
+  void arm();
+  void disarm();
 
  private:
-  const FlatWeights& flat_;
-  std::vector<at::Tensor> decoys_;  // by weight
+  const FlatParams& flat_;
+  std::vector<at::Tensor> sentinels_;  // by weight
 };
 
 }  // namespace deepshard::zero

@@ -29,20 +29,20 @@ std::vector<std::string> entries_for(const torch::nn::Module& module, const std:
 }  // namespace
 
 LeafModules::LeafModules(const torch::nn::Module& model, const LeafModuleConfig& config,
-                         const FlatWeights& weights) {
+                         const FlatParams& params) {
   if (config == LeafModuleConfig()) return;
   std::unordered_map<const void*, size_t> unclaimed;
-  for (size_t i = 0; i < weights.weights().size(); ++i) {
-    if (const size_t bucket = weights.weights()[i].bucket; weights.buckets()[bucket].gathered)
-      unclaimed[weights.tensors()[i].unsafeGetTensorImpl()] = bucket;
+  for (size_t i = 0; i < params.params().size(); ++i) {
+    if (const size_t bucket = params.params()[i].bucket; params.buckets()[bucket].gathered)
+      unclaimed[params.tensors()[i].unsafeGetTensorImpl()] = bucket;
   }
   for (const auto& module : model.named_modules()) {  // parents first
     const std::vector<std::string> entries = entries_for(*module.value(), module.key(), config);
     if (entries.empty()) continue;
     matched.insert(matched.end(), entries.begin(), entries.end());
     std::vector<size_t> own;
-    for (const at::Tensor& weight : module.value()->parameters()) {
-      if (const auto found = unclaimed.extract(weight.unsafeGetTensorImpl()))
+    for (const at::Tensor& param : module.value()->parameters()) {
+      if (const auto found = unclaimed.extract(param.unsafeGetTensorImpl()))
         own.push_back(found.mapped());
     }
     if (!own.empty()) buckets.push_back(std::move(own));

@@ -41,16 +41,16 @@ void require_matches(const std::vector<std::string>& names, const std::vector<st
   if (config.fp8.enabled) require("deepshard.fp8.exclude", config.fp8.exclude);
 }
 
-std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Config& config) {
+std::vector<ParamSettings> assign_groups(const ParamList& param_list, const Config& config) {
   const double decay = config.optimizer.weight_decay;
-  std::vector<WeightSettings> settings;
-  for (const NamedTensor& weight : inventory.weights) {
+  std::vector<ParamSettings> settings;
+  for (const NamedTensor& param : param_list.params) {
     const auto group = std::ranges::find_if(config.parameter_groups, [&](const ParameterGroup& g) {
-      return fits_any(g.match, weight.names);
+      return fits_any(g.match, param.names);
     });
     settings.push_back(group == config.parameter_groups.end()
-                           ? WeightSettings{1, decay}
-                           : WeightSettings{group->lr_scale, group->weight_decay.value_or(decay)});
+                           ? ParamSettings{1, decay}
+                           : ParamSettings{group->lr_scale, group->weight_decay.value_or(decay)});
   }
   return settings;
 }

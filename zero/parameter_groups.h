@@ -1,12 +1,12 @@
 #pragma once
 
-#include <deepshard/zero/inventory.h>
+#include <deepshard/zero/param_list.h>
 
 #include <vector>
 
 namespace deepshard::zero {
 
-struct WeightSettings {
+struct ParamSettings {
   double lr_scale = 1;
   double weight_decay = 0;
 };
@@ -20,6 +20,6 @@ void require_matches(const std::vector<std::string>& names, const std::vector<st
                      const Config& config);
 
 /// By weight.
-std::vector<WeightSettings> assign_groups(const Inventory& inventory, const Config& config);
+std::vector<ParamSettings> assign_groups(const ParamList& param_list, const Config& config);
 
 }  // namespace deepshard::zero

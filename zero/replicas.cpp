@@ -1,8 +1,8 @@
 #include <ATen/ops/stack.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/deferred_asserts.h>
 #include <deepshard/device/geometry.h>
-#include <deepshard/device/late_checks.h>
 #include <deepshard/zero/replicas.h>
 
 namespace deepshard::zero {
@@ -20,7 +20,7 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
     prints.push_back(replica.fingerprint);
     reasons.push_back(fmt::format("{} {}", replica.name, complaint));
   }
-  if (auto* late = prints.empty() ? nullptr : device::late_checks(prints.front().device())) {
+  if (auto* late = prints.empty() ? nullptr : device::deferred_asserts(prints.front().device())) {
     const at::Tensor own = at::stack(prints);
     const at::Tensor all = own.repeat({group.size(), 1});
     group.all_gather(all, {"comparing replicas"});

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/mesh.h>
-#include <deepshard/zero/inventory.h>
+#include <deepshard/zero/param_list.h>
 
 #include <span>
 
@@ -20,7 +20,8 @@ struct Replica {
 };
 
 /// Collective over `world`. Throws on all its ranks, with the name and then `complaint`, unless
-/// each tensor has the same bits on all ranks of `group`. It may leave that to device::LateChecks.
+/// each tensor has the same bits on all ranks of `group`. It may leave that to
+/// device::DeferredAsserts.
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint);
 

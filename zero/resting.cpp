@@ -15,24 +15,24 @@ namespace deepshard::zero {
 /// The last copy to or from some pinned memory. Each follows the one before.
 class Traffic {
  public:
-  device::Mark last() {
+  device::Event last() {
     const std::scoped_lock lock(mutex_);
     return last_;
   }
 
-  void note(device::Mark copy) {
+  void note(device::Event copy) {
     const std::scoped_lock lock(mutex_);
     last_ = std::move(copy);
   }
 
  private:
   std::mutex mutex_;
-  device::Mark last_;
+  device::Event last_;
 };
 
 namespace {
 
-class DirectLoan final : public Loan {
+class DirectLoan final : public StagedView {
  public:
   explicit DirectLoan(at::Tensor part) : part_(std::move(part)) {}
   at::Tensor get() override { return part_; }
@@ -43,7 +43,7 @@ class DirectLoan final : public Loan {
 
 /// Between an accelerator and pinned memory, in either direction, on that direction's stream. The
 /// host waits only if it is to read the copy.
-class CopiedLoan final : public Loan {
+class CopiedLoan final : public StagedView {
  public:
   /// `traffic` is that of `part`, or null.
   CopiedLoan(at::Tensor part, std::shared_ptr<Traffic> traffic, at::Device where, bool read)
@@ -69,7 +69,7 @@ class CopiedLoan final : public Loan {
     copy_.is_cpu() ? copied_.synchronize() : copied_.await();
     return copy_;
   }
-  void give_back() override { start(part_, copy_); }
+  void write_back() override { start(part_, copy_); }
   void finish() override { copied_.await(); }
 
  private:
@@ -77,14 +77,14 @@ class CopiedLoan final : public Loan {
     const device::TraceSpan span(device::TraceEvent::Kind::copy,
                                  to.is_cpu() ? "to host" : "to device",
                                  static_cast<int64_t>(to.nbytes()));
-    const device::Mark computed(device::current_stream(device_));
-    const device::Stream lane =
-        device::lane_stream(device_, to.is_cpu() ? device::Lane::to_host : device::Lane::to_device);
-    const c10::OptionalStreamGuard on_lane(lane);
+    const device::Event computed(device::current_stream(device_));
+    const device::Stream stream = device::dedicated_stream(
+        device_, to.is_cpu() ? device::StreamRole::to_host : device::StreamRole::to_device);
+    const c10::OptionalStreamGuard on_lane(stream);
     computed.await();
     if (traffic_) traffic_->last().await();
     to.copy_(from, /*non_blocking=*/true);
-    copied_ = device::Mark(lane);
+    copied_ = device::Event(stream);
     if (traffic_) traffic_->note(copied_);
   }
 
@@ -93,10 +93,10 @@ class CopiedLoan final : public Loan {
   at::Tensor copy_;
   at::Device device_;
   device::Stream starter_;
-  device::Mark copied_;
+  device::Event copied_;
 };
 
-class FileLoan final : public Loan {
+class FileLoan final : public StagedView {
  public:
   FileLoan(std::shared_ptr<storage::SpillFile> file, int64_t offset, at::Tensor buffer,
            at::Device where, bool read)
@@ -116,9 +116,9 @@ class FileLoan final : public Loan {
     return copy_->get();
   }
 
-  void give_back() override {
+  void write_back() override {
     if (copy_) {
-      copy_->give_back();
+      copy_->write_back();
       traffic_->last().synchronize();
     }
     moving_ = file_->write(offset_, bytes());
@@ -143,13 +143,13 @@ class FileLoan final : public Loan {
 
 }  // namespace
 
-Resting::Resting(at::Tensor memory, device::Ledger::Claim claim)
+OffloadedTensor::OffloadedTensor(at::Tensor memory, device::MemoryTracker::TrackedBytes tracked)
     : memory_(std::move(memory)),
       size_(memory_.numel()),
       type_(memory_.scalar_type()),
-      claim_(std::move(claim)) {}
+      tracked_(std::move(tracked)) {}
 
-std::shared_ptr<Loan> Resting::borrow(Range range, at::Device where, bool read) const {
+std::shared_ptr<StagedView> OffloadedTensor::fetch(Range range, at::Device where, bool read) const {
   if (file_) {
     const int64_t offset = offset_ + range.begin * static_cast<int64_t>(c10::elementSize(type_));
     const at::Tensor buffer = where.is_cpu() ? at::empty({range.size()}, type_)
@@ -163,44 +163,46 @@ std::shared_ptr<Loan> Resting::borrow(Range range, at::Device where, bool read) 
   return std::make_shared<DirectLoan>(std::move(part));
 }
 
-void Resting::write(const at::Tensor& values) const {
+void OffloadedTensor::write(const at::Tensor& values) const {
   if (!file_) {
     if (traffic_) traffic_->last().synchronize();
     memory_.copy_(values);
     return;
   }
   FileLoan loan(file_, offset_, values.to(at::kCPU, type_).contiguous(), at::kCPU, false);
-  loan.give_back();
+  loan.write_back();
   loan.finish();
 }
 
-Home::Home(const OffloadConfig& config, std::string_view block, device::Ledger ledger)
-    : to_host_(config.device == OffloadDevice::cpu), ledger_(std::move(ledger)) {
+OffloadAllocator::OffloadAllocator(const OffloadConfig& config, std::string_view block,
+                                   device::MemoryTracker tracker)
+    : to_host_(config.device == OffloadDevice::cpu), tracker_(std::move(tracker)) {
   if (config.device != OffloadDevice::nvme) return;
   file_ = std::make_shared<storage::SpillFile>(
       config.path, fmt::format("zero_optimization.{}.nvme_path", block));
 }
 
-Resting Home::zeros(int64_t size, const at::TensorOptions& options, MemoryKind kind) {
+OffloadedTensor OffloadAllocator::zeros(int64_t size, const at::TensorOptions& options,
+                                        MemoryKind kind) {
   const auto bytes = size * static_cast<int64_t>(options.dtype().itemsize());
   if (!file_) {
     if (offloads(options.device()))
       return pinned_zeros(size, c10::typeMetaToScalarType(options.dtype()), kind);
-    return Resting(at::empty({size}, options).zero_(),
-                   ledger_.claim(kind, MemoryTier::device, bytes));
+    return OffloadedTensor(at::empty({size}, options).zero_(),
+                           tracker_.track(kind, MemoryTier::device, bytes));
   }
   file_->reserve(file_size_, bytes);
-  Resting resting;
+  OffloadedTensor resting;
   resting.file_ = file_;
   resting.offset_ = std::exchange(file_size_, file_size_ + bytes);
   resting.size_ = size;
   resting.type_ = c10::typeMetaToScalarType(options.dtype());
-  resting.claim_ = ledger_.claim(kind, MemoryTier::disk, bytes);
+  resting.tracked_ = tracker_.track(kind, MemoryTier::disk, bytes);
   return resting;
 }
 
 /// LibTorch rounds each pinned allocation up to a power of two, so tensors share larger ones.
-Resting Home::pinned_zeros(int64_t size, at::ScalarType type, MemoryKind kind) {
+OffloadedTensor OffloadAllocator::pinned_zeros(int64_t size, at::ScalarType type, MemoryKind kind) {
   if (!pinned_) {
     pinned_ = std::make_unique<device::Pool>([total = int64_t{0}](int64_t bytes) mutable {
       const auto slab = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(bytes, total / 8)));
@@ -212,13 +214,14 @@ Resting Home::pinned_zeros(int64_t size, at::ScalarType type, MemoryKind kind) {
   const auto block = pinned_->take(bytes);
   // A block is never used twice, because a copy may outlast its tensor.
   blocks_.push_back(block);
-  Resting resting(block->bytes.view(type).zero_(), ledger_.claim(kind, MemoryTier::host, bytes));
+  OffloadedTensor resting(block->bytes.view(type).zero_(),
+                          tracker_.track(kind, MemoryTier::host, bytes));
   resting.traffic_ = std::make_shared<Traffic>();
   return resting;
 }
 
-Resting Home::copy_of(const at::Tensor& values, MemoryKind kind) {
-  Resting resting = zeros(values.numel(), values.options(), kind);
+OffloadedTensor OffloadAllocator::copy_of(const at::Tensor& values, MemoryKind kind) {
+  OffloadedTensor resting = zeros(values.numel(), values.options(), kind);
   resting.write(values);
   return resting;
 }

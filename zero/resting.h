@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <deepshard/config_schemas/config.h>
-#include <deepshard/device/ledger.h>
+#include <deepshard/device/memory_tracker.h>
 #include <deepshard/device/pool.h>
 #include <deepshard/zero/layout.h>
 
@@ -18,17 +18,17 @@ namespace zero {
 
 /// A part of a resting tensor, on the device that works on it. If that is where it rests, it is the
 /// memory itself, and nothing is copied.
-class Loan {
+class StagedView {
  public:
-  Loan() = default;
-  virtual ~Loan() = default;
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
+  StagedView() = default;
+  virtual ~StagedView() = default;
+  StagedView(const StagedView&) = delete;
+  StagedView& operator=(const StagedView&) = delete;
 
   /// Waits until it has arrived. Throws Error if it could not be read.
   virtual at::Tensor get() = 0;
   /// Starts to write it back.
-  virtual void give_back() {}
+  virtual void write_back() {}
   /// Waits for that, or lets the current stream wait if it is an accelerator that writes. Throws
   /// Error if it failed.
   virtual void finish() {}
@@ -38,10 +38,10 @@ class Traffic;
 
 /// A flat tensor that waits between uses on a device, in pinned host memory or on disk. Copies
 /// share it.
-class Resting {
+class OffloadedTensor {
  public:
-  Resting() = default;
-  explicit Resting(at::Tensor memory, device::Ledger::Claim claim = {});
+  OffloadedTensor() = default;
+  explicit OffloadedTensor(at::Tensor memory, device::MemoryTracker::TrackedBytes tracked = {});
 
   bool defined() const { return size_ >= 0; }
   int64_t size() const { return size_; }
@@ -50,13 +50,13 @@ class Resting {
   const at::Tensor& memory() const { return memory_; }
 
   /// Starts to bring `range` to `where`. Without `read`, its values are arbitrary.
-  std::shared_ptr<Loan> borrow(Range range, at::Device where, bool read = true) const;
+  std::shared_ptr<StagedView> fetch(Range range, at::Device where, bool read = true) const;
   /// All of it, perhaps without a copy.
-  at::Tensor read(at::Device where) const { return borrow({0, size_}, where)->get(); }
+  at::Tensor read(at::Device where) const { return fetch({0, size_}, where)->get(); }
   void write(const at::Tensor& values) const;
 
  private:
-  friend class Home;
+  friend class OffloadAllocator;
 
   at::Tensor memory_;
   std::shared_ptr<Traffic> traffic_;  // only in pinned memory
@@ -64,34 +64,35 @@ class Resting {
   int64_t offset_ = 0;
   int64_t size_ = -1;
   at::ScalarType type_ = at::kByte;
-  device::Ledger::Claim claim_;
+  device::MemoryTracker::TrackedBytes tracked_;
 };
 
 /// Where one `offload_...` block puts things.
-class Home {
+class OffloadAllocator {
  public:
   /// Throws Error, naming `block`, if no file can be created in the folder.
-  Home(const OffloadConfig& config, std::string_view block, device::Ledger ledger);
+  OffloadAllocator(const OffloadConfig& config, std::string_view block,
+                   device::MemoryTracker tracker);
 
   /// Whether what belongs to `where` rests elsewhere.
   bool offloads(at::Device where) const {
     return file_ != nullptr || (to_host_ && !where.is_cpu());
   }
-  const device::Ledger& ledger() const { return ledger_; }
+  const device::MemoryTracker& tracker() const { return tracker_; }
 
   /// These claim their disk space at once, and throw Error if there is none.
-  Resting zeros(int64_t size, const at::TensorOptions& options, MemoryKind kind);
-  Resting copy_of(const at::Tensor& values, MemoryKind kind);
+  OffloadedTensor zeros(int64_t size, const at::TensorOptions& options, MemoryKind kind);
+  OffloadedTensor copy_of(const at::Tensor& values, MemoryKind kind);
 
  private:
-  Resting pinned_zeros(int64_t size, at::ScalarType type, MemoryKind kind);
+  OffloadedTensor pinned_zeros(int64_t size, at::ScalarType type, MemoryKind kind);
 
   bool to_host_;
   std::unique_ptr<device::Pool> pinned_;
   std::vector<std::shared_ptr<const device::Pool::Block>> blocks_;
   std::shared_ptr<storage::SpillFile> file_;
   int64_t file_size_ = 0;
-  device::Ledger ledger_;
+  device::MemoryTracker tracker_;
 };
 
 }  // namespace zero

@@ -1,24 +1,24 @@
 #include <ATen/ops/from_blob.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/late_checks.h>
+#include <deepshard/device/deferred_asserts.h>
 #include <deepshard/zero/replicas.h>
 #include <deepshard/zero/ties.h>
 
 namespace deepshard::zero {
 
-void require_equal_ties(const FlatWeights& flat, std::string_view complaint) {
+void require_equal_ties(const FlatParams& flat, std::string_view complaint) {
   if (flat.mesh().pipeline().size() == 1) return;
   std::string fault;
-  for (const size_t weight : flat.tied()) {
-    const Weight& record = flat.weights()[weight];
-    const Resting& shard = flat.buckets()[record.bucket].shard;
+  for (const size_t param : flat.tied()) {
+    const Param& record = flat.params()[param];
+    const OffloadedTensor& shard = flat.buckets()[record.bucket].shard;
     const Replica own(record.name(),
-                      shard.defined() ? shard.read(flat.device()) : flat.tensors()[weight]);
+                      shard.defined() ? shard.read(flat.device()) : flat.tensors()[param]);
     const at::Tensor first = own.fingerprint.clone();
-    flat.holders_of(weight)->broadcast(first, 0, {"comparing tied weight " + own.name});
+    flat.tied_group_of(param)->broadcast(first, 0, {"comparing tied weight " + own.name});
     const std::string reason = fmt::format("tied weight {} {}", own.name, complaint);
-    if (auto* late = device::late_checks(flat.device())) {
+    if (auto* late = device::deferred_asserts(flat.device())) {
       late->add(first.ne(own.fingerprint), reason);
     } else if (fault.empty() && !first.equal(own.fingerprint)) {
       fault = reason;
@@ -32,14 +32,14 @@ void require_equal_ties(const FlatWeights& flat, std::string_view complaint) {
       "comparing tied weights");
 }
 
-bool is_used_on_any_stage(const FlatWeights& flat, size_t weight, bool used) {
-  const Weight& record = flat.weights()[weight];
-  const Group& holders = *flat.holders_of(weight);
-  std::array<int64_t, 3> sums{used ? 1 : 0, flat.tensors()[weight].requires_grad() ? 1 : 0,
-                              flat.buckets()[record.bucket].dormant ? 1 : 0};
-  holders.all_reduce(at::from_blob(sums.data(), {std::ssize(sums)}, at::kLong),
-                     {"step: the use of tied weight " + record.name()});
-  if (sums[1] % holders.size() != 0 || sums[2] % holders.size() != 0)
+bool is_used_on_any_stage(const FlatParams& flat, size_t param, bool used) {
+  const Param& record = flat.params()[param];
+  const Group& tied_group = *flat.tied_group_of(param);
+  std::array<int64_t, 3> sums{used ? 1 : 0, flat.tensors()[param].requires_grad() ? 1 : 0,
+                              flat.buckets()[record.bucket].frozen ? 1 : 0};
+  tied_group.all_reduce(at::from_blob(sums.data(), {std::ssize(sums)}, at::kLong),
+                        {"step: the use of tied weight " + record.name()});
+  if (sums[1] % tied_group.size() != 0 || sums[2] % tied_group.size() != 0)
     fail("tied weight {} is frozen on only some of its stages; freeze it on all, or on none",
          record.name());
   return sums[0] > 0;

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <deepshard/zero/flat_weights.h>
+#include <deepshard/zero/flat_params.h>
 
 // Each pipeline stage that uses a tied weight has a copy of it, with its own optimizer state. The
 // copies get the same summed gradient, and so stay equal.
 namespace deepshard::zero {
 
 /// Collective over all stages. Throws on all, with the name and then `complaint`, unless the copies
-/// have the same bits. It may leave that to device::LateChecks.
-void require_equal_ties(const FlatWeights& flat, std::string_view complaint);
+/// have the same bits. It may leave that to device::DeferredAsserts.
+void require_equal_ties(const FlatParams& flat, std::string_view complaint);
 
 /// Collective over its holders. Whether any has `used` the weight. Throws Error if only some have
 /// frozen it.
-bool is_used_on_any_stage(const FlatWeights& flat, size_t weight, bool used);
+bool is_used_on_any_stage(const FlatParams& flat, size_t param, bool used);
 
 }  // namespace deepshard::zero

@@ -17,7 +17,7 @@ enum class Mode { offload, recompute, keep };
 using RegionKey = uint64_t;
 
 /// One run of a region in the leanest mode, and what the other modes would have held meanwhile.
-struct Stay {
+struct RegionLifetime {
   RegionKey region;
   size_t first;  ///< the first stretch of the timeline after its first pass
   size_t end;    ///< the first that no longer needs it
@@ -26,13 +26,13 @@ struct Stay {
 };
 
 /// Some training, cut into stretches.
-struct Timeline {
+struct MemoryTimeline {
   std::vector<int64_t> peaks;
-  std::vector<Stay> stays;
+  std::vector<RegionLifetime> lifetimes;
 };
 
 /// What keeping a region would take and give.
-struct Offer {
+struct KeepCandidate {
   RegionKey region;
   int64_t bytes;
   int64_t nanoseconds;
@@ -51,7 +51,7 @@ using Vote = std::function<bool(bool)>;
 
 /// Saves as much time as it can while no stretch exceeds `room` on any rank. All must pass the same
 /// offers. Of equal ones the later is taken, since it is held for less long.
-Plan choose_plan(const Timeline& timeline, std::span<const Offer> offers, int64_t room,
-                 const Vote& unanimous);
+Plan choose_plan(const MemoryTimeline& timeline, std::span<const KeepCandidate> candidates,
+                 int64_t room, const Vote& unanimous);
 
 }  // namespace deepshard::activation

@@ -1,7 +1,7 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/activation/budget/planner.h>
-#include <deepshard/comm/consensus.h>
-#include <deepshard/device/operator_watch.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/device/dispatch_mode.h>
 
 #include <algorithm>
 
@@ -16,18 +16,18 @@ bool holds_anywhere(const Group& group, bool mine, const std::string& label) {
   return group.size() == 1 ? mine : comm::max_numbers<1>(group, {mine ? 1 : 0}, label)[0] != 0;
 }
 
-Timeline end_to_end(const std::deque<Survey>& surveys,
-                    const std::map<RegionKey, Survey::Subject>& known) {
-  Timeline all;
-  for (const Survey& survey : surveys) {
-    for (Stay stay : survey.timeline.stays) {
-      stay.first += all.peaks.size();
-      stay.end += all.peaks.size();
+MemoryTimeline end_to_end(const std::deque<MemoryProfile>& profiles,
+                          const std::map<RegionKey, MemoryProfile::Subject>& known) {
+  MemoryTimeline all;
+  for (const MemoryProfile& profile : profiles) {
+    for (RegionLifetime lifetime : profile.timeline.lifetimes) {
+      lifetime.first += all.peaks.size();
+      lifetime.end += all.peaks.size();
       // The largest arguments may come in any run.
-      stay.to_keep = std::max(stay.to_keep, known.at(stay.region).bytes);
-      all.stays.push_back(stay);
+      lifetime.to_keep = std::max(lifetime.to_keep, known.at(lifetime.region).bytes);
+      all.lifetimes.push_back(lifetime);
     }
-    all.peaks.insert(all.peaks.end(), survey.timeline.peaks.begin(), survey.timeline.peaks.end());
+    all.peaks.insert(all.peaks.end(), profile.timeline.peaks.begin(), profile.timeline.peaks.end());
   }
   return all;
 }
@@ -39,7 +39,7 @@ Planner::Planner(int64_t budget, c10::Device where, bool offloads, Ranks ranks)
       where_(where),
       offloads_(offloads),
       ranks_(std::move(ranks)),
-      gauge_(std::make_shared<device::Gauge>(where, budget)) {}
+      probe_(std::make_shared<device::MemoryProbe>(where, budget)) {}
 
 /// For what a survey cannot foresee, such as the holes between kept tensors.
 int64_t Planner::margin() const { return budget_ / 40; }
@@ -49,9 +49,9 @@ int64_t Planner::room() const { return budget_ - margin() - other_ - reserve_; }
 
 void Planner::begin_pass() {
   constexpr int64_t kLibraries = int64_t{64} << 20;  // which load their code on first use
-  if (!surveyor_)
-    surveyor_ =
-        std::make_shared<Surveyor>(gauge_, where_, margin() / 2 + (updates_ == 0 ? kLibraries : 0));
+  if (!profiler_)
+    profiler_ = std::make_shared<MemoryProfiler>(probe_, where_,
+                                                 margin() / 2 + (updates_ == 0 ? kLibraries : 0));
 }
 
 Planner::Choice Planner::choose(int64_t number, const std::string& name, int64_t elements) {
@@ -64,31 +64,31 @@ Planner::Choice Planner::choose(int64_t number, const std::string& name, int64_t
       holds_anywhere(ranks_.lockstep, is_lean_ || is_novel, "the memory budget: a region's mode");
   const Mode mode = is_lean_ ? Mode::offload : plan_.mode_of(region);
   if (mode == Mode::offload || (mode == Mode::recompute && !offloads_))
-    return {mode, surveyor_->enter(region, {number, name, elements}, is_lean_)};
+    return {mode, profiler_->enter(region, {number, name, elements}, is_lean_)};
   was_lean_ = false;
-  surveyor_->mark();
+  profiler_->mark();
   return {mode, nullptr};
 }
 
 Planner::Review Planner::end_update(bool typical) {
   begin_pass();
-  Survey survey = std::exchange(surveyor_, nullptr)->finish();
+  MemoryProfile profile = std::exchange(profiler_, nullptr)->finish();
   runs_.clear();
   const bool ended_lean = std::exchange(is_lean_, false);
   const bool all_lean = std::exchange(was_lean_, true);
   if (!typical) {
-    device::Gauge::trim_heap();
+    device::MemoryProbe::trim_heap();
     return {};
   }
 
-  const int64_t need = survey.peak();
-  const int64_t peak = survey.most.record > budget_ ? std::max(need, survey.most.record) : need;
-  other_ = survey.most.other;
+  const int64_t need = profile.peak();
+  const int64_t peak = profile.most.record > budget_ ? std::max(need, profile.most.record) : need;
+  other_ = profile.most.other;
   bool is_stale = false;
   if (updates_ == 0) {
     first_peak_ = need;
   } else if ((ended_lean && all_lean) || updates_ < kFirstUpdates) {
-    remember(std::move(survey));
+    remember(std::move(profile));
     reserve_ = 0;
     is_stale = true;
   } else if (!ended_lean && need > budget_ - margin() / 4) {
@@ -108,14 +108,14 @@ Planner::Review Planner::end_update(bool typical) {
   return review;
 }
 
-void Planner::remember(Survey survey) {
-  std::erase_if(surveys_, [&](const Survey& older) { return survey.covers(older); });
-  if (surveys_.size() == kMostSurveys) surveys_.pop_front();
-  surveys_.push_back(std::move(survey));
+void Planner::remember(MemoryProfile profile) {
+  std::erase_if(profiles_, [&](const MemoryProfile& older) { return profile.covers(older); });
+  if (profiles_.size() == kMostSurveys) profiles_.pop_front();
+  profiles_.push_back(std::move(profile));
   known_.clear();
-  for (const Survey& each : surveys_) {
+  for (const MemoryProfile& each : profiles_) {
     for (const auto& [region, subject] : each.subjects) {
-      Survey::Subject& largest = known_.try_emplace(region, subject).first->second;
+      MemoryProfile::Subject& largest = known_.try_emplace(region, subject).first->second;
       const int64_t runs = std::max(largest.runs, subject.runs);
       if (subject.elements > largest.elements) largest = subject;
       largest.runs = runs;
@@ -123,44 +123,45 @@ void Planner::remember(Survey survey) {
   }
 }
 
-std::vector<std::pair<RegionKey, Survey::Subject>> Planner::subjects() const {
-  std::vector<std::pair<RegionKey, Survey::Subject>> all(known_.begin(), known_.end());
+std::vector<std::pair<RegionKey, MemoryProfile::Subject>> Planner::subjects() const {
+  std::vector<std::pair<RegionKey, MemoryProfile::Subject>> all(known_.begin(), known_.end());
   std::ranges::stable_sort(all, {}, [](const auto& entry) { return entry.second.number; });
   return all;
 }
 
 /// Rank 0's, since times differ by rank.
-std::vector<Offer> Planner::share_offers() const {
+std::vector<KeepCandidate> Planner::share_candidates() const {
   // One replay's time is noisy, so regions that look alike get their median.
   std::map<std::tuple<int64_t, int64_t>, std::vector<double>> times;
   for (const auto& [region, subject] : known_)
-    times[{subject.elements, subject.bytes}].push_back(subject.replays.count());
+    times[{subject.elements, subject.bytes}].push_back(subject.recomputations.count());
   for (auto& [looks, seconds] : times) std::ranges::sort(seconds);
-  std::vector<Offer> offers;
+  std::vector<KeepCandidate> candidates;
   for (const auto& [region, subject] : subjects()) {
     const std::vector<double>& seconds = times.at({subject.elements, subject.bytes});
     const double median = seconds[(seconds.size() - 1) / 2];
     const bool is_apart =
-        subject.replays.count() > 3 * median || 3 * subject.replays.count() < median;
-    offers.push_back(
-        {region, subject.bytes, std::llround(1e9 * (is_apart ? subject.replays.count() : median))});
+        subject.recomputations.count() > 3 * median || 3 * subject.recomputations.count() < median;
+    candidates.push_back(
+        {region, subject.bytes,
+         std::llround(1e9 * (is_apart ? subject.recomputations.count() : median))});
   }
 
   const auto share = [&](void* data, size_t bytes) {
     ranks_.stage.broadcast(at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte), 0,
                            {"the memory budget: the regions"});
   };
-  size_t count = offers.size();
+  size_t count = candidates.size();
   share(&count, sizeof count);
-  offers.resize(count);
-  if (count > 0) share(offers.data(), count * sizeof(Offer));
-  return offers;
+  candidates.resize(count);
+  if (count > 0) share(candidates.data(), count * sizeof(KeepCandidate));
+  return candidates;
 }
 
 void Planner::make_plan(Review& review) {
-  const Timeline timeline = end_to_end(surveys_, known_);
+  const MemoryTimeline timeline = end_to_end(profiles_, known_);
   planned_room_ = room();
-  plan_ = choose_plan(timeline, share_offers(), planned_room_, [&](bool fits) {
+  plan_ = choose_plan(timeline, share_candidates(), planned_room_, [&](bool fits) {
     return !holds_anywhere(ranks_.stage, !fits, "the memory budget: a vote");
   });
   const int64_t least = std::max(first_peak_, other_ + std::ranges::max(timeline.peaks));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/activation/budget/survey.h>
+#include <deepshard/activation/budget/memory_profile.h>
 #include <deepshard/comm/group.h>
 
 #include <deque>
@@ -18,7 +18,7 @@ class Planner {
   };
   struct Choice {
     Mode mode;
-    std::unique_ptr<Surveyor::Entry> entry;  ///< only in the leanest mode
+    std::unique_ptr<MemoryProfiler::Entry> entry;  ///< only in the leanest mode
   };
   /// Of one update, on the rank of the stage that has needed the most.
   struct Review {
@@ -41,30 +41,30 @@ class Planner {
   Review end_update(bool typical);
 
   /// The regions that have been measured, in the order of their numbers.
-  std::vector<std::pair<RegionKey, Survey::Subject>> subjects() const;
+  std::vector<std::pair<RegionKey, MemoryProfile::Subject>> subjects() const;
   const Plan& plan() const { return plan_; }
 
  private:
   int64_t margin() const;
   int64_t room() const;
-  void remember(Survey survey);
-  std::vector<Offer> share_offers() const;
+  void remember(MemoryProfile profile);
+  std::vector<KeepCandidate> share_candidates() const;
   void make_plan(Review& review);
 
   int64_t budget_;
   c10::Device where_;
   bool offloads_;
   Ranks ranks_;
-  std::shared_ptr<device::Gauge> gauge_;
+  std::shared_ptr<device::MemoryProbe> probe_;
 
-  std::shared_ptr<Surveyor> surveyor_;
+  std::shared_ptr<MemoryProfiler> profiler_;
   std::map<RegionKey, int64_t> runs_;  // in this update
   bool is_lean_ = false;               // from here to the update's end
   bool was_lean_ = true;               // from its start to here
   int updates_ = 0;                    // that were typical, up to kFirstUpdates
   int64_t first_peak_ = 0;
-  std::deque<Survey> surveys_;
-  std::map<RegionKey, Survey::Subject> known_;  // each from its largest survey
+  std::deque<MemoryProfile> profiles_;
+  std::map<RegionKey, MemoryProfile::Subject> known_;  // each from its largest survey
   int64_t other_ = 0;
   int64_t reserve_ = 0;  // by how much plans have turned out to be too hopeful
   Plan plan_;

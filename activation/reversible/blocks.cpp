@@ -1,13 +1,16 @@
-#include <deepshard/activation/reversible/trail.h>
-#include <deepshard/activation/snapshots.h>
+#include <deepshard/activation/recompute_state.h>
+#include <deepshard/activation/reversible/context.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/generators.h>
 
 namespace deepshard {
 
-Coupling::Coupling(std::string name, reversible::Call f, reversible::Call g, reversible::Mix mix,
-                   int64_t dim)
-    : Module(std::move(name)), branches_{std::move(f), std::move(g)}, mix_(mix), dim_(dim) {
+Coupling::Coupling(std::string name, reversible::Call f, reversible::Call g,
+                   reversible::CouplingFn coupling_fn, int64_t dim)
+    : Module(std::move(name)),
+      branches_{std::move(f), std::move(g)},
+      coupling_fn_(coupling_fn),
+      dim_(dim) {
   if (!branches_[0].module || !branches_[1].module) fail("a coupling's branch is null");
   register_module("f", branches_[0].module);
   register_module("g", branches_[1].module);
@@ -17,7 +20,7 @@ at::Tensor Coupling::forward(const at::Tensor& input) {
   reversible::Streams streams = reversible::halves_of(input, dim_);
   for (const reversible::Call& branch : branches_) {
     const at::Tensor change = reversible::run_on(branch, streams[1], input.scalar_type());
-    streams = {streams[1], reversible::mixed(mix_, streams[0], change, dim_)};
+    streams = {streams[1], reversible::mixed(coupling_fn_, streams[0], change, dim_)};
   }
   return reversible::joined(streams, dim_).to(input.dtype());
 }
@@ -26,7 +29,7 @@ at::Tensor Coupling::inverse(const at::Tensor& output) {
   reversible::Streams streams = reversible::halves_of(output, dim_);
   for (const reversible::Call& branch : {branches_[1], branches_[0]}) {
     const at::Tensor change = reversible::run_on(branch, streams[0], output.scalar_type());
-    streams = {reversible::unmixed(mix_, streams[1], change, dim_), streams[0]};
+    streams = {reversible::unmixed(coupling_fn_, streams[1], change, dim_), streams[0]};
   }
   return reversible::joined(streams, dim_).to(output.dtype());
 }
@@ -45,7 +48,7 @@ void ReversibleSequence::append(reversible::Block block) {
 }
 
 at::Tensor ReversibleSequence::forward(const at::Tensor& input) {
-  return reversible::Trail::lay(*this, input);
+  return reversible::ReversibleContext::lay(*this, input);
 }
 
 at::Tensor ReversibleSequence::inverse(const at::Tensor& output) {
@@ -66,7 +69,7 @@ double reversible::round_trip_error(const Block& block, const at::Tensor& input)
   const device::GeneratorGuard draws(device::default_generators({&where, 1}));
   const std::array roots{block.forward.module.get()};
   at::Tensor back;
-  activation::Snapshots(roots).revisit([&] {
+  activation::RecomputeState(roots).run_with([&] {
     roots[0]->eval();
     back = block.inverse(block.forward.run(input.clone()));
   });

@@ -45,9 +45,9 @@ Block block_of(Handle handle) {
           kIsCoupling};
 }
 
-enum class Mix { add, scale_by_exp, scale_by_sigmoid };
+enum class CouplingFn { add, scale_by_exp, scale_by_sigmoid };
 
-class Trail;
+class ReversibleContext;
 
 DEEPSHARD_API double round_trip_error(const Block& block, const at::Tensor& input);
 
@@ -64,14 +64,14 @@ class DEEPSHARD_API Coupling : public torch::nn::Module {
   at::Tensor inverse(const at::Tensor& output);
 
  protected:
-  Coupling(std::string name, reversible::Call f, reversible::Call g, reversible::Mix mix,
-           int64_t dim);
+  Coupling(std::string name, reversible::Call f, reversible::Call g,
+           reversible::CouplingFn coupling_fn, int64_t dim);
 
  private:
-  friend class reversible::Trail;
+  friend class reversible::ReversibleContext;
 
   std::array<reversible::Call, 2> branches_;
-  reversible::Mix mix_;
+  reversible::CouplingFn coupling_fn_;
   int64_t dim_;
 };
 
@@ -81,7 +81,7 @@ class DEEPSHARD_API AdditiveCoupling : public Coupling {
   template <class F, class G>
   AdditiveCoupling(F f, G g, int64_t dim = 1)
       : Coupling("AdditiveCoupling", reversible::forward_of(std::move(f)),
-                 reversible::forward_of(std::move(g)), reversible::Mix::add, dim) {}
+                 reversible::forward_of(std::move(g)), reversible::CouplingFn::add, dim) {}
 };
 
 struct AffineOptions {
@@ -94,11 +94,11 @@ class DEEPSHARD_API AffineCoupling : public Coupling {
  public:
   template <class F, class G>
   AffineCoupling(F f, G g, AffineOptions options = {})
-      : Coupling(
-            "AffineCoupling", reversible::forward_of(std::move(f)),
-            reversible::forward_of(std::move(g)),
-            options.sigmoid ? reversible::Mix::scale_by_sigmoid : reversible::Mix::scale_by_exp,
-            options.dim) {}
+      : Coupling("AffineCoupling", reversible::forward_of(std::move(f)),
+                 reversible::forward_of(std::move(g)),
+                 options.sigmoid ? reversible::CouplingFn::scale_by_sigmoid
+                                 : reversible::CouplingFn::scale_by_exp,
+                 options.dim) {}
 };
 
 struct ReversibleOptions {
@@ -132,7 +132,7 @@ class DEEPSHARD_API ReversibleSequence : public torch::nn::Module {
   double drift() const;
 
  private:
-  friend class reversible::Trail;
+  friend class reversible::ReversibleContext;
 
   void append(reversible::Block block);
 

@@ -20,13 +20,13 @@ at::Tensor sample_of(const Streams& streams) {
   return at::cat(parts).to(stream_type(streams[0].scalar_type()));
 }
 
-void DriftGauge::note_result(const at::Tensor& result) {
+void ReconstructionError::note_result(const at::Tensor& result) {
   narrow_ = narrow_ || result.element_size() < 4 || device::LinearScope::current() ||
             at::autocast::is_autocast_enabled(result.device().type()) ||
             result.is_cuda();  // whose convolutions use TF32
 }
 
-void DriftGauge::restart(const Streams& end) {
+void ReconstructionError::restart(const Streams& end) {
   size_ = sample_of(end).norm();
   *shown_ = worst_ = size_.new_zeros({});
   overflowed_ = worst_.ne(0);
@@ -35,7 +35,7 @@ void DriftGauge::restart(const Streams& end) {
         stream.sum(stream_type(stream.scalar_type())).isfinite().logical_not_());
 }
 
-void DriftGauge::measure(const at::Tensor& rebuilt, const at::Tensor& truth) {
+void ReconstructionError::measure(const at::Tensor& rebuilt, const at::Tensor& truth) {
   const at::Tensor exact = truth.to(stream_type(truth.scalar_type()));
   const at::Tensor distance = rebuilt.sub(exact).norm();
   const at::Tensor size = exact.norm();
@@ -47,7 +47,7 @@ void DriftGauge::measure(const at::Tensor& rebuilt, const at::Tensor& truth) {
   *shown_ = worst_ = worst_.maximum(error);
 }
 
-void DriftGauge::check() const {
+void ReconstructionError::check() const {
   const double limit = limit_.value_or(narrow_ ? 0.1 : 1e-3);
   const auto reason = [&](const std::string& amount) {
     return fmt::format(

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/reversible/streams.h>
-#include <deepshard/device/late_checks.h>
+#include <deepshard/device/deferred_asserts.h>
 
 namespace deepshard::reversible {
 
@@ -9,10 +9,10 @@ namespace deepshard::reversible {
 at::Tensor sample_of(const Streams& streams);
 
 /// Compares rebuilt streams with samples of the true ones.
-class DriftGauge {
+class ReconstructionError {
  public:
   /// It writes its reading to `shown`.
-  DriftGauge(std::optional<double> limit, std::shared_ptr<at::Tensor> shown)
+  ReconstructionError(std::optional<double> limit, std::shared_ptr<at::Tensor> shown)
       : limit_(limit), shown_(std::move(shown)) {}
 
   /// Hears of a block's result, for the default limit.
@@ -28,7 +28,7 @@ class DriftGauge {
  private:
   std::optional<double> limit_;
   std::shared_ptr<at::Tensor> shown_;
-  std::shared_ptr<device::LateChecks> late_ = device::LateCheckScope::current();
+  std::shared_ptr<device::DeferredAsserts> late_ = device::DeferredAssertsGuard::current();
   bool narrow_ = false;
   at::Tensor worst_;
   at::Tensor size_;  // of the last truth that was not 0

@@ -1,5 +1,5 @@
 #include <ATen/ops/cat.h>
-#include <deepshard/activation/first_pass.h>
+#include <deepshard/activation/checkpoint_forward.h>
 #include <deepshard/activation/reversible/streams.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/geometry.h>
@@ -10,16 +10,17 @@ namespace deepshard::reversible {
 namespace {
 
 /// The scale, which is undefined for a sum, and the shift.
-std::pair<at::Tensor, at::Tensor> terms_of(Mix mix, const at::Tensor& stream,
+std::pair<at::Tensor, at::Tensor> terms_of(CouplingFn coupling_fn, const at::Tensor& stream,
                                            const at::Tensor& change, int64_t dim) {
   std::vector<int64_t> wanted = stream.sizes().vec();
-  if (mix != Mix::add) wanted[c10::maybe_wrap_dim(dim, stream.dim())] *= 2;
+  if (coupling_fn != CouplingFn::add) wanted[c10::maybe_wrap_dim(dim, stream.dim())] *= 2;
   if (change.sizes() != wanted)
     fail("a coupling's branch returned the shape [{}], but must return [{}]",
          fmt::join(change.sizes(), ", "), fmt::join(wanted, ", "));
-  if (mix == Mix::add) return {{}, change};
+  if (coupling_fn == CouplingFn::add) return {{}, change};
   const std::vector<at::Tensor> halves = change.to(stream.dtype()).chunk(2, dim);
-  return {mix == Mix::scale_by_exp ? halves[0].exp() : halves[0].add(2).sigmoid(), halves[1]};
+  return {coupling_fn == CouplingFn::scale_by_exp ? halves[0].exp() : halves[0].add(2).sigmoid(),
+          halves[1]};
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ at::Tensor joined(const Streams& streams, int64_t dim) {
 
 at::Tensor run_on(const Call& call, const at::Tensor& stream, at::ScalarType type) {
   // Inner regions would take a rebuilt argument for an edited one.
-  const activation::DirectCalls direct;
+  const activation::NoCheckpointGuard direct;
   const device::VersionStamp stamp(stream);
   at::Tensor result = call.run(stream.to(type));
   if (!result.defined()) fail("{} has returned no tensor", call.module->name());
@@ -62,13 +63,15 @@ at::Tensor run_on(const Call& call, const at::Tensor& stream, at::ScalarType typ
   return result;
 }
 
-at::Tensor mixed(Mix mix, const at::Tensor& stream, const at::Tensor& change, int64_t dim) {
-  const auto [scale, shift] = terms_of(mix, stream, change, dim);
+at::Tensor mixed(CouplingFn coupling_fn, const at::Tensor& stream, const at::Tensor& change,
+                 int64_t dim) {
+  const auto [scale, shift] = terms_of(coupling_fn, stream, change, dim);
   return (scale.defined() ? stream.mul(scale) : stream).add(shift);
 }
 
-at::Tensor unmixed(Mix mix, const at::Tensor& stream, const at::Tensor& change, int64_t dim) {
-  const auto [scale, shift] = terms_of(mix, stream, change, dim);
+at::Tensor unmixed(CouplingFn coupling_fn, const at::Tensor& stream, const at::Tensor& change,
+                   int64_t dim) {
+  const auto [scale, shift] = terms_of(coupling_fn, stream, change, dim);
   return scale.defined() ? stream.sub(shift).div(scale) : stream.sub(shift);
 }
 

@@ -24,7 +24,9 @@ at::Tensor run_on(const Call& call, const at::Tensor& stream, at::ScalarType typ
 
 /// A stream after a branch's result has changed it, and the reverse. Both throw Error for a result
 /// of the wrong shape.
-at::Tensor mixed(Mix mix, const at::Tensor& stream, const at::Tensor& change, int64_t dim);
-at::Tensor unmixed(Mix mix, const at::Tensor& stream, const at::Tensor& change, int64_t dim);
+at::Tensor mixed(CouplingFn coupling_fn, const at::Tensor& stream, const at::Tensor& change,
+                 int64_t dim);
+at::Tensor unmixed(CouplingFn coupling_fn, const at::Tensor& stream, const at::Tensor& change,
+                   int64_t dim);
 
 }  // namespace deepshard::reversible

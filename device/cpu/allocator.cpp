@@ -1,6 +1,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <deepshard/device/cpu/allocator.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -20,7 +20,7 @@ class CachingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes >= kSmallestCached && current_tuning().caching_allocator) {
+    if (bytes >= kSmallestCached && current_cpu_options().caching_allocator) {
       if (void* block = tensor_arena().allocate(bytes)) {
         return {block, block, release, c10::Device(c10::kCPU)};
       }

@@ -4,8 +4,8 @@
 
 namespace deepshard::device::cpu {
 
-/// Wraps LibTorch's CPU allocator, once. Threads without Tuning::caching_allocator are passed on to
-/// the allocator that was there before.
+/// Wraps LibTorch's CPU allocator, once. Threads without CpuOptions::caching_allocator are passed
+/// on to the allocator that was there before.
 void install_allocator();
 
 /// Where cached tensors live. It is never destroyed, because tensors may outlive any engine.

@@ -63,7 +63,7 @@ bool Arena::owns(const void* block) const {
 void Arena::trim(int64_t idle_periods) {
   const std::scoped_lock lock(mutex_);
   for (size_t page = 0; page < pages_.size(); ++page) {
-    if (pages_[page].last_used <= period_ - idle_periods) give_back(page);
+    if (pages_[page].last_used <= period_ - idle_periods) release_page(page);
   }
   ++period_;
 }
@@ -99,7 +99,7 @@ void Arena::count_block(size_t offset, size_t size, int change) {
 }
 
 /// Does nothing to a page that is in use.
-void Arena::give_back(size_t page) {
+void Arena::release_page(size_t page) {
   if (pages_[page].blocks > 0 || std::exchange(pages_[page].last_used, 0) == 0) return;
   madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
   usage_.resident -= kPage;
@@ -107,7 +107,7 @@ void Arena::give_back(size_t page) {
 
 void Arena::obey_limit() {
   for (size_t page = pages_.size(); page > 0 && usage_.resident > std::max(limit_, occupied_);)
-    give_back(--page);
+    release_page(--page);
 }
 
 }  // namespace deepshard::device::cpu

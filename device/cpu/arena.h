@@ -56,7 +56,7 @@ class Arena {
   };
 
   void count_block(size_t offset, size_t size, int change);
-  void give_back(size_t page);
+  void release_page(size_t page);
   void obey_limit();
 
   void* mapping_ = nullptr;

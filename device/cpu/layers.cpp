@@ -14,7 +14,7 @@
 #include <deepshard/device/cpu/layers.h>
 #include <deepshard/device/cpu/matrix_products.h>
 #include <deepshard/device/cpu/parallel.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <torch/library.h>
 
 namespace deepshard::device::cpu {
@@ -30,7 +30,7 @@ using Three = std::tuple<Tensor, Tensor, Tensor>;
 constexpr int64_t kShortestRow = 32;
 
 bool is_ours(DispatchKeySet keys) {
-  return current_tuning().fused_kernels &&
+  return current_cpu_options().fused_kernels &&
          below(keys).highestPriorityTypeId() == c10::DispatchKey::CPU;
 }
 
@@ -192,7 +192,7 @@ std::optional<Attention> as_attention(DispatchKeySet keys, const Tensor& q, cons
                                       const Tensor& v, double dropout, bool causal,
                                       const Optional& mask, std::optional<double> scale) {
   constexpr int64_t kFewest = 16;  // queries, and elements in one: below, packing would dominate
-  if (!is_ours(keys) || current_tuning().matrix_library == MatrixLibrary::libtorch ||
+  if (!is_ours(keys) || current_cpu_options().matrix_library == MatrixLibrary::libtorch ||
       dropout != 0 || (mask && mask->defined()) || !is_heads(q) || !is_heads(k) || !is_heads(v) ||
       k.dtype() != q.dtype() || v.dtype() != q.dtype() || k.sizes() != v.sizes() ||
       q.size(0) != k.size(0) || q.size(1) % k.size(1) != 0 || q.size(3) != k.size(3) ||

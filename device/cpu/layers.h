@@ -6,7 +6,7 @@
 namespace deepshard::device::cpu {
 
 /// Gives LibTorch's GELU, layer norm, log-softmax and fused attention to our kernels, on threads
-/// with Tuning::fused_kernels. Once is enough.
+/// with CpuOptions::fused_kernels. Once is enough.
 void install_layers();
 
 /// Whether the row kernels can read and write this tensor's type and device.

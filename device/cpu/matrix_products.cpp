@@ -6,8 +6,8 @@
 #include <ATen/ops/mm_ops.h>
 #include <deepshard/device/cpu/matrix_library.h>
 #include <deepshard/device/cpu/matrix_products.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/device/products.h>
-#include <deepshard/device/tuning.h>
 #include <torch/library.h>
 
 #include <mutex>
@@ -33,7 +33,7 @@ bool is_matrix(const Tensor& t) {
 }
 
 bool suits_builtin(DispatchKeySet keys, const Tensor& a, const Tensor& b) {
-  const MatrixLibrary wanted = current_tuning().matrix_library;
+  const MatrixLibrary wanted = current_cpu_options().matrix_library;
   if (wanted == MatrixLibrary::libtorch ||
       below(keys).highestPriorityTypeId() != c10::DispatchKey::CPU || !is_matrix(a) ||
       !is_matrix(b) || a.size(1) != b.size(0) || a.dtype() != b.dtype()) {

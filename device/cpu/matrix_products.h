@@ -17,7 +17,8 @@ inline c10::DispatchKeySet below(c10::DispatchKeySet keys) {
 /// Where such kernels are registered. It is never destroyed: another thread may be inside one.
 torch::Library& new_library_below_autograd();
 
-/// Routes LibTorch's fp32 and bf16 `mm` and `addmm` to the thread's Tuning::matrix_library, once.
+/// Routes LibTorch's fp32 and bf16 `mm` and `addmm` to the thread's CpuOptions::matrix_library,
+/// once.
 void install_matrix_products();
 
 }  // namespace deepshard::device::cpu

@@ -45,11 +45,11 @@ struct SumKernel {
   }
 };
 
-struct JudgeKernel {
-  Judge task;
+struct DecideStepKernel {
+  DecideStep task;
 
   DEEPSHARD_ELEMENTWISE void run(int64_t /*block*/, int thread) const {
-    if (thread == 0) *task.gate = judge(task.rule, *task.squares, *task.faults);
+    if (thread == 0) *task.decision = decide_step(task.rule, *task.squares, *task.faults);
   }
 };
 
@@ -63,7 +63,7 @@ struct UpdateKernel {
 
   DEEPSHARD_ELEMENTWISE auto run(int64_t block, int thread) const {
     LambSquares sums{};
-    if (task.gate == nullptr || task.gate->is_open != 0) sums = update(block, thread);
+    if (task.decision == nullptr || task.decision->applies != 0) sums = update(block, thread);
     if constexpr (R == Rule::lamb_measure) return sums;
   }
 
@@ -76,8 +76,8 @@ struct UpdateKernel {
     while (block >= task.segments[index].end_block) ++index;
     const Update::Segment& segment = task.segments[index];
     Coefficients<float> coefficients = segment.coefficients;
-    if (task.gate != nullptr)
-      coefficients.gradient_scale = static_cast<float>(task.gate->gradient_scale);
+    if (task.decision != nullptr)
+      coefficients.gradient_scale = static_cast<float>(task.decision->gradient_scale);
     if (segment.trust != nullptr)
       coefficients.rate = static_cast<float>(coefficients.rate * *segment.trust);
 
@@ -196,7 +196,7 @@ void with_kernel(const Task& task, const Visitor& visit) {
     with_type(backward->logits.type,
               [&](auto element) { visit(LossGradientKernel<decltype(element)>{*backward}); });
   } else {
-    visit(JudgeKernel{std::get<Judge>(task)});
+    visit(DecideStepKernel{std::get<DecideStep>(task)});
   }
 }
 

@@ -27,11 +27,11 @@ struct Sum {
   double* squares;  ///< by block, of the results as stored
 };
 
-struct Judge {
-  GateRule rule;
+struct DecideStep {
+  ClipOptions rule;
   const double* squares;
   const double* faults;
-  Gate* gate;
+  StepDecision* decision;
 };
 
 /// Several weights' elements in one launch, whose arguments must stay below 4 KB.
@@ -53,7 +53,7 @@ struct Update {
   Type gradient_type;
   float* first;
   float* second;
-  const Gate* gate;                 ///< or null
+  const StepDecision* decision;     ///< or null
   LambSquares* sums;                ///< by block, for Rule::lamb_measure
   Segment segments[kMostSegments];  // NOLINT(modernize-avoid-c-arrays): device code reads it
 };
@@ -81,6 +81,6 @@ struct LossGradient {
   void* gradient;
 };
 
-using Task = std::variant<Sum, Judge, Update, LogSumExp, LossGradient>;
+using Task = std::variant<Sum, DecideStep, Update, LogSumExp, LossGradient>;
 
 }  // namespace deepshard::device::grid

@@ -1,6 +1,6 @@
 // TensorBoard's event files: checksummed records, each a protocol buffer. Five kinds of field do
 // not justify that library, whose version would also have to match the one inside LibTorch.
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/engine/monitors/output_file.h>
 #include <deepshard/engine/monitors/scalars.h>
 #include <deepshard/storage/checksum.h>

@@ -21,39 +21,39 @@ const void* storage_of(const at::Tensor& tensor) {
 }  // namespace
 
 FlopsProfile::FlopsProfile(const torch::nn::Module& model)
-    : listener_([this](const device::TraceEvent& event) { hear_span(event); }),
-      counter_({[this](const at::Tensor& input) { hear_input(input); },
-                [this](double flops) { hear_flops(flops); }}) {
+    : listener_([this](const device::TraceEvent& event) { on_span(event); }),
+      counter_({[this](const at::Tensor& input) { on_input(input); },
+                [this](double flops) { on_flops(flops); }}) {
   add(model, {"", 0, 0});
 }
 
 void FlopsProfile::add(const torch::nn::Module& module, const Node& place) {
   const size_t index = nodes_.size();
   nodes_.push_back(place);
-  for (const at::Tensor& weight : module.parameters(false)) {
-    if (storage_of(weight) != nullptr && owners_.try_emplace(storage_of(weight), index).second)
-      nodes_[index].weights += static_cast<double>(weight.numel());
+  for (const at::Tensor& param : module.parameters(false)) {
+    if (storage_of(param) != nullptr && owners_.try_emplace(storage_of(param), index).second)
+      nodes_[index].params += static_cast<double>(param.numel());
   }
   for (const auto& child : module.named_children())
     add(*child.value(), {place.name + (index == 0 ? "" : ".") + config::printable(child.key()),
                          index, place.depth + 1});
 }
 
-void FlopsProfile::hear_input(const at::Tensor& input) {
+void FlopsProfile::on_input(const at::Tensor& input) {
   if (const auto found = owners_.find(storage_of(input)); found != owners_.end()) {
     current_ = found->second;
-    has_weight_ = true;
+    has_param_ = true;
   }
 }
 
-void FlopsProfile::hear_flops(double flops) {
+void FlopsProfile::on_flops(double flops) {
   const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
   (in_backward ? backward_ : forward_).flops += flops;
-  const size_t owner = std::exchange(has_weight_, false) ? current_ : nodes_[current_].parent;
+  const size_t owner = std::exchange(has_param_, false) ? current_ : nodes_[current_].parent;
   if (!in_backward) nodes_[owner].flops += flops;
 }
 
-void FlopsProfile::hear_span(const device::TraceEvent& event) {
+void FlopsProfile::on_span(const device::TraceEvent& event) {
   const double seconds = std::chrono::duration<double>(event.end - event.begin).count();
   if (event.name == "forward") forward_.seconds += seconds;
   if (event.name == "backward") backward_.seconds += seconds;
@@ -64,7 +64,7 @@ std::vector<std::string> FlopsProfile::report(const FlopsProfilerConfig& config,
                                               int64_t step) const {
   std::vector<Node> totals = nodes_;
   for (size_t i = totals.size(); i-- > 1;) {
-    totals[totals[i].parent].weights += totals[i].weights;
+    totals[totals[i].parent].params += totals[i].params;
     totals[totals[i].parent].flops += totals[i].flops;
   }
   const auto describe = [](std::string_view name, const Pass& pass) {
@@ -74,7 +74,7 @@ std::vector<std::string> FlopsProfile::report(const FlopsProfilerConfig& config,
   };
   std::vector<std::string> lines{
       fmt::format("flops_profiler: step {} on rank 0, whose model has {:.0f} weights", step,
-                  totals.front().weights),
+                  totals.front().params),
       describe("forward", forward_), describe("backward, with any recompute", backward_),
       describe("with the update", {forward_.flops + backward_.flops,
                                    forward_.seconds + backward_.seconds + update_seconds_})};
@@ -94,7 +94,7 @@ std::vector<std::string> FlopsProfile::report(const FlopsProfilerConfig& config,
   if (!config.detailed) return lines;
   lines.push_back(fmt::format("{:>8} {:>14} {:>7}  module", "weights", "forward FLOPs", "share"));
   for (const Node& node : totals) {
-    lines.push_back(fmt::format("{:>8} {:>14} {:>6.1f}%  {}", with_prefix(node.weights),
+    lines.push_back(fmt::format("{:>8} {:>14} {:>6.1f}%  {}", with_prefix(node.params),
                                 with_prefix(node.flops),
                                 100 * node.flops / std::max(1.0, forward_.flops), node.name));
   }

@@ -23,7 +23,7 @@ class FlopsProfile {
     std::string name;
     size_t parent;
     int64_t depth;
-    double weights = 0;
+    double params = 0;
     double flops = 0;  // in forward
   };
   struct Pass {
@@ -32,14 +32,14 @@ class FlopsProfile {
   };
 
   void add(const torch::nn::Module& module, const Node& place);
-  void hear_input(const at::Tensor& input);
-  void hear_flops(double flops);
-  void hear_span(const device::TraceEvent& event);
+  void on_input(const at::Tensor& input);
+  void on_flops(double flops);
+  void on_span(const device::TraceEvent& event);
 
   std::vector<Node> nodes_;                         // each after its parent
   std::unordered_map<const void*, size_t> owners_;  // by storage
   size_t current_ = 0;
-  bool has_weight_ = false;
+  bool has_param_ = false;
   Pass forward_;
   Pass backward_;
   double update_seconds_ = 0;

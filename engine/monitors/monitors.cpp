@@ -1,4 +1,4 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/engine/monitors/monitors.h>
 #include <fmt/ranges.h>
 
@@ -30,8 +30,8 @@ Monitors::~Monitors() {
                       "before the one to profile",
                       updates_));
     if (!comms_) return;
-    say(comms_->catch_up());
-    say(comms_->summary());
+    print(comms_->catch_up());
+    print(comms_->summary());
   } catch (...) {  // NOLINT(bugprone-empty-catch): the log itself has failed
   }
 }
@@ -48,7 +48,7 @@ void Monitors::record(const Update& update, int64_t samples) {
 void Monitors::end_update(int64_t step) {
   ++updates_;
   advance_profile(step);
-  if (comms_) say(comms_->catch_up());
+  if (comms_) print(comms_->catch_up());
   if (!timeline_) return;
   succeeds([&] { timeline_->catch_up(step); });
   if (updates_ == config_.timeline.steps) timeline_.reset();
@@ -67,13 +67,13 @@ void Monitors::advance_profile(int64_t step) {
       OutputFile(wanted.output_file, std::ios::out)
           .write(fmt::format("{}\n", fmt::join(lines, "\n")));
     };
-    if (wanted.output_file.empty() || !succeeds(write)) say(lines);
+    if (wanted.output_file.empty() || !succeeds(write)) print(lines);
   }
   if (wanted.enabled && world_.rank() == 0 && updates_ == wanted.profile_step)
     profile_ = std::make_unique<FlopsProfile>(model_);
 }
 
-void Monitors::say(const std::vector<std::string>& lines) const {
+void Monitors::print(const std::vector<std::string>& lines) const {
   for (const std::string& line : lines) log_(line);
 }
 

@@ -25,7 +25,7 @@ class Monitors {
 
  private:
   void advance_profile(int64_t step);
-  void say(const std::vector<std::string>& lines) const;
+  void print(const std::vector<std::string>& lines) const;
   bool succeeds(const std::function<void()>& writing) const;
 
   const Config& config_;

@@ -1,4 +1,4 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/engine/monitors/timeline.h>
 #include <fmt/format.h>
 #include <unistd.h>

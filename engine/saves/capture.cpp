@@ -1,8 +1,8 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/device/generators.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/engine/saves/capture.h>
-#include <deepshard/zero/own_state.h>
+#include <deepshard/zero/client_state.h>
 
 namespace deepshard::saves {
 namespace {
@@ -11,43 +11,42 @@ using Reach = Snapshot::Reach;
 
 class Capture {
  public:
-  Capture(engine::Shards& shards, Snapshot& snapshot)
-      : shards_(shards), flat_(*shards.weights), mesh_(flat_.mesh()), snapshot_(snapshot) {
-    if (shards.own_optimizer) own_.emplace(*shards.own_optimizer);
+  Capture(engine::ShardedModel& shards, Snapshot& snapshot)
+      : shards_(shards), flat_(*shards.params), mesh_(flat_.mesh()), snapshot_(snapshot) {
+    if (shards.client_optimizer) own_.emplace(*shards.client_optimizer);
   }
 
   /// Every data-parallel rank writes its chunk, also where it holds more.
-  void add_weight(Entry& entry, size_t index) {
-    const zero::Weight& weight = flat_.weights()[index];
-    const zero::Bucket& bucket = flat_.buckets()[weight.bucket];
+  void add_param(Entry& entry, size_t index) {
+    const zero::Param& param = flat_.params()[index];
+    const zero::Bucket& bucket = flat_.buckets()[param.bucket];
     const zero::Range share =
-        zero::clip(bucket.layout.chunk(mesh_.data().rank(), mesh_.data().size()), weight.range);
-    const bool writes =
-        holds_a_first_copy(entry) &&
-        (share.size() > 0 || (weight.range.size() == 0 && mesh_.data().rank() == 0));
+        zero::clip(bucket.layout.chunk(mesh_.data().rank(), mesh_.data().size()), param.range);
+    const bool writes = holds_a_first_copy(entry) &&
+                        (share.size() > 0 || (param.range.size() == 0 && mesh_.data().rank() == 0));
     // `start` is where the weight's first element is, or would be, in the source.
-    const auto add = [&](std::string_view kind, const zero::Resting& source, int64_t start,
+    const auto add = [&](std::string_view kind, const zero::OffloadedTensor& source, int64_t start,
                          Reach reach) {
       if (!writes) return;
       const zero::Range range =
           share.size() > 0 ? zero::Range{start + share.begin, start + share.end} : zero::Range{};
-      snapshot_.add_pieces(kind, entry.part, share.begin, weight.name(), source, range,
-                           own_ ? Reach::program : reach, kind == "value" && !bucket.dormant);
+      snapshot_.add_pieces(kind, entry.part, share.begin, param.name(), source, range,
+                           own_ ? Reach::program : reach, kind == "value" && !bucket.frozen);
     };
-    const int64_t start = weight.range.begin - bucket.owned.begin;
+    const int64_t start = param.range.begin - bucket.owned.begin;
     add("value", bucket.shard, start, bucket.gathered ? Reach::engine : Reach::program);
     if (bucket.master.defined()) add("master", bucket.master, start, Reach::engine);
     if (own_) {
-      const zero::OwnState::OfWeight state = own_->get(index);
+      const zero::ClientOptimizerState::OfWeight state = own_->get(index);
       entry.record.steps = state.steps;
       for (const auto& [name, values] : state.moments) {
         entry.record.moments.push_back(name);
-        add(name, zero::Resting(values), std::min<int64_t>(start, 0), Reach::program);
+        add(name, zero::OffloadedTensor(values), std::min<int64_t>(start, 0), Reach::program);
       }
       return;
     }
     entry.record.steps = shards_.optimizer->steps()[index];
-    for (const auto& moment : shards_.optimizer->moments(weight.bucket)) {
+    for (const auto& moment : shards_.optimizer->moments(param.bucket)) {
       entry.record.moments.emplace_back(moment.name);
       add(moment.name, moment.values, start, Reach::engine);
     }
@@ -56,11 +55,11 @@ class Capture {
   void add_loose(const Entry& entry, const at::Tensor& flat, size_t writer) {
     if (holds_a_first_copy(entry) &&
         std::cmp_equal(writer % mesh_.data().size(), mesh_.data().rank()))
-      snapshot_.add_pieces("value", entry.part, 0, entry.record.name(), zero::Resting(flat),
+      snapshot_.add_pieces("value", entry.part, 0, entry.record.name(), zero::OffloadedTensor(flat),
                            {0, flat.numel()}, Reach::program);
   }
 
-  void add_rank_state(const ProgramState& program, Manifest& manifest) {
+  void add_rank_state(const ClientState& program, Manifest& manifest) {
     const at::Device where = flat_.device();
     for (const at::Generator& generator : device::default_generators({&where, 1}))
       snapshot_.add("rank/generator/" + c10::DeviceTypeName(generator.device().type(), true),
@@ -83,22 +82,23 @@ class Capture {
 
  private:
   bool holds_a_first_copy(const Entry& entry) const {
-    const Group* holders = shards_.holders_of(entry.record.name());
-    return entry.part == mesh_.tensor().rank() && (holders == nullptr || holders->rank() == 0);
+    const Group* tied_group = shards_.tied_group_of(entry.record.name());
+    return entry.part == mesh_.tensor().rank() &&
+           (tied_group == nullptr || tied_group->rank() == 0);
   }
 
-  engine::Shards& shards_;
-  const zero::FlatWeights& flat_;
+  engine::ShardedModel& shards_;
+  const zero::FlatParams& flat_;
   const Mesh& mesh_;
   Snapshot& snapshot_;
-  std::optional<zero::OwnState> own_;
+  std::optional<zero::ClientOptimizerState> own_;
 };
 
 }  // namespace
 
-void capture(engine::Shards& shards, const Config& config, const ProgramState& program,
+void capture(engine::ShardedModel& shards, const Config& config, const ClientState& program,
              Snapshot& snapshot, Manifest& manifest) {
-  const Mesh& mesh = shards.weights->mesh();
+  const Mesh& mesh = shards.params->mesh();
   struct Buffer {
     std::string name;
     at::Tensor values;
@@ -111,8 +111,8 @@ void capture(engine::Shards& shards, const Config& config, const ProgramState& p
       [&] {
         Capture capture(shards, snapshot);
         for (Entry& entry : catalog(shards, config)) {
-          if (entry.weight) {
-            capture.add_weight(entry, *entry.weight);
+          if (entry.param) {
+            capture.add_param(entry, *entry.param);
           } else if (const at::Tensor flat = encode(entry); entry.record.buffer) {
             capture.add_loose(entry, flat, 0);
             buffers.push_back({entry.record.name(), flat, entry.part});

@@ -8,7 +8,7 @@ namespace deepshard::saves {
 
 /// Collective. Puts this rank's share of the training state into the snapshot, and describes the
 /// whole in the manifest.
-void capture(engine::Shards& shards, const Config& config, const ProgramState& program,
+void capture(engine::ShardedModel& shards, const Config& config, const ClientState& program,
              Snapshot& snapshot, Manifest& manifest);
 
 }  // namespace deepshard::saves

@@ -9,35 +9,35 @@
 
 namespace deepshard::saves {
 
-std::vector<Entry> catalog(const engine::Shards& shards, const Config& config) {
-  const zero::FlatWeights& flat = *shards.weights;
+std::vector<Entry> catalog(const engine::ShardedModel& shards, const Config& config) {
+  const zero::FlatParams& flat = *shards.params;
   const Group& group = flat.mesh().tensor();
   std::unordered_map<const void*, size_t> in_buckets;
-  for (size_t i = 0; i < flat.weights().size(); ++i) {
-    if (flat.weights()[i].place.defined()) in_buckets[flat.tensors()[i].unsafeGetTensorImpl()] = i;
+  for (size_t i = 0; i < flat.params().size(); ++i) {
+    if (flat.params()[i].place.defined()) in_buckets[flat.tensors()[i].unsafeGetTensorImpl()] = i;
   }
-  const zero::Inventory inventory = zero::list_tensors(*shards.model, config.precision, group);
+  const zero::ParamList param_list = zero::list_tensors(*shards.model, config.precision, group);
   std::vector<Entry> entries;
-  for (const auto* list : {&inventory.weights, &inventory.buffers}) {
-    for (const auto& [names, tensor, type, split, whole, holders] : *list) {
+  for (const auto* list : {&param_list.params, &param_list.buffers}) {
+    for (const auto& [names, tensor, type, split, full, tied_group] : *list) {
       Entry& entry =
           entries.emplace_back(Entry{{}, tensor, std::nullopt, split ? group.rank() : 0});
       TensorRecord& record = entry.record;
       record.names = names;
-      record.buffer = list == &inventory.buffers;
-      record.shape = split ? whole.sizes : tensor.sizes().vec();
+      record.buffer = list == &param_list.buffers;
+      record.shape = split ? full.sizes : tensor.sizes().vec();
       record.order.resize(tensor.dim());
       std::iota(record.order.begin(), record.order.end(), 0);
       record.parts = split ? group.size() : 1;
-      record.split_dim = whole.split.dim;
-      record.split_pieces = whole.split.pieces;
+      record.split_dim = full.split.dim;
+      record.split_pieces = full.split.pieces;
       record.pickled = !device::has_plain_storage(tensor) ||
                        storage::stored_type_name(tensor.scalar_type()).empty();
       if (record.pickled && split)
         fail("{} cannot be saved: it is split, and not dense and real", record.name());
       if (const auto found = in_buckets.extract(tensor.unsafeGetTensorImpl())) {
-        entry.weight = found.mapped();
-        const at::Tensor& place = flat.weights()[found.mapped()].place;
+        entry.param = found.mapped();
+        const at::Tensor& place = flat.params()[found.mapped()].place;
         std::ranges::stable_sort(record.order, std::greater(),
                                  [&](int64_t dim) { return place.stride(dim); });
       }
@@ -45,7 +45,7 @@ std::vector<Entry> catalog(const engine::Shards& shards, const Config& config) {
   }
   if (!in_buckets.empty())
     fail("weight {} is no longer part of the model",
-         flat.weights()[in_buckets.begin()->second].name());
+         flat.params()[in_buckets.begin()->second].name());
   return entries;
 }
 

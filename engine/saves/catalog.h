@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/engine/saves/manifest.h>
-#include <deepshard/engine/shards.h>
+#include <deepshard/engine/sharded_model.h>
 
 namespace deepshard::saves {
 
@@ -9,11 +9,11 @@ namespace deepshard::saves {
 struct Entry {
   TensorRecord record;  ///< without the optimizer's part
   at::Tensor tensor;
-  std::optional<size_t> weight;  ///< if a bucket holds it; else it has memory of its own
+  std::optional<size_t> param;  ///< if a bucket holds it; else it has memory of its own
   int part;
 };
 
-std::vector<Entry> catalog(const engine::Shards& shards, const Config& config);
+std::vector<Entry> catalog(const engine::ShardedModel& shards, const Config& config);
 
 /// A tensor with memory of its own, flat. What safetensors cannot hold is pickled.
 at::Tensor encode(const Entry& entry);

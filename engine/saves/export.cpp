@@ -8,7 +8,7 @@ std::vector<std::string> export_tensors(
     const Reader& save, const std::filesystem::path& file, std::optional<at::ScalarType> type,
     const std::function<std::string(const std::string&)>& rename) {
   std::vector<std::string> left_out;
-  std::vector<storage::Outgoing> tensors;
+  std::vector<storage::LazyTensor> tensors;
   for (const TensorRecord& record : save.manifest().tensors) {
     if (record.pickled) {
       left_out.push_back(record.name());
@@ -18,7 +18,7 @@ std::vector<std::string> export_tensors(
     const at::ScalarType wanted =
         !record.buffer && at::isFloatingType(own) ? type.value_or(own) : own;
     const auto make = [&save, &record, wanted] {
-      const at::Tensor values = save.whole(record, "value");
+      const at::Tensor values = save.full(record, "value");
       at::Tensor cast = values.to(wanted);
       if (!cast.is_same(values) && !cast.isfinite().equal(values.isfinite()))
         fail("{} has values beyond the range of {}; choose a wider type", record.name(),

@@ -1,4 +1,4 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/engine/saves/options.h>
@@ -189,7 +189,7 @@ std::string find_damage(const Path& save, const Group& readers) {
   return join(comm::gather_text(readers, join(faults), "checking a save"));
 }
 
-void require_whole(const Path& save, const Group& readers) {
+void require_intact(const Path& save, const Group& readers) {
   const std::string damage = find_damage(save, readers);
   if (damage.empty()) return;
   std::vector<Path> others;
@@ -201,10 +201,10 @@ void require_whole(const Path& save, const Group& readers) {
       "checking a save");
   for (size_t i = others.size(); i-- > 0;) {
     if (others[i].filename() != save.filename() && find_damage(others[i], readers).empty())
-      fail<comm::SharedError>("{}. The last good save is {}; name that one to go on from it",
-                              damage, others[i].string());
+      fail<comm::AllRanksError>("{}. The last good save is {}; name that one to go on from it",
+                                damage, others[i].string());
   }
-  fail<comm::SharedError>("{}. There is no good save beside it; restore it from a copy", damage);
+  fail<comm::AllRanksError>("{}. There is no good save beside it; restore it from a copy", damage);
 }
 
 }  // namespace saves

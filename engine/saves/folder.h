@@ -39,7 +39,7 @@ void prune(const Path& folder, const std::string& run, int64_t keep, bool others
 /// nothing.
 std::string find_damage(const Path& save, const Group& readers);
 
-/// Collective. Throws SharedError with that, and the name of the last good save beside it.
-void require_whole(const Path& save, const Group& readers);
+/// Collective. Throws AllRanksError with that, and the name of the last good save beside it.
+void require_intact(const Path& save, const Group& readers);
 
 }  // namespace deepshard::saves

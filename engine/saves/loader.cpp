@@ -1,9 +1,9 @@
 #include <ATen/ops/full.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/device/generators.h>
 #include <deepshard/device/geometry.h>
-#include <deepshard/device/operator_watch.h>
 #include <deepshard/engine/saves/folder.h>
 #include <deepshard/engine/saves/loader.h>
 #include <deepshard/precision/casts.h>
@@ -13,23 +13,24 @@
 
 namespace deepshard::saves {
 
-Loader::Loader(const Path& path, engine::Shards& shards, const Config& config,
+Loader::Loader(const Path& path, engine::ShardedModel& shards, const Config& config,
                const LoadOptions& options)
     : shards_(shards),
       config_(config),
-      flat_(*shards.weights),
+      flat_(*shards.params),
       mesh_(flat_.mesh()),
       resumes_(!options.weights_only) {
   const Group& world = mesh_.world();
   comm::fail_together(world, [&] { save_ = find(path); }, "load: finding the save");
   comm::require_same(world, save_.filename().string() + (resumes_ ? "" : ", weights only"),
                      "the save to load");
-  require_whole(save_, world);
+  require_intact(save_, world);
   comm::fail_together(
       world,
       [&] {
         reader_ = std::make_unique<Reader>(save_);
-        if (shards.own_optimizer) own_ = std::make_unique<zero::OwnState>(*shards.own_optimizer);
+        if (shards.client_optimizer)
+          own_ = std::make_unique<zero::ClientOptimizerState>(*shards.client_optimizer);
         entries_ = catalog(shards, config);
       },
       "load: listing the model");
@@ -103,9 +104,9 @@ void Loader::require_same_optimizer() const {
         "and bucket sizes that wrote it, or load the weights alone",
         save_.string());
   }
-  for (size_t i = 0; i < flat_.weights().size(); ++i) {
-    const TensorRecord* theirs = reader_->find(flat_.weights()[i].name());
-    if (flat_.buckets()[flat_.weights()[i].bucket].dormant && theirs != nullptr &&
+  for (size_t i = 0; i < flat_.params().size(); ++i) {
+    const TensorRecord* theirs = reader_->find(flat_.params()[i].name());
+    if (flat_.buckets()[flat_.params()[i].bucket].frozen && theirs != nullptr &&
         theirs->steps > 0) {
       fail(
           "weight {} has optimizer state in the save, but the program's optimizer does not have "
@@ -125,28 +126,28 @@ Loaded Loader::apply() {
   if (resumes_ && !own_) {
     // A weight that the program has yet to unfreeze again needs room for its state now.
     std::vector<bool> trained;
-    for (const zero::Weight& weight : flat_.weights()) {
-      const TensorRecord* theirs = reader_->find(weight.name());
+    for (const zero::Param& param : flat_.params()) {
+      const TensorRecord* theirs = reader_->find(param.name());
       trained.push_back(theirs != nullptr && (theirs->steps > 0 || !theirs->moments.empty()));
     }
-    shards_.wake(trained);
+    shards_.unfreeze(trained);
   }
   Loaded loaded{save_, manifest().counters.step, manifest().counters.samples, {}};
   comm::fail_together(
       mesh_.world(),
       [&] {
         entries_ = catalog(shards_, config_);
-        std::vector<const Entry*> by_weight(flat_.weights().size());
+        std::vector<const Entry*> by_param(flat_.params().size());
         for (const Entry& entry : entries_) {
-          if (entry.weight) {
-            by_weight[*entry.weight] = &entry;
+          if (entry.param) {
+            by_param[*entry.param] = &entry;
           } else {
             load_loose(entry);
           }
         }
         for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket)
-          load_bucket(bucket, by_weight);
-        if (resumes_ && own_) load_own_state(by_weight);
+          load_bucket(bucket, by_param);
+        if (resumes_ && own_) load_own_state(by_param);
         // The scales of other weights would not fit these.
         if (shards_.fp8)
           shards_.fp8->restore(
@@ -156,28 +157,28 @@ Loaded Loader::apply() {
                         reader_->all_of_rank(rank, "tensor/")};
       },
       "load: reading");
-  shards_.spread(std::vector<bool>(flat_.weights().size(), true));
+  shards_.spread(std::vector<bool>(flat_.params().size(), true));
   if (resumes_) load_generators();
   return loaded;
 }
 
-at::Tensor Loader::fp8_history(const std::string& weight) const {
+at::Tensor Loader::fp8_history(const std::string& param) const {
   const int64_t ranks = std::ssize(manifest().files);
   for (int64_t rank = 0; rank < ranks; rank += ranks / manifest().pipeline_stages) {
-    if (at::Tensor history = reader_->of_rank(rank, "fp8/" + weight); history.defined())
+    if (at::Tensor history = reader_->of_rank(rank, "fp8/" + param); history.defined())
       return history;
   }
   return {};
 }
 
-void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_weight) const {
+void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_param) const {
   const zero::Bucket& bucket = flat_.buckets()[index];
   if (!bucket.shard.defined()) return;
   const auto collect = [&](const std::string& kind, double initial) {
     at::Tensor owned =
         at::full({bucket.owned.size()}, initial, precision::master_type(bucket.shard.type()));
-    for (const auto& [weight, range] : bucket.layout.members) {
-      const Entry& entry = *by_weight[weight];
+    for (const auto& [param, range] : bucket.layout.members) {
+      const Entry& entry = *by_param[param];
       if (kind != "value" && std::ranges::count(saved(entry).moments, kind) == 0) continue;
       const zero::Range here = zero::clip(range, bucket.owned);
       owned.slice(0, here.begin, here.end)
@@ -195,19 +196,19 @@ void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_weigh
   for (const auto& moment : shards_.optimizer->moments(index))
     moment.values.write(collect(std::string(moment.name), moment.initial));
   for (const zero::Member& member : bucket.layout.members)
-    shards_.optimizer->steps()[member.item] = saved(*by_weight[member.item]).steps;
+    shards_.optimizer->steps()[member.item] = saved(*by_param[member.item]).steps;
 }
 
-void Loader::load_own_state(const std::vector<const Entry*>& by_weight) const {
+void Loader::load_own_state(const std::vector<const Entry*>& by_param) const {
   if (own_->family().empty())
     own_->restore(text_of(reader_->of_rank(mesh_.world().rank(), "optimizer")));
   own_->set_rates(manifest().rates);
-  for (size_t i = 0; i < by_weight.size(); ++i) {
-    if (by_weight[i] == nullptr) continue;
-    const Entry& entry = *by_weight[i];
-    const zero::Weight& weight = flat_.weights()[i];
-    const zero::Range owned = zero::clip(flat_.buckets()[weight.bucket].owned, weight.range);
-    zero::OwnState::OfWeight state{saved(entry).steps, {}};
+  for (size_t i = 0; i < by_param.size(); ++i) {
+    if (by_param[i] == nullptr) continue;
+    const Entry& entry = *by_param[i];
+    const zero::Param& param = flat_.params()[i];
+    const zero::Range owned = zero::clip(flat_.buckets()[param.bucket].owned, param.range);
+    zero::ClientOptimizerState::OfWeight state{saved(entry).steps, {}};
     for (const std::string& kind : saved(entry).moments)
       state.moments[kind] = reader_->read(saved(entry), kind, entry.record, entry.part, owned);
     own_->set(i, state);
@@ -220,7 +221,7 @@ void Loader::load_loose(const Entry& entry) const {
                           ? reader_->of_rank(mesh_.world().rank(), "buffer/" + saved(entry).name())
                           : at::Tensor();
   if (entry.record.pickled) {
-    values = values.defined() ? unpickle(values) : reader_->whole(saved(entry), "value");
+    values = values.defined() ? unpickle(values) : reader_->full(saved(entry), "value");
   } else {
     if (!values.defined())
       values = reader_->read(saved(entry), "value", entry.record, entry.part, {0, tensor.numel()});

@@ -3,16 +3,16 @@
 #include <deepshard/engine/saves/catalog.h>
 #include <deepshard/engine/saves/options.h>
 #include <deepshard/engine/saves/reader.h>
-#include <deepshard/zero/own_state.h>
+#include <deepshard/zero/client_state.h>
 
 namespace deepshard::saves {
 
 /// Puts a save into a live engine, whatever the layout of either.
 class Loader {
  public:
-  /// Collective. Throws SharedError, having changed nothing, if the save is absent or damaged, or
+  /// Collective. Throws AllRanksError, having changed nothing, if the save is absent or damaged, or
   /// does not fit the model or the optimizer.
-  Loader(const std::filesystem::path& path, engine::Shards& shards, const Config& config,
+  Loader(const std::filesystem::path& path, engine::ShardedModel& shards, const Config& config,
          const LoadOptions& options);
 
   const Manifest& manifest() const { return reader_->manifest(); }
@@ -27,20 +27,20 @@ class Loader {
   const TensorRecord& saved(const Entry& entry) const {
     return *reader_->find(entry.record.name());
   }
-  at::Tensor fp8_history(const std::string& weight) const;
-  void load_bucket(size_t index, const std::vector<const Entry*>& by_weight) const;
-  void load_own_state(const std::vector<const Entry*>& by_weight) const;
+  at::Tensor fp8_history(const std::string& param) const;
+  void load_bucket(size_t index, const std::vector<const Entry*>& by_param) const;
+  void load_own_state(const std::vector<const Entry*>& by_param) const;
   void load_loose(const Entry& entry) const;
   void load_generators() const;
 
-  engine::Shards& shards_;
+  engine::ShardedModel& shards_;
   const Config& config_;
-  const zero::FlatWeights& flat_;
+  const zero::FlatParams& flat_;
   const Mesh& mesh_;
   bool resumes_;
   std::filesystem::path save_;
   std::unique_ptr<Reader> reader_;
-  std::unique_ptr<zero::OwnState> own_;
+  std::unique_ptr<zero::ClientOptimizerState> own_;
   std::vector<Entry> entries_;
 };
 

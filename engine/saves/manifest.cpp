@@ -1,4 +1,4 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/engine/saves/manifest.h>
 #include <deepshard/storage/checksum.h>

@@ -2,7 +2,7 @@
 
 #include <deepshard/comm/group.h>
 #include <deepshard/storage/durable.h>
-#include <deepshard/zero/split.h>
+#include <deepshard/zero/shard_spec.h>
 
 #include <string>
 #include <vector>
@@ -26,7 +26,7 @@ struct TensorRecord {
   std::vector<std::string> moments;
 
   const std::string& name() const { return names.front(); }
-  zero::SplitShape split() const { return {{split_dim, split_pieces}, shape}; }
+  zero::ShardSpec split() const { return {{split_dim, split_pieces}, shape}; }
 };
 
 struct FileRecord {

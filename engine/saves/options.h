@@ -10,13 +10,13 @@
 namespace deepshard {
 
 /// Whatever else the program needs to go on. Each rank has its own.
-struct ProgramState {
+struct ClientState {
   std::string text{};
   std::map<std::string, at::Tensor> tensors{};  ///< dense and real; they come back on the CPU
 };
 
 struct SaveOptions {
-  ProgramState state{};
+  ClientState state{};
   /// Remove all but the last so many of this run's saves in the folder. 0 keeps all.
   int64_t keep = 0;
   /// Remove another run's saves once this one is whole, rather than refuse the folder.
@@ -36,9 +36,9 @@ struct LoadOptions {
 
 struct Loaded {
   std::filesystem::path save;
-  int64_t step;        ///< of the last update before it
-  int64_t samples;     ///< that all ranks together had trained on, by the config's micro-batch size
-  ProgramState state;  ///< this rank's; on another mesh, rank 0's
+  int64_t step;       ///< of the last update before it
+  int64_t samples;    ///< that all ranks together had trained on, by the config's micro-batch size
+  ClientState state;  ///< this rank's; on another mesh, rank 0's
 };
 
 /// Whether a folder is a save, or holds one.

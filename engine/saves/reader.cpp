@@ -33,7 +33,7 @@ const TensorRecord* Reader::find(const std::string& name) const {
   return found == records_.end() ? nullptr : found->second;
 }
 
-at::Tensor Reader::whole(const TensorRecord& saved, const std::string& kind) const {
+at::Tensor Reader::full(const TensorRecord& saved, const std::string& kind) const {
   if (saved.pickled) {
     const Key key{saved.name(), kind, 0};
     const auto& [begin, last] = *pieces(key).rbegin();
@@ -61,7 +61,7 @@ at::Tensor Reader::read(const TensorRecord& saved, const std::string& kind,
   };
   if (range.size() == 0) return precise({saved.name(), kind, 0}, {});
   if (layout(saved) == layout(wanted)) return precise({saved.name(), kind, part}, range);
-  const at::Tensor all = whole(saved, kind);
+  const at::Tensor all = full(saved, kind);
   return (wanted.parts > 1 ? wanted.split().cut(all, part, wanted.parts) : all)
       .permute(wanted.order)
       .reshape(-1)

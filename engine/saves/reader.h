@@ -16,7 +16,7 @@ class Reader {
   const TensorRecord* find(const std::string& name) const;
 
   /// `kind` is a moment's name, or "value", which comes with all the precision that the save has.
-  at::Tensor whole(const TensorRecord& saved, const std::string& kind) const;
+  at::Tensor full(const TensorRecord& saved, const std::string& kind) const;
   /// Some elements of one part, as `wanted` lays the tensor out.
   at::Tensor read(const TensorRecord& saved, const std::string& kind, const TensorRecord& wanted,
                   int64_t part, zero::Range range) const;

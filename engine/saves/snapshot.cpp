@@ -20,14 +20,14 @@ void Snapshot::add(std::string name, const at::Tensor& tensor) {
     fail("{} cannot be saved: it is not a dense tensor of real numbers", name);
   pieces_.push_back({std::move(name),
                      tensor.sizes().vec(),
-                     zero::Resting(tensor.detach().contiguous().view(-1)),
+                     zero::OffloadedTensor(tensor.detach().contiguous().view(-1)),
                      {0, tensor.numel()},
                      Reach::program});
 }
 
 void Snapshot::add_pieces(std::string_view kind, int64_t part, int64_t first,
-                          const std::string& tensor, const zero::Resting& source, zero::Range range,
-                          Reach reach, bool is_trained) {
+                          const std::string& tensor, const zero::OffloadedTensor& source,
+                          zero::Range range, Reach reach, bool is_trained) {
   int64_t at = range.begin;
   do {  // an empty tensor still has a type
     const zero::Range cut{at, std::min(range.end, at + kLargestPiece)};
@@ -41,7 +41,7 @@ void Snapshot::add_pieces(std::string_view kind, int64_t part, int64_t first,
   } while (at < range.end);
 }
 
-void Snapshot::secure(Reach reach) {
+void Snapshot::stage_snapshot(Reach reach) {
   const device::TraceSpan span(device::TraceEvent::Kind::copy, "securing a save");
   const auto is_exposed = [&](const Piece& piece) {
     return piece.stage != Piece::Stage::safe && (reach == Reach::engine || piece.reach == reach);
@@ -55,14 +55,14 @@ void Snapshot::secure(Reach reach) {
         piece.range.size() * static_cast<int64_t>(c10::elementSize(piece.source.type()));
     if (bytes > budget_) continue;
     budget_ -= bytes;
-    const zero::Resting source = piece.source;
+    const zero::OffloadedTensor source = piece.source;
     const zero::Range range = piece.range;
     lock.unlock();
-    at::Tensor copy = source.borrow(range, at::kCPU)->get();
+    at::Tensor copy = source.fetch(range, at::kCPU)->get();
     if (source.memory().defined() && source.memory().is_cpu()) copy = copy.clone();
     lock.lock();
     if (piece.stage != Piece::Stage::in_place) continue;
-    piece.source = zero::Resting(copy);
+    piece.source = zero::OffloadedTensor(copy);
     piece.range = {0, range.size()};
     piece.stage = Piece::Stage::safe;
   }
@@ -70,9 +70,9 @@ void Snapshot::secure(Reach reach) {
   for (const Piece& piece : pieces_) advanced_.wait(lock, [&] { return !is_exposed(piece); });
 }
 
-storage::Receipt Snapshot::write(const std::filesystem::path& file) {
+storage::WriteResult Snapshot::write(const std::filesystem::path& file) {
   const device::TraceSpan span(device::TraceEvent::Kind::copy, "writing a save");
-  std::vector<storage::Outgoing> tensors;
+  std::vector<storage::LazyTensor> tensors;
   for (const Reach reach : {Reach::program, Reach::engine}) {
     const std::scoped_lock listing(mutex_);
     for (Piece& piece : pieces_) {
@@ -81,7 +81,7 @@ storage::Receipt Snapshot::write(const std::filesystem::path& file) {
         std::unique_lock lock(mutex_);
         if (piece.stage == Piece::Stage::in_place) piece.stage = Piece::Stage::being_read;
         lock.unlock();
-        at::Tensor values = piece.source.borrow(piece.range, at::kCPU)->get();
+        at::Tensor values = piece.source.fetch(piece.range, at::kCPU)->get();
         if (!piece.trained.empty() && values.numel() > 0 && std::isnan(values.max().item<double>()))
           fail("weight {} holds NaN, so training has diverged; load the last save", piece.trained);
         return values;

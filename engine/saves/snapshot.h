@@ -21,14 +21,14 @@ class Snapshot {
   /// `range` of `source` holds a tensor's elements from `first` on. A NaN in trained values fails
   /// the save, which would otherwise take the place of a good one.
   void add_pieces(std::string_view kind, int64_t part, int64_t first, const std::string& tensor,
-                  const zero::Resting& source, zero::Range range, Reach reach,
+                  const zero::OffloadedTensor& source, zero::Range range, Reach reach,
                   bool is_trained = false);
 
   /// Afterwards, whatever lies within that reach may change.
-  void secure(Reach reach);
+  void stage_snapshot(Reach reach);
 
   /// On any thread.
-  storage::Receipt write(const std::filesystem::path& file);
+  storage::WriteResult write(const std::filesystem::path& file);
   /// Nothing more will be written.
   void close();
 
@@ -38,7 +38,7 @@ class Snapshot {
 
     std::string name;
     std::vector<int64_t> shape;
-    zero::Resting source;
+    zero::OffloadedTensor source;
     zero::Range range;
     Reach reach;
     std::string trained{};  // the weight's name

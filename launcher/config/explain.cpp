@@ -47,9 +47,10 @@ void plot_rates(const Config& config, int64_t updates) {
   for (int64_t column = 0; column < columns; ++column) {
     const double share =
         static_cast<double>(column) / static_cast<double>(std::max<int64_t>(1, columns - 1));
-    rates[column] = config::rates_at(config.optimizer, config.scheduler,
-                                     1 + std::llround(share * static_cast<double>(updates - 1)))
-                        .lr;
+    rates[column] =
+        config::hyperparams_at(config.optimizer, config.scheduler,
+                               1 + std::llround(share * static_cast<double>(updates - 1)))
+            .lr;
   }
   const double highest = std::ranges::max(rates);
   fmt::print("\nThe learning rate, by update:\n");

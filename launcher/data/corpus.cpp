@@ -2,7 +2,7 @@
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/launcher/data/corpus.h>
 #include <deepshard/launcher/data/encoder.h>
-#include <deepshard/launcher/data/wrong_files.h>
+#include <deepshard/launcher/data/format_detection.h>
 #include <deepshard/storage/durable.h>
 #include <fcntl.h>
 #include <sys/file.h>
@@ -72,7 +72,7 @@ void Corpus::refuse_unasked_bytes(const std::string& model) const {
       vocabulary_, model);
 }
 
-TokenFile Corpus::open(const Say& say) const {
+TokenFile Corpus::open(const Print& print) const {
   const std::string& file = arguments_.file;
   if (format_ == "npy") return TokenFile::of_npy(file);
   if (format_ == "bin") {
@@ -96,14 +96,14 @@ TokenFile Corpus::open(const Say& say) const {
   try {
     if (std::filesystem::exists(cached)) return TokenFile::of_npy(cached);
   } catch (const Error&) {
-    say(fmt::format("the cached tokens in {} are damaged, so they are made again",
-                    cached.string()));
+    print(fmt::format("the cached tokens in {} are damaged, so they are made again",
+                      cached.string()));
   }
   // If that rank has failed, it has left the reason, so that the others need not find it in turn.
   if (std::string reason; waits && std::getline(std::ifstream(lock_file), reason))
     throw Error(reason);
   std::ofstream note(lock_file);
-  say(fmt::format("tokenizing {} into {}", file, cached.string()));
+  print(fmt::format("tokenizing {} into {}", file, cached.string()));
   try {
     write(cached);
   } catch (const Error& fault) {

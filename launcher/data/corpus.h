@@ -10,7 +10,7 @@ namespace deepshard::launcher {
 /// --data, in any of its formats, as the tokens of one model.
 class Corpus {
  public:
-  using Say = std::function<void(const std::string&)>;
+  using Print = std::function<void(const std::string&)>;
 
   /// Throws Error for flags that do not fit the format. A run may go on with its own data, which
   /// `is_known`, even if a new run would refuse it.
@@ -18,7 +18,7 @@ class Corpus {
          bool is_known = false);
 
   /// Text that needs encoding is encoded once for each host, into the cache.
-  TokenFile open(const Say& say) const;
+  TokenFile open(const Print& print) const;
   /// Encodes it into a file of the user's. Returns the number of tokens.
   int64_t write(const std::filesystem::path& output) const;
 

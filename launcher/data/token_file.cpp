@@ -1,7 +1,7 @@
 #include <deepshard/config_schemas/encoding.h>
 #include <deepshard/config_schemas/fail.h>
+#include <deepshard/launcher/data/format_detection.h>
 #include <deepshard/launcher/data/token_file.h>
-#include <deepshard/launcher/data/wrong_files.h>
 #include <deepshard/storage/checksum.h>
 #include <unistd.h>
 

@@ -1,6 +1,6 @@
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/operator_watch.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/launcher/data/watched_file.h>
 #include <deepshard/storage/checksum.h>
 #include <sys/stat.h>

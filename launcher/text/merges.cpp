@@ -15,23 +15,23 @@ void Merges::apply(std::vector<Token>& tokens) const {
   const auto size = static_cast<int>(tokens.size());
   std::vector<int> before(size);
   std::vector<int> after(size);
-  using Offer = std::tuple<uint32_t, int, uint64_t, Token>;  // rank, place, pair and result
-  std::priority_queue<Offer, std::vector<Offer>, std::greater<>> offers;
+  using KeepCandidate = std::tuple<uint32_t, int, uint64_t, Token>;  // rank, place, pair and result
+  std::priority_queue<KeepCandidate, std::vector<KeepCandidate>, std::greater<>> candidates;
   const auto pair_at = [&](int left) {
     return key(tokens[left], after[left] < size ? tokens[after[left]] : kGone);
   };
   const auto offer = [&](int left) {
     if (const auto rule = rules_.find(pair_at(left)); rule != rules_.end())
-      offers.emplace(rule->second.rank, left, rule->first, rule->second.joined);
+      candidates.emplace(rule->second.rank, left, rule->first, rule->second.joined);
   };
   for (int i = 0; i < size; ++i) {
     before[i] = i - 1;
     after[i] = i + 1;
     offer(i);
   }
-  while (!offers.empty()) {
-    const auto [rank, left, pair, joined] = offers.top();
-    offers.pop();
+  while (!candidates.empty()) {
+    const auto [rank, left, pair, joined] = candidates.top();
+    candidates.pop();
     if (pair_at(left) != pair) continue;
     tokens[left] = joined;
     tokens[after[left]] = kGone;

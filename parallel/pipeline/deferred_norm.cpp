@@ -17,7 +17,7 @@ DeferredNorms::DeferredNorms(const torch::nn::Module& model) {
   }
 }
 
-void DeferredNorms::observe(device::OperatorCall& call) {
+void DeferredNorms::dispatch(device::OperatorCall& call) {
   if (device::name_of(call.op()).find("batch_norm") == std::string::npos ||
       call.number("training") != 1)
     return call.run();

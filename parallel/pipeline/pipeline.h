@@ -28,7 +28,7 @@ struct LayerOptions {
 
 namespace pipeline {
 
-class Chain;
+class LayerList;
 class Stage;
 
 /// Not for direct use.
@@ -95,7 +95,7 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
   void load(torch::serialize::InputArchive& archive) override;
 
  private:
-  friend class pipeline::Chain;
+  friend class pipeline::LayerList;
   friend class pipeline::Stage;
 
   void append(pipeline::Layer layer);

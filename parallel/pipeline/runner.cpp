@@ -1,13 +1,13 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/generators.h>
 #include <deepshard/device/geometry.h>
-#include <deepshard/parallel/pipeline/crossing.h>
 #include <deepshard/parallel/pipeline/deferred_norm.h>
 #include <deepshard/parallel/pipeline/runner.h>
+#include <deepshard/parallel/pipeline/stage_boundary.h>
 
 namespace deepshard::pipeline {
 namespace {
@@ -86,7 +86,7 @@ class Runner::Run {
 
  private:
   struct Live {
-    Crossing crossing;
+    StageBoundary boundary;
     at::Tensor loss{};
   };
   struct Arrivals {
@@ -95,7 +95,7 @@ class Runner::Run {
     size_t expected = 0;
   };
 
-  bool trains() const { return task_ == Task::train || task_ == Task::rehearse; }
+  bool trains() const { return task_ == Task::train || task_ == Task::reference; }
 
   static std::string label(int64_t micro, int from, int to) {
     return fmt::format("micro-batch {}'s {} from stage {} to {}", micro,
@@ -132,10 +132,10 @@ class Runner::Run {
            (mode == PipelineCheckpoint::always || micro + 1 < std::ssize(batch_.micro));
   }
 
-  Carry unpack(std::map<int, Message> arrived, Crossing& crossing) const {
-    Carry carry;
+  LayerIO unpack(std::map<int, Message> arrived, StageBoundary& boundary) const {
+    LayerIO carry;
     for (auto& [peer, message] : arrived) {
-      Values values = crossing.enter(peer, std::exchange(message, {}));
+      Values values = boundary.enter(peer, std::exchange(message, {}));
       const std::vector<size_t>& skips = runner_.neighbours_.at(peer).skips;
       for (size_t i = skips.size(); i-- > 0; values.pop_back())
         carry.skips[skips[i]] = values.back();
@@ -144,7 +144,7 @@ class Runner::Run {
     return carry;
   }
 
-  std::map<int, Values> pack(const Carry& carry) const {
+  std::map<int, Values> pack(const LayerIO& carry) const {
     std::map<int, Values> values;
     for (const auto& [peer, neighbour] : runner_.neighbours_) {
       if (peer < stage_.index()) continue;
@@ -157,20 +157,20 @@ class Runner::Run {
   void forward(int64_t micro) {
     std::map<int, Message> arrived = collect(true);
     const Timer timer(result_.times.forward);
-    Live live{Crossing(runner_.source_)};
+    Live live{StageBoundary(runner_.source_)};
     passes_.forward([&] {
-      Carry carry = unpack(std::move(arrived), live.crossing);
+      LayerIO carry = unpack(std::move(arrived), live.boundary);
       if (stage_.index() == 0) carry.flow = passes_.place(batch_.micro[micro].inputs);
       std::optional<Values> targets;
       if (stage_.is_last() && task_ != Task::predict)
         targets = passes_.place(batch_.micro[micro].targets);
       {
-        std::optional<device::WatchScope> watching;
-        if (norms_) watching.emplace(norms_->for_pass(batch_.counts[micro] != 0));
+        std::optional<device::DispatchModeGuard> mode_guard;
+        if (norms_) mode_guard.emplace(norms_->for_pass(batch_.counts[micro] != 0));
         carry = stage_.run(std::move(carry), targets, device::mix(batch_.seed, micro),
                            runner_.where_, recomputes(micro));
       }
-      leaving_ = live.crossing.leave(pack(carry), held_, runner_.where_);
+      leaving_ = live.boundary.leave(pack(carry), held_, runner_.where_);
       if (!stage_.is_last()) return;
       if (targets) carry.flow[0] = (live.loss = carry.flow[0]).detach();
       result_.outputs.push_back(std::move(carry.flow));
@@ -186,9 +186,9 @@ class Runner::Run {
     if (stage_.is_last() && !live.loss.requires_grad() && batch_.counts[micro] != 0)
       fail("the pipeline's loss depends on no weight that needs a gradient");
     const at::Tensor root =
-        stage_.is_last() ? live.loss : live.crossing.root(std::exchange(arrived, {}));
+        stage_.is_last() ? live.loss : live.boundary.root(std::exchange(arrived, {}));
     passes_.backward(root.defined() && root.requires_grad() ? root : at::Tensor(), micro);
-    leaving_ = live.crossing.take_gradients();
+    leaving_ = live.boundary.take_gradients();
   }
 
   Runner& runner_;
@@ -219,11 +219,11 @@ Runner::Runner(const Stage& stage, const torch::nn::Module& model, const Pipelin
     const bool member = sends || link.to == stage.index();
     const Group forth = group_of(stages, member, options);
     const Group back =
-        Wire::has_own_thread(stages, where) ? group_of(stages, member, options) : forth;
+        P2PChannel::has_own_thread(stages, where) ? group_of(stages, member, options) : forth;
     if (!member) continue;
     Neighbour& neighbour = neighbours_[sends ? link.to : link.from];
-    neighbour = {std::make_unique<Wire>(forth, 0, where), std::make_unique<Wire>(back, 1, where),
-                 stage.skips_along(link)};
+    neighbour = {std::make_unique<P2PChannel>(forth, 0, where),
+                 std::make_unique<P2PChannel>(back, 1, where), stage.skips_along(link)};
     if (!sends) std::swap(neighbour.out, neighbour.in);
   }
 }
@@ -231,7 +231,7 @@ Runner::Runner(const Stage& stage, const torch::nn::Module& model, const Pipelin
 Batch Runner::agree(Task task, std::span<const MicroBatch> micro) {
   const char* const call = kCallNames[static_cast<size_t>(task)];
   // Only training moves the program's generator on.
-  const bool trains = task == Task::train || task == Task::rehearse;
+  const bool trains = task == Task::train || task == Task::reference;
   const int64_t seed = trains ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>()
                               : seed_without_a_draw(calls_[task]);
   const bool compares = calls_[task]++ < kComparedBatches && stage_.count() > 1 && !micro.empty();
@@ -242,18 +242,18 @@ Batch Runner::agree(Task task, std::span<const MicroBatch> micro) {
   const int per_stage = mesh_.stage().size();
   for (int rank = 0; rank < mesh_.world().size(); ++rank) {
     if (of(rank, 0) != of(0, 0))
-      fail<comm::SharedError>(
+      fail<comm::AllRanksError>(
           "{} got {} micro-batches on rank 0, but {} on rank {}; pass equally many, also on stages "
           "that read none",
           call, of(0, 0), of(rank, 0), rank);
     if (of(rank, 2) != 0 && of(rank, 2) != of(rank % per_stage, 2) &&
         rank >= mesh_.world().size() - per_stage)
-      fail<comm::SharedError>(
+      fail<comm::AllRanksError>(
           "{}: rank {}, a last stage, has other inputs than its first stage, so its targets would "
           "not fit; choose the samples by mesh.data().rank(), or give it no inputs",
           call, rank);
   }
-  if (micro.empty()) fail<comm::SharedError>("{} needs a micro-batch", call);
+  if (micro.empty()) fail<comm::AllRanksError>("{} needs a micro-batch", call);
 
   constexpr int64_t kNone = INT64_MIN;
   std::vector<int64_t> counts;
@@ -267,7 +267,7 @@ Batch Runner::agree(Task task, std::span<const MicroBatch> micro) {
 }
 
 Runner::Result Runner::run(Task task, const Batch& batch, const Passes& passes) {
-  const Order order = task == Task::rehearse                        ? Order::one_at_a_time
+  const Order order = task == Task::reference                       ? Order::one_at_a_time
                       : task != Task::train                         ? Order::forward_only
                       : config_.schedule == PipelineSchedule::gpipe ? Order::gpipe
                                                                     : Order::one_f_one_b;

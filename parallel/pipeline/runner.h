@@ -1,13 +1,13 @@
 #pragma once
 
-#include <deepshard/parallel/pipeline/timesheet.h>
-#include <deepshard/parallel/pipeline/wire.h>
+#include <deepshard/parallel/pipeline/p2p_channel.h>
+#include <deepshard/parallel/pipeline/stage_timers.h>
 
 namespace deepshard::pipeline {
 
 enum class Task {
   train,
-  rehearse,  ///< as plain training would: a micro-batch at a time, and without recompute
+  reference,  ///< as plain training would: a micro-batch at a time, and without recompute
   evaluate,
   predict
 };
@@ -37,13 +37,13 @@ class Runner {
   Runner(const Stage& stage, const torch::nn::Module& model, const PipelineConfig& config,
          Mesh mesh, const GroupOptions& options, at::Device where);
 
-  /// Collective. Throws SharedError if the ranks' calls do not fit together.
+  /// Collective. Throws AllRanksError if the ranks' calls do not fit together.
   Batch agree(Task task, std::span<const MicroBatch> micro);
 
   struct Result {
     std::vector<Values>
         outputs;  ///< on the last stage, by micro-batch: the loss, unless predicting
-    Timesheet times;
+    StageTimers times;
   };
   /// Collective. If it throws, the caller must abandon the groups.
   Result run(Task task, const Batch& batch, const Passes& passes);
@@ -54,8 +54,8 @@ class Runner {
  private:
   class Run;
   struct Neighbour {
-    std::unique_ptr<Wire> out;
-    std::unique_ptr<Wire> in;
+    std::unique_ptr<P2PChannel> out;
+    std::unique_ptr<P2PChannel> in;
     std::vector<size_t> skips;
   };
 

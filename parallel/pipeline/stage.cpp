@@ -1,22 +1,22 @@
 #include <ATen/ops/randint.h>
 #include <deepshard/activation/checkpoint.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/fail.h>
 #include <deepshard/device/generators.h>
+#include <deepshard/parallel/pipeline/layer_profile.h>
 #include <deepshard/parallel/pipeline/stage.h>
-#include <deepshard/parallel/pipeline/trial.h>
 
 #include <set>
 
 namespace deepshard::pipeline {
 namespace {
 
-Chain agree_on_chain(const Pipeline& pipeline, const Group& world) {
-  std::optional<Chain> chain;
-  comm::fail_together(world, [&] { chain.emplace(pipeline); });
+LayerList agree_on_chain(const Pipeline& pipeline, const Group& world) {
+  std::optional<LayerList> layer_list;
+  comm::fail_together(world, [&] { layer_list.emplace(pipeline); });
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled it, or thrown
-  comm::require_same(world, chain->describe(), "the pipeline");
-  return std::move(*chain);
+  comm::require_same(world, layer_list->describe(), "the pipeline");
+  return std::move(*layer_list);
   // NOLINTEND(bugprone-unchecked-optional-access)
 }
 
@@ -27,20 +27,20 @@ Group group_of(const Group& stages, bool member, const GroupOptions& options) {
 }
 
 Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
-             const GroupOptions& options, device::OperatorWatcher* builder)
-    : chain_(agree_on_chain(pipeline, mesh.world())), index_(mesh.pipeline().rank()) {
-  for (const int64_t length : choose_balance(chain_, config, mesh))
+             const GroupOptions& options, device::DispatchMode* builder)
+    : layer_list_(agree_on_chain(pipeline, mesh.world())), index_(mesh.pipeline().rank()) {
+  for (const int64_t length : choose_balance(layer_list_, config, mesh))
     starts_.push_back(starts_.back() + length);
   if (config.pipeline.checkpoint_interval > 0) {
     region_length_ = config.pipeline.checkpoint_interval;
   } else if (const size_t regions = config.activations.regions; regions > 0) {
-    region_length_ = (chain_.size() + regions - 1) / regions;
+    region_length_ = (layer_list_.size() + regions - 1) / regions;
   } else if (config.activations.budget > 0) {
     region_length_ = 1;  // which gives the budget the most to choose from
   }
   std::set<Link> links;
   for (int stage = 1; stage < count(); ++stage) links.insert({stage - 1, stage});
-  for (const Chain::Skip& skip : chain_.skips()) {
+  for (const LayerList::Skip& skip : layer_list_.skips()) {
     if (const Link link = link_of(skip); link.from != link.to) links.insert(link);
   }
   links_.assign(links.begin(), links.end());
@@ -48,8 +48,8 @@ Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
   const at::Tensor seed = at::randint(INT64_MAX, {}, at::kLong);
   mesh.world().broadcast(seed, 0, {"the layers' seed"});
   comm::fail_together(mesh.world(), [&] {
-    std::optional<device::WatchScope> watching;
-    if (builder != nullptr) watching.emplace(*builder);
+    std::optional<device::DispatchModeGuard> mode_guard;
+    if (builder != nullptr) mode_guard.emplace(*builder);
     build(pipeline, seed.item<int64_t>());
   });
   tie(mesh.pipeline(), options);
@@ -63,21 +63,22 @@ int Stage::stage_of(size_t layer) const {
 std::string Stage::layers_of(int stage) const {
   const size_t first = starts_[stage];
   const size_t last = starts_[stage + 1] - 1;
-  return chain_[first].name + (first == last ? "" : " to " + chain_[last].name);
+  return layer_list_[first].name + (first == last ? "" : " to " + layer_list_[last].name);
 }
 
 std::map<std::string, int> Stage::repeated() const {
   std::map<std::string, int> uses;
-  for (size_t layer = 0; layer < chain_.size(); ++layer) {
-    if (chain_.origin_of(layer) != layer) ++uses.try_emplace(chain_[layer].name, 1).first->second;
+  for (size_t layer = 0; layer < layer_list_.size(); ++layer) {
+    if (layer_list_.origin_of(layer) != layer)
+      ++uses.try_emplace(layer_list_[layer].name, 1).first->second;
   }
   return uses;
 }
 
 std::vector<size_t> Stage::skips_along(Link link) const {
   std::vector<size_t> skips;
-  for (size_t skip = 0; skip < chain_.skips().size(); ++skip) {
-    if (link_of(chain_.skips()[skip]) == link) skips.push_back(skip);
+  for (size_t skip = 0; skip < layer_list_.skips().size(); ++skip) {
+    if (link_of(layer_list_.skips()[skip]) == link) skips.push_back(skip);
   }
   return skips;
 }
@@ -85,10 +86,10 @@ std::vector<size_t> Stage::skips_along(Link link) const {
 void Stage::build(Pipeline& pipeline, uint64_t seed) {
   std::map<std::string, torch::nn::Module*> containers;
   for (size_t layer = starts_[index_]; layer < starts_[index_ + 1]; ++layer) {
-    const auto [place, added] = modules_.try_emplace(chain_.origin_of(layer));
-    if (added) place->second = chain_.make(layer, seed);
+    const auto [place, added] = modules_.try_emplace(layer_list_.origin_of(layer));
+    if (added) place->second = layer_list_.make(layer, seed);
     if (!added || !place->second) continue;
-    const std::string& name = chain_[layer].name;
+    const std::string& name = layer_list_[layer].name;
     torch::nn::Module* parent = &pipeline;
     size_t begin = 0;
     for (size_t dot = 0; (dot = name.find('.', begin)) != std::string::npos; begin = dot + 1) {
@@ -107,35 +108,35 @@ void Stage::build(Pipeline& pipeline, uint64_t seed) {
 }
 
 void Stage::tie(const Group& stages, const GroupOptions& options) {
-  std::map<size_t, std::set<int>> holders;  // by origin
-  for (size_t layer = 0; layer < chain_.size(); ++layer)
-    holders[chain_.origin_of(layer)].insert(stage_of(layer));
+  std::map<size_t, std::set<int>> tied_group;  // by origin
+  for (size_t layer = 0; layer < layer_list_.size(); ++layer)
+    tied_group[layer_list_.origin_of(layer)].insert(stage_of(layer));
   std::map<std::set<int>, Group> groups;
-  for (const auto& [origin, members] : holders) {
+  for (const auto& [origin, members] : tied_group) {
     if (members.size() == 1) continue;
     if (!groups.contains(members))
       groups.emplace(members, group_of(stages, members.contains(index_), options));
-    if (members.contains(index_)) ties_.emplace(chain_[origin].name, groups.at(members));
+    if (members.contains(index_)) ties_.emplace(layer_list_[origin].name, groups.at(members));
   }
 }
 
 void Stage::list_tied_buffers() {
   for (const auto& [origin, module] : modules_) {
-    if (!module || !ties_.contains(chain_[origin].name)) continue;
+    if (!module || !ties_.contains(layer_list_[origin].name)) continue;
     for (const auto& buffer : module->named_buffers()) {
       if (!buffer->defined()) continue;
       if (buffer.key().ends_with("running_mean"))
         fail(
             "layer {} is tied across stages, which cannot share its running statistics; keep its "
             "uses on one stage with deepshard.pipeline.balance",
-            chain_[origin].name);
-      tied_buffers_[chain_[origin].name + "." + buffer.key()] = buffer.value();
+            layer_list_[origin].name);
+      tied_buffers_[layer_list_[origin].name + "." + buffer.key()] = buffer.value();
     }
   }
 }
 
-Carry Stage::run(Carry carry, const std::optional<Values>& targets, uint64_t seed, at::Device where,
-                 bool recompute) const {
+LayerIO Stage::run(LayerIO carry, const std::optional<Values>& targets, uint64_t seed,
+                   at::Device where, bool recompute) const {
   const device::GeneratorGuard draws(device::default_generators({&where, 1}));
   const size_t last = starts_[index_ + 1];
   if (!recompute)
@@ -146,25 +147,26 @@ Carry Stage::run(Carry carry, const std::optional<Values>& targets, uint64_t see
     // A region keeps its arguments, so it gets only what it reads.
     std::map<size_t, at::Tensor> popped;
     for (size_t layer = begin; layer < end; ++layer) {
-      for (const size_t skip : chain_.popped_by(layer)) popped.insert(carry.skips.extract(skip));
+      for (const size_t skip : layer_list_.popped_by(layer))
+        popped.insert(carry.skips.extract(skip));
     }
-    Carry results = checkpoint(CheckpointOptions{chain_[begin].name}, &Stage::run_layers, this,
-                               begin, end, std::move(carry.flow), std::move(popped),
-                               end == last ? targets : std::nullopt, seed, where);
+    LayerIO results = checkpoint(CheckpointOptions{layer_list_[begin].name}, &Stage::run_layers,
+                                 this, begin, end, std::move(carry.flow), std::move(popped),
+                                 end == last ? targets : std::nullopt, seed, where);
     carry.flow = std::move(results.flow);
     carry.skips.merge(results.skips);
   }
   return carry;
 }
 
-Carry Stage::run_layers(size_t begin, size_t end, Values flow, std::map<size_t, at::Tensor> skips,
-                        const std::optional<Values>& targets, uint64_t seed,
-                        at::Device where) const {
-  Carry carry{std::move(flow), std::move(skips)};
+LayerIO Stage::run_layers(size_t begin, size_t end, Values flow, std::map<size_t, at::Tensor> skips,
+                          const std::optional<Values>& targets, uint64_t seed,
+                          at::Device where) const {
+  LayerIO carry{std::move(flow), std::move(skips)};
   for (size_t layer = begin; layer < end; ++layer) {
     device::seed_generators(device::mix(seed, layer), where);
-    carry =
-        chain_.run(layer, modules_.at(chain_.origin_of(layer)).get(), std::move(carry), targets);
+    carry = layer_list_.run(layer, modules_.at(layer_list_.origin_of(layer)).get(),
+                            std::move(carry), targets);
   }
   return carry;
 }

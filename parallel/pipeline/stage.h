@@ -1,8 +1,8 @@
 #pragma once
 
 #include <deepshard/comm/mesh.h>
-#include <deepshard/device/operator_watch.h>
-#include <deepshard/parallel/pipeline/chain.h>
+#include <deepshard/device/dispatch_mode.h>
+#include <deepshard/parallel/pipeline/layer_list.h>
 #include <deepshard/parallel/pipeline/schedule.h>
 
 namespace deepshard::pipeline {
@@ -13,13 +13,13 @@ class Stage {
   /// Collective. Builds them under `builder`, which may be null, and registers them with
   /// `pipeline`.
   Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh, const GroupOptions& options,
-        device::OperatorWatcher* builder);
+        device::DispatchMode* builder);
 
   int index() const { return index_; }
   int count() const { return static_cast<int>(starts_.size()) - 1; }
   bool is_last() const { return index_ + 1 == count(); }
   /// Where the program has moved the pipeline.
-  std::optional<at::Device> device() const { return chain_.device(); }
+  std::optional<at::Device> device() const { return layer_list_.device(); }
   /// Such as "wte to h.5".
   std::string layers_of(int stage) const;
   /// The modules that several layers of the whole list use, and how many.
@@ -36,21 +36,21 @@ class Stage {
   const std::map<std::string, at::Tensor>& tied_buffers() const { return tied_buffers_; }
 
   /// A layer's draws depend only on `seed` and its place in the chain.
-  Carry run(Carry carry, const std::optional<Values>& targets, uint64_t seed, at::Device where,
-            bool recompute) const;
+  LayerIO run(LayerIO carry, const std::optional<Values>& targets, uint64_t seed, at::Device where,
+              bool recompute) const;
 
  private:
   int stage_of(size_t layer) const;
-  Link link_of(const Chain::Skip& skip) const {
+  Link link_of(const LayerList::Skip& skip) const {
     return {stage_of(skip.stasher), stage_of(skip.popper)};
   }
   void build(Pipeline& pipeline, uint64_t seed);
   void tie(const Group& stages, const GroupOptions& options);
   void list_tied_buffers();
-  Carry run_layers(size_t begin, size_t end, Values flow, std::map<size_t, at::Tensor> skips,
-                   const std::optional<Values>& targets, uint64_t seed, at::Device where) const;
+  LayerIO run_layers(size_t begin, size_t end, Values flow, std::map<size_t, at::Tensor> skips,
+                     const std::optional<Values>& targets, uint64_t seed, at::Device where) const;
 
-  Chain chain_;
+  LayerList layer_list_;
   int index_;
   std::vector<size_t> starts_{0};  // by stage, and then the end
   size_t region_length_ = 1;

@@ -1,6 +1,6 @@
 #include <ATen/autocast_mode.h>
 #include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/saved_tensors.h>
+#include <deepshard/device/saved_tensor_hooks.h>
 #include <deepshard/precision/fp8/linear.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -11,13 +11,13 @@ namespace ag = torch::autograd;
 using at::Tensor;
 
 struct Remembered : torch::CustomClassHolder {
-  Remembered(Site where, const Tensor& input, const Tensor& weight)
+  Remembered(Fp8LayerState where, const Tensor& input, const Tensor& weight)
       : site(std::move(where)),
         input_type(input.scalar_type()),
         weight_type(weight.scalar_type()),
         transposed(weight.stride(0) == 1) {}
 
-  Site site;
+  Fp8LayerState site;
   at::ScalarType input_type;
   at::ScalarType weight_type;
   bool transposed;  ///< the weight's gradient should lie as it does
@@ -25,7 +25,7 @@ struct Remembered : torch::CustomClassHolder {
 
 struct Fp8Product : ag::Function<Fp8Product> {
   static Tensor forward(ag::AutogradContext* context, const Tensor& input, const Tensor& weight,
-                        const Site& site, at::ScalarType type) {
+                        const Fp8LayerState& site, at::ScalarType type) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const bool records =
         site.records && device::BackwardState::current().id < 0;  // not in a replay
@@ -46,7 +46,7 @@ struct Fp8Product : ag::Function<Fp8Product> {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto known =
         c10::static_intrusive_pointer_cast<Remembered>(context->saved_data["site"].toCapsule());
-    const Site& site = known->site;
+    const Fp8LayerState& site = known->site;
     const ag::variable_list saved = context->get_saved_variables();
     const Quantised g =
         site.scales->convert(gradients[0], site.layer, Role::gradient, site.records).first;
@@ -73,7 +73,7 @@ bool can_quantise(const Tensor& tensor) {
 
 }  // namespace
 
-Tensor multiply(const Tensor& input, const Tensor& weight, const Site& site) {
+Tensor multiply(const Tensor& input, const Tensor& weight, const Fp8LayerState& site) {
   const at::DeviceType where = input.device().type();
   if (!can_quantise(input) || !can_quantise(weight) || input.device() != weight.device()) return {};
   if (at::autocast::is_autocast_enabled(where))

@@ -1,5 +1,5 @@
 #include <ATen/ATen.h>
-#include <deepshard/activation/packing.h>
+#include <deepshard/activation/tensor_packer.h>
 #include <deepshard/device/pool.h>
 #include <deepshard/tests/support/expect.h>
 
@@ -8,7 +8,7 @@
 namespace deepshard::testing {
 namespace {
 
-TEST(Packing, AnyViewComesBackWithItsStridesAndAlignmentInNoMoreBytes) {
+TEST(TensorPacker, AnyViewComesBackWithItsStridesAndAlignmentInNoMoreBytes) {
   std::mt19937 random(1);
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
   for (int round = 0; round < 1000; ++round) {
@@ -23,7 +23,7 @@ TEST(Packing, AnyViewComesBackWithItsStridesAndAlignmentInNoMoreBytes) {
     const at::Tensor view = at::randint(type == at::kBool ? 2 : 200, {500})
                                 .to(type)
                                 .as_strided(sizes, strides, below(70));
-    const activation::Packing packing(view);
+    const activation::TensorPacker packing(view);
     const at::Tensor bytes = packing.pack(view);
     EXPECT_LE(bytes.nbytes(), view.nbytes());
     const at::Tensor buffer = at::zeros({packing.lead() + bytes.numel()}, at::kByte);

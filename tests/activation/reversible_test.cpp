@@ -1,4 +1,4 @@
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/tests/activation/outcomes.h>
 #include <deepshard/tests/engine/trainee.h>
@@ -158,7 +158,7 @@ TEST(CheckpointReversible, R6UnderAutocastWithBackwardOutsideIt) {
             const Tensor kernel = noise({1, 1, 1, 1}).abs() + 0.5;
             Tensor loss;
             {
-              const precision::AutocastScope autocast(narrow, test_device());
+              const precision::AutocastGuard autocast(narrow, test_device());
               const Tensor features = at::conv2d(x.view({64, 1, 1, kFeatures}), kernel).flatten(1);
               ASSERT_EQ(features.scalar_type(), narrow);
               loss = stack.loss(features);
@@ -272,7 +272,7 @@ TEST(CheckpointReversible, ChannelsLastImagesKeepTheirMasks) {
     sequence.to(test_device());
     const Tensor x =
         noise({3, 4, 5, 6}).contiguous(at::MemoryFormat::ChannelsLast).requires_grad_();
-    std::optional<activation::DirectCalls> direct;
+    std::optional<activation::NoCheckpointGuard> direct;
     if (stored) direct.emplace();
     sequence.forward(x).square().sum().backward();
     return x.grad();
@@ -283,7 +283,7 @@ TEST(CheckpointReversible, ChannelsLastImagesKeepTheirMasks) {
 TEST(Reversible, MemoryDoesNotGrowWithDepth) {
   // Tensors at their peak, and besides them whatever the graph holds on the heap.
   const auto peak = [](int depth, bool by_hand, int64_t rows) {
-    const device::TuningScope scope({.caching_allocator = true});
+    const device::CpuOptionsGuard scope({.caching_allocator = true});
     const auto stack = seeded_stack(std::string(depth, 'a'), by_hand);
     one_pass(*stack, noise({8, kFeatures}));  // so that the gradients exist
     const Tensor x = noise({rows, kFeatures});

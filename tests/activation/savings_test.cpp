@@ -1,7 +1,7 @@
 // What recompute saves and what it skips, as the allocator and the dispatcher see it.
 #include <ATen/record_function.h>
 #include <deepshard/device/cpu/allocator.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/tests/activation/block.h>
 #include <deepshard/tests/activation/outcomes.h>
 
@@ -13,7 +13,7 @@ using at::Tensor;
 size_t live_bytes() { return device::cpu::tensor_arena().take_usage().live; }
 
 TEST(Savings, OnlyTheOutermostArgumentsAreKept) {
-  const device::TuningScope scope({.caching_allocator = true});
+  const device::CpuOptionsGuard scope({.caching_allocator = true});
   const auto block = std::make_shared<NoisyBlock>();
   const Tensor x = at::randn({1024, 16});
   const auto eight = [](const Caller& call, const BlockHandle& layer, Tensor h) {

@@ -5,7 +5,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/ranks.h>
 
@@ -42,7 +42,7 @@ TEST(RanksGroup, CollectivesAreExactForEveryTypeAndLength) {
   for (const auto type : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble, at::kLong}) {
     for (const int64_t chunk : {0, 1, 7, 65'536, 270'001}) {
       SCOPED_TRACE(std::string(c10::toString(type)) + std::to_string(chunk));
-      const Call call{"test", chunk % 2 == 1};
+      const CollectiveOptions call{"test", chunk % 2 == 1};
       const int64_t size = chunk * ranks;
       const Tensor sum = ordered_sum(ranks, size, type);
       const Tensor mine = own_values(group, size, type);

@@ -1,5 +1,5 @@
+#include <deepshard/comm/channel.h>
 #include <deepshard/comm/hosts.h>
-#include <deepshard/comm/link.h>
 #include <gtest/gtest.h>
 
 #include <random>

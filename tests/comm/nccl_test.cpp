@@ -59,7 +59,7 @@ TEST_F(RanksNccl, AnotherOrderAcrossGroupsFailsBeforeAnyLaunch) {
     work.wait();
   } catch (const Error& fault) {
     message = fault.what();
-    for (const Group& group : groups) group.abandon(message);
+    for (const Group& group : groups) group.abort(message);
   }
   EXPECT_TRUE(contains(message, "wait for each other"));
   world().barrier();
@@ -91,7 +91,7 @@ TEST_F(RanksNccl, ABrokenConnectionDoesNotHideAnotherRanksReason) {
   if (group.rank() == 1) sim::arrange(sim::Mishap::network_error);
   group.all_reduce(values);
   device::synchronize(test_device());
-  if (group.rank() == 0) group.abandon("the first fault");
+  if (group.rank() == 0) group.abort("the first fault");
   EXPECT_TRUE(fails_with("the first fault", [&] { group.barrier(); }));
   world().barrier();
 }

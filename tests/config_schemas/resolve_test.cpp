@@ -20,8 +20,8 @@ Resolution resolved(const std::vector<std::string>& settings,
   return resolve(source, options);
 }
 
-Verdict reports(const Resolution& resolution, Finding::Severity severity, Finding::Kind kind,
-                std::string_view key, std::string_view part = "") {
+FailureReport reports(const Resolution& resolution, Finding::Severity severity, Finding::Kind kind,
+                      std::string_view key, std::string_view part = "") {
   std::string all;
   for (const Finding& finding : resolution.findings) {
     if (finding.severity == severity && finding.kind == kind && finding.key == key) {

@@ -21,7 +21,7 @@ Config scheduled(std::string_view type, std::string_view params) {
 }
 
 double lr_at(const Config& c, int64_t update) {
-  return config::rates_at(c.optimizer, c.scheduler, update).lr;
+  return config::hyperparams_at(c.optimizer, c.scheduler, update).lr;
 }
 
 void expect_rates(const Config& config, const std::vector<double>& rates) {

@@ -69,8 +69,8 @@ struct UpdateTrial {
     operands = {narrow.to(where), weights == at::kFloat ? Tensor() : master.to(where),
                 at::randn({kLength}).to(where, gradient), at::randn({kLength}).abs().to(where),
                 at::randn({kLength}).square().to(where)};
-    steering.trust = at::randint(1, 3, {std::ssize(segments)}, at::kDouble).to(where);
-    steering.sums = at::zeros({std::ssize(segments), 2}, at::device(where).dtype(at::kDouble));
+    device_state.trust = at::randint(1, 3, {std::ssize(segments)}, at::kDouble).to(where);
+    device_state.sums = at::zeros({std::ssize(segments), 2}, at::device(where).dtype(at::kDouble));
   }
 
   std::vector<Tensor> state() const {
@@ -80,7 +80,7 @@ struct UpdateTrial {
 
   std::vector<Segment> segments = random_segments(kLength);
   UpdateOperands operands;
-  Steering steering;
+  DeviceStepState device_state;
 };
 
 TEST(AcceleratorKernels, UpdateAsTheCpuDoes) {
@@ -94,12 +94,12 @@ TEST(AcceleratorKernels, UpdateAsTheCpuDoes) {
         const UpdateTrial actual(weights, gradient, test_device());
         ASSERT_GT(actual.segments.size(), 50);
         for (const UpdateTrial* trial : {&expected, &actual})
-          update(rule, trial->operands, trial->segments, trial->steering, true);
+          update(rule, trial->operands, trial->segments, trial->device_state, true);
         // The CPU has no kernel for fp16, and its operators round a little differently.
         const double tolerance = weights == at::kHalf || gradient == at::kHalf ? 1e-6 : 0;
         for (size_t i = 1; i < 4; ++i)
           EXPECT_TRUE(close(actual.state()[i], expected.state()[i], tolerance)) << i;
-        EXPECT_TRUE(close(actual.steering.sums, expected.steering.sums, tolerance + 1e-13));
+        EXPECT_TRUE(close(actual.device_state.sums, expected.device_state.sums, tolerance + 1e-13));
         const auto [begin, end, coefficients, index] = actual.segments[1];
         EXPECT_TRUE(identical(actual.state()[0].slice(0, begin, end),
                               actual.state()[1].slice(0, begin, end).to(weights)));
@@ -109,7 +109,7 @@ TEST(AcceleratorKernels, UpdateAsTheCpuDoes) {
 }
 
 TEST(AcceleratorKernels, AGateUnscalesAndClipsOrChangesNothing) {
-  const GateRule rule{0.25, 0.5, 8, 2, true};
+  const ClipOptions rule{0.25, 0.5, 8, 2, true};
   const auto number = [](double value) { return on_device(at::scalar_tensor(value, at::kDouble)); };
   for (const auto& [squares, faults, scale] : {std::tuple{64.0, 0.0, 0.125},
                                                {4096.0, 0.0, 2 / (8 + 1e-6) / 8},
@@ -121,7 +121,7 @@ TEST(AcceleratorKernels, AGateUnscalesAndClipsOrChangesNothing) {
     if (scale != 0) update(Rule::adam, expected.operands, expected.segments, {}, true);
     const UpdateTrial actual(at::kBFloat16, at::kFloat, test_device());
     update(Rule::adam, actual.operands, actual.segments,
-           {judge_on_device(rule, number(squares), number(faults)), {}, {}}, true);
+           {decide_step_on_device(rule, number(squares), number(faults)), {}, {}}, true);
     EXPECT_TRUE(identical(actual.state(), expected.state())) << squares;
   }
 }

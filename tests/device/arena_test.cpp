@@ -1,6 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <deepshard/device/cpu/allocator.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
@@ -80,7 +80,7 @@ TEST(Arena, GivesIdleMemoryBackAndKeepsLiveData) {
 TEST(Allocator, ActsOnlyInsideItsScope) {
   at::Tensor inside;
   {
-    const TuningScope scope({.caching_allocator = true});
+    const CpuOptionsGuard scope({.caching_allocator = true});
     inside = at::empty({100'000});
   }
   EXPECT_TRUE(tensor_arena().owns(inside.data_ptr()));

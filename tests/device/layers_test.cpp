@@ -1,7 +1,7 @@
 // Each of our kernels under LibTorch's layers, against LibTorch's own in fp64.
 #include <ATen/ATen.h>
 #include <deepshard/device/cpu/processor.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/tests/support/expect.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -16,20 +16,20 @@ using testing::identical;
 using Tensors = std::vector<Tensor>;
 using Layer = std::function<Tensor(const Tensors&)>;
 
-Tuning our_layers(int threads = 1) {
+CpuOptions our_layers(int threads = 1) {
   return {.matrix_library = MatrixLibrary::automatic, .fused_kernels = true, .threads = threads};
 }
 
 /// The result, and then the inputs' gradients.
-Tensors both_passes(const Layer& layer, Tensors inputs, const Tuning& forward,
-                    const Tuning& backward) {
+Tensors both_passes(const Layer& layer, Tensors inputs, const CpuOptions& forward,
+                    const CpuOptions& backward) {
   for (Tensor& input : inputs) input = input.detach().requires_grad_();
   const Tensor result = [&] {
-    const TuningScope scope(forward);
+    const CpuOptionsGuard scope(forward);
     return layer(inputs);
   }();
   const Tensor given = at::arange(result.numel(), at::kDouble).sin().view(result.sizes());
-  const TuningScope scope(backward);
+  const CpuOptionsGuard scope(backward);
   Tensors all = torch::autograd::grad({result}, inputs, {given.to(result.dtype())});
   all.insert(all.begin(), result.detach());
   return all;
@@ -113,7 +113,7 @@ TEST(FusedLayers, KeepWhatIsNotFinite) {
     for (const Layer& layer :
          {Layer(tanh_gelu), Layer(last_log_softmax), Layer(last_norm), attention}) {
       const Tensor expected = layer(inputs);
-      const TuningScope scope(our_layers());
+      const CpuOptionsGuard scope(our_layers());
       const Tensor found = layer(inputs);
       if (expected.isfinite().all().item<bool>()) {
         EXPECT_TRUE(close(found, expected, 1e-5));
@@ -125,7 +125,7 @@ TEST(FusedLayers, KeepWhatIsNotFinite) {
   // A masked class has no probability, and leaves the others finite.
   const Tensor masked = at::randn({3, 45}).index_fill_(1, at::tensor({0L, 44L}), -INFINITY);
   const Tensor expected = masked.log_softmax(1).exp();
-  const TuningScope scope(our_layers());
+  const CpuOptionsGuard scope(our_layers());
   EXPECT_TRUE(close(masked.log_softmax(1).exp(), expected, 1e-6));
 }
 
@@ -172,7 +172,7 @@ TEST(FusedLayers, EveryInstructionSetGivesTheSameBits) {
 }
 
 TEST(FusedLayers, LeaveLibTorchsErrorsAlone) {
-  const TuningScope scope(our_layers());
+  const CpuOptionsGuard scope(our_layers());
   const Tensor x = at::randn({4, 64});
   EXPECT_TRUE(testing::fails_with("approximate", [&] { at::gelu(x, "tan"); }));
   EXPECT_TRUE(testing::fails_with(

@@ -6,7 +6,7 @@
 #include <ATen/ops/randn.h>
 #include <deepshard/device/cpu/matrix_library.h>
 #include <deepshard/device/cpu/processor.h>
-#include <deepshard/device/tuning.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/tests/support/expect.h>
 #include <fmt/format.h>
 
@@ -55,7 +55,7 @@ TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
   using enum MatrixLibrary;
   for (const MatrixLibrary library : {automatic, builtin}) {
     if (!is_available(library)) continue;
-    const TuningScope scope({.matrix_library = library});
+    const CpuOptionsGuard scope({.matrix_library = library});
     at::manual_seed(1);
     std::mt19937 random(1);
     const auto side = [&] { return static_cast<int64_t>(1 + random() % (4U << random() % 8)); };
@@ -75,7 +75,7 @@ TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
 /// Small whole numbers sum exactly in fp32, so one rounding leaves no choice of result.
 TEST(MatrixLibraries, Bf16ProductsAreSummedInFp32AndRoundedOnce) {
   if (bf16_gemm() == nullptr) GTEST_SKIP();
-  const TuningScope scope({.matrix_library = MatrixLibrary::builtin});
+  const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin});
   at::manual_seed(1);
   const auto check = [](int64_t m, int64_t n, int64_t k, unsigned orders) {
     SCOPED_TRACE(fmt::format("{} x {} x {}, orders {}", m, n, k, orders));
@@ -135,7 +135,7 @@ TEST(MatrixLibraries, EveryInstructionSetGivesTheSameBits) {
 
 TEST(MatrixLibraries, TheBuiltinResultDoesNotDependOnTheThreads) {
   if (!is_available(MatrixLibrary::builtin)) GTEST_SKIP();
-  const TuningScope scope({.matrix_library = MatrixLibrary::builtin});
+  const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin});
   const Tensor a = at::randn({100, 700});
   const Tensor b = at::randn({700, 500});
   const int threads = at::get_num_threads();
@@ -147,7 +147,7 @@ TEST(MatrixLibraries, TheBuiltinResultDoesNotDependOnTheThreads) {
 }
 
 TEST(MatrixLibraries, LeaveLibTorchsErrorsAlone) {
-  const TuningScope scope({.matrix_library = MatrixLibrary::automatic});
+  const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::automatic});
   const Tensor a = at::randn({64, 65});
   EXPECT_TRUE(testing::fails_with("cannot be multiplied", [&] { a.mm(a); }));
   EXPECT_TRUE(testing::fails_with("same dtype", [&] { a.mm(a.t().to(at::kDouble)); }));

@@ -69,13 +69,13 @@ TEST(SimDevice, RunsACopyOnlyWhenItIsAwaitedAndReportsRaces) {
   const Tensor host = at::ones({8}).pin_memory();
   for (const bool awaited : {true, false}) {
     const Tensor target = at::zeros({8}, sim::device());
-    const device::Mark ready(device::current_stream(sim::device()));
+    const device::Event ready(device::current_stream(sim::device()));
     {
       const c10::OptionalStreamGuard guard(side);
       ready.await();
       target.copy_(host, true);
     }
-    if (awaited) device::Mark(side).await();
+    if (awaited) device::Event(side).await();
     EXPECT_EQ(target.sum().item<float>(), awaited ? 8 : 0);
     EXPECT_EQ(sim::take_faults().empty(), awaited);
     device::synchronize(side);

@@ -1,6 +1,6 @@
 // deepshard.memory_budget: the peak stays inside, the results stay the same, and the ranks agree.
-#include <deepshard/comm/consensus.h>
-#include <deepshard/device/gauge.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/device/memory_probe.h>
 #include <deepshard/tests/activation/block.h>
 #include <deepshard/tests/activation/outcomes.h>
 #include <deepshard/tests/support/files.h>
@@ -52,13 +52,13 @@ int64_t most_of_ranks(int64_t mine) { return comm::max_numbers<1>(world(), {mine
 /// the start.
 BudgetedRun train_stack(std::optional<int64_t> extra, bool recompute, Settings settings,
                         const std::vector<int64_t>& rows = std::vector<int64_t>(4, kStackRows)) {
-  const auto level = [](device::Gauge& gauge) {
-    const device::Gauge::Reading reading = gauge.read(0);
+  const auto level = [](device::MemoryProbe& probe) {
+    const device::MemoryProbe::Reading reading = probe.read(0);
     return most_of_ranks(reading.tensors + reading.other);
   };
-  device::Gauge gauge(test_device(), INT64_MAX);
-  level(gauge);
-  const int64_t start = level(gauge);
+  device::MemoryProbe probe(test_device(), INT64_MAX);
+  level(probe);
+  const int64_t start = level(probe);
   if (extra) settings.push_back(fmt::format("deepshard.memory_budget={}", start + *extra));
 
   BudgetedRun run;
@@ -71,7 +71,7 @@ BudgetedRun train_stack(std::optional<int64_t> extra, bool recompute, Settings s
   for (const int64_t count : rows) {
     engine.backward(engine.forward(&BlockStack::forward, model, noise({count, 16}), recompute));
     if (!engine.step()) continue;
-    run.peaks.push_back(level(gauge) - start);
+    run.peaks.push_back(level(probe) - start);
     int64_t& replays = run.replays.emplace_back();
     for (const auto& block : model->blocks)
       replays += std::exchange(block->passes, 0) / engine.config().batch.accumulation - 1;
@@ -187,10 +187,10 @@ TEST_F(RanksBudget, OneThatCannotBeMetNamesOneThatCan) {
 }
 
 TEST_F(RanksBudget, MemoryThatTheProgramTakesLaterIsReportedAndMadeUpFor) {
-  device::Gauge gauge(test_device(), INT64_MAX);
+  device::MemoryProbe probe(test_device(), INT64_MAX);
   const int64_t extra = between(1.3);
-  gauge.read(0);
-  const device::Gauge::Reading start = gauge.read(0);
+  probe.read(0);
+  const device::MemoryProbe::Reading start = probe.read(0);
   const int64_t budget = most_of_ranks(start.tensors + start.other) + extra;
   std::string log;
   const auto model = std::make_shared<BlockStack>();
@@ -203,10 +203,10 @@ TEST_F(RanksBudget, MemoryThatTheProgramTakesLaterIsReportedAndMadeUpFor) {
   for (int step = 0; step < 5; ++step) {
     if (step == 3)
       taken = at::ones({extra - between(0.5)}, at::device(test_device()).dtype(at::kByte));
-    gauge.read(0);
+    probe.read(0);
     engine.backward(engine.forward(&BlockStack::forward, model, noise({kStackRows, 16}), true));
     engine.step();
-    const device::Gauge::Reading reading = gauge.read(0);
+    const device::MemoryProbe::Reading reading = probe.read(0);
     EXPECT_EQ(most_of_ranks(reading.tensors + reading.other) > budget, step == 3) << step << log;
   }
   EXPECT_TRUE(world().rank() > 0 || contains(log, "warning: step 4 took")) << log;

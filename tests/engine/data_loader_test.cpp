@@ -1,5 +1,5 @@
 #include <ATen/ATen.h>
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/data.h>
 #include <deepshard/tests/engine/trainee.h>
 #include <deepshard/tests/support/expect.h>
@@ -35,8 +35,8 @@ std::array<Rounds, 2> load_twice(int64_t count, const Engine& engine,
 }
 
 /// How often all ranks together got each sample in those rounds.
-at::Tensor sightings(int64_t count, std::span<const std::vector<int64_t>> rounds,
-                     const Group& ranks) {
+at::Tensor tensors(int64_t count, std::span<const std::vector<int64_t>> rounds,
+                   const Group& ranks) {
   at::Tensor seen = at::zeros({count}, at::kLong);
   for (const auto& batch : rounds) {
     for (const int64_t sample : batch) ++seen.data_ptr<int64_t>()[sample];
@@ -56,7 +56,7 @@ TEST(RanksDataLoader, AnEpochHasEverySampleOnceOnEquallyManyMicroBatches) {
       SCOPED_TRACE(fmt::format("{} samples, {} x {}", count, micro, accumulation));
       const auto epochs = load_twice(count, trainee.engine, {.seed = 3});
       for (const Rounds& epoch : epochs) {
-        EXPECT_TRUE(identical(sightings(count, epoch, world()), at::ones({count}, at::kLong)));
+        EXPECT_TRUE(identical(tensors(count, epoch, world()), at::ones({count}, at::kLong)));
         const auto lengths =
             comm::gather_numbers(world(), std::array{std::ssize(epoch)}, "lengths");
         EXPECT_EQ(std::ranges::min(lengths), std::ranges::max(lengths));
@@ -83,8 +83,8 @@ TEST(RanksDataLoader, AnUpdatesSamplesDoNotDependOnTheRanksEvenInTheTail) {
     ASSERT_EQ(ours.size() * ranks, theirs.size());
     for (size_t update = 0; update < ours.size() / 2; ++update) {
       EXPECT_TRUE(identical(
-          sightings(count, std::span(ours).subspan(2 * update, 2), world()),
-          sightings(count, std::span(theirs).subspan(2 * ranks * update, 2 * ranks), Group())));
+          tensors(count, std::span(ours).subspan(2 * update, 2), world()),
+          tensors(count, std::span(theirs).subspan(2 * ranks * update, 2 * ranks), Group())));
     }
   }
 }
@@ -101,7 +101,7 @@ TEST(RanksDataLoader, NoMicroBatchIsLessThanHalfFull) {
 TEST(RanksDataLoader, DroppingTheTailIsOptIn) {
   const Trainee trainee(make_mlp, batches_of(4, 2) + Settings{"dataloader_drop_last=true"});
   const int64_t count = 8 * world().size() + 5;
-  EXPECT_EQ(sightings(count, load_twice(count, trainee.engine)[0], world()).sum().item<int64_t>(),
+  EXPECT_EQ(tensors(count, load_twice(count, trainee.engine)[0], world()).sum().item<int64_t>(),
             count - 5);
 }
 

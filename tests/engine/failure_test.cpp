@@ -84,7 +84,7 @@ TEST_F(RanksFailure, L1_WaitsInDifferentGroupsAreFound) {
     is_odd_one() ? first.barrier("evaluation") : second.barrier("training");
   } catch (const comm::GroupError& fault) {
     message = fault.what();
-    for (const Group* group : {&first, &second}) group->abandon(message);
+    for (const Group* group : {&first, &second}) group->abort(message);
   }
   for (const char* part : {"wait for each other", "evaluation", "training"})
     EXPECT_TRUE(contains(message, part));

@@ -11,9 +11,9 @@ std::vector<at::Tensor> contents_of(const std::filesystem::path& save) {
   const saves::Reader reader(save);
   std::vector<at::Tensor> all;
   for (const saves::TensorRecord& record : reader.manifest().tensors) {
-    all.push_back(reader.whole(record, "value"));
+    all.push_back(reader.full(record, "value"));
     all.push_back(at::scalar_tensor(record.steps, at::kLong));
-    for (const std::string& moment : record.moments) all.push_back(reader.whole(record, moment));
+    for (const std::string& moment : record.moments) all.push_back(reader.full(record, moment));
   }
   return all;
 }
@@ -110,7 +110,7 @@ TEST(RanksResume, ReturnsEachRanksOwnState) {
   const at::Tensor kept = counts.clone();
   trainee.engine.save(scratch / "run", {.state = {text, {{"my/counts", counts}}}});
   counts.zero_();
-  const ProgramState state = trainee.engine.load(scratch / "run").state;
+  const ClientState state = trainee.engine.load(scratch / "run").state;
   EXPECT_EQ(state.text, text);
   EXPECT_TRUE(identical(state.tensors.at("my/counts"), kept));
 }

@@ -71,7 +71,7 @@ TEST(RanksSaves, S3_AFullDiskOnOneRankLosesNothing) {
   const rlimit small{world().rank() == world().size() - 1 ? 5000 : usual.rlim_cur, usual.rlim_max};
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &small);
-  const Verdict verdict =
+  const FailureReport verdict =
       fails_with("was not saved", [&] { trainee.save(scratch / "run", {.keep = 1}); });
   setrlimit(RLIMIT_FSIZE, &usual);
   std::signal(SIGXFSZ, handler);

@@ -16,15 +16,15 @@ class CommandCrash : public SavingRun {
   }
 
   /// Sends a rank a signal once training is under way, and expects the job to leave nothing behind.
-  static Outcome interrupt(const Words& words, int count, size_t rank, int signal,
-                           std::chrono::microseconds delay = {}, const char* cue = "\nstep ") {
+  static PendingStep interrupt(const Words& words, int count, size_t rank, int signal,
+                               std::chrono::microseconds delay = {}, const char* cue = "\nstep ") {
     const auto files = shared_memory_files();
     RunningProgram job("deepshard", words, ranks(count));
     if (!job.await_output(cue)) return job.wait();
     const std::vector<int> processes = job.ranks();
     std::this_thread::sleep_for(delay);
     if (!processes.empty()) kill(processes[rank % processes.size()], signal);
-    Outcome outcome = job.wait();
+    PendingStep outcome = job.wait();
     for (const int process : processes) EXPECT_TRUE(ends(process)) << process;
     EXPECT_TRUE(std::ranges::includes(files, shared_memory_files()));
     return outcome;
@@ -41,7 +41,7 @@ class CommandCrash : public SavingRun {
   }
 
   int64_t saved_step(const std::string& output) const {
-    const Outcome listing = run_program("deepshard", {"inspect", scratch / output, "--json"});
+    const PendingStep listing = run_program("deepshard", {"inspect", scratch / output, "--json"});
     EXPECT_EQ(listing.status, 0) << listing.out << listing.error;
     return Json::parse(listing.out)["saves"].back()["step"];
   }
@@ -64,8 +64,8 @@ TEST_F(CommandCrash, S3_KillsAtRandomMomentsLoseNothing) {
       const size_t rank = random() % 2;
       const std::chrono::microseconds delay(random() % 100'000);
       // Every fourth may come during the job's first save.
-      const Outcome outcome = interrupt(command(run, kEndless, saving), 2, rank, SIGKILL, delay,
-                                        i % 4 == 0 ? "\nstep " : "\nsaved ");
+      const PendingStep outcome = interrupt(command(run, kEndless, saving), 2, rank, SIGKILL, delay,
+                                            i % 4 == 0 ? "\nstep " : "\nsaved ");
       ASSERT_EQ(outcome.status, has_mpi() ? 128 + SIGKILL : -SIGKILL) << outcome.error;
       if (const size_t at = outcome.out.rfind("-step-"); at != std::string::npos) {
         const int64_t announced = std::stoll(outcome.out.substr(at + 6));
@@ -81,7 +81,7 @@ TEST_F(CommandCrash, S3_KillsAtRandomMomentsLoseNothing) {
 
 TEST_F(CommandCrash, S3_ASignalAtOneRankMakesAllSave) {
   for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) {
-    const Outcome outcome =
+    const PendingStep outcome =
         interrupt(command("run", kEndless, {"--resume-if-present"}), 2, signal, signal);
     EXPECT_EQ(outcome.status, 3) << outcome.error;
     EXPECT_TRUE(
@@ -98,7 +98,7 @@ TEST_F(CommandCrash, AFrozenOrKilledRankIsNamed) {
   for (const char* transport : {"deepshard.transport=shared_memory", "deepshard.transport=mpi"}) {
     const Words words =
         command("run", kEndless, {"--set", transport, "--set", "deepshard.timeout_seconds=4"});
-    const Outcome frozen = interrupt(words, 4, 2, SIGSTOP);
+    const PendingStep frozen = interrupt(words, 4, 2, SIGSTOP);
     EXPECT_GT(frozen.status, 0);
     EXPECT_TRUE(contains(frozen.error,
                          "error: rank 2 did not take part within 4 s; a signal has stopped it"));

@@ -14,7 +14,7 @@ TEST(CommandOldSaves, EveryVersionResumesAsItDid) {
     const std::string save = folder / fmt::format("version-{}", version);
     const Scratch scratch;
     const auto resume = [&](const char* precision) {
-      const Outcome outcome = run_program(
+      const PendingStep outcome = run_program(
           "deepshard",
           {"train", "--config", folder / "ds_config.json", "--model", folder / "model", "--data",
            source_file("tests/reference/text.txt"), "--steps", "10", "--resume-from", save,

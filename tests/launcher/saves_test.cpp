@@ -60,7 +60,7 @@ TEST_F(CommandSaves, NothingIsOverwrittenOrRestartedUnasked) {
   data = usual;
 
   std::filesystem::resize_file(scratch / "run/0004-step-4/rank-0.safetensors", 100);
-  const Outcome listing = run_program("deepshard", {"inspect", scratch / "run", "--json"});
+  const PendingStep listing = run_program("deepshard", {"inspect", scratch / "run", "--json"});
   EXPECT_EQ(listing.status, 1);
   const Json saves = Json::parse(listing.out)["saves"];
   ASSERT_EQ(saves.size(), 2);

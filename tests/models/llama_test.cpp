@@ -1,5 +1,5 @@
 #include <ATen/ATen.h>
-#include <deepshard/device/operator_watch.h>
+#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/launcher/text/tokenizer.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/models/model_source.h>
@@ -108,8 +108,8 @@ TEST(RanksLlama, FineTunesAsTransformersDoesWhenSplitAndRecomputed) {
 
 TEST(RanksLlama, OnAGpuFp32AttentionGetsAsManyKeysAsQueries) {
   if (test_device().is_cpu()) GTEST_SKIP();
-  struct : device::OperatorWatcher {
-    void observe(device::OperatorCall& call) override {
+  struct : device::DispatchMode {
+    void dispatch(device::OperatorCall& call) override {
       if (const auto flag = call.number("enable_gqa")) grouped.push_back(*flag);
       call.run();
     }
@@ -119,7 +119,7 @@ TEST(RanksLlama, OnAGpuFp32AttentionGetsAsManyKeysAsQueries) {
   const at::Tensor ids = at::arange(16).view({2, 8});
   const at::Tensor expected = model->logits(ids);
   model->to(test_device());
-  const device::WatchScope watching(watcher);
+  const device::DispatchModeGuard mode_guard(watcher);
   EXPECT_TRUE(close(model->logits(ids.to(test_device())), expected, 1e-4));
   EXPECT_EQ(watcher.grouped, std::vector<double>(4, 0));
 }

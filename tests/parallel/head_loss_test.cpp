@@ -1,7 +1,7 @@
 // The head and cross-entropy that hold a block of logits at a time, against those that hold all.
 #include <ATen/ATen.h>
+#include <deepshard/device/cpu_options.h>
 #include <deepshard/device/head_loss.h>
-#include <deepshard/device/tuning.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/usage.h>
@@ -47,7 +47,7 @@ TEST(RanksHeadLoss, BlocksOfAnySizeGiveThePlainLossAndGradients) {
     }
 
     const Tensor rounded = [&] {
-      const precision::AutocastScope autocast(at::kBFloat16, where);
+      const precision::AutocastGuard autocast(at::kBFloat16, where);
       return device::head_loss(head, rows);
     }();
     EXPECT_TRUE(close(rounded, plain, 2e-3));

@@ -1,5 +1,5 @@
 // Pipelines against plain training.
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/device/geometry.h>
 #include <deepshard/tests/engine/trainee.h>
 #include <deepshard/tests/parallel/pipeline_twins.h>
@@ -55,7 +55,7 @@ TEST(RanksPipeline, T4_RecomputeAddsOnlyItsForwardsAndSavesMemory) {
   for_each_schedule_and_mode([&](const Settings& variant) {
     int calls = 0;
     int built = 0;
-    std::vector<device::StorageName> activations;
+    std::vector<device::WeakStorage> activations;
     int64_t most_live = 0;
     at::manual_seed(1);
     Engine engine = pipeline_engine(
@@ -66,10 +66,10 @@ TEST(RanksPipeline, T4_RecomputeAddsOnlyItsForwardsAndSavesMemory) {
                 [&](torch::nn::LinearImpl& linear, at::Tensor x) {
                   ++calls;
                   x = linear.forward(x).tanh();
-                  activations.push_back(device::storage_name(x));
+                  activations.push_back(device::weak_storage(x));
                   most_live = std::max(
                       most_live,
-                      std::ranges::count(activations, false, &device::StorageName::expired));
+                      std::ranges::count(activations, false, &device::WeakStorage::expired));
                   for (int k = 0; k < 6; ++k) x = at::dropout(x, 0.1, true).sin();
                   return x;
                 });

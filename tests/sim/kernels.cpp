@@ -149,7 +149,7 @@ class HostCall {
     const bool is_view = alias != nullptr && !written;
     if (!is_view) accesses_.push_back(access_to(tensor, written));
     const auto same = std::ranges::find_if(
-        pairs_, [&](const Pair& pair) { return device::have_one_storage(pair.device, tensor); });
+        pairs_, [&](const Pair& pair) { return device::shares_storage(pair.device, tensor); });
     pairs_.push_back(
         {tensor,
          shaped_like(tensor, same != pairs_.end() ? same->host.storage()
@@ -178,7 +178,7 @@ class HostCall {
       if (pair.written && pair.host.is_same(result)) return pair.device;
     }
     for (const Pair& pair : pairs_) {
-      if (device::have_one_storage(pair.host, result)) return view_like(result, pair.device);
+      if (device::shares_storage(pair.host, result)) return view_like(result, pair.device);
     }
     return shaped_like(result, upload(result.storage()));
   }

@@ -100,16 +100,17 @@ class Clique {
     polls_to_wait_ = 2;
   }
 
-  void greet(const std::string& word, std::function<Result(const std::set<std::string>&)> judge) {
+  void greet(const std::string& word,
+             std::function<Result(const std::set<std::string>&)> decide_step) {
     for (int peer = 0; peer < size; ++peer) {
       if (peer != rank) wires_.post(peer, word);
     }
-    begin({}, [this, word, judge = std::move(judge)] {
+    begin({}, [this, word, decide_step = std::move(decide_step)] {
       std::set words{word};
       for (int peer = 0; peer < size; ++peer) {
         if (peer != rank) words.insert(wires_.take(peer));
       }
-      return judge(words);
+      return decide_step(words);
     });
   }
 

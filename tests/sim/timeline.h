@@ -78,7 +78,7 @@ class Timeline {
     int stream;
     std::vector<Use> uses;
   };
-  struct Lane {
+  struct StreamRole {
     Clock clock{};
     std::deque<std::pair<int64_t, std::function<void()>>> queue;
   };
@@ -91,7 +91,7 @@ class Timeline {
   void check(const std::string& what, Block& block, const Access& access, int stream);
 
   std::recursive_mutex mutex_;
-  std::array<Lane, kStreams> lanes_;
+  std::array<StreamRole, kStreams> lanes_;
   Clock host_{};
   std::map<const std::byte*, Block> blocks_;
   std::array<Usage, 2> usage_;  // device, pinned

@@ -24,7 +24,7 @@ class Wires {
   std::string take(int peer);
 
  private:
-  struct Wire {
+  struct P2PChannel {
     int socket = -1;
     std::string leaving;
     size_t sent = 0;
@@ -34,7 +34,7 @@ class Wires {
     size_t missing() const;
   };
 
-  std::vector<Wire> wires_;
+  std::vector<P2PChannel> wires_;
 };
 
 }  // namespace deepshard::testing::sim

@@ -8,18 +8,19 @@
 
 namespace deepshard::testing {
 
-using Verdict = ::testing::AssertionResult;
+using FailureReport = ::testing::AssertionResult;
 
-Verdict contains(std::string_view text, std::string_view part);
+FailureReport contains(std::string_view text, std::string_view part);
 
 /// Whether `work` throws, with `part` in the message.
-Verdict fails_with(std::string_view part, const std::function<void()>& work);
+FailureReport fails_with(std::string_view part, const std::function<void()>& work);
 
 /// Whether the L2 norm of the difference is at most `tolerance` times that of `expected`.
-Verdict close(const at::Tensor& actual, const at::Tensor& expected, double tolerance);
+FailureReport close(const at::Tensor& actual, const at::Tensor& expected, double tolerance);
 
 /// The same type, shape and values.
-Verdict identical(const at::Tensor& actual, const at::Tensor& expected);
-Verdict identical(const std::vector<at::Tensor>& actual, const std::vector<at::Tensor>& expected);
+FailureReport identical(const at::Tensor& actual, const at::Tensor& expected);
+FailureReport identical(const std::vector<at::Tensor>& actual,
+                        const std::vector<at::Tensor>& expected);
 
 }  // namespace deepshard::testing

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/comm/consensus.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/tests/support/files.h>
 #include <deepshard/tests/support/ranks.h>
 

@@ -1,0 +1,101 @@
+#include <c10/util/Type.h>
+#include <deepshard/activation/checkpoint_forward.h>
+#include <deepshard/activation/forward_guard.h>
+
+namespace deepshard::activation {
+namespace {
+
+thread_local int direct_call_scopes = 0;
+
+std::string region_name(const CheckpointOptions& options, const CheckpointedCall& call) {
+  if (!options.name.empty()) return options.name;
+  return call.modules.empty() ? c10::demangle(call.callable->name()) : call.modules.front()->name();
+}
+
+int64_t elements_of(const CheckpointedCall& call) {
+  int64_t elements = 0;
+  for (const at::Tensor& tensor : call.tensors) elements += tensor.defined() ? tensor.numel() : 0;
+  return elements;
+}
+
+}  // namespace
+
+class CheckpointForward::State {
+ public:
+  State(const CheckpointOptions& options, CheckpointedCall call)
+      : outer_(device::SavedTensorHooksGuard::active()) {
+    CheckpointScope* engine = outer_ == nullptr ? CheckpointScope::current() : nullptr;
+    const bool selective = options.selective.value_or(engine != nullptr && !engine->is_keeping() &&
+                                                      engine->store()->config().selective);
+    {
+      const device::NoDispatchGuard no_dispatch;
+      std::string name = region_name(options, call);
+      std::optional<Planner::Choice> choice;
+      if (engine != nullptr && !engine->is_keeping()) {
+        engine->count_region();
+        if (Planner* planner = engine->planner())
+          choice = planner->choose(engine->regions(), name, elements_of(call));
+        name = fmt::format("{} (region {})", name, engine->regions());
+      }
+      if (choice && choice->mode == Mode::keep) {
+        engine->store()->pass_over();
+        engine->set_keeping(true);
+        keeper_ = engine;
+        return;
+      }
+      region_ = std::make_shared<CheckpointedRegion>(std::move(name), std::move(call), engine);
+      if (choice) region_->follow(std::move(*choice), engine->planner()->offloads());
+      boundary_.emplace(region_->store(), region_->trace().region, "first pass");
+    }
+    recording_.emplace(*region_, selective);
+  }
+
+  /// If the pass has thrown, tensors that escaped from it keep what they saved.
+  ~State() {
+    recording_.reset();
+    if (region_) region_->release_arguments();
+    if (keeper_ != nullptr) keeper_->set_keeping(false);
+  }
+
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  void finish() {
+    if (!region_) return;
+    recording_.reset();
+    const device::NoDispatchGuard no_dispatch;
+    region_->drop_saved(outer_);
+    if (boundary_) boundary_->leave();
+  }
+
+ private:
+  const device::SavedTensorHooksGuard::Pack* outer_;
+  CheckpointScope* keeper_ = nullptr;  // set instead of the region, for a direct call
+  std::shared_ptr<CheckpointedRegion> region_;
+  std::optional<Boundary> boundary_;
+  std::optional<ForwardGuard> recording_;
+};
+
+CheckpointForward::CheckpointForward(const CheckpointOptions& options, CheckpointedCall call)
+    : state_(std::make_unique<State>(options, std::move(call))) {}
+
+CheckpointForward::~CheckpointForward() = default;
+
+void CheckpointForward::finish() { state_->finish(); }
+
+bool should_recompute() { return at::GradMode::is_enabled() && direct_call_scopes == 0; }
+
+NoCheckpointGuard::NoCheckpointGuard() { ++direct_call_scopes; }
+
+NoCheckpointGuard::~NoCheckpointGuard() { --direct_call_scopes; }
+
+std::optional<int64_t> configured_regions() {
+  // A replay runs outside the engine's scope, so a region's own code must not depend on it.
+  const CheckpointScope* engine =
+      device::SavedTensorHooksGuard::active() == nullptr ? CheckpointScope::current() : nullptr;
+  const int64_t regions =
+      engine == nullptr || engine->is_keeping() ? 0 : engine->store()->config().regions;
+  return regions > 0 ? std::optional(regions) : std::nullopt;
+}
+
+}  // namespace deepshard::activation

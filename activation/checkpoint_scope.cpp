@@ -1,0 +1,56 @@
+#include <deepshard/activation/checkpoint_scope.h>
+#include <fmt/format.h>
+
+namespace deepshard::activation {
+namespace {
+
+thread_local CheckpointScope* innermost_scope = nullptr;
+
+}  // namespace
+
+CheckpointScope::CheckpointScope(std::shared_ptr<ActivationStore> store,
+                                 std::shared_ptr<torch::nn::Module> model, Planner* planner)
+    : store_(std::move(store)),
+      model_(std::move(model)),
+      planner_(planner),
+      outer_(std::exchange(innermost_scope, this)) {}
+
+CheckpointScope::~CheckpointScope() {
+  innermost_scope = outer_;
+  store_->end_forward();
+}
+
+CheckpointScope* CheckpointScope::current() { return innermost_scope; }
+
+/// Regions share one list, or a deep model would be listed once for each of its layers.
+RecomputeState::Modes CheckpointScope::modes() {
+  torch::nn::Module* root = model_.get();
+  if (!modes_) modes_ = RecomputeState::list({&root, 1});
+  return modes_ = RecomputeState::refresh(modes_);
+}
+
+Boundary::Boundary(ActivationStore* store, std::string_view region, std::string_view pass)
+    : store_(store),
+      region_(region),
+      pass_(pass),
+      span_(device::TraceEvent::Kind::compute, pass, 0, region) {
+  synchronize();
+  start_ = std::chrono::steady_clock::now();
+}
+
+std::chrono::duration<double> Boundary::leave() {
+  synchronize();
+  const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start_;
+  if (store_ != nullptr && store_->config().profile)
+    store_->log(fmt::format("{}: {} {:.2f} ms", region_, pass_, time.count()));
+  return time;
+}
+
+void Boundary::synchronize() const {
+  // Without it, a profile would show only how long the work took to queue.
+  if (store_ != nullptr && (store_->config().synchronize || store_->config().profile)) {
+    device::synchronize(store_->device());
+  }
+}
+
+}  // namespace deepshard::activation

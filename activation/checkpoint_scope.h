@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deepshard/activation/budget/planner.h>
+#include <deepshard/activation/recompute_state.h>
+#include <deepshard/activation/store.h>
+#include <deepshard/device/trace.h>
+#include <torch/nn/module.h>
+
+#include <chrono>
+
+namespace deepshard::activation {
+
+/// While one lives, regions that begin on this thread belong to an engine.
+class CheckpointScope {
+ public:
+  /// Without a planner, every region is recomputed.
+  CheckpointScope(std::shared_ptr<ActivationStore> store, std::shared_ptr<torch::nn::Module> model,
+                  Planner* planner = nullptr);
+  ~CheckpointScope();
+  CheckpointScope(const CheckpointScope&) = delete;
+  CheckpointScope& operator=(const CheckpointScope&) = delete;
+
+  /// The innermost, or null.
+  static CheckpointScope* current();
+
+  const std::shared_ptr<ActivationStore>& store() const { return store_; }
+  const std::shared_ptr<torch::nn::Module>& model() const { return model_; }
+  int64_t regions() const { return regions_; }
+  void count_region() { ++regions_; }
+  Planner* planner() const { return planner_; }
+  /// The present train/eval modes of the model.
+  RecomputeState::Modes modes();
+
+  /// Whether a region is running that keeps its activations. Those inside it are not the planner's.
+  bool is_keeping() const { return keeping_; }
+  void set_keeping(bool keeping) { keeping_ = keeping; }
+
+ private:
+  std::shared_ptr<ActivationStore> store_;
+  std::shared_ptr<torch::nn::Module> model_;
+  int64_t regions_ = 0;
+  Planner* planner_;
+  RecomputeState::Modes modes_;
+  bool keeping_ = false;
+  CheckpointScope* outer_;
+};
+
+/// `synchronize_checkpoint_boundary` and `profile`, around one pass of a region.
+class Boundary {
+ public:
+  /// Does nothing without a store.
+  Boundary(ActivationStore* store, std::string_view region, std::string_view pass);
+  /// Returns how long the pass took.
+  std::chrono::duration<double> leave();
+
+ private:
+  void synchronize() const;
+
+  ActivationStore* store_;
+  std::string_view region_;
+  std::string_view pass_;
+  std::chrono::steady_clock::time_point start_;
+  device::TraceSpan span_;
+};
+
+}  // namespace deepshard::activation

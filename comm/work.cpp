@@ -1,0 +1,75 @@
+#include <c10/core/StreamGuard.h>
+#include <deepshard/comm/work.h>
+
+namespace deepshard::comm {
+
+bool WorkImpl::Turn::is_over() const {
+  return !ended.valid() || ended.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void WorkImpl::Turn::await() const {
+  if (is_over()) return;
+  const std::shared_ptr<CollectiveMonitor> awaited = monitor.lock();
+  const CollectiveMonitor::Blocked blocked(awaited.get());
+  ended.wait();
+}
+
+WorkImpl::WorkImpl(std::shared_ptr<CollectiveMonitor> monitor, at::Device where,
+                   std::function<void()> work)
+    : work_(std::move(work)),
+      caller_(device::current_stream(where)),
+      called_(caller_),
+      own_{promise_.get_future().share(), monitor} {
+  if (!caller_) return;
+  static std::mutex mutex;
+  static auto* const last = new Turn;  // groups may outlive static objects
+  const std::scoped_lock lock(mutex);
+  previous_ = std::exchange(*last, own_);
+}
+
+void WorkImpl::await_turn() const { previous_.await(); }
+
+void WorkImpl::run(bool on_own_thread) {
+  std::exception_ptr fault;
+  try {
+    if (on_own_thread && caller_) device::make_current(caller_->device());
+    if (previous_.ended.valid()) previous_.ended.wait();
+    const device::Stream stream =
+        caller_ ? device::dedicated_stream(caller_->device(), device::StreamRole::collectives)
+                : std::nullopt;
+    const c10::OptionalStreamGuard on_lane(stream);
+    called_.await();
+    try {
+      work_();
+    } catch (...) {  // a part of it may have been queued
+      fault = std::current_exception();
+    }
+    finished_ = device::Event(stream);
+  } catch (...) {
+    if (!fault) fault = std::current_exception();
+  }
+  if (!caller_) work_ = nullptr;  // before anyone hears that it is done
+  fault ? promise_.set_exception(fault) : promise_.set_value();
+}
+
+bool WorkImpl::is_done() const { return own_.is_over() && finished_.is_done(); }
+
+void WorkImpl::wait() {
+  own_.await();
+  finished_.await();
+  release();
+  own_.ended.get();
+}
+
+/// The allocator knows only the caller's stream, and may hand it the memory again at once.
+void WorkImpl::release() noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (!work_) return;
+  try {
+    finished_.await(caller_);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device has failed for good
+  }
+  work_ = nullptr;
+}
+
+}  // namespace deepshard::comm

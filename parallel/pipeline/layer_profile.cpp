@@ -1,0 +1,223 @@
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones_like.h>
+#include <deepshard/activation/checkpoint_forward.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/config_schemas/fail.h>
+#include <deepshard/device/context_snapshot.h>
+#include <deepshard/device/generators.h>
+#include <deepshard/device/geometry.h>
+#include <deepshard/device/mixed_types.h>
+#include <deepshard/device/pinned.h>
+#include <deepshard/device/saved_tensor_hooks.h>
+#include <deepshard/device/storages.h>
+#include <deepshard/device/streams.h>
+#include <deepshard/parallel/pipeline/balance.h>
+#include <deepshard/parallel/pipeline/layer_profile.h>
+#include <deepshard/precision/autocast.h>
+#include <deepshard/precision/casts.h>
+#include <torch/csrc/autograd/autograd.h>
+
+namespace deepshard::pipeline {
+namespace {
+
+template <class Visit>
+void for_each_value(LayerIO& carry, const Visit& visit) {
+  for (at::Tensor& value : carry.flow) {
+    if (value.defined()) visit(value);
+  }
+  for (auto& [skip, value] : carry.skips) {
+    if (value.defined()) visit(value);
+  }
+}
+
+class Trial {
+ public:
+  Trial(const LayerList& layer_list, const Config& config)
+      : layer_list_(layer_list), config_(config), where_(layer_list.device().value_or(at::kCPU)) {}
+
+  std::vector<double> costs(PipelinePartition measure) {
+    const device::ForkRngGuard draws(0, where_);
+    const at::AutoGradMode with_gradients(true);
+    const activation::NoCheckpointGuard direct;
+    if (measure != PipelinePartition::parameters) take_sample();
+    std::vector<double> costs;
+    for (size_t layer = 0; layer < layer_list_.size(); ++layer) {
+      build(layer);
+      costs.push_back(measure == PipelinePartition::time     ? seconds(layer)
+                      : measure == PipelinePartition::memory ? bytes(layer)
+                                                             : elements());
+      discard(layer);
+    }
+    return costs;
+  }
+
+ private:
+  void take_sample() {
+    const std::optional<MicroBatch>& sample = layer_list_.sample();
+    if (!sample)
+      fail("pipeline.partition needs a micro-batch to measure; call Pipeline::set_sample");
+    carry_.flow = placed(sample->inputs);
+    targets_ = placed(sample->targets);
+  }
+
+  Values placed(Values values) const {
+    for (at::Tensor& value : values) {
+      if (value.defined()) value = device::move_to(value, where_, value.scalar_type());
+    }
+    return values;
+  }
+
+  void build(size_t layer) {
+    module_ = layer_list_.make(layer, 0);
+    if (!module_) return;
+    for (const auto& owner : module_->named_modules(layer_list_[layer].name)) {
+      for (const auto& item : owner.value()->named_parameters(false)) {
+        const at::Tensor& weight = item.value();
+        if (!weight.defined()) continue;
+        weight.set_data(weight.to(precision::weight_type(config_.precision, *owner.value(), weight,
+                                                         owner.key() + "." + item.key())));
+        device::mark_parameter(weight);
+        weights_.push_back(weight);
+      }
+    }
+  }
+
+  /// The program may have kept a pointer to the copy, and must not compute with it.
+  void discard(size_t layer) {
+    for_each_value(carry_, [](at::Tensor& value) {
+      value = value.detach().clone().requires_grad_(value.requires_grad());
+    });
+    module_.reset();
+    for (const at::Tensor& weight : std::exchange(weights_, {})) {
+      if (!weight.requires_grad() || weight.use_count() == 1 || !device::has_plain_storage(weight))
+        continue;
+      weight.set_data(device::unallocated_like(weight, weight.scalar_type()));
+      device::free_storage(weight.storage(),
+                           fmt::format("This weight is from a trial copy of layer {}. Use only the "
+                                       "modules of this rank's stage, through Engine::model.",
+                                       layer_list_[layer].name));
+    }
+  }
+
+  /// On copies, which the layer may edit.
+  LayerIO forward(size_t layer) const {
+    LayerIO copies = carry_;
+    for_each_value(copies, [](at::Tensor& value) { value = value.clone(); });
+    const device::NoAutocastCacheGuard casts;
+    const device::MixedTypeGuard types;
+    const precision::AutocastGuard autocast(precision::autocast_type(config_.precision, where_),
+                                            where_);
+    return layer_list_.run(layer, module_.get(), std::move(copies), targets_);
+  }
+
+  void backward(LayerIO& results) {
+    Values roots;
+    Values seeds;
+    Values leaves = weights_;
+    for_each_value(results, [&](const at::Tensor& value) {
+      if (!value.requires_grad()) return;
+      roots.push_back(value);
+      seeds.push_back(at::ones_like(value));
+    });
+    for_each_value(carry_, [&](const at::Tensor& value) { leaves.push_back(value); });
+    std::erase_if(leaves, [](const at::Tensor& leaf) { return !leaf.requires_grad(); });
+    if (!roots.empty() && !leaves.empty())
+      torch::autograd::grad(roots, leaves, seeds, false, false, /*allow_unused=*/true);
+  }
+
+  double elements() const {
+    double sum = 0;
+    for (const at::Tensor& weight : weights_) sum += static_cast<double>(weight.numel());
+    return sum;
+  }
+
+  /// The best of a few, of which the first also warms up.
+  double seconds(size_t layer) {
+    using Clock = std::chrono::steady_clock;
+    std::chrono::duration<double> best = std::chrono::hours(24);
+    LayerIO results;
+    for (int round = 0; round < 4; ++round) {
+      device::synchronize(where_);
+      const Clock::time_point start = Clock::now();
+      results = forward(layer);
+      backward(results);
+      device::synchronize(where_);
+      best = std::min<decltype(best)>(best, Clock::now() - start);
+    }
+    carry_ = std::move(results);
+    return best.count();
+  }
+
+  /// What backward needs of one micro-batch, and each trained weight with its gradient and state.
+  double bytes(size_t layer) {
+    const OptimizerConfig& optimizer = config_.optimizer;
+    const double per_element = optimizer.type != OptimizerType::sgd ? 16
+                               : optimizer.momentum != 0            ? 12
+                                                                    : 8;
+    std::map<const void*, double> storages;
+    const auto size_of = [&](const at::Tensor& tensor) -> double& {
+      return storages[tensor.storage().unsafeGetStorageImpl()];
+    };
+    LayerIO results;
+    {
+      const device::SavedTensorHooksGuard saving([&](const at::Tensor& tensor) {
+        if (device::has_plain_storage(tensor))
+          size_of(tensor) = static_cast<double>(tensor.storage().nbytes());
+        return [value = tensor.tensor_data()] { return at::Tensor(value); };
+      });
+      results = forward(layer);
+    }
+    for (const at::Tensor& weight : weights_) {
+      if (device::has_plain_storage(weight))
+        size_of(weight) =
+            static_cast<double>(weight.numel()) *
+            (weight.requires_grad() ? per_element : static_cast<double>(weight.element_size()));
+    }
+    carry_ = std::move(results);
+    double sum = 0;
+    for (const auto& [storage, size] : storages) sum += size;
+    return sum;
+  }
+
+  const LayerList& layer_list_;
+  const Config& config_;
+  at::Device where_;
+  LayerIO carry_;  // leaves
+  Values targets_;
+  std::shared_ptr<torch::nn::Module> module_;
+  Values weights_;
+};
+
+std::vector<double> costs_of(const LayerList& layer_list, const Config& config) {
+  const PipelinePartition measure = config.pipeline.partition;
+  std::vector<double> costs(layer_list.size(), 1);
+  if (measure == PipelinePartition::uniform) return costs;
+  if (measure != PipelinePartition::best) return Trial(layer_list, config).costs(measure);
+  bool declared = false;
+  for (size_t layer = 0; layer < layer_list.size(); ++layer) {
+    declared = declared || layer_list[layer].options.cost;
+    costs[layer] = layer_list[layer].options.cost.value_or(0);
+  }
+  return declared ? costs : Trial(layer_list, config).costs(PipelinePartition::parameters);
+}
+
+}  // namespace
+
+std::vector<int64_t> choose_balance(const LayerList& layer_list, const Config& config,
+                                    const Mesh& mesh) {
+  const int stages = mesh.pipeline().size();
+  const std::vector<int64_t>& given = config.pipeline.balance;
+  std::vector<int64_t> lengths(stages, static_cast<int64_t>(layer_list.size()));
+  comm::fail_together(
+      mesh.world(),
+      [&] {
+        require_fit(given, static_cast<int64_t>(layer_list.size()), stages);
+        if (stages == 1 || mesh.pipeline().rank() > 0 || mesh.data().rank() > 0) return;
+        lengths = given.empty() ? balance_by(costs_of(layer_list, config), stages) : given;
+      },
+      "the balance");
+  mesh.world().broadcast(at::from_blob(lengths.data(), {stages}, at::kLong), 0, {"the balance"});
+  return lengths;
+}
+
+}  // namespace deepshard::pipeline
