@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-file(STRINGS config_schemas/api.h version REGEX "define DEEPSHARD_VERSION")
+file(STRINGS common/api.h version REGEX "define DEEPSHARD_VERSION")
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(deepshard VERSION ${version} LANGUAGES CXX)
 
@@ -28,11 +28,13 @@ string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-set(DEEPSHARD_FOLDERS config_schemas device storage comm precision activation zero parallel engine models launcher)
+# A folder includes only those before it in this list, which scripts/lint.sh checks.
+set(DEEPSHARD_FOLDERS common config_schemas torch_ext device kernels storage comm precision activation zero parallel
+                      checkpoints monitors engine models data launcher)
 deepshard_link_headers(${DEEPSHARD_FOLDERS} examples tests)
 
 add_library(deepshard_config STATIC)
-deepshard_add_folders(deepshard_config config_schemas)
+deepshard_add_folders(deepshard_config common config_schemas)
 deepshard_own_target(deepshard_config)
 
 add_library(deepshard_config_commands STATIC)
@@ -51,14 +53,14 @@ include(cmake/cuda.cmake)
 
 # These three are static, so that the tests can reach inside. Programs get them as one shared library.
 add_library(deepshard_core STATIC)
-deepshard_add_folders(deepshard_core device storage comm precision activation zero parallel engine
-                      EXCEPT "kernels|gemm|rows|mpi|no_mpi|cuda/backend|no_cuda")
+deepshard_add_folders(deepshard_core torch_ext device kernels storage comm precision activation zero parallel
+                      checkpoints monitors engine EXCEPT "kernels|gemm|rows|mpi|no_mpi|cuda/backend|no_cuda")
 deepshard_torch_target(deepshard_core)
 deepshard_add_cpu_kernels(deepshard_core)
 deepshard_add_accelerator(deepshard_core)
 target_link_libraries(deepshard_core PUBLIC deepshard_config PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(deepshard_bootstrap OBJECT comm/$<IF:$<BOOL:${MPI_CXX_FOUND}>,mpi,no_mpi>.cpp)
+add_library(deepshard_bootstrap OBJECT comm/bootstrap/$<IF:$<BOOL:${MPI_CXX_FOUND}>,mpi,no_mpi>.cpp)
 deepshard_own_target(deepshard_bootstrap)
 target_sources(deepshard_core PRIVATE $<TARGET_OBJECTS:deepshard_bootstrap>)
 if(MPI_CXX_FOUND)
@@ -73,7 +75,7 @@ deepshard_torch_target(deepshard_families)
 target_link_libraries(deepshard_families PUBLIC deepshard_core)
 
 add_library(deepshard_launcher STATIC)
-deepshard_add_folders(deepshard_launcher launcher EXCEPT "main|config/[a-z_]+")
+deepshard_add_folders(deepshard_launcher data launcher EXCEPT "main|config/[a-z_]+")
 deepshard_torch_target(deepshard_launcher)
 target_include_directories(deepshard_launcher SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR})
 target_link_libraries(deepshard_launcher PUBLIC deepshard_families deepshard_config_commands

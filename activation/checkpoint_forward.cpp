@@ -1,11 +1,9 @@
 #include <c10/util/Type.h>
 #include <deepshard/activation/checkpoint_forward.h>
-#include <deepshard/activation/forward_guard.h>
+#include <deepshard/activation/recompute/forward_guard.h>
 
 namespace deepshard::activation {
 namespace {
-
-thread_local int direct_call_scopes = 0;
 
 std::string region_name(const CheckpointOptions& options, const CheckpointedCall& call) {
   if (!options.name.empty()) return options.name;
@@ -23,12 +21,12 @@ int64_t elements_of(const CheckpointedCall& call) {
 class CheckpointForward::State {
  public:
   State(const CheckpointOptions& options, CheckpointedCall call)
-      : outer_(device::SavedTensorHooksGuard::active()) {
+      : outer_(torch_ext::current_pass().pack_hook) {
     CheckpointScope* engine = outer_ == nullptr ? CheckpointScope::current() : nullptr;
     const bool selective = options.selective.value_or(engine != nullptr && !engine->is_keeping() &&
                                                       engine->store()->config().selective);
     {
-      const device::NoDispatchGuard no_dispatch;
+      const torch_ext::NoDispatchGuard no_dispatch;
       std::string name = region_name(options, call);
       std::optional<Planner::Choice> choice;
       if (engine != nullptr && !engine->is_keeping()) {
@@ -63,13 +61,13 @@ class CheckpointForward::State {
   void finish() {
     if (!region_) return;
     recording_.reset();
-    const device::NoDispatchGuard no_dispatch;
+    const torch_ext::NoDispatchGuard no_dispatch;
     region_->drop_saved(outer_);
     if (boundary_) boundary_->leave();
   }
 
  private:
-  const device::SavedTensorHooksGuard::Pack* outer_;
+  const torch_ext::PackHook* outer_;
   CheckpointScope* keeper_ = nullptr;  // set instead of the region, for a direct call
   std::shared_ptr<CheckpointedRegion> region_;
   std::optional<Boundary> boundary_;
@@ -83,16 +81,14 @@ CheckpointForward::~CheckpointForward() = default;
 
 void CheckpointForward::finish() { state_->finish(); }
 
-bool should_recompute() { return at::GradMode::is_enabled() && direct_call_scopes == 0; }
-
-NoCheckpointGuard::NoCheckpointGuard() { ++direct_call_scopes; }
-
-NoCheckpointGuard::~NoCheckpointGuard() { --direct_call_scopes; }
+bool should_recompute() {
+  return at::GradMode::is_enabled() && torch_ext::ExecutionContext::current().checkpointing;
+}
 
 std::optional<int64_t> configured_regions() {
   // A replay runs outside the engine's scope, so a region's own code must not depend on it.
   const CheckpointScope* engine =
-      device::SavedTensorHooksGuard::active() == nullptr ? CheckpointScope::current() : nullptr;
+      torch_ext::current_pass().pack_hook == nullptr ? CheckpointScope::current() : nullptr;
   const int64_t regions =
       engine == nullptr || engine->is_keeping() ? 0 : engine->store()->config().regions;
   return regions > 0 ? std::optional(regions) : std::nullopt;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
 #include <torch/nn/module.h>
 
 #include <functional>
@@ -51,15 +51,6 @@ class DEEPSHARD_API CheckpointForward {
 
 /// False without gradients, and inside a NoCheckpointGuard.
 DEEPSHARD_API bool should_recompute();
-
-/// While one lives, `checkpoint` on this thread is an ordinary call.
-class NoCheckpointGuard {
- public:
-  NoCheckpointGuard();
-  ~NoCheckpointGuard();
-  NoCheckpointGuard(const NoCheckpointGuard&) = delete;
-  NoCheckpointGuard& operator=(const NoCheckpointGuard&) = delete;
-};
 
 /// The engine's `number_checkpoints`, inside its `forward`.
 DEEPSHARD_API std::optional<int64_t> configured_regions();

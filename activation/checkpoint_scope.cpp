@@ -2,25 +2,18 @@
 #include <fmt/format.h>
 
 namespace deepshard::activation {
-namespace {
-
-thread_local CheckpointScope* innermost_scope = nullptr;
-
-}  // namespace
 
 CheckpointScope::CheckpointScope(std::shared_ptr<ActivationStore> store,
                                  std::shared_ptr<torch::nn::Module> model, Planner* planner)
     : store_(std::move(store)),
       model_(std::move(model)),
       planner_(planner),
-      outer_(std::exchange(innermost_scope, this)) {}
+      context_(
+          [&](torch_ext::ExecutionContext& context) { context.pass.checkpoint_scope = this; }) {}
 
-CheckpointScope::~CheckpointScope() {
-  innermost_scope = outer_;
-  store_->end_forward();
-}
+CheckpointScope::~CheckpointScope() { store_->end_forward(); }
 
-CheckpointScope* CheckpointScope::current() { return innermost_scope; }
+CheckpointScope* CheckpointScope::current() { return torch_ext::current_pass().checkpoint_scope; }
 
 /// Regions share one list, or a deep model would be listed once for each of its layers.
 RecomputeState::Modes CheckpointScope::modes() {
@@ -33,7 +26,7 @@ Boundary::Boundary(ActivationStore* store, std::string_view region, std::string_
     : store_(store),
       region_(region),
       pass_(pass),
-      span_(device::TraceEvent::Kind::compute, pass, 0, region) {
+      span_(TraceEvent::Kind::compute, pass, 0, region) {
   synchronize();
   start_ = std::chrono::steady_clock::now();
 }

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <deepshard/activation/budget/planner.h>
-#include <deepshard/activation/recompute_state.h>
-#include <deepshard/activation/store.h>
-#include <deepshard/device/trace.h>
+#include <deepshard/activation/recompute/state.h>
+#include <deepshard/activation/store/store.h>
+#include <deepshard/common/trace.h>
+#include <deepshard/torch_ext/execution_context.h>
 #include <torch/nn/module.h>
 
 #include <chrono>
@@ -42,7 +43,13 @@ class CheckpointScope {
   Planner* planner_;
   RecomputeState::Modes modes_;
   bool keeping_ = false;
-  CheckpointScope* outer_;
+  torch_ext::ContextGuard context_;
+};
+
+/// While one lives, `checkpoint` on this thread is an ordinary call.
+class NoCheckpointGuard {
+  torch_ext::ContextGuard context_{
+      [](torch_ext::ExecutionContext& context) { context.checkpointing = false; }};
 };
 
 /// `synchronize_checkpoint_boundary` and `profile`, around one pass of a region.
@@ -60,7 +67,7 @@ class Boundary {
   std::string_view region_;
   std::string_view pass_;
   std::chrono::steady_clock::time_point start_;
-  device::TraceSpan span_;
+  TraceSpan span_;
 };
 
 }  // namespace deepshard::activation

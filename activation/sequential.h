@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/checkpoint.h>
-#include <deepshard/config_schemas/error.h>
+#include <deepshard/common/error.h>
 
 #include <algorithm>
 #include <optional>

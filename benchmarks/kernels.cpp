@@ -4,9 +4,9 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/rand.h>
 #include <deepshard/comm/group.h>
-#include <deepshard/device/cpu/matrix_library.h>
-#include <deepshard/device/cpu_options.h>
-#include <deepshard/device/update.h>
+#include <deepshard/kernels/cpu/matrix_library.h>
+#include <deepshard/kernels/cpu_options.h>
+#include <deepshard/kernels/optimizer.h>
 #include <fmt/format.h>
 
 #include <chrono>
@@ -41,8 +41,8 @@ double time_products(const Group& world, std::string& page) {
     at::Tensor c = at::rand({m, n});
     page += fmt::format("| {} x {} x {} |", m, k, n);
     for (const MatrixLibrary library : {MatrixLibrary::libtorch, MatrixLibrary::builtin}) {
-      if (!device::cpu::is_available(library)) continue;
-      const device::CpuOptionsGuard cpu_guard({.matrix_library = library, .threads = 1});
+      if (!kernels::cpu::is_available(library)) continue;
+      const kernels::CpuOptionsGuard cpu_guard({.matrix_library = library, .threads = 1});
       const double rate = 2.0 * m * k * n / best_seconds(world, 8, [&] { at::mm_out(c, a, b); });
       best = std::max(best, rate);
       page += fmt::format(" {:.0f} |", rate / 1e9);
@@ -54,10 +54,10 @@ double time_products(const Group& world, std::string& page) {
 
 /// Returns the best bytes per second, of these and of a bare addition.
 double time_updates(const Group& world, bool with_operators, std::string& page) {
-  using device::Rule;
+  using kernels::Rule;
   const auto array = [] { return at::rand({kElements}); };
-  const device::UpdateOperands all{array(), {}, array(), array(), array()};
-  const std::array segments{device::Segment{0, kElements, {.rate = 1e-4, .eps = 1e-8}, 0}};
+  const kernels::UpdateOperands all{array(), {}, array(), array(), array()};
+  const std::array segments{kernels::Segment{0, kElements, {.rate = 1e-4, .eps = 1e-8}, 0}};
   const auto rate = [&](int passes, int tries, const std::function<void()>& work) {
     return 4.0 * passes * kElements / best_seconds(world, tries, work);
   };
@@ -68,9 +68,9 @@ double time_updates(const Group& world, bool with_operators, std::string& page) 
                             {"Adagrad", Rule::adagrad},
                             {"Lion", Rule::lion},
                             {"Adam", Rule::adam}}) {
-    const int passes = 3 + 2 * device::moments_of(entry.second);
+    const int passes = 3 + 2 * kernels::moments_of(entry.second);
     const auto rate_if = [&](bool fused) {
-      return rate(passes, 4, [&] { device::update(entry.second, all, segments, {}, fused); });
+      return rate(passes, 4, [&] { kernels::update(entry.second, all, segments, {}, fused); });
     };
     const double fused = rate_if(true);
     best = std::max(best, fused);
@@ -108,7 +108,7 @@ int main(int argc, char** argv) try {
   using namespace deepshard;
   const bool only_rates = argc > 1 && std::string_view(argv[1]) == "--rates";
   const Group world = Group::world();
-  const device::CpuOptionsGuard cpu_guard({.caching_allocator = true, .threads = 1});
+  const kernels::CpuOptionsGuard cpu_guard({.caching_allocator = true, .threads = 1});
   std::string page;
   const double flops = time_products(world, page);
   const double bytes = time_updates(world, !only_rates, page);

@@ -1,6 +1,6 @@
 set(DEEPSHARD_HEADERS ${PROJECT_BINARY_DIR}/include)
 # Programs include these, as <deepshard/name.h>.
-set(DEEPSHARD_ENTRY_HEADERS engine/deepshard.h engine/data.h models/language_model.h launcher/plugin.h)
+set(DEEPSHARD_ENTRY_HEADERS engine/deepshard.h data/data.h models/language_model.h launcher/plugin.h)
 
 # Headers are spelled <deepshard/folder/name.h>, so that none collides with a host program's.
 function(deepshard_link_headers)
@@ -57,7 +57,7 @@ function(deepshard_torch_target target)
 endfunction()
 
 function(deepshard_add_kernel_object target name source)
-  add_library(${name} OBJECT ${PROJECT_SOURCE_DIR}/device/cpu/${source})
+  add_library(${name} OBJECT ${PROJECT_SOURCE_DIR}/kernels/cpu/${source})
   deepshard_own_target(${name})
   # Without contraction, every instruction set rounds alike.
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math
@@ -98,7 +98,7 @@ function(deepshard_add_accelerator target)
   target_link_libraries(deepshard_backend PRIVATE deepshard_libtorch_cuda)
   target_link_libraries(${target} PUBLIC deepshard_libtorch_cuda)
 
-  add_library(deepshard_cuda_kernels OBJECT device/cuda/launch.cu)
+  add_library(deepshard_cuda_kernels OBJECT kernels/gpu/cuda_launch.cu)
   target_include_directories(deepshard_cuda_kernels PRIVATE ${DEEPSHARD_HEADERS})
   target_link_libraries(deepshard_cuda_kernels PRIVATE deepshard_libtorch)
   # Without contraction, a GPU rounds as the CPU does. CMake 3.22 cannot ask nvcc for C++20.

@@ -1,16 +1,30 @@
 enable_testing()
 find_package(GTest REQUIRED)
 
-# These see only the shared library, as users' programs do.
-function(deepshard_add_program name source)
-  if(ARGN STREQUAL PLUGIN)
-    add_library(${name} MODULE ${source})
-  else()
-    add_executable(${name} ${source})
-  endif()
+# The tests and the examples share one precompiled header, and so their flags. The work is in the library and in
+# LibTorch, so optimizing them would only slow the build.
+function(deepshard_add_unoptimized name)
+  add_library(${name} OBJECT ${ARGN})
   deepshard_own_target(${name})
-  target_link_libraries(${name} PRIVATE deepshard)
-  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PUBLIC deepshard_libtorch)
+  target_compile_options(${name} PRIVATE -O0 ${OpenMP_CXX_FLAGS})
+  if(name STREQUAL deepshard_torch_header)
+    target_precompile_headers(${name} PRIVATE <fmt/format.h> <nlohmann/json.hpp> <torch/torch.h>)
+  else()
+    target_precompile_headers(${name} REUSE_FROM deepshard_torch_header)
+  endif()
+endfunction()
+deepshard_add_unoptimized(deepshard_torch_header ${PROJECT_BINARY_DIR}/empty.cpp)
+
+# These link only the shared library, as users' programs do.
+function(deepshard_add_program name source)
+  deepshard_add_unoptimized(${name}_object ${source})
+  if(ARGN STREQUAL PLUGIN)
+    add_library(${name} MODULE)
+  else()
+    add_executable(${name})
+  endif()
+  target_link_libraries(${name} PRIVATE ${name}_object deepshard deepshard_fmt)
 endfunction()
 
 deepshard_add_program(deepshard_example examples/regression.cpp)
@@ -25,7 +39,7 @@ deepshard_add_program(deepshard_bench_reversible benchmarks/reversible.cpp)
 deepshard_add_program(bench_workloads benchmarks/workloads.cpp PLUGIN)
 if(MPI_CXX_FOUND)
   deepshard_add_program(deepshard_simulation examples/simulation.cpp)
-  target_link_libraries(deepshard_simulation PRIVATE MPI::MPI_CXX)
+  target_link_libraries(deepshard_simulation_object PUBLIC MPI::MPI_CXX)
 endif()
 
 # These reach inside.
@@ -42,24 +56,21 @@ deepshard_own_target(deepshard_sim)
 target_link_libraries(deepshard_sim PRIVATE deepshard_libtorch)
 target_compile_options(deepshard_sim PRIVATE -ffp-contract=off)
 
-add_executable(deepshard_tests $<TARGET_OBJECTS:deepshard_sim>)
+deepshard_add_unoptimized(deepshard_test_suites)
 list(TRANSFORM DEEPSHARD_FOLDERS PREPEND tests/ OUTPUT_VARIABLE test_folders)
-deepshard_add_folders(deepshard_tests ${test_folders} tests/support)
-deepshard_own_target(deepshard_tests)
-target_link_libraries(deepshard_tests PRIVATE deepshard_launcher GTest::gtest OpenMP::OpenMP_CXX)
-# The work is in the library and in LibTorch, so optimizing the tests would only slow the build.
-target_compile_options(deepshard_tests PRIVATE -O0)
-target_precompile_headers(deepshard_tests PRIVATE <fmt/format.h> <gtest/gtest.h> <nlohmann/json.hpp>
-                                                  <torch/nn/module.h>)
+deepshard_add_folders(deepshard_test_suites ${test_folders} tests/support)
+target_link_libraries(deepshard_test_suites PUBLIC GTest::gtest)
+add_executable(deepshard_tests $<TARGET_OBJECTS:deepshard_sim>)
+target_link_libraries(deepshard_tests PRIVATE deepshard_test_suites deepshard_launcher deepshard_fmt OpenMP::OpenMP_CXX)
 target_compile_definitions(
-  deepshard_tests
+  deepshard_test_suites
   PRIVATE DEEPSHARD_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
           DEEPSHARD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
           DEEPSHARD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
 add_dependencies(deepshard_tests deepshard_command)
 if(MPI_CXX_FOUND)
-  target_link_libraries(deepshard_tests PRIVATE MPI::MPI_CXX)
-  target_compile_definitions(deepshard_tests PRIVATE DEEPSHARD_HAS_MPI)
+  target_link_libraries(deepshard_test_suites PUBLIC MPI::MPI_CXX)
+  target_compile_definitions(deepshard_test_suites PRIVATE DEEPSHARD_HAS_MPI)
   add_library(finalize_probe MODULE tests/finalize_probe.cpp)
   target_link_libraries(finalize_probe PRIVATE MPI::MPI_CXX)
   add_dependencies(deepshard_tests finalize_probe)

@@ -2,15 +2,16 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/comm/pairing.h>
-#include <deepshard/comm/shared_memory.h>
-#include <deepshard/comm/transport_selector.h>
+#include <deepshard/comm/transport/pairing.h>
+#include <deepshard/comm/transport/selector.h>
+#include <deepshard/comm/transport/shared_memory.h>
 #include <deepshard/comm/work.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/dispatch_mode.h>
-#include <deepshard/device/trace.h>
-#include <deepshard/device/versions.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
+#include <deepshard/common/trace.h>
 #include <deepshard/device/worker.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
+#include <deepshard/torch_ext/versions.h>
 
 #include <mutex>
 #include <numeric>
@@ -35,8 +36,8 @@ Tensor flat(const Tensor& tensor) {
 
 Tensor flat_result(const Tensor& tensor) {
   Tensor data = flat(tensor);
-  device::declare_write(data);
-  if (!data.is_inference()) device::mark_written(data);
+  torch_ext::declare_write(data);
+  if (!data.is_inference()) torch_ext::mark_written(data);
   return data;
 }
 
@@ -91,7 +92,7 @@ class Group::State {
 
   const comm::TransportSelector& transports() const { return transports_; }
   comm::CollectiveMonitor* monitor() const { return monitor_.get(); }
-  uint64_t next_id() { return device::mix(monitor_->id(), ++splits_); }
+  uint64_t next_id() { return mix(monitor_->id(), ++splits_); }
 
   void adopt(const std::shared_ptr<State>& child) {
     const std::scoped_lock lock(children_mutex_);
@@ -112,7 +113,7 @@ class Group::State {
 
   Work start(Operation operation, const CollectiveOptions& call, at::Device where,
              std::function<void(Transport&)> work) {
-    const device::NoDispatchGuard no_dispatch;
+    const torch_ext::NoDispatchGuard no_dispatch;
     if (!monitor_) {
       const at::NoGradGuard no_grad;
       if (call.prepare) call.prepare();
@@ -152,8 +153,8 @@ class Group::State {
       monitor_->begin(operation.text);
       transports_.check();
       if (prepare) prepare();
-      const device::TraceSpan span(device::TraceEvent::Kind::communication, operation.kind,
-                                   operation.bytes, operation.text);
+      const TraceSpan span(TraceEvent::Kind::communication, operation.kind, operation.bytes,
+                           operation.text);
       if (const auto all = comm::compare(*transports_.channel(), operation.text); !all.empty())
         monitor_->refuse_mismatch(all);
       work(transports_.for_device(where));

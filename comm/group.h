@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
 #include <deepshard/config_schemas/config.h>
 
 #include <functional>

@@ -1,7 +1,7 @@
-#include <deepshard/comm/channel.h>
+#include <deepshard/comm/bootstrap/channel.h>
 #include <deepshard/comm/local_device.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/device/streams.h>
 

@@ -2,7 +2,7 @@
 
 #include <c10/core/Device.h>
 #include <deepshard/comm/group.h>
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
 
 namespace deepshard {
 

@@ -1,5 +1,5 @@
 #include <deepshard/comm/mesh.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 
 namespace deepshard {
 

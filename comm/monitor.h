@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/comm/channel.h>
+#include <deepshard/comm/bootstrap/channel.h>
 #include <deepshard/comm/process.h>
 
 #include <map>

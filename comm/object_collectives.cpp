@@ -1,7 +1,7 @@
 #include <ATen/ops/from_blob.h>
-#include <deepshard/comm/channel.h>
+#include <deepshard/comm/bootstrap/channel.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <unistd.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
+#include <deepshard/common/fail.h>
 #include <deepshard/config_schemas/batch.h>
-#include <deepshard/config_schemas/fail.h>
 #include <fmt/ranges.h>
 
 #include <set>

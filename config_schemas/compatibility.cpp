@@ -1,6 +1,6 @@
 // What deepshard accepts and DeepSpeed 0.19 does not, whether at parse or when training starts.
+#include <deepshard/common/text.h>
 #include <deepshard/config_schemas/draft.h>
-#include <deepshard/config_schemas/encoding.h>
 
 #include <algorithm>
 #include <array>

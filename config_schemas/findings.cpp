@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/encoding.h>
+#include <deepshard/common/text.h>
 #include <deepshard/config_schemas/findings.h>
 #include <fmt/format.h>
 

@@ -67,6 +67,7 @@ void add_basics(Table& t) {
       .in(kPositive);
   t.add("gradient_clipping", number, 1.0, INTO(gradient_clipping),
         "Limit on the global L2 norm of the gradient; 0 turns it off");
+  t.taken_by("data");
   t.add("dataloader_drop_last", boolean, false, INTO(drop_last),
         "`make_data_loader` leaves out the samples that would not fill an epoch's last update");
   t.add("deterministic_mode", boolean, false, INTO(deterministic),
@@ -432,7 +433,7 @@ void add_zero(Table& t) {
 }
 
 void add_monitors(Table& t) {
-  t.taken_by("engine");
+  t.taken_by("monitors");
   t.block("tensorboard");
   t.add("tensorboard.enabled", boolean, false, INTO(tensorboard.enabled),
         "Write TensorBoard's event files");

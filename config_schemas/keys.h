@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/config_schemas/config.h>
-#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/parsing/document.h>
 
 #include <array>
 #include <limits>

@@ -1,6 +1,6 @@
+#include <deepshard/common/error.h>
 #include <deepshard/config_schemas/batch.h>
 #include <deepshard/config_schemas/draft.h>
-#include <deepshard/config_schemas/error.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/config_schemas/source.h>
 
 #include <utility>

@@ -1,5 +1,5 @@
+#include <deepshard/common/text.h>
 #include <deepshard/config_schemas/draft.h>
-#include <deepshard/config_schemas/encoding.h>
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/encoding.h>
+#include <deepshard/common/text.h>
 #include <deepshard/config_schemas/keys.h>
 #include <deepshard/config_schemas/suggestions.h>
 #include <fmt/ranges.h>

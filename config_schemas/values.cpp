@@ -1,5 +1,5 @@
 // What each type of key accepts.
-#include <deepshard/config_schemas/encoding.h>
+#include <deepshard/common/text.h>
 #include <deepshard/config_schemas/keys.h>
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/config_schemas/suggestions.h>

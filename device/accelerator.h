@@ -1,11 +1,14 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <deepshard/device/grid/tasks.h>
 #include <deepshard/device/nccl.h>
 
 #include <optional>
 #include <span>
+
+namespace deepshard::kernels::gpu {
+struct Task;
+}
 
 namespace deepshard::device {
 
@@ -41,7 +44,7 @@ class Accelerator {
   /// Whether it multiplies 8-bit floats.
   virtual bool has_fp8(c10::DeviceIndex index) const = 0;
   /// On this thread's current device, which is the stream's.
-  virtual void launch(const grid::Task& task, int64_t blocks, const Footprint& footprint,
+  virtual void launch(const kernels::gpu::Task& task, int64_t blocks, const Footprint& footprint,
                       c10::Stream stream) const = 0;
   virtual Nccl& nccl() const = 0;
 };
@@ -54,16 +57,5 @@ const Accelerator* accelerator();
 void install_accelerator(const Accelerator& other);
 /// Null unless `where` is of its type.
 const Accelerator* accelerator_of(c10::Device where);
-
-/// Empty if the accelerator's kernels do not compute in this type.
-std::optional<grid::Type> grid_type(at::ScalarType type);
-/// Whether they can read and write this tensor.
-bool fits_accelerator(const at::Tensor& tensor);
-/// For such a tensor.
-grid::Type grid_type_of(const at::Tensor& tensor);
-
-/// Queues a kernel on the current stream. The footprint may have undefined tensors, but its first
-/// written one names the device.
-void launch(const grid::Task& task, int64_t blocks, const Accelerator::Footprint& footprint);
 
 }  // namespace deepshard::device

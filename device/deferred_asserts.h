@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <deepshard/torch_ext/execution_context.h>
 
 #include <functional>
 #include <memory>
@@ -31,15 +32,11 @@ class DeferredAsserts {
 /// While one lives, this thread may leave its checks to `checks`, unless that is null.
 class DeferredAssertsGuard {
  public:
-  explicit DeferredAssertsGuard(std::shared_ptr<DeferredAsserts> checks);
-  ~DeferredAssertsGuard();
-  DeferredAssertsGuard(const DeferredAssertsGuard&) = delete;
-  DeferredAssertsGuard& operator=(const DeferredAssertsGuard&) = delete;
-
-  static const std::shared_ptr<DeferredAsserts>& current();
+  explicit DeferredAssertsGuard(const std::shared_ptr<DeferredAsserts>& checks)
+      : context_([&](torch_ext::ExecutionContext& context) { context.asserts = checks; }) {}
 
  private:
-  std::shared_ptr<DeferredAsserts> outer_;
+  torch_ext::ContextGuard context_;
 };
 
 /// Null if a check of tensors there is to be made at once.

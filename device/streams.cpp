@@ -1,5 +1,5 @@
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <deepshard/device/streams.h>
+#include <deepshard/torch_ext/streams.h>
 
 #include <map>
 #include <mutex>
@@ -7,19 +7,11 @@
 
 namespace deepshard::device {
 
-void make_current(c10::Device device) {
-  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
-}
+void make_current(c10::Device device) { torch_ext::set_device(device); }
 
-Stream current_stream(c10::Device device) {
-  if (device.is_cpu()) return std::nullopt;
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
+Stream current_stream(c10::Device device) { return torch_ext::current_stream(device); }
 
-Stream new_stream(c10::Device device) {
-  if (device.is_cpu()) return std::nullopt;
-  return c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
-}
+Stream new_stream(c10::Device device) { return torch_ext::new_stream(device); }
 
 Stream dedicated_stream(c10::Device device, StreamRole role) {
   if (device.is_cpu()) return std::nullopt;
@@ -29,7 +21,7 @@ Stream dedicated_stream(c10::Device device, StreamRole role) {
   Stream& stream = (*streams)[{device.type(), device.index(), role}];
   // A collective holds up other ranks, so it gets the high priority.
   const int priority = role == StreamRole::collectives ? -1 : 0;
-  if (!stream) stream = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device, priority);
+  if (!stream) stream = torch_ext::new_stream(device, priority);
   return stream;
 }
 
@@ -37,10 +29,7 @@ void synchronize(const Stream& stream) {
   if (stream) stream->synchronize();
 }
 
-void synchronize(c10::Device device) {
-  if (!device.is_cpu())
-    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
-}
+void synchronize(c10::Device device) { torch_ext::synchronize_device(device); }
 
 Event::Event(const Stream& stream) : stream_(stream) {
   if (!stream) return;

@@ -1,5 +1,5 @@
-#include <deepshard/device/cpu/parallel.h>
 #include <deepshard/device/worker.h>
+#include <deepshard/torch_ext/threads.h>
 
 #include <utility>
 
@@ -29,7 +29,7 @@ void Worker::wait_until_idle() {
 }
 
 void Worker::serve() {
-  cpu::stay_on_this_thread();
+  torch_ext::stay_on_this_thread();
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });

@@ -1,4 +1,4 @@
-#include <deepshard/device/pinned.h>
+#include <deepshard/device/memory/pinned.h>
 #include <deepshard/engine/arguments.h>
 
 namespace deepshard::engine {

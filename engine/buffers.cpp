@@ -1,12 +1,14 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/view_as_real.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/dispatch_mode.h>
-#include <deepshard/device/geometry.h>
-#include <deepshard/device/storages.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/engine/buffers.h>
-#include <deepshard/zero/parameter_groups.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/identity.h>
+#include <deepshard/torch_ext/storages.h>
+#include <deepshard/zero/optim/parameter_groups.h>
 
 #include <map>
 #include <unordered_map>
@@ -25,7 +27,7 @@ std::vector<SharedBuffer> shared_buffers(const torch::nn::Module& model,
   std::unordered_map<const void*, size_t> places;
   for (const auto& item : model.named_buffers()) {
     if (!item->defined()) continue;
-    const auto [place, added] = places.try_emplace(item->unsafeGetTensorImpl(), all.size());
+    const auto [place, added] = places.try_emplace(torch_ext::tensor_id(*item), all.size());
     if (added) all.push_back({{}, item.value()});
     all[place->second].names.push_back(item.key());
   }
@@ -36,17 +38,17 @@ std::vector<SharedBuffer> shared_buffers(const torch::nn::Module& model,
 
 int64_t digest_of_shape(const at::Tensor& tensor) {
   auto digest = static_cast<uint64_t>(tensor.scalar_type());
-  for (const int64_t size : tensor.sizes()) digest = device::mix(digest, size);
+  for (const int64_t size : tensor.sizes()) digest = mix(digest, size);
   return static_cast<int64_t>(digest);
 }
 
 /// 0 on an accelerator, for which the host would have to wait.
 int64_t digest_of_values(const at::Tensor& tensor) {
-  if (!tensor.is_cpu() || tensor.is_quantized() || device::is_sharded(tensor)) return 0;
+  if (!tensor.is_cpu() || tensor.is_quantized() || torch_ext::is_sharded(tensor)) return 0;
   const at::Tensor values = tensor.is_sparse()                ? tensor._values()
                             : tensor.layout() != at::kStrided ? tensor.values()
                                                               : tensor;
-  return static_cast<int64_t>(device::fingerprint(device::element_bytes(values)));
+  return static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(values)));
 }
 
 /// Real numbers, which can be written to even if the buffer is expanded. A write leaves the version
@@ -104,7 +106,7 @@ void synchronize_buffers(const torch::nn::Module& model, const std::vector<std::
   std::map<std::pair<bool, bool>, std::pair<std::vector<at::Tensor>, int64_t>> batches;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const at::Tensor& buffer = buffers[i].tensor;
-    const bool dense = device::has_plain_storage(buffer);
+    const bool dense = torch_ext::has_plain_storage(buffer);
     if (differs(2 * i) || (!dense && differs(2 * i + 1))) {
       fail(
           "buffer {} {}, so the ranks cannot average it; if each should keep its own, as with a "

@@ -1,9 +1,9 @@
 #include <deepshard/activation/checkpoint_scope.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/device/context_snapshot.h>
 #include <deepshard/engine/state.h>
 #include <deepshard/precision/autocast.h>
-#include <deepshard/zero/gather_guard.h>
+#include <deepshard/torch_ext/autocast.h>
+#include <deepshard/zero/gather/gather_guard.h>
 
 namespace deepshard {
 
@@ -120,17 +120,19 @@ struct Engine::ForwardScope::Parts {
                 state.budget ? &state.budget->planner() : nullptr),
         checks(at::GradMode::is_enabled() ? state.deferred_asserts() : nullptr) {
     if (state.budget && at::GradMode::is_enabled()) state.budget->planner().begin_pass();
-    if (state.shards->fp8) fp8.emplace(state.shards->fp8->substitute(at::GradMode::is_enabled()));
+    if (state.shards->fp8)
+      fp8.emplace(torch_ext::DispatchLevel::linear,
+                  state.shards->fp8->substitute(at::GradMode::is_enabled()));
   }
 
-  device::CpuOptionsGuard cpu_options;
+  kernels::CpuOptionsGuard cpu_options;
   zero::GatherGuard gathering;
-  device::NoAutocastCacheGuard casts;
-  device::MixedTypeGuard types;
+  torch_ext::NoAutocastCacheGuard casts;
+  precision::MixedTypeGuard types;
   precision::AutocastGuard autocast;
   activation::CheckpointScope regions;
   device::DeferredAssertsGuard checks;
-  std::optional<device::LinearScope> fp8;
+  std::optional<torch_ext::DispatchModeGuard> fp8;
   int exceptions_at_start = std::uncaught_exceptions();
 };
 

@@ -1,17 +1,17 @@
 #pragma once
 
+#include <deepshard/checkpoints/options.h>
 #include <deepshard/comm/mesh.h>
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
 #include <deepshard/config_schemas/config.h>
 #include <deepshard/config_schemas/source.h>
-#include <deepshard/device/memory_report.h>
+#include <deepshard/device/memory/report.h>
 #include <deepshard/engine/arguments.h>
-#include <deepshard/engine/saves/options.h>
 #include <deepshard/engine/update.h>
 #include <deepshard/parallel/pipeline/pipeline.h>
 #include <deepshard/parallel/pipeline/report.h>
 #include <deepshard/precision/fp8/report.h>
-#include <deepshard/zero/optimizer_factory.h>
+#include <deepshard/zero/optim/optimizer_factory.h>
 #include <torch/nn/module.h>
 
 #include <functional>

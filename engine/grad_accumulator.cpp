@@ -3,8 +3,8 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/pinned.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/device/memory/pinned.h>
 #include <deepshard/engine/grad_accumulator.h>
 
 #include <algorithm>
@@ -118,8 +118,8 @@ void GradAccumulator::start(double loss_factor, bool through_fp16, std::optional
       std::bit_ceil(static_cast<uint64_t>(std::ranges::max(counts) * mesh.data().size())));
 }
 
-device::BackwardPass::Factors GradAccumulator::add_loss(const at::Tensor& loss,
-                                                        std::optional<int64_t> count) {
+torch_ext::BackwardPass::Factors GradAccumulator::add_loss(const at::Tensor& loss,
+                                                           std::optional<int64_t> count) {
   open_ = true;
   if (count) count_ = count_.value_or(0) + *count;
   if (count != 0) ++passes_;

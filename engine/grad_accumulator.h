@@ -1,8 +1,8 @@
 #pragma once
 
 #include <deepshard/device/deferred_asserts.h>
-#include <deepshard/device/update_math.h>
-#include <deepshard/zero/grad_reducer.h>
+#include <deepshard/kernels/optimizer_math.h>
+#include <deepshard/zero/grads/grad_reducer.h>
 
 #include <optional>
 #include <vector>
@@ -42,7 +42,7 @@ class GradAccumulator {
   /// Before the first loss. Backward starts from `loss_factor`. If gradients pass through fp16,
   /// this is collective, and chooses a unit that keeps their sum in range.
   void start(double loss_factor, bool through_fp16, std::optional<int64_t> count, const Mesh& mesh);
-  device::BackwardPass::Factors add_loss(const at::Tensor& loss, std::optional<int64_t> count);
+  torch_ext::BackwardPass::Factors add_loss(const at::Tensor& loss, std::optional<int64_t> count);
   /// Throws Error if there has been no loss since the last call.
   void end_micro_batch();
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/config_schemas/schedule.h>
-#include <deepshard/zero/client_optimizer.h>
+#include <deepshard/zero/optim/client_optimizer.h>
 #include <torch/optim/optimizer.h>
 
 namespace deepshard::engine {

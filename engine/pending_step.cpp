@@ -1,14 +1,14 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/pinned.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/device/memory/pinned.h>
 #include <deepshard/engine/pending_step.h>
 
 namespace deepshard {
 namespace engine {
 
-PendingStep::PendingStep(Update known, const device::ClipOptions& rule, const DeviceStats& measures,
-                         Mesh mesh)
+PendingStep::PendingStep(Update known, const kernels::ClipOptions& rule,
+                         const DeviceStats& measures, Mesh mesh)
     : update_(known), rule_(rule), checks_(measures.checks), mesh_(std::move(mesh)) {
   std::vector<at::Tensor> parts{at::stack({measures.loss, measures.squares, measures.faults})};
   for (const device::DeferredAsserts::Check& check : checks_)
@@ -26,7 +26,7 @@ const Update& PendingStep::update() {
   return update_;
 }
 
-const device::StepDecision& PendingStep::decision() {
+const kernels::StepDecision& PendingStep::decision() {
   read();
   return decision_;
 }
@@ -53,7 +53,7 @@ void PendingStep::read() {
   copied_.synchronize();
   mesh_->check();
   const auto* figure = figures_.const_data_ptr<double>();
-  decision_ = device::decide_step(rule_, figure[1], figure[2]);
+  decision_ = kernels::decide_step(rule_, figure[1], figure[2]);
   update_.loss = figure[0] * rule_.share;
   update_.grad_norm = decision_.norm;
   update_.skipped = decision_.applies == 0;

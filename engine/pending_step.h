@@ -11,13 +11,13 @@ namespace deepshard::engine {
 class PendingStep {
  public:
   /// `known` lacks only what the measures decide. Starts the copy.
-  PendingStep(Update known, const device::ClipOptions& rule, const DeviceStats& measures,
+  PendingStep(Update known, const kernels::ClipOptions& rule, const DeviceStats& measures,
               Mesh mesh);
 
   // These wait for it, and throw Error if NCCL has failed.
 
   const Update& update();
-  const device::StepDecision& decision();
+  const kernels::StepDecision& decision();
   /// Whether a late check has failed on any rank. The update then has not applied.
   bool has_fault();
   /// Empty if none has on this rank.
@@ -31,8 +31,8 @@ class PendingStep {
 
   std::mutex mutex_;
   Update update_;
-  device::ClipOptions rule_;
-  device::StepDecision decision_{};
+  kernels::ClipOptions rule_;
+  kernels::StepDecision decision_{};
   at::Tensor figures_;  // the loss, the squares, the faults and each check; undefined once read
   device::Event copied_;
   std::vector<device::DeferredAsserts::Check> checks_;

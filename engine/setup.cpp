@@ -1,9 +1,10 @@
 #include <ATen/Parallel.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/config_schemas/resolve.h>
-#include <deepshard/device/cpu/processor.h>
 #include <deepshard/engine/setup.h>
+#include <deepshard/kernels/cpu/processor.h>
+#include <deepshard/torch_ext/self_test.h>
 #include <fmt/ranges.h>
 
 #include <cstdlib>
@@ -32,7 +33,7 @@ std::vector<std::string> list_settings(const std::string& resolved_json) {
 }
 
 int share_of_cores(const Group& world) {
-  namespace cpu = device::cpu;
+  namespace cpu = kernels::cpu;
   const std::string host = comm::host_name() + " ";
   const cpu::CoreSet mine = cpu::usable_cores();
   std::vector<cpu::CoreSet> neighbours;
@@ -44,9 +45,21 @@ int share_of_cores(const Group& world) {
 
 }  // namespace
 
-device::CpuOptions cpu_options_of(const Config& config, int threads) {
+torch_ext::CpuOptions cpu_options_of(const Config& config, int threads) {
   return {config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels,
           threads};
+}
+
+void self_test_hooks(const Config& config, const Group& world) {
+  using torch_ext::Hook;
+  comm::fail_together(world, [&] {
+    torch_ext::self_test({Hook::execution_context, Hook::dispatch_modes, Hook::backward_pass,
+                          Hook::storages, Hook::version_counters});
+    if (config.cpu.caching_allocator) torch_ext::self_test({Hook::cpu_allocator});
+    if (config.cpu.fused_kernels || config.cpu.matrix_library != MatrixLibrary::libtorch)
+      torch_ext::self_test({Hook::backend_kernels});
+    if (config.flops_profiler.enabled) torch_ext::self_test({Hook::flop_counter});
+  });
 }
 
 GroupOptions group_options(const Config& config) {

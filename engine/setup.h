@@ -1,13 +1,14 @@
 #pragma once
 
-#include <deepshard/device/cpu_options.h>
+#include <deepshard/common/log.h>
 #include <deepshard/engine/engine.h>
+#include <deepshard/kernels/cpu_options.h>
 
 namespace deepshard::engine {
 
-using Log = std::function<void(const std::string&)>;
-
-device::CpuOptions cpu_options_of(const Config& config, int threads);
+torch_ext::CpuOptions cpu_options_of(const Config& config, int threads);
+/// Collective. Tests the LibTorch hooks that an engine with this config needs from its start.
+void self_test_hooks(const Config& config, const Group& world);
 GroupOptions group_options(const Config& config);
 
 /// Warns if the ranks cannot have the transport that the config asks for, or that GPUs should have.

@@ -1,14 +1,14 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/cpu/allocator.h>
-#include <deepshard/device/storages.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/engine/sharded_model.h>
-#include <deepshard/parallel/random.h>
 #include <deepshard/parallel/sync_batch_norm.h>
+#include <deepshard/parallel/tensor/random.h>
 #include <deepshard/precision/casts.h>
-#include <deepshard/zero/leaf_modules.h>
-#include <deepshard/zero/ties.h>
+#include <deepshard/torch_ext/allocator/caching_allocator.h>
+#include <deepshard/torch_ext/storages.h>
+#include <deepshard/zero/gather/leaf_modules.h>
+#include <deepshard/zero/params/ties.h>
 
 #include <numeric>
 
@@ -35,14 +35,14 @@ ShardedModel::ShardedModel(const Engine::Factory& factory, const Config& config,
   sharded_init.reset();
   device = params->device();
   for (const at::Tensor& param : model->parameters()) {
-    if (param.defined()) device::mark_parameter(param);
+    if (param.defined()) precision::mark_parameter(param);
   }
   if (config.sync_batch_norm && mesh.data().size() > 1)
     batch_norm = [data = mesh.data()](const auto& call) {
       return parallel::sync_batch_norm(call, data);
     };
   parallel::align_generators(mesh.tensor(), device);
-  if (config.cpu.caching_allocator) device::cpu::tensor_arena().trim(0);
+  if (config.cpu.caching_allocator) torch_ext::tensor_arena().trim(0);
 
   gatherer = std::make_unique<zero::ParamGatherer>(*params, config.zero, allocators->tracker);
   set_leaf_modules(config, log);
@@ -84,7 +84,7 @@ zero::ParamList ShardedModel::build(const Engine::Factory& factory, const Config
   zero::ParamList param_list;
   comm::fail_together(mesh.world(), [&] {
     {
-      std::optional<device::DispatchModeGuard> mode_guard;
+      std::optional<torch_ext::DispatchModeGuard> mode_guard;
       if (sharded_init) mode_guard.emplace(*sharded_init);
       model = factory(mesh);
     }
@@ -235,7 +235,7 @@ void ShardedModel::spread(const std::vector<bool>& changed) const {
     bool any = false;
     for (const zero::Member& member : bucket.layout.members) {
       if (!changed[member.item]) continue;
-      device::mark_written(params->tensors()[member.item]);
+      torch_ext::mark_written(params->tensors()[member.item]);
       any = true;
     }
     if (any && params->sharded() && !bucket.gathered && !bucket.frozen)
@@ -249,7 +249,7 @@ std::vector<size_t> ShardedModel::buckets_of(const std::vector<at::Tensor>& tens
   std::iota(buckets.begin(), buckets.end(), 0);
   for (size_t i = 0; i < params->tensors().size(); ++i) {
     const auto is_this = [&](const at::Tensor& tensor) {
-      return tensor.defined() && device::shares_storage(tensor, params->tensors()[i]);
+      return tensor.defined() && torch_ext::shares_storage(tensor, params->tensors()[i]);
     };
     if (std::ranges::any_of(tensors, is_this)) buckets.push_back(params->params()[i].bucket);
   }

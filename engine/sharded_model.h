@@ -1,15 +1,15 @@
 #pragma once
 
-#include <deepshard/device/mixed_types.h>
-#include <deepshard/engine/fp8_layers.h>
+#include <deepshard/engine/features/fp8_layers.h>
 #include <deepshard/engine/setup.h>
 #include <deepshard/parallel/pipeline/stage.h>
-#include <deepshard/zero/change_tracker.h>
-#include <deepshard/zero/client_optimizer.h>
-#include <deepshard/zero/frozen_params.h>
-#include <deepshard/zero/fused_optimizer.h>
-#include <deepshard/zero/gatherer.h>
-#include <deepshard/zero/grad_guard.h>
+#include <deepshard/precision/mixed_types.h>
+#include <deepshard/zero/gather/gatherer.h>
+#include <deepshard/zero/grads/grad_guard.h>
+#include <deepshard/zero/optim/client_optimizer.h>
+#include <deepshard/zero/optim/fused_optimizer.h>
+#include <deepshard/zero/params/change_tracker.h>
+#include <deepshard/zero/params/frozen_params.h>
 
 namespace deepshard::engine {
 
@@ -42,7 +42,7 @@ class ShardedModel {
   std::unique_ptr<pipeline::Stage> stage;     ///< null unless that is a Pipeline
   std::vector<zero::ParamSettings> settings;  ///< by weight
   at::Device device = at::kCPU;
-  device::BatchNormFunction batch_norm;  ///< empty without `deepshard.sync_batch_norm`
+  precision::BatchNormFunction batch_norm;  ///< empty without `deepshard.sync_batch_norm`
   std::unique_ptr<zero::OffloadAllocators> allocators;
   std::unique_ptr<zero::FlatParams> params;
   std::unique_ptr<zero::ParamGatherer> gatherer;

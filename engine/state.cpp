@@ -1,13 +1,12 @@
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/context_snapshot.h>
-#include <deepshard/device/cpu/allocator.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/device/determinism.h>
-#include <deepshard/device/mixed_types.h>
 #include <deepshard/engine/state.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/precision/casts.h>
-#include <deepshard/zero/gather_guard.h>
+#include <deepshard/precision/mixed_types.h>
+#include <deepshard/torch_ext/allocator/caching_allocator.h>
+#include <deepshard/zero/gather/gather_guard.h>
 
 namespace deepshard {
 namespace {
@@ -43,8 +42,9 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
       determinism(config.deterministic ? device::require_determinism() : nullptr),
       reporter(config, agreement.log),
       client_optimizer_(options.optimizer) {
-  const engine::Log& log = agreement.log;
-  const device::CpuOptionsGuard cpu_guard(cpu_options);
+  const Log& log = agreement.log;
+  engine::self_test_hooks(config, mesh.world());
+  const kernels::CpuOptionsGuard cpu_guard(cpu_options);
   shards = std::make_unique<engine::ShardedModel>(factory, config, mesh, options, log);
   const at::Device where = shards->device;
   reporter.follow(where);
@@ -64,7 +64,7 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
     adascale_.emplace(config.adascale, config.batch.global / config.batch.micro,
                       config.gradient_clipping);
   // The saver logs only that a save has failed, which must be seen even without a log.
-  saver = std::make_unique<saves::CheckpointWriter>(
+  saver = std::make_unique<checkpoints::CheckpointWriter>(
       config, mesh.world(), options.log || mesh.world().rank() != 0 ? log : log_to_stderr);
   shards->gatherer->before_edits([this] { saver->stage_snapshot(); });
   monitors_ = std::make_unique<monitors::Monitors>(config, mesh.world(), *shards->model, log);
@@ -162,9 +162,9 @@ void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& 
     {
       const zero::GatherGuard gathering(*shards->gatherer, false);
       // A GPU's backward has a thread of its own, which the program's MPI may not allow.
-      const device::BackwardThreadGuard thread(mesh.world().supports_async());
+      const torch_ext::BackwardThreadGuard thread(mesh.world().supports_async());
       // A custom function's backward may use an argument that its forward has not cast.
-      const device::MixedTypeGuard mixed(shards->batch_norm);
+      const precision::MixedTypeGuard mixed(shards->batch_norm);
       shards->gradients->add(loss, factors, options.retain_graph, last_pass,
                              options.count.value_or(1));
       gathering.finish();
@@ -237,7 +237,7 @@ double Engine::State::loss_factor() const {
 /// After a failure half-way, the gradients or the weights are neither old nor new. The other ranks
 /// hear of it at once, in every group of the mesh and every one that was split from those.
 void Engine::State::attempt(Phase phase, const std::function<void()>& work) {
-  const device::CpuOptionsGuard cpu_guard(cpu_options);
+  const kernels::CpuOptionsGuard cpu_guard(cpu_options);
   shards->grad_guard->disarm();
   reporter.begin(phase);
   failure_ = "it was re-entered, or interrupted";
@@ -280,7 +280,7 @@ void Engine::State::check_not_failed() const {
 }
 
 void Engine::State::trim_cache(int64_t idle_updates) const {
-  if (config.cpu.caching_allocator) device::cpu::tensor_arena().trim(idle_updates);
+  if (config.cpu.caching_allocator) torch_ext::tensor_arena().trim(idle_updates);
 }
 
 }  // namespace deepshard

@@ -1,14 +1,14 @@
 #pragma once
 
-#include <deepshard/activation/store.h>
-#include <deepshard/engine/adascale.h>
-#include <deepshard/engine/budget.h>
+#include <deepshard/activation/store/store.h>
+#include <deepshard/checkpoints/writer.h>
+#include <deepshard/engine/features/adascale.h>
+#include <deepshard/engine/features/budget.h>
+#include <deepshard/engine/features/reporter.h>
+#include <deepshard/engine/features/verifier.h>
 #include <deepshard/engine/lr_scheduler.h>
-#include <deepshard/engine/monitors/monitors.h>
 #include <deepshard/engine/pending_step.h>
-#include <deepshard/engine/reporter.h>
-#include <deepshard/engine/saves/writer.h>
-#include <deepshard/engine/verifier.h>
+#include <deepshard/monitors/monitors.h>
 #include <deepshard/parallel/pipeline/runner.h>
 #include <deepshard/precision/loss_scaler.h>
 
@@ -47,13 +47,13 @@ class Engine::State {
   const engine::ResolvedConfig agreement;
   const Config& config = agreement.config;
   const Mesh mesh;
-  const device::CpuOptions cpu_options;
+  const torch_ext::CpuOptions cpu_options;
   const std::shared_ptr<const void> determinism;  ///< may be null
   engine::Reporter reporter;
   std::unique_ptr<engine::ShardedModel> shards;
   std::shared_ptr<activation::ActivationStore> store;
   std::unique_ptr<engine::Budget> budget;  ///< may be null
-  std::unique_ptr<saves::CheckpointWriter> saver;
+  std::unique_ptr<checkpoints::CheckpointWriter> saver;
   std::string forward_fault;  ///< what the last forward threw
 
  private:
@@ -96,7 +96,7 @@ class Engine::State {
   void attempt_safely(engine::Phase phase, const std::function<void()>& work);
   void settle_loaded_rates();
   void quiesce(engine::Phase phase);
-  void resume(const saves::Manifest& manifest);
+  void resume(const checkpoints::Manifest& manifest);
   void check_not_failed() const;
   void trim_cache(int64_t idle_updates) const;
 
@@ -110,7 +110,7 @@ class Engine::State {
   pipeline::StageTimers times_to_report_;
   engine::GradAccumulator window_;
   std::unique_ptr<monitors::Monitors> monitors_;
-  saves::Counters counters_;
+  checkpoints::Counters counters_;
   int64_t own_updates_ = 0;  // of this process
   std::optional<Pending> pending_;
   std::shared_ptr<device::DeferredAsserts> checks_ = std::make_shared<device::DeferredAsserts>();

@@ -3,7 +3,7 @@
 #include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/engine/state.h>
 
 #include <sstream>
@@ -83,7 +83,7 @@ pipeline::Runner::Result Engine::State::run_batch(
 StepResult Engine::State::train_batch(std::span<const MicroBatch> micro, const Scope& forward,
                                       bool verified) {
   const pipeline::Batch batch = begin_batch(verified ? Task::reference : Task::train, micro);
-  const device::CpuOptionsGuard cpu_guard(cpu_options);
+  const kernels::CpuOptionsGuard cpu_guard(cpu_options);
   if (!verified) verifier_.reset();
   const at::Tensor plain_losses = verified ? reference(batch) : at::Tensor();
 
@@ -119,7 +119,7 @@ at::Tensor Engine::State::reference(const pipeline::Batch& batch) {
                                 loss_factor(), runner().source());
   };
   attempt(engine::Phase::verify, [&] {
-    const device::BackwardThreadGuard thread(mesh.world().supports_async());
+    const torch_ext::BackwardThreadGuard thread(mesh.world().supports_async());
     verifier_->run_reference([&] {
       losses = weighted_losses(run_batch(Task::reference, batch, forward, backward), batch);
     });
@@ -139,7 +139,7 @@ pipeline::Runner::Result Engine::State::infer(Task task, const pipeline::Batch& 
   });
   shards->model->eval();
   const at::NoGradGuard no_grad;
-  const device::CpuOptionsGuard cpu_guard(cpu_options);
+  const kernels::CpuOptionsGuard cpu_guard(cpu_options);
   return run_batch(task, batch, forward);
 }
 

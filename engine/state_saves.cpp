@@ -1,9 +1,9 @@
 // The engine's part in saving and loading.
+#include <deepshard/checkpoints/loader.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/context_snapshot.h>
-#include <deepshard/engine/saves/loader.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/engine/state.h>
+#include <deepshard/torch_ext/autocast.h>
 
 #include <random>
 
@@ -50,7 +50,7 @@ void Engine::State::save(const std::filesystem::path& folder, const SaveOptions&
     const at::NoGradGuard no_grad;
     comm::fail_together(mesh.world(), [&] { saver->wait(); }, "the save before");
     if (counters_.run.empty()) counters_.run = name_a_run(mesh.world());
-    saves::Manifest manifest;
+    checkpoints::Manifest manifest;
     manifest.counters = counters_;
     manifest.settings = agreement.settings;
     manifest.temporary = options.temporary;
@@ -72,11 +72,11 @@ void Engine::State::save(const std::filesystem::path& folder, const SaveOptions&
 Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions& options) {
   quiesce(engine::Phase::load);
   const at::NoGradGuard no_grad;
-  std::unique_ptr<saves::Loader> loader;
+  std::unique_ptr<checkpoints::Loader> loader;
   attempt_safely(engine::Phase::load, [&] {
     comm::fail_together(mesh.world(), [&] { saver->wait(); }, "the save before");
     saver->keep_all();
-    loader = std::make_unique<saves::Loader>(path, *shards, config, options);
+    loader = std::make_unique<checkpoints::Loader>(path, *shards, config, options);
   });
   Loaded loaded{};
   attempt(engine::Phase::load, [&] {
@@ -84,7 +84,7 @@ Loaded Engine::State::load(const std::filesystem::path& path, const LoadOptions&
     loaded = loader->apply();
     shards->edits->forget();
     shards->frozen->forget();
-    device::clear_autocast_cache();
+    torch_ext::clear_autocast_cache();
     if (options.weights_only) return;
     const std::string own_run = counters_.run;
     resume(loader->manifest());
@@ -119,8 +119,8 @@ void Engine::State::quiesce(engine::Phase phase) {
   });
 }
 
-void Engine::State::resume(const saves::Manifest& manifest) {
-  const saves::Counters& saved = manifest.counters;
+void Engine::State::resume(const checkpoints::Manifest& manifest) {
+  const checkpoints::Counters& saved = manifest.counters;
   counters_ = {.run = saved.run,
                .step = saved.step,
                .applied = saved.applied,

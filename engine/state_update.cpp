@@ -4,10 +4,10 @@
 // gate that the device computes, and reads the figures during the next one. By then it needs them:
 // a skipped update advances neither the schedule nor the optimizer's counts.
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/context_snapshot.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/engine/buffers.h>
 #include <deepshard/engine/state.h>
+#include <deepshard/torch_ext/autocast.h>
 
 #include <cmath>
 
@@ -19,7 +19,7 @@ constexpr int64_t kIdleUpdates = 4;
 // Most mistakes show in the first updates, and an error then points at the call that made them.
 constexpr int64_t kPromptUpdates = 2;
 
-device::ClipOptions clip_options(const Config& config, const engine::HostStats& totals) {
+kernels::ClipOptions clip_options(const Config& config, const engine::HostStats& totals) {
   return {totals.unit, totals.count == 0 ? 0 : 1 / totals.count, totals.divisor(),
           config.gradient_clipping, !config.precision.bf16 || config.precision.check_grad_overflow};
 }
@@ -66,7 +66,7 @@ std::shared_ptr<engine::PendingStep> Engine::State::update() {
 
   const engine::DeviceStats measures =
       engine::measure(totals, *shards->gradients, *shards->params, *checks_);
-  const device::ClipOptions rule = clip_options(config, totals);
+  const kernels::ClipOptions rule = clip_options(config, totals);
   std::optional<double> gain;
   if (adascale_) gain = adascale_->hear(engine::measure_variance(totals, *shards->gradients, mesh));
   const engine::LRScheduler::Turn turn(*schedule_, counters_.position() + 1, gain.value_or(1));
@@ -76,7 +76,7 @@ std::shared_ptr<engine::PendingStep> Engine::State::update() {
              scaler_ ? std::optional(scaler_->scale()) : std::nullopt, gain},
       rule, measures, mesh);
   if (gated) {
-    shards->update_if(device::decide_step_on_device(rule, measures.squares, measures.faults),
+    shards->update_if(kernels::decide_step_on_device(rule, measures.squares, measures.faults),
                       totals.used, rates);
   } else {
     update_now(*outcome, totals, rates);
@@ -89,7 +89,7 @@ std::shared_ptr<engine::PendingStep> Engine::State::update() {
   reporter.note_used(*shards->params, totals.used);
   shards->edits->forget();
   shards->gradients->clear();
-  device::clear_autocast_cache();
+  torch_ext::clear_autocast_cache();
   trim_cache(kIdleUpdates);
   return outcome;
 }

@@ -17,7 +17,7 @@ void add_device_option(CLI::App& command, std::string& to) {
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
 }
 
-void add_data_options(CLI::App& command, DataArguments& to) {
+void add_data_options(CLI::App& command, data::DataArguments& to) {
   CLI::App& group = *command.add_option_group("Data");
   group.add_option("--data", to.file, "Text, JSON Lines, or tokens in a .bin or .npy file");
   group.add_option("--data-format", to.format, "By default, as the file's name ends")

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
+#include <deepshard/data/arguments.h>
 #include <deepshard/launcher/config/commands.h>
 #include <deepshard/launcher/progress.h>
 
@@ -29,21 +30,11 @@ struct SaveArguments {
   bool ignore_changes = false;
 };
 
-struct DataArguments {
-  std::string file;
-  std::string format = "auto";
-  std::optional<std::string> text_field;
-  std::string token_type;
-  std::string tokenizer;
-  bool byte_tokens = false;
-  bool drop_unknown_bytes = false;
-};
-
 struct TrainArguments : RunArguments {
   std::string model;
   std::vector<std::string> model_options;
   bool from_scratch = false;
-  DataArguments data;
+  data::DataArguments data;
   std::string device = "auto";
 
   std::optional<int64_t> seq_len;
@@ -72,7 +63,7 @@ std::string describe_version();
 
 struct TokenizeArguments {
   std::string model;
-  DataArguments data;
+  data::DataArguments data;
   std::string output;
 };
 

@@ -1,6 +1,6 @@
 #include <deepshard/comm/local_device.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/launcher/commands.h>

@@ -1,7 +1,7 @@
-#include <deepshard/comm/channel.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/launcher/ranks.h>
-#include <deepshard/launcher/stop_request.h>
+#include <deepshard/launcher/train/stop_request.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>

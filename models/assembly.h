@@ -1,9 +1,9 @@
 #pragma once
 
 #include <ATen/ops/randint.h>
-#include <deepshard/device/generators.h>
 #include <deepshard/parallel/pipeline/pipeline.h>
-#include <deepshard/parallel/vocabulary.h>
+#include <deepshard/parallel/tensor/vocabulary.h>
+#include <deepshard/torch_ext/generators.h>
 
 // A family's layers make either one module or a pipeline, with the same names and values.
 namespace deepshard::models {
@@ -13,7 +13,7 @@ class LayerSeeds {
  public:
   template <class Make>
   auto make(const std::string& name, const Make& layer) const {
-    const device::ForkRngGuard draws(device::seed_for(seed_, name), at::kCPU);
+    const torch_ext::ForkRngGuard draws(torch_ext::seed_for(seed_, name), at::kCPU);
     return layer();
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/config_schemas/document.h>
+#include <deepshard/config_schemas/parsing/document.h>
 
 namespace deepshard::models {
 

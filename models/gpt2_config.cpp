@@ -1,5 +1,5 @@
-#include <deepshard/config_schemas/document.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/models/gpt2_config.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/engine/memory_plan.h>
+#include <deepshard/engine/estimate/memory_plan.h>
 #include <deepshard/models/config_reader.h>
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/models/language_model.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/parallel/operators.h>

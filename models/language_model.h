@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/parallel/pipeline/pipeline.h>
-#include <deepshard/parallel/vocabulary.h>
+#include <deepshard/parallel/tensor/vocabulary.h>
 
 namespace deepshard::models {
 

@@ -3,10 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/engine/sample_order.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/models/layers.h>
-#include <deepshard/parallel/random.h>
+#include <deepshard/parallel/tensor/random.h>
 
 #include <numbers>
 
@@ -79,7 +79,7 @@ at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
   const auto scale = static_cast<float>(deviation);
   uint64_t bits = 0;
   for (size_t i = 0; float& value : std::span(matrix.mutable_data_ptr<float>(), matrix.numel())) {
-    bits = i++ % 4 == 0 ? engine::scramble(state += 0x9E3779B97F4A7C15) : bits >> 16;
+    bits = i++ % 4 == 0 ? splitmix64(state += 0x9E3779B97F4A7C15) : bits >> 16;
     value = scale * quantiles[bits % kQuantiles];
   }
   return matrix;

@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/models/llama_config.h>
 
 namespace deepshard::models {

@@ -1,7 +1,7 @@
-#include <deepshard/config_schemas/document.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/models/model_source.h>
-#include <deepshard/parallel/split_module.h>
+#include <deepshard/parallel/tensor/split_module.h>
 #include <deepshard/storage/safetensors.h>
 #include <fmt/ranges.h>
 

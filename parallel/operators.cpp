@@ -1,11 +1,12 @@
 #include <ATen/ops/empty.h>
 #include <deepshard/comm/failure.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/backward_pass.h>
-#include <deepshard/device/graph_collectives.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/parallel/operators.h>
+#include <deepshard/torch_ext/backward_pass.h>
+#include <deepshard/torch_ext/execution_context.h>
+#include <deepshard/torch_ext/graph_collectives.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/autograd.h>
 
 namespace deepshard::parallel {
 namespace {
@@ -23,7 +24,7 @@ Tensor add_up(const Tensor& x, const Group& group) {
   const CollectiveOptions call{comm::samples_of(group) == comm::Samples::same
                                    ? "a tensor-parallel sum"
                                    : "a data-parallel sum"};
-  if (spans_samples(group)) device::before_collective(group.size());
+  if (spans_samples(group)) torch_ext::before_collective(group.size());
   Tensor total = x.clone(at::MemoryFormat::Contiguous);
   if (group.size() == 2 || total.numel() % group.size() != 0) {
     group.all_reduce(total, call);
@@ -41,7 +42,7 @@ Tensor join(const Tensor& x, const Group& group) {
         "a gather of ",
         "parallel::gather needs the same shape on all ranks. An epoch's last micro-batches may "
         "differ in size; DataOptions::drop_last leaves them out");
-    device::before_collective(group.size());
+    torch_ext::before_collective(group.size());
   }
   std::vector<int64_t> sizes = x.sizes().vec();
   sizes.insert(sizes.begin(), group.size());
@@ -61,7 +62,7 @@ Tensor gather_last(const Tensor& x, const Group& group) { return gather(x, group
 /// The gradient of all data-parallel ranks' losses, each with its weight in their mean. The engine
 /// multiplies whatever reaches this rank's weights by this rank's, so that is divided out.
 Tensor weighted_sum(const Tensor& gradient, const Group& group) {
-  const double weight = device::LossWeightGuard::current();
+  const double weight = torch_ext::ExecutionContext::current().loss_weight;
   const Tensor wide = gradient.to(c10::promoteTypes(gradient.scalar_type(), at::kFloat));
   // A loss whose count is 0 may be NaN.
   const Tensor total = sum(weight == 0 ? at::zeros_like(wide) : wide.mul(weight), group);
@@ -69,7 +70,7 @@ Tensor weighted_sum(const Tensor& gradient, const Group& group) {
 }
 
 Tensor sum_of_gradients(const Tensor& gradient, const Group& group) {
-  if (device::LossWeightGuard::current() == 0) {
+  if (torch_ext::ExecutionContext::current().loss_weight == 0) {
     fail(
         "backward got a count of 0, but other ranks' losses depend on this rank's samples, through "
         "parallel::gather, parallel::sum or sync_batch_norm; give every rank samples that count");
@@ -120,7 +121,7 @@ struct TensorParallelExchange : torch::autograd::Function<TensorParallelExchange
 Tensor apply(const Tensor& x, Exchange exchange, Exchange adjoint, const Group& group) {
   if (group.size() == 1) return x;
   Tensor result = TensorParallelExchange::apply(x, exchange, adjoint, group);
-  if (spans_samples(group)) device::mark_collective(result, group.size());
+  if (spans_samples(group)) torch_ext::mark_collective(result, group.size());
   return result;
 }
 

@@ -1,6 +1,6 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/var_mean.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/parallel/operators.h>
 #include <deepshard/parallel/sync_batch_norm.h>
 #include <deepshard/precision/casts.h>
@@ -24,7 +24,7 @@ at::Tensor channel_sums(const at::Tensor& input, const Group& data) {
 
 }  // namespace
 
-at::Tensor sync_batch_norm(const device::BatchNormCall& call, const Group& data) {
+at::Tensor sync_batch_norm(const precision::BatchNormCall& call, const Group& data) {
   if (call.input.dim() < 2) fail("BatchNorm needs an input of [samples, channels, ...]");
   const at::Tensor input = call.input.to(precision::master_type(call.input.scalar_type()));
   const at::Tensor sums = channel_sums(input, data);

@@ -12,7 +12,7 @@ unit() { printf '#include "%s"\n' "$@"; }
 compile() { clang++ "${flags[@]}" -fsanitize=fuzzer-no-link,address,undefined -c "$1.cpp"; }
 link() { clang++ -fsanitize=fuzzer,address,undefined "$@"; }
 
-unit "$root"/config_schemas/*.cpp >schemas.cpp
+unit "$root"/{common,config_schemas,config_schemas/parsing}/*.cpp >schemas.cpp
 unit "$root/tests/fuzz/config.cpp" >config.cpp
 unit "$root"/storage/{safetensors,mapped_file}.cpp "$root/tests/fuzz/safetensors.cpp" >safetensors.cpp
 compile schemas &

@@ -45,12 +45,32 @@ tidy() {
     clang-tidy --quiet -p "$build_dir" "--extra-arg=-idirafter$(<"$build_dir/dependencies.txt")/include" --config-file=.clang-tidy
 }
 
+# A folder includes only itself and those before it in DEEPSHARD_FOLDERS.
+layering() {
+  local folder folders clean=0
+  read -ra folders <<<"$(tr '\n' ' ' <CMakeLists.txt | sed 's/.*set(DEEPSHARD_FOLDERS \([^)]*\)).*/\1/')"
+  while ((${#folders[@]} > 1)); do
+    folder=${folders[0]}
+    folders=("${folders[@]:1}")
+    ! grep -rnE "#include <deepshard/($(IFS='|' && echo "${folders[*]}"))/" "$folder" || clean=1
+  done
+  return $clean
+}
+
+# Only torch_ext/ may use LibTorch's internals. The tests' simulated device is a back end of its own.
+internals() {
+  ! files '*.h' '*.cpp' '*.cu' ':!torch_ext' ':!tests' |
+    xargs grep -nE 'unsafeGet|_unsafe_get|c10::impl|(Tensor|Storage)Impl|DispatchKey|torch::Library|torch/csrc/(autograd|api)|DebugInfo'
+}
+
 all=${2:-}
 [[ $all == "" || $all == --all ]] || { echo "Usage: ./run lint [--all]" >&2 && exit 2; }
 status=0
 mapfile -t cpp < <(files '*.h' '*.cpp' '*.cu')
 mapfile -t shell < <(files '*.sh' '*.sbatch' run .ci/run)
 step clang-format --dry-run --Werror "${cpp[@]}"
+step layering
+step internals
 step shellcheck --external-sources "${shell[@]}"
 step ruff check --quiet
 step mypy

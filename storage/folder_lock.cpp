@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/storage/folder_lock.h>
 #include <fcntl.h>
 #include <sys/file.h>

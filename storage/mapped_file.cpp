@@ -1,5 +1,5 @@
 #include <c10/util/ScopeExit.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/storage/mapped_file.h>
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,7 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <deepshard/config_schemas/document.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/storage/mapped_file.h>
 #include <deepshard/storage/safetensors.h>
 #include <sys/mman.h>

@@ -1,5 +1,5 @@
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/trace.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/trace.h>
 #include <deepshard/storage/spill_file.h>
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -68,8 +68,8 @@ std::shared_future<void> SpillFile::post(std::function<void()> job) {
 }
 
 void SpillFile::transfer(bool writing, int64_t offset, std::span<std::byte> bytes) const {
-  const device::TraceSpan span(device::TraceEvent::Kind::copy, writing ? "to disk" : "from disk",
-                               std::ssize(bytes));
+  const TraceSpan span(TraceEvent::Kind::copy, writing ? "to disk" : "from disk",
+                       std::ssize(bytes));
   while (!bytes.empty()) {
     const ssize_t moved = writing ? pwrite(file_, bytes.data(), bytes.size(), offset)
                                   : pread(file_, bytes.data(), bytes.size(), offset);

@@ -1,8 +1,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
-#include <deepshard/device/pinned.h>
+#include <deepshard/common/trace.h>
+#include <deepshard/device/memory/pinned.h>
 #include <deepshard/device/streams.h>
-#include <deepshard/device/trace.h>
 #include <deepshard/storage/spill_file.h>
 #include <deepshard/zero/resting.h>
 #include <fmt/format.h>
@@ -74,9 +74,8 @@ class CopiedLoan final : public StagedView {
 
  private:
   void start(const at::Tensor& to, const at::Tensor& from) {
-    const device::TraceSpan span(device::TraceEvent::Kind::copy,
-                                 to.is_cpu() ? "to host" : "to device",
-                                 static_cast<int64_t>(to.nbytes()));
+    const TraceSpan span(TraceEvent::Kind::copy, to.is_cpu() ? "to host" : "to device",
+                         static_cast<int64_t>(to.nbytes()));
     const device::Event computed(device::current_stream(device_));
     const device::Stream stream = device::dedicated_stream(
         device_, to.is_cpu() ? device::StreamRole::to_host : device::StreamRole::to_device);

@@ -2,9 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 #include <deepshard/config_schemas/config.h>
-#include <deepshard/device/memory_tracker.h>
-#include <deepshard/device/pool.h>
-#include <deepshard/zero/layout.h>
+#include <deepshard/device/memory/pool.h>
+#include <deepshard/device/memory/tracker.h>
+#include <deepshard/zero/params/layout.h>
 
 #include <functional>
 #include <memory>

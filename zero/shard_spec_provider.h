@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
 #include <deepshard/zero/shard_spec.h>
 
 #include <string>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/budget/plan.h>
-#include <deepshard/device/memory_probe.h>
+#include <deepshard/device/memory/probe.h>
 
 #include <chrono>
 #include <memory>

@@ -1,7 +1,8 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/activation/budget/planner.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/device/dispatch_mode.h>
+#include <deepshard/common/hash.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
 
 #include <algorithm>
 
@@ -56,7 +57,7 @@ void Planner::begin_pass() {
 
 Planner::Choice Planner::choose(int64_t number, const std::string& name, int64_t elements) {
   begin_pass();
-  const RegionKey region = device::mix(number, std::hash<std::string>()(name));
+  const RegionKey region = mix(number, std::hash<std::string>()(name));
   const auto known = known_.find(region);
   const bool is_novel = known == known_.end() || elements > known->second.elements ||
                         ++runs_[region] > known->second.runs;

@@ -1,7 +1,7 @@
-#include <deepshard/activation/recompute_state.h>
+#include <deepshard/activation/recompute/state.h>
 #include <deepshard/activation/reversible/context.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/generators.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/torch_ext/generators.h>
 
 namespace deepshard {
 
@@ -66,7 +66,7 @@ double reversible::round_trip_error(const Block& block, const at::Tensor& input)
   if (!block.forward.module) fail("round_trip_error: the module is null");
   const at::NoGradGuard no_grad;
   const at::Device where = input.device();
-  const device::GeneratorGuard draws(device::default_generators({&where, 1}));
+  const torch_ext::GeneratorGuard draws(torch_ext::default_generators({&where, 1}));
   const std::array roots{block.forward.module.get()};
   at::Tensor back;
   activation::RecomputeState(roots).run_with([&] {

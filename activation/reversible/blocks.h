@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/activation/arguments.h>
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
 
 namespace deepshard {
 

@@ -1,19 +1,20 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/ScopeExit.h>
-#include <deepshard/activation/forward_guard.h>
+#include <deepshard/activation/recompute/forward_guard.h>
 #include <deepshard/activation/reversible/context.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/torch_ext/autocast.h>
 
 namespace deepshard::reversible {
 namespace {
 
-Streams unpacked(const std::vector<device::SavedTensorHooksGuard::Unpack>& kept) {
+Streams unpacked(const std::vector<torch_ext::UnpackHook>& kept) {
   Streams streams;
   for (const auto& unpack : kept) streams.push_back(unpack());
   return streams;
 }
 
-at::Tensor laid_out(const at::Tensor& values, const device::Geometry& shape) {
+at::Tensor laid_out(const at::Tensor& values, const torch_ext::Geometry& shape) {
   if (values.sizes() != shape.sizes)
     fail("a reversible block's inverse gives another shape than its input had");
   if (values.strides() == shape.strides && values.scalar_type() == shape.type) return values;
@@ -22,7 +23,7 @@ at::Tensor laid_out(const at::Tensor& values, const device::Geometry& shape) {
 }
 
 at::Tensor dense(const at::Tensor& values) {
-  if (!values.defined() || !values.is_floating_point() || !device::has_plain_storage(values))
+  if (!values.defined() || !values.is_floating_point() || !torch_ext::has_plain_storage(values))
     fail("reversible blocks take and return a dense tensor of floats");
   return values.is_non_overlapping_and_dense() ? values : values.contiguous();
 }
@@ -59,7 +60,7 @@ void ReversibleContext::begin_step(bool keeps) {
   if (!recomputes_) return;
   Step& step = steps_.emplace_back();
   if (keeps) step.inputs = keep(streams_);
-  const device::NoDispatchGuard no_dispatch;
+  const torch_ext::NoDispatchGuard no_dispatch;
   for (const at::Tensor& stream : streams_) step.shapes.emplace_back(stream);
   step.sample = sample_of(streams_);
 }
@@ -80,7 +81,7 @@ std::pair<at::Tensor, ReversibleContext::Repeatable> ReversibleContext::call(
     *result = function(tensors).tensor_data();
   };
   {
-    const device::NoDispatchGuard no_dispatch;
+    const torch_ext::NoDispatchGuard no_dispatch;
     repeatable.region =
         std::make_shared<activation::CheckpointedRegion>(name, std::move(whole), nullptr);
   }
@@ -180,11 +181,11 @@ ReversibleContext::Kept ReversibleContext::keep(const Streams& streams) const {
   Kept kept;
   for (const at::Tensor& stream : streams) {
     if (outer_ != nullptr) {
-      const device::NoDispatchGuard no_dispatch;
+      const torch_ext::NoDispatchGuard no_dispatch;
       kept.push_back((*outer_)(stream));
       continue;
     }
-    kept.emplace_back([value = stream.tensor_data(), stamp = device::VersionStamp(stream)] {
+    kept.emplace_back([value = stream.tensor_data(), stamp = torch_ext::VersionStamp(stream)] {
       if (stamp.edited())
         fail(
             "a tensor that a reversible sequence has kept, its input or output, was edited in "
@@ -197,9 +198,9 @@ ReversibleContext::Kept ReversibleContext::keep(const Streams& streams) const {
 
 void ReversibleContext::rewind_to(size_t step) {
   const std::scoped_lock lock(mutex_);
-  const device::NoDispatchGuard no_dispatch;
+  const torch_ext::NoDispatchGuard no_dispatch;
   const at::NoGradGuard no_grad;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const torch_ext::NoAutocastGuard no_autocast;
   if (position_ <= step) {
     streams_ = unpacked(end_);
     position_ = steps_.size();

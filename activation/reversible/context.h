@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/activation/region.h>
+#include <deepshard/activation/recompute/region.h>
 #include <deepshard/activation/reversible/drift.h>
 
 namespace deepshard::reversible {
@@ -15,7 +15,7 @@ class ReversibleContext : public std::enable_shared_from_this<ReversibleContext>
   explicit ReversibleContext(const ReversibleSequence& sequence);
 
  private:
-  using Kept = std::vector<device::SavedTensorHooksGuard::Unpack>;
+  using Kept = std::vector<torch_ext::UnpackHook>;
 
   /// A call that can be made again. Without recompute, it has no region.
   struct Repeatable {
@@ -26,7 +26,8 @@ class ReversibleContext : public std::enable_shared_from_this<ReversibleContext>
   };
 
   struct Step {
-    std::vector<device::Geometry> shapes;  ///< of its inputs, on whose layout random masks depend
+    std::vector<torch_ext::Geometry>
+        shapes;  ///< of its inputs, on whose layout random masks depend
     at::Tensor sample;
     Kept inputs{};  ///< empty unless they are kept
     /// From its outputs, and its inputs if they are kept, to its inputs.
@@ -46,7 +47,7 @@ class ReversibleContext : public std::enable_shared_from_this<ReversibleContext>
   void rewind_to(size_t step);
 
   bool recomputes_ = activation::should_recompute();
-  const device::SavedTensorHooksGuard::Pack* outer_ = device::SavedTensorHooksGuard::active();
+  const torch_ext::PackHook* outer_ = torch_ext::current_pass().pack_hook;
   at::ScalarType type_ = at::kFloat;  // of the sequence's input
   std::optional<int64_t> dim_;        // along which the streams are halves
   Streams streams_;                   // after `position_` steps

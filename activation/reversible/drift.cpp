@@ -1,8 +1,8 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
 #include <deepshard/activation/reversible/drift.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/linears.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/precision/fp8/linear_override.h>
 
 #include <numeric>
 
@@ -21,7 +21,8 @@ at::Tensor sample_of(const Streams& streams) {
 }
 
 void ReconstructionError::note_result(const at::Tensor& result) {
-  narrow_ = narrow_ || result.element_size() < 4 || device::LinearScope::current() ||
+  narrow_ = narrow_ || result.element_size() < 4 ||
+            precision::LinearOverride::current() != nullptr ||
             at::autocast::is_autocast_enabled(result.device().type()) ||
             result.is_cuda();  // whose convolutions use TF32
 }

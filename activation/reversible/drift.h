@@ -28,7 +28,7 @@ class ReconstructionError {
  private:
   std::optional<double> limit_;
   std::shared_ptr<at::Tensor> shown_;
-  std::shared_ptr<device::DeferredAsserts> late_ = device::DeferredAssertsGuard::current();
+  std::shared_ptr<device::DeferredAsserts> late_ = torch_ext::ExecutionContext::current().asserts;
   bool narrow_ = false;
   at::Tensor worst_;
   at::Tensor size_;  // of the last truth that was not 0

@@ -1,9 +1,10 @@
 #include <ATen/ops/cat.h>
 #include <deepshard/activation/checkpoint_forward.h>
+#include <deepshard/activation/checkpoint_scope.h>
 #include <deepshard/activation/reversible/streams.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/geometry.h>
-#include <deepshard/device/versions.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/versions.h>
 #include <fmt/ranges.h>
 
 namespace deepshard::reversible {
@@ -35,7 +36,7 @@ at::ScalarType type_for(const torch::nn::Module& module, const at::Tensor& value
 }
 
 Streams halves_of(const at::Tensor& whole, int64_t dim) {
-  if (!whole.is_floating_point() || !device::has_plain_storage(whole))
+  if (!whole.is_floating_point() || !torch_ext::has_plain_storage(whole))
     fail("a coupling needs a dense tensor of floats");
   if (dim < -whole.dim() || dim >= whole.dim() || whole.size(dim) % 2 != 0)
     fail("a coupling cannot halve the shape [{}] along dimension {}; it needs an even size there",
@@ -54,7 +55,7 @@ at::Tensor joined(const Streams& streams, int64_t dim) {
 at::Tensor run_on(const Call& call, const at::Tensor& stream, at::ScalarType type) {
   // Inner regions would take a rebuilt argument for an edited one.
   const activation::NoCheckpointGuard direct;
-  const device::VersionStamp stamp(stream);
+  const torch_ext::VersionStamp stamp(stream);
   at::Tensor result = call.run(stream.to(type));
   if (!result.defined()) fail("{} has returned no tensor", call.module->name());
   if (stamp.edited())

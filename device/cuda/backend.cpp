@@ -125,10 +125,10 @@ class Cuda final : public Accelerator {
     return 10 * major + minor >= 89;
   }
 
-  void launch(const grid::Task& task, int64_t blocks, const Footprint& /*footprint*/,
+  void launch(const kernels::gpu::Task& task, int64_t blocks, const Footprint& /*footprint*/,
               c10::Stream stream) const override {
     TORCH_CHECK(blocks <= INT32_MAX, "a kernel cannot have ", blocks, " blocks");
-    C10_CUDA_CHECK(cuda::launch(task, static_cast<unsigned>(blocks), raw(stream)));
+    C10_CUDA_CHECK(kernels::gpu::launch(task, static_cast<unsigned>(blocks), raw(stream)));
   }
 
   Nccl& nccl() const override { return *nccl_; }

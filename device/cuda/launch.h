@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
-#include <deepshard/device/grid/tasks.h>
 
-namespace deepshard::device::cuda {
+namespace deepshard::kernels::gpu {
 
-cudaError_t launch(const grid::Task& task, unsigned blocks, cudaStream_t stream);
+struct Task;
 
-}  // namespace deepshard::device::cuda
+/// Defined in kernels/gpu/cuda_launch.cu.
+cudaError_t launch(const Task& task, unsigned blocks, cudaStream_t stream);
+
+}  // namespace deepshard::kernels::gpu

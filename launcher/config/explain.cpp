@@ -1,5 +1,5 @@
-#include <deepshard/config_schemas/encoding.h>
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/text.h>
 #include <deepshard/config_schemas/schedule.h>
 #include <deepshard/launcher/config/commands.h>
 #include <fmt/format.h>

@@ -1,5 +1,5 @@
-#include <deepshard/config_schemas/api.h>
-#include <deepshard/config_schemas/error.h>
+#include <deepshard/common/api.h>
+#include <deepshard/common/error.h>
 #include <deepshard/config_schemas/keys.h>
 #include <deepshard/launcher/config/options.h>
 #include <fmt/ranges.h>

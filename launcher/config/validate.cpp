@@ -1,5 +1,5 @@
-#include <deepshard/config_schemas/encoding.h>
-#include <deepshard/config_schemas/error.h>
+#include <deepshard/common/error.h>
+#include <deepshard/common/text.h>
 #include <deepshard/launcher/config/commands.h>
 #include <fmt/format.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/config_schemas/error.h>
+#include <deepshard/common/error.h>
 #include <torch/nn/module.h>
 
 #include <functional>

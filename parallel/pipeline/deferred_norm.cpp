@@ -4,6 +4,7 @@
 #include <ATen/ops/var_mean.h>
 #include <deepshard/parallel/pipeline/deferred_norm.h>
 #include <deepshard/precision/casts.h>
+#include <deepshard/torch_ext/identity.h>
 
 namespace deepshard::pipeline {
 
@@ -13,12 +14,12 @@ DeferredNorms::DeferredNorms(const torch::nn::Module& model) {
     const at::Tensor* mean = buffers.find("running_mean");
     const at::Tensor* counter = buffers.find("num_batches_tracked");
     if (mean != nullptr && counter != nullptr && counter->defined())
-      counters_[mean->unsafeGetTensorImpl()] = *counter;
+      counters_[torch_ext::tensor_id(*mean)] = *counter;
   }
 }
 
-void DeferredNorms::dispatch(device::OperatorCall& call) {
-  if (device::name_of(call.op()).find("batch_norm") == std::string::npos ||
+void DeferredNorms::dispatch(torch_ext::OperatorCall& call) {
+  if (torch_ext::name_of(call.op()).find("batch_norm") == std::string::npos ||
       call.number("training") != 1)
     return call.run();
   at::Tensor input;
@@ -29,11 +30,11 @@ void DeferredNorms::dispatch(device::OperatorCall& call) {
   });
   if (running.size() != 2) return call.run();
 
-  Norm& norm = norms_[running[0].unsafeGetTensorImpl()];
+  Norm& norm = norms_[torch_ext::tensor_id(running[0])];
   if (norm.buffers.empty()) {
-    order_.push_back(running[0].unsafeGetTensorImpl());
+    order_.push_back(torch_ext::tensor_id(running[0]));
     // The module has just counted this micro-batch, which stands for the whole batch.
-    if (const auto found = counters_.find(running[0].unsafeGetTensorImpl());
+    if (const auto found = counters_.find(torch_ext::tensor_id(running[0]));
         found != counters_.end())
       running.push_back(found->second);
     for (const at::Tensor& buffer : running) norm.buffers.emplace_back(buffer, buffer.clone());

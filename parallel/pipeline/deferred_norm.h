@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
-#include <deepshard/device/dispatch_mode.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
 #include <torch/nn/module.h>
 
 #include <map>
@@ -10,7 +10,7 @@ namespace deepshard::pipeline {
 
 /// Gives BatchNorm's running statistics one update from a whole batch. It only watches the first
 /// passes, so that replays see the same calls, and in the end replaces what they have written.
-class DeferredNorms final : public device::DispatchMode {
+class DeferredNorms final : public torch_ext::DispatchMode {
  public:
   explicit DeferredNorms(const torch::nn::Module& model);
 
@@ -19,7 +19,7 @@ class DeferredNorms final : public device::DispatchMode {
     counts_ = counts;
     return *this;
   }
-  void dispatch(device::OperatorCall& call) override;
+  void dispatch(torch_ext::OperatorCall& call) override;
   /// The batch is that of all `ranks`, for which it is collective.
   void commit(const Group& ranks);
 

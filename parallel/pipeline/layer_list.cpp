@@ -1,10 +1,11 @@
 #include <ATen/ops/empty.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/dispatch_mode.h>
-#include <deepshard/device/generators.h>
-#include <deepshard/device/geometry.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/parallel/pipeline/layer_list.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
+#include <deepshard/torch_ext/generators.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/identity.h>
 #include <fmt/ranges.h>
 
 #include <set>
@@ -13,9 +14,9 @@ namespace deepshard::pipeline {
 namespace {
 
 /// Notes the memory that operators bring about.
-class NewMemory final : public device::DispatchMode {
+class NewMemory final : public torch_ext::DispatchMode {
  public:
-  void dispatch(device::OperatorCall& call) override {
+  void dispatch(torch_ext::OperatorCall& call) override {
     std::set<const void*> inputs;
     call.for_each_input([&](const at::Tensor& tensor, bool) { inputs.insert(key_of(tensor)); });
     call.run();
@@ -30,7 +31,7 @@ class NewMemory final : public device::DispatchMode {
 
  private:
   static const void* key_of(const at::Tensor& tensor) {
-    return device::has_plain_storage(tensor) ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+    return torch_ext::has_plain_storage(tensor) ? torch_ext::storage_id(tensor) : nullptr;
   }
 
   std::set<const void*> made_;
@@ -110,9 +111,9 @@ std::shared_ptr<torch::nn::Module> LayerList::make(size_t layer, uint64_t seed) 
   std::shared_ptr<torch::nn::Module> module;
   NewMemory fresh;
   {
-    const device::ForkRngGuard draws(device::seed_for(seed, first.name),
-                                     device_.value_or(at::kCPU));
-    const device::DispatchModeGuard mode_guard(fresh);
+    const torch_ext::ForkRngGuard draws(torch_ext::seed_for(seed, first.name),
+                                        device_.value_or(at::kCPU));
+    const torch_ext::DispatchModeGuard mode_guard(fresh);
     module = first.make();
   }
   if (!module) fail("layer {} was made null", first.name);

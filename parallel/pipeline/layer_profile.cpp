@@ -1,21 +1,23 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/ones_like.h>
 #include <deepshard/activation/checkpoint_forward.h>
+#include <deepshard/activation/checkpoint_scope.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/context_snapshot.h>
-#include <deepshard/device/generators.h>
-#include <deepshard/device/geometry.h>
-#include <deepshard/device/mixed_types.h>
-#include <deepshard/device/pinned.h>
-#include <deepshard/device/saved_tensor_hooks.h>
-#include <deepshard/device/storages.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/device/memory/pinned.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/parallel/pipeline/balance.h>
 #include <deepshard/parallel/pipeline/layer_profile.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/precision/casts.h>
-#include <torch/csrc/autograd/autograd.h>
+#include <deepshard/precision/mixed_types.h>
+#include <deepshard/torch_ext/autocast.h>
+#include <deepshard/torch_ext/generators.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/identity.h>
+#include <deepshard/torch_ext/saved_tensor_hooks.h>
+#include <deepshard/torch_ext/storages.h>
+#include <torch/autograd.h>
 
 namespace deepshard::pipeline {
 namespace {
@@ -36,7 +38,7 @@ class Trial {
       : layer_list_(layer_list), config_(config), where_(layer_list.device().value_or(at::kCPU)) {}
 
   std::vector<double> costs(PipelinePartition measure) {
-    const device::ForkRngGuard draws(0, where_);
+    const torch_ext::ForkRngGuard draws(0, where_);
     const at::AutoGradMode with_gradients(true);
     const activation::NoCheckpointGuard direct;
     if (measure != PipelinePartition::parameters) take_sample();
@@ -74,9 +76,9 @@ class Trial {
       for (const auto& item : owner.value()->named_parameters(false)) {
         const at::Tensor& weight = item.value();
         if (!weight.defined()) continue;
-        weight.set_data(weight.to(precision::weight_type(config_.precision, *owner.value(), weight,
-                                                         owner.key() + "." + item.key())));
-        device::mark_parameter(weight);
+        weight.set_data(weight.to(precision::param_type(config_.precision, *owner.value(), weight,
+                                                        owner.key() + "." + item.key())));
+        precision::mark_parameter(weight);
         weights_.push_back(weight);
       }
     }
@@ -89,13 +91,15 @@ class Trial {
     });
     module_.reset();
     for (const at::Tensor& weight : std::exchange(weights_, {})) {
-      if (!weight.requires_grad() || weight.use_count() == 1 || !device::has_plain_storage(weight))
+      if (!weight.requires_grad() || weight.use_count() == 1 ||
+          !torch_ext::has_plain_storage(weight))
         continue;
-      weight.set_data(device::unallocated_like(weight, weight.scalar_type()));
-      device::free_storage(weight.storage(),
-                           fmt::format("This weight is from a trial copy of layer {}. Use only the "
-                                       "modules of this rank's stage, through Engine::model.",
-                                       layer_list_[layer].name));
+      weight.set_data(torch_ext::unallocated_like(weight, weight.scalar_type()));
+      torch_ext::free_storage(
+          weight.storage(),
+          fmt::format("This weight is from a trial copy of layer {}. Use only the "
+                      "modules of this rank's stage, through Engine::model.",
+                      layer_list_[layer].name));
     }
   }
 
@@ -103,8 +107,8 @@ class Trial {
   LayerIO forward(size_t layer) const {
     LayerIO copies = carry_;
     for_each_value(copies, [](at::Tensor& value) { value = value.clone(); });
-    const device::NoAutocastCacheGuard casts;
-    const device::MixedTypeGuard types;
+    const torch_ext::NoAutocastCacheGuard casts;
+    const precision::MixedTypeGuard types;
     const precision::AutocastGuard autocast(precision::autocast_type(config_.precision, where_),
                                             where_);
     return layer_list_.run(layer, module_.get(), std::move(copies), targets_);
@@ -156,19 +160,19 @@ class Trial {
                                                                     : 8;
     std::map<const void*, double> storages;
     const auto size_of = [&](const at::Tensor& tensor) -> double& {
-      return storages[tensor.storage().unsafeGetStorageImpl()];
+      return storages[torch_ext::storage_id(tensor)];
     };
     LayerIO results;
     {
-      const device::SavedTensorHooksGuard saving([&](const at::Tensor& tensor) {
-        if (device::has_plain_storage(tensor))
+      const torch_ext::SavedTensorHooksGuard saving([&](const at::Tensor& tensor) {
+        if (torch_ext::has_plain_storage(tensor))
           size_of(tensor) = static_cast<double>(tensor.storage().nbytes());
         return [value = tensor.tensor_data()] { return at::Tensor(value); };
       });
       results = forward(layer);
     }
     for (const at::Tensor& weight : weights_) {
-      if (device::has_plain_storage(weight))
+      if (torch_ext::has_plain_storage(weight))
         size_of(weight) =
             static_cast<double>(weight.numel()) *
             (weight.requires_grad() ? per_element : static_cast<double>(weight.element_size()));

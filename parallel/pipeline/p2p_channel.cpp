@@ -1,6 +1,6 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
-#include <deepshard/device/cpu_options.h>
+#include <deepshard/kernels/cpu_options.h>
 #include <deepshard/parallel/pipeline/p2p_channel.h>
 
 namespace deepshard::pipeline {
@@ -68,9 +68,9 @@ void P2PChannel::flush() {
 }
 
 void P2PChannel::expect(const std::string& label) {
-  start([this, label, cpu_options = device::current_cpu_options()] {
+  start([this, label, cpu_options = torch_ext::current_cpu_options()] {
     const std::vector<int64_t> header = pass_header({}, label);
-    const device::CpuOptionsGuard same_allocator(
+    const kernels::CpuOptionsGuard same_allocator(
         {.caching_allocator = cpu_options.caching_allocator});
     const Message message = room_for(header, where_);
     return Transfer{message, pass_values(message, label)};

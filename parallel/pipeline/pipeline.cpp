@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/fail.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/parallel/pipeline/pipeline.h>
 
 #include <cmath>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/config_schemas/api.h>
+#include <deepshard/common/api.h>
 #include <deepshard/parallel/pipeline/calls.h>
 
 #include <optional>

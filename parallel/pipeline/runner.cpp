@@ -2,12 +2,13 @@
 #include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/generators.h>
-#include <deepshard/device/geometry.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/parallel/pipeline/deferred_norm.h>
 #include <deepshard/parallel/pipeline/runner.h>
 #include <deepshard/parallel/pipeline/stage_boundary.h>
+#include <deepshard/torch_ext/generators.h>
+#include <deepshard/torch_ext/geometry.h>
 
 namespace deepshard::pipeline {
 namespace {
@@ -20,16 +21,16 @@ int64_t print_of(std::span<const MicroBatch> micro) {
   uint64_t print = 0;
   for (const MicroBatch& each : micro) {
     for (const at::Tensor& input : each.inputs) {
-      if (input.defined() && device::has_plain_storage(input))
-        print = device::mix(print, device::fingerprint(device::element_bytes(input).cpu()));
+      if (input.defined() && torch_ext::has_plain_storage(input))
+        print = mix(print, torch_ext::fingerprint(torch_ext::element_bytes(input).cpu()));
     }
   }
   return static_cast<int64_t>(print);
 }
 
 int64_t seed_without_a_draw(int64_t call) {
-  const at::Tensor state = device::state_of(device::default_generators({}).front());
-  return static_cast<int64_t>(device::mix(device::fingerprint(state), call));
+  const at::Tensor state = torch_ext::state_of(torch_ext::default_generators({}).front());
+  return static_cast<int64_t>(mix(torch_ext::fingerprint(state), call));
 }
 
 /// Adds its lifetime to a sum of seconds.
@@ -58,7 +59,7 @@ class Runner::Run {
     for (const auto& [name, buffer] : stage_.tied_buffers()) tied_.emplace(name, buffer);
     for (const Values& tensors : {runner.model_.parameters(), runner.model_.buffers()})
       std::ranges::copy_if(tensors, std::back_inserter(held_), [](const at::Tensor& tensor) {
-        return tensor.defined() && device::has_plain_storage(tensor);
+        return tensor.defined() && torch_ext::has_plain_storage(tensor);
       });
   }
 
@@ -165,10 +166,10 @@ class Runner::Run {
       if (stage_.is_last() && task_ != Task::predict)
         targets = passes_.place(batch_.micro[micro].targets);
       {
-        std::optional<device::DispatchModeGuard> mode_guard;
+        std::optional<torch_ext::DispatchModeGuard> mode_guard;
         if (norms_) mode_guard.emplace(norms_->for_pass(batch_.counts[micro] != 0));
-        carry = stage_.run(std::move(carry), targets, device::mix(batch_.seed, micro),
-                           runner_.where_, recomputes(micro));
+        carry = stage_.run(std::move(carry), targets, mix(batch_.seed, micro), runner_.where_,
+                           recomputes(micro));
       }
       leaving_ = live.boundary.leave(pack(carry), held_, runner_.where_);
       if (!stage_.is_last()) return;
@@ -197,7 +198,7 @@ class Runner::Run {
   const Batch& batch_;
   const Passes& passes_;
   std::optional<DeferredNorms> norms_;
-  std::map<std::string, device::VersionStamp> tied_;
+  std::map<std::string, torch_ext::VersionStamp> tied_;
   Values held_;
   std::map<int64_t, Live> live_;
   std::map<int, Arrivals> arrivals_;

@@ -1,10 +1,11 @@
 #include <ATen/ops/randint.h>
 #include <deepshard/activation/checkpoint.h>
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/generators.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/parallel/pipeline/layer_profile.h>
 #include <deepshard/parallel/pipeline/stage.h>
+#include <deepshard/torch_ext/generators.h>
 
 #include <set>
 
@@ -27,7 +28,7 @@ Group group_of(const Group& stages, bool member, const GroupOptions& options) {
 }
 
 Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
-             const GroupOptions& options, device::DispatchMode* builder)
+             const GroupOptions& options, torch_ext::DispatchMode* builder)
     : layer_list_(agree_on_chain(pipeline, mesh.world())), index_(mesh.pipeline().rank()) {
   for (const int64_t length : choose_balance(layer_list_, config, mesh))
     starts_.push_back(starts_.back() + length);
@@ -48,7 +49,7 @@ Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
   const at::Tensor seed = at::randint(INT64_MAX, {}, at::kLong);
   mesh.world().broadcast(seed, 0, {"the layers' seed"});
   comm::fail_together(mesh.world(), [&] {
-    std::optional<device::DispatchModeGuard> mode_guard;
+    std::optional<torch_ext::DispatchModeGuard> mode_guard;
     if (builder != nullptr) mode_guard.emplace(*builder);
     build(pipeline, seed.item<int64_t>());
   });
@@ -137,7 +138,7 @@ void Stage::list_tied_buffers() {
 
 LayerIO Stage::run(LayerIO carry, const std::optional<Values>& targets, uint64_t seed,
                    at::Device where, bool recompute) const {
-  const device::GeneratorGuard draws(device::default_generators({&where, 1}));
+  const torch_ext::GeneratorGuard draws(torch_ext::default_generators({&where, 1}));
   const size_t last = starts_[index_ + 1];
   if (!recompute)
     return run_layers(starts_[index_], last, std::move(carry.flow), std::move(carry.skips), targets,
@@ -164,7 +165,7 @@ LayerIO Stage::run_layers(size_t begin, size_t end, Values flow, std::map<size_t
                           at::Device where) const {
   LayerIO carry{std::move(flow), std::move(skips)};
   for (size_t layer = begin; layer < end; ++layer) {
-    device::seed_generators(device::mix(seed, layer), where);
+    torch_ext::seed_generators(mix(seed, layer), where);
     carry = layer_list_.run(layer, modules_.at(layer_list_.origin_of(layer)).get(),
                             std::move(carry), targets);
   }

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <deepshard/comm/mesh.h>
-#include <deepshard/device/dispatch_mode.h>
 #include <deepshard/parallel/pipeline/layer_list.h>
 #include <deepshard/parallel/pipeline/schedule.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
 
 namespace deepshard::pipeline {
 
@@ -13,7 +13,7 @@ class Stage {
   /// Collective. Builds them under `builder`, which may be null, and registers them with
   /// `pipeline`.
   Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh, const GroupOptions& options,
-        device::DispatchMode* builder);
+        torch_ext::DispatchMode* builder);
 
   int index() const { return index_; }
   int count() const { return static_cast<int>(starts_.size()) - 1; }

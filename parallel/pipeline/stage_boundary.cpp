@@ -1,9 +1,9 @@
 #include <ATen/ops/zeros.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/geometry.h>
-#include <deepshard/device/storages.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/parallel/pipeline/stage_boundary.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/storages.h>
+#include <torch/autograd.h>
 
 namespace deepshard::pipeline {
 namespace {
@@ -90,7 +90,7 @@ std::map<int, Message> StageBoundary::leave(const std::map<int, Values>& values,
   for (const auto& [to, leaving] : values) all.insert(all.end(), leaving.begin(), leaving.end());
   std::erase_if(all, [](const at::Tensor& value) { return !value.defined(); });
   for (const at::Tensor& value : all) {
-    if (!device::has_plain_storage(value))
+    if (!torch_ext::has_plain_storage(value))
       fail("a sparse, nested or quantized tensor cannot pass between stages; make it dense");
     if (!value.is_cpu() && value.device() != where)
       fail("a tensor on {} cannot leave a stage on {}; move the whole pipeline with to()",
@@ -106,7 +106,7 @@ std::map<int, Message> StageBoundary::leave(const std::map<int, Values>& values,
       Exit& exit = exits.emplace_back();
       if (!value.defined()) continue;
       const auto overlaps = [&](const at::Tensor& other) {
-        return device::shares_storage(value, other);
+        return torch_ext::shares_storage(value, other);
       };
       item = {dense_copy(value), value.requires_grad() && at::GradMode::is_enabled(),
               std::ranges::count_if(all, overlaps) > 1 || std::ranges::any_of(held, overlaps)};

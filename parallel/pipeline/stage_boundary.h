@@ -1,9 +1,9 @@
 #pragma once
 
 #include <ATen/core/List.h>
-#include <deepshard/device/versions.h>
 #include <deepshard/parallel/pipeline/calls.h>
 #include <deepshard/parallel/pipeline/p2p_channel.h>
+#include <deepshard/torch_ext/versions.h>
 
 #include <map>
 
@@ -38,7 +38,7 @@ class StageBoundary {
   at::Tensor source_;
   std::map<int, std::vector<Slot>> entries_;
   std::map<int, std::vector<Exit>> exits_;
-  std::vector<std::pair<at::Tensor, device::VersionStamp>> aliased_;
+  std::vector<std::pair<at::Tensor, torch_ext::VersionStamp>> aliased_;
   /// Until the forward pass ends, how many tensors that need a gradient have entered.
   std::shared_ptr<int> open_inlets_ = std::make_shared<int>();
 };

@@ -1,8 +1,9 @@
 #include <ATen/autocast_mode.h>
-#include <deepshard/config_schemas/fail.h>
-#include <deepshard/device/saved_tensor_hooks.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/precision/fp8/linear.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <deepshard/torch_ext/autocast.h>
+#include <deepshard/torch_ext/saved_tensor_hooks.h>
+#include <torch/autograd.h>
 
 namespace deepshard::fp8 {
 namespace {
@@ -26,9 +27,9 @@ struct Remembered : torch::CustomClassHolder {
 struct Fp8Product : ag::Function<Fp8Product> {
   static Tensor forward(ag::AutogradContext* context, const Tensor& input, const Tensor& weight,
                         const Fp8LayerState& site, at::ScalarType type) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const torch_ext::NoAutocastGuard no_autocast;
     const bool records =
-        site.records && device::BackwardState::current().id < 0;  // not in a replay
+        site.records && torch_ext::BackwardState::current().id < 0;  // not in a replay
     const Quantised x = site.scales->convert(input, site.layer, Role::input, records).first;
     const auto [w, weight_scale] = site.scales->convert(weight, site.layer, Role::weight, records);
     // A copy of the weight would undo stage 3, so backward quantises it again.
@@ -43,7 +44,7 @@ struct Fp8Product : ag::Function<Fp8Product> {
                                     const ag::variable_list& gradients) {
     if (at::GradMode::is_enabled())
       fail("an FP8 layer cannot be differentiated twice; name its weight in deepshard.fp8.exclude");
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const torch_ext::NoAutocastGuard no_autocast;
     const auto known =
         c10::static_intrusive_pointer_cast<Remembered>(context->saved_data["site"].toCapsule());
     const Fp8LayerState& site = known->site;

@@ -1,6 +1,6 @@
 #include <ATen/ATen.h>
-#include <deepshard/activation/tensor_packer.h>
-#include <deepshard/device/pool.h>
+#include <deepshard/activation/store/tensor_packer.h>
+#include <deepshard/device/memory/pool.h>
 #include <deepshard/tests/support/expect.h>
 
 #include <random>

@@ -1,4 +1,5 @@
-#include <deepshard/device/cpu_options.h>
+#include <deepshard/activation/checkpoint_scope.h>
+#include <deepshard/kernels/cpu_options.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/tests/activation/outcomes.h>
 #include <deepshard/tests/engine/trainee.h>
@@ -283,7 +284,7 @@ TEST(CheckpointReversible, ChannelsLastImagesKeepTheirMasks) {
 TEST(Reversible, MemoryDoesNotGrowWithDepth) {
   // Tensors at their peak, and besides them whatever the graph holds on the heap.
   const auto peak = [](int depth, bool by_hand, int64_t rows) {
-    const device::CpuOptionsGuard scope({.caching_allocator = true});
+    const kernels::CpuOptionsGuard scope({.caching_allocator = true});
     const auto stack = seeded_stack(std::string(depth, 'a'), by_hand);
     one_pass(*stack, noise({8, kFeatures}));  // so that the gradients exist
     const Tensor x = noise({rows, kFeatures});

@@ -1,19 +1,19 @@
 // What recompute saves and what it skips, as the allocator and the dispatcher see it.
 #include <ATen/record_function.h>
-#include <deepshard/device/cpu/allocator.h>
-#include <deepshard/device/cpu_options.h>
+#include <deepshard/kernels/cpu_options.h>
 #include <deepshard/tests/activation/block.h>
 #include <deepshard/tests/activation/outcomes.h>
+#include <deepshard/torch_ext/allocator/caching_allocator.h>
 
 namespace deepshard::testing {
 namespace {
 
 using at::Tensor;
 
-size_t live_bytes() { return device::cpu::tensor_arena().take_usage().live; }
+size_t live_bytes() { return torch_ext::tensor_arena().take_usage().live; }
 
 TEST(Savings, OnlyTheOutermostArgumentsAreKept) {
-  const device::CpuOptionsGuard scope({.caching_allocator = true});
+  const kernels::CpuOptionsGuard scope({.caching_allocator = true});
   const auto block = std::make_shared<NoisyBlock>();
   const Tensor x = at::randn({1024, 16});
   const auto eight = [](const Caller& call, const BlockHandle& layer, Tensor h) {

@@ -1,5 +1,5 @@
-#include <deepshard/comm/channel.h>
-#include <deepshard/comm/hosts.h>
+#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/transport/hosts.h>
 #include <gtest/gtest.h>
 
 #include <random>

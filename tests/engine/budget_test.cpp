@@ -1,6 +1,6 @@
 // deepshard.memory_budget: the peak stays inside, the results stay the same, and the ranks agree.
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/device/memory_probe.h>
+#include <deepshard/device/memory/probe.h>
 #include <deepshard/tests/activation/block.h>
 #include <deepshard/tests/activation/outcomes.h>
 #include <deepshard/tests/support/files.h>

@@ -105,7 +105,7 @@ TEST(RanksGuest, LeavesTheProgramsOwnLibTorchWorkAsItWas) {
   EXPECT_TRUE(identical(at::globalContext().defaultGenerator(at::kCPU).get_state(), draws));
   const at::Tensor result = own_work();
   EXPECT_TRUE(identical(result, expected));
-  EXPECT_FALSE(device::cpu::tensor_arena().owns(result.data_ptr()));
+  EXPECT_FALSE(torch_ext::tensor_arena().owns(result.data_ptr()));
 }
 
 TEST(RanksData, RanksShareEachEpochAsOneRankWouldTakeIt) {

@@ -1,5 +1,5 @@
 #include <deepshard/config_schemas/resolve.h>
-#include <deepshard/launcher/memory_check.h>
+#include <deepshard/launcher/train/memory_check.h>
 #include <deepshard/models/gpt2.h>
 #include <deepshard/tests/support/twins.h>
 

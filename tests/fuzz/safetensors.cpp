@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/error.h>
+#include <deepshard/common/error.h>
 #include <deepshard/storage/safetensors.h>
 #include <sys/mman.h>
 #include <unistd.h>

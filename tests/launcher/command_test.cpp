@@ -1,4 +1,4 @@
-#include <deepshard/engine/saves/folder.h>
+#include <deepshard/checkpoints/folder.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/files.h>
 #include <deepshard/tests/support/program.h>
@@ -307,8 +307,9 @@ TEST_F(CommandTrain, APipelineNeedsOnlyTheConfigAndResumesWithoutIt) {
   EXPECT_NEAR(read_json_lines(options["--metrics"]).back()["eval_loss"], whole.back()["eval_loss"],
               1e-5);
   options["--output"] = scratch / "fork";
-  EXPECT_NEAR(metrics(2, {"--resume-from", saves::list(scratch / "run").front()}).back()["loss"],
-              whole.back()["loss"], 1e-5);
+  EXPECT_NEAR(
+      metrics(2, {"--resume-from", checkpoints::list(scratch / "run").front()}).back()["loss"],
+      whole.back()["loss"], 1e-5);
 }
 
 TEST(CommandExample, TheUNetLearnsAsAPipeline) {

@@ -1,4 +1,4 @@
-#include <deepshard/engine/saves/folder.h>
+#include <deepshard/checkpoints/folder.h>
 #include <deepshard/tests/launcher/saving_run.h>
 
 #include <csignal>
@@ -69,7 +69,8 @@ TEST_F(CommandCrash, S3_KillsAtRandomMomentsLoseNothing) {
       ASSERT_EQ(outcome.status, has_mpi() ? 128 + SIGKILL : -SIGKILL) << outcome.error;
       if (const size_t at = outcome.out.rfind("-step-"); at != std::string::npos) {
         const int64_t announced = std::stoll(outcome.out.substr(at + 6));
-        EXPECT_GE(saves::Manifest::read(saves::find(scratch / run)).counters.step, announced);
+        EXPECT_GE(checkpoints::Manifest::read(checkpoints::find(scratch / run)).counters.step,
+                  announced);
       }
     }
     const int64_t steps = saved_step(run) + 2;

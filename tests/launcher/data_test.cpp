@@ -1,6 +1,6 @@
-#include <deepshard/engine/sample_order.h>
-#include <deepshard/launcher/data/corpus.h>
-#include <deepshard/launcher/data/dataset.h>
+#include <deepshard/data/corpus.h>
+#include <deepshard/data/dataset.h>
+#include <deepshard/data/sample_order.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/tests/launcher/pretrained.h>
 #include <deepshard/tests/support/expect.h>
@@ -12,7 +12,7 @@
 namespace deepshard::testing {
 namespace {
 
-std::vector<int64_t> epoch_of(const engine::SampleOrder& order, int64_t samples, int64_t epoch) {
+std::vector<int64_t> epoch_of(const data::SampleOrder& order, int64_t samples, int64_t epoch) {
   std::vector<int64_t> seen(samples);
   for (int64_t i = 0; i < samples; ++i) seen[i] = order[epoch * samples + i];
   return seen;
@@ -38,7 +38,7 @@ TEST(SampleOrder, EveryEpochVisitsEverySampleOnceInANewOrder) {
 
 using Ids = std::vector<int64_t>;
 
-Ids ids_in(const launcher::TokenFile& file) {
+Ids ids_in(const data::TokenFile& file) {
   Ids ids(file.size());
   file.read(0, ids);
   return ids;
@@ -66,10 +66,10 @@ class Corpus : public ::testing::Test {
 
   Ids open(const std::string& model) const {
     return ids_in(
-        launcher::Corpus(
+        data::Corpus(
             arguments,
             models::ModelSource(model, models::ModelSource::Weights::random).architecture(),
-            launcher::TokenizerFiles::find(model, ""))
+            data::TokenizerFiles::find(model, ""))
             .open([](const std::string&) {}));
   }
 
@@ -78,7 +78,7 @@ class Corpus : public ::testing::Test {
   }
 
   const Scratch scratch;
-  launcher::DataArguments arguments;
+  data::DataArguments arguments;
 };
 
 TEST_F(Corpus, JsonLinesAreTheirTextsWithAnEndAfterEach) {
@@ -199,16 +199,16 @@ TEST_F(Corpus, ReadsBinAndNpyOfEveryWidth) {
 TEST(Dataset, SamplesOverlapByOneToken) {
   const Scratch scratch;
   const auto open = [&](std::string_view bytes, int64_t vocabulary) {
-    return launcher::Dataset("text", launcher::TokenFile::of_bytes(scratch.write("text", bytes)), 3,
-                             vocabulary);
+    return data::Dataset("text", data::TokenFile::of_bytes(scratch.write("text", bytes)), 3,
+                         vocabulary);
   };
   EXPECT_TRUE(fails_with("token 122 at position 2", [&] { open("abzab", 100); }));
   EXPECT_TRUE(fails_with("position 2000001", [&] {
     open(std::string(2'000'001, 'a') + "zaaa", 100).read(Ids{666'667});
   }));
-  const launcher::Dataset data = open("abcdefghijk\xC3\xA9z", 256);
+  const data::Dataset data = open("abcdefghijk\xC3\xA9z", 256);
   EXPECT_EQ(data.samples(), 4);
-  const launcher::Batch batch = data.read(Ids{1, 3});
+  const data::Batch batch = data.read(Ids{1, 3});
   const auto tokens = [](const at::Tensor& t) {
     return Ids(t.data_ptr<int64_t>(), t.data_ptr<int64_t>() + t.numel());
   };

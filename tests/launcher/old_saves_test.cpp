@@ -1,7 +1,7 @@
 // Each folder of tests/saves was written by `deepshard train` in 6 steps on 4 ranks, with fp16,
 // stage 3 and tensor groups of 2. Beside it are the metrics with which that version went on in
 // fp32, on one rank. Never write these files anew.
-#include <deepshard/engine/saves/manifest.h>
+#include <deepshard/checkpoints/manifest.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/program.h>
 
@@ -10,7 +10,7 @@ namespace {
 
 TEST(CommandOldSaves, EveryVersionResumesAsItDid) {
   const std::filesystem::path folder = source_file("tests/saves");
-  for (int64_t version = 1; version <= saves::kFormatVersion; ++version) {
+  for (int64_t version = 1; version <= checkpoints::kFormatVersion; ++version) {
     const std::string save = folder / fmt::format("version-{}", version);
     const Scratch scratch;
     const auto resume = [&](const char* precision) {

@@ -1,5 +1,5 @@
 // Plug-ins, pretrained folders and the examples, through the built programs.
-#include <deepshard/launcher/text/tokenizer.h>
+#include <deepshard/data/tokenizer/tokenizer.h>
 #include <deepshard/tests/launcher/pretrained.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/program.h>
@@ -74,7 +74,7 @@ TEST_F(CommandOwnModel, APluginsFaultsAreNamed) {
 }
 
 TEST_F(CommandOwnModel, GreedyTextIsThatOfTransformers) {
-  const text::Tokenizer tokenizer("", read_file(small_llama() + "/tokenizer.json"));
+  const data::Tokenizer tokenizer("", read_file(small_llama() + "/tokenizer.json"));
   const Json recorded = recorded_llama();
   std::string expected;
   for (const int64_t token : recorded["greedy"]) expected += tokenizer.decode(token);

@@ -1,6 +1,6 @@
 // Step-by-step agreement with the runs in tests/reference, which were recorded from DeepSpeed.
 #include <deepshard/config_schemas/resolve.h>
-#include <deepshard/launcher/data/dataset.h>
+#include <deepshard/data/dataset.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/tests/support/files.h>
 #include <deepshard/tests/support/ranks.h>
@@ -24,8 +24,8 @@ void expect_recorded_run(const fs::path& folder) {
   model->to(test_device());
   Engine engine(model, source, quiet());
   model->set_recompute(engine.config().activations.enabled);
-  const launcher::Dataset data(
-      "text", launcher::TokenFile::of_bytes(source_file("tests/reference/text.txt")), 32, 256);
+  const data::Dataset data(
+      "text", data::TokenFile::of_bytes(source_file("tests/reference/text.txt")), 32, 256);
   const double loss_tolerance = std::stod(read_file(folder / "tolerance.txt"));
   const double norm_tolerance = engine.config().precision.bf16 ? 0.2 : 3e-3;
   const int64_t shares = int64_t{2} * world().size();
@@ -37,7 +37,7 @@ void expect_recorded_run(const fs::path& folder) {
       const int64_t begin = recorded.global * share / shares;
       std::vector<int64_t> samples(recorded.global * (share + 1) / shares - begin);
       std::iota(samples.begin(), samples.end(), first + begin);
-      const launcher::Batch batch = data.read(samples);
+      const data::Batch batch = data.read(samples);
       engine.backward(
           engine.forward(&models::LanguageModel::loss, model, batch.inputs, batch.targets),
           {.count = std::ssize(samples)});

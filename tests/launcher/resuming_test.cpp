@@ -1,5 +1,5 @@
 // What a resume takes over, and what it notices.
-#include <deepshard/engine/saves/folder.h>
+#include <deepshard/checkpoints/folder.h>
 #include <deepshard/tests/launcher/saving_run.h>
 #include <fmt/ranges.h>
 
@@ -47,10 +47,10 @@ TEST_F(CommandResuming, ASaveWithoutFlagsGivesTheValuesThatTheyLedTo) {
                     "--betas", "0.8",  "0.9",    "--micro-batch",  "2"};
   const auto expected = train(1, command("whole", 4, flags));
   train(1, command("run", 2, flags));
-  const std::filesystem::path save = saves::find(scratch / "run");
-  saves::Manifest manifest = saves::Manifest::read(save);
+  const std::filesystem::path save = checkpoints::find(scratch / "run");
+  checkpoints::Manifest manifest = checkpoints::Manifest::read(save);
   manifest.metadata.clear();
-  std::ofstream(save / saves::kManifestName) << manifest.text();
+  std::ofstream(save / checkpoints::kManifestName) << manifest.text();
   EXPECT_EQ(train(1, command("run", 4, {"--resume"})), expected);
 }
 
@@ -87,7 +87,7 @@ TEST_F(CommandResuming, DataThatChangesDuringARunEndsItUnsaved) {
     const PendingStep outcome = job.wait();
     EXPECT_EQ(outcome.status, 1);
     EXPECT_TRUE(contains(outcome.error, name + " has changed during the run"));
-    EXPECT_TRUE(saves::list(scratch / (name + "-run")).empty());
+    EXPECT_TRUE(checkpoints::list(scratch / (name + "-run")).empty());
   }
 }
 
@@ -125,7 +125,7 @@ TEST_F(CommandResuming, OtherRanksKeepTheGlobalBatch) {
   if (!has_mpi()) GTEST_SKIP();
   scratch.write("config.json", "{}");
   const auto batch = [&] {
-    const auto settings = saves::Manifest::read(saves::find(scratch / "run")).settings;
+    const auto settings = checkpoints::Manifest::read(checkpoints::find(scratch / "run")).settings;
     return fmt::format("{}", fmt::join(settings, "\n")) + "\n";
   };
   train(2, command("run", 1, {"--micro-batch=2", "--accumulation=1"}));

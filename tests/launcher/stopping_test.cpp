@@ -1,5 +1,5 @@
 // A run that is watched, interrupted or left alone for long.
-#include <deepshard/engine/saves/folder.h>
+#include <deepshard/checkpoints/folder.h>
 #include <deepshard/tests/launcher/saving_run.h>
 #include <deepshard/tests/support/terminal.h>
 
@@ -47,7 +47,7 @@ TEST_F(CommandStopping, WithRanksCtrlCSavesEvenWithoutAnOutput) {
 
   ASSERT_EQ(made_folders().size(), 1);
   const int64_t steps =
-      saves::Manifest::read(saves::find(made_folders().front())).counters.step + 2;
+      checkpoints::Manifest::read(checkpoints::find(made_folders().front())).counters.step + 2;
   const auto rows = train(2, {"train", "--output", made_folders().front(), "--resume", "--steps",
                               std::to_string(steps)});
   EXPECT_EQ(rows, train(2, command("whole", steps)));
@@ -63,7 +63,7 @@ TEST_F(CommandStopping, ClosingTheTerminalSaves) {
     ASSERT_TRUE(terminal.await(R"(\] \d+/1000000  loss)")) << terminal.shown();
     terminal.close();
     job.wait();
-    EXPECT_EQ(saves::list(scratch / output).size(), 1) << count;
+    EXPECT_EQ(checkpoints::list(scratch / output).size(), 1) << count;
   }
 }
 
@@ -72,8 +72,8 @@ TEST_F(CommandStopping, ALongRunSavesByTimeAndKeepsTheLastTwoOfThose) {
   EXPECT_TRUE(made_folders().empty());
   const auto steps_in = [](const std::filesystem::path& folder) {
     std::vector<int64_t> steps;
-    for (const auto& save : saves::list(folder))
-      steps.push_back(saves::Manifest::read(save).counters.step);
+    for (const auto& save : checkpoints::list(folder))
+      steps.push_back(checkpoints::Manifest::read(save).counters.step);
     return steps;
   };
   ASSERT_EQ(run_in_place(unsaved(6, {"--save-minutes", "1e-9"})).status, 0);
@@ -118,7 +118,7 @@ TEST_F(CommandStopping, ARunKeepsItsFolderAndItsMetricsToItself) {
   kill(job.id(), SIGCONT);
   kill(job.id(), SIGUSR1);
   EXPECT_EQ(job.wait().status, 3);
-  EXPECT_EQ(saves::list(scratch / "run").size(), 1);
+  EXPECT_EQ(checkpoints::list(scratch / "run").size(), 1);
 }
 
 }  // namespace

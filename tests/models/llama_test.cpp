@@ -1,11 +1,11 @@
 #include <ATen/ATen.h>
-#include <deepshard/device/dispatch_mode.h>
-#include <deepshard/launcher/text/tokenizer.h>
+#include <deepshard/data/tokenizer/tokenizer.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/tests/launcher/pretrained.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/ranks.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
 
 namespace deepshard::testing {
 namespace {
@@ -75,8 +75,8 @@ TEST(Llama, ItsConfigReadsBackAsWritten) {
 TEST(RanksLlama, FineTunesAsTransformersDoesWhenSplitAndRecomputed) {
   if (world().size() == 3) GTEST_SKIP();
   const Json recorded = recorded_llama();
-  const std::vector<text::Token> tokens =
-      text::Tokenizer("", read_file(small_llama() + "/tokenizer.json"))
+  const std::vector<data::Token> tokens =
+      data::Tokenizer("", read_file(small_llama() + "/tokenizer.json"))
           .encode(read_file(source_file("tests/reference/text.txt")));
   const at::Tensor samples =
       at::tensor(std::vector<int64_t>(tokens.begin(), tokens.end())).unfold(0, 33, 32);
@@ -108,8 +108,8 @@ TEST(RanksLlama, FineTunesAsTransformersDoesWhenSplitAndRecomputed) {
 
 TEST(RanksLlama, OnAGpuFp32AttentionGetsAsManyKeysAsQueries) {
   if (test_device().is_cpu()) GTEST_SKIP();
-  struct : device::DispatchMode {
-    void dispatch(device::OperatorCall& call) override {
+  struct : torch_ext::DispatchMode {
+    void dispatch(torch_ext::OperatorCall& call) override {
       if (const auto flag = call.number("enable_gqa")) grouped.push_back(*flag);
       call.run();
     }
@@ -119,7 +119,7 @@ TEST(RanksLlama, OnAGpuFp32AttentionGetsAsManyKeysAsQueries) {
   const at::Tensor ids = at::arange(16).view({2, 8});
   const at::Tensor expected = model->logits(ids);
   model->to(test_device());
-  const device::DispatchModeGuard mode_guard(watcher);
+  const torch_ext::DispatchModeGuard mode_guard(watcher);
   EXPECT_TRUE(close(model->logits(ids.to(test_device())), expected, 1e-4));
   EXPECT_EQ(watcher.grouped, std::vector<double>(4, 0));
 }

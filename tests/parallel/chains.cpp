@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/tests/parallel/chains.h>
 #include <gtest/gtest.h>
 #include <torch/nn/modules/batchnorm.h>

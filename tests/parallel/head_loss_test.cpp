@@ -1,7 +1,7 @@
 // The head and cross-entropy that hold a block of logits at a time, against those that hold all.
 #include <ATen/ATen.h>
-#include <deepshard/device/cpu_options.h>
-#include <deepshard/device/head_loss.h>
+#include <deepshard/kernels/cpu_options.h>
+#include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/precision/autocast.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/usage.h>
@@ -25,12 +25,12 @@ TEST(RanksHeadLoss, BlocksOfAnySizeGiveThePlainLossAndGradients) {
   const auto second = grad({expected[0].square().sum()}, {hidden, weight});
 
   const at::Device where = test_device();
-  const device::Head head{hidden.to(where), weight.to(where), 101, targets.to(where),
-                          ignored.to(where)};
-  if (!device::fits_head_loss(head.hidden, head.weight)) GTEST_SKIP();
+  const kernels::Head head{hidden.to(where), weight.to(where), 101, targets.to(where),
+                           ignored.to(where)};
+  if (!kernels::fits_head_loss(head.hidden, head.weight)) GTEST_SKIP();
   for (const std::optional<int64_t> rows : {std::optional<int64_t>(), {1}, {16}, {69}, {70}}) {
     SCOPED_TRACE(rows.value_or(0));
-    const Tensor loss = device::head_loss(head, rows);
+    const Tensor loss = kernels::head_loss(head, rows);
     EXPECT_TRUE(close(loss, plain, 1e-6));
     const auto twice = grad({loss * 3}, {hidden, weight}, {}, true, true);
     for (const auto& found : {grad({loss * 3}, {hidden, weight}, {}, true), twice}) {
@@ -39,16 +39,16 @@ TEST(RanksHeadLoss, BlocksOfAnySizeGiveThePlainLossAndGradients) {
     EXPECT_TRUE(close(grad({twice[0].square().sum()}, {weight}, {}, true)[0], second[1], 1e-4));
     EXPECT_TRUE(close(grad({loss * 3}, {weight})[0], expected[1], 1e-5));
 
-    device::Head idle = head;
+    kernels::Head idle = head;
     idle.ignored = at::ones_like(head.ignored);
     for (const bool again : {false, true}) {
-      const Tensor none = grad({device::head_loss(idle, rows) / 0}, {weight}, {}, again, again)[0];
+      const Tensor none = grad({kernels::head_loss(idle, rows) / 0}, {weight}, {}, again, again)[0];
       EXPECT_TRUE(identical(none, at::zeros_like(weight)));
     }
 
     const Tensor rounded = [&] {
       const precision::AutocastGuard autocast(at::kBFloat16, where);
-      return device::head_loss(head, rows);
+      return kernels::head_loss(head, rows);
     }();
     EXPECT_TRUE(close(rounded, plain, 2e-3));
     EXPECT_TRUE(close(grad({rounded * 3}, {weight})[0], expected[1], 2e-2));
@@ -69,7 +69,7 @@ struct Predictor : torch::nn::Module {
 /// One rank's rows make many blocks, and the others' only one.
 TEST(RanksHeadLoss, HoldsFewLogitsAndTrainsAsThePlainHeadDoes) {
   if (!test_device().is_cpu() || world().size() > 2) GTEST_SKIP();
-  if (!device::fits_head_loss(at::ones({1}), at::ones({1}))) GTEST_SKIP();
+  if (!kernels::fits_head_loss(at::ones({1}), at::ones({1}))) GTEST_SKIP();
   const int64_t rows = world().rank() == 0 ? 1400 : 50;
   for (const Settings& stage : {Settings{"zero_optimization.stage=2"}, stage_three()}) {
     std::array<Tensor, 2> weights;

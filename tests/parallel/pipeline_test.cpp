@@ -1,9 +1,9 @@
 // Pipelines against plain training.
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/device/geometry.h>
 #include <deepshard/tests/engine/trainee.h>
 #include <deepshard/tests/parallel/pipeline_twins.h>
 #include <deepshard/tests/support/usage.h>
+#include <deepshard/torch_ext/geometry.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adamw.h>
@@ -35,8 +35,8 @@ TEST(RanksPipeline, T2_AnyNumberOfMicroBatchesTrainsTiedLayersAlike) {
     }
     const auto weights = twins.weights();
     const int64_t print = weights.contains("ends.weight")
-                              ? static_cast<int64_t>(device::fingerprint(
-                                    device::element_bytes(weights.at("ends.weight"))))
+                              ? static_cast<int64_t>(torch_ext::fingerprint(
+                                    torch_ext::element_bytes(weights.at("ends.weight"))))
                               : 0;
     const auto prints = comm::gather_numbers(world(), std::array{print}, "the tied copies");
     EXPECT_NE(prints.front(), 0);
@@ -55,7 +55,7 @@ TEST(RanksPipeline, T4_RecomputeAddsOnlyItsForwardsAndSavesMemory) {
   for_each_schedule_and_mode([&](const Settings& variant) {
     int calls = 0;
     int built = 0;
-    std::vector<device::WeakStorage> activations;
+    std::vector<torch_ext::WeakStorage> activations;
     int64_t most_live = 0;
     at::manual_seed(1);
     Engine engine = pipeline_engine(
@@ -66,10 +66,10 @@ TEST(RanksPipeline, T4_RecomputeAddsOnlyItsForwardsAndSavesMemory) {
                 [&](torch::nn::LinearImpl& linear, at::Tensor x) {
                   ++calls;
                   x = linear.forward(x).tanh();
-                  activations.push_back(device::weak_storage(x));
+                  activations.push_back(torch_ext::weak_storage(x));
                   most_live = std::max(
                       most_live,
-                      std::ranges::count(activations, false, &device::WeakStorage::expired));
+                      std::ranges::count(activations, false, &torch_ext::WeakStorage::expired));
                   for (int k = 0; k < 6; ++k) x = at::dropout(x, 0.1, true).sin();
                   return x;
                 });

@@ -26,7 +26,7 @@ class Simulated final : public device::Accelerator {
     return Timeline::instance().take_recent_peak();
   }
 
-  void launch(const device::grid::Task& task, int64_t blocks, const Footprint& footprint,
+  void launch(const kernels::gpu::Task& task, int64_t blocks, const Footprint& footprint,
               c10::Stream /*stream*/) const override {
     std::vector<Access> accesses;
     for (const auto* tensors : {&footprint.read, &footprint.written}) {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deepshard/device/grid/tasks.h>
+#include <deepshard/kernels/gpu/tasks.h>
 
 namespace deepshard::testing::sim {
 
 /// Runs the accelerator's real kernel, a thread at a time.
-void run_grid(const device::grid::Task& task, int64_t blocks);
+void run_grid(const kernels::gpu::Task& task, int64_t blocks);
 
 }  // namespace deepshard::testing::sim

@@ -3,10 +3,10 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
-#include <deepshard/device/generators.h>
-#include <deepshard/device/storages.h>
 #include <deepshard/tests/sim/backend.h>
 #include <deepshard/tests/sim/timeline.h>
+#include <deepshard/torch_ext/generators.h>
+#include <deepshard/torch_ext/storages.h>
 #include <torch/library.h>
 
 #include <cstring>
@@ -120,9 +120,9 @@ class HostCall {
 
   static void swap_generators() {
     const at::Generator& cpu = at::detail::getDefaultCPUGenerator();
-    const Tensor state = device::state_of(cpu);
-    device::set_state(cpu, device::state_of(default_generator()));
-    device::set_state(default_generator(), state);
+    const Tensor state = torch_ext::state_of(cpu);
+    torch_ext::set_state(cpu, torch_ext::state_of(default_generator()));
+    torch_ext::set_state(default_generator(), state);
   }
 
   static void map_tensors(c10::IValue& value, const std::function<Tensor(const Tensor&)>& map) {
@@ -149,7 +149,7 @@ class HostCall {
     const bool is_view = alias != nullptr && !written;
     if (!is_view) accesses_.push_back(access_to(tensor, written));
     const auto same = std::ranges::find_if(
-        pairs_, [&](const Pair& pair) { return device::shares_storage(pair.device, tensor); });
+        pairs_, [&](const Pair& pair) { return torch_ext::shares_storage(pair.device, tensor); });
     pairs_.push_back(
         {tensor,
          shaped_like(tensor, same != pairs_.end() ? same->host.storage()
@@ -178,7 +178,7 @@ class HostCall {
       if (pair.written && pair.host.is_same(result)) return pair.device;
     }
     for (const Pair& pair : pairs_) {
-      if (device::shares_storage(pair.host, result)) return view_like(result, pair.device);
+      if (torch_ext::shares_storage(pair.host, result)) return view_like(result, pair.device);
     }
     return shaped_like(result, upload(result.storage()));
   }

@@ -1,4 +1,4 @@
-#include <deepshard/config_schemas/error.h>
+#include <deepshard/common/error.h>
 #include <deepshard/storage/safetensors.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/files.h>

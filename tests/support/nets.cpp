@@ -1,4 +1,5 @@
 #include <ATen/CPUGeneratorImpl.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/tests/support/nets.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/conv.h>

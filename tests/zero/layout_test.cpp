@@ -1,4 +1,4 @@
-#include <deepshard/zero/layout.h>
+#include <deepshard/zero/params/layout.h>
 #include <gtest/gtest.h>
 
 #include <random>

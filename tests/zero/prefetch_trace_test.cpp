@@ -1,4 +1,4 @@
-#include <deepshard/zero/prefetch_trace.h>
+#include <deepshard/zero/gather/prefetch_trace.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <deepshard/activation/recompute/op_tracer.h>
+#include <deepshard/activation/recompute/region.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
+
+namespace deepshard::activation {
+
+/// While one lives, this thread's work is a region's first pass.
+class ForwardGuard {
+ public:
+  /// What the region saves also keeps `owner`, which may be null.
+  ForwardGuard(CheckpointedRegion& region, bool selective, std::shared_ptr<void> owner = nullptr);
+
+ private:
+  OpTracer tracer_;
+  torch_ext::SavedTensorHooksGuard saving_;
+  torch_ext::DispatchModeGuard matmuls_;
+  torch_ext::DispatchModeGuard mode_guard_;
+};
+
+}  // namespace deepshard::activation

@@ -1,0 +1,317 @@
+#include <deepshard/activation/recompute/region.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/precision/fp8/linear_override.h>
+#include <deepshard/precision/mixed_types.h>
+#include <deepshard/torch_ext/identity.h>
+#include <deepshard/torch_ext/storages.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace deepshard::activation {
+namespace {
+
+using torch_ext::SavedTensorHooksGuard;
+
+std::vector<at::Device> devices_of(const CheckpointedCall& call, const CheckpointScope* engine) {
+  std::vector<at::Device> devices;
+  if (engine != nullptr) devices.push_back(engine->store()->device());
+  for (const at::Tensor& tensor : call.tensors) {
+    if (tensor.defined()) devices.push_back(tensor.device());
+  }
+  return devices;
+}
+
+std::vector<RecomputeState::Modes> modes_of(const CheckpointedCall& call, CheckpointScope* engine) {
+  if (engine == nullptr) return {RecomputeState::list(call.modules)};
+  return {engine->modes(), RecomputeState::list(call.modules)};
+}
+
+}  // namespace
+
+CheckpointedRegion::CheckpointedRegion(std::string name, CheckpointedCall call,
+                                       CheckpointScope* engine)
+    : call_(std::move(call.recompute)),
+      store_(engine != nullptr ? engine->store() : nullptr),
+      model_(engine != nullptr ? engine->model() : nullptr),
+      context_(devices_of(call, engine)),
+      snapshots_(modes_of(call, engine)),
+      in_place_(engine == nullptr || engine->is_keeping()) {
+  trace_.region = std::move(name);
+  std::unordered_map<torch_ext::TensorId, size_t> seen;
+  for (const at::Tensor& tensor : call.tensors) {
+    std::optional<size_t>& slot = slots_.emplace_back();
+    if (!tensor.defined()) continue;
+    const auto [place, added] = seen.try_emplace(torch_ext::tensor_id(tensor), arguments_.size());
+    slot = place->second;
+    if (!added) continue;
+    arguments_.push_back(tensor);
+    first_values_.push_back(tensor.tensor_data());
+    trace_.arguments.emplace_back(tensor);
+  }
+}
+
+void CheckpointedRegion::follow(Planner::Choice choice, bool offloads) {
+  may_offload_ = choice.mode == Mode::offload;
+  offloads_ = offloads;
+  entry_ = std::move(choice.entry);
+}
+
+torch_ext::UnpackHook CheckpointedRegion::save(const at::Tensor& tensor,
+                                               const std::shared_ptr<void>& owner) {
+  // It stays until the first pass ends, in case the region differentiates through itself.
+  auto saved = std::make_shared<Saved>(Saved{torch_ext::VersionStamp(tensor), tensor.scalar_type(),
+                                             tensor.numel(), tensor.tensor_data()});
+  saved_.push_back(saved);
+  return [region = shared_from_this(), saved, owner] { return region->fetch(saved); };
+}
+
+void CheckpointedRegion::drop_saved(const torch_ext::PackHook* outer) {
+  if (saved_.empty()) return;
+  if (outer != nullptr) {
+    std::vector<torch_ext::UnpackHook> unpacks;
+    unpacks.reserve(first_values_.size());
+    for (const at::Tensor& value : first_values_) unpacks.push_back((*outer)(value));
+    if (torch_ext::current_pass().keeps_saved_tensors) return;
+    kept_arguments_ = [this, unpacks = std::move(unpacks)] {
+      std::vector<at::Tensor> values(unpacks.size());
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (!is_written(i)) values[i] = unpacks[i]();
+      }
+      return values;
+    };
+    return drop_tensors();
+  }
+  const int64_t saved = entry_ ? saved_bytes() : 0;
+  std::vector<Input> inputs = take_inputs();
+  const int64_t moved = entry_ ? store_->movable_bytes(inputs) : 0;
+  kept_arguments_ =
+      in_place_ ? keep_in_place(std::move(inputs)) : store_->keep(inputs, may_offload_);
+  drop_tensors();
+  if (entry_) entry_->begin_lifetime(offloads_ ? moved : 0, saved + moved);
+}
+
+/// What a direct call would hold that the region does not.
+int64_t CheckpointedRegion::saved_bytes() const {
+  std::unordered_set<torch_ext::StorageId> counted;
+  for (const auto* tensors : {&trace_.arguments, &trace_.outside}) {
+    for (const OpTrace::TensorRef& seen : *tensors) {
+      if (const auto& view = seen.location.view())
+        counted.insert(torch_ext::storage_id(view->storage));
+    }
+  }
+  int64_t bytes = 0;
+  for (const auto& weak : saved_) {
+    const auto saved = weak.lock();
+    if (!saved || saved->tensor.device() != store_->device()) continue;
+    if (!torch_ext::has_plain_storage(saved->tensor)) {
+      bytes += saved->elements * saved->tensor.element_size();
+    } else if (const c10::Storage& storage = saved->tensor.storage();
+               counted.insert(torch_ext::storage_id(storage)).second) {
+      bytes += static_cast<int64_t>(storage.nbytes());
+    }
+  }
+  return std::max<int64_t>(bytes - matmuls_.bytes(), 0);
+}
+
+void CheckpointedRegion::drop_for(std::function<void()> rebuild) {
+  if (torch_ext::current_pass().keeps_saved_tensors) return;
+  rebuild_ = std::move(rebuild);
+  drop_tensors();
+}
+
+void CheckpointedRegion::drop_tensors() {
+  for (const auto& weak : saved_) {
+    if (const auto saved = weak.lock()) saved->tensor.reset();
+  }
+}
+
+/// For an argument that the region has edited, the input is the copy of its storage.
+std::vector<Input> CheckpointedRegion::take_inputs() {
+  std::vector<Input> inputs(first_values_.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const OpTrace::TensorRef& seen = trace_.arguments[i];
+    const at::Tensor& value = first_values_[i];
+    if (is_written(i)) {
+      inputs[i].tensor = std::move(trace_.copies.at(torch_ext::storage_id(value)).bytes);
+    } else {
+      const bool is_weight = torch_ext::has_plain_storage(value) &&
+                             precision::is_parameter(torch_ext::storage_id(value));
+      inputs[i] = {value,
+                   is_weight || (seen.requires_grad && seen.leaf) || torch_ext::is_sharded(value) ||
+                       precision::LinearOverride::is_overridden(value),
+                   trace_.addresses_storage};
+    }
+  }
+  return inputs;
+}
+
+void CheckpointedRegion::release_arguments() {
+  arguments_.clear();
+  first_values_.clear();
+}
+
+bool CheckpointedRegion::is_written(size_t argument) const {
+  const OpTrace::Copy* copy = trace_.copy_of(trace_.arguments[argument].location);
+  return copy != nullptr && copy->written;
+}
+
+at::Tensor CheckpointedRegion::fetch(const std::shared_ptr<Saved>& saved) {
+  // With hooks on, LibTorch no longer makes this check.
+  if (saved->stamp.edited()) {
+    trace_.refuse("a tensor that backward needs has been edited in place; edit a clone instead");
+  }
+  const std::scoped_lock lock(mutex_);
+  const torch_ext::BackwardState backward = torch_ext::BackwardState::current();
+  if (std::exchange(user_, backward.node) != backward.node) drop_used();
+  if (!saved->tensor.defined()) rebuild_ ? rebuild_() : recompute();
+  // A graph that is kept would otherwise end up holding every activation.
+  if (backward.keeps_graph && (kept_arguments_ || rebuild_)) used_.push_back(saved);
+  return saved->tensor;
+}
+
+void CheckpointedRegion::drop_used() {
+  for (const auto& weak : std::exchange(used_, {})) {
+    if (const auto saved = weak.lock()) saved->tensor.reset();
+  }
+}
+
+void CheckpointedRegion::recompute() {
+  const torch_ext::NoDispatchGuard no_dispatch;
+  Boundary boundary(store(), trace_.region, "replay");
+  if (entry_) entry_->begin_recompute(torch_ext::BackwardState::current().keeps_graph);
+  MutatedInputCopies past(trace_);
+  refill_with(run_again(past_arguments(past), past));
+  if (entry_) entry_->end_recompute();
+  const auto time = boundary.leave();
+  if (store_) store_->count_recompute(time);
+}
+
+void CheckpointedRegion::recompute_on(std::vector<at::Tensor> arguments, bool refill) {
+  const std::scoped_lock lock(mutex_);
+  for (size_t i = 0; i < arguments.size(); ++i)
+    arguments[i] = torch_ext::detached_alias(arguments[i], trace_.arguments[i].requires_grad, true);
+  MutatedInputCopies past(trace_);
+  std::vector<at::Tensor> values = run_again(arguments, past);
+  if (refill) refill_with(std::move(values));
+}
+
+void CheckpointedRegion::run_with(const std::function<void()>& work) const {
+  MutatedInputCopies past(trace_);
+  context_.run_with([&] {
+    snapshots_.run_with([&] {
+      RecomputeChecker unchecked(trace_, {}, past, {});
+      unchecked.end();
+      const torch_ext::DispatchModeGuard mode_guard(unchecked);
+      work();
+    });
+  });
+}
+
+std::vector<at::Tensor> CheckpointedRegion::run_again(std::span<const at::Tensor> arguments,
+                                                      MutatedInputCopies& past) {
+  std::vector<at::Tensor> values;
+  const size_t hooks = trace_.hook_count();
+  context_.run_with([&] {
+    snapshots_.run_with([&] {
+      RecomputeChecker checker(trace_, arguments, past, context_.generators());
+      values = run_until_all_are_saved(arguments, checker);
+    });
+  });
+  if (trace_.hook_count() > hooks) {
+    trace_.refuse(
+        "it calls register_hook on a weight or another tensor from outside, so the replay has "
+        "added "
+        "the hook again, and it would run twice; register it outside the region");
+  }
+  return values;
+}
+
+std::vector<at::Tensor> CheckpointedRegion::past_arguments(MutatedInputCopies& past) {
+  std::vector<at::Tensor> arguments = kept_arguments_();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const OpTrace::TensorRef& seen = trace_.arguments[i];
+    if (is_written(i)) {
+      if (arguments[i].defined()) past.supply(*trace_.copy_of(seen.location), arguments[i]);
+    } else if (seen.was_edited(arguments[i])) {
+      trace_.refuse(
+          "an argument was edited in place before backward, so the region cannot be recomputed; "
+          "edit a clone instead");
+    }
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const OpTrace::TensorRef& seen = trace_.arguments[i];
+    arguments[i] = torch_ext::detached_alias(is_written(i) ? past.at(seen.location) : arguments[i],
+                                             seen.requires_grad, seen.leaf || !is_written(i));
+  }
+  return arguments;
+}
+
+std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
+    std::span<const at::Tensor> arguments, RecomputeChecker& checker) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(slots_.size());
+  for (const std::optional<size_t> slot : slots_)
+    tensors.push_back(slot ? arguments[*slot] : at::Tensor());
+
+  // A tensor that the region assigns to a member leads into this pass's graph, which reaches
+  // nothing.
+  const auto running = std::make_shared<bool>(true);
+  const auto require_running = [pass = std::weak_ptr(running), name = trace_.region] {
+    if (pass.expired())
+      fail(
+          "checkpoint of {}: backward has reached a tensor that the replay assigned to a member or "
+          "a capture; return it from the region instead",
+          name);
+  };
+  for (const at::Tensor& argument : arguments) {
+    if (argument.requires_grad())
+      argument.register_hook([require_running](const at::Tensor&) { require_running(); });
+  }
+
+  std::vector<at::Tensor> values;
+  SavedMatmuls matmuls = matmuls_.take();
+  try {
+    const SavedTensorHooksGuard saving([&](const at::Tensor& tensor) -> torch_ext::UnpackHook {
+      const at::Tensor value = tensor.tensor_data();
+      if (!checker.is_stopping()) {
+        values.push_back(value);
+        if (values.size() == saved_.size() && kept_arguments_) checker.stop_soon();
+      }
+      return [value, require_running] {
+        require_running();
+        return at::Tensor(value);
+      };
+    });
+    const torch_ext::DispatchModeGuard reusing(torch_ext::DispatchLevel::matmul,
+                                               matmuls.empty() ? nullptr : &matmuls);
+    const torch_ext::ContextGuard inner([&](torch_ext::ExecutionContext& context) {
+      context.pass.keeps_saved_tensors = trace_.differentiates;
+    });
+    const torch_ext::DispatchModeGuard mode_guard(checker);
+    call_(tensors);
+  } catch (const RecomputeChecker::Done&) {  // NOLINT(bugprone-empty-catch): the usual way out
+  }
+
+  bool same = values.size() == saved_.size();
+  for (size_t i = 0; same && i < values.size(); ++i) {
+    const auto saved = saved_[i].lock();
+    same =
+        !saved || (values[i].scalar_type() == saved->type && values[i].numel() == saved->elements);
+  }
+  if (!same) {
+    trace_.refuse(
+        fmt::format("the replay differs from the first pass: it saved {} tensors for backward "
+                    "against {}, or other shapes; take the same path both times",
+                    values.size(), saved_.size()));
+  }
+  return values;
+}
+
+void CheckpointedRegion::refill_with(std::vector<at::Tensor> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (const auto saved = saved_[i].lock()) saved->tensor = std::move(values[i]);
+  }
+}
+
+}  // namespace deepshard::activation

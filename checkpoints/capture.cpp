@@ -1,0 +1,140 @@
+#include <deepshard/checkpoints/capture.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/torch_ext/generators.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/zero/optim/client_state.h>
+
+namespace deepshard::checkpoints {
+namespace {
+
+using Reach = Snapshot::Reach;
+
+class Capture {
+ public:
+  Capture(engine::ShardedModel& shards, Snapshot& snapshot)
+      : shards_(shards), flat_(*shards.params), mesh_(flat_.mesh()), snapshot_(snapshot) {
+    if (shards.client_optimizer) own_.emplace(*shards.client_optimizer);
+  }
+
+  /// Every data-parallel rank writes its chunk, also where it holds more.
+  void add_param(Entry& entry, size_t index) {
+    const zero::Param& param = flat_.params()[index];
+    const zero::Bucket& bucket = flat_.buckets()[param.bucket];
+    const zero::Range share =
+        zero::clip(bucket.layout.chunk(mesh_.data().rank(), mesh_.data().size()), param.range);
+    const bool writes = holds_a_first_copy(entry) &&
+                        (share.size() > 0 || (param.range.size() == 0 && mesh_.data().rank() == 0));
+    // `start` is where the weight's first element is, or would be, in the source.
+    const auto add = [&](std::string_view kind, const zero::OffloadedTensor& source, int64_t start,
+                         Reach reach) {
+      if (!writes) return;
+      const zero::Range range =
+          share.size() > 0 ? zero::Range{start + share.begin, start + share.end} : zero::Range{};
+      snapshot_.add_pieces(kind, entry.part, share.begin, param.name(), source, range,
+                           own_ ? Reach::program : reach, kind == "value" && !bucket.frozen);
+    };
+    const int64_t start = param.range.begin - bucket.owned.begin;
+    add("value", bucket.shard, start, bucket.gathered ? Reach::engine : Reach::program);
+    if (bucket.master.defined()) add("master", bucket.master, start, Reach::engine);
+    if (own_) {
+      const zero::ClientOptimizerState::OfWeight state = own_->get(index);
+      entry.record.steps = state.steps;
+      for (const auto& [name, values] : state.moments) {
+        entry.record.moments.push_back(name);
+        add(name, zero::OffloadedTensor(values), std::min<int64_t>(start, 0), Reach::program);
+      }
+      return;
+    }
+    entry.record.steps = shards_.optimizer->steps()[index];
+    for (const auto& moment : shards_.optimizer->moments(param.bucket)) {
+      entry.record.moments.emplace_back(moment.name);
+      add(moment.name, moment.values, start, Reach::engine);
+    }
+  }
+
+  void add_loose(const Entry& entry, const at::Tensor& flat, size_t writer) {
+    if (holds_a_first_copy(entry) &&
+        std::cmp_equal(writer % mesh_.data().size(), mesh_.data().rank()))
+      snapshot_.add_pieces("value", entry.part, 0, entry.record.name(), zero::OffloadedTensor(flat),
+                           {0, flat.numel()}, Reach::program);
+  }
+
+  void add_rank_state(const ClientState& program, Manifest& manifest) {
+    const at::Device where = flat_.device();
+    for (const at::Generator& generator : torch_ext::default_generators({&where, 1}))
+      snapshot_.add("rank/generator/" + c10::DeviceTypeName(generator.device().type(), true),
+                    torch_ext::state_of(generator));
+    snapshot_.add("rank/text", bytes_of(program.text));
+    for (const auto& [name, tensor] : program.tensors) snapshot_.add("rank/tensor/" + name, tensor);
+    if (shards_.fp8 && mesh_.stage().rank() == 0) {
+      for (const auto& [name, state] : shards_.fp8->report())
+        snapshot_.add("rank/fp8/" + name, state.history);
+    }
+    manifest.tensor_ranks = mesh_.tensor().size();
+    manifest.pipeline_stages = mesh_.pipeline().size();
+    manifest.optimizer = own_ ? own_->family() : shards_.optimizer->family();
+    if (!own_) return;
+    manifest.rates = own_->rates();
+    if (!own_->family().empty()) return;
+    snapshot_.add("rank/optimizer", bytes_of(own_->archive()));
+    snapshot_.add("rank/optimizer_layout", bytes_of(std::to_string(own_->layout())));
+  }
+
+ private:
+  bool holds_a_first_copy(const Entry& entry) const {
+    const Group* tied_group = shards_.tied_group_of(entry.record.name());
+    return entry.part == mesh_.tensor().rank() &&
+           (tied_group == nullptr || tied_group->rank() == 0);
+  }
+
+  engine::ShardedModel& shards_;
+  const zero::FlatParams& flat_;
+  const Mesh& mesh_;
+  Snapshot& snapshot_;
+  std::optional<zero::ClientOptimizerState> own_;
+};
+
+}  // namespace
+
+void capture(engine::ShardedModel& shards, const Config& config, const ClientState& program,
+             Snapshot& snapshot, Manifest& manifest) {
+  const Mesh& mesh = shards.params->mesh();
+  struct Buffer {
+    std::string name;
+    at::Tensor values;
+    int first_holder;
+  };
+  std::vector<Buffer> buffers;
+  std::vector<int64_t> prints;
+  comm::fail_together(
+      mesh.world(),
+      [&] {
+        Capture capture(shards, snapshot);
+        for (Entry& entry : catalog(shards, config)) {
+          if (entry.param) {
+            capture.add_param(entry, *entry.param);
+          } else if (const at::Tensor flat = encode(entry); entry.record.buffer) {
+            capture.add_loose(entry, flat, 0);
+            buffers.push_back({entry.record.name(), flat, entry.part});
+            prints.push_back(
+                static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(flat))));
+          } else {
+            capture.add_loose(entry, flat, manifest.tensors.size());
+          }
+          manifest.tensors.push_back(std::move(entry.record));
+        }
+        capture.add_rank_state(program, manifest);
+      },
+      "save: collecting the state");
+
+  manifest.tensors = gather_records(manifest.tensors, mesh.pipeline());
+
+  // Statistics such as BatchNorm's differ between ranks.
+  const std::vector<int64_t> all = comm::gather_numbers(mesh.stage(), prints, "save: the buffers");
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (prints[i] != all[buffers[i].first_holder * prints.size() + i])
+      snapshot.add("rank/buffer/" + buffers[i].name, buffers[i].values);
+  }
+}
+
+}  // namespace deepshard::checkpoints

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <deepshard/checkpoints/catalog.h>
+#include <deepshard/checkpoints/options.h>
+#include <deepshard/checkpoints/snapshot.h>
+
+namespace deepshard::checkpoints {
+
+/// Collective. Puts this rank's share of the training state into the snapshot, and describes the
+/// whole in the manifest.
+void capture(engine::ShardedModel& shards, const Config& config, const ClientState& program,
+             Snapshot& snapshot, Manifest& manifest);
+
+}  // namespace deepshard::checkpoints

@@ -1,0 +1,74 @@
+#include <ATen/ops/empty.h>
+#include <deepshard/checkpoints/catalog.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/storage/safetensors.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/identity.h>
+#include <torch/csrc/jit/serialization/pickle.h>
+
+#include <numeric>
+
+namespace deepshard::checkpoints {
+
+std::vector<Entry> catalog(const engine::ShardedModel& shards, const Config& config) {
+  const zero::FlatParams& flat = *shards.params;
+  const Group& group = flat.mesh().tensor();
+  std::unordered_map<const void*, size_t> in_buckets;
+  for (size_t i = 0; i < flat.params().size(); ++i) {
+    if (flat.params()[i].place.defined()) in_buckets[torch_ext::tensor_id(flat.tensors()[i])] = i;
+  }
+  const zero::ParamList param_list = zero::list_tensors(*shards.model, config.precision, group);
+  std::vector<Entry> entries;
+  for (const auto* list : {&param_list.params, &param_list.buffers}) {
+    for (const auto& [names, tensor, type, split, full, tied_group] : *list) {
+      Entry& entry =
+          entries.emplace_back(Entry{{}, tensor, std::nullopt, split ? group.rank() : 0});
+      TensorRecord& record = entry.record;
+      record.names = names;
+      record.buffer = list == &param_list.buffers;
+      record.shape = split ? full.sizes : tensor.sizes().vec();
+      record.order.resize(tensor.dim());
+      std::iota(record.order.begin(), record.order.end(), 0);
+      record.parts = split ? group.size() : 1;
+      record.split_dim = full.split.dim;
+      record.split_pieces = full.split.pieces;
+      record.pickled = !torch_ext::has_plain_storage(tensor) ||
+                       storage::stored_type_name(tensor.scalar_type()).empty();
+      if (record.pickled && split)
+        fail("{} cannot be saved: it is split, and not dense and real", record.name());
+      if (const auto found = in_buckets.extract(torch_ext::tensor_id(tensor))) {
+        entry.param = found.mapped();
+        const at::Tensor& place = flat.params()[found.mapped()].place;
+        std::ranges::stable_sort(record.order, std::greater(),
+                                 [&](int64_t dim) { return place.stride(dim); });
+      }
+    }
+  }
+  if (!in_buckets.empty())
+    fail("weight {} is no longer part of the model",
+         flat.params()[in_buckets.begin()->second].name());
+  return entries;
+}
+
+at::Tensor encode(const Entry& entry) {
+  if (!entry.record.pickled) return entry.tensor.detach().contiguous().view(-1);
+  const std::vector<char> bytes = torch::jit::pickle_save(entry.tensor.detach().cpu());
+  return bytes_of({bytes.data(), bytes.size()});
+}
+
+at::Tensor unpickle(const at::Tensor& bytes) {
+  const std::string text = text_of(bytes);
+  return torch::jit::pickle_load(std::vector<char>(text.begin(), text.end())).toTensor();
+}
+
+at::Tensor bytes_of(std::string_view text) {
+  at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
+  std::ranges::copy(text, static_cast<char*>(bytes.data_ptr()));
+  return bytes;
+}
+
+std::string text_of(const at::Tensor& bytes) {
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+}
+
+}  // namespace deepshard::checkpoints

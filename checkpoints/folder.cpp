@@ -1,0 +1,216 @@
+#include <deepshard/checkpoints/folder.h>
+#include <deepshard/checkpoints/options.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/fail.h>
+#include <fmt/ranges.h>
+
+#include <charconv>
+
+namespace deepshard {
+namespace checkpoints {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kUnfinished = ".partial";
+
+/// Nothing unless it is a save's name.
+std::optional<int64_t> serial_of(std::string_view name) {
+  constexpr std::string_view kMiddle = "-step-";
+  const auto is_number = [](std::string_view text) {
+    return !text.empty() && text.size() <= 18 &&
+           text.find_first_not_of("0123456789") == std::string_view::npos;
+  };
+  const size_t middle = name.find(kMiddle);
+  if (middle == std::string_view::npos || !is_number(name.substr(0, middle)) ||
+      !is_number(name.substr(middle + kMiddle.size())))
+    return std::nullopt;
+  return std::stoll(std::string(name.substr(0, middle)));
+}
+
+std::vector<Path> entries_of(const Path& folder) {
+  std::error_code fault;
+  const fs::directory_iterator entries(folder, fault);
+  if (fault && fault != std::errc::no_such_file_or_directory && fault != std::errc::not_a_directory)
+    fail("cannot read the folder {}: {}", folder.string(), fault.message());
+  return {fs::begin(entries), fs::end(entries)};
+}
+
+Path without_last_slash(const Path& path) {
+  return path.has_filename() ? path : path.parent_path();
+}
+
+bool is_save(const Path& path) {
+  std::error_code absent;
+  return fs::exists(path / kManifestName, absent) ||
+         (serial_of(without_last_slash(path).filename().string()) &&
+          fs::is_directory(path, absent));
+}
+
+std::optional<Manifest> try_to_read(const Path& save) {
+  try {
+    return Manifest::read(save);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+bool has_its_files(const Path& save, const Manifest& manifest) {
+  return std::ranges::all_of(manifest.files, [&](const FileRecord& file) {
+    std::error_code absent;
+    return std::cmp_equal(fs::file_size(save / file.name, absent), file.bytes);
+  });
+}
+
+std::string check_file(const Path& file, const FileRecord& record) {
+  std::error_code absent;
+  const auto size = fs::file_size(file, absent);
+  if (absent == std::errc::no_such_file_or_directory) return file.string() + " is missing";
+  if (!absent && std::cmp_not_equal(size, record.bytes))
+    return fmt::format("{} has {} bytes instead of {}", file.string(), size, record.bytes);
+  return storage::examine(file).checksum == record.crc32c
+             ? ""
+             : file.string() + " does not match its checksum";
+}
+
+}  // namespace
+
+bool has_serial(const Path& save) { return serial_of(save.filename().string()).has_value(); }
+
+std::vector<Path> list(const Path& folder) {
+  std::vector<Path> saves = entries_of(folder);
+  const auto place = [](const Path& path) {
+    return std::pair(serial_of(path.filename().string()), path);
+  };
+  std::erase_if(saves, [&](const Path& path) { return !place(path).first; });
+  std::ranges::sort(saves, {}, place);
+  return saves;
+}
+
+Path find(const Path& path) {
+  if (const std::vector<Path> saves = list(path); !saves.empty()) return saves.back();
+  if (is_save(path)) return without_last_slash(path);
+  std::error_code absent;
+  fail("there is no save in {}{}", path.string(),
+       fs::is_directory(path, absent) ? ""
+       : fs::exists(path, absent)     ? ", which is not a folder"
+                                      : ", which does not exist");
+}
+
+void require_own(const Path& folder, const std::string& run) {
+  const std::vector<Path> saves = list(folder);
+  if (saves.empty() && is_save(folder))
+    fail("{} is itself a save; name the run's folder, which holds it", folder.string());
+  std::string owner = saves.empty() ? run : "";
+  for (size_t i = saves.size(); i > 0 && owner.empty(); --i)
+    owner = try_to_read(saves[i - 1]).value_or(Manifest()).counters.run;
+  if (owner != run) {
+    fail(
+        "{} holds another run's saves, up to {}; resume that run, name another folder, or ask to "
+        "overwrite it",
+        folder.string(), saves.back().filename().string());
+  }
+}
+
+Path begin(const Path& folder, int64_t step) {
+  int64_t serial = 0;
+  for (const Path& entry : entries_of(folder)) {
+    if (entry.extension() == kUnfinished && serial_of(entry.stem().string())) discard(entry);
+    serial = std::max(serial, serial_of(entry.filename().string()).value_or(0));
+  }
+  Path unfinished = folder / fmt::format("{:04}-step-{}{}", serial + 1, step, kUnfinished);
+  storage::make_folder(unfinished);
+  return unfinished;
+}
+
+Path commit(const Path& unfinished, const Manifest& manifest) {
+  for (const FileRecord& file : manifest.files) {
+    if (std::error_code absent; !fs::exists(unfinished / file.name, absent))
+      fail("rank 0 cannot see {}; all ranks must share the folder",
+           (unfinished / file.name).string());
+  }
+  storage::write_file(unfinished / kManifestName, manifest.text());
+  Path save = Path(unfinished).replace_extension();
+  storage::publish(unfinished, save);
+  return save;
+}
+
+void discard(const Path& save) {
+  // It loses its name first, so that a crash cannot leave half a save.
+  const Path doomed = Path(save).replace_extension(kUnfinished);
+  std::error_code ignored;  // what stays is cleared away before the next save
+  fs::rename(save, doomed, ignored);
+  fs::remove_all(doomed, ignored);
+}
+
+void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
+           const std::set<Path>& abandoned) {
+  constexpr int64_t kTemporaryKept = 2;
+  const std::vector<Path> saves = list(folder);
+  int64_t kept = 0;
+  int64_t temporary_kept = 0;
+  for (size_t i = saves.size(); i-- > 0;) {
+    // One whose manifest cannot be read may be a later version's.
+    const std::optional<Manifest> manifest = try_to_read(saves[i]);
+    if (!manifest || manifest->counters.run != run) {
+      if (others) discard(saves[i]);
+      continue;
+    }
+    const bool is_surplus = manifest->temporary
+                                ? temporary_kept == kTemporaryKept || (keep > 0 && kept > 0)
+                                : keep > 0 && kept == keep;
+    if (is_surplus) {
+      discard(saves[i]);
+    } else if (!abandoned.contains(saves[i]) && has_its_files(saves[i], *manifest)) {
+      ++(manifest->temporary ? temporary_kept : kept);
+    }
+  }
+}
+
+std::string find_damage(const Path& save, const Group& readers) {
+  constexpr size_t kMostNamed = 8;
+  std::vector<std::string> faults;
+  try {
+    const Manifest manifest = Manifest::read(save);
+    for (size_t i = readers.rank(); i < manifest.files.size(); i += readers.size())
+      faults.push_back(check_file(save / manifest.files[i].name, manifest.files[i]));
+  } catch (const Error& fault) {
+    faults.emplace_back(fault.what());
+  }
+  const auto join = [](std::vector<std::string> texts) {
+    std::erase(texts, "");
+    texts.erase(std::unique(texts.begin(), texts.end()), texts.end());
+    if (texts.size() > kMostNamed) {
+      texts.resize(kMostNamed);
+      texts.emplace_back("...");
+    }
+    return fmt::format("{}", fmt::join(texts, "; "));
+  };
+  return join(comm::gather_text(readers, join(faults), "checking a save"));
+}
+
+void require_intact(const Path& save, const Group& readers) {
+  const std::string damage = find_damage(save, readers);
+  if (damage.empty()) return;
+  std::vector<Path> others;
+  comm::fail_together(
+      readers,
+      [&] {
+        if (has_serial(save)) others = list(save.has_parent_path() ? save.parent_path() : ".");
+      },
+      "checking a save");
+  for (size_t i = others.size(); i-- > 0;) {
+    if (others[i].filename() != save.filename() && find_damage(others[i], readers).empty())
+      fail<comm::AllRanksError>("{}. The last good save is {}; name that one to go on from it",
+                                damage, others[i].string());
+  }
+  fail<comm::AllRanksError>("{}. There is no good save beside it; restore it from a copy", damage);
+}
+
+}  // namespace checkpoints
+
+bool has_save(const std::filesystem::path& folder) {
+  return !checkpoints::list(folder).empty() || checkpoints::is_save(folder);
+}
+
+}  // namespace deepshard

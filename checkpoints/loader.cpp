@@ -1,0 +1,269 @@
+#include <ATen/ops/full.h>
+#include <deepshard/checkpoints/folder.h>
+#include <deepshard/checkpoints/loader.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
+#include <deepshard/precision/casts.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
+#include <deepshard/torch_ext/generators.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+namespace deepshard::checkpoints {
+
+Loader::Loader(const Path& path, engine::ShardedModel& shards, const Config& config,
+               const LoadOptions& options)
+    : shards_(shards),
+      config_(config),
+      flat_(*shards.params),
+      mesh_(flat_.mesh()),
+      resumes_(!options.weights_only) {
+  const Group& world = mesh_.world();
+  comm::fail_together(world, [&] { save_ = find(path); }, "load: finding the save");
+  comm::require_same(world, save_.filename().string() + (resumes_ ? "" : ", weights only"),
+                     "the save to load");
+  require_intact(save_, world);
+  comm::fail_together(
+      world,
+      [&] {
+        reader_ = std::make_unique<Reader>(save_);
+        if (shards.client_optimizer)
+          own_ = std::make_unique<zero::ClientOptimizerState>(*shards.client_optimizer);
+        entries_ = catalog(shards, config);
+      },
+      "load: listing the model");
+  std::vector<TensorRecord> records;
+  records.reserve(entries_.size());
+  for (const Entry& entry : entries_) records.push_back(entry.record);
+  records = gather_records(records, mesh_.pipeline());
+  comm::fail_together(
+      world,
+      [&] {
+        require_same_model(records);
+        if (resumes_) require_same_optimizer();
+      },
+      "load: comparing the model");
+}
+
+void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) const {
+  constexpr size_t kMostNamed = 5;
+  const auto name_set = [](const TensorRecord& t) {
+    return std::set(t.names.begin(), t.names.end());
+  };
+  std::vector<std::string> faults;
+  std::set<const TensorRecord*> matched;
+  for (const TensorRecord& ours : of_all_stages) matched.insert(reader_->find(ours.name()));
+  for (const Entry& entry : entries_) {
+    const TensorRecord& ours = entry.record;
+    const TensorRecord* theirs = reader_->find(ours.name());
+
+    if (theirs == nullptr) {
+      faults.push_back(fmt::format("the save lacks {}", ours.name()));
+    } else if (name_set(*theirs) != name_set(ours)) {
+      faults.push_back(fmt::format("the model has {}, but the save {}",
+                                   fmt::join(ours.names, " tied to "),
+                                   fmt::join(theirs->names, " tied to ")));
+    } else if (theirs->shape != ours.shape) {
+      faults.push_back(fmt::format("{} is [{}], but [{}] in the save", ours.name(),
+                                   fmt::join(ours.shape, ", "), fmt::join(theirs->shape, ", ")));
+    } else if (theirs->pickled != ours.pickled ||
+               (!ours.pickled && at::isFloatingType(reader_->type_of(*theirs)) !=
+                                     entry.tensor.is_floating_point())) {
+      faults.push_back(fmt::format("{} holds another kind of number in the save", ours.name()));
+    }
+  }
+  for (const TensorRecord& theirs : manifest().tensors) {
+    if (!matched.contains(&theirs))
+      faults.push_back(fmt::format("the model lacks {}", theirs.name()));
+  }
+  if (faults.empty()) return;
+  fail("{} is a save of another model: {}{}; build the model as it was", save_.string(),
+       fmt::join(std::span(faults).first(std::min(faults.size(), kMostNamed)), "; "),
+       faults.size() > kMostNamed ? fmt::format("; and {} more", faults.size() - kMostNamed) : "");
+}
+
+void Loader::require_same_optimizer() const {
+  const std::string_view ours = own_ ? own_->family() : shards_.optimizer->family();
+  const auto spelt = [](std::string_view family) {
+    return family.empty() ? "a custom optimizer" : family;
+  };
+  if (ours != manifest().optimizer) {
+    fail(
+        "{} has the state of {}, which {} cannot use; keep the optimizer, or start a new run from "
+        "the weights alone",
+        save_.string(), spelt(manifest().optimizer), spelt(ours));
+  }
+  if (!own_) return;
+  if (ours.empty() &&
+      (!has_same_mesh() || text_of(reader_->of_rank(mesh_.world().rank(), "optimizer_layout")) !=
+                               std::to_string(own_->layout()))) {
+    fail(
+        "the state of a custom optimizer cannot be divided anew; resume {} with the ranks, stage "
+        "and bucket sizes that wrote it, or load the weights alone",
+        save_.string());
+  }
+  for (size_t i = 0; i < flat_.params().size(); ++i) {
+    const TensorRecord* theirs = reader_->find(flat_.params()[i].name());
+    if (flat_.buckets()[flat_.params()[i].bucket].frozen && theirs != nullptr &&
+        theirs->steps > 0) {
+      fail(
+          "weight {} has optimizer state in the save, but the program's optimizer does not have "
+          "it; create the engine with it trainable, and freeze it afterwards",
+          theirs->name());
+    }
+  }
+}
+
+bool Loader::has_same_mesh() const {
+  return std::ssize(manifest().files) == mesh_.world().size() &&
+         manifest().tensor_ranks == mesh_.tensor().size() &&
+         manifest().pipeline_stages == mesh_.pipeline().size();
+}
+
+Loaded Loader::apply() {
+  if (resumes_ && !own_) {
+    // A weight that the program has yet to unfreeze again needs room for its state now.
+    std::vector<bool> trained;
+    for (const zero::Param& param : flat_.params()) {
+      const TensorRecord* theirs = reader_->find(param.name());
+      trained.push_back(theirs != nullptr && (theirs->steps > 0 || !theirs->moments.empty()));
+    }
+    shards_.unfreeze(trained);
+  }
+  Loaded loaded{save_, manifest().counters.step, manifest().counters.samples, {}};
+  comm::fail_together(
+      mesh_.world(),
+      [&] {
+        entries_ = catalog(shards_, config_);
+        std::vector<const Entry*> by_param(flat_.params().size());
+        for (const Entry& entry : entries_) {
+          if (entry.param) {
+            by_param[*entry.param] = &entry;
+          } else {
+            load_loose(entry);
+          }
+        }
+        for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket)
+          load_bucket(bucket, by_param);
+        if (resumes_ && own_) load_own_state(by_param);
+        // The scales of other weights would not fit these.
+        if (shards_.fp8)
+          shards_.fp8->restore(
+              [&](const std::string& name) { return resumes_ ? fp8_history(name) : at::Tensor(); });
+        const int rank = has_same_mesh() ? mesh_.world().rank() : 0;
+        loaded.state = {text_of(reader_->of_rank(rank, "text")),
+                        reader_->all_of_rank(rank, "tensor/")};
+      },
+      "load: reading");
+  shards_.spread(std::vector<bool>(flat_.params().size(), true));
+  if (resumes_) load_generators();
+  return loaded;
+}
+
+at::Tensor Loader::fp8_history(const std::string& param) const {
+  const int64_t ranks = std::ssize(manifest().files);
+  for (int64_t rank = 0; rank < ranks; rank += ranks / manifest().pipeline_stages) {
+    if (at::Tensor history = reader_->of_rank(rank, "fp8/" + param); history.defined())
+      return history;
+  }
+  return {};
+}
+
+void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_param) const {
+  const zero::Bucket& bucket = flat_.buckets()[index];
+  if (!bucket.shard.defined()) return;
+  const auto collect = [&](const std::string& kind, double initial) {
+    at::Tensor owned =
+        at::full({bucket.owned.size()}, initial, precision::master_type(bucket.shard.type()));
+    for (const auto& [param, range] : bucket.layout.members) {
+      const Entry& entry = *by_param[param];
+      if (kind != "value" && std::ranges::count(saved(entry).moments, kind) == 0) continue;
+      const zero::Range here = zero::clip(range, bucket.owned);
+      owned.slice(0, here.begin, here.end)
+          .copy_(reader_->read(saved(entry), kind, entry.record, entry.part,
+                               zero::clip(bucket.owned, range)));
+    }
+    return owned;
+  };
+  {
+    const at::Tensor values = collect("value", 0);
+    bucket.shard.write(values.to(bucket.shard.type()));
+    if (bucket.master.defined()) bucket.master.write(values);
+  }
+  if (!resumes_ || own_) return;
+  for (const auto& moment : shards_.optimizer->moments(index))
+    moment.values.write(collect(std::string(moment.name), moment.initial));
+  for (const zero::Member& member : bucket.layout.members)
+    shards_.optimizer->steps()[member.item] = saved(*by_param[member.item]).steps;
+}
+
+void Loader::load_own_state(const std::vector<const Entry*>& by_param) const {
+  if (own_->family().empty())
+    own_->restore(text_of(reader_->of_rank(mesh_.world().rank(), "optimizer")));
+  own_->set_rates(manifest().rates);
+  for (size_t i = 0; i < by_param.size(); ++i) {
+    if (by_param[i] == nullptr) continue;
+    const Entry& entry = *by_param[i];
+    const zero::Param& param = flat_.params()[i];
+    const zero::Range owned = zero::clip(flat_.buckets()[param.bucket].owned, param.range);
+    zero::ClientOptimizerState::OfWeight state{saved(entry).steps, {}};
+    for (const std::string& kind : saved(entry).moments)
+      state.moments[kind] = reader_->read(saved(entry), kind, entry.record, entry.part, owned);
+    own_->set(i, state);
+  }
+}
+
+void Loader::load_loose(const Entry& entry) const {
+  const at::Tensor& tensor = entry.tensor;
+  at::Tensor values = has_same_mesh()
+                          ? reader_->of_rank(mesh_.world().rank(), "buffer/" + saved(entry).name())
+                          : at::Tensor();
+  if (entry.record.pickled) {
+    values = values.defined() ? unpickle(values) : reader_->full(saved(entry), "value");
+  } else {
+    if (!values.defined())
+      values = reader_->read(saved(entry), "value", entry.record, entry.part, {0, tensor.numel()});
+    values = values.view(tensor.sizes()).to(tensor.dtype());
+  }
+  if (!torch_ext::has_plain_storage(tensor)) {
+    tensor.set_data(values.to(tensor.device()));
+  } else if (tensor.is_non_overlapping_and_dense()) {
+    tensor.copy_(values);
+  } else if (!tensor.cpu().equal(values)) {  // an expanded constant cannot be written to
+    tensor.set_data(values.to(tensor.device(), false, /*copy=*/true));
+  }
+}
+
+/// On another number of ranks, those that draw alike now go on drawing alike, and those that do not
+/// each get a stream of their own.
+void Loader::load_generators() const {
+  const at::Device where = flat_.device();
+  const int64_t replicas =
+      std::ssize(manifest().files) / manifest().tensor_ranks / manifest().pipeline_stages;
+  const int64_t replica = mesh_.data().rank();
+  for (at::Generator generator : torch_ext::default_generators({&where, 1})) {
+    const std::string name = "generator/" + c10::DeviceTypeName(generator.device().type(), true);
+    const auto present =
+        static_cast<int64_t>(torch_ext::fingerprint(torch_ext::state_of(generator)));
+    const auto all =
+        comm::gather_numbers(mesh_.data(), std::array{present}, "load: the generators");
+    const bool alike = std::ranges::count(all, present) == std::ssize(all);
+    const int64_t source = alike && replicas != mesh_.data().size() ? 0 : replica;
+    at::Tensor state;
+    if (source < replicas)
+      state = reader_->of_rank(
+          has_same_mesh() ? mesh_.world().rank() : source * manifest().tensor_ranks, name);
+    if (state.defined() && state.numel() == torch_ext::state_of(generator).numel()) {
+      torch_ext::set_state(generator, state.clone());
+    } else {
+      const uint64_t seed = torch_ext::fingerprint(reader_->of_rank(0, "generator/cpu"));
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_current_seed(mix(seed, alike ? 0 : replica));
+    }
+  }
+}
+
+}  // namespace deepshard::checkpoints

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <deepshard/comm/group.h>
+#include <deepshard/storage/durable.h>
+#include <deepshard/zero/shard_spec.h>
+
+#include <string>
+#include <vector>
+
+// docs/save-format.md describes these.
+namespace deepshard::checkpoints {
+
+inline constexpr int64_t kFormatVersion = 1;
+inline constexpr const char* kManifestName = "manifest.json";
+
+struct TensorRecord {
+  std::vector<std::string> names;
+  bool buffer = false;
+  std::vector<int64_t> shape;  ///< of the whole
+  std::vector<int64_t> order;  ///< a part's dimensions as they lie in memory, the slowest first
+  int64_t parts = 1;
+  int64_t split_dim = 0;
+  int64_t split_pieces = 1;
+  bool pickled = false;
+  int64_t steps = 0;
+  std::vector<std::string> moments;
+
+  const std::string& name() const { return names.front(); }
+  zero::ShardSpec split() const { return {{split_dim, split_pieces}, shape}; }
+};
+
+struct FileRecord {
+  std::string name;
+  int64_t bytes = 0;
+  uint32_t crc32c = 0;
+};
+
+struct Counters {
+  std::string run;  ///< a random name, which a resumed run keeps
+  int64_t step = 0;
+  int64_t applied = 0;  ///< the steps that were not skipped, which the schedule follows
+  int64_t samples = 0;
+  double loss_scale = 0;  ///< 0 unless it is dynamic
+  int64_t scale_patience = 0;
+  int64_t scale_clean_steps = 0;
+  double lead = 0;      ///< AdaScale's gains beyond 1, summed
+  double variance = 0;  ///< this and the next are its estimates
+  double square = 0;
+
+  /// How far the schedule has come. Rounding in the gains does not cost it a step.
+  int64_t position() const { return applied + static_cast<int64_t>(lead + 1e-6); }
+};
+
+struct Manifest {
+  Counters counters;
+  int64_t tensor_ranks = 1;
+  int64_t pipeline_stages = 1;
+  std::string optimizer;      ///< the family; empty if only its own archive has its state
+  std::vector<double> rates;  ///< of the groups of the program's optimizer
+  std::vector<std::string> settings;
+  bool temporary = false;  ///< this and the next are SaveOptions'
+  std::string metadata;
+  std::vector<FileRecord> files;  ///< by rank
+  std::vector<TensorRecord> tensors;
+
+  std::string text() const;
+  /// Throws Error, naming the file, if it is missing, damaged or of a later version.
+  static Manifest read(const std::filesystem::path& save);
+};
+
+/// Collective. The records of all stages' tensors, each once.
+std::vector<TensorRecord> gather_records(const std::vector<TensorRecord>& own, const Group& stages);
+
+/// The name of some elements of a tensor, in a rank's file.
+std::string piece_name(std::string_view kind, int64_t part, int64_t begin, std::string_view tensor);
+
+}  // namespace deepshard::checkpoints

@@ -1,0 +1,159 @@
+#include <c10/util/ScopeExit.h>
+#include <deepshard/checkpoints/writer.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/device/streams.h>
+
+#include <cmath>
+
+namespace deepshard::checkpoints {
+
+CheckpointWriter::CheckpointWriter(const Config& config, Group world, Log log)
+    : config_(config), world_(std::move(world)), log_(std::move(log)) {}
+
+CheckpointWriter::~CheckpointWriter() {
+  try {
+    worker_.wait_until_idle();
+    warn_of_failure();
+    if (std::uncaught_exceptions() == 0) tidy();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the log itself has failed
+  }
+}
+
+void CheckpointWriter::start(engine::ShardedModel& shards, Manifest manifest, const Path& folder,
+                             const SaveOptions& options) {
+  // The program may change its directory while the save is written.
+  Path place;
+  comm::fail_together(
+      world_,
+      [&] {
+        if (folder.empty()) fail("the folder for a save has no name");
+        if (options.keep < 0) fail("SaveOptions::keep is {}, but must be 0 or more", options.keep);
+        place = std::filesystem::weakly_canonical(std::filesystem::absolute(folder));
+        if (world_.rank() != 0) return;
+        if (!options.overwrite || list(folder).empty()) require_own(folder, manifest.counters.run);
+        storage::make_folder(folder);
+      },
+      "save: the folder");
+  auto snapshot = std::make_shared<Snapshot>(config_.save_buffer_bytes);
+  capture(shards, config_, options.state, *snapshot, manifest);
+  device::synchronize(shards.device);
+  // A save that is being written still ends after training has failed.
+  if (!writers_)
+    writers_ = world_.split(0, {config_.transport, config_.timeout_seconds, /*independent=*/true});
+
+  const std::string run = manifest.counters.run;
+  const auto task = std::make_shared<std::packaged_task<Path()>>(
+      [this, snapshot, place, full = std::move(manifest), where = shards.device] {
+        const auto closing = c10::make_scope_exit([&] { snapshot->close(); });
+        device::make_current(where);
+        return write(*snapshot, full, place);
+      });
+  result_ = task->get_future();
+  warned_ = false;
+  updates_unheard_ = 0;
+  // Reading the manifests of a run that keeps all its saves would take ever longer.
+  if (options.keep > 0 || options.overwrite || options.temporary)
+    prunings_[place] = [result = result_, place, run, abandoned = abandoned_, keep = options.keep,
+                        others = options.overwrite] {
+      try {
+        result.get();
+        prune(place, run, keep, others, abandoned);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the old saves just stay
+      }
+    };
+  if (!world_.supports_async()) return (*task)();
+  snapshot_ = snapshot;
+  worker_.post([task] { (*task)(); });
+  snapshot->stage_snapshot(Snapshot::Reach::program);
+}
+
+Path CheckpointWriter::write(Snapshot& snapshot, Manifest manifest, const Path& folder) const {
+  const Group& writers = writers_.value();  // NOLINT(bugprone-unchecked-optional-access)
+  const bool leads = writers.rank() == 0;
+  const auto file_of = [](int64_t rank) { return fmt::format("rank-{}.safetensors", rank); };
+  Path unfinished;
+  Path save;
+  try {
+    comm::fail_together(
+        writers,
+        [&] {
+          if (leads) unfinished = begin(folder, manifest.counters.step);
+        },
+        "save: starting");
+    unfinished =
+        folder / comm::gather_text(writers, unfinished.filename(), "save: its name").front();
+    storage::WriteResult receipt;
+    comm::fail_together(
+        writers,
+        [&] {
+          if (!std::filesystem::exists(unfinished))
+            fail("{} is not there; all ranks must share the folder", unfinished.string());
+          receipt = snapshot.write(unfinished / file_of(writers.rank()));
+        },
+        "save: writing");
+    const auto all = comm::gather_numbers(
+        writers, std::array<int64_t, 2>{receipt.bytes, receipt.checksum}, "save: the checksums");
+    for (int64_t rank = 0; rank < writers.size(); ++rank)
+      manifest.files.push_back(
+          {file_of(rank), all[2 * rank], static_cast<uint32_t>(all[2 * rank + 1])});
+    comm::fail_together(
+        writers,
+        [&] { save = leads ? commit(unfinished, manifest) : Path(unfinished).replace_extension(); },
+        "save: publishing");
+  } catch (const comm::AllRanksError& fault) {
+    if (leads && !unfinished.empty()) discard(unfinished);
+    fail<comm::AllRanksError>("step {} was not saved, and earlier saves are untouched: {}",
+                              manifest.counters.step, fault.what());
+  }
+  return save;
+}
+
+void CheckpointWriter::stage_snapshot() {
+  if (const auto snapshot = std::exchange(snapshot_, nullptr))
+    snapshot->stage_snapshot(Snapshot::Reach::engine);
+}
+
+void CheckpointWriter::on_loss(double loss) {
+  constexpr int kTimeToAsk = 3;  // a program that polls gets the error instead
+  diverged_ = !std::isfinite(loss);
+  if (!is_busy()) ++updates_unheard_;
+  if (updates_unheard_ == kTimeToAsk) warn_of_failure();
+  tidy();
+}
+
+void CheckpointWriter::go_back_to(const Path& save) {
+  if (world_.rank() != 0) return;
+  const Path place = std::filesystem::canonical(save);
+  if (!has_serial(place)) return;
+  const std::vector<Path> all = list(place.parent_path());
+  abandoned_.insert(std::ranges::find(all, place), all.end());
+  abandoned_.erase(place);
+}
+
+bool CheckpointWriter::is_busy() const {
+  return result_.valid() && result_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
+Path CheckpointWriter::wait() {
+  snapshot_.reset();
+  return result_.valid() ? std::exchange(result_, {}).get() : Path();
+}
+
+void CheckpointWriter::warn_of_failure() {
+  if (!result_.valid() || is_busy() || std::exchange(warned_, true)) return;
+  try {
+    result_.get();
+  } catch (const std::exception& fault) {
+    log_(fmt::format("warning: {}", fault.what()));
+  }
+}
+
+void CheckpointWriter::tidy() {
+  if (diverged_) return;
+  for (auto& [folder, pruning] : std::exchange(prunings_, {})) {
+    if (world_.rank() == 0) worker_.post(std::move(pruning));
+  }
+}
+
+}  // namespace deepshard::checkpoints

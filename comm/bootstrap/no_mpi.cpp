@@ -1,0 +1,20 @@
+#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/common/fail.h>
+
+namespace deepshard::comm {
+
+std::string mpi_version() { return ""; }
+std::string mpirun_path() { return ""; }
+void finalize_at_any_exit() {}
+
+std::unique_ptr<Bootstrap> connect(std::optional<int> communicator, Seconds /*timeout*/) {
+  const std::optional<Launch> launch = detect_launch();
+  if (communicator || (launch && launch->size > 1)) {
+    fail(
+        "this build has no MPI, so its processes would each train alone; start one process, or "
+        "install MPI and build with -DDEEPSHARD_MPI=ON");
+  }
+  return nullptr;
+}
+
+}  // namespace deepshard::comm

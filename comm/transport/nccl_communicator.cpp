@@ -1,0 +1,221 @@
+#include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
+#include <deepshard/comm/failure.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/comm/transport/nccl_communicator.h>
+#include <deepshard/common/fail.h>
+
+#include <set>
+
+namespace deepshard::comm {
+namespace {
+
+constexpr Seconds kNcclGrace(5);
+
+/// NCCL takes one thread at a time for each GPU, and none while a communicator is aborted.
+struct NcclUsers {
+  std::mutex mutex;
+  std::set<Communicator*> all;
+};
+
+NcclUsers& nccl_users() {
+  static auto* const users = new NcclUsers;  // groups may outlive static objects
+  return *users;
+}
+
+/// It leaves out the time for which this process was itself stopped.
+class Stopwatch {
+ public:
+  Seconds read() {
+    const auto now = std::chrono::steady_clock::now();
+    return total_ += std::min<Seconds>(now - std::exchange(last_, now), std::chrono::seconds(1));
+  }
+
+ private:
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+  Seconds total_{};
+};
+
+bool is_error(Communicator::Result result) {
+  return result != Communicator::Result::success && result != Communicator::Result::in_progress;
+}
+
+std::string overdue(Seconds patience) {
+  return fmt::format(
+      "NCCL did not finish within {:g} s; a rank, its GPU or the network has failed, or "
+      "deepshard.timeout_seconds is too low",
+      patience.count());
+}
+
+}  // namespace
+
+Communicator::Communicator(device::Nccl& nccl, Transport& host, Options options)
+    : nccl_(nccl), options_(std::move(options)) {
+  const c10::DeviceGuard on_device(options_.device);
+  device::Nccl::Id id{};
+  Lock lock(nccl_users().mutex);
+  if (host.rank() == 0) accept(nccl_.get_unique_id(id));
+  lock.unlock();
+  host.broadcast(at::from_blob(id.data(), {std::ssize(id)}, at::kByte), 0);
+  lock.lock();
+  nccl_users().all.insert(this);
+  try {
+    accept(nccl_.init_rank(comm_, host.size(), id, host.rank()));
+    settle(lock);
+    watchdog_ = std::thread(&Communicator::keep_watch, this);
+  } catch (...) {
+    release(lock);
+    throw;
+  }
+}
+
+Communicator::~Communicator() {
+  Lock lock(nccl_users().mutex);
+  try {
+    close(lock);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is aborted instead
+  }
+  release(lock);
+}
+
+void Communicator::launch(const std::function<Result(device::Nccl::Comm, c10::Stream)>& calls) {
+  const device::Stream stream = device::current_stream(options_.device);
+  Lock lock(nccl_users().mutex);
+  throw_if_failed();
+  accept(nccl_.group_start());
+  const Result called = calls(comm_, stream.value());  // NOLINT(bugprone-unchecked-optional-access)
+  const Result ended = nccl_.group_end();
+  accept(is_error(called) ? called : ended);
+  // Until then the stream does not have the work, and an event would not cover it.
+  settle(lock);
+  queued_.emplace_back(stream);
+}
+
+void Communicator::check() {
+  const Lock lock(nccl_users().mutex);
+  throw_if_failed();
+  accept(poll());
+}
+
+void Communicator::abort() {
+  const Lock lock(nccl_users().mutex);
+  given_up_ = true;
+}
+
+Communicator::Result Communicator::poll() {
+  Result state = Result::success;
+  const Result asked = nccl_.get_async_error(comm_, state);
+  return asked == Result::success ? state : asked;
+}
+
+void Communicator::accept(Result result) {
+  if (!is_error(result)) return;
+  for (Communicator* each : nccl_users().all) {
+    if (each->failure_.empty()) each->failure_is_remote_ = result == Result::remote_error;
+  }
+  abort_all(fmt::format("NCCL failed: {}; NCCL_DEBUG=WARN shows more", nccl_.describe(result)));
+  throw_if_failed();
+}
+
+void Communicator::abort_all(const std::string& cause) {
+  if (failure_.empty()) failure_ = cause;
+  // As one group, because an abort waits for kernels that may be queued behind another's.
+  nccl_.group_start();
+  // An abort also joins a launch in progress, so such a communicator comes last.
+  for (const bool launching : {false, true}) {
+    for (Communicator* other : nccl_users().all) {
+      if (other->failure_.empty()) other->failure_ = cause;
+      if (other->comm_ != nullptr && other->launching_ == launching)
+        nccl_.abort(std::exchange(other->comm_, nullptr));
+    }
+  }
+  nccl_.group_end();
+}
+
+void Communicator::throw_if_failed() const {
+  if (failure_is_remote_) throw BrokenConnection(failure_);
+  if (!failure_.empty()) throw Error(failure_);
+}
+
+void Communicator::await(Lock& lock, Seconds patience, const std::function<bool()>& is_over) {
+  Stopwatch stopwatch;
+  for (throw_if_failed(); !is_over(); throw_if_failed()) {
+    const Seconds waited = stopwatch.read();
+    if (waited > patience) throw Error(overdue(patience));
+    lock.unlock();
+    if (waited < std::chrono::milliseconds(2)) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      if (options_.listen) options_.listen();
+    }
+    lock.lock();
+  }
+}
+
+void Communicator::settle(Lock& lock) {
+  launching_ = true;
+  try {
+    await(lock, options_.timeout, [&] {
+      const Result state = poll();
+      accept(state);
+      return state == Result::success;
+    });
+    launching_ = false;
+  } catch (const std::exception& fault) {
+    // NCCL's own thread may yet launch the work, on memory that is about to be freed.
+    if (!lock.owns_lock()) lock.lock();
+    abort_all(message_of(fault));
+    throw;
+  }
+}
+
+void Communicator::keep_watch() {
+  Lock lock(nccl_users().mutex);
+  Stopwatch without_progress;
+  try {
+    device::make_current(options_.device);
+    while (!stop_.wait_for(lock, std::chrono::milliseconds(10), [&] { return stopping_; }) &&
+           failure_.empty()) {
+      if (queued_.empty() || queued_.front().is_done()) without_progress = {};
+      while (!queued_.empty() && queued_.front().is_done()) queued_.pop_front();
+      accept(poll());
+      const Seconds patience =
+          given_up_ ? std::min(kNcclGrace, options_.timeout) : options_.timeout;
+      if (without_progress.read() > patience) abort_all(overdue(patience));
+    }
+  } catch (const std::exception& fault) {  // asking for an event also reports a kernel's fault
+    abort_all(message_of(fault));
+  }
+}
+
+void Communicator::close(Lock& lock) {
+  options_.listen = nullptr;
+  // Freeing may wait for the whole GPU, while the lock keeps every watchdog from its deadline.
+  await(lock, Seconds::max(), [] {
+    return std::ranges::all_of(nccl_users().all, [](const Communicator* each) {
+      return each->queued_.empty() || each->comm_ == nullptr;
+    });
+  });
+  if (given_up_) return;
+  stopping_ = true;
+  if (is_error(nccl_.finalize(comm_))) return;
+  Result state = Result::success;
+  await(lock, kNcclGrace, [&] { return (state = poll()) != Result::in_progress; });
+  if (state != Result::success) return;
+  // Destroying blocks until every other rank has let go too, so it waits for their word. If some
+  // have not given it, this rank is leaving early, and must be free to tell its other groups.
+  await(lock, kNcclGrace, options_.leave);
+  nccl_.destroy(std::exchange(comm_, nullptr));
+}
+
+void Communicator::release(Lock& lock) {
+  if (comm_ != nullptr) nccl_.abort(std::exchange(comm_, nullptr));
+  nccl_users().all.erase(this);
+  stopping_ = true;
+  lock.unlock();
+  stop_.notify_all();
+  if (watchdog_.joinable()) watchdog_.join();
+}
+
+}  // namespace deepshard::comm

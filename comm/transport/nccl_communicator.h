@@ -1,0 +1,71 @@
+#pragma once
+
+#include <deepshard/comm/transport/transport.h>
+#include <deepshard/device/nccl.h>
+#include <deepshard/device/streams.h>
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+namespace deepshard::comm {
+
+/// The life of one non-blocking NCCL communicator. The host does not wait for the work that it
+/// queues, and after an error that work may never end. So a thread polls for errors and for the
+/// deadline, and then aborts every communicator of the process: they share one stream.
+class Communicator {
+ public:
+  using Result = device::Nccl::Result;
+
+  struct Options {
+    at::Device device;
+    Seconds timeout;
+    /// Is called during waits, and may end them by throwing.
+    std::function<void()> listen;
+    /// Tells the other ranks that this one is done. Returns whether they all have said so too.
+    std::function<bool()> leave;
+  };
+
+  /// Collective. `host` carries NCCL's id.
+  Communicator(device::Nccl& nccl, Transport& host, Options options);
+  ~Communicator();
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  /// Makes the calls as one group, and returns once the current stream has been given their work.
+  /// `calls` returns its first error. Throws Error.
+  void launch(const std::function<Result(device::Nccl::Comm, c10::Stream)>& calls);
+
+  /// Throws Error if it has failed or been aborted.
+  void check();
+  /// Some rank has failed, so work that is still queued gets only a moment.
+  void abort();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // These need the process's lock on NCCL.
+  Result poll();
+  void accept(Result result);
+  void abort_all(const std::string& cause);
+  void throw_if_failed() const;
+  void await(Lock& lock, Seconds patience, const std::function<bool()>& is_over);
+  void settle(Lock& lock);
+  void keep_watch();
+  void close(Lock& lock);
+  void release(Lock& lock);
+
+  device::Nccl& nccl_;
+  Options options_;
+  device::Nccl::Comm comm_ = nullptr;
+  std::deque<device::Event> queued_;
+  std::string failure_;
+  bool failure_is_remote_ = false;
+  bool launching_ = false;
+  bool given_up_ = false;
+  bool stopping_ = false;
+  std::condition_variable stop_;
+  std::thread watchdog_;
+};
+
+}  // namespace deepshard::comm

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <deepshard/common/error.h>
+#include <fmt/format.h>
+
+#include <utility>
+
+namespace deepshard {
+
+template <class Exception = Error, class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
+  throw Exception(fmt::format(message, std::forward<Args>(args)...));
+}
+
+}  // namespace deepshard

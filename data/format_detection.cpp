@@ -1,0 +1,71 @@
+#include <deepshard/common/fail.h>
+#include <deepshard/common/text.h>
+#include <deepshard/config_schemas/parsing/document.h>
+#include <deepshard/data/format_detection.h>
+#include <deepshard/data/tokenizer/utf8.h>
+
+#include <array>
+#include <cctype>
+#include <filesystem>
+
+namespace deepshard::data {
+
+void refuse_containers(const std::string& name, std::string_view bytes) {
+  using namespace std::string_view_literals;
+  constexpr std::array kKinds{
+      std::pair{"\x1F\x8B\x08"sv, "gzip data; unpack it"},
+      std::pair{"\x28\xB5\x2F\xFD"sv, "zstd data; unpack it"},
+      std::pair{"\xFD\x37zXZ\0"sv, "xz data; unpack it"},
+      std::pair{"PK\x03\x04"sv, "a zip archive; unpack it"},
+      std::pair{"PAR1\x15"sv, "a Parquet table; export its text"},
+      std::pair{"ARROW1\0\0"sv, "an Arrow table; export its text"},
+      std::pair{"%PDF-1."sv, "a PDF; extract its text"},
+      std::pair{"version https://git-lfs"sv, "a Git LFS pointer; fetch the real file"}};
+  for (const auto& [magic, kind] : kKinds) {
+    if (bytes.starts_with(magic)) fail("the data file {} is {} first", name, kind);
+  }
+  if (bytes.starts_with("BZh") && bytes.size() > 4 && bytes.substr(4).starts_with("1AY&SY"))
+    fail("the data file {} is bzip2 data; unpack it first", name);
+  if (bytes.size() >= 512 &&
+      (bytes.substr(257, 6) == "ustar\0"sv || bytes.substr(257, 8) == "ustar  \0"sv))
+    fail("the data file {} is a tar archive; unpack it first", name);
+}
+
+void refuse_records(const std::string& name, std::string_view bytes) {
+  const std::string ending = config::lower_case(std::filesystem::path(name).extension().string());
+  if (ending == ".csv" || ending == ".tsv" || ending == ".arrow") {
+    fail(
+        "the data file {} is a table ({}), and a model would learn its separators and quotes; "
+        "convert it to JSON Lines, and name the column with --text-field. --data-format text "
+        "trains on it as it is",
+        name, ending);
+  }
+  if (ending == ".safetensors")
+    fail("the data file {} holds tensors; save its tokens as a .npy file", name);
+  constexpr size_t kLongestLine = size_t{1} << 20;
+  std::string_view head = without_byte_order_mark(bytes).substr(0, kLongestLine);
+  head.remove_prefix(std::min(head.size(), head.find_first_not_of(" \t\r\n")));
+  const std::string_view line = head.substr(0, head.find_first_of("\r\n"));
+  if (line.starts_with("{\"") && config::Json::accept(line))
+    fail(
+        "the data file {} looks like JSON Lines; pass --data-format jsonl, or --data-format text "
+        "to train on it as it is",
+        name);
+}
+
+void refuse_wide_text(const std::string& name, std::string_view bytes) {
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF"))
+    fail("the data file {} is UTF-16 or UTF-32 text; convert it to UTF-8 first", name);
+  // Without its mark, UTF-16 shows as letters with a zero between each two.
+  const std::string_view head = bytes.substr(0, 256);
+  for (const size_t zero : {0, 1}) {
+    bool is_wide = head.size() >= 32;
+    for (size_t i = 0; is_wide && i < head.size(); ++i)
+      is_wide = i % 2 == zero ? head[i] == 0
+                              : std::isprint(static_cast<unsigned char>(head[i])) != 0 ||
+                                    std::isspace(static_cast<unsigned char>(head[i])) != 0;
+    if (is_wide) fail("the data file {} is UTF-16 text; convert it to UTF-8 first", name);
+  }
+}
+
+}  // namespace deepshard::data

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+namespace deepshard::data {
+
+using Token = uint32_t;
+
+/// Byte-pair encoding's rules, each of which joins two neighbouring tokens.
+class Merges {
+ public:
+  /// Earlier rules win.
+  void add(Token left, Token right, Token joined);
+  /// Applies the best rule at its first place, until none applies.
+  void apply(std::vector<Token>& tokens) const;
+
+ private:
+  struct Rule {
+    uint32_t rank;
+    Token joined;
+  };
+
+  static uint64_t key(Token left, Token right) { return uint64_t{left} << 32 | right; }
+
+  std::unordered_map<uint64_t, Rule> rules_;
+  uint32_t added_ = 0;
+};
+
+}  // namespace deepshard::data

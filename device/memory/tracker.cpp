@@ -1,0 +1,24 @@
+#include <deepshard/device/memory/tracker.h>
+
+#include <algorithm>
+
+namespace deepshard::device {
+
+MemoryTracker::TrackedBytes MemoryTracker::track(MemoryKind kind, MemoryTier tier,
+                                                 int64_t bytes) const {
+  const auto add = [books = books_, kind, tier](int64_t change) {
+    const std::scoped_lock lock(books->mutex);
+    MemoryUse& use = books->report(kind, tier);
+    use.now += change;
+    use.peak = std::max(use.peak, use.now);
+  };
+  add(bytes);
+  return {books_.get(), [add, bytes](const void*) { add(-bytes); }};
+}
+
+MemoryReport MemoryTracker::report() const {
+  const std::scoped_lock lock(books_->mutex);
+  return books_->report;
+}
+
+}  // namespace deepshard::device

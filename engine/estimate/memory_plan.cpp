@@ -1,0 +1,315 @@
+#include <deepshard/engine/estimate/memory_plan.h>
+#include <deepshard/kernels/linear_cross_entropy.h>
+#include <deepshard/parallel/pipeline/balance.h>
+#include <deepshard/zero/params/layout.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+namespace deepshard::engine {
+namespace {
+
+constexpr double kMebibyte = 1 << 20;
+// Measured: a rank's own share of LibTorch and MPI, and the code pages that a host's ranks share.
+constexpr double kPrivateRuntime = 70 * kMebibyte;
+constexpr double kSharedRuntime = 100 * kMebibyte;
+
+double bytes_of(std::optional<DataType> type, double otherwise) {
+  return !type ? otherwise : type == DataType::fp32 ? 4 : 2;
+}
+
+double moments_of(const OptimizerConfig& optimizer) {
+  if (optimizer.type == OptimizerType::sgd) return optimizer.momentum == 0 ? 0 : 1;
+  return optimizer.type == OptimizerType::adagrad || optimizer.type == OptimizerType::lion ? 1 : 2;
+}
+
+class Planner {
+ public:
+  /// `model` is the part that pipeline stage `stage` has.
+  Planner(const Config& config, const ModelShape& model, const Deployment& deployment, int stage)
+      : stage_(stage),
+        stages_(config.pipeline.depth()),
+        config_(config),
+        zero_(config.zero),
+        model_(model),
+        deployment_(deployment),
+        group_(static_cast<double>(std::max<int64_t>(1, config.tensor_parallel))),
+        replicas_(static_cast<double>(deployment.ranks) / group_ / stages_),
+        element_(config.precision.bf16 || config.precision.fp16 ? 2 : 4),
+        tokens_(static_cast<double>(config.batch.micro) * static_cast<double>(deployment.sequence)),
+        weight_tier_(zero_.stage == 3 ? tier_of(zero_.offload_param) : MemoryTier::device),
+        state_tier_(tier_of(zero_.offload_optimizer)) {
+    const bool gathers = zero_.stage == 3 && (replicas_ > 1 || weight_tier_ != MemoryTier::device);
+    double small = 0;
+    for (const auto& [elements, count, split, layer] : model.weights) {
+      if (count == 0) continue;
+      const double own = elements / (split ? group_ : 1);
+      all_ += own * count;
+      largest_ = std::max(largest_, own);
+      if (own <= static_cast<double>(zero_.param_persistence_threshold)) small += own * count;
+    }
+    gathered_ =
+        gathers ? all_ - std::min(small, static_cast<double>(
+                                             zero_.model_persistence_threshold.value_or(INT64_MAX)))
+                : 0;
+    in_place_ = !deployment.accelerator && deployment.hosts == 1 &&
+                config.transport != TransportType::mpi && weight_tier_ == MemoryTier::device;
+  }
+
+  MemoryPlan plan() {
+    add_state();
+    add_passes();
+    const double per_host =
+        std::ceil(static_cast<double>(deployment_.ranks) / static_cast<double>(deployment_.hosts));
+    add("program", deployment_.accelerator ? MemoryTier::host : MemoryTier::device,
+        kPrivateRuntime + kSharedRuntime / per_host);
+    if (deployment_.verified) {
+      constexpr double kBytesPerWeight =
+          40;  // plain training's whole state, and what is compared with it
+      add("verify", MemoryTier::device, kBytesPerWeight * model_.total() / group_);
+    }
+    plan_.sent_per_update = traffic();
+    return std::move(plan_);
+  }
+
+ private:
+  MemoryTier tier_of(const OffloadConfig& offload) const {
+    if (offload.device == OffloadDevice::nvme) return MemoryTier::disk;
+    return offload.device == OffloadDevice::cpu && deployment_.accelerator ? MemoryTier::host
+                                                                           : MemoryTier::device;
+  }
+
+  bool shards_gradients() const {
+    return zero_.stage >= 2 && (replicas_ > 1 || state_tier_ != MemoryTier::device);
+  }
+
+  void add(std::string_view kind, MemoryTier tier, double bytes) {
+    const auto same = std::ranges::find_if(
+        plan_.rows, [&](const auto& row) { return row.kind == kind && row.tier == tier; });
+    if (same != plan_.rows.end()) {
+      same->bytes += bytes;
+    } else if (bytes > 0) {
+      plan_.rows.push_back({kind, tier, bytes});
+    }
+  }
+
+  double live_gathered() const {
+    if (gathered_ == 0 || in_place_) return 0;
+    const auto reach = std::max(static_cast<double>(zero_.max_reuse_distance) / 2,
+                                static_cast<double>(zero_.prefetch_bucket_size));
+    return std::min(gathered_,
+                    std::max(largest_, std::min(reach + largest_,
+                                                static_cast<double>(zero_.max_live_parameters))));
+  }
+
+  void add_state() {
+    add("weights", MemoryTier::device, (all_ - gathered_) * element_);
+    add("weights", weight_tier_, gathered_ / replicas_ * element_);
+    add("gathered weights", MemoryTier::device, live_gathered() * element_);
+    const double gradient = all_ * bytes_of(config_.precision.accumulation, element_);
+    add("gradients", shards_gradients() ? state_tier_ : MemoryTier::device,
+        gradient / (shards_gradients() ? replicas_ : 1));
+    const double states = moments_of(config_.optimizer) + (element_ < 4 ? 1 : 0);
+    add("optimizer", state_tier_, 4 * states * all_ / (zero_.stage >= 1 ? replicas_ : 1));
+  }
+
+  bool recomputes() const {
+    return stages_ > 1 ? config_.pipeline.checkpoint != PipelineCheckpoint::never
+                       : config_.activations.enabled;
+  }
+
+  /// How many micro-batches are between forward and backward.
+  double live() const {
+    const int64_t all = config_.batch.accumulation;
+    if (stages_ == 1) return 1;
+    return static_cast<double>(config_.pipeline.schedule == PipelineSchedule::gpipe
+                                   ? all
+                                   : std::min<int64_t>(all, stages_ - stage_));
+  }
+
+  bool fuses_head() const { return config_.cpu.fused_kernels && group_ == 1; }
+
+  /// What the head holds for backward: the logits, or a block of them and its own gradient.
+  double head_bytes(double element) const {
+    if (!fuses_head() || model_.logits == 0) return tokens_ * model_.logits / group_ * 4;
+    const auto block = static_cast<double>(
+        kernels::head_block_rows(std::llround(model_.logits), deployment_.accelerator));
+    const double blockwise = block * element + model_.width * (element == 4 ? 4 : 6);
+    const bool whole =
+        config_.precision.fp16 || tokens_ <= block + model_.width * (element == 4 ? 1 : 3);
+    return model_.logits * (whole ? tokens_ * element : blockwise);
+  }
+
+  /// The peak is either at the logits' gradient, or at the start of the layers' backward.
+  void add_passes() {
+    const ActivationConfig& options = config_.activations;
+    const double element = config_.precision.autocast ? 2 : element_;
+    const double attention = !deployment_.accelerator ? model_.attention_weights
+                             : element == 4           ? model_.repeated_heads
+                                                      : 0;
+    const double layer =
+        tokens_ * (model_.saved_replicated + (model_.saved_split + attention) / group_) * element;
+    const double logits = head_bytes(element);
+    double held = live() * model_.layers * layer + (live() - 1) * logits;
+    double replayed = 0;
+    if (recomputes()) {
+      double regions =
+          options.regions > 0 ? static_cast<double>(options.regions) / stages_ : model_.layers;
+      if (const int64_t interval = config_.pipeline.checkpoint_interval;
+          stages_ > 1 && interval > 0)
+        regions = model_.layers / static_cast<double>(interval);
+      regions = std::max(1.0, std::min(model_.layers, std::ceil(regions)));
+      const double input = tokens_ * model_.width * element;
+      const MemoryTier tier =
+          deployment_.accelerator
+              ? (options.offload ? MemoryTier::host : MemoryTier::device)
+              : (options.offload_path.empty() ? MemoryTier::device : MemoryTier::disk);
+      add("kept inputs", tier, live() * regions * input / (options.partition ? group_ : 1));
+      held = options.selective
+                 ? live() * model_.layers * tokens_ *
+                       (model_.products_replicated + model_.products_split / group_) * element
+                 : 0;
+      replayed = std::ceil(model_.layers / regions) * layer;
+      if (stages_ > 1 && config_.pipeline.checkpoint == PipelineCheckpoint::except_last)
+        held += model_.layers * layer;
+    }
+    double buckets = 0;
+    if (shards_gradients()) {
+      const double bucket = std::min(
+          all_, static_cast<double>(std::min(zero::kLargestBucket, zero_.reduce_bucket_size)));
+      buckets = (std::max(model_.tied / group_, largest_) + bucket * (zero_.overlap_comm ? 3 : 1)) *
+                element_;
+    }
+    if (config_.precision.autocast && !recomputes())
+      held += live() * all_ * 2;  // the weights' casts
+    const double in_layers = replayed + layer / 2;
+    const bool peaks_at_logits =
+        !fuses_head() && 3 * logits > buckets + std::max(logits, in_layers);
+    add("activations", MemoryTier::device,
+        held + (peaks_at_logits ? 3 * logits : std::max(logits, in_layers)));
+    add("gradient buckets", MemoryTier::device, peaks_at_logits ? 0 : buckets);
+  }
+
+  double traffic() const {
+    const auto passes = static_cast<double>(config_.batch.accumulation);
+    const double reductions = all_ * bytes_of(config_.precision.communication, element_) *
+                              (zero_.stage >= 2 ? passes : 1);
+    const double kept = gathered_ == 0 ? 0 : live_gathered() / gathered_;  // need no second gather
+    const double gathers =
+        (all_ - gathered_ + (in_place_ ? 0 : gathered_ * passes * (2 - kept))) * element_;
+    const double sums = passes * (model_.layers * (recomputes() ? 5 : 4) + 2);
+    const int neighbours = (stage_ > 0 ? 1 : 0) + (stage_ + 1 < stages_ ? 1 : 0);
+    const double boundaries = neighbours * passes * tokens_ * model_.width;
+    const double ties = stages_ == 1 ? 0 : model_.tied / group_ / (zero_.stage > 0 ? replicas_ : 1);
+    return (boundaries + ties) * element_ + (reductions + gathers) * (replicas_ - 1) / replicas_ +
+           sums * 2 * tokens_ * model_.width * element_ * (group_ - 1) / group_;
+  }
+
+  int stage_;
+  int stages_;
+  const Config& config_;
+  const ZeroConfig& zero_;
+  const ModelShape& model_;
+  const Deployment& deployment_;
+  double group_;
+  double replicas_;
+  double element_;
+  double tokens_;
+  MemoryTier weight_tier_;
+  MemoryTier state_tier_;
+  double all_ = 0;  // elements of this rank's part of the model
+  double largest_ = 0;
+  double gathered_ = 0;
+  bool in_place_;
+  MemoryPlan plan_;
+};
+
+/// Of the pipeline's layers from `begin` to before `end`.
+ModelShape part_of(ModelShape model, int64_t begin, int64_t end) {
+  const int64_t after_blocks = model.front + static_cast<int64_t>(model.layers);
+  const int64_t length = after_blocks + 2;
+  const auto blocks = static_cast<double>(std::clamp(end, model.front, after_blocks) -
+                                          std::clamp(begin, model.front, after_blocks));
+  for (auto& [elements, count, split, layer] : model.weights) {
+    const int64_t place = (layer.value_or(0) + length) % length;
+    count = !layer ? count / model.layers * blocks : begin <= place && place < end ? count : 0;
+  }
+  if (begin > 0 && end == length && model.tied > 0) model.weights.push_back({model.tied, 1, true});
+  if (begin > 0 && end < length) model.tied = 0;
+  if (end < length) model.logits = 0;
+  model.layers = blocks;
+  return model;
+}
+
+/// A balance by time or memory is taken to follow the costs.
+std::vector<int64_t> likely_balance(const PipelineConfig& config, const ModelShape& model,
+                                    int64_t sequence) {
+  std::vector<double> costs = model.costs(sequence);
+  pipeline::require_fit(config.balance, std::ssize(costs), config.depth());
+  if (!config.balance.empty()) return config.balance;
+  for (int64_t layer = 0; layer < std::ssize(costs); ++layer) {
+    if (config.partition == PipelinePartition::uniform) costs[layer] = 1;
+    if (config.partition == PipelinePartition::parameters)
+      costs[layer] = part_of(model, layer, layer + 1).total();
+  }
+  return pipeline::balance_by(costs, config.depth());
+}
+
+}  // namespace
+
+double ModelShape::total() const {
+  double sum = 0;
+  for (const Weights& each : weights) sum += each.elements * each.count;
+  return sum;
+}
+
+double MemoryPlan::total(MemoryTier tier) const {
+  double sum = 0;
+  for (const Row& row : rows) sum += row.tier == tier ? row.bytes : 0;
+  return sum;
+}
+
+std::vector<double> ModelShape::costs(int64_t sequence) const {
+  const double block =
+      part_of(*this, front, front + 1).total() + width * static_cast<double>(sequence);
+  std::vector<double> all(front, width);
+  all.insert(all.end(), static_cast<size_t>(layers), block);
+  all.insert(all.end(), {width, logits * width});
+  return all;
+}
+
+std::vector<MemoryPlan> plan_stages(const Config& config, const ModelShape& model,
+                                    const Deployment& deployment) {
+  if (config.pipeline.depth() == 1) return {Planner(config, model, deployment, 0).plan()};
+  std::vector<MemoryPlan> plans;
+  int64_t begin = 0;
+  for (const int64_t length : likely_balance(config.pipeline, model, deployment.sequence)) {
+    plans.push_back(Planner(config, part_of(model, begin, begin + length), deployment,
+                            static_cast<int>(plans.size()))
+                        .plan());
+    begin += length;
+  }
+  return plans;
+}
+
+MemoryPlan plan_memory(const Config& config, const ModelShape& model,
+                       const Deployment& deployment) {
+  return std::ranges::max(plan_stages(config, model, deployment), {},
+                          [](const MemoryPlan& plan) { return plan.total(MemoryTier::device); });
+}
+
+double host_bytes(const Config& config, const ModelShape& model, const Deployment& deployment) {
+  double sum = 0;
+  double most = 0;
+  for (const MemoryPlan& plan : plan_stages(config, model, deployment)) {
+    const double bytes = plan.total(MemoryTier::host) +
+                         (deployment.accelerator ? 0 : plan.total(MemoryTier::device));
+    sum += bytes;
+    most = std::max(most, bytes);
+  }
+  return deployment.hosts == 1 ? sum / config.pipeline.depth() : most;
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,73 @@
+#include <deepshard/engine/features/budget_text.h>
+#include <fmt/ranges.h>
+
+namespace deepshard::engine {
+namespace {
+
+/// Such as "1-4, 7".
+std::string as_ranges(std::vector<int64_t> numbers) {
+  numbers.erase(std::ranges::unique(numbers).begin(), numbers.end());
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    ranges.push_back(first == last ? fmt::format("{}", numbers[first])
+                                   : fmt::format("{}-{}", numbers[first], numbers[last]));
+  }
+  return fmt::format("{}", fmt::join(ranges, ", "));
+}
+
+}  // namespace
+
+std::string describe_plan(const activation::Planner& planner) {
+  using activation::Mode;
+  const auto subjects = planner.subjects();
+  if (subjects.empty()) return "nothing to choose: no call of deepshard::checkpoint has been seen";
+  std::map<Mode, std::vector<int64_t>> numbers;
+  for (const auto& [region, subject] : subjects) {
+    const Mode mode = planner.plan().mode_of(region);
+    numbers[mode == Mode::offload && !planner.offloads() ? Mode::recompute : mode].push_back(
+        subject.number);
+  }
+  constexpr std::array kVerbs{"offload", "recompute", "keep"};
+  std::string text;
+  for (const auto& [mode, chosen] : numbers) {
+    text += fmt::format("{} {} of {} regions: {}\n", kVerbs[static_cast<size_t>(mode)],
+                        chosen.size(), subjects.size(), as_ranges(chosen));
+  }
+  return text;
+}
+
+std::string ways_to_need_less(const Config& config, const zero::FlatParams& params,
+                              const activation::Planner& planner) {
+  const ActivationConfig& wanted = config.activations;
+  const ZeroConfig& sharding = config.zero;
+  const bool has_regions = !planner.subjects().empty();
+  const char* away = params.device().is_cpu() ? "nvme" : "cpu";
+  const auto lifetimes = [&](OffloadDevice place) {
+    return place != OffloadDevice::nvme &&
+           (params.device().is_cpu() || place != OffloadDevice::cpu);
+  };
+  std::vector<std::string> ways;
+  const auto offer = [&](bool helps, std::string way) {
+    if (helps) ways.push_back(std::move(way));
+  };
+  offer(!has_regions, "wrap the model's blocks in deepshard::checkpoint");
+  offer(config.batch.micro > 1,
+        "lower train_micro_batch_size_per_gpu, and raise gradient_accumulation_steps");
+  offer(has_regions && wanted.selective, "turn deepshard.selective_recompute off");
+  offer(has_regions && wanted.regions > 0, "remove activation_checkpointing.number_checkpoints");
+  offer(has_regions && !planner.offloads(), "set deepshard.activation_offload_path");
+  offer(has_regions && params.mesh().tensor().size() > 1 && !wanted.partition,
+        "turn activation_checkpointing.partition_activations on");
+  offer(params.mesh().data().size() > 1 && sharding.stage < 3, "raise zero_optimization.stage");
+  offer(sharding.stage == 3 && !params.shares_memory(),
+        "lower zero_optimization.stage3_max_live_parameters");
+  offer(lifetimes(sharding.offload_optimizer.device),
+        fmt::format("set zero_optimization.offload_optimizer.device to {}, at stage 3", away));
+  offer(sharding.stage == 3 && lifetimes(sharding.offload_param.device),
+        fmt::format("set zero_optimization.offload_param.device to {}", away));
+  offer(sharding.stage > 0, "use more ranks");
+  return fmt::format("{}", fmt::join(ways, "; "));
+}
+
+}  // namespace deepshard::engine

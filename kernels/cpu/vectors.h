@@ -1,0 +1,105 @@
+#pragma once
+
+// The few vector operations that gemm.cpp and rows.cpp need, in the instruction set that they are
+// compiled for.
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+// NOLINTBEGIN(modernize-avoid-c-arrays, portability-simd-intrinsics,
+// misc-anonymous-namespace-in-header)
+namespace deepshard::kernels::cpu {
+namespace {
+
+#ifdef __AVX512F__
+
+using Vector = __m512;
+constexpr int64_t kRegisters = 32;
+
+/// `count` may be negative, or above the number of lanes.
+inline __mmask16 first_lanes(int64_t count) {
+  return count <= 0 ? 0 : count >= 16 ? 0xFFFF : static_cast<__mmask16>((1U << count) - 1);
+}
+inline Vector load(const float* from) { return _mm512_loadu_ps(from); }
+inline Vector load(const float* from, __mmask16 mask) { return _mm512_maskz_loadu_ps(mask, from); }
+inline void store(float* to, Vector v) { _mm512_storeu_ps(to, v); }
+inline void store(float* to, Vector v, __mmask16 mask) { _mm512_mask_storeu_ps(to, mask, v); }
+inline Vector broadcast(float x) { return _mm512_set1_ps(x); }
+
+/// Lanes 8 * half to 8 * half + 7.
+inline __m256 eight_lanes(Vector v, int64_t half) {
+  return half == 0 ? _mm512_extractf32x8_ps(v, 0) : _mm512_extractf32x8_ps(v, 1);
+}
+
+template <int Pattern>
+Vector shuffle(Vector a, Vector b) {
+  return _mm512_shuffle_ps(a, b, Pattern);
+}
+
+/// In every eight lanes, the low or high four of a and then those of b.
+template <bool High>
+Vector join_fours(Vector a, Vector b) {
+  const __m512i low = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 8, 9, 10, 11, 24, 25, 26, 27);
+  return _mm512_permutex2var_ps(a, _mm512_add_epi32(low, _mm512_set1_epi32(High ? 4 : 0)), b);
+}
+
+#else
+
+using Vector = __m256;
+constexpr int64_t kRegisters = 16;
+
+inline __m256i first_lanes(int64_t count) {
+  const auto bound = static_cast<int>(count <= 0 ? 0 : count >= 8 ? 8 : count);
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bound), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+inline Vector load(const float* from) { return _mm256_loadu_ps(from); }
+inline Vector load(const float* from, __m256i mask) { return _mm256_maskload_ps(from, mask); }
+inline void store(float* to, Vector v) { _mm256_storeu_ps(to, v); }
+inline void store(float* to, Vector v, __m256i mask) { _mm256_maskstore_ps(to, mask, v); }
+inline Vector broadcast(float x) { return _mm256_set1_ps(x); }
+inline __m256 eight_lanes(Vector v, int64_t /*half*/) { return v; }
+
+template <int Pattern>
+Vector shuffle(Vector a, Vector b) {
+  return _mm256_shuffle_ps(a, b, Pattern);
+}
+
+template <bool High>
+Vector join_fours(Vector a, Vector b) {
+  return _mm256_permute2f128_ps(a, b, High ? 0x31 : 0x20);
+}
+
+#endif
+
+constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
+
+/// A tile needs nearly all registers, and GCC spills sums unless each stays where it is.
+inline Vector multiply_add(Vector a, Vector b, Vector c) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+/// Transposes each 8x8 matrix that eight lanes of the vectors form.
+[[gnu::always_inline]] inline void transpose_eights(Vector (&v)[8]) {
+  Vector quads[8];
+  for (int64_t i = 0; i < 8; i += 4) {
+    const Vector t0 = shuffle<0x44>(v[i], v[i + 1]);
+    const Vector t1 = shuffle<0xEE>(v[i], v[i + 1]);
+    const Vector t2 = shuffle<0x44>(v[i + 2], v[i + 3]);
+    const Vector t3 = shuffle<0xEE>(v[i + 2], v[i + 3]);
+    quads[i] = shuffle<0x88>(t0, t2);
+    quads[i + 1] = shuffle<0xDD>(t0, t2);
+    quads[i + 2] = shuffle<0x88>(t1, t3);
+    quads[i + 3] = shuffle<0xDD>(t1, t3);
+  }
+  for (int64_t i = 0; i < 4; ++i) {
+    v[i] = join_fours<false>(quads[i], quads[i + 4]);
+    v[i + 4] = join_fours<true>(quads[i], quads[i + 4]);
+  }
+}
+
+}  // namespace
+}  // namespace deepshard::kernels::cpu
+// NOLINTEND(modernize-avoid-c-arrays, portability-simd-intrinsics,
+// misc-anonymous-namespace-in-header)

@@ -1,0 +1,107 @@
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <deepshard/kernels/cpu/layers.h>
+#include <deepshard/kernels/cpu/parallel.h>
+#include <deepshard/kernels/cross_entropy.h>
+#include <deepshard/kernels/gpu/launch.h>
+#include <deepshard/torch_ext/saved_tensor_hooks.h>
+#include <torch/autograd.h>
+
+namespace deepshard::kernels {
+namespace {
+
+gpu::Logits describe_logits(const Predictions& rows) {
+  return {rows.logits.const_data_ptr(), element_type_of(rows.logits), rows.logits.size(1),
+          rows.classes};
+}
+
+/// Calls work(kernels, logits, row) for each row, on the CPU.
+template <class Work>
+void for_each_prediction(const at::Tensor& logits, const Work& work) {
+  const int64_t width = logits.size(1);
+  cpu::with_row_kernels(logits, [&]<class Element>(const auto& kernels, Element) {
+    const auto* values = static_cast<const Element*>(logits.const_data_ptr());
+    cpu::parallel_parts(logits.size(0), cpu::rows_per_task(width), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) work(kernels, values + row * width, row);
+    });
+  });
+}
+
+struct RowLosses : torch::autograd::Function<RowLosses> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& logits,
+                            int64_t classes, const at::Tensor& targets, bool expendable) {
+    const at::Tensor sums = log_sum_exps({logits, classes, targets});
+    context->save_for_backward({logits, targets, sums});
+    context->saved_data["classes"] = classes;
+    context->saved_data["expendable"] = expendable;
+    return sums.sub(logits.gather(1, targets.unsqueeze(1)).squeeze(1));
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const torch::autograd::variable_list saved = context->get_saved_variables();
+    const Predictions rows{saved[0], context->saved_data["classes"].toInt(), saved[1]};
+    const at::Tensor factors = gradients[0].contiguous();
+    if (at::GradMode::is_enabled())
+      return {differentiable_loss_gradient(rows, factors), {}, {}, {}};
+    const bool reuses = context->saved_data["expendable"].toBool() &&
+                        !torch_ext::BackwardState::current().keeps_graph;
+    const at::Tensor gradient =
+        reuses ? rows.logits.detach() : at::empty_like(rows.logits, at::MemoryFormat::Contiguous);
+    write_loss_gradient(rows, saved[2], factors, gradient);
+    return {gradient, {}, {}, {}};
+  }
+};
+
+}  // namespace
+
+bool fits_loss_kernels(const at::Tensor& tensor) {
+  return fits_accelerator(tensor) || cpu::fits_row_kernels(tensor);
+}
+
+at::Tensor row_losses(const Predictions& rows, bool expendable) {
+  return RowLosses::apply(rows.logits, rows.classes, rows.targets.contiguous(), expendable);
+}
+
+at::Tensor log_sum_exps(const Predictions& rows) {
+  at::Tensor sums = at::empty({rows.logits.size(0)}, rows.logits.options().dtype(at::kFloat));
+  auto* results = sums.mutable_data_ptr<float>();
+  if (rows.logits.is_cpu()) {
+    for_each_prediction(rows.logits, [&](const auto& kernels, const auto* logits, int64_t row) {
+      results[row] = kernels.log_sum_exp(logits, rows.classes);
+    });
+  } else {
+    launch(gpu::LogSumExp{describe_logits(rows), results}, sums.numel(), {{rows.logits}, {sums}});
+  }
+  return sums;
+}
+
+void write_loss_gradient(const Predictions& rows, const at::Tensor& log_sums,
+                         const at::Tensor& factors, const at::Tensor& out) {
+  const auto* sums = log_sums.const_data_ptr<float>();
+  const auto* targets = rows.targets.const_data_ptr<int64_t>();
+  const auto* scales = factors.const_data_ptr<float>();
+  if (!out.is_cpu()) {
+    return launch(
+        gpu::LossGradient{describe_logits(rows), sums, targets, scales, out.mutable_data_ptr()},
+        out.size(0), {{rows.logits, log_sums, rows.targets, factors}, {out}});
+  }
+  for_each_prediction(
+      rows.logits, [&]<class Element>(const auto& kernels, const Element* logits, int64_t row) {
+        Element* own = static_cast<Element*>(out.mutable_data_ptr()) + row * out.size(1);
+        kernels.loss_gradient(logits, sums[row], targets[row], scales[row], own, rows.classes);
+        std::fill(own + rows.classes, own + out.size(1), Element{});
+      });
+}
+
+at::Tensor differentiable_loss_gradient(const Predictions& rows, const at::Tensor& factors) {
+  const at::Tensor column = factors.unsqueeze(1);
+  const at::Tensor real = rows.logits.narrow(1, 0, rows.classes)
+                              .softmax(1, at::kFloat)
+                              .mul(column)
+                              .scatter_add(1, rows.targets.unsqueeze(1), column.neg());
+  return at::constant_pad_nd(real, {0, rows.logits.size(1) - rows.classes}).to(rows.logits.dtype());
+}
+
+}  // namespace deepshard::kernels

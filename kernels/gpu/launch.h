@@ -1,0 +1,19 @@
+#pragma once
+
+#include <deepshard/device/accelerator.h>
+#include <deepshard/kernels/gpu/tasks.h>
+
+namespace deepshard::kernels {
+
+/// Empty if the accelerator's kernels do not compute in this type.
+std::optional<gpu::Type> element_type(at::ScalarType type);
+/// Whether they can read and write this tensor.
+bool fits_accelerator(const at::Tensor& tensor);
+/// For such a tensor.
+gpu::Type element_type_of(const at::Tensor& tensor);
+
+/// Queues a kernel on the current stream. The footprint may have undefined tensors, but its first
+/// written one names the device.
+void launch(const gpu::Task& task, int64_t blocks, const device::Accelerator::Footprint& footprint);
+
+}  // namespace deepshard::kernels

@@ -1,0 +1,161 @@
+#include <deepshard/common/fail.h>
+#include <deepshard/config_schemas/sizes.h>
+#include <deepshard/device/accelerator.h>
+#include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/train/memory_check.h>
+#include <deepshard/launcher/train/workload.h>
+#include <deepshard/models/model_source.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace deepshard::launcher {
+namespace {
+
+constexpr std::array<std::pair<MemoryTier, const char*>, 3> kTierNames{
+    {{MemoryTier::device, "device"}, {MemoryTier::host, "host"}, {MemoryTier::disk, "disk"}}};
+
+nlohmann::ordered_json plan_as_json(const engine::MemoryPlan& plan) {
+  nlohmann::ordered_json answer;
+  for (const auto& [tier, name] : kTierNames) {
+    answer[name]["total"] = std::round(plan.total(tier));
+    for (const auto& row : plan.rows) {
+      if (row.tier == tier) answer[name][std::string(row.kind)] = std::round(row.bytes);
+    }
+  }
+  answer["sent_per_update"] = std::round(plan.sent_per_update);
+  return answer;
+}
+
+void print_bars(const engine::MemoryPlan& plan) {
+  constexpr double kLongestBar = 40;
+  const double most = std::ranges::max(plan.rows, {}, &engine::MemoryPlan::Row::bytes).bytes;
+  for (const auto& [tier, name] : kTierNames) {
+    fmt::print("\n{:<20}{:>10}\n", fmt::format("{} per rank", name),
+               config::in_binary_units(plan.total(tier)));
+    for (const auto& row : plan.rows) {
+      if (row.tier != tier) continue;
+      fmt::print("  {:<18}{:>10}  {}\n", row.kind, config::in_binary_units(row.bytes),
+                 std::string(static_cast<size_t>(std::ceil(kLongestBar * row.bytes / most)), '#'));
+    }
+  }
+}
+
+/// Of a host, or of a GPU. Nothing if there is no GPU to ask.
+std::optional<double> available_memory(const EstimateArguments& arguments) {
+  if (arguments.memory) {
+    const std::optional<double> bytes = config::parse_size(*arguments.memory);
+    if (!bytes || *bytes < 1e6)
+      fail("--memory must be a size with its unit, such as 80GB or 64GiB");
+    return bytes;
+  }
+  if (!arguments.accelerator) return memory_limit();
+  const device::Accelerator* accelerator = device::accelerator();
+  if (accelerator == nullptr || accelerator->count() == 0) return std::nullopt;
+  return accelerator->card(0).bytes;
+}
+
+struct FailureReport {
+  std::optional<bool> fits;
+  std::string text;
+};
+
+FailureReport judge(const Config& config, const models::Architecture& model,
+                    const engine::Deployment& deployment, std::optional<double> limit) {
+  const auto on_host = [&](const Config& c, const engine::Deployment& d) {
+    return std::ceil(static_cast<double>(d.ranks) / static_cast<double>(d.hosts)) *
+           engine::host_bytes(c, model.shape(d.sequence), d);
+  };
+  const auto need = [&](const Config& c, const engine::Deployment& d) {
+    return d.accelerator
+               ? engine::plan_memory(c, model.shape(d.sequence), d).total(MemoryTier::device)
+               : on_host(c, d);
+  };
+  const double bytes = need(config, deployment);
+  const std::string needs = fmt::format("each {} needs {}", deployment.accelerator ? "GPU" : "host",
+                                        config::in_binary_units(bytes));
+  if (!limit)
+    return {
+        std::nullopt,
+        needs + "; --memory compares that with a GPU's, and --seq-len and --micro-batch change it"};
+  const std::string comparison =
+      fmt::format("{}, and has {}", needs, config::in_binary_units(*limit));
+  if (bytes <= *limit && deployment.accelerator)
+    return {true, fmt::format("it fits if each host has {} of its own: {}",
+                              config::in_binary_units(on_host(config, deployment)), comparison)};
+  if (bytes <= *limit) return {true, "it fits: " + comparison};
+  return {false, fmt::format("it does not fit: {}; {}", comparison,
+                             suggest_a_fit(config, deployment, need, *limit))};
+}
+
+}  // namespace
+
+int estimate(EstimateArguments arguments) {
+  if (arguments.parameters && !(*arguments.parameters >= 1e6 && *arguments.parameters <= 1e15))
+    fail("--parameters must be from 1e6 to 1e15");
+  if (arguments.hosts > arguments.world_size)
+    fail("--hosts is {}, which is more than --world-size", arguments.hosts);
+  if (names_a_plugin(arguments.model))
+    fail("estimate does not know a plug-in's model; give its size with --parameters");
+  const models::Architecture model =
+      arguments.parameters
+          ? models::Architecture(models::gpt2_like(*arguments.parameters))
+          : models::ModelSource(arguments.model, models::ModelSource::Weights::random)
+                .architecture();
+  const models::Architecture::Sizes sizes = model.sizes();
+  arguments.flags.model_width = sizes.width;
+  const auto [source, options] = prepare_reading(arguments.config, arguments, arguments.world_size);
+  Resolution resolution = resolve(source, options);
+  std::erase_if(resolution.findings, [&](const Finding& finding) {
+    return arguments.accelerator &&
+           finding.message.find("no effect on a CPU device") != std::string::npos;
+  });
+  if (!resolution.valid() || !arguments.json)
+    print_findings(resolution, source.name(), arguments.verbose);
+  if (!resolution.valid()) return kFailed;
+
+  const Config& config = resolution.config;
+  const engine::Deployment deployment{arguments.world_size, arguments.hosts,
+                                      arguments.seq_len.value_or(sizes.positions),
+                                      arguments.accelerator};
+  if (!arguments.parameters && deployment.sequence > sizes.positions)
+    fail("--seq-len is {}, but the model has only {} positions", deployment.sequence,
+         sizes.positions);
+  if (!arguments.parameters) model.require_splits(std::max<int64_t>(1, config.tensor_parallel));
+  const engine::ModelShape shape = model.shape(deployment.sequence);
+  const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
+  const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
+  const FailureReport verdict = judge(config, model, deployment, available_memory(arguments));
+  if (arguments.json) {
+    nlohmann::ordered_json answer{{"weights", shape.total()}};
+    answer.update(plan_as_json(plan));
+    for (size_t i = 0; stages.size() > 1 && i < stages.size(); ++i)
+      answer["stages"].push_back(plan_as_json(stages[i]));
+    answer["fits"] = verdict.fits ? nlohmann::ordered_json(*verdict.fits) : nullptr;
+    answer["verdict"] = verdict.text;
+    fmt::print("{}\n", answer.dump(2));
+    return 0;
+  }
+  fmt::print(
+      "{:.1f}M weights in {} layers of width {}; ranks: {}, ZeRO stage {}, micro-batch {} of {} "
+      "tokens\n",
+      shape.total() / 1e6, sizes.layers, sizes.width, deployment.ranks, config.zero.stage,
+      config.batch.micro, deployment.sequence);
+  for (size_t i = 0; i < stages.size(); ++i) {
+    if (stages.size() > 1) fmt::print("\npipeline stage {}\n", i);
+    print_bars(stages[i]);
+  }
+  const double per_host =
+      std::ceil(static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts));
+  fmt::print("\nmemory of each host: {}\nsent by each rank in an update: {}\n",
+             config::in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
+             config::in_binary_units(plan.sent_per_update));
+  if (config.activations.budget > 0)
+    fmt::print(
+        "note: this is with every region recomputed. A run fills deepshard.memory_budget, and "
+        "measures whether it can be met\n");
+  fmt::print("verdict: {}\n", verdict.text);
+  return 0;
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,63 @@
+#include <deepshard/common/fail.h>
+#include <deepshard/launcher/train/metrics.h>
+#include <deepshard/storage/folder_lock.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+namespace deepshard::launcher {
+
+MetricsFile::MetricsFile(std::string path, const std::string& resumed_line)
+    : path_(std::move(path)) {
+  std::FILE* const file = std::fopen(path_.c_str(), "ae");
+  if (file == nullptr) refuse();
+  file_.reset(file, [](std::FILE* open) { std::fclose(open); });
+  // /dev/stdout may lead to a regular file, which is not ours to cut.
+  const bool is_stream =
+      path_.starts_with("/dev/std") || path_.starts_with("/dev/fd/") || path_.starts_with("/proc/");
+  if (is_stream || !std::filesystem::is_regular_file(path_)) return;
+  if (!storage::try_to_lock(fileno(file)))
+    fail("another run is writing its metrics to {}; stop it, or name another file", path_);
+  cut_after(resumed_line);
+}
+
+void MetricsFile::cut_after(const std::string& line_start) {
+  namespace fs = std::filesystem;
+  uintmax_t kept = 0;
+  std::ifstream lines(path_);
+  for (std::string line; !line_start.empty() && kept == 0 && std::getline(lines, line);) {
+    if (!line.starts_with(line_start) || lines.eof()) continue;
+    kept = static_cast<uintmax_t>(lines.tellg());
+    last_line_ = line;
+  }
+  if (kept == fs::file_size(path_)) return;
+  for (int number = 1; copy_.empty() || fs::exists(fs::symlink_status(copy_)); ++number)
+    copy_ = fmt::format("{}.{}", path_, number);
+  if (std::error_code fault; !fs::copy_file(path_, copy_, fault))
+    fail("cannot keep the earlier metrics in {}: {}; name another file", copy_, fault.message());
+  fs::resize_file(path_, kept);
+}
+
+void MetricsFile::write(const Update& update, double seconds, std::optional<double> eval_loss,
+                        std::optional<int64_t> gpu_bytes) {
+  nlohmann::ordered_json line{{"step", update.step},
+                              {"loss", update.loss},
+                              {"lr", update.lr},
+                              {"grad_norm", update.grad_norm},
+                              {"seconds", seconds}};
+  if (update.loss_scale) line["loss_scale"] = *update.loss_scale;
+  if (update.skipped || update.loss_scale) line["skipped"] = update.skipped;
+  if (update.gain) line["gain"] = *update.gain;
+  if (gpu_bytes) line["gpu_peak_bytes"] = *gpu_bytes;
+  if (eval_loss) line["eval_loss"] = *eval_loss;
+  last_line_ = line.dump();
+  if (std::fputs((last_line_ + '\n').c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0)
+    refuse();
+}
+
+void MetricsFile::refuse() const {
+  fail("cannot write metrics to {}: {}", path_, std::generic_category().message(errno));
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,53 @@
+#include <deepshard/checkpoints/catalog.h>
+#include <deepshard/comm/failure.h>
+#include <deepshard/launcher/train/run_checkpointer.h>
+#include <deepshard/launcher/train/saved_flags.h>
+#include <fmt/format.h>
+
+namespace deepshard::launcher {
+
+bool RunCheckpointer::is_overdue() const {
+  const std::chrono::duration<double, std::ratio<60>> minutes(arguments_.saves.minutes);
+  return minutes.count() > 0 && std::chrono::steady_clock::now() - last_ >= minutes;
+}
+
+void RunCheckpointer::save(bool temporary) {
+  finish();
+  temporary_ = temporary;
+  const Group& world = job_.engine->mesh().world();
+  ClientState state{job_.work.record.text()};
+  for (const auto& [name, bytes] : job_.work.files) {
+    if (world.rank() == 0) state.tensors[RunRecord::kFile + name] = checkpoints::bytes_of(bytes);
+  }
+  const nlohmann::json metadata{{"flags", flags_to_json(arguments_)},
+                                {"byte_tokens", job_.work.byte_tokens},
+                                {"metrics", job_.metrics ? job_.metrics->last_line() : ""}};
+  forgiving_temporary([&] {
+    if (job_.folder->path().empty()) job_.folder->create(world);
+    job_.engine->save(job_.folder->path(),
+                      {state, arguments_.saves.keep_last, arguments_.saves.overwrite, temporary,
+                       metadata.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)});
+  });
+  last_ = std::chrono::steady_clock::now();
+}
+
+void RunCheckpointer::finish() {
+  forgiving_temporary([&] {
+    const std::filesystem::path save = job_.engine->wait_for_save();
+    if (save.empty()) return;
+    has_saved_ = true;
+    progress_.print("saved " + (job_.folder->path() / save.filename()).string());
+  });
+}
+
+void RunCheckpointer::forgiving_temporary(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const comm::AllRanksError& fault) {
+    if (!temporary_) throw;
+    progress_.print(fmt::format("warning: {}. Training goes on, and tries again in {:g} minutes",
+                                fault.what(), arguments_.saves.minutes));
+  }
+}
+
+}  // namespace deepshard::launcher

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <deepshard/common/trace.h>
+#include <deepshard/config_schemas/config.h>
+#include <deepshard/torch_ext/flop_counter.h>
+#include <torch/nn/module.h>
+
+#include <unordered_map>
+
+namespace deepshard::monitors {
+
+/// This rank's arithmetic from now on, by module. LibTorch does not say which module is running, so
+/// a product counts for the one whose weight it uses, and one without a weight, as in attention,
+/// for the parent of the module before it.
+class FlopsProfile {
+ public:
+  explicit FlopsProfile(const torch::nn::Module& model);
+
+  std::vector<std::string> report(const FlopsProfilerConfig& config, int64_t step) const;
+
+ private:
+  struct Node {
+    std::string name;
+    size_t parent;
+    int64_t depth;
+    double params = 0;
+    double flops = 0;  // in forward
+  };
+  struct Pass {
+    double flops = 0;
+    double seconds = 0;
+  };
+
+  void add(const torch::nn::Module& module, const Node& place);
+  void on_input(const at::Tensor& input);
+  void on_flops(double flops);
+  void on_span(const TraceEvent& event);
+
+  std::vector<Node> nodes_;                         // each after its parent
+  std::unordered_map<const void*, size_t> owners_;  // by storage
+  size_t current_ = 0;
+  bool has_param_ = false;
+  Pass forward_;
+  Pass backward_;
+  double update_seconds_ = 0;
+  TraceListener listener_;
+  torch_ext::FlopCounter counter_;
+};
+
+}  // namespace deepshard::monitors

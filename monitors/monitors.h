@@ -1,0 +1,42 @@
+#pragma once
+
+#include <deepshard/engine/setup.h>
+#include <deepshard/monitors/comms_log.h>
+#include <deepshard/monitors/flops_profile.h>
+#include <deepshard/monitors/scalars.h>
+#include <deepshard/monitors/timeline.h>
+
+namespace deepshard::monitors {
+
+/// Those that the config turns on. A file that cannot be opened is an error. One that fails later
+/// draws a warning, and training goes on without it.
+class Monitors {
+ public:
+  /// Collective.
+  Monitors(const Config& config, Group world, const torch::nn::Module& model, Log log);
+  ~Monitors();
+  Monitors(const Monitors&) = delete;
+  Monitors& operator=(const Monitors&) = delete;
+
+  /// Collective.
+  void end_update(int64_t step);
+  void record(const Update& update, int64_t samples);
+  void resume_after(int64_t samples);
+
+ private:
+  void advance_profile(int64_t step);
+  void print(const std::vector<std::string>& lines) const;
+  bool succeeds(const std::function<void()>& writing) const;
+
+  const Config& config_;
+  Group world_;
+  const torch::nn::Module& model_;
+  Log log_;
+  int64_t updates_ = 0;  // of this process
+  std::vector<std::unique_ptr<ScalarSink>> sinks_;
+  std::unique_ptr<CommsLog> comms_;
+  std::unique_ptr<Timeline> timeline_;
+  std::unique_ptr<FlopsProfile> profile_;
+};
+
+}  // namespace deepshard::monitors

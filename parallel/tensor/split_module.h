@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deepshard/common/api.h>
+#include <deepshard/zero/shard_spec_provider.h>
+#include <torch/nn/module.h>
+
+#include <array>
+#include <map>
+
+namespace deepshard::parallel {
+
+using zero::Split;
+
+/// The base of tensor-parallel layers. It tells the engine which tensors are shards.
+class DEEPSHARD_API SplitModule : public torch::nn::Module, public zero::ShardSpecProvider {
+ public:
+  explicit SplitModule(Group group) : group_(std::move(group)) {}
+
+  const Group& group() const final { return group_; }
+  bool is_split(const std::string& name) const final { return splits_.contains(name); }
+
+  /// For loading: this rank's shard of a whole value for one of its split tensors.
+  at::Tensor shard(const std::string& name, const at::Tensor& whole) const;
+  const std::vector<int64_t>& whole_sizes(const std::string& name) const;
+
+ protected:
+  /// Register, and return, a copy of this rank's shard.
+  at::Tensor register_split(const std::string& name, const at::Tensor& whole, Split split,
+                            bool requires_grad = true);
+  at::Tensor register_split_buffer(const std::string& name, const at::Tensor& whole, Split split);
+
+  /// Collective. Throws Error unless all ranks pass the same tensor. One that needs a gradient is
+  /// compared only on the first call in each mode.
+  void require_replicated(const at::Tensor& input);
+
+ private:
+  at::Tensor declare(const std::string& name, const at::Tensor& whole, Split split);
+  const zero::ShardSpec& split_shape(const std::string& name) const final;
+
+  Group group_;
+  std::map<std::string, zero::ShardSpec> splits_;
+  std::array<bool, 2> compared_{};
+};
+
+}  // namespace deepshard::parallel

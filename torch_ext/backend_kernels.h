@@ -1,0 +1,72 @@
+#pragma once
+
+// Kernels at the BackendSelect key. That is below autograd, so the graph stays LibTorch's own, and
+// above LibTorch's CPU and CUDA kernels, which stay registered and take whatever is declined here.
+#include <ATen/core/boxing/impl/boxing.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <deepshard/torch_ext/execution_context.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+
+namespace deepshard::torch_ext {
+
+/// Sends matrix products and convolutions to the `matmul` level of the dispatch modes from now on.
+void intercept_matmuls();
+
+namespace backend {
+
+void register_kernel(const char* name, const char* overload, torch::CppFunction kernel);
+at::Tensor call_matmul_mode(const char* name, c10::DispatchKeySet keys, torch::jit::Stack stack);
+
+template <class Op, class Schema = typename Op::schema>
+struct Kernel;
+
+template <class Op, class Result, class... Args>
+struct Kernel<Op, Result(Args...)> {
+  using Override = std::optional<std::remove_reference_t<Result>> (*)(Args...);
+
+  static Result call(c10::DispatchKeySet keys, Args... args) {
+    if constexpr (std::is_same_v<Result, at::Tensor>) {
+      if (is_matmul && current_pass().matmul_mode != nullptr)
+        return call_matmul_mode(Op::name, keys, c10::impl::boxArgs<Args...>(Args(args)...));
+    }
+    const c10::DispatchKeySet below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
+                                                                 c10::DispatchKey::BackendSelect);
+    const Override own = on_cpu;
+    if (own != nullptr && below.highestPriorityTypeId() == c10::DispatchKey::CPU) {
+      if (auto result = own(args...)) {
+        if constexpr (std::is_reference_v<Result>) {
+          return std::get<at::Tensor&>(std::tuple<Args...>(args...));  // the tensor that it wrote
+        } else {
+          return std::move(*result);
+        }
+      }
+    }
+    return Op::redispatch(below, args...);
+  }
+
+  static void install() {
+    static std::once_flag once;
+    std::call_once(once, [] {
+      register_kernel(Op::name, Op::overload_name, torch::CppFunction(TORCH_FN(call)));
+    });
+  }
+
+  static inline std::atomic<Override> on_cpu = nullptr;
+  static inline std::atomic<bool> is_matmul = false;
+};
+
+}  // namespace backend
+
+/// Offers an operator's calls on the CPU to `kernel` from now on. `Op` is one of `at::_ops`. The
+/// kernel takes the operator's arguments, and returns nothing to leave a call to LibTorch.
+template <class Op>
+void override_on_cpu(typename backend::Kernel<Op>::Override kernel) {
+  backend::Kernel<Op>::on_cpu = kernel;
+  backend::Kernel<Op>::install();
+}
+
+}  // namespace deepshard::torch_ext

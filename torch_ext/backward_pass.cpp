@@ -1,0 +1,280 @@
+#include <ATen/ops/mm.h>
+#include <ATen/ops/ones_like.h>
+#include <c10/core/AutogradState.h>
+#include <deepshard/torch_ext/backward_pass.h>
+#include <deepshard/torch_ext/execution_context.h>
+#include <deepshard/torch_ext/graph_collectives.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include <unordered_map>
+#include <unordered_set>
+
+namespace deepshard::torch_ext {
+namespace {
+
+namespace ag = torch::autograd;
+using at::Tensor;
+using Slot = GradientSink::Slot;
+
+/// Adds the gradient of one of a node's inputs to a slot, given that of the node's result.
+using Writer = std::function<void(const Tensor& gradient, Slot slot)>;
+
+bool has_hooks(ag::Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         node.tensor_post_acc_grad_hooks() != nullptr;
+}
+
+void add(const Tensor& gradient, const Slot& slot) {
+  if (!slot.blank) {
+    slot.tensor.add_(gradient);
+  } else if (gradient.layout() == at::kStrided) {
+    slot.tensor.copy_(gradient);
+  } else {
+    slot.tensor.zero_().add_(gradient);
+  }
+}
+
+void add_product(const Tensor& a, const Tensor& b, Slot& slot) {
+  if (a.layout() != at::kStrided || b.layout() != at::kStrided) {
+    add(a.mm(b), slot);
+  } else if (slot.blank) {
+    at::mm_out(slot.tensor, a, b);
+  } else {
+    slot.tensor.addmm_(a, b);
+  }
+}
+
+/// For the left or right factor of a product, which is the weight or its transpose.
+Writer product_writer(const ag::SavedVariable& other_factor, bool left, bool transposed) {
+  return [&other_factor, left, transposed](const Tensor& gradient, Slot slot) {
+    const Tensor other = other_factor.unpack().t();
+    const Tensor& a = left ? gradient : other;
+    const Tensor& b = left ? other : gradient;
+    if (transposed) {
+      add_product(b.t(), a.t(), slot);
+    } else {
+      add_product(a, b, slot);
+    }
+  };
+}
+
+Writer embedding_writer(const ag::SavedVariable& indices, int64_t padding) {
+  return [&indices, padding](const Tensor& gradient, const Slot& slot) {
+    const Tensor rows = indices.unpack().reshape(-1);
+    Tensor terms = gradient.reshape({rows.numel(), slot.tensor.size(1)});
+    if (padding >= 0) terms = terms.masked_fill(rows.eq(padding).unsqueeze(1), 0);
+    if (slot.blank) slot.tensor.zero_();
+    slot.tensor.index_add_(0, rows, terms);
+  };
+}
+
+/// Empty if there is no in-place form for this edge.
+Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& weight) {
+  if (const auto* mm = dynamic_cast<ag::generated::MmBackward0*>(&node)) {
+    return product_writer(edge == 0 ? mm->mat2_ : mm->self_, edge == 0, transposed);
+  }
+  if (const auto* addmm = dynamic_cast<ag::generated::AddmmBackward0*>(&node)) {
+    if (edge == 0 || !addmm->alpha.equal(1)) return {};
+    return product_writer(edge == 1 ? addmm->mat2_ : addmm->mat1_, edge == 1, transposed);
+  }
+  if (const auto* embedding = dynamic_cast<ag::generated::EmbeddingBackward0*>(&node)) {
+    // Rows added one at a time to a 16-bit total would lose more than LibTorch's dense sum does.
+    if (transposed || embedding->scale_grad_by_freq || weight.element_size() < 4) return {};
+    // A GPU's index_add_ sums in no fixed order, unlike LibTorch's dense gradient.
+    if (!weight.is_cpu() && !embedding->sparse) return {};
+    return embedding_writer(embedding->indices_, embedding->padding_idx.expect_int());
+  }
+  return {};
+}
+
+}  // namespace
+
+size_t hook_count(const Tensor& tensor) {
+  const ag::AutogradMeta* meta = tensor.defined() ? ag::impl::get_autograd_meta(tensor) : nullptr;
+  return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
+}
+
+BackwardThreadGuard::BackwardThreadGuard(bool may_be_another)
+    : threaded_before_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_ &&
+                                                                 may_be_another);
+}
+
+BackwardThreadGuard::~BackwardThreadGuard() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_);
+}
+
+class BackwardPass::Graph {
+ public:
+  Graph(Tensor loss, std::span<const Tensor> weights, GradientSink& sink)
+      : loss_(std::move(loss)), weights_(weights), sink_(sink), progress_(weights.size()) {
+    for (size_t i = 0; i < weights.size(); ++i) index_[weights[i].unsafeGetTensorImpl()] = i;
+    if (loss_.defined() && loss_.requires_grad()) walk();
+  }
+
+  ~Graph() {
+    for (const auto& [node, key] : hooks_) node->del_post_hook(key);
+    for (Cut& cut : cuts_) {
+      if (cut.original.is_valid()) cut.node->next_edges()[cut.edge] = std::move(cut.original);
+    }
+  }
+
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+
+  std::optional<uint64_t> priority(size_t weight) const { return progress_[weight].priority; }
+
+  void run(Factors factors, bool retain_graph) {
+    scale_ = factors.delivered;
+    collectives_left_ = collectives_.size();
+    sink_.expect_collectives(collectives_left_);
+    for (ag::Node* node : collectives_)
+      after(*node, [this](const Tensor&) { sink_.expect_collectives(--collectives_left_); });
+    for (Cut& cut : cuts_) {
+      std::swap(cut.original, cut.node->next_edges()[cut.edge]);
+      if (!cut.write) continue;
+      after(*cut.node, [this, &cut](const Tensor& gradient) {
+        if (gradient.defined() && scale_ != 0) cut.write(scaled(gradient), sink_.open(cut.weight));
+        arrived(cut.weight);
+      });
+    }
+    for (const auto& [node, weight] : accumulators_) {
+      after(*node, [this, weight](const Tensor&) { arrived(weight); });
+    }
+    for (size_t weight = 0; weight < weights_.size(); ++weight) {
+      if (progress_[weight].pending == 0) finish(weight);
+    }
+    if (!loss_.defined()) return;
+    const ContextGuard weighted(
+        [&](ExecutionContext& context) { context.loss_weight = factors.delivered; });
+    // A factor that the loss's type cannot hold becomes an overflow, rather than an error.
+    const at::ScalarType wide = c10::promoteTypes(loss_.scalar_type(), at::kFloat);
+    loss_.backward(at::ones_like(loss_, wide).mul_(factors.loss).to(loss_.dtype()), retain_graph);
+  }
+
+ private:
+  struct Cut {
+    ag::Node* node;
+    size_t edge;
+    size_t weight;
+    Writer write;  // empty if the gradient is not wanted
+    ag::Edge original{};
+  };
+
+  struct Progress {
+    int64_t pending = 0;
+    std::optional<uint64_t> priority;
+  };
+
+  std::optional<size_t> weight_of(ag::Node* node) const {
+    const auto* accumulator = dynamic_cast<ag::AccumulateGrad*>(node);
+    if (accumulator == nullptr) return std::nullopt;
+    const auto found = index_.find(accumulator->variable.unsafeGetTensorImpl());
+    return found == index_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  /// Autograd runs the nodes of one device from the highest sequence number down.
+  void note_reader(size_t weight, const ag::Node& reader) {
+    auto& priority = progress_[weight].priority;
+    priority = std::min(priority.value_or(UINT64_MAX), reader.sequence_nr());
+  }
+
+  bool plan_cut(ag::Node& node, size_t edge) {
+    ag::Node* target = node.next_edge(edge).function.get();
+    const bool transposed = dynamic_cast<ag::generated::TBackward0*>(target) != nullptr;
+    if (transposed && has_hooks(*target)) return false;
+    if (transposed) target = target->next_edge(0).function.get();
+    const std::optional<size_t> weight = weight_of(target);
+    const auto* leaf = dynamic_cast<ag::AccumulateGrad*>(target);
+    if (!weight && leaf != nullptr && sink_.belongs_elsewhere(leaf->variable)) {
+      cuts_.push_back({&node, edge, 0, {}});
+      return true;
+    }
+    if (!weight || has_hooks(*target) || !node.post_hooks().empty()) return false;
+    const Tensor& tensor = weights_[*weight];
+    if (!tensor.requires_grad() || !sink_.accepts_in_place(*weight)) return false;
+    Writer write = writer_for(node, edge, transposed, tensor);
+    if (!write) return false;
+    cuts_.push_back({&node, edge, *weight, std::move(write)});
+    ++progress_[*weight].pending;
+    note_reader(*weight, node);
+    return true;
+  }
+
+  void walk() {
+    root_ = ag::impl::gradient_edge(loss_);
+    std::vector<ag::Node*> stack{root_.function.get()};
+    std::unordered_set<ag::Node*> seen{stack.front()};
+    while (!stack.empty()) {
+      ag::Node* node = stack.back();
+      stack.pop_back();
+      if (collective_ranks(*node) == sink_.ranks()) collectives_.push_back(node);
+      if (const auto weight = weight_of(node)) {
+        accumulators_.emplace_back(node, *weight);
+        ++progress_[*weight].pending;
+      }
+      for (size_t edge = 0; edge < node->num_outputs(); ++edge) {
+        ag::Node* next = node->next_edge(edge).function.get();
+        if (next == nullptr || plan_cut(*node, edge)) continue;
+        if (const auto weight = weight_of(next)) note_reader(*weight, *node);
+        if (seen.insert(next).second) stack.push_back(next);
+      }
+    }
+  }
+
+  void after(ag::Node& node, std::function<void(const Tensor&)> action) {
+    auto hook = std::make_unique<ag::utils::LambdaPostHook>(
+        [action = std::move(action)](const ag::variable_list& results,
+                                     const ag::variable_list& gradients) {
+          action(gradients[0]);
+          return results;
+        });
+    hooks_.emplace_back(&node, node.add_post_hook(std::move(hook)));
+  }
+
+  /// A nested backward may deliver more than was counted. That stays in `.grad`, where the caller
+  /// can find it.
+  void arrived(size_t weight) {
+    if (--progress_[weight].pending == 0) finish(weight);
+  }
+
+  Tensor scaled(const Tensor& gradient) const {
+    return scale_ == 1 ? gradient : gradient.mul(scale_);
+  }
+
+  void finish(size_t weight) {
+    Tensor& gradient = weights_[weight].mutable_grad();
+    const Tensor taken = std::exchange(gradient, {});
+    if (taken.defined() && scale_ != 0) add(scaled(taken.detach()), sink_.open(weight));
+    sink_.complete(weight);
+  }
+
+  Tensor loss_;
+  double scale_ = 1;
+  ag::Edge root_;  // keeps every node alive
+  std::span<const Tensor> weights_;
+  GradientSink& sink_;
+  std::unordered_map<const c10::TensorImpl*, size_t> index_;
+  std::vector<Progress> progress_;
+  std::vector<Cut> cuts_;
+  std::vector<ag::Node*> collectives_;
+  size_t collectives_left_ = 0;
+  std::vector<std::pair<ag::Node*, size_t>> accumulators_;
+  std::vector<std::pair<ag::Node*, uintptr_t>> hooks_;
+};
+
+BackwardPass::BackwardPass(const Tensor& loss, std::span<const Tensor> weights, GradientSink& sink)
+    : graph_(std::make_unique<Graph>(loss, weights, sink)) {}
+
+BackwardPass::~BackwardPass() = default;
+
+std::optional<uint64_t> BackwardPass::priority(size_t weight) const {
+  return graph_->priority(weight);
+}
+
+void BackwardPass::run(Factors factors, bool retain_graph) { graph_->run(factors, retain_graph); }
+
+}  // namespace deepshard::torch_ext

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/core/Generator.h>
+#include <deepshard/torch_ext/saved_tensor_hooks.h>
+
+#include <functional>
+#include <span>
+#include <vector>
+
+namespace deepshard::torch_ext {
+
+/// What an operator's result depends on besides its arguments: the ExecutionContext, LibTorch's own
+/// modes such as autocast, and the default random generators.
+class ContextSnapshot {
+ public:
+  /// Captures this thread's, with the generators of the CPU and of `devices`.
+  explicit ContextSnapshot(std::span<const at::Device> devices);
+
+  /// Runs `work` under the captured state, then puts the present one back.
+  void run_with(const std::function<void()>& work) const;
+
+  const std::vector<at::Generator>& generators() const { return generators_; }
+
+ private:
+  at::ThreadLocalState thread_;
+  int backward_id_ = BackwardState::current().id;
+  std::vector<at::Generator> generators_;
+  std::vector<at::Tensor> states_;
+};
+
+}  // namespace deepshard::torch_ext

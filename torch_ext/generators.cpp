@@ -1,0 +1,54 @@
+#include <ATen/Context.h>
+#include <deepshard/common/hash.h>
+#include <deepshard/torch_ext/generators.h>
+
+#include <algorithm>
+
+namespace deepshard::torch_ext {
+
+std::vector<at::Generator> default_generators(std::span<const at::Device> devices) {
+  std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
+  for (const at::Device device : devices) {
+    if (device.is_meta()) continue;
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    if (std::ranges::count(generators, generator) == 0) generators.push_back(generator);
+  }
+  return generators;
+}
+
+at::Tensor state_of(at::Generator generator) {
+  const NoDispatchGuard no_dispatch;
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
+}
+
+void set_state(at::Generator generator, const at::Tensor& state) {
+  const NoDispatchGuard no_dispatch;
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(state);
+}
+
+void seed_generators(uint64_t seed, at::Device where) {
+  for (at::Generator generator : default_generators({&where, 1})) {
+    const std::scoped_lock lock(generator.mutex());
+    seed = mix(seed, 0);
+    generator.set_current_seed(seed);
+  }
+}
+
+uint64_t seed_for(uint64_t seed, std::string_view name) {
+  for (const char letter : name) seed = mix(seed, static_cast<unsigned char>(letter));
+  return seed;
+}
+
+GeneratorGuard::GeneratorGuard(std::span<const at::Generator> generators) {
+  for (const at::Generator& generator : generators) {
+    states_.emplace_back(generator, state_of(generator));
+  }
+}
+
+GeneratorGuard::~GeneratorGuard() {
+  for (const auto& [generator, state] : states_) set_state(generator, state);
+}
+
+}  // namespace deepshard::torch_ext

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <deepshard/zero/params/flat_params.h>
+
+namespace deepshard::zero {
+
+/// What `zero_optimization.leaf_module` finds in a model.
+struct LeafModules {
+  LeafModules(const torch::nn::Module& model, const LeafModuleConfig& config,
+              const FlatParams& params);
+
+  /// The gathered buckets of each outermost module that has any.
+  std::vector<std::vector<size_t>> buckets;
+  std::vector<std::string> matched;  ///< the config's entries that fit a module
+};
+
+}  // namespace deepshard::zero

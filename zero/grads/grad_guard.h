@@ -1,0 +1,24 @@
+#pragma once
+
+#include <deepshard/zero/params/flat_params.h>
+
+namespace deepshard::zero {
+
+/// Code that reads or clips `.grad` after the engine's backward would silently find nothing. So
+/// until the next call of the engine, each `.grad` is a tensor that throws when it is used.
+class GradGuard {
+ public:
+  explicit GradGuard(const FlatParams& params);
+  ~GradGuard() { disarm(); }
+  GradGuard(const GradGuard&) = delete;
+  GradGuard& operator=(const GradGuard&) = delete;
+
+  void arm();
+  void disarm();
+
+ private:
+  const FlatParams& flat_;
+  std::vector<at::Tensor> sentinels_;  // by weight
+};
+
+}  // namespace deepshard::zero

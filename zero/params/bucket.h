@@ -1,0 +1,46 @@
+#pragma once
+
+#include <deepshard/comm/group.h>
+#include <deepshard/zero/params/layout.h>
+#include <deepshard/zero/resting.h>
+
+#include <string>
+#include <vector>
+
+namespace deepshard::zero {
+
+/// The ownership record of one weight, however many names it has.
+struct Param {
+  std::vector<std::string> names;
+  size_t bucket = 0;
+  Range range{};
+  /// What the weight should be. It has a storage of its own, which is a window on the bucket.
+  at::Tensor place{};
+
+  const std::string& name() const { return names.front(); }
+  /// The weight's part of a tensor with the bucket's layout.
+  at::Tensor view_of(const at::Tensor& flat) const {
+    return flat.as_strided(place.sizes(), place.strides(), flat.storage_offset() + range.begin);
+  }
+};
+
+struct Bucket {
+  BucketLayout layout;
+  Range owned;                ///< what this rank updates
+  at::TensorOptions options;  ///< of the weights
+  bool split;                 ///< its weights are tensor-parallel shards, rather than replicas
+  /// Stage 3: its one weight is whole only while it is used.
+  bool gathered;
+  /// Its one weight has been frozen from the start, so it has no gradient and no optimizer state.
+  /// Unless it is gathered, it has no memory here either.
+  bool frozen;
+  const Group* tied_group;  ///< if its one weight is tied across pipeline stages
+
+  /// All of it. A gathered one has this only if the ranks share memory.
+  at::Tensor full{};
+  device::MemoryTracker::TrackedBytes tracked{};
+  OffloadedTensor shard{};   ///< `owned`
+  OffloadedTensor master{};  ///< `owned` in fp32, if the weights are narrower
+};
+
+}  // namespace deepshard::zero

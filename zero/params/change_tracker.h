@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deepshard/torch_ext/versions.h>
+#include <deepshard/zero/params/flat_params.h>
+
+namespace deepshard::zero {
+
+/// What the program has done to the weights behind the engine's back.
+class ParamChangeTracker {
+ public:
+  explicit ParamChangeTracker(const FlatParams& params) : flat_(params) { forget(); }
+
+  /// Returns whether this rank has edited a weight, or given one other memory, since `forget`.
+  /// Throws Error if one has changed its shape or type, or if the model has a trainable weight that
+  /// the engine does not.
+  bool inspect(const torch::nn::Module& model);
+  /// Collective. Throws Error if that has left the ranks with different values. Otherwise takes the
+  /// moved weights back.
+  void accept();
+  void forget();
+
+  /// Collective. Throws Error unless all copies of each weight have the same bits.
+  void require_equal_replicas() const;
+
+ private:
+  void accept_within_stage();
+  bool is_edited(size_t param) const;
+  bool has_moved(size_t param) const;
+  void take_back(size_t param, const at::Tensor& value) const;
+  void require_known(const torch::nn::Module& module, const std::string& prefix) const;
+
+  const FlatParams& flat_;
+  std::vector<torch_ext::VersionStamp> stamps_;
+  std::vector<uint64_t> sampled_hashes_;  // for edits through .data(), which leave no stamp
+  std::vector<const void*> identities_;   // sorted
+};
+
+}  // namespace deepshard::zero

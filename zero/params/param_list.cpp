@@ -1,0 +1,179 @@
+#include <deepshard/common/fail.h>
+#include <deepshard/precision/casts.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/identity.h>
+#include <deepshard/torch_ext/storages.h>
+#include <deepshard/zero/params/param_list.h>
+#include <deepshard/zero/shard_spec_provider.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+namespace deepshard::zero {
+namespace {
+
+class Collector {
+ public:
+  Collector(const PrecisionConfig& precision, const Group& tensor_group)
+      : precision_(precision), tensor_group_(tensor_group) {}
+
+  void visit(const torch::nn::Module& module, const std::string& prefix) {
+    const auto* owner = dynamic_cast<const ShardSpecProvider*>(&module);
+    if (owner != nullptr && owner->group().size() == 1) owner = nullptr;
+    if (owner != nullptr && owner->group() != tensor_group_) {
+      fail(
+          "{}{} is split over other ranks than the engine's tensor group; build it in a factory, "
+          "with mesh.tensor()",
+          prefix, module.name());
+    }
+    const auto entry = [&](const std::string& name, const at::Tensor& tensor, at::ScalarType type) {
+      const bool split = owner != nullptr && owner->is_split(name);
+      return NamedTensor{
+          {prefix + name}, tensor, type, split, split ? owner->split_shape(name) : ShardSpec{}};
+    };
+    for (const auto& item : module.named_parameters(false)) {
+      const at::Tensor& param = item.value();
+      if (!param.defined()) continue;
+      add(found_.params,
+          entry(item.key(), param,
+                precision::param_type(precision_, module, param, prefix + item.key())));
+    }
+    for (const auto& item : module.named_buffers(false)) {
+      const at::Tensor& buffer = item.value();
+      if (buffer.defined()) add(found_.buffers, entry(item.key(), buffer, buffer.scalar_type()));
+    }
+    for (const auto& child : module.named_children()) {
+      visit(*child.value(), prefix + child.key() + ".");
+    }
+  }
+
+  ParamList take() { return std::move(found_); }
+
+ private:
+  void add(std::vector<NamedTensor>& list, NamedTensor entry) {
+    const auto [place, added] =
+        places_.try_emplace(torch_ext::tensor_id(entry.tensor), &list, list.size());
+    if (added) {
+      list.push_back(std::move(entry));
+    } else {
+      NamedTensor& known = (*place->second.first)[place->second.second];
+      known.names.push_back(entry.name());
+      known.split |= entry.split;
+      if (precision::is_kept_in_fp32(precision_, entry.name())) known.type = entry.type;
+      if (entry.split) known.full = entry.full;
+    }
+  }
+
+  const PrecisionConfig& precision_;
+  const Group& tensor_group_;
+  ParamList found_;
+  std::unordered_map<const void*, std::pair<std::vector<NamedTensor>*, size_t>> places_;
+};
+
+/// Empty if there is none.
+std::string obstacle_to_training(const at::Tensor& t, at::Device device) {
+  if (!t.is_floating_point() || t.element_size() < 2 || !torch_ext::has_plain_storage(t)) {
+    return "is sparse, complex or 8-bit, which is not supported; freeze it";
+  }
+  if (!t.is_leaf())
+    return "is computed from another tensor; register a leaf, and compute it in forward";
+  if (t.device() == device) return "";
+  return fmt::format("is on {}, and others on {}; move the model to one device", t.device().str(),
+                     device.str());
+}
+
+/// The tensors that share memory with another. Giving each its own place in a bucket would untie
+/// them, so that is an error if one is trained.
+std::unordered_set<const void*> find_overlaps(const ParamList& param_list) {
+  using Address =
+      std::pair<const void*, uintptr_t>;  // in a storage that has no memory now, or absolute
+  struct Extent {
+    Address begin;
+    Address end;
+    const NamedTensor* owner;
+  };
+  std::vector<Extent> extents;
+  for (const auto* list : {&param_list.params, &param_list.buffers}) {
+    for (const NamedTensor& entry : *list) {
+      const at::Tensor& t = entry.tensor;
+      if (!torch_ext::has_plain_storage(t) || t.numel() == 0) continue;
+      int64_t span = 1;
+      for (int64_t d = 0; d < t.dim(); ++d) span += (t.size(d) - 1) * t.stride(d);
+      const Address begin =
+          torch_ext::is_freed(t)
+              ? Address(torch_ext::storage_id(t), t.storage_offset() * t.element_size())
+              : Address(nullptr, reinterpret_cast<uintptr_t>(t.const_data_ptr()));
+      extents.push_back({begin, {begin.first, begin.second + span * t.element_size()}, &entry});
+    }
+  }
+  std::ranges::stable_sort(extents, {}, &Extent::begin);
+  std::unordered_set<const void*> overlapping;
+  for (size_t i = 0; i < extents.size(); ++i) {
+    for (size_t j = i + 1; j < extents.size() && extents[j].begin < extents[i].end; ++j) {
+      const NamedTensor& a = *extents[i].owner;
+      const NamedTensor& b = *extents[j].owner;
+      if (a.tensor.requires_grad() || b.tensor.requires_grad()) {
+        fail(
+            "{} and {} are different tensors in the same memory; to tie them, register one tensor "
+            "twice",
+            a.name(), b.name());
+      }
+      overlapping.insert({torch_ext::tensor_id(a.tensor), torch_ext::tensor_id(b.tensor)});
+    }
+  }
+  return overlapping;
+}
+
+}  // namespace
+
+std::string ParamList::describe() const {
+  std::string text;
+  const auto list = [&](std::string_view role, const std::vector<NamedTensor>& entries) {
+    for (const auto& [names, tensor, type, split, full, tied_group] : entries) {
+      const bool strided = tensor.layout() == at::kStrided && !tensor.is_contiguous();
+      text +=
+          fmt::format("{}{} {}: {} [{}]{}\n",
+                      std::string(split ? "split " : "") +
+                          (role == "weight" && !tensor.requires_grad() ? "frozen " : ""),
+                      role, fmt::join(names, " = "), c10::toString(tensor.scalar_type()),
+                      fmt::join(tensor.sizes(), ", "),
+                      strided ? fmt::format(" strides {}", fmt::join(tensor.strides(), ", ")) : "");
+    }
+  };
+  list("weight", params);
+  list("constant weight", constants);
+  list("buffer", buffers);
+  return text;
+}
+
+ParamList list_tensors(const torch::nn::Module& model, const PrecisionConfig& precision,
+                       const Group& tensor_group) {
+  Collector collector(precision, tensor_group);
+  collector.visit(model, "");
+  return collector.take();
+}
+
+ParamList list_params(const torch::nn::Module& model, const PrecisionConfig& precision,
+                      const Group& tensor_group, std::optional<at::Device> otherwise) {
+  ParamList param_list = list_tensors(model, precision, tensor_group);
+  auto first = std::ranges::find_if(param_list.params,
+                                    [](const NamedTensor& w) { return w.tensor.requires_grad(); });
+  if (first == param_list.params.end() && !otherwise) first = param_list.params.begin();
+  param_list.device =
+      first != param_list.params.end() ? first->tensor.device() : otherwise.value_or(at::kCPU);
+  const at::Device where = param_list.device;
+  const auto overlapping = find_overlaps(param_list);
+  for (NamedTensor& param : std::exchange(param_list.params, {})) {
+    const at::Tensor& t = param.tensor;
+    const std::string obstacle = obstacle_to_training(t, where);
+    if (t.requires_grad() && !obstacle.empty()) fail("weight {} {}", param.name(), obstacle);
+    const bool fits = t.requires_grad() || (obstacle.empty() && t.is_non_overlapping_and_dense() &&
+                                            !overlapping.contains(torch_ext::tensor_id(t)));
+    (fits ? param_list.params : param_list.constants).push_back(std::move(param));
+  }
+  return param_list;
+}
+
+}  // namespace deepshard::zero

@@ -1,0 +1,69 @@
+#include <ATen/ops/stack.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/device/deferred_asserts.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/zero/params/replicas.h>
+
+namespace deepshard::zero {
+
+Replica::Replica(std::string its_name, const at::Tensor& tensor)
+    : name(std::move(its_name)),
+      fingerprint(torch_ext::fingerprint_in_place(torch_ext::element_bytes(tensor))) {}
+
+void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
+                   std::string_view complaint) {
+  if (group.size() == 1) return;
+  std::vector<at::Tensor> prints;
+  std::vector<std::string> reasons;
+  for (const Replica& replica : replicas) {
+    prints.push_back(replica.fingerprint);
+    reasons.push_back(fmt::format("{} {}", replica.name, complaint));
+  }
+  if (auto* late = prints.empty() ? nullptr : device::deferred_asserts(prints.front().device())) {
+    const at::Tensor own = at::stack(prints);
+    const at::Tensor all = own.repeat({group.size(), 1});
+    group.all_gather(all, {"comparing replicas"});
+    return late->add(all.ne(own).any(0), [reasons](size_t i) { return reasons[i]; });
+  }
+  std::vector<int64_t> mine;
+  mine.reserve(prints.size());
+  for (const at::Tensor& print : prints) mine.push_back(print.item<int64_t>());
+  const std::vector<int64_t> all = comm::gather_numbers(group, mine, "comparing replicas");
+  comm::fail_together(world, [&] {
+    for (size_t i = 0; i < mine.size(); ++i) {
+      if (mine[i] != all[i]) throw Error(reasons[i]);
+    }
+  });
+}
+
+void require_equal_constant(const NamedTensor& entry, const Mesh& mesh) {
+  if (mesh.tensor().size() == 1 || entry.split || !torch_ext::has_plain_storage(entry.tensor))
+    return;
+  require_equal(std::array{Replica(entry.name(), entry.tensor)}, mesh.tensor(), mesh.stage(),
+                "differs between tensor-parallel ranks; build the model in the engine's factory, "
+                "or register it as split");
+}
+
+void replicate(const NamedTensor& entry, const Group& group) {
+  const at::Tensor& tensor = entry.tensor;
+  if (group.size() > 1) {
+    const bool sparse = tensor.layout() != at::kStrided;
+    const at::Tensor own = sparse ? tensor.to_dense() : tensor.contiguous();
+    const at::Tensor first = own.clone();
+    group.broadcast(first, 0, {"the first value of " + entry.name()});
+    // Constants are often expanded or sparse, and those cannot be written to.
+    if (!first.equal(own)) {
+      if (sparse)
+        fail("{} is sparse, and differs from rank 0's; build it alike on all ranks", entry.name());
+      if (tensor.is_non_overlapping_and_dense()) {
+        tensor.copy_(first);
+      } else {
+        tensor.set_data(first);
+      }
+    }
+  }
+  if (entry.type != tensor.scalar_type()) tensor.set_data(tensor.to(entry.type));
+}
+
+}  // namespace deepshard::zero

@@ -1,0 +1,143 @@
+#include <ATen/ops/empty.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/torch_ext/identity.h>
+#include <deepshard/torch_ext/storages.h>
+#include <deepshard/zero/params/sharded_init.h>
+
+#include <algorithm>
+#include <set>
+
+namespace deepshard::zero {
+namespace {
+
+constexpr size_t kSmallestSharded = size_t{64} << 10;
+constexpr int64_t kMostWholeElements = int64_t{16} << 20;
+
+c10::Storage lock(const torch_ext::WeakStorage& name) { return {name.lock()}; }
+
+}  // namespace
+
+ShardedInit::ShardedInit(const ZeroConfig& config, Group group)
+    : group_(std::move(group)),
+      allocator_(config.offload_param, "offload_param", {}),
+      budget_(4 * std::min(kMostWholeElements, config.max_live_parameters)) {}
+
+void ShardedInit::dispatch(torch_ext::OperatorCall& call) {
+  std::set<int64_t> in_use;
+  const auto touch = [&](Entries::iterator entry) {
+    entries_.splice(entries_.end(), entries_, entry);
+    in_use.insert(entry->serial);
+  };
+  std::set<torch_ext::StorageId> inputs;
+  call.for_each_input([&](const at::Tensor& tensor, bool /*written*/) {
+    if (torch_ext::has_plain_storage(tensor)) inputs.insert(torch_ext::storage_id(tensor));
+    const auto entry = find(tensor);
+    if (entry == entries_.end()) return;
+    if (!entry->full) join(*entry);
+    touch(entry);
+  });
+  call.run();
+  call.for_each_result([&](const at::Tensor& tensor) {
+    if (!torch_ext::has_plain_storage(tensor) || tensor.storage().nbytes() < kSmallestSharded)
+      return;
+    torch_ext::StorageId storage = torch_ext::storage_id(tensor);
+    if (inputs.contains(storage) || index_.contains(storage)) return;
+    entries_.push_back({torch_ext::weak_storage(tensor),
+                        static_cast<int64_t>(tensor.storage().nbytes()), ++serial_});
+    touch(index_[storage] = std::prev(entries_.end()));
+  });
+  if (!in_use.empty()) shard_until_within_budget(in_use.size());
+}
+
+void ShardedInit::restore(const at::Tensor& tensor) {
+  const auto entry = find(tensor);
+  if (entry == entries_.end()) return;
+  if (!entry->full) join(*entry);
+  index_.erase(torch_ext::storage_id(entry->storage));
+  entries_.erase(entry);
+}
+
+void ShardedInit::finish(const Group& world) {
+  bool lost = false;
+  for (Entry& entry : entries_) {
+    if (entry.storage.expired()) continue;
+    if (!entry.full) join(entry);
+    lost = lost || entry.overwritten;
+  }
+  index_.clear();
+  entries_.clear();
+  comm::fail_together(world, [&] {
+    if (lost)
+      fail(
+          "the factory made a large tensor that is not part of the model, and differs between "
+          "ranks; at stage 3, make such tensors outside the factory");
+  });
+}
+
+ShardedInit::Entries::iterator ShardedInit::find(const at::Tensor& tensor) {
+  if (!torch_ext::has_plain_storage(tensor)) return entries_.end();
+  const auto found = index_.find(torch_ext::storage_id(tensor));
+  return found == index_.end() ? entries_.end() : found->second;
+}
+
+void ShardedInit::shard_until_within_budget(size_t in_use) {
+  const auto forget_if_dead = [&](const Entry& entry) {
+    return entry.storage.expired() && index_.erase(torch_ext::storage_id(entry.storage)) > 0;
+  };
+  // The whole entries are the newest, and few. The others are too many to visit every time.
+  if (++calls_ % (1 + entries_.size() / 64) == 0) entries_.remove_if(forget_if_dead);
+  int64_t full = 0;
+  size_t left = 0;
+  auto entry = entries_.end();
+  while (entry != entries_.begin() && std::prev(entry)->full) {
+    if (forget_if_dead(*--entry)) {
+      entry = entries_.erase(entry);
+    } else {
+      full += entry->bytes;
+      ++left;
+    }
+  }
+  for (; left > in_use && full > budget_; --left, ++entry) {
+    full -= entry->bytes;
+    cut(*entry);
+  }
+}
+
+void ShardedInit::cut(Entry& entry) {
+  const c10::Storage storage = lock(entry.storage);
+  const at::Tensor bytes = torch_ext::storage_bytes(storage);
+  if (std::exchange(entry.bytes, bytes.numel()) != bytes.numel())
+    entry.shard = {};  // it was resized
+  const bool first = group_.rank() == 0;
+  const uint64_t own = first ? 0 : torch_ext::fingerprint(bytes);
+  group_.broadcast(bytes, 0,
+                   {fmt::format("building the model: sharding its large tensor {}", entry.serial)});
+  entry.overwritten = entry.overwritten || (!first && own != torch_ext::fingerprint(bytes));
+
+  const int64_t length = (entry.bytes + group_.size() - 1) / group_.size();
+  const at::Tensor mine = bytes.slice(0, group_.rank() * length, (group_.rank() + 1) * length);
+  if (!entry.shard.defined())
+    entry.shard = allocator_.zeros(mine.numel(), mine.options(), MemoryKind::weights);
+  entry.shard.write(mine);
+  torch_ext::free_storage(
+      storage,
+      "This tensor was cut into shards while the model was being built at ZeRO stage 3. Only "
+      "operators can use it; to fill it from raw memory, use copy_(from_blob(...)).");
+  entry.full = false;
+}
+
+void ShardedInit::join(Entry& entry) {
+  const c10::Storage storage = lock(entry.storage);
+  const int64_t length = (entry.bytes + group_.size() - 1) / group_.size();
+  const at::Tensor full =
+      at::empty({length * group_.size()}, at::device(storage.device()).dtype(at::kByte));
+  full.narrow(0, group_.rank() * length, entry.shard.size())
+      .copy_(entry.shard.read(storage.device()));
+  group_.all_gather(
+      full, {fmt::format("building the model: gathering its large tensor {}", entry.serial)});
+  torch_ext::rebind_storage_permanently(storage, full.narrow(0, 0, entry.bytes));
+  entry.full = true;
+}
+
+}  // namespace deepshard::zero
