@@ -36,6 +36,7 @@ deepshard_link_headers(${DEEPSHARD_FOLDERS} examples tests)
 add_library(deepshard_config STATIC)
 deepshard_add_folders(deepshard_config common config_schemas)
 deepshard_own_target(deepshard_config)
+target_include_directories(deepshard_config SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
 
 add_library(deepshard_config_commands STATIC)
 deepshard_add_folders(deepshard_config_commands launcher/config EXCEPT main)

@@ -10,6 +10,7 @@ dependencies:
   - cli11=2.6.2
   - fmt=12.1
   - pcre2=10.47
+  - rapidjson=1.1.0
   - gtest=1.17.0
   - gxx=14
   - cmake=4.2

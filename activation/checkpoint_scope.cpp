@@ -35,7 +35,7 @@ std::chrono::duration<double> Boundary::leave() {
   synchronize();
   const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start_;
   if (store_ != nullptr && store_->config().profile)
-    store_->log(fmt::format("{}: {} {:.2f} ms", region_, pass_, time.count()));
+    store_->log().add(fmt::format("{}: {} {:.2f} ms", region_, pass_, time.count()));
   return time;
 }
 

@@ -2,7 +2,7 @@
 // 0's memory as it goes.
 #include <ATen/ops/randint.h>
 #include <deepshard/deepshard.h>
-#include <deepshard/models/gpt2.h>
+#include <deepshard/models/architecture.h>
 #include <fmt/format.h>
 
 #include <fstream>
@@ -26,7 +26,9 @@ void train(const std::string& folder) {
       "optimizer": {"type": "AdamW"}, "activation_checkpointing": {}, "tensorboard": {"enabled": true},
       "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}})");
   config.set("tensorboard.output_path=" + folder);
-  const auto model = deepshard::models::make_gpt2({2, 64, 4, kLongest, 256, 0.1, 0, 0.1}, {});
+  const auto model = deepshard::models::Architecture(
+                         deepshard::models::Gpt2Config{2, 64, 4, kLongest, 256, 0.1, 0, 0.1})
+                         .make({});
   model->set_recompute(true);
   deepshard::Engine engine(model, config);
   const int rank = engine.mesh().world().rank();

@@ -20,16 +20,16 @@ class Capture {
   void add_param(Entry& entry, size_t index) {
     const zero::Param& param = flat_.params()[index];
     const zero::Bucket& bucket = flat_.buckets()[param.bucket];
-    const zero::Range share =
+    const Range share =
         zero::clip(bucket.layout.chunk(mesh_.data().rank(), mesh_.data().size()), param.range);
     const bool writes = holds_a_first_copy(entry) &&
                         (share.size() > 0 || (param.range.size() == 0 && mesh_.data().rank() == 0));
     // `start` is where the weight's first element is, or would be, in the source.
-    const auto add = [&](std::string_view kind, const zero::OffloadedTensor& source, int64_t start,
-                         Reach reach) {
+    const auto add = [&](std::string_view kind, const storage::OffloadedTensor& source,
+                         int64_t start, Reach reach) {
       if (!writes) return;
-      const zero::Range range =
-          share.size() > 0 ? zero::Range{start + share.begin, start + share.end} : zero::Range{};
+      const Range range =
+          share.size() > 0 ? Range{start + share.begin, start + share.end} : Range{};
       snapshot_.add_pieces(kind, entry.part, share.begin, param.name(), source, range,
                            own_ ? Reach::program : reach, kind == "value" && !bucket.frozen);
     };
@@ -41,7 +41,7 @@ class Capture {
       entry.record.steps = state.steps;
       for (const auto& [name, values] : state.moments) {
         entry.record.moments.push_back(name);
-        add(name, zero::OffloadedTensor(values), std::min<int64_t>(start, 0), Reach::program);
+        add(name, storage::OffloadedTensor(values), std::min<int64_t>(start, 0), Reach::program);
       }
       return;
     }
@@ -55,8 +55,8 @@ class Capture {
   void add_loose(const Entry& entry, const at::Tensor& flat, size_t writer) {
     if (holds_a_first_copy(entry) &&
         std::cmp_equal(writer % mesh_.data().size(), mesh_.data().rank()))
-      snapshot_.add_pieces("value", entry.part, 0, entry.record.name(), zero::OffloadedTensor(flat),
-                           {0, flat.numel()}, Reach::program);
+      snapshot_.add_pieces("value", entry.part, 0, entry.record.name(),
+                           storage::OffloadedTensor(flat), {0, flat.numel()}, Reach::program);
   }
 
   void add_rank_state(const ClientState& program, Manifest& manifest) {

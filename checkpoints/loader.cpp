@@ -181,7 +181,7 @@ void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_param
     for (const auto& [param, range] : bucket.layout.members) {
       const Entry& entry = *by_param[param];
       if (kind != "value" && std::ranges::count(saved(entry).moments, kind) == 0) continue;
-      const zero::Range here = zero::clip(range, bucket.owned);
+      const Range here = zero::clip(range, bucket.owned);
       owned.slice(0, here.begin, here.end)
           .copy_(reader_->read(saved(entry), kind, entry.record, entry.part,
                                zero::clip(bucket.owned, range)));
@@ -208,7 +208,7 @@ void Loader::load_own_state(const std::vector<const Entry*>& by_param) const {
     if (by_param[i] == nullptr) continue;
     const Entry& entry = *by_param[i];
     const zero::Param& param = flat_.params()[i];
-    const zero::Range owned = zero::clip(flat_.buckets()[param.bucket].owned, param.range);
+    const Range owned = zero::clip(flat_.buckets()[param.bucket].owned, param.range);
     zero::ClientOptimizerState::OfWeight state{saved(entry).steps, {}};
     for (const std::string& kind : saved(entry).moments)
       state.moments[kind] = reader_->read(saved(entry), kind, entry.record, entry.part, owned);

@@ -55,7 +55,7 @@ at::Tensor Reader::full(const TensorRecord& saved, const std::string& kind) cons
 }
 
 at::Tensor Reader::read(const TensorRecord& saved, const std::string& kind,
-                        const TensorRecord& wanted, int64_t part, zero::Range range) const {
+                        const TensorRecord& wanted, int64_t part, Range range) const {
   const auto layout = [](const TensorRecord& t) {
     return std::tie(t.order, t.parts, t.split_dim, t.split_pieces);
   };
@@ -92,7 +92,7 @@ const Reader::Pieces& Reader::pieces(const Key& key) const {
   return found->second;
 }
 
-at::Tensor Reader::stretch(const Key& key, zero::Range range) const {
+at::Tensor Reader::stretch(const Key& key, Range range) const {
   const Pieces& all = pieces(key);
   at::Tensor result = at::empty({range.size()}, all.begin()->second.options());
   int64_t reached = range.begin;
@@ -109,7 +109,7 @@ at::Tensor Reader::stretch(const Key& key, zero::Range range) const {
 }
 
 /// Where the program had edited a 16-bit weight, that replaces its master.
-at::Tensor Reader::precise(const Key& key, zero::Range range) const {
+at::Tensor Reader::precise(const Key& key, Range range) const {
   const auto& [tensor, kind, part] = key;
   at::Tensor values = stretch(key, range);
   if (kind != "value" || !pieces_.contains({tensor, "master", part})) return values;

@@ -19,7 +19,7 @@ class Reader {
   at::Tensor full(const TensorRecord& saved, const std::string& kind) const;
   /// Some elements of one part, as `wanted` lays the tensor out.
   at::Tensor read(const TensorRecord& saved, const std::string& kind, const TensorRecord& wanted,
-                  int64_t part, zero::Range range) const;
+                  int64_t part, Range range) const;
   at::ScalarType type_of(const TensorRecord& saved) const;
 
   /// What a rank stored as `rank/NAME`, not copied. Undefined if it is absent.
@@ -32,8 +32,8 @@ class Reader {
   using Pieces = std::map<int64_t, at::Tensor>;               // by their first element
 
   const Pieces& pieces(const Key& key) const;
-  at::Tensor stretch(const Key& key, zero::Range range) const;
-  at::Tensor precise(const Key& key, zero::Range range) const;
+  at::Tensor stretch(const Key& key, Range range) const;
+  at::Tensor precise(const Key& key, Range range) const;
 
   std::string name_;
   Manifest manifest_;

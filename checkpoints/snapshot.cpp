@@ -20,17 +20,17 @@ void Snapshot::add(std::string name, const at::Tensor& tensor) {
     fail("{} cannot be saved: it is not a dense tensor of real numbers", name);
   pieces_.push_back({std::move(name),
                      tensor.sizes().vec(),
-                     zero::OffloadedTensor(tensor.detach().contiguous().view(-1)),
+                     storage::OffloadedTensor(tensor.detach().contiguous().view(-1)),
                      {0, tensor.numel()},
                      Reach::program});
 }
 
 void Snapshot::add_pieces(std::string_view kind, int64_t part, int64_t first,
-                          const std::string& tensor, const zero::OffloadedTensor& source,
-                          zero::Range range, Reach reach, bool is_trained) {
+                          const std::string& tensor, const storage::OffloadedTensor& source,
+                          Range range, Reach reach, bool is_trained) {
   int64_t at = range.begin;
   do {  // an empty tensor still has a type
-    const zero::Range cut{at, std::min(range.end, at + kLargestPiece)};
+    const Range cut{at, std::min(range.end, at + kLargestPiece)};
     pieces_.push_back({piece_name(kind, part, first + at - range.begin, tensor),
                        {cut.size()},
                        source,
@@ -55,14 +55,14 @@ void Snapshot::stage_snapshot(Reach reach) {
         piece.range.size() * static_cast<int64_t>(c10::elementSize(piece.source.type()));
     if (bytes > budget_) continue;
     budget_ -= bytes;
-    const zero::OffloadedTensor source = piece.source;
-    const zero::Range range = piece.range;
+    const storage::OffloadedTensor source = piece.source;
+    const Range range = piece.range;
     lock.unlock();
     at::Tensor copy = source.fetch(range, at::kCPU)->get();
     if (source.memory().defined() && source.memory().is_cpu()) copy = copy.clone();
     lock.lock();
     if (piece.stage != Piece::Stage::in_place) continue;
-    piece.source = zero::OffloadedTensor(copy);
+    piece.source = storage::OffloadedTensor(copy);
     piece.range = {0, range.size()};
     piece.stage = Piece::Stage::safe;
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/storage/durable.h>
-#include <deepshard/zero/resting.h>
+#include <deepshard/storage/offload/allocator.h>
 
 #include <condition_variable>
 #include <mutex>
@@ -21,7 +21,7 @@ class Snapshot {
   /// `range` of `source` holds a tensor's elements from `first` on. A NaN in trained values fails
   /// the save, which would otherwise take the place of a good one.
   void add_pieces(std::string_view kind, int64_t part, int64_t first, const std::string& tensor,
-                  const zero::OffloadedTensor& source, zero::Range range, Reach reach,
+                  const storage::OffloadedTensor& source, Range range, Reach reach,
                   bool is_trained = false);
 
   /// Afterwards, whatever lies within that reach may change.
@@ -38,8 +38,8 @@ class Snapshot {
 
     std::string name;
     std::vector<int64_t> shape;
-    zero::OffloadedTensor source;
-    zero::Range range;
+    storage::OffloadedTensor source;
+    Range range;
     Reach reach;
     std::string trained{};  // the weight's name
     Stage stage = Stage::in_place;

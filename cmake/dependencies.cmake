@@ -1,5 +1,6 @@
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED)  # for its Unicode encodings
 add_library(deepshard_fmt INTERFACE)
 if(DEEPSHARD_CONFIG_ONLY)
   find_package(fmt 9 REQUIRED)

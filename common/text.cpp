@@ -1,70 +1,56 @@
 #include <deepshard/common/text.h>
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/memorystream.h>
 
 #include <algorithm>
 #include <cctype>
 
-namespace deepshard::config {
+namespace deepshard {
 namespace {
 
-char32_t unit_at(std::string_view bytes, size_t at, size_t width, bool big_endian) {
-  char32_t unit = 0;
-  for (size_t i = 0; i < width; ++i)
-    unit = unit << 8U | static_cast<unsigned char>(bytes[at + (big_endian ? i : width - 1 - i)]);
-  return unit;
-}
-
-/// A config starts with a byte-order mark or with ASCII, which tells the width and the order.
-std::optional<std::string> decode_wide(std::string_view bytes, size_t width, bool big_endian) {
-  if (bytes.size() % width != 0) return std::nullopt;
-  const char32_t first = unit_at(bytes, 0, width, big_endian);
-  if (first != 0xFEFF && first > 0x7F) return std::nullopt;
-  std::string text;
-  for (size_t at = first == 0xFEFF ? width : 0; at < bytes.size(); at += width) {
-    char32_t code = unit_at(bytes, at, width, big_endian);
-    if (width == 2 && code >> 10U == 0x36 && at + 2 < bytes.size()) {
-      const char32_t low = unit_at(bytes, at += 2, 2, big_endian);
-      if (low >> 10U != 0x37) return std::nullopt;
-      code = 0x10000 + ((code & 0x3FFU) << 10U) + (low & 0x3FFU);
-    }
-    if (code == 0 || code > 0x10FFFF || code >> 11U == 0x1B) return std::nullopt;
-    append_utf8(text, code);
-  }
-  return text;
-}
+/// RapidJSON's output stream, on a string.
+struct StringOutput {
+  using Ch = char;
+  void Put(char byte) { text += byte; }
+  std::string& text;
+};
 
 }  // namespace
 
-std::optional<Decoded> decode(std::string_view bytes) {
-  if (bytes.find('\0') == std::string_view::npos) return Decoded{std::string(bytes), {}};
-  for (const size_t width : {4, 2}) {
-    for (const bool big_endian : {false, true}) {
-      if (auto text = decode_wide(bytes, width, big_endian))
-        return Decoded{std::move(*text), width == 2 ? "UTF-16" : "UTF-32"};
-    }
+std::optional<DecodedText> decode_text(std::string_view bytes) {
+  rapidjson::MemoryStream raw(bytes.data(), bytes.size());
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> units(raw);
+  if (units.GetType() == rapidjson::kUTF8)
+    return bytes.find('\0') == std::string_view::npos
+               ? std::optional(DecodedText{std::string(bytes), {}})
+               : std::nullopt;
+
+  const size_t width = units.GetType() < rapidjson::kUTF32LE ? 2 : 4;
+  DecodedText decoded{{}, width == 2 ? "UTF-16" : "UTF-32"};
+  StringOutput out{decoded.text};
+  size_t length = units.HasBOM() ? width : 0;
+  for (unsigned code = 0; length < bytes.size(); length += code > 0xFFFF ? 4 : width) {
+    if (!rapidjson::AutoUTF<unsigned>::Decode(units, &code) || code == 0) return std::nullopt;
+    rapidjson::UTF8<>::Encode(out, code);
   }
-  return std::nullopt;
+  return length == bytes.size() ? std::optional(decoded) : std::nullopt;
 }
 
 void append_utf8(std::string& text, char32_t code) {
-  const unsigned extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>((extra == 0 ? 0 : 0xFF80U >> extra) | code >> (6 * extra));
-  for (unsigned i = extra; i-- > 0;) text += static_cast<char>(0x80U | (code >> (6 * i) & 0x3FU));
+  StringOutput out{text};
+  rapidjson::UTF8<>::Encode(out, code);
 }
 
 size_t utf8_length(std::string_view text) {
-  const auto byte = [&](size_t i) -> unsigned {
-    return i < text.size() ? static_cast<unsigned char>(text[i]) : 0;
-  };
-  if (byte(0) < 0x80) return text.empty() ? 0 : 1;
-  if (byte(0) < 0xC2 || byte(0) > 0xF4) return 0;
-  const size_t length = byte(0) < 0xE0 ? 2 : byte(0) < 0xF0 ? 3 : 4;
-  char32_t code = byte(0) & (0x7FU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    if (byte(i) >> 6U != 2) return 0;
-    code = code << 6U | (byte(i) & 0x3FU);
-  }
-  const bool overlong = code < (length == 2 ? 0x80U : length == 3 ? 0x800U : 0x10000U);
-  return overlong || code > 0x10FFFF || code >> 11U == 0x1B ? 0 : length;
+  rapidjson::MemoryStream bytes(text.data(), text.size());
+  unsigned code = 0;
+  return rapidjson::UTF8<>::Decode(bytes, &code) ? bytes.Tell() : 0;
+}
+
+size_t valid_utf8_length(std::string_view bytes) {
+  size_t valid = 0;
+  while (const size_t length = utf8_length(bytes.substr(valid))) valid += length;
+  return valid;
 }
 
 std::string printable(std::string_view text) {
@@ -93,4 +79,4 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
-}  // namespace deepshard::config
+}  // namespace deepshard

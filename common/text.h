@@ -4,21 +4,27 @@
 #include <string>
 #include <string_view>
 
-namespace deepshard::config {
+namespace deepshard {
 
-struct Decoded {
-  std::string text;           ///< UTF-8, unless the bytes were some 8-bit code page
-  std::string_view encoding;  ///< empty for those two
+struct DecodedText {
+  std::string text;           ///< UTF-8, unless the bytes were in some 8-bit code page
+  std::string_view encoding;  ///< "UTF-16" or "UTF-32"; empty if the bytes were left as they are
 };
 
-/// Recognises UTF-16 and UTF-32, with or without a byte-order mark. Empty if the bytes are not
-/// text.
-std::optional<Decoded> decode(std::string_view bytes);
+/// Converts UTF-16 and UTF-32, which either have a byte-order mark or start with ASCII. Returns
+/// nothing if the bytes are not text.
+std::optional<DecodedText> decode_text(std::string_view bytes);
 
 void append_utf8(std::string& text, char32_t code);
 
 /// The length of the character that `text` starts with, or 0 if it is not valid UTF-8.
 size_t utf8_length(std::string_view text);
+/// The length of the longest start that is valid UTF-8.
+size_t valid_utf8_length(std::string_view bytes);
+
+inline std::string_view without_byte_order_mark(std::string_view bytes) {
+  return bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
 
 /// Replaces control characters and invalid bytes, which a terminal might obey, by '?'.
 std::string printable(std::string_view text);
@@ -28,4 +34,4 @@ std::string lower_case(std::string_view text);
 /// Without the spaces and tabs around it.
 std::string_view trimmed(std::string_view text);
 
-}  // namespace deepshard::config
+}  // namespace deepshard

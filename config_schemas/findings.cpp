@@ -30,10 +30,10 @@ std::string_view name_of(Finding::Kind kind) {
 std::string describe(const Finding& finding, std::string_view file, bool colour) {
   const std::string place =
       finding.line > 0 ? fmt::format(":{}:{}", finding.line, finding.column) : "";
-  return fmt::format("{}{}: {} {}{}{}", config::printable(file), place,
+  return fmt::format("{}{}: {} {}{}{}", printable(file), place,
                      paint(fmt::format("{}:", name_of(finding.severity)), finding.severity, colour),
-                     config::printable(finding.key), finding.key.empty() ? "" : ": ",
-                     config::printable(finding.message));
+                     printable(finding.key), finding.key.empty() ? "" : ": ",
+                     printable(finding.message));
 }
 
 std::string illustrate(const Finding& finding, std::string_view file, bool colour) {

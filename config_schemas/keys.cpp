@@ -70,6 +70,7 @@ void add_basics(Table& t) {
   t.taken_by("data");
   t.add("dataloader_drop_last", boolean, false, INTO(drop_last),
         "`make_data_loader` leaves out the samples that would not fill an epoch's last update");
+  t.taken_by("engine");
   t.add("deterministic_mode", boolean, false, INTO(deterministic),
         "LibTorch uses only deterministic algorithms, and no TF32, while the engine lives");
   t.add("steps_per_print", integer, kNone, INTO(steps_per_print),

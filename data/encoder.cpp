@@ -4,7 +4,6 @@
 #include <deepshard/data/encoder.h>
 #include <deepshard/data/token_file.h>
 #include <deepshard/data/tokenizer/json.h>
-#include <deepshard/data/tokenizer/utf8.h>
 #include <deepshard/storage/durable.h>
 
 #include <fstream>
@@ -45,7 +44,7 @@ void encode_lines(const std::string& file, std::string_view rest, const std::str
         rest.begin(), std::ranges::find_if(rest, [](char c) { return c == '\n' || c == '\r'; }));
     rest.remove_prefix(line.size());
     rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<size_t>(1, rest.size()));
-    if (config::trimmed(line).empty()) continue;
+    if (trimmed(line).empty()) continue;
     std::string content;
     try {
       content = text_of_line(line, field);

@@ -2,7 +2,6 @@
 #include <deepshard/common/text.h>
 #include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/data/format_detection.h>
-#include <deepshard/data/tokenizer/utf8.h>
 
 #include <array>
 #include <cctype>
@@ -32,7 +31,7 @@ void refuse_containers(const std::string& name, std::string_view bytes) {
 }
 
 void refuse_records(const std::string& name, std::string_view bytes) {
-  const std::string ending = config::lower_case(std::filesystem::path(name).extension().string());
+  const std::string ending = lower_case(std::filesystem::path(name).extension().string());
   if (ending == ".csv" || ending == ".tsv" || ending == ".arrow") {
     fail(
         "the data file {} is a table ({}), and a model would learn its separators and quotes; "
@@ -54,18 +53,13 @@ void refuse_records(const std::string& name, std::string_view bytes) {
 }
 
 void refuse_wide_text(const std::string& name, std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF"))
+  // Binary data may start as UTF-16 would, so without a byte-order mark the start must be ASCII.
+  const bool is_marked = bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF");
+  const std::optional<DecodedText> head = decode_text(bytes.substr(0, 256));
+  const auto is_text = [](unsigned char c) { return std::isprint(c) != 0 || std::isspace(c) != 0; };
+  if (is_marked || (head && head->encoding == "UTF-16" && head->text.size() >= 16 &&
+                    std::ranges::all_of(head->text, is_text)))
     fail("the data file {} is UTF-16 or UTF-32 text; convert it to UTF-8 first", name);
-  // Without its mark, UTF-16 shows as letters with a zero between each two.
-  const std::string_view head = bytes.substr(0, 256);
-  for (const size_t zero : {0, 1}) {
-    bool is_wide = head.size() >= 32;
-    for (size_t i = 0; is_wide && i < head.size(); ++i)
-      is_wide = i % 2 == zero ? head[i] == 0
-                              : std::isprint(static_cast<unsigned char>(head[i])) != 0 ||
-                                    std::isspace(static_cast<unsigned char>(head[i])) != 0;
-    if (is_wide) fail("the data file {} is UTF-16 text; convert it to UTF-8 first", name);
-  }
 }
 
 }  // namespace deepshard::data

@@ -121,7 +121,7 @@ TokenFile TokenFile::of_npy(const std::string& file) {
   if (type.size() < 5 || (type[1] != '<' && type[1] != '|') || (type[2] != 'u' && type[2] != 'i') ||
       std::string_view("1248").find(type[3]) == std::string_view::npos || type[4] != type[0]) {
     fail("the data file {} holds {}, but token ids must be little-endian integers", file,
-         config::printable(std::string(type)));
+         printable(std::string(type)));
   }
   tokens.signed_ = type[2] == 'i';
   tokens.width_ = type[3] - '0';

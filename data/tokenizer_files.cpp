@@ -1,6 +1,6 @@
 #include <deepshard/common/fail.h>
+#include <deepshard/common/text.h>
 #include <deepshard/data/tokenizer/json.h>
-#include <deepshard/data/tokenizer/utf8.h>
 #include <deepshard/data/tokenizer_files.h>
 #include <deepshard/storage/mapped_file.h>
 

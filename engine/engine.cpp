@@ -138,7 +138,7 @@ struct Engine::ForwardScope::Parts {
 
 Engine::ForwardScope::ForwardScope(const Engine& engine)
     : state(*engine.state_), parts(std::make_unique<Parts>(state, engine.device())) {
-  state.reporter.log_lines(state.store->take_lines());
+  state.reporter.log_lines(state.store->log().take_lines());
   state.forward_fault.clear();
   state.reporter.begin(engine::Phase::forward);
 }

@@ -67,7 +67,7 @@ bool join_tensor_ranks(const at::Tensor& figures, const Group& group) {
 at::Tensor align_replicas(const zero::GradReducer& gradients, const zero::FlatParams& params,
                           const at::Tensor& squares) {
   const Mesh& mesh = params.mesh();
-  const at::Tensor changes = gradients.align_replicas(mesh.tensor());
+  const at::Tensor changes = gradients.buckets().align_replicas(mesh.tensor());
   for (const Group* group : {&mesh.tensor(), &mesh.data(), &mesh.pipeline()})
     group->all_reduce(changes, {"step: replicated gradients"});
   const int copies = (mesh.tensor().size() - 1) * (params.sharded() ? 1 : mesh.data().size());
@@ -84,7 +84,8 @@ DeviceStats measure(const HostStats& totals, const zero::GradReducer& gradients,
   std::vector<device::DeferredAsserts::Check> own = checks.take();
   const at::Tensor faults = totals.own_loss.new_zeros({1});
   for (const device::DeferredAsserts::Check& check : own) faults.add_(check.failed.any());
-  const at::Tensor figures = at::cat({totals.own_loss.view(1), gradients.squares(), faults});
+  const at::Tensor figures =
+      at::cat({totals.own_loss.view(1), gradients.buckets().squares(), faults});
   for (const Group* group : {&mesh.data(), &mesh.pipeline()})
     group->all_reduce(figures, {"step: the loss and the norm"});
   if (mesh.tensor().size() > 1 && !join_tensor_ranks(figures, mesh.tensor())) {

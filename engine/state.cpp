@@ -49,7 +49,7 @@ Engine::State::State(const Factory& factory, const ConfigSource& source, const O
   const at::Device where = shards->device;
   reporter.follow(where);
   store = make_store(config, mesh, where);
-  reporter.log_lines(store->take_lines());
+  reporter.log_lines(store->log().take_lines());
   if (config.activations.budget > 0)
     budget = std::make_unique<engine::Budget>(config, *shards, store->offloads(), log);
   if (shards->stage)
@@ -173,7 +173,7 @@ void Engine::State::run_backward(const at::Tensor& loss, const BackwardOptions& 
     store->settle();
     shards->grad_guard->arm();
   });
-  reporter.log_lines(store->take_lines());
+  reporter.log_lines(store->log().take_lines());
 }
 
 StepResult Engine::State::step(std::optional<bool> boundary) {
@@ -219,8 +219,9 @@ at::Tensor Engine::State::gradient(const at::Tensor& param) {
   at::Tensor mean;
   attempt(Phase::update, [&] {
     shards->gradients->finish();
-    const at::Tensor full = flat.assemble(record.bucket, shards->gradients->owned(record.bucket),
-                                          "the gradient of " + record.name());
+    const at::Tensor full =
+        flat.assemble(record.bucket, shards->gradients->buckets().owned(record.bucket),
+                      "the gradient of " + record.name());
     mean = record.view_of(full)
                .to(precision::master_type(param.scalar_type()))
                .div(window_.divisor_so_far(mesh.data()));

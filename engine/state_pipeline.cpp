@@ -87,14 +87,14 @@ StepResult Engine::State::train_batch(std::span<const MicroBatch> micro, const S
   if (!verified) verifier_.reset();
   const at::Tensor plain_losses = verified ? reference(batch) : at::Tensor();
 
-  const double replayed = store->recompute_seconds();
+  const double replayed = store->log().recompute_seconds();
   pipeline::Runner::Result result =
       run_batch(Task::train, batch, forward, [&](const at::Tensor& root, int64_t i) {
         run_backward(root, {batch.counts[i]}, window_.micro_batches() + 1 == std::ssize(micro));
         window_.end_micro_batch();
         shards->grad_guard->disarm();
       });
-  result.times.recompute = store->recompute_seconds() - replayed;
+  result.times.recompute = store->log().recompute_seconds() - replayed;
   times_to_log_.add(result.times);
   times_to_report_.add(result.times);
   if (verified)

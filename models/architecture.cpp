@@ -72,26 +72,29 @@ std::vector<int64_t> Architecture::end_tokens() const {
 }
 
 std::string Architecture::published_name(const std::string& weight) const {
-  if (weight.starts_with("lm_head.")) return weight;
-  return (std::holds_alternative<Gpt2Config>(config_) ? "transformer." : "model.") + weight;
+  return weight.starts_with("lm_head.") ? weight : spec({}).prefix + weight;
 }
 
 std::string Architecture::tied_weight() const {
-  if (!std::visit([](const auto& c) { return c.tie_word_embeddings; }, config_)) return "";
-  return std::holds_alternative<Gpt2Config>(config_) ? "wte.weight" : "embed_tokens.weight";
+  const DecoderSpec layers = spec({});
+  return layers.head.name == layers.embedding.name ? layers.embedding.name + ".weight" : "";
 }
 
 std::shared_ptr<LanguageModel> Architecture::make(const Group& tensor_group) const {
-  if (const auto* c = std::get_if<Gpt2Config>(&config_)) return make_gpt2(*c, tensor_group);
-  return make_llama(std::get<LlamaConfig>(config_), tensor_group);
+  require_splits(tensor_group.size());
+  return make_module(spec(tensor_group));
 }
 
 PipelineBuilder Architecture::assemble(const Group& tensor_group, int64_t sequence,
                                        PipelineBuilder::Finish finish) const {
   require_splits(tensor_group.size());
   PipelineBuilder layers(shape(sequence).costs(sequence), std::move(finish));
-  std::visit([&](const auto& c) { models::assemble(c, tensor_group, layers); }, config_);
+  add_pipeline_layers(spec(tensor_group), layers);
   return layers;
+}
+
+DecoderSpec Architecture::spec(const Group& tensor_group) const {
+  return std::visit([&](const auto& c) { return decoder_spec(c, tensor_group); }, config_);
 }
 
 }  // namespace deepshard::models

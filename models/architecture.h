@@ -1,9 +1,10 @@
 #pragma once
 
-#include <deepshard/models/assembly.h>
+#include <deepshard/models/decoder.h>
 #include <deepshard/models/gpt2_config.h>
 #include <deepshard/models/language_model.h>
 #include <deepshard/models/llama_config.h>
+#include <deepshard/models/pipeline_builder.h>
 
 #include <variant>
 
@@ -45,6 +46,8 @@ class Architecture {
                            PipelineBuilder::Finish finish) const;
 
  private:
+  DecoderSpec spec(const Group& tensor_group) const;
+
   std::variant<Gpt2Config, LlamaConfig> config_;
   config::Json special_tokens_ = config::Json::object();
 };

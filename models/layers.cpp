@@ -1,39 +1,19 @@
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/randint.h>
+#include <ATen/ops/layer_norm.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/rms_norm.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/zeros.h>
 #include <deepshard/common/fail.h>
-#include <deepshard/common/hash.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/parallel/tensor/random.h>
 
-#include <numbers>
-
 namespace deepshard::models {
-namespace {
-
-constexpr size_t kQuantiles = size_t{1} << 16;
-
-/// Of the standard normal distribution, at the middles of equal shares. Newton's method finds each
-/// from the one before.
-std::vector<float> normal_quantiles() {
-  std::vector<float> all;
-  double x = 0;
-  for (size_t i = 0; i < kQuantiles / 2; ++i) {
-    const double above = 0.5 - (static_cast<double>(i) + 0.5) / kQuantiles;
-    double step = 1;
-    while (step > 1e-4) {
-      const double density = std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi);
-      step = (std::erfc(x / std::numbers::sqrt2) / 2 - above) / density;
-      x += step;
-    }
-    all.insert(all.end(), {static_cast<float>(x), static_cast<float>(-x)});
-  }
-  return all;
-}
-
-}  // namespace
 
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
                   const AttentionOptions& options, Past::Layer* past) {
@@ -70,19 +50,37 @@ void require_token_ids(const at::Tensor& inputs, int64_t before, int64_t positio
     fail("{} tokens do not fit the model's {} positions", before + inputs.size(1), positions);
 }
 
-/// Drawing from a table is several times as fast as `normal_`, which would be a sixth of the time
-/// to GPT-2's first step.
 at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
-  static const std::vector<float> quantiles = normal_quantiles();
-  auto state = static_cast<uint64_t>(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>());
-  at::Tensor matrix = at::empty({rows, columns}, at::kFloat);
-  const auto scale = static_cast<float>(deviation);
-  uint64_t bits = 0;
-  for (size_t i = 0; float& value : std::span(matrix.mutable_data_ptr<float>(), matrix.numel())) {
-    bits = i++ % 4 == 0 ? splitmix64(state += 0x9E3779B97F4A7C15) : bits >> 16;
-    value = scale * quantiles[bits % kQuantiles];
-  }
-  return matrix;
+  return at::empty({rows, columns}, at::kFloat).normal_(0, deviation);
+}
+
+std::shared_ptr<parallel::ParallelLinear> random_linear(int64_t inputs, int64_t outputs,
+                                                        double deviation, bool has_bias,
+                                                        const Group& ranks,
+                                                        parallel::ParallelLinear::Layout layout) {
+  const at::Tensor weight = layout.transposed ? random_matrix(inputs, outputs, deviation)
+                                              : random_matrix(outputs, inputs, deviation);
+  return std::make_shared<parallel::ParallelLinear>(
+      weight.requires_grad_(), has_bias ? at::zeros({outputs}).requires_grad_() : at::Tensor(),
+      ranks, layout);
+}
+
+Norm::Norm(Kind kind, int64_t width, double its_epsilon)
+    : weight(register_parameter("weight", at::ones({width}))), epsilon(its_epsilon) {
+  if (kind == layer) bias = register_parameter("bias", at::zeros({width}));
+}
+
+at::Tensor Norm::forward(const at::Tensor& x) const {
+  if (bias.defined()) return at::layer_norm(x, weight.sizes(), weight, bias, epsilon);
+  return at::rms_norm(x, weight.sizes(), weight, epsilon);
+}
+
+PositionEmbedding::PositionEmbedding(const at::Tensor& table, double its_dropout)
+    : weight(register_parameter("weight", table)), dropout(its_dropout) {}
+
+at::Tensor PositionEmbedding::forward(const at::Tensor& x, int64_t first) const {
+  const at::Tensor positions = at::arange(first, first + x.size(1), x.options().dtype(at::kLong));
+  return at::dropout(x + at::embedding(weight, positions), dropout, is_training());
 }
 
 }  // namespace deepshard::models

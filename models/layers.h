@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/models/language_model.h>
+#include <deepshard/parallel/tensor/linear.h>
 
 namespace deepshard::models {
 
@@ -18,6 +19,34 @@ at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
 /// Throws Error unless these are token ids that fit after `before` others.
 void require_token_ids(const at::Tensor& inputs, int64_t before, int64_t positions);
 
+/// Normally distributed around 0.
 at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation);
+
+/// A trainable linear layer with a random weight. Its bias, if it has one, starts at 0.
+std::shared_ptr<parallel::ParallelLinear> random_linear(int64_t inputs, int64_t outputs,
+                                                        double deviation, bool has_bias,
+                                                        const Group& ranks,
+                                                        parallel::ParallelLinear::Layout layout);
+
+struct Norm : torch::nn::Module {
+  enum Kind { layer, rms };
+
+  Norm(Kind kind, int64_t width, double its_epsilon);
+  at::Tensor forward(const at::Tensor& x) const;
+
+  at::Tensor weight;
+  at::Tensor bias;  ///< only in a layer norm
+  double epsilon;
+};
+
+/// Adds a learnt vector for each position, and then applies dropout.
+struct PositionEmbedding : torch::nn::Module {
+  PositionEmbedding(const at::Tensor& table, double its_dropout);
+  /// `x` is [samples, length, width], from the position `first` on.
+  at::Tensor forward(const at::Tensor& x, int64_t first = 0) const;
+
+  at::Tensor weight;
+  double dropout;
+};
 
 }  // namespace deepshard::models

@@ -35,8 +35,8 @@ void FlopsProfile::add(const torch::nn::Module& module, const Node& place) {
       nodes_[index].params += static_cast<double>(param.numel());
   }
   for (const auto& child : module.named_children())
-    add(*child.value(), {place.name + (index == 0 ? "" : ".") + config::printable(child.key()),
-                         index, place.depth + 1});
+    add(*child.value(),
+        {place.name + (index == 0 ? "" : ".") + printable(child.key()), index, place.depth + 1});
 }
 
 void FlopsProfile::on_input(const at::Tensor& input) {

@@ -24,7 +24,8 @@ stage_bundle() {
     'Identifier: Packages' | grep -E '/(debian|ubuntu)/ ' | sort -u >"$scratch/sources.list"
   local apt=(apt-get "${lists[@]}" "-oDir::Etc::SourceList=$scratch/sources.list" -oDir::Etc::SourceParts=-)
   logged "${apt[@]}" update
-  (cd "$scratch" && logged "${apt[@]}" source --download-only cli11 googletest ninja-build nlohmann-json3 openmpi pcre2 &&
+  (cd "$scratch" && logged "${apt[@]}" source --download-only cli11 googletest ninja-build nlohmann-json3 openmpi pcre2 \
+    rapidjson &&
     tar -cf "$bundle" ./*.orig.tar.?z)
   rm -rf "$scratch"
   say "wrote $bundle, $(du -h "$bundle" | cut -f1)"
@@ -72,6 +73,7 @@ stage_tools() {
   start install_with_cmake nlohmann-json3 -DJSON_BuildTests=OFF
   start install_with_cmake googletest -DBUILD_GMOCK=OFF
   start install_with_cmake pcre2 -DPCRE2_BUILD_{TESTS,PCRE2GREP}=OFF -DPCRE2_SUPPORT_JIT=ON -DPCRE2_STATIC_PIC=ON
+  start install_with_cmake rapidjson -DRAPIDJSON_BUILD_{TESTS,EXAMPLES,DOC}=OFF
   for job in "${jobs[@]}"; do wait "$job"; done
   rm -rf "$work/sources"
 }

@@ -47,6 +47,11 @@ struct OpTrace {
 
   /// Null unless that storage has been copied.
   const Copy* copy_of(const torch_ext::Location& location) const;
+  /// Whether the region has edited that argument in place.
+  bool is_written(size_t argument) const {
+    const Copy* copy = copy_of(arguments[argument].location);
+    return copy != nullptr && copy->written;
+  }
   /// Of the hooks on the arguments and the outside tensors.
   size_t hook_count() const;
 

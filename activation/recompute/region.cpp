@@ -60,9 +60,7 @@ void CheckpointedRegion::follow(Planner::Choice choice, bool offloads) {
 torch_ext::UnpackHook CheckpointedRegion::save(const at::Tensor& tensor,
                                                const std::shared_ptr<void>& owner) {
   // It stays until the first pass ends, in case the region differentiates through itself.
-  auto saved = std::make_shared<Saved>(Saved{torch_ext::VersionStamp(tensor), tensor.scalar_type(),
-                                             tensor.numel(), tensor.tensor_data()});
-  saved_.push_back(saved);
+  const auto saved = saved_.add(tensor);
   return [region = shared_from_this(), saved, owner] { return region->fetch(saved); };
 }
 
@@ -76,18 +74,18 @@ void CheckpointedRegion::drop_saved(const torch_ext::PackHook* outer) {
     kept_arguments_ = [this, unpacks = std::move(unpacks)] {
       std::vector<at::Tensor> values(unpacks.size());
       for (size_t i = 0; i < values.size(); ++i) {
-        if (!is_written(i)) values[i] = unpacks[i]();
+        if (!trace_.is_written(i)) values[i] = unpacks[i]();
       }
       return values;
     };
-    return drop_tensors();
+    return saved_.drop();
   }
   const int64_t saved = entry_ ? saved_bytes() : 0;
   std::vector<Input> inputs = take_inputs();
   const int64_t moved = entry_ ? store_->movable_bytes(inputs) : 0;
   kept_arguments_ =
       in_place_ ? keep_in_place(std::move(inputs)) : store_->keep(inputs, may_offload_);
-  drop_tensors();
+  saved_.drop();
   if (entry_) entry_->begin_lifetime(offloads_ ? moved : 0, saved + moved);
 }
 
@@ -101,7 +99,7 @@ int64_t CheckpointedRegion::saved_bytes() const {
     }
   }
   int64_t bytes = 0;
-  for (const auto& weak : saved_) {
+  for (const auto& weak : saved_.all()) {
     const auto saved = weak.lock();
     if (!saved || saved->tensor.device() != store_->device()) continue;
     if (!torch_ext::has_plain_storage(saved->tensor)) {
@@ -117,13 +115,7 @@ int64_t CheckpointedRegion::saved_bytes() const {
 void CheckpointedRegion::drop_for(std::function<void()> rebuild) {
   if (torch_ext::current_pass().keeps_saved_tensors) return;
   rebuild_ = std::move(rebuild);
-  drop_tensors();
-}
-
-void CheckpointedRegion::drop_tensors() {
-  for (const auto& weak : saved_) {
-    if (const auto saved = weak.lock()) saved->tensor.reset();
-  }
+  saved_.drop();
 }
 
 /// For an argument that the region has edited, the input is the copy of its storage.
@@ -132,7 +124,7 @@ std::vector<Input> CheckpointedRegion::take_inputs() {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const OpTrace::TensorRef& seen = trace_.arguments[i];
     const at::Tensor& value = first_values_[i];
-    if (is_written(i)) {
+    if (trace_.is_written(i)) {
       inputs[i].tensor = std::move(trace_.copies.at(torch_ext::storage_id(value)).bytes);
     } else {
       const bool is_weight = torch_ext::has_plain_storage(value) &&
@@ -151,29 +143,17 @@ void CheckpointedRegion::release_arguments() {
   first_values_.clear();
 }
 
-bool CheckpointedRegion::is_written(size_t argument) const {
-  const OpTrace::Copy* copy = trace_.copy_of(trace_.arguments[argument].location);
-  return copy != nullptr && copy->written;
-}
-
-at::Tensor CheckpointedRegion::fetch(const std::shared_ptr<Saved>& saved) {
+at::Tensor CheckpointedRegion::fetch(const std::shared_ptr<SavedTensors::Saved>& saved) {
   // With hooks on, LibTorch no longer makes this check.
   if (saved->stamp.edited()) {
     trace_.refuse("a tensor that backward needs has been edited in place; edit a clone instead");
   }
   const std::scoped_lock lock(mutex_);
   const torch_ext::BackwardState backward = torch_ext::BackwardState::current();
-  if (std::exchange(user_, backward.node) != backward.node) drop_used();
+  saved_.begin_use(backward.node);
   if (!saved->tensor.defined()) rebuild_ ? rebuild_() : recompute();
-  // A graph that is kept would otherwise end up holding every activation.
-  if (backward.keeps_graph && (kept_arguments_ || rebuild_)) used_.push_back(saved);
+  if (backward.keeps_graph && (kept_arguments_ || rebuild_)) saved_.drop_after_use(saved);
   return saved->tensor;
-}
-
-void CheckpointedRegion::drop_used() {
-  for (const auto& weak : std::exchange(used_, {})) {
-    if (const auto saved = weak.lock()) saved->tensor.reset();
-  }
 }
 
 void CheckpointedRegion::recompute() {
@@ -181,10 +161,10 @@ void CheckpointedRegion::recompute() {
   Boundary boundary(store(), trace_.region, "replay");
   if (entry_) entry_->begin_recompute(torch_ext::BackwardState::current().keeps_graph);
   MutatedInputCopies past(trace_);
-  refill_with(run_again(past_arguments(past), past));
+  saved_.refill(run_again(past_arguments(past), past));
   if (entry_) entry_->end_recompute();
   const auto time = boundary.leave();
-  if (store_) store_->count_recompute(time);
+  if (store_) store_->log().count_recompute(time);
 }
 
 void CheckpointedRegion::recompute_on(std::vector<at::Tensor> arguments, bool refill) {
@@ -193,7 +173,7 @@ void CheckpointedRegion::recompute_on(std::vector<at::Tensor> arguments, bool re
     arguments[i] = torch_ext::detached_alias(arguments[i], trace_.arguments[i].requires_grad, true);
   MutatedInputCopies past(trace_);
   std::vector<at::Tensor> values = run_again(arguments, past);
-  if (refill) refill_with(std::move(values));
+  if (refill) saved_.refill(std::move(values));
 }
 
 void CheckpointedRegion::run_with(const std::function<void()>& work) const {
@@ -231,7 +211,7 @@ std::vector<at::Tensor> CheckpointedRegion::past_arguments(MutatedInputCopies& p
   std::vector<at::Tensor> arguments = kept_arguments_();
   for (size_t i = 0; i < arguments.size(); ++i) {
     const OpTrace::TensorRef& seen = trace_.arguments[i];
-    if (is_written(i)) {
+    if (trace_.is_written(i)) {
       if (arguments[i].defined()) past.supply(*trace_.copy_of(seen.location), arguments[i]);
     } else if (seen.was_edited(arguments[i])) {
       trace_.refuse(
@@ -241,8 +221,9 @@ std::vector<at::Tensor> CheckpointedRegion::past_arguments(MutatedInputCopies& p
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     const OpTrace::TensorRef& seen = trace_.arguments[i];
-    arguments[i] = torch_ext::detached_alias(is_written(i) ? past.at(seen.location) : arguments[i],
-                                             seen.requires_grad, seen.leaf || !is_written(i));
+    arguments[i] =
+        torch_ext::detached_alias(trace_.is_written(i) ? past.at(seen.location) : arguments[i],
+                                  seen.requires_grad, seen.leaf || !trace_.is_written(i));
   }
   return arguments;
 }
@@ -293,25 +274,13 @@ std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
   } catch (const RecomputeChecker::Done&) {  // NOLINT(bugprone-empty-catch): the usual way out
   }
 
-  bool same = values.size() == saved_.size();
-  for (size_t i = 0; same && i < values.size(); ++i) {
-    const auto saved = saved_[i].lock();
-    same =
-        !saved || (values[i].scalar_type() == saved->type && values[i].numel() == saved->elements);
-  }
-  if (!same) {
+  if (!saved_.match(values)) {
     trace_.refuse(
         fmt::format("the replay differs from the first pass: it saved {} tensors for backward "
                     "against {}, or other shapes; take the same path both times",
                     values.size(), saved_.size()));
   }
   return values;
-}
-
-void CheckpointedRegion::refill_with(std::vector<at::Tensor> values) {
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (const auto saved = saved_[i].lock()) saved->tensor = std::move(values[i]);
-  }
 }
 
 }  // namespace deepshard::activation

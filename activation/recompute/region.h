@@ -4,6 +4,7 @@
 #include <deepshard/activation/checkpoint_scope.h>
 #include <deepshard/activation/recompute/checker.h>
 #include <deepshard/activation/recompute/saved_matmuls.h>
+#include <deepshard/activation/recompute/saved_tensors.h>
 #include <deepshard/activation/recompute/state.h>
 #include <deepshard/torch_ext/context_snapshot.h>
 
@@ -46,27 +47,16 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
   bool has_saved() const { return !saved_.empty(); }
 
  private:
-  struct Saved {
-    torch_ext::VersionStamp stamp;
-    at::ScalarType type;
-    int64_t elements;
-    at::Tensor tensor;  ///< undefined while it is dropped
-  };
-
-  bool is_written(size_t argument) const;
   std::vector<Input> take_inputs();
   int64_t saved_bytes() const;
-  at::Tensor fetch(const std::shared_ptr<Saved>& saved);
-  void drop_used();
+  at::Tensor fetch(const std::shared_ptr<SavedTensors::Saved>& saved);
   void recompute();
   std::vector<at::Tensor> past_arguments(MutatedInputCopies& past);
-  void drop_tensors();
   /// Both return what the call has saved.
   std::vector<at::Tensor> run_again(std::span<const at::Tensor> arguments,
                                     MutatedInputCopies& past);
   std::vector<at::Tensor> run_until_all_are_saved(std::span<const at::Tensor> arguments,
                                                   RecomputeChecker& checker);
-  void refill_with(std::vector<at::Tensor> values);
 
   OpTrace trace_;
   std::function<void(std::span<const at::Tensor>)> call_;
@@ -85,9 +75,7 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
   std::function<std::vector<at::Tensor>()> kept_arguments_;
   std::function<void()> rebuild_;
   SavedMatmuls matmuls_{store_.get()};
-  std::vector<std::weak_ptr<Saved>> saved_;
-  std::vector<std::weak_ptr<Saved>> used_;  // by `user_`, in a graph that is kept
-  const void* user_ = nullptr;
+  SavedTensors saved_;
   std::recursive_mutex mutex_;
 };
 

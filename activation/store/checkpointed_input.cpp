@@ -19,11 +19,11 @@ CheckpointedInput::CheckpointedInput(TensorPacker packing, const at::Tensor& byt
                                      Destination destination) {
   Copy& copy = copy_.emplace(
       Copy{std::move(packing), std::move(destination), bytes.device(), bytes.numel(), {}});
-  OffloadTier& tier = copy.where.tier;
+  storage::OffloadPool& pool = copy.where.pool;
   const at::Tensor slice = own_slice(copy, bytes);
-  copy.block = tier.take(slice.numel());
-  tracked_ = copy.where.tracker.track(MemoryKind::kept_inputs, tier.tier(), slice.numel());
-  writing_ = tier.write(*copy.block, slice);
+  copy.block = pool.take(slice.numel());
+  tracked_ = copy.where.tracker.track(MemoryKind::kept_inputs, pool.tier(), slice.numel());
+  writing_ = copy.block.copy_from(slice);
   if (writing_) source_ = counted(bytes, copy.where.tracker);
 }
 
@@ -41,27 +41,26 @@ void CheckpointedInput::prefetch() {
   if (!copy_ || loaded_.defined()) return;
   const Copy& copy = *copy_;
   const Group& sharers = copy.where.sharers;
-  OffloadTier& tier = copy.where.tier;
+  storage::OffloadPool& pool = copy.where.pool;
   const int64_t lead = copy.packing.lead();
   if (sharers.size() == 1 && lead == 0 && source_.defined()) {
     loaded_ = source_;  // the newest input has not left yet
     return;
   }
-  if (sharers.size() == 1 && lead == 0 && tier.tier() == MemoryTier::device) {
+  if (sharers.size() == 1 && lead == 0 && pool.tier() == MemoryTier::device) {
     loaded_ = torch_ext::with_owner(
-        copy.block->bytes,
-        std::make_shared<
-            std::pair<std::shared_ptr<const void>, device::MemoryTracker::TrackedBytes>>(copy.block,
-                                                                                         tracked_));
-    reading_ = tier.read(*copy.block, loaded_);
+        copy.block.memory(),
+        std::make_shared<std::pair<storage::OffloadedTensor, device::MemoryTracker::TrackedBytes>>(
+            copy.block, tracked_));
+    reading_ = copy.block.copy_to(loaded_);
     return;
   }
   finish_writing();
   const int64_t padded = slice_size(copy.size, sharers.size()) * sharers.size();
   loaded_ = counted(at::empty({lead + padded}, at::device(copy.device).dtype(at::kByte)),
                     copy.where.tracker);
-  std::shared_ptr<Transfer> reading =
-      tier.read(*copy.block, own_slice(copy, loaded_.narrow(0, lead, copy.size)));
+  std::shared_ptr<storage::Transfer> reading =
+      copy.block.copy_to(own_slice(copy, loaded_.narrow(0, lead, copy.size)));
   reading_ = reading;
   if (sharers.size() == 1) return;
   gathering_ = sharers.all_gather(

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <deepshard/activation/store/shelf.h>
 #include <deepshard/activation/store/tensor_packer.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/device/memory/tracker.h>
+#include <deepshard/storage/offload/pool.h>
 
 namespace deepshard::activation {
 
@@ -14,7 +14,7 @@ class CheckpointedInput {
   CheckpointedInput(at::Tensor tensor, device::MemoryTracker::TrackedBytes tracked);
 
   struct Destination {
-    OffloadTier& tier;
+    storage::OffloadPool& pool;
     device::MemoryTracker tracker;
     Group sharers;   ///< the ranks that keep a slice each
     int64_t serial;  ///< the same on all of them
@@ -43,7 +43,7 @@ class CheckpointedInput {
     Destination where;
     at::Device device;
     int64_t size;
-    std::shared_ptr<const OffloadTier::Block> block;
+    storage::OffloadedTensor block;
   };
 
   static at::Tensor own_slice(const Copy& copy, const at::Tensor& bytes);
@@ -53,9 +53,9 @@ class CheckpointedInput {
   std::optional<Copy> copy_;
 
   at::Tensor source_;  // while it is being written
-  std::shared_ptr<Transfer> writing_;
+  std::shared_ptr<storage::Transfer> writing_;
   at::Tensor loaded_;
-  std::shared_ptr<Transfer> reading_;
+  std::shared_ptr<storage::Transfer> reading_;
   std::optional<Work> gathering_;
 };
 

@@ -1,7 +1,6 @@
 #include <deepshard/activation/store/store.h>
-#include <deepshard/comm/object_collectives.h>
-#include <deepshard/common/hash.h>
-#include <deepshard/device/deferred_asserts.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/storage/offload/spill_file.h>
 #include <deepshard/torch_ext/dispatch_mode.h>
 #include <deepshard/torch_ext/identity.h>
 #include <fmt/format.h>
@@ -11,18 +10,26 @@
 namespace deepshard::activation {
 namespace {
 
-constexpr int kTrusted = 3;  // comparisons
-constexpr int64_t kOnTrust = 3;
-
-void compare_late(const at::Tensor& bytes, const Group& sharers) {
-  const at::Tensor own = torch_ext::fingerprint_in_place(bytes);
-  const at::Tensor first = own.clone();
-  sharers.broadcast(first, 0, {"a region's inputs"});
-  device::deferred_asserts(bytes.device())
-      ->add(
-          own.ne(first),
-          "a region's input was the same on all tensor-parallel ranks in the first passes, but no "
-          "longer is; turn activation_checkpointing.partition_activations off");
+std::unique_ptr<storage::OffloadPool> make_pool(const ActivationConfig& config, at::Device where,
+                                                CheckpointLog& log) {
+  constexpr const char* kPathKey = "deepshard.activation_offload_path";
+  if (!config.offload_path.empty() && where.is_cpu()) {
+    std::error_code reported_below;
+    std::filesystem::create_directories(config.offload_path, reported_below);
+    const auto file = std::make_shared<storage::SpillFile>(config.offload_path, kPathKey);
+    if (file->is_in_memory())
+      log.add(fmt::format(
+          "warning: {}: {} is held in memory, so spilling frees none; name a folder on a disk",
+          kPathKey, config.offload_path));
+    return std::make_unique<storage::OffloadPool>(file);
+  }
+  if (!config.offload_path.empty())
+    log.add(
+        fmt::format("warning: {} has no effect on an accelerator; use "
+                    "activation_checkpointing.cpu_checkpointing",
+                    kPathKey));
+  if (config.offload && !where.is_cpu()) return std::make_unique<storage::OffloadPool>();
+  return std::make_unique<storage::OffloadPool>(where, config.contiguous);
 }
 
 }  // namespace
@@ -33,14 +40,6 @@ struct ActivationStore::Batch {
   Inputs inputs;
   std::weak_ptr<Batch> previous;
   std::shared_ptr<bool> counted;
-};
-
-struct ActivationStore::Candidate {
-  Input input;
-  std::shared_ptr<CheckpointedInput> kept{};  ///< by an earlier region
-  std::optional<TensorPacker> packing{};      ///< if it can be copied
-  at::Tensor bytes{};
-  bool partitioned = false;
 };
 
 Fetch keep_in_place(std::vector<Input> inputs) {
@@ -56,26 +55,26 @@ ActivationStore::ActivationStore(ActivationConfig config, at::Device where, Grou
     : config_(std::move(config)),
       device_(where),
       sharers_(std::move(sharers)),
-      tier_(OffloadTier::make(config_, where,
-                              [this](const std::string& line) { log("warning: " + line); })),
-      device_tier_(OffloadTier::make({}, where, {})) {}
+      pool_(make_pool(config_, where, log_)),
+      device_pool_(where, false),
+      partitioner_(sharers_, where) {}
 
 Fetch ActivationStore::keep(std::span<const Input> inputs, bool may_offload) {
   const std::scoped_lock lock(mutex_);
   finish_writes();
-  OffloadTier& tier = may_offload || !offloads() ? *tier_ : *device_tier_;
+  storage::OffloadPool& pool = may_offload || !offloads() ? *pool_ : device_pool_;
   std::vector<Candidate> candidates;
-  for (const Input& input : inputs) candidates.push_back(examine(input, tier));
-  if (sharers_.size() > 1) choose_partitions(candidates);
+  for (const Input& input : inputs) candidates.push_back(examine(input, pool));
+  if (sharers_.size() > 1) partitioner_.choose_partitions(candidates);
 
   const auto batch = std::make_shared<Batch>(Batch{shared_from_this(), {}, newest_, live_batches_});
   newest_ = batch;
   if (config_.contiguous) plan_arena(candidates);
-  const int64_t reserved = tier_->reserved();
+  const int64_t reserved = pool_->reserved();
   for (const Candidate& candidate : candidates) {
-    batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate, tier));
+    batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate, pool));
   }
-  if (settled_ && tier_->reserved() > reserved)
+  if (settled_ && pool_->reserved() > reserved)
     warn_of_growth("the kept inputs are larger than in earlier steps");
   return [batch] { return batch->store->fetch(*batch); };
 }
@@ -83,11 +82,11 @@ Fetch ActivationStore::keep(std::span<const Input> inputs, bool may_offload) {
 void ActivationStore::pass_over() {
   const std::scoped_lock lock(mutex_);
   finish_writes();
-  ++regions_in_pass_;
+  partitioner_.pass_over();
 }
 
 int64_t ActivationStore::movable_bytes(std::span<const Input> inputs) const {
-  if (sharers_.size() == 1 && !copies_to(*tier_)) return 0;
+  if (sharers_.size() == 1 && !copies_to(*pool_)) return 0;
   int64_t bytes = 0;
   for (const Input& input : inputs) {
     if (can_move(input)) bytes += static_cast<int64_t>(input.tensor.storage().nbytes());
@@ -102,17 +101,16 @@ bool ActivationStore::can_move(const Input& input) const {
 }
 
 /// Whether even an input that is not partitioned goes there.
-bool ActivationStore::copies_to(const OffloadTier& tier) const {
-  return &tier == tier_.get() && (config_.contiguous || offloads());
+bool ActivationStore::copies_to(const storage::OffloadPool& pool) const {
+  return &pool == pool_.get() && (config_.contiguous || offloads());
 }
 
-ActivationStore::Candidate ActivationStore::examine(const Input& input,
-                                                    const OffloadTier& tier) const {
+Candidate ActivationStore::examine(const Input& input, const storage::OffloadPool& pool) const {
   Candidate candidate{input};
   if (!can_move(input)) return candidate;
   const at::Tensor& tensor = input.tensor;
   candidate.kept = find_recent(tensor);
-  if (sharers_.size() > 1 || copies_to(tier)) {
+  if (sharers_.size() > 1 || copies_to(pool)) {
     const TensorPacker& packing = candidate.packing.emplace(tensor);
     if (!candidate.kept || candidate.kept->partition_serial() != 0)
       candidate.bytes = packing.pack(tensor);
@@ -128,44 +126,6 @@ std::shared_ptr<CheckpointedInput> ActivationStore::find_recent(const at::Tensor
   return found == last ? nullptr : found->second.input.lock();
 }
 
-/// Only inputs with the same bytes on all ranks can be put together from their slices.
-void ActivationStore::choose_partitions(std::span<Candidate> candidates) {
-  std::vector<Record*> records;
-  std::vector<int64_t> mine;
-  const uint64_t region = mix(regions_in_pass_++, candidates.size());
-  for (const Candidate& candidate : candidates) {
-    const at::Tensor& tensor = candidate.input.tensor;
-    const int64_t rank = candidate.packing ? tensor.dim() : -1;
-    records.push_back(&records_[mix(mix(region, mine.size()), rank)]);
-    mine.push_back(vouch_for(candidate, *records.back()));
-  }
-  const std::vector<int64_t> all = comm::gather_numbers(sharers_, mine, "a region's inputs");
-  for (size_t i = 0; i < mine.size(); ++i) {
-    if (mine[i] == 0) continue;
-    bool alike = true;
-    for (size_t at = i; at < all.size(); at += mine.size()) alike = alike && all[at] == mine[i];
-    candidates[i].partitioned = alike;
-    if (!alike) candidates[i].kept = nullptr;  // the other ranks would not join in gathering it
-    if (mine[i] % 2 == 0) continue;
-    records[i]->unlike = records[i]->unlike || !alike;
-    records[i]->alike = std::min(records[i]->alike + 1, kTrusted);
-    if (alike && (mine[i] & 3) == kOnTrust) compare_late(candidates[i].bytes, sharers_);
-  }
-}
-
-/// What must be equal on all ranks, or 0 if this one will not partition the input. The host cannot
-/// read a fingerprint without waiting for the accelerator, so there an input is soon taken to be as
-/// it was before, and that is checked late.
-int64_t ActivationStore::vouch_for(const Candidate& candidate, const Record& record) const {
-  if (candidate.kept) return 2 * candidate.kept->partition_serial();
-  if (!candidate.packing) return 0;
-  if (device::deferred_asserts(device_) != nullptr) {
-    if (record.unlike) return 0;
-    if (record.alike == kTrusted) return 4 * candidate.bytes.numel() + kOnTrust;
-  }
-  return static_cast<int64_t>(torch_ext::fingerprint(candidate.bytes) << 2 | 1U);
-}
-
 void ActivationStore::plan_arena(std::span<const Candidate> candidates) {
   if (config_.regions == 0) return warn_of_growth("number_checkpoints is not set");
   if (live_batches_.use_count() - 1 > config_.regions) {
@@ -178,20 +138,24 @@ void ActivationStore::plan_arena(std::span<const Candidate> candidates) {
     region += device::Pool::room_for(CheckpointedInput::slice_size(
         candidate.bytes.numel(), candidate.partitioned ? sharers_.size() : 1));
   }
-  if (region > 0) tier_->plan(region * config_.regions);
+  if (region > 0 && !pool_->reserve(region * config_.regions))
+    fail(
+        "there is no room for an arena of {} bytes; lower "
+        "activation_checkpointing.number_checkpoints",
+        region * config_.regions);
 }
 
 std::shared_ptr<CheckpointedInput> ActivationStore::admit(const Candidate& candidate,
-                                                          OffloadTier& tier) {
+                                                          storage::OffloadPool& pool) {
   const auto& [tensor, weight, fixed] = candidate.input;
   if (!tensor.defined() || weight || !torch_ext::has_plain_storage(tensor)) {
     return std::make_shared<CheckpointedInput>(tensor, nullptr);
   }
   std::shared_ptr<CheckpointedInput> kept;
-  if (candidate.packing && (candidate.partitioned || copies_to(tier))) {
+  if (candidate.packing && (candidate.partitioned || copies_to(pool))) {
     kept = std::make_shared<CheckpointedInput>(
         *candidate.packing, candidate.bytes,
-        CheckpointedInput::Destination{tier, tracker_, candidate.partitioned ? sharers_ : Group(),
+        CheckpointedInput::Destination{pool, tracker_, candidate.partitioned ? sharers_ : Group(),
                                        candidate.partitioned ? ++partitioned_ : 0});
     writing_.push_back(kept);
   } else {
@@ -246,40 +210,30 @@ void ActivationStore::end_forward() {
   const std::scoped_lock lock(mutex_);
   recent_.clear();
   newest_.reset();
-  regions_in_pass_ = 0;
+  partitioner_.end_forward();
 }
 
 void ActivationStore::settle() {
   const std::scoped_lock lock(mutex_);
   finish_writes();
   keep_loaded({});
-  tier_->consolidate();
-  settled_ = tier_->reserved() > 0;
+  pool_->consolidate();
+  settled_ = pool_->reserved() > 0;
 }
 
 void ActivationStore::warn_of_growth(std::string_view cause) {
   if (config_.contiguous && !std::exchange(warned_, true)) {
-    log(fmt::format(
+    log_.add(fmt::format(
         "warning: the arena of contiguous_memory_optimization grows as needed, because {}; set "
         "activation_checkpointing.number_checkpoints to the number of regions, or higher",
         cause));
   }
 }
 
-void ActivationStore::log(std::string line) {
-  const std::scoped_lock lock(mutex_);
-  lines_.push_back(std::move(line));
-}
-
-std::vector<std::string> ActivationStore::take_lines() {
-  const std::scoped_lock lock(mutex_);
-  return std::exchange(lines_, {});
-}
-
 MemoryReport ActivationStore::memory_report() const {
   const std::scoped_lock lock(mutex_);
   MemoryReport report = tracker_.report();
-  report(MemoryKind::kept_inputs, tier_->tier()).reserved = tier_->reserved();
+  report(MemoryKind::kept_inputs, pool_->tier()).reserved = pool_->reserved();
   return report;
 }
 

@@ -218,7 +218,7 @@ Document parse_document(std::string_view bytes, size_t most_keys) {
     return refuse("the file is compressed; unpack it first");
   if (bytes.starts_with("version https://git-lfs"))
     return refuse("the file is a Git LFS pointer; run git lfs pull");
-  std::optional<Decoded> decoded = decode(bytes);
+  std::optional<DecodedText> decoded = decode_text(bytes);
   if (!decoded) return refuse("the file is not text, or is damaged; save it as UTF-8");
   document.text = std::move(decoded->text);
   if (!decoded->encoding.empty()) {

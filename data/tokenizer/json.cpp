@@ -20,8 +20,7 @@ config::Json parse_json(std::string_view text) {
     return config::Json::parse(text);
   } catch (const config::Json::exception& fault) {
     const std::string_view message = fault.what();
-    fail("it is not JSON: {}",
-         config::printable(std::string(message.substr(message.find(']') + 2, 160))));
+    fail("it is not JSON: {}", printable(std::string(message.substr(message.find(']') + 2, 160))));
   }
 }
 

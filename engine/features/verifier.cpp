@@ -191,7 +191,7 @@ void Verifier::check_gradients(const HostStats& totals, const Update& update) {
   const at::NoGradGuard no_grad;
   const Group& data = flat_.mesh().data();
   const std::vector<Tensor> sums =
-      assemble([&](size_t bucket) { return shards_.gradients->owned(bucket); });
+      assemble([&](size_t bucket) { return shards_.gradients->buckets().owned(bucket); });
   const std::vector<Tensor> values = masters();
   std::vector<int64_t> used(plains_.size());
   for (size_t i = 0; i < used.size(); ++i) used[i] = plains_[i].sum.defined() ? 1 : 0;
@@ -313,7 +313,7 @@ Group Verifier::sharers_of(size_t param) const {
 }
 
 std::vector<Tensor> Verifier::assemble(
-    const std::function<zero::OffloadedTensor(size_t)>& owned) const {
+    const std::function<storage::OffloadedTensor(size_t)>& owned) const {
   std::vector<Tensor> values(flat_.params().size());
   for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket) {
     if (flat_.buckets()[bucket].frozen) continue;
@@ -331,7 +331,7 @@ std::vector<Tensor> Verifier::masters() const {
     if (!buckets[bucket].master.defined()) return buckets[bucket].shard;
     const Tensor master = buckets[bucket].master.read(flat_.device());
     const Tensor narrow = buckets[bucket].shard.read(flat_.device());
-    return zero::OffloadedTensor(
+    return storage::OffloadedTensor(
         master.where(master.to(narrow.dtype()).eq(narrow), narrow.to(master.dtype())));
   });
 }

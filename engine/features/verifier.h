@@ -54,7 +54,7 @@ class Verifier {
   double full_norm(at::Tensor Plain::* gradient) const;
   /// By weight; undefined for dormant ones.
   std::vector<at::Tensor> assemble(
-      const std::function<zero::OffloadedTensor(size_t bucket)>& owned) const;
+      const std::function<storage::OffloadedTensor(size_t bucket)>& owned) const;
   std::vector<at::Tensor> masters() const;
   std::vector<at::Tensor> plain_update(const config::Hyperparams& rates);
   void compare(const std::string& what, const at::Tensor& ours, const at::Tensor& plain,

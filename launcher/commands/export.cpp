@@ -25,7 +25,7 @@ void write_folder(const checkpoints::Reader& save, const std::filesystem::path& 
   for (const std::string& name :
        checkpoints::export_tensors(save, folder / "model.safetensors", type, rename))
     fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
-               config::printable(name));
+               printable(name));
   if (!model)
     return fmt::print("note: there is no config.json, because the model is a program's own\n");
   config::Json json = model->architecture.json();

@@ -4,8 +4,8 @@
 #include <deepshard/checkpoints/options.h>
 #include <deepshard/comm/bootstrap/channel.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/common/text.h>
 #include <deepshard/data/tokenizer/json.h>
-#include <deepshard/data/tokenizer/utf8.h>
 #include <deepshard/launcher/commands/sampling.h>
 #include <deepshard/launcher/commands/saved_model.h>
 #include <deepshard/launcher/devices.h>
@@ -48,7 +48,7 @@ std::vector<int64_t> prompt_tokens(const std::string& prompt, data::Tokenizer* t
       fail("--prompt has a byte beyond the model's {} tokens", model.sizes().vocabulary);
     return tokens;
   }
-  if (data::valid_utf8_length(prompt) < prompt.size()) fail("--prompt is not UTF-8");
+  if (valid_utf8_length(prompt) < prompt.size()) fail("--prompt is not UTF-8");
   for (const data::Token token : tokenizer->encode(prompt)) tokens.push_back(token);
   // A new text starts where another has ended.
   if (tokens.empty() && !model.end_tokens().empty()) tokens.push_back(model.end_tokens().front());
@@ -64,7 +64,7 @@ std::vector<int64_t> all_end_tokens(const models::Architecture& model,
   if (file == files.contents.end()) return tokens;
   config::Json settings;
   try {
-    settings = data::parse_json(data::without_byte_order_mark(file->second));
+    settings = data::parse_json(without_byte_order_mark(file->second));
   } catch (const Error& fault) {
     fail("generation_config.json: {}", fault.what());
   }

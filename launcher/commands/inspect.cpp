@@ -55,9 +55,7 @@ Listing examine_save(const std::filesystem::path& save) {
 }
 
 void print_listing(const Listing& save, bool tensors) {
-  const auto text = [&](const char* key) {
-    return config::printable(save[key].get<std::string>());
-  };
+  const auto text = [&](const char* key) { return printable(save[key].get<std::string>()); };
   const auto number = [&](const char* key) { return save[key].get<int64_t>(); };
   if (save["whole"] == false) return fmt::print("{}: DAMAGED: {}\n", text("path"), text("damage"));
   fmt::print("{}: whole; step {}, {} samples, {} weights, {} state, {} from {} rank{}\n",
@@ -67,7 +65,7 @@ void print_listing(const Listing& save, bool tensors) {
   if (!tensors) return;
   for (const Listing& tensor : save["tensors"]) {
     fmt::print("  {}  {} [{}]{}\n",
-               config::printable(fmt::format(
+               printable(fmt::format(
                    "{}", fmt::join(tensor["names"].get<std::vector<std::string>>(), " = "))),
                tensor["dtype"].get<std::string>(),
                fmt::join(tensor["shape"].get<std::vector<int64_t>>(), ", "),

@@ -26,8 +26,8 @@ void print_settings(const Resolution& resolution, const Resolution& written) {
   for (const Setting& setting : resolution.settings) width = std::max(width, setting.key.size());
   fmt::print("{:<{}}  {:<14}  {:<16}  {}\n", "key", width, "value", "from", "taken by");
   for (const Setting& setting : resolution.settings) {
-    fmt::print("{:<{}}  {:<14.60}  {:<16}  {}\n", setting.key, width,
-               config::printable(setting.value), describe_origin(setting, written),
+    fmt::print("{:<{}}  {:<14.60}  {:<16}  {}\n", setting.key, width, printable(setting.value),
+               describe_origin(setting, written),
                setting.subsystem.empty()               ? "nothing"
                : setting.subsystem == "config_schemas" ? "schedule"
                                                        : setting.subsystem);

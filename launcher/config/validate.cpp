@@ -64,12 +64,12 @@ int validate_one(const std::string& file, const ValidateArguments& arguments) {
     };
     print_findings(resolution, file, arguments.verbose, arguments.colour);
     const auto hidden = std::ranges::count(resolution.findings, false, &Finding::matters);
-    fmt::print("{}: {} (errors: {}, warnings: {}){}\n", config::printable(file),
-               valid ? "valid" : "not valid", count(Finding::Severity::error),
-               count(Finding::Severity::warning),
-               arguments.verbose || hidden == 0 ? ""
-                                                : fmt::format("; --verbose shows {} more note{}",
-                                                              hidden, hidden == 1 ? "" : "s"));
+    fmt::print(
+        "{}: {} (errors: {}, warnings: {}){}\n", printable(file), valid ? "valid" : "not valid",
+        count(Finding::Severity::error), count(Finding::Severity::warning),
+        arguments.verbose || hidden == 0
+            ? ""
+            : fmt::format("; --verbose shows {} more note{}", hidden, hidden == 1 ? "" : "s"));
   }
   return valid ? 0 : kFailed;
 }

@@ -175,7 +175,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
   const bool resumes = !from.save.empty();
   if (!from.restored_flags.empty())
     progress.print(
-        config::printable(fmt::format("from the save: {}", fmt::join(from.restored_flags, " "))));
+        printable(fmt::format("from the save: {}", fmt::join(from.restored_flags, " "))));
   Job job;
   job.device = choose_device(arguments.device, world);
   const ConfigSource written = read_config(arguments.config, world);

@@ -51,7 +51,7 @@ Workload open_plugin(const TrainArguments& arguments) {
   for (const std::string& option : arguments.model_options) {
     const size_t sign = option.find('=');
     if (sign == 0 || sign == std::string::npos)
-      fail("--model-option is {}, but must be KEY=VALUE", config::printable(option));
+      fail("--model-option is {}, but must be KEY=VALUE", printable(option));
     given.options[option.substr(0, sign)] = option.substr(sign + 1);
   }
   std::vector<data::WatchedFile> data;
@@ -61,7 +61,7 @@ Workload open_plugin(const TrainArguments& arguments) {
   record.data = {{"a sample count of", plugin->samples()},
                  {"--model-option", nlohmann::json::object()}};
   for (const auto& [key, value] : given.options)
-    record.data["--model-option"][config::printable(key)] = config::printable(value);
+    record.data["--model-option"][printable(key)] = printable(value);
   return {.plugin = std::move(plugin), .record = record, .weights = "", .data = std::move(data)};
 }
 

@@ -5,36 +5,56 @@
 
 namespace deepshard::parallel {
 
-ColumnLinearImpl::ColumnLinearImpl(const torch::nn::Linear& whole, Group group,
-                                   ColumnOptions options)
-    : SplitModule(std::move(group)), options_(options) {
-  const Split rows{.dim = 0, .pieces = options.pieces};
-  weight = register_split("weight", whole->weight, rows, whole->weight.requires_grad());
-  if (whole->bias.defined())
-    bias = register_split("bias", whole->bias, rows, whole->bias.requires_grad());
+ParallelLinear::ParallelLinear(const at::Tensor& full_weight, const at::Tensor& full_bias,
+                               Group group, Layout layout)
+    : SplitModule(std::move(group)), layout_(layout) {
+  const bool by_outputs = layout.split == Layout::outputs;
+  weight = register_split("weight", full_weight,
+                          {.dim = by_outputs != layout.transposed ? 0 : 1, .pieces = layout.pieces},
+                          full_weight.requires_grad());
+  if (!full_bias.defined()) return;
+  bias =
+      by_outputs
+          ? register_split("bias", full_bias, {.pieces = layout.pieces}, full_bias.requires_grad())
+          : register_parameter("bias", full_bias.detach().clone(), full_bias.requires_grad());
 }
 
-at::Tensor ColumnLinearImpl::forward(const at::Tensor& input) {
+at::Tensor ParallelLinear::forward(const at::Tensor& input) {
+  if (layout_.split == Layout::outputs) return multiply(share_input(input));
+  if (group().size() == 1) return affine(input, bias);
+  if (layout_.replicated_ends) require_replicated(input);
+  const at::Tensor total =
+      sum(affine(layout_.replicated_ends ? scatter(input, group()) : input, {}), group());
+  return bias.defined() ? total.add(bias.to(total.dtype())) : total;  // as autocast would
+}
+
+at::Tensor ParallelLinear::share_input(const at::Tensor& input) {
   require_replicated(input);
-  at::Tensor own = at::linear(share(input, group()), weight, bias);
-  if (!options_.gather_output) return own;
-  return gather(own.unflatten(-1, {options_.pieces, own.size(-1) / options_.pieces}), group())
+  return share(input, group());
+}
+
+at::Tensor ParallelLinear::multiply(const at::Tensor& shared) const {
+  at::Tensor own = affine(shared, bias);
+  if (!layout_.replicated_ends) return own;
+  return gather(own.unflatten(-1, {layout_.pieces, own.size(-1) / layout_.pieces}), group())
       .flatten(-2);
 }
 
-RowLinearImpl::RowLinearImpl(const torch::nn::Linear& whole, Group group, RowOptions options)
-    : SplitModule(std::move(group)), options_(options) {
-  weight = register_split("weight", whole->weight, {.dim = 1}, whole->weight.requires_grad());
-  if (whole->bias.defined())
-    bias = register_parameter("bias", whole->bias.detach().clone(), whole->bias.requires_grad());
+at::Tensor ParallelLinear::affine(const at::Tensor& input, const at::Tensor& shift) const {
+  if (!layout_.transposed) return at::linear(input, weight, shift);
+  if (input.dim() != 2) return at::linear(input, weight.t(), shift);
+  return shift.defined() ? shift.addmm(input, weight) : input.mm(weight);
 }
 
-at::Tensor RowLinearImpl::forward(const at::Tensor& input) {
-  if (group().size() == 1) return at::linear(input, weight, bias);
-  if (options_.scatter_input) require_replicated(input);
-  const at::Tensor total =
-      sum(at::linear(options_.scatter_input ? scatter(input, group()) : input, weight), group());
-  return bias.defined() ? total.add(bias.to(total.dtype())) : total;  // as autocast would
-}
+ColumnLinearImpl::ColumnLinearImpl(const torch::nn::Linear& whole, Group group,
+                                   ColumnOptions options)
+    : ParallelLinear(whole->weight, whole->bias, std::move(group),
+                     {.split = Layout::outputs,
+                      .pieces = options.pieces,
+                      .replicated_ends = options.gather_output}) {}
+
+RowLinearImpl::RowLinearImpl(const torch::nn::Linear& whole, Group group, RowOptions options)
+    : ParallelLinear(whole->weight, whole->bias, std::move(group),
+                     {.split = Layout::inputs, .replicated_ends = options.scatter_input}) {}
 
 }  // namespace deepshard::parallel

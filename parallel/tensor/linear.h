@@ -8,8 +8,42 @@ namespace torch::nn {
 class Linear;
 }
 
-// Each is made from the plain layer, and keeps its own rank's shard of that layer's values.
 namespace deepshard::parallel {
+
+/// The one tensor-parallel linear layer, as Megatron's ColumnParallelLinear or RowParallelLinear.
+/// It is made from the full weight and bias, and keeps this rank's shard of their values.
+class DEEPSHARD_API ParallelLinear : public SplitModule {
+ public:
+  struct Layout {
+    enum Features { outputs, inputs };
+
+    Features split;
+    bool transposed = false;  ///< the weight is [inputs, outputs], as in GPT-2's files
+    int64_t pieces = 1;       ///< as in ColumnOptions
+    /// Gathers the output, or scatters the input, so that both are replicated.
+    bool replicated_ends = false;
+  };
+
+  /// `full_bias` may be undefined. Each parameter is frozen if the tensor that it comes from needs
+  /// no gradient.
+  ParallelLinear(const at::Tensor& full_weight, const at::Tensor& full_bias, Group group,
+                 Layout layout);
+
+  at::Tensor forward(const at::Tensor& input);
+
+  // Where several layers with split outputs read one input, one of them shares it and all multiply
+  // the result. Backward then sums over the ranks only once.
+  at::Tensor share_input(const at::Tensor& input);
+  at::Tensor multiply(const at::Tensor& shared) const;
+
+  at::Tensor weight;
+  at::Tensor bias;  ///< replicated if the inputs are split
+
+ private:
+  at::Tensor affine(const at::Tensor& input, const at::Tensor& shift) const;
+
+  Layout layout_;
+};
 
 struct ColumnOptions {
   /// Return all features, replicated, rather than this rank's.
@@ -19,16 +53,9 @@ struct ColumnOptions {
 };
 
 /// Takes a replicated input, and computes this rank's share of the output features.
-class DEEPSHARD_API ColumnLinearImpl : public SplitModule {
+class DEEPSHARD_API ColumnLinearImpl : public ParallelLinear {
  public:
   ColumnLinearImpl(const torch::nn::Linear& whole, Group group, ColumnOptions options = {});
-  at::Tensor forward(const at::Tensor& input);
-
-  at::Tensor weight;
-  at::Tensor bias;
-
- private:
-  ColumnOptions options_;
 };
 TORCH_MODULE(ColumnLinear);
 
@@ -38,16 +65,9 @@ struct RowOptions {
 };
 
 /// Takes this rank's share of the input features, and returns the whole output, replicated.
-class DEEPSHARD_API RowLinearImpl : public SplitModule {
+class DEEPSHARD_API RowLinearImpl : public ParallelLinear {
  public:
   RowLinearImpl(const torch::nn::Linear& whole, Group group, RowOptions options = {});
-  at::Tensor forward(const at::Tensor& input);
-
-  at::Tensor weight;
-  at::Tensor bias;  ///< replicated
-
- private:
-  RowOptions options_;
 };
 TORCH_MODULE(RowLinear);
 

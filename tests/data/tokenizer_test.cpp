@@ -1,6 +1,6 @@
 #include <ATen/ops/tensor.h>
+#include <deepshard/common/text.h>
 #include <deepshard/data/tokenizer/tokenizer.h>
-#include <deepshard/data/tokenizer/utf8.h>
 #include <deepshard/launcher/commands/sampling.h>
 #include <deepshard/tests/launcher/pretrained.h>
 #include <deepshard/tests/support/expect.h>
@@ -35,7 +35,7 @@ TEST(Tokenizer, DecodesAnyValidTextBackToItself) {
       std::string bytes(4, ' ');
       for (char& byte : bytes)
         byte = static_cast<char>(random() % 3 == 0 ? random() : 0x80 + random() % 0x70);
-      original += bytes.substr(0, data::valid_utf8_length(bytes)) +
+      original += bytes.substr(0, valid_utf8_length(bytes)) +
                   std::string(random() % 3, " e\n"[random() % 3]);
     }
     ASSERT_NO_THROW(Json(original).dump());
@@ -45,7 +45,7 @@ TEST(Tokenizer, DecodesAnyValidTextBackToItself) {
   }
   for (const char c : {' ', 'e'}) EXPECT_FALSE(tokenizer.encode(std::string(1 << 19, c)).empty());
   for (const char* bad : {"\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "\xE2\x82", "\x80"})
-    EXPECT_EQ(data::valid_utf8_length(bad), 0);
+    EXPECT_EQ(valid_utf8_length(bad), 0);
 }
 
 TEST(Tokenizer, RefusesByNameWhatItWouldGetWrong) {

@@ -1,6 +1,6 @@
 #include <deepshard/config_schemas/resolve.h>
 #include <deepshard/launcher/train/memory_check.h>
-#include <deepshard/models/gpt2.h>
+#include <deepshard/models/architecture.h>
 #include <deepshard/tests/support/twins.h>
 
 namespace deepshard::testing {
@@ -16,7 +16,7 @@ TEST(RanksMemoryPlan, AgreesWithTheEngine) {
   const models::Gpt2Config shape{4, 128, 4, 128, 500, 0, 0, 0};
   for (const char* option : {"bf16.enabled=false", "bf16.enabled=true"}) {
     for_each_stage([&](const Settings& stage) {
-      const auto model = models::make_gpt2(shape);
+      const auto model = models::Architecture(shape).make({});
       Engine engine(model, config_with(stage + Settings{option, R"(optimizer={"type": "AdamW"})"}),
                     quiet());
       const auto plan = engine::plan_memory(engine.config(), models::shape_of(shape, 128),

@@ -1,5 +1,5 @@
 // On an accelerator, the host queues a step while the one before is still running.
-#include <deepshard/models/gpt2.h>
+#include <deepshard/models/architecture.h>
 #include <deepshard/tests/engine/trainee.h>
 #include <deepshard/tests/sim/sim.h>
 #include <fmt/ranges.h>
@@ -29,7 +29,7 @@ struct SmallGpt {
               shape.n_embd = 16;
               shape.n_layer = shape.n_head = 2;
               shape.resid_pdrop = 0.1;
-              model = models::make_gpt2(shape, mesh.tensor());
+              model = models::Architecture(shape).make(mesh.tensor());
               model->to(test_device());
               return model;
             },

@@ -1,6 +1,6 @@
 #include <ATen/Context.h>
 #include <ATen/ops/randint.h>
-#include <deepshard/models/gpt2.h>
+#include <deepshard/models/architecture.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/files.h>
@@ -45,7 +45,8 @@ TEST(Gpt2, StartsNearTheUniformLoss) {
 TEST(Gpt2, RecomputeChangesNoGradientUnderDropout) {
   const auto gradients = [](bool recompute) {
     at::manual_seed(1);
-    const auto model = models::make_gpt2({2, 32, 4, 16, 50, 0.2, 0.2, 0.2});
+    const auto model =
+        models::Architecture(models::Gpt2Config{2, 32, 4, 16, 50, 0.2, 0.2, 0.2}).make({});
     model->set_recompute(recompute);
     const at::Tensor tokens = at::randint(50, {3, 16});
     model->loss(tokens, tokens.roll(1)).backward();

@@ -1,5 +1,5 @@
 #include <ATen/ATen.h>
-#include <deepshard/models/gpt2.h>
+#include <deepshard/models/architecture.h>
 #include <deepshard/tests/support/twins.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/embedding.h>
@@ -86,7 +86,9 @@ struct SplitNet : Net {
 struct TinyGpt : Net {
   TinyGpt(const Group& ranks, double dropout, bool recompute)
       : gpt(register_module(
-            "gpt", models::make_gpt2({2, 24, 12, 8, 13, dropout, dropout, dropout}, ranks))) {
+            "gpt",
+            models::Architecture(models::Gpt2Config{2, 24, 12, 8, 13, dropout, dropout, dropout})
+                .make(ranks))) {
     gpt->set_recompute(recompute);
   }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/device/streams.h>
-#include <deepshard/zero/gather/prefetch_trace.h>
+#include <deepshard/zero/gather/gathered_params.h>
 #include <deepshard/zero/params/flat_params.h>
 
 #include <algorithm>
@@ -40,7 +40,7 @@ class ParamGatherer {
   void acquire(std::span<const size_t> buckets);
   void release(std::span<const size_t> buckets);
 
-  bool is_writable(size_t bucket) const { return slots_[bucket].writable; }
+  bool is_writable(size_t bucket) const { return gathered_.is_writable(bucket); }
   /// Collective. Runs an operator that writes to the bucket. Throws Error unless its weight is
   /// frozen.
   void edit(size_t bucket, const std::function<void()>& work);
@@ -80,40 +80,12 @@ class ParamGatherer {
   bool has_open_scope() const { return scopes_ > 0; }
 
  private:
-  struct Slot {
-    at::Tensor full;
-    device::MemoryTracker::TrackedBytes tracked;
-    std::shared_ptr<StagedView> shard;
-    std::optional<Work> work;
-    int users = 0;
-    bool attached = false;
-    bool writable = false;
-  };
-
-  const Param& param_in(size_t bucket) const;
-  int64_t size_of(size_t bucket) const { return flat_.buckets()[bucket].layout.size; }
-  void pin(size_t bucket);
-  void unpin(size_t bucket);
   bool negotiate(std::span<const size_t> lacking);
   void hold_only(const std::set<size_t>& buckets);
-  void start(size_t bucket, bool background);
-  void prefetch();
-  bool make_room(int64_t elements, int64_t distance);
-  void await(size_t bucket);
-  void attach(size_t bucket, const at::Tensor& full);
-  void detach(size_t bucket);
-  void drop(size_t bucket);
 
   const FlatParams& flat_;
-  ZeroConfig config_;
-  device::MemoryTracker tracker_;
-  device::StreamFence fence_;
-  PrefetchTrace order_;
-  std::vector<Slot> slots_;   // by bucket
-  std::set<size_t> started_;  // buckets that are whole, or on their way
-  int64_t live_ = 0;          // their elements
+  GatheredParams gathered_;
   int scopes_ = 0;
-  std::optional<PrefetchTrace::Position> before_pass_;
   std::function<void()> before_edit_;
   std::set<size_t> changed_;
 

@@ -154,7 +154,7 @@ void ClientOptimizer::update(const GradReducer& gradients, const std::vector<boo
     if (!used[part.param]) continue;
     const at::Tensor& master = part.parameter;
     const at::Tensor gradient =
-        shaped(part, gradients.owned(flat_.params()[part.param].bucket).memory());
+        shaped(part, gradients.buckets().owned(flat_.params()[part.param].bucket).memory());
     master.mutable_grad() = gradient.to(master.dtype()).mul_(gradient_scale);
     // An element that no longer equals its rounded master has been edited.
     if (const at::Tensor copy = narrow_copy(part); copy.defined()) {

@@ -39,13 +39,13 @@ Rule rule_for(const OptimizerConfig& config) {
 struct FusedOptimizer::Piece {
   size_t bucket;
   Range range;
-  std::shared_ptr<StagedView> gradient{};
-  std::array<std::shared_ptr<StagedView>, 4>
+  std::shared_ptr<storage::StagedView> gradient{};
+  std::array<std::shared_ptr<storage::StagedView>, 4>
       state{};  // the weights, the master and the moments, or null
 };
 
 FusedOptimizer::FusedOptimizer(const FlatParams& params, std::vector<ParamSettings> settings,
-                               const Config& config, OffloadAllocator& allocator)
+                               const Config& config, storage::OffloadAllocator& allocator)
     : flat_(params),
       allocator_(allocator),
       settings_(std::move(settings)),
@@ -243,7 +243,7 @@ void FusedOptimizer::fetch(Piece& piece, const GradReducer& gradients) const {
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i]->defined()) piece.state[i] = sources[i]->fetch(piece.range, where_);
   }
-  piece.gradient = gradients.owned(piece.bucket).fetch(piece.range, where_);
+  piece.gradient = gradients.buckets().owned(piece.bucket).fetch(piece.range, where_);
 }
 
 }  // namespace deepshard::zero

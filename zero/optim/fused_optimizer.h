@@ -14,7 +14,7 @@ namespace deepshard::zero {
 class FusedOptimizer {
  public:
   FusedOptimizer(const FlatParams& params, std::vector<ParamSettings> settings,
-                 const Config& config, OffloadAllocator& allocator);
+                 const Config& config, storage::OffloadAllocator& allocator);
 
   /// Makes state for a bucket that was dormant.
   void unfreeze(size_t bucket);
@@ -37,7 +37,7 @@ class FusedOptimizer {
   struct Moment {
     std::string_view name;
     double initial;
-    const OffloadedTensor& values;
+    const storage::OffloadedTensor& values;
   };
   std::vector<Moment> moments(size_t bucket) const;
   /// How many updates each weight has had.
@@ -58,7 +58,7 @@ class FusedOptimizer {
   void fetch(Piece& piece, const GradReducer& gradients) const;
 
   const FlatParams& flat_;
-  OffloadAllocator& allocator_;
+  storage::OffloadAllocator& allocator_;
   std::vector<ParamSettings> settings_;
   OptimizerConfig config_;
   bool fused_;
@@ -67,7 +67,7 @@ class FusedOptimizer {
   kernels::Rule rule_;
   at::Tensor counted_;          // for LAMB, by weight: 1 if this rank's sums count
   std::vector<int64_t> steps_;  // by weight
-  std::vector<std::array<OffloadedTensor, 2>> moments_;  // by bucket
+  std::vector<std::array<storage::OffloadedTensor, 2>> moments_;  // by bucket
 };
 
 }  // namespace deepshard::zero

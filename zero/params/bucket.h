@@ -1,8 +1,8 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/storage/offload/allocator.h>
 #include <deepshard/zero/params/layout.h>
-#include <deepshard/zero/resting.h>
 
 #include <string>
 #include <vector>
@@ -39,8 +39,8 @@ struct Bucket {
   /// All of it. A gathered one has this only if the ranks share memory.
   at::Tensor full{};
   device::MemoryTracker::TrackedBytes tracked{};
-  OffloadedTensor shard{};   ///< `owned`
-  OffloadedTensor master{};  ///< `owned` in fp32, if the weights are narrower
+  storage::OffloadedTensor shard{};   ///< `owned`
+  storage::OffloadedTensor master{};  ///< `owned` in fp32, if the weights are narrower
 };
 
 }  // namespace deepshard::zero

@@ -193,13 +193,13 @@ void FlatParams::fill(Bucket& bucket) {
   });
   if (bucket.gathered) {
     if (shares_memory())
-      bucket.shard =
-          OffloadedTensor(owned(bucket.full).copy_(owned(original)), tracked(bucket.owned.size()));
+      bucket.shard = storage::OffloadedTensor(owned(bucket.full).copy_(owned(original)),
+                                              tracked(bucket.owned.size()));
     return;
   }
   bucket.full = original.to(type);
   bucket.tracked = tracked(bucket.layout.size);
-  bucket.shard = OffloadedTensor(owned(bucket.full));
+  bucket.shard = storage::OffloadedTensor(owned(bucket.full));
   for (const auto& [item, range] : bucket.layout.members) {
     torch_ext::rebind_storage_permanently(params_[item].place.storage(),
                                           bucket.full.slice(0, range.begin, range.end));
@@ -277,7 +277,7 @@ std::vector<size_t> FlatParams::unfreeze(const std::vector<bool>& also) {
   return woken;
 }
 
-at::Tensor FlatParams::assemble(size_t bucket, const OffloadedTensor& owned,
+at::Tensor FlatParams::assemble(size_t bucket, const storage::OffloadedTensor& owned,
                                 const std::string& label) const {
   const at::Tensor mine = owned.read(device());
   const Bucket& record = buckets_[bucket];

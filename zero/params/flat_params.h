@@ -14,8 +14,8 @@ struct OffloadAllocators {
   explicit OffloadAllocators(const ZeroConfig& config);
 
   device::MemoryTracker tracker;
-  OffloadAllocator params;
-  OffloadAllocator optimizer;
+  storage::OffloadAllocator params;
+  storage::OffloadAllocator optimizer;
 };
 
 /// Moves a model's weights into buckets, in the configured types, and gives every rank rank 0's
@@ -59,7 +59,8 @@ class FlatParams {
   std::vector<size_t> unfreeze(const std::vector<bool>& also);
 
   /// Collective. A new tensor with the bucket's layout, from every rank's `owned` part.
-  at::Tensor assemble(size_t bucket, const OffloadedTensor& owned, const std::string& label) const;
+  at::Tensor assemble(size_t bucket, const storage::OffloadedTensor& owned,
+                      const std::string& label) const;
 
  private:
   void plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/common/range.h>
+
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -13,13 +15,6 @@ inline constexpr int64_t kAlignment = 32;
 
 /// Configs ask for 5e8. Beyond this, larger buckets are no faster, and stage 2 must hold them.
 inline constexpr int64_t kLargestBucket = int64_t{4} << 20;
-
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-};
 
 /// The part of `range` inside `window`, counted from the window's start.
 Range clip(Range range, Range window);

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/storage/offload/allocator.h>
 #include <deepshard/torch_ext/dispatch_mode.h>
 #include <deepshard/torch_ext/geometry.h>
 #include <deepshard/torch_ext/identity.h>
-#include <deepshard/zero/resting.h>
 
 #include <list>
 #include <unordered_map>
@@ -30,7 +30,7 @@ class ShardedInit final : public torch_ext::DispatchMode {
     torch_ext::WeakStorage storage;
     int64_t bytes;
     int64_t serial;
-    OffloadedTensor shard{};
+    storage::OffloadedTensor shard{};
     bool full = true;
     bool overwritten = false;  ///< by rank 0's values
   };
@@ -42,7 +42,7 @@ class ShardedInit final : public torch_ext::DispatchMode {
   void join(Entry& entry);
 
   Group group_;
-  OffloadAllocator allocator_;
+  storage::OffloadAllocator allocator_;
   int64_t budget_;
   Entries entries_;
   std::unordered_map<torch_ext::StorageId, Entries::iterator> index_;

@@ -12,7 +12,7 @@ void require_equal_ties(const FlatParams& flat, std::string_view complaint) {
   std::string fault;
   for (const size_t param : flat.tied()) {
     const Param& record = flat.params()[param];
-    const OffloadedTensor& shard = flat.buckets()[record.bucket].shard;
+    const storage::OffloadedTensor& shard = flat.buckets()[record.bucket].shard;
     const Replica own(record.name(),
                       shard.defined() ? shard.read(flat.device()) : flat.tensors()[param]);
     const at::Tensor first = own.fingerprint.clone();

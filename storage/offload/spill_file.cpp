@@ -1,6 +1,6 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/common/trace.h>
-#include <deepshard/storage/spill_file.h>
+#include <deepshard/storage/offload/spill_file.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>

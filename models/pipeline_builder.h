@@ -5,22 +5,9 @@
 #include <deepshard/parallel/tensor/vocabulary.h>
 #include <deepshard/torch_ext/generators.h>
 
-// A family's layers make either one module or a pipeline, with the same names and values.
 namespace deepshard::models {
 
-/// Makes layers from the random values that they would get in a pipeline.
-class LayerSeeds {
- public:
-  template <class Make>
-  auto make(const std::string& name, const Make& layer) const {
-    const torch_ext::ForkRngGuard draws(torch_ext::seed_for(seed_, name), at::kCPU);
-    return layer();
-  }
-
- private:
-  uint64_t seed_ = at::randint(INT64_MAX, {}, at::kLong).item<int64_t>();
-};
-
+/// Adds layers to a Pipeline, with their costs for the balance.
 class PipelineBuilder {
  public:
   /// Is given each layer that has been made, to load its weights.
@@ -49,10 +36,5 @@ class PipelineBuilder {
   std::shared_ptr<Pipeline> pipeline_ = std::make_shared<Pipeline>();
   std::vector<std::string> names_;
 };
-
-/// A pipeline's last layer: the loss if it gets targets, and else the logits. Its states are
-/// [samples, length, width].
-at::Tensor run_head(parallel::VocabularyImpl& head,
-                    const std::vector<at::Tensor>& states_and_targets);
 
 }  // namespace deepshard::models

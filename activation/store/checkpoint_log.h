@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace deepshard::activation {
+
+/// What checkpointed regions have to report. They may run on any thread and outlive the engine, so
+/// the engine collects it from here.
+class CheckpointLog {
+ public:
+  void add(std::string line) {
+    const std::scoped_lock lock(mutex_);
+    lines_.push_back(std::move(line));
+  }
+  /// The lines since the last call.
+  std::vector<std::string> take_lines() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(lines_, {});
+  }
+
+  void count_recompute(std::chrono::duration<double> time) { recompute_seconds_ += time.count(); }
+  /// The time of all recomputations so far.
+  double recompute_seconds() const { return recompute_seconds_; }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::string> lines_;
+  std::atomic<double> recompute_seconds_ = 0;
+};
+
+}  // namespace deepshard::activation

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deepshard/device/memory/pool.h>
+#include <deepshard/storage/offload/offloaded_tensor.h>
+
+namespace deepshard::storage {
+
+/// Allocates short-lived bytes in one tier, and reuses them. All their copies run in the order in
+/// which they were started, so a block may be given to another tensor at any time.
+class OffloadPool {
+ public:
+  /// On the device. Unless `contiguous`, each tensor comes from LibTorch's allocator.
+  OffloadPool(at::Device where, bool contiguous);
+  /// In pinned host memory.
+  OffloadPool();
+  explicit OffloadPool(std::shared_ptr<SpillFile> file);
+  ~OffloadPool();
+  OffloadPool(const OffloadPool&) = delete;
+  OffloadPool& operator=(const OffloadPool&) = delete;
+
+  MemoryTier tier() const { return tier_; }
+  OffloadedTensor take(int64_t bytes);
+
+  /// Gives the pool its first allocation, unless it has one. Returns false if there is no room.
+  bool reserve(int64_t bytes);
+  /// Makes the pool one allocation, if nothing is in it.
+  void consolidate();
+  int64_t reserved() const { return file_ ? pool_.reach() : pool_.reserved(); }
+
+ private:
+  MemoryTier tier_;
+  std::optional<at::Device> unpooled_;
+  device::Pool pool_;
+  std::shared_ptr<CopyOrder> order_;
+  std::shared_ptr<SpillFile> file_;
+};
+
+}  // namespace deepshard::storage

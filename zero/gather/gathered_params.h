@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deepshard/device/streams.h>
+#include <deepshard/zero/gather/prefetch_trace.h>
+#include <deepshard/zero/params/flat_params.h>
+
+#include <set>
+
+namespace deepshard::zero {
+
+/// The full copies of stage 3's parameters that this rank holds. It gathers ahead and releases by
+/// the config's prefetch size, live limit and reuse distance. The caller does the locking.
+class GatheredParams {
+ public:
+  GatheredParams(const FlatParams& params, ZeroConfig config, device::MemoryTracker tracker);
+
+  /// Collective. The bucket's parameter can be read until `unpin`.
+  void pin(size_t bucket);
+  void unpin(size_t bucket);
+
+  /// Collective. Gathers a copy that is this rank's own, and that operators may write to.
+  const at::Tensor& open_writable(size_t bucket);
+  void close_writable(size_t bucket);
+  bool is_writable(size_t bucket) const { return slots_[bucket].writable; }
+
+  // These three are described at ParamGatherer.
+  void begin_pass(bool transient);
+  void end_pass();
+  void end_cycle();
+
+  /// A bucket that is gathered has one parameter.
+  const Param& param_in(size_t bucket) const;
+
+ private:
+  struct Slot {
+    at::Tensor full;
+    device::MemoryTracker::TrackedBytes tracked;
+    std::shared_ptr<storage::StagedView> shard;
+    std::optional<Work> work;
+    int users = 0;
+    bool attached = false;
+    bool writable = false;
+  };
+
+  int64_t size_of(size_t bucket) const { return flat_.buckets()[bucket].layout.size; }
+  void start(size_t bucket, bool background);
+  void prefetch();
+  bool make_room(int64_t elements, int64_t distance);
+  void await(size_t bucket);
+  void attach(size_t bucket, const at::Tensor& full);
+  void detach(size_t bucket);
+  void drop(size_t bucket);
+
+  const FlatParams& flat_;
+  ZeroConfig config_;
+  device::MemoryTracker tracker_;
+  device::StreamFence fence_;
+  PrefetchTrace order_;
+  std::vector<Slot> slots_;   // by bucket
+  std::set<size_t> started_;  // the buckets that are gathered, or on their way
+  int64_t live_ = 0;          // their elements
+  std::optional<PrefetchTrace::Position> before_pass_;
+};
+
+}  // namespace deepshard::zero

@@ -1,0 +1,185 @@
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <deepshard/precision/casts.h>
+#include <deepshard/zero/grads/grad_buckets.h>
+#include <fmt/format.h>
+
+namespace deepshard::zero {
+namespace {
+
+// Backward waits rather than let stage 2's buckets pile up behind a slow link.
+constexpr size_t kMostInFlight = 2;
+
+at::Tensor part(const at::Tensor& flat, Range range) {
+  return flat.slice(0, range.begin, range.end);
+}
+
+void zero_gaps(const at::Tensor& flat, const BucketLayout& layout) {
+  int64_t end = 0;
+  for (const Member& member : layout.members) {
+    if (end < member.range.begin) part(flat, {end, member.range.begin}).zero_();
+    end = member.range.end;
+  }
+  if (end < layout.size) part(flat, {end, layout.size}).zero_();
+}
+
+}  // namespace
+
+GradBuckets::GradBuckets(const FlatParams& params, const Config& config,
+                         storage::OffloadAllocator& allocator)
+    : flat_(params),
+      allocator_(allocator),
+      group_(params.mesh().data()),
+      transient_(config.zero.stage >= 2 &&
+                 (params.sharded() || allocator.offloads(params.device()))),
+      overlap_(config.zero.overlap_comm),
+      in_place_(config.cpu.gradients_in_place),
+      states_(params.buckets().size()),
+      squares_(at::zeros({2, std::ssize(states_)}, at::device(params.device()).dtype(at::kDouble))),
+      written_(params.params().size()) {
+  const PrecisionConfig& types = config.precision;
+  if (types.communication) wire_ = precision::scalar_type(*types.communication);
+  if (types.accumulation) accumulation_ = precision::scalar_type(*types.accumulation);
+}
+
+std::pair<at::Tensor, bool> GradBuckets::open(size_t param) {
+  const Param& record = flat_.params()[param];
+  const bool blank = !written_[param];
+  written_[param] = true;
+  return {record.view_of(full(record.bucket)), blank};
+}
+
+void GradBuckets::unfreeze(size_t bucket) {
+  const Bucket& record = flat_.buckets()[bucket];
+  const at::TensorOptions options =
+      accumulation_ ? record.options.dtype(accumulation_) : record.options;
+  const Range chunk = record.layout.chunk(group_.rank(), group_.size());
+  BucketState& state = states_[bucket];
+  if (!transient_) allocate_full(bucket, options);
+  state.chunk = transient_ ? allocator_.zeros(chunk.size(), options, MemoryKind::gradients)
+                           : storage::OffloadedTensor(part(state.full, chunk));
+}
+
+bool GradBuckets::accepts_in_place(size_t param) const {
+  const size_t bucket = flat_.params()[param].bucket;
+  return in_place_ &&
+         (transient_ || states_[bucket].full.dtype() == flat_.buckets()[bucket].options.dtype());
+}
+
+const at::Tensor& GradBuckets::full(size_t bucket) {
+  BucketState& state = states_[bucket];
+  if (!state.full.defined()) {
+    while (!pending_.empty() && pending_.front().reduction.done()) wait_until(pending_.size() - 1);
+    allocate_full(bucket, flat_.buckets()[bucket].options);
+  }
+  return state.full;
+}
+
+void GradBuckets::allocate_full(size_t bucket, const at::TensorOptions& options) {
+  BucketState& state = states_[bucket];
+  const BucketLayout& layout = flat_.buckets()[bucket].layout;
+  state.full = at::empty({layout.size}, options);
+  state.tracked = allocator_.tracker().track(MemoryKind::gradients, MemoryTier::device,
+                                             static_cast<int64_t>(state.full.nbytes()));
+  zero_gaps(state.full, layout);
+}
+
+/// A further pass follows the reduction. Only this rank's chunk may keep the sum so far, or it
+/// would be counted again.
+void GradBuckets::reopen(size_t bucket) {
+  const BucketLayout& layout = flat_.buckets()[bucket].layout;
+  const Range chunk = layout.chunk(group_.rank(), group_.size());
+  part(states_[bucket].full, {0, chunk.begin}).zero_();
+  part(states_[bucket].full, {chunk.end, layout.size}).zero_();
+  states_[bucket].reduced = false;
+}
+
+void GradBuckets::launch(size_t bucket) {
+  BucketState& state = states_[bucket];
+  const at::Tensor& values = full(bucket);
+  for (const auto& [param, range] : flat_.buckets()[bucket].layout.members) {
+    if (!written_[param]) part(values, range).zero_();
+    written_[param] = !transient_;
+  }
+  const std::string& name =
+      flat_.params()[flat_.buckets()[bucket].layout.members.front().item].name();
+  const CollectiveOptions call{fmt::format("backward: gradient bucket {}, of {}", bucket, name),
+                               overlap_};
+  const bool accumulate = transient_ && state.reduced;
+  const auto chunk = state.chunk.fetch({0, state.chunk.size()}, flat_.device(), accumulate);
+  const at::Tensor squares =
+      squares_[flat_.buckets()[bucket].split ? 1 : 0][static_cast<int64_t>(bucket)];
+  PendingReduce pending{
+      bucket, chunk,
+      group_.reduce_scatter(chunk->get(), values, {accumulate, wire_, squares}, call),
+      std::nullopt};
+  if (!flat_.sharded()) pending.gathering = group_.all_gather(values, call);
+  state.reduced = true;
+  pending_.push_back(std::move(pending));
+  if (transient_) wait_until(overlap_ ? kMostInFlight : 0);
+}
+
+void GradBuckets::wait_until(size_t in_flight) {
+  for (; pending_.size() > in_flight; pending_.pop_front()) {
+    const PendingReduce& pending = pending_.front();
+    pending.reduction.wait();
+    if (pending.gathering) pending.gathering->wait();
+    if (!transient_) continue;
+    states_[pending.bucket].full.reset();
+    states_[pending.bucket].tracked.reset();
+    pending.chunk->write_back();
+    returning_.push_back(pending.chunk);
+  }
+  for (; returning_.size() > kMostInFlight; returning_.pop_front()) returning_.front()->finish();
+}
+
+void GradBuckets::wait_all() {
+  wait_until(0);
+  for (; !returning_.empty(); returning_.pop_front()) returning_.front()->finish();
+}
+
+at::Tensor GradBuckets::align_replicas(const Group& tensor_group) const {
+  const at::Tensor squares = squares_.new_zeros({});
+  for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
+    if (!flat_.buckets()[bucket].split && !flat_.buckets()[bucket].frozen) {
+      const storage::OffloadedTensor values = owned(bucket);
+      const auto view = values.fetch({0, values.size()}, flat_.device());
+      const at::Tensor own = view->get().to(at::kDouble, false, true);
+      tensor_group.broadcast(view->get(), 0, {"step: replicated gradients"});
+      squares.add_(own.sub_(view->get()).square_().sum());
+      view->write_back();
+      view->finish();
+    }
+  }
+  return squares;
+}
+
+storage::OffloadedTensor GradBuckets::owned(size_t bucket) const {
+  return flat_.sharded() || transient_ ? states_[bucket].chunk
+                                       : storage::OffloadedTensor(states_[bucket].full);
+}
+
+void GradBuckets::sum_tied(size_t param) {
+  const size_t bucket = flat_.params()[param].bucket;
+  const Bucket& record = flat_.buckets()[bucket];
+  if (record.frozen) return;
+  const storage::OffloadedTensor values = owned(bucket);
+  const auto view = values.fetch({0, values.size()}, flat_.device());
+  record.tied_group->all_reduce(
+      view->get(), {"step: the gradient of tied weight " + flat_.params()[param].name()});
+  const at::Tensor squares = squares_[record.split ? 1 : 0][static_cast<int64_t>(bucket)].zero_();
+  if (!flat_.is_tied_copy(param)) {
+    const at::Tensor chunk =
+        part(view->get(), clip(record.layout.chunk(group_.rank(), group_.size()), record.owned));
+    Group().reduce_scatter(chunk, chunk, {.squares = squares});  // alone, that only measures
+  }
+  view->write_back();
+  view->finish();
+}
+
+void GradBuckets::clear() {
+  for (BucketState& state : states_) state.reduced = false;
+  written_.assign(written_.size(), false);
+}
+
+}  // namespace deepshard::zero

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <deepshard/zero/params/flat_params.h>
+
+#include <deque>
+
+namespace deepshard::zero {
+
+/// The memory of the gradients, and the collectives that reduce it.
+///
+/// Stages 0 and 1 keep full buckets, and reduce them in place. Later stages keep only this rank's
+/// chunks: a full bucket is transient, and exists from its first gradient until it has been
+/// reduced.
+class GradBuckets {
+ public:
+  /// `allocator` takes the chunks of stages 2 and 3.
+  GradBuckets(const FlatParams& params, const Config& config, storage::OffloadAllocator& allocator);
+
+  bool is_transient() const { return transient_; }
+  /// Makes room for a bucket that was frozen.
+  void unfreeze(size_t bucket);
+
+  /// Whether a kernel may write a gradient of the parameter's own type straight into its bucket.
+  bool accepts_in_place(size_t param) const;
+  /// The parameter's part of its full bucket, and whether that holds nothing yet.
+  std::pair<at::Tensor, bool> open(size_t param);
+
+  /// Collective. Starts to reduce a bucket.
+  void launch(size_t bucket);
+  bool is_reduced(size_t bucket) const { return states_[bucket].reduced; }
+  /// Prepares a reduced bucket that is not transient for a further pass.
+  void reopen(size_t bucket);
+  void wait_all();
+  void clear();
+
+  // The rest is for when all buckets have been reduced.
+
+  /// Covers the bucket's `owned` range.
+  storage::OffloadedTensor owned(size_t bucket) const;
+  /// This rank's share of the sums of squares: of the replicated parameters, and of the
+  /// tensor-parallel shards. They are doubles on the device.
+  at::Tensor squares() const { return squares_.sum(1); }
+  /// Collective over the stages that have the tied parameter. Adds up their gradients.
+  void sum_tied(size_t param);
+  /// Collective. Gives the replicated parameters the gradients of the group's rank 0. Returns the
+  /// sum of the squares of this rank's changes.
+  at::Tensor align_replicas(const Group& tensor_group) const;
+
+ private:
+  struct BucketState {
+    at::Tensor full;
+    device::MemoryTracker::TrackedBytes tracked;  ///< for `full`
+    storage::OffloadedTensor chunk;
+    bool reduced = false;
+  };
+  struct PendingReduce {
+    size_t bucket;
+    std::shared_ptr<storage::StagedView> chunk;
+    Work reduction;
+    std::optional<Work> gathering;
+  };
+
+  const at::Tensor& full(size_t bucket);
+  void allocate_full(size_t bucket, const at::TensorOptions& options);
+  void wait_until(size_t in_flight);
+
+  const FlatParams& flat_;
+  storage::OffloadAllocator& allocator_;
+  Group group_;
+  bool transient_;
+  bool overlap_;
+  bool in_place_;
+  std::optional<at::ScalarType> wire_;
+  std::optional<at::ScalarType> accumulation_;
+  std::vector<BucketState> states_;
+  at::Tensor squares_;         // [replicated or sharded, bucket]
+  std::vector<bool> written_;  // by parameter: its part of `full` holds values
+  std::deque<PendingReduce> pending_;
+  std::deque<std::shared_ptr<storage::StagedView>> returning_;
+};
+
+}  // namespace deepshard::zero
