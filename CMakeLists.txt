@@ -29,7 +29,7 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 # A folder includes only those before it in this list, which scripts/lint.sh checks.
-set(DEEPSHARD_FOLDERS common config_schemas torch_ext device kernels storage comm precision activation zero parallel
+set(DEEPSHARD_FOLDERS common config_schemas torch_ext device kernels storage comm model_view precision activation zero parallel
                       checkpoints monitors engine models data launcher)
 deepshard_link_headers(${DEEPSHARD_FOLDERS} examples tests)
 
@@ -54,7 +54,7 @@ include(cmake/cuda.cmake)
 
 # These three are static, so that the tests can reach inside. Programs get them as one shared library.
 add_library(deepshard_core STATIC)
-deepshard_add_folders(deepshard_core torch_ext device kernels storage comm precision activation zero parallel
+deepshard_add_folders(deepshard_core torch_ext device kernels storage comm model_view precision activation zero parallel
                       checkpoints monitors engine EXCEPT "kernels|gemm|rows|mpi|no_mpi|cuda/backend|no_cuda")
 deepshard_torch_target(deepshard_core)
 deepshard_add_cpu_kernels(deepshard_core)

@@ -4,7 +4,7 @@
 namespace deepshard::activation {
 
 CheckpointScope::CheckpointScope(std::shared_ptr<ActivationStore> store,
-                                 std::shared_ptr<torch::nn::Module> model, Planner* planner)
+                                 std::shared_ptr<const ModelView> model, Planner* planner)
     : store_(std::move(store)),
       model_(std::move(model)),
       planner_(planner),
@@ -17,9 +17,7 @@ CheckpointScope* CheckpointScope::current() { return torch_ext::current_pass().c
 
 /// Regions share one list, or a deep model would be listed once for each of its layers.
 RecomputeState::Modes CheckpointScope::modes() {
-  torch::nn::Module* root = model_.get();
-  if (!modes_) modes_ = RecomputeState::list({&root, 1});
-  return modes_ = RecomputeState::refresh(modes_);
+  return modes_ = modes_ ? modes_->present() : model_->modes();
 }
 
 Boundary::Boundary(ActivationStore* store, std::string_view region, std::string_view pass)

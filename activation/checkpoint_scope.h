@@ -4,8 +4,8 @@
 #include <deepshard/activation/recompute/state.h>
 #include <deepshard/activation/store/store.h>
 #include <deepshard/common/trace.h>
+#include <deepshard/model_view/model_view.h>
 #include <deepshard/torch_ext/execution_context.h>
-#include <torch/nn/module.h>
 
 #include <chrono>
 
@@ -15,7 +15,7 @@ namespace deepshard::activation {
 class CheckpointScope {
  public:
   /// Without a planner, every region is recomputed.
-  CheckpointScope(std::shared_ptr<ActivationStore> store, std::shared_ptr<torch::nn::Module> model,
+  CheckpointScope(std::shared_ptr<ActivationStore> store, std::shared_ptr<const ModelView> model,
                   Planner* planner = nullptr);
   ~CheckpointScope();
   CheckpointScope(const CheckpointScope&) = delete;
@@ -25,9 +25,12 @@ class CheckpointScope {
   static CheckpointScope* current();
 
   const std::shared_ptr<ActivationStore>& store() const { return store_; }
-  const std::shared_ptr<torch::nn::Module>& model() const { return model_; }
+  const std::shared_ptr<const ModelView>& model() const { return model_; }
   int64_t regions() const { return regions_; }
-  void count_region() { ++regions_; }
+  void count_region() {
+    ++regions_;
+    store_->log().note_region();
+  }
   Planner* planner() const { return planner_; }
   /// The present train/eval modes of the model.
   RecomputeState::Modes modes();
@@ -38,7 +41,7 @@ class CheckpointScope {
 
  private:
   std::shared_ptr<ActivationStore> store_;
-  std::shared_ptr<torch::nn::Module> model_;
+  std::shared_ptr<const ModelView> model_;
   int64_t regions_ = 0;
   Planner* planner_;
   RecomputeState::Modes modes_;

@@ -2,7 +2,6 @@
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/torch_ext/generators.h>
 #include <deepshard/torch_ext/geometry.h>
-#include <deepshard/zero/optim/client_state.h>
 
 namespace deepshard::checkpoints {
 namespace {
@@ -11,10 +10,12 @@ using Reach = Snapshot::Reach;
 
 class Capture {
  public:
-  Capture(engine::ShardedModel& shards, Snapshot& snapshot)
-      : shards_(shards), flat_(*shards.params), mesh_(flat_.mesh()), snapshot_(snapshot) {
-    if (shards.client_optimizer) own_.emplace(*shards.client_optimizer);
-  }
+  Capture(const TrainingState& state, Snapshot& snapshot)
+      : state_(state),
+        flat_(state.params),
+        mesh_(flat_.mesh()),
+        snapshot_(snapshot),
+        optimizer_(state.optimizer.state()) {}
 
   /// Every data-parallel rank writes its chunk, also where it holds more.
   void add_param(Entry& entry, size_t index) {
@@ -31,24 +32,16 @@ class Capture {
       const Range range =
           share.size() > 0 ? Range{start + share.begin, start + share.end} : Range{};
       snapshot_.add_pieces(kind, entry.part, share.begin, param.name(), source, range,
-                           own_ ? Reach::program : reach, kind == "value" && !bucket.frozen);
+                           state_.optimizer.client() != nullptr ? Reach::program : reach,
+                           kind == "value" && !bucket.frozen);
     };
     const int64_t start = param.range.begin - bucket.owned.begin;
     add("value", bucket.shard, start, bucket.gathered ? Reach::engine : Reach::program);
     if (bucket.master.defined()) add("master", bucket.master, start, Reach::engine);
-    if (own_) {
-      const zero::ClientOptimizerState::OfWeight state = own_->get(index);
-      entry.record.steps = state.steps;
-      for (const auto& [name, values] : state.moments) {
-        entry.record.moments.push_back(name);
-        add(name, storage::OffloadedTensor(values), std::min<int64_t>(start, 0), Reach::program);
-      }
-      return;
-    }
-    entry.record.steps = shards_.optimizer->steps()[index];
-    for (const auto& moment : shards_.optimizer->moments(param.bucket)) {
-      entry.record.moments.emplace_back(moment.name);
-      add(moment.name, moment.values, start, Reach::engine);
+    entry.record.steps = optimizer_.params[index].steps;
+    for (const auto& moment : optimizer_.params[index].moments) {
+      entry.record.moments.push_back(moment.name);
+      add(moment.name, moment.values, moment.start, Reach::engine);
     }
   }
 
@@ -59,46 +52,44 @@ class Capture {
                            storage::OffloadedTensor(flat), {0, flat.numel()}, Reach::program);
   }
 
-  void add_rank_state(const ClientState& program, Manifest& manifest) {
+  void add_rank_state(const StateDict& features, const ClientState& program, Manifest& manifest) {
     const at::Device where = flat_.device();
     for (const at::Generator& generator : torch_ext::default_generators({&where, 1}))
       snapshot_.add("rank/generator/" + c10::DeviceTypeName(generator.device().type(), true),
                     torch_ext::state_of(generator));
     snapshot_.add("rank/text", bytes_of(program.text));
     for (const auto& [name, tensor] : program.tensors) snapshot_.add("rank/tensor/" + name, tensor);
-    if (shards_.fp8 && mesh_.stage().rank() == 0) {
-      for (const auto& [name, state] : shards_.fp8->report())
-        snapshot_.add("rank/fp8/" + name, state.history);
+    if (mesh_.stage().rank() == 0) {
+      for (const auto& [name, tensor] : features.tensors) snapshot_.add("rank/" + name, tensor);
     }
     manifest.tensor_ranks = mesh_.tensor().size();
     manifest.pipeline_stages = mesh_.pipeline().size();
-    manifest.optimizer = own_ ? own_->family() : shards_.optimizer->family();
-    if (!own_) return;
-    manifest.rates = own_->rates();
-    if (!own_->family().empty()) return;
-    snapshot_.add("rank/optimizer", bytes_of(own_->archive()));
-    snapshot_.add("rank/optimizer_layout", bytes_of(std::to_string(own_->layout())));
+    manifest.optimizer = state_.optimizer.family();
+    manifest.rates = optimizer_.learning_rates;
+    if (!manifest.optimizer.empty()) return;
+    snapshot_.add("rank/optimizer", bytes_of(optimizer_.archive));
+    snapshot_.add("rank/optimizer_layout", bytes_of(state_.optimizer.archive_layout()));
   }
 
  private:
   bool holds_a_first_copy(const Entry& entry) const {
-    const Group* tied_group = shards_.tied_group_of(entry.record.name());
+    const Group* tied_group = state_.tied_group_of(entry.record.name());
     return entry.part == mesh_.tensor().rank() &&
            (tied_group == nullptr || tied_group->rank() == 0);
   }
 
-  engine::ShardedModel& shards_;
+  const TrainingState& state_;
   const zero::FlatParams& flat_;
   const Mesh& mesh_;
   Snapshot& snapshot_;
-  std::optional<zero::ClientOptimizerState> own_;
+  zero::OptimizerState optimizer_;
 };
 
 }  // namespace
 
-void capture(engine::ShardedModel& shards, const Config& config, const ClientState& program,
+void capture(const TrainingState& state, const StateDict& features, const ClientState& program,
              Snapshot& snapshot, Manifest& manifest) {
-  const Mesh& mesh = shards.params->mesh();
+  const Mesh& mesh = state.params.mesh();
   struct Buffer {
     std::string name;
     at::Tensor values;
@@ -109,8 +100,8 @@ void capture(engine::ShardedModel& shards, const Config& config, const ClientSta
   comm::fail_together(
       mesh.world(),
       [&] {
-        Capture capture(shards, snapshot);
-        for (Entry& entry : catalog(shards, config)) {
+        Capture capture(state, snapshot);
+        for (Entry& entry : catalog(state)) {
           if (entry.param) {
             capture.add_param(entry, *entry.param);
           } else if (const at::Tensor flat = encode(entry); entry.record.buffer) {
@@ -123,7 +114,7 @@ void capture(engine::ShardedModel& shards, const Config& config, const ClientSta
           }
           manifest.tensors.push_back(std::move(entry.record));
         }
-        capture.add_rank_state(program, manifest);
+        capture.add_rank_state(features, program, manifest);
       },
       "save: collecting the state");
 

@@ -8,7 +8,7 @@ namespace deepshard::checkpoints {
 
 /// Collective. Puts this rank's share of the training state into the snapshot, and describes the
 /// whole in the manifest.
-void capture(engine::ShardedModel& shards, const Config& config, const ClientState& program,
+void capture(const TrainingState& state, const StateDict& features, const ClientState& program,
              Snapshot& snapshot, Manifest& manifest);
 
 }  // namespace deepshard::checkpoints

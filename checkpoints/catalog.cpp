@@ -10,17 +10,18 @@
 
 namespace deepshard::checkpoints {
 
-std::vector<Entry> catalog(const engine::ShardedModel& shards, const Config& config) {
-  const zero::FlatParams& flat = *shards.params;
+std::vector<Entry> catalog(const TrainingState& state) {
+  const zero::FlatParams& flat = state.params;
   const Group& group = flat.mesh().tensor();
   std::unordered_map<const void*, size_t> in_buckets;
   for (size_t i = 0; i < flat.params().size(); ++i) {
     if (flat.params()[i].place.defined()) in_buckets[torch_ext::tensor_id(flat.tensors()[i])] = i;
   }
-  const zero::ParamList param_list = zero::list_tensors(*shards.model, config.precision, group);
+  const zero::ParamList param_list = zero::list_tensors(state.model, state.config.precision, group);
   std::vector<Entry> entries;
   for (const auto* list : {&param_list.params, &param_list.buffers}) {
-    for (const auto& [names, tensor, type, split, full, tied_group] : *list) {
+    for (const auto& [names, tensor, type, placement, full] : *list) {
+      const bool split = placement.is_sharded();
       Entry& entry =
           entries.emplace_back(Entry{{}, tensor, std::nullopt, split ? group.rank() : 0});
       TensorRecord& record = entry.record;

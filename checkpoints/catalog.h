@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/checkpoints/manifest.h>
-#include <deepshard/engine/sharded_model.h>
+#include <deepshard/checkpoints/training_state.h>
 
 namespace deepshard::checkpoints {
 
@@ -13,7 +13,7 @@ struct Entry {
   int part;
 };
 
-std::vector<Entry> catalog(const engine::ShardedModel& shards, const Config& config);
+std::vector<Entry> catalog(const TrainingState& state);
 
 /// A tensor with memory of its own, flat. What safetensors cannot hold is pickled.
 at::Tensor encode(const Entry& entry);

@@ -1,4 +1,4 @@
-#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 #include <deepshard/checkpoints/folder.h>
 #include <deepshard/checkpoints/loader.h>
 #include <deepshard/comm/object_collectives.h>
@@ -14,13 +14,8 @@
 
 namespace deepshard::checkpoints {
 
-Loader::Loader(const Path& path, engine::ShardedModel& shards, const Config& config,
-               const LoadOptions& options)
-    : shards_(shards),
-      config_(config),
-      flat_(*shards.params),
-      mesh_(flat_.mesh()),
-      resumes_(!options.weights_only) {
+Loader::Loader(const Path& path, const TrainingState& state, const LoadOptions& options)
+    : state_(state), flat_(state.params), mesh_(flat_.mesh()), resumes_(!options.weights_only) {
   const Group& world = mesh_.world();
   comm::fail_together(world, [&] { save_ = find(path); }, "load: finding the save");
   comm::require_same(world, save_.filename().string() + (resumes_ ? "" : ", weights only"),
@@ -30,9 +25,7 @@ Loader::Loader(const Path& path, engine::ShardedModel& shards, const Config& con
       world,
       [&] {
         reader_ = std::make_unique<Reader>(save_);
-        if (shards.client_optimizer)
-          own_ = std::make_unique<zero::ClientOptimizerState>(*shards.client_optimizer);
-        entries_ = catalog(shards, config);
+        entries_ = catalog(state);
       },
       "load: listing the model");
   std::vector<TensorRecord> records;
@@ -86,7 +79,7 @@ void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) 
 }
 
 void Loader::require_same_optimizer() const {
-  const std::string_view ours = own_ ? own_->family() : shards_.optimizer->family();
+  const std::string_view ours = state_.optimizer.family();
   const auto spelt = [](std::string_view family) {
     return family.empty() ? "a custom optimizer" : family;
   };
@@ -96,15 +89,15 @@ void Loader::require_same_optimizer() const {
         "the weights alone",
         save_.string(), spelt(manifest().optimizer), spelt(ours));
   }
-  if (!own_) return;
   if (ours.empty() &&
       (!has_same_mesh() || text_of(reader_->of_rank(mesh_.world().rank(), "optimizer_layout")) !=
-                               std::to_string(own_->layout()))) {
+                               state_.optimizer.archive_layout())) {
     fail(
         "the state of a custom optimizer cannot be divided anew; resume {} with the ranks, stage "
         "and bucket sizes that wrote it, or load the weights alone",
         save_.string());
   }
+  if (state_.optimizer.can_unfreeze()) return;
   for (size_t i = 0; i < flat_.params().size(); ++i) {
     const TensorRecord* theirs = reader_->find(flat_.params()[i].name());
     if (flat_.buckets()[flat_.params()[i].bucket].frozen && theirs != nullptr &&
@@ -123,21 +116,21 @@ bool Loader::has_same_mesh() const {
          manifest().pipeline_stages == mesh_.pipeline().size();
 }
 
-Loaded Loader::apply() {
-  if (resumes_ && !own_) {
-    // A weight that the program has yet to unfreeze again needs room for its state now.
-    std::vector<bool> trained;
-    for (const zero::Param& param : flat_.params()) {
-      const TensorRecord* theirs = reader_->find(param.name());
-      trained.push_back(theirs != nullptr && (theirs->steps > 0 || !theirs->moments.empty()));
-    }
-    shards_.unfreeze(trained);
+std::vector<bool> Loader::trained_params() const {
+  std::vector<bool> trained;
+  for (const zero::Param& param : flat_.params()) {
+    const TensorRecord* theirs = reader_->find(param.name());
+    trained.push_back(theirs != nullptr && (theirs->steps > 0 || !theirs->moments.empty()));
   }
+  return trained;
+}
+
+Loaded Loader::apply(const std::function<void(const LoadedState&)>& load_features) {
   Loaded loaded{save_, manifest().counters.step, manifest().counters.samples, {}};
   comm::fail_together(
       mesh_.world(),
       [&] {
-        entries_ = catalog(shards_, config_);
+        entries_ = catalog(state_);
         std::vector<const Entry*> by_param(flat_.params().size());
         for (const Entry& entry : entries_) {
           if (entry.param) {
@@ -148,26 +141,22 @@ Loaded Loader::apply() {
         }
         for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket)
           load_bucket(bucket, by_param);
-        if (resumes_ && own_) load_own_state(by_param);
-        // The scales of other weights would not fit these.
-        if (shards_.fp8)
-          shards_.fp8->restore(
-              [&](const std::string& name) { return resumes_ ? fp8_history(name) : at::Tensor(); });
+        if (resumes_) load_optimizer(by_param);
+        load_features({resumes_, manifest().counters,
+                       [&](const std::string& name) { return stage_tensor(name); }});
         const int rank = has_same_mesh() ? mesh_.world().rank() : 0;
         loaded.state = {text_of(reader_->of_rank(rank, "text")),
                         reader_->all_of_rank(rank, "tensor/")};
       },
       "load: reading");
-  shards_.spread(std::vector<bool>(flat_.params().size(), true));
   if (resumes_) load_generators();
   return loaded;
 }
 
-at::Tensor Loader::fp8_history(const std::string& param) const {
-  const int64_t ranks = std::ssize(manifest().files);
+at::Tensor Loader::stage_tensor(const std::string& name) const {
+  const int64_t ranks = resumes_ ? std::ssize(manifest().files) : 0;
   for (int64_t rank = 0; rank < ranks; rank += ranks / manifest().pipeline_stages) {
-    if (at::Tensor history = reader_->of_rank(rank, "fp8/" + param); history.defined())
-      return history;
+    if (at::Tensor found = reader_->of_rank(rank, name); found.defined()) return found;
   }
   return {};
 }
@@ -175,45 +164,34 @@ at::Tensor Loader::fp8_history(const std::string& param) const {
 void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_param) const {
   const zero::Bucket& bucket = flat_.buckets()[index];
   if (!bucket.shard.defined()) return;
-  const auto collect = [&](const std::string& kind, double initial) {
-    at::Tensor owned =
-        at::full({bucket.owned.size()}, initial, precision::master_type(bucket.shard.type()));
-    for (const auto& [param, range] : bucket.layout.members) {
-      const Entry& entry = *by_param[param];
-      if (kind != "value" && std::ranges::count(saved(entry).moments, kind) == 0) continue;
-      const Range here = zero::clip(range, bucket.owned);
-      owned.slice(0, here.begin, here.end)
-          .copy_(reader_->read(saved(entry), kind, entry.record, entry.part,
-                               zero::clip(bucket.owned, range)));
-    }
-    return owned;
-  };
-  {
-    const at::Tensor values = collect("value", 0);
-    bucket.shard.write(values.to(bucket.shard.type()));
-    if (bucket.master.defined()) bucket.master.write(values);
+  const at::Tensor values =
+      at::zeros({bucket.owned.size()}, precision::master_type(bucket.shard.type()));
+  for (const auto& [param, range] : bucket.layout.members) {
+    const Entry& entry = *by_param[param];
+    const Range here = zero::clip(range, bucket.owned);
+    values.slice(0, here.begin, here.end)
+        .copy_(reader_->read(saved(entry), "value", entry.record, entry.part,
+                             zero::clip(bucket.owned, range)));
   }
-  if (!resumes_ || own_) return;
-  for (const auto& moment : shards_.optimizer->moments(index))
-    moment.values.write(collect(std::string(moment.name), moment.initial));
-  for (const zero::Member& member : bucket.layout.members)
-    shards_.optimizer->steps()[member.item] = saved(*by_param[member.item]).steps;
+  bucket.shard.write(values.to(bucket.shard.type()));
+  if (bucket.master.defined()) bucket.master.write(values);
 }
 
-void Loader::load_own_state(const std::vector<const Entry*>& by_param) const {
-  if (own_->family().empty())
-    own_->restore(text_of(reader_->of_rank(mesh_.world().rank(), "optimizer")));
-  own_->set_rates(manifest().rates);
-  for (size_t i = 0; i < by_param.size(); ++i) {
-    if (by_param[i] == nullptr) continue;
-    const Entry& entry = *by_param[i];
-    const zero::Param& param = flat_.params()[i];
-    const Range owned = zero::clip(flat_.buckets()[param.bucket].owned, param.range);
-    zero::ClientOptimizerState::OfWeight state{saved(entry).steps, {}};
-    for (const std::string& kind : saved(entry).moments)
-      state.moments[kind] = reader_->read(saved(entry), kind, entry.record, entry.part, owned);
-    own_->set(i, state);
-  }
+void Loader::load_optimizer(const std::vector<const Entry*>& by_param) const {
+  const auto read = [&](size_t index, const std::string& moment) {
+    const Entry& entry = *by_param[index];
+    const zero::Param& param = flat_.params()[index];
+    return reader_->read(saved(entry), moment, entry.record, entry.part,
+                         zero::clip(flat_.buckets()[param.bucket].owned, param.range));
+  };
+  state_.optimizer.load_state(
+      {.steps = [&](size_t index) { return saved(*by_param[index]).steps; },
+       .moments = [&](size_t index) { return saved(*by_param[index]).moments; },
+       .read = read,
+       .learning_rates = manifest().rates,
+       .archive = manifest().optimizer.empty()
+                      ? text_of(reader_->of_rank(mesh_.world().rank(), "optimizer"))
+                      : ""});
 }
 
 void Loader::load_loose(const Entry& entry) const {

@@ -3,7 +3,6 @@
 #include <deepshard/checkpoints/catalog.h>
 #include <deepshard/checkpoints/options.h>
 #include <deepshard/checkpoints/reader.h>
-#include <deepshard/zero/optim/client_state.h>
 
 namespace deepshard::checkpoints {
 
@@ -12,13 +11,16 @@ class Loader {
  public:
   /// Collective. Throws AllRanksError, having changed nothing, if the save is absent or damaged, or
   /// does not fit the model or the optimizer.
-  Loader(const std::filesystem::path& path, engine::ShardedModel& shards, const Config& config,
-         const LoadOptions& options);
+  Loader(const std::filesystem::path& path, const TrainingState& state, const LoadOptions& options);
 
   const Manifest& manifest() const { return reader_->manifest(); }
 
-  /// Collective.
-  Loaded apply();
+  /// By parameter: whether the checkpoint has optimizer state for it. One that is frozen now needs
+  /// room for that state before `apply`.
+  std::vector<bool> trained_params() const;
+  /// Collective. Fills this rank's shards, and hands `load_features` the rest, which must make no
+  /// collective call. The caller then all-gathers the parameters.
+  Loaded apply(const std::function<void(const LoadedState&)>& load_features);
 
  private:
   void require_same_model(const std::vector<TensorRecord>& of_all_stages) const;
@@ -27,20 +29,18 @@ class Loader {
   const TensorRecord& saved(const Entry& entry) const {
     return *reader_->find(entry.record.name());
   }
-  at::Tensor fp8_history(const std::string& param) const;
+  at::Tensor stage_tensor(const std::string& name) const;
   void load_bucket(size_t index, const std::vector<const Entry*>& by_param) const;
-  void load_own_state(const std::vector<const Entry*>& by_param) const;
+  void load_optimizer(const std::vector<const Entry*>& by_param) const;
   void load_loose(const Entry& entry) const;
   void load_generators() const;
 
-  engine::ShardedModel& shards_;
-  const Config& config_;
+  TrainingState state_;
   const zero::FlatParams& flat_;
   const Mesh& mesh_;
   bool resumes_;
   std::filesystem::path save_;
   std::unique_ptr<Reader> reader_;
-  std::unique_ptr<zero::ClientOptimizerState> own_;
   std::vector<Entry> entries_;
 };
 

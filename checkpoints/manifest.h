@@ -1,13 +1,13 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/model_view/shard_spec.h>
 #include <deepshard/storage/durable.h>
-#include <deepshard/zero/shard_spec.h>
 
 #include <string>
 #include <vector>
 
-// docs/save-format.md describes these.
+// docs/reference/checkpoint-format.md describes these.
 namespace deepshard::checkpoints {
 
 inline constexpr int64_t kFormatVersion = 1;
@@ -26,7 +26,7 @@ struct TensorRecord {
   std::vector<std::string> moments;
 
   const std::string& name() const { return names.front(); }
-  zero::ShardSpec split() const { return {{split_dim, split_pieces}, shape}; }
+  ShardSpec split() const { return {{split_dim, split_pieces}, shape}; }
 };
 
 struct FileRecord {

@@ -20,8 +20,8 @@ CheckpointWriter::~CheckpointWriter() {
   }
 }
 
-void CheckpointWriter::start(engine::ShardedModel& shards, Manifest manifest, const Path& folder,
-                             const SaveOptions& options) {
+void CheckpointWriter::start(const TrainingState& state, const StateDict& features,
+                             Manifest manifest, const Path& folder, const SaveOptions& options) {
   // The program may change its directory while the save is written.
   Path place;
   comm::fail_together(
@@ -36,15 +36,15 @@ void CheckpointWriter::start(engine::ShardedModel& shards, Manifest manifest, co
       },
       "save: the folder");
   auto snapshot = std::make_shared<Snapshot>(config_.save_buffer_bytes);
-  capture(shards, config_, options.state, *snapshot, manifest);
-  device::synchronize(shards.device);
+  capture(state, features, options.state, *snapshot, manifest);
+  device::synchronize(state.params.device());
   // A save that is being written still ends after training has failed.
   if (!writers_)
     writers_ = world_.split(0, {config_.transport, config_.timeout_seconds, /*independent=*/true});
 
   const std::string run = manifest.counters.run;
   const auto task = std::make_shared<std::packaged_task<Path()>>(
-      [this, snapshot, place, full = std::move(manifest), where = shards.device] {
+      [this, snapshot, place, full = std::move(manifest), where = state.params.device()] {
         const auto closing = c10::make_scope_exit([&] { snapshot->close(); });
         device::make_current(where);
         return write(*snapshot, full, place);

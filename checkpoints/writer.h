@@ -2,6 +2,8 @@
 
 #include <deepshard/checkpoints/capture.h>
 #include <deepshard/checkpoints/folder.h>
+#include <deepshard/checkpoints/options.h>
+#include <deepshard/common/log.h>
 #include <deepshard/device/worker.h>
 
 #include <future>
@@ -19,8 +21,8 @@ class CheckpointWriter {
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
 
   /// Collective. `manifest` has the counters and the settings.
-  void start(engine::ShardedModel& shards, Manifest manifest, const Path& folder,
-             const SaveOptions& options);
+  void start(const TrainingState& state, const StateDict& features, Manifest manifest,
+             const Path& folder, const SaveOptions& options);
   /// Call it before any weight or optimizer state changes.
   void stage_snapshot();
   /// Old saves go only after an update has shown that the new one's weights give a finite loss, or

@@ -89,48 +89,54 @@ function(deepshard_add_test name ranks filter)
   set(environment DEEPSHARD_CACHE=${PROJECT_BINARY_DIR}/test-cache OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
                   OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
                   OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none)
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
+  set_tests_properties(${name} PROPERTIES PROCESSORS ${ranks} SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
 endfunction()
 
+# Every Ranks* test meets each number of ranks from 1 to 4, and each of the three back ends.
 deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
-deepshard_add_test(command 1 Command*)
-deepshard_add_test(shared_memory_on_2 2 Ranks* --transport=shared_memory)
+deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
 deepshard_add_test(mpi_on_3 3 Ranks* --transport=mpi)
 deepshard_add_test(shared_memory_on_4 4 Ranks* --transport=shared_memory)
+deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint* --device=sim)
+
+# The other pairs of ranks and back end run the suites that depend on them most. `ctest -C full` runs all suites there.
+set(pipeline RanksPipeline.BoundariesCarry*:RanksPipeline.AnyNumberOfMicro*:RanksPipeline.RecomputeAdds*)
+set(collectives RanksGroup*:RanksMesh*:RanksNccl*:RanksClipping*:${pipeline}-*.CarriesMoreThanTwoToThe*)
+foreach(layout shared_memory_on_2 shared_memory_on_3 mpi_on_2 mpi_on_4 simulated_on_1 simulated_on_3 simulated_on_4)
+  string(REGEX MATCH "(.+)_on_(.)" unused ${layout})
+  set(ranks ${CMAKE_MATCH_2})
+  string(REPLACE transport=simulated device=sim option --transport=${CMAKE_MATCH_1})
+  deepshard_add_test(collectives_${layout} ${ranks} ${collectives} ${option})
+  deepshard_add_test(${layout} ${ranks} Ranks* ${option} CONFIGURATIONS full)
+endforeach()
 
 set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
-set(collectives RanksGroup*:RanksMesh*:RanksNccl*:RanksClipping*:RanksPipeline.T*)
-deepshard_add_test(collectives_on_3 3 ${collectives} --transport=shared_memory)
-deepshard_add_test(collectives_simulated_on_4 4 ${collectives} --device=sim)
-deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksLocalRank*:RanksPipeline.T* --hosts=0,1,0)
+deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksLocalRank*:${pipeline} --hosts=0,1,0)
 deepshard_add_test(hosts_on_6 6 RanksGroup* --hosts=0,1,1,2,1,0)
 deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.WeightsThat*)
 
-# The program starts MPI, and lends the tests half its ranks.
-set(guest RanksGuest*:RanksAwkward.TwoEngines*:RanksPipeline.T1*:RanksPipelineFaults.AFault*)
-deepshard_add_test(guest_on_4 4 ${guest} --host-mpi=single --transport=mpi)
-deepshard_add_test(guest_simulated_on_4 4 ${guest} --host-mpi=funneled --transport=mpi --device=sim)
-deepshard_add_test(guest_serialized_on_4 4 ${guest} --host-mpi=serialized)
-
-deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint*:Ranks* --device=sim)
-deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
-deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksRunAhead*:RanksCommand*:RanksPipeline.T* --device=sim --shared-card)
-
-# The other pairings of ranks and transport take a quarter of an hour on two cores: `ctest -C full`.
-deepshard_add_test(mpi_on_2 2 Ranks* --transport=mpi CONFIGURATIONS full)
-deepshard_add_test(shared_memory_on_3 3 Ranks* --transport=shared_memory CONFIGURATIONS full)
-deepshard_add_test(mpi_on_4 4 Ranks* --transport=mpi CONFIGURATIONS full)
-deepshard_add_test(simulated_on_4 4 Ranks* --device=sim CONFIGURATIONS full)
+# The application starts MPI, and lends the tests half its ranks.
+set(embedded RanksEmbedded*:RanksAwkward.TwoEngines*:RanksPipeline.BoundariesCarry*:RanksPipelineFaults.AFault*)
+deepshard_add_test(embedded_on_4 4 ${embedded} --host-mpi=single --transport=mpi)
+deepshard_add_test(embedded_simulated_on_4 4 ${embedded} --host-mpi=funneled --transport=mpi --device=sim)
+deepshard_add_test(embedded_serialized_on_4 4 ${embedded} --host-mpi=serialized)
 
 set(nccl RanksGroup*:RanksClipping*:RanksDataParallel.AContrastive*)
+deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksAsyncStep*:RanksCommand*:${pipeline} --device=sim --shared-card)
 deepshard_add_test(simulated_nccl_sharing_on_2 2 ${nccl} --device=sim --shared-card --nccl-on-any-cards)
+
+deepshard_add_test(command_train 1 CommandTrain*)
+deepshard_add_test(command_others 1 Command*-CommandTrain*:CommandCrash*)
+# These check that nothing is left in /dev/shm, which all tests share.
+deepshard_add_test(command_crash 1 CommandCrash*)
+set_tests_properties(command_crash PROPERTIES RUN_SERIAL ON)
 
 # scripts/gpu_check.sh runs these, the most telling first.
 if(DEEPSHARD_HAS_CUDA)
   # The other suites count on the simulated device's books, or on the CPU's very bits.
-  set(training RanksShardEdges*:RanksReference*:RanksParity*:RanksParameterGroups*:RanksRunAhead*:RanksCommand*)
-  set(features RanksOffload.Holds*:RanksPipeline.T*:RanksPipelineModels*:RanksFp8.R3*:RanksFp8.An*:RanksFp8.S1*
-               RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenWeights*:RanksLeafModule*:RanksLlama.OnAGpu*)
+  set(training RanksShardEdges*:RanksReference*:RanksParity*:RanksParameterGroups*:RanksAsyncStep*:RanksCommand*)
+  set(features RanksOffload.Holds*:${pipeline}:RanksPipelineModels*:RanksFp8.NeitherTheStage*:RanksFp8.An*:RanksFp8.AResume*
+               RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenParams*:RanksLeafModule*:RanksLlama.OnAGpu*)
   list(JOIN features : features)
   deepshard_add_test(cuda_kernels 1 Accelerator*:RanksReference* --device=cuda)
   deepshard_add_test(cuda_nccl_on_2 2 ${nccl} --device=cuda --nccl-on-any-cards)

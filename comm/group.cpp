@@ -1,5 +1,6 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
+#include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/comm/transport/pairing.h>
@@ -53,8 +54,8 @@ Operation on_values(std::string_view kind, std::string_view name, int64_t count,
           fmt::format("{} of {} {}", name, count, c10::toString(type))};
 }
 
-/// All of a launch's groups share one, so that a deadlock between two engines is found too.
-std::shared_ptr<comm::ControlChannel> board_for(comm::Bootstrap& root, bool whole_launch) {
+std::shared_ptr<comm::ControlChannel> control_channel_for(comm::Bootstrap& root,
+                                                          bool whole_launch) {
   const auto make = [&] {
     return std::make_shared<comm::ControlChannel>(root.split(0, root.timeout()));
   };
@@ -183,10 +184,15 @@ class Group::State {
 Group::Group() : state_(std::make_shared<State>()) {}
 
 Group Group::world(std::optional<int> communicator) {
+  comm::MpiRendezvous mpi(communicator);
+  return connect(mpi);
+}
+
+Group Group::connect(comm::Rendezvous& rendezvous) {
   const comm::Seconds timeout(GroupOptions{}.timeout_seconds);
-  auto root = comm::connect(communicator, timeout);
+  auto root = rendezvous.connect(timeout);
   if (!root) return {};
-  const auto control = board_for(*root, !communicator);
+  const auto control = control_channel_for(*root, rendezvous.covers_launch());
   std::vector<int> members(root->size());
   std::iota(members.begin(), members.end(), 0);
   // As hosts of their own, so that a world costs no shared memory.

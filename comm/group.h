@@ -15,6 +15,7 @@ class Group;
 
 namespace comm {
 
+class Rendezvous;
 class WorkImpl;
 
 /// How the samples of a group's ranks relate.
@@ -78,6 +79,8 @@ class DEEPSHARD_API Group {
   /// The ranks of an MPI communicator, given as `MPI_Comm_c2f(communicator)`, or else all those
   /// that were launched together. Starts MPI if it is needed and the program has not.
   static Group world(std::optional<int> communicator = std::nullopt);
+  /// The ranks that another back end than MPI brings together.
+  static Group connect(comm::Rendezvous& rendezvous);
 
   /// A new group of the ranks that pass the same `color` (0 or more), in their present order.
   Group split(int color, const GroupOptions& options) const;

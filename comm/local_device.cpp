@@ -1,4 +1,5 @@
 #include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/local_device.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>

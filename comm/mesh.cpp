@@ -3,6 +3,11 @@
 
 namespace deepshard {
 
+std::string_view name_of(MeshAxis axis) {
+  constexpr std::array<std::string_view, kMeshAxes.size()> kNames{"data", "tensor", "pipeline"};
+  return kNames[static_cast<size_t>(axis)];
+}
+
 Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
   if (shape.tensor < 1 || shape.pipeline < 1 || world.size() % shape.pipeline != 0 ||
       world.size() / shape.pipeline % shape.tensor != 0) {
@@ -10,29 +15,37 @@ Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
          world.size(), shape.pipeline, shape.tensor);
   }
   world_ = world.split(0, options);
-  const auto axis = [&](int length, int color) {
+  const auto group_of = [&](int length, int color) {
     if (length == 1) return Group();
     return length == world.size() ? world_ : world_.split(color, options);
   };
   const int stage_size = world.size() / shape.pipeline;
   const int rank = world.rank();
-  tensor_ = axis(shape.tensor, rank / shape.tensor);
-  pipeline_ = axis(shape.pipeline, rank % stage_size);
-  data_ = axis(stage_size / shape.tensor, rank / stage_size * shape.tensor + rank % shape.tensor);
-  stage_ = data_.size() == stage_size     ? data_
-           : tensor_.size() == stage_size ? tensor_
-                                          : axis(stage_size, rank / stage_size);
+  // From the axis along which ranks are neighbours. A group is named after its first rank.
+  int stride = 1;
+  for (const auto& [axis, length] : {std::pair(MeshAxis::tensor, shape.tensor),
+                                     std::pair(MeshAxis::data, stage_size / shape.tensor),
+                                     std::pair(MeshAxis::pipeline, shape.pipeline)}) {
+    axes_[static_cast<size_t>(axis)] = group_of(length, rank - rank / stride % length * stride);
+    stride *= length;
+  }
+  stage_ = data().size() == stage_size     ? data()
+           : tensor().size() == stage_size ? tensor()
+                                           : group_of(stage_size, rank / stage_size);
 
   using enum comm::Samples;
-  for (const Group* group : {&world_, &data_, &tensor_, &pipeline_, &stage_}) {
-    const bool spans_data = data_.size() > 1 && (*group == world_ || *group == stage_);
-    group->set_samples(*group == data_ ? different : spans_data ? mixed : same);
-  }
+  for (const Group* group : {&world_, &stage_})
+    group->set_samples(data().size() > 1 ? mixed : same);
+  // Last, because the world or the stage may be one of these.
+  for (const MeshAxis axis : kMeshAxes)
+    (*this)[axis].set_samples(axis == MeshAxis::data ? different : same);
   if (world_.size() > 1) assumed_samples_ = Group::assume_samples(comm::samples_of(world_));
 }
 
 void Mesh::check() const {
-  for (const Group* group : {&world_, &data_, &tensor_, &pipeline_, &stage_}) group->check();
+  world_.check();
+  stage_.check();
+  for (const Group& group : axes_) group.check();
 }
 
 }  // namespace deepshard

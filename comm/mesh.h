@@ -1,17 +1,26 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
-#include <deepshard/common/api.h>
+
+#include <array>
+#include <string_view>
 
 namespace deepshard {
 
+/// A direction of the mesh. Along `data`, ranks see different samples. Along the others, they see
+/// the same samples and hold different parts of the model.
+enum class MeshAxis { data, tensor, pipeline };
+inline constexpr std::array kMeshAxes{MeshAxis::data, MeshAxis::tensor, MeshAxis::pipeline};
+DEEPSHARD_API std::string_view name_of(MeshAxis axis);
+
+/// The length of each axis. The data axis takes the ranks that are left.
 struct MeshShape {
   int tensor = 1;
   int pipeline = 1;
 };
 
-/// The ranks as a pipeline x data x tensor grid. Tensor-parallel ranks, which talk most, are
-/// neighbours, and so most likely share a host.
+/// The ranks as a pipeline x data x tensor grid, like PyTorch's DeviceMesh. Tensor-parallel ranks,
+/// which communicate most, are neighbours, and so most likely share a host.
 class DEEPSHARD_API Mesh {
  public:
   /// Collective. Throws Error if the shape does not divide the world.
@@ -19,24 +28,24 @@ class DEEPSHARD_API Mesh {
 
   /// All the other groups are split from this one.
   const Group& world() const { return world_; }
-  /// The ranks that hold the same part of the model as this one, and see different samples.
-  const Group& data() const { return data_; }
-  /// The ranks that split layers between them, and see the same samples.
-  const Group& tensor() const { return tensor_; }
-  /// One rank of each stage, in their order. They see the same samples.
-  const Group& pipeline() const { return pipeline_; }
+  /// The ranks that differ from this one only along that axis.
+  const Group& operator[](MeshAxis axis) const { return axes_[static_cast<size_t>(axis)]; }
 
-  /// The ranks of this rank's stage: all its data and tensor groups.
+  /// The ranks that hold the same part of the model as this one, and see different samples.
+  const Group& data() const { return (*this)[MeshAxis::data]; }
+  /// The ranks that split layers between them, and see the same samples.
+  const Group& tensor() const { return (*this)[MeshAxis::tensor]; }
+  /// One rank of each pipeline stage, in the stages' order. They see the same samples.
+  const Group& pipeline() const { return (*this)[MeshAxis::pipeline]; }
+  /// The ranks of this rank's pipeline stage: all its data and tensor groups.
   const Group& stage() const { return stage_; }
 
-  /// Group::check, for each.
+  /// Calls Group::check on each group.
   void check() const;
 
  private:
   Group world_;
-  Group data_;
-  Group tensor_;
-  Group pipeline_;
+  std::array<Group, kMeshAxes.size()> axes_;
   Group stage_;
   std::shared_ptr<const void> assumed_samples_;
 };

@@ -1,5 +1,6 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
 #include <unistd.h>

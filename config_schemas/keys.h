@@ -88,7 +88,7 @@ std::optional<Json> coerce(const Key& key, const Json& value);
 /// What `coerce` accepts, in words.
 std::string allowed(const Key& key);
 
-/// docs/config-keys.md
+/// docs/reference/config-keys.md
 std::string reference_page();
 
 /// config_schemas/ds_config.schema.json

@@ -1,19 +1,38 @@
-#include <deepshard/activation/checkpoint_scope.h>
-#include <deepshard/comm/object_collectives.h>
-#include <deepshard/engine/state.h>
-#include <deepshard/precision/autocast.h>
-#include <deepshard/torch_ext/autocast.h>
-#include <deepshard/zero/gather/gather_guard.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/engine/impl.h>
+#include <deepshard/model_view/module_view.h>
+#include <deepshard/precision/casts.h>
 
 namespace deepshard {
+namespace {
+
+Engine::ViewFactory viewing(Engine::Factory factory) {
+  return [make = std::move(factory)](const Mesh& mesh) -> std::shared_ptr<const ModelView> {
+    std::shared_ptr<torch::nn::Module> module = make(mesh);
+    return module ? std::make_shared<ModuleView>(std::move(module)) : nullptr;
+  };
+}
+
+}  // namespace
 
 void log_to_stderr(const std::string& line) {
   std::fputs(fmt::format("deepshard: {}\n", line).c_str(), stderr);
 }
 
+Engine::Engine(const ConfigSource& config, const ViewFactory& factory, const Options& options) {
+  auto environment = std::make_unique<const engine::Environment>(
+      config, options, options.world ? *options.world : Group::world());
+  const kernels::CpuOptionsGuard cpu_options(environment->cpu_options);
+  impl_ = std::make_unique<Impl>(std::move(environment), factory, options);
+}
+
+Engine Engine::from_view(const ViewFactory& factory, const ConfigSource& config,
+                         const Options& options) {
+  return {config, factory, options};
+}
+
 Engine::Engine(const Options& options, const Factory& factory, const ConfigSource& config)
-    : state_(std::make_unique<State>(factory, config, options,
-                                     options.world ? *options.world : Group::world())) {}
+    : Engine(config, viewing(factory), options) {}
 
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
                const Options& options)
@@ -24,134 +43,146 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 
 void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
-  state_->backward(loss, options);
+  impl_->refuse_pipeline("backward");
+  if (impl_->verify->is_active() && !impl_->accumulator.is_empty())
+    fail(
+        "backward follows verify within one update; use verify for all its micro-batches, or for "
+        "none");
+  impl_->add_gradient(loss, options);
+  impl_->verify->stop(true);
 }
 
 void Engine::verify_call(const std::function<at::Tensor()>& loss_of,
                          const BackwardOptions& options) {
-  state_->verify(loss_of, [&] { return forward(loss_of); }, options);
+  impl_->refuse_pipeline("verify");
+  passes().check_backward(options.count);
+  engine::Verifier& verifier = impl_->verify->start(impl_->accumulator);
+  at::Tensor loss;
+  impl_->guard.run(engine::Phase::verify, [&] {
+    verifier.run_plain(loss_of, static_cast<double>(options.count.value_or(1)),
+                       passes().loss_factor());
+    loss = forward(loss_of);
+  });
+  impl_->add_gradient(loss, options);
+  impl_->guard.run(engine::Phase::verify, [&] {
+    verifier.check_forward(loss);  // only now, since a recomputation may have touched the buffers
+    impl_->model.grad_guard().arm();
+  });
 }
 
-StepResult Engine::step() { return state_->step(std::nullopt); }
+StepResult Engine::step() {
+  return step(impl_->accumulator.micro_batches() + 1 >= config().batch.accumulation);
+}
 
-StepResult Engine::step(bool boundary) { return state_->step(boundary); }
+StepResult Engine::step(bool boundary) {
+  impl_->refuse_pipeline("step");
+  impl_->guard.check_not_failed();
+  passes().end_micro_batch();
+  return boundary ? flush() : StepResult();
+}
 
-StepResult Engine::flush() { return state_->flush(); }
-
-std::function<void(const std::function<void()>&)> Engine::forward_scope() {
-  return [this](const std::function<void()>& work) { forward(work); };
+StepResult Engine::flush() {
+  impl_->guard.check_not_failed();
+  if (impl_->model.gatherer().has_open_scope())
+    fail("the weights cannot be updated inside with_whole_weights; leave it first");
+  if (impl_->accumulator.has_open_micro_batch()) passes().end_micro_batch();
+  if (impl_->accumulator.micro_batches() > 0) return impl_->optimizer_step();
+  if (impl_->stepper.has_pending())
+    impl_->guard.run(engine::Phase::update, [&] { impl_->stepper.commit_pending(); });
+  return {};
 }
 
 StepResult Engine::train_batch(const std::vector<MicroBatch>& micro_batches) {
-  return state_->train_batch(micro_batches, forward_scope(), false);
+  return pipeline_step(micro_batches, false);
 }
 
 StepResult Engine::verify_batch(const std::vector<MicroBatch>& micro_batches) {
-  return state_->train_batch(micro_batches, forward_scope(), true);
+  return pipeline_step(micro_batches, true);
+}
+
+StepResult Engine::pipeline_step(const std::vector<MicroBatch>& micro_batches, bool verified) {
+  impl_->pipeline().accumulate(micro_batches, verified);
+  StepResult result = flush();
+  impl_->pipeline().log_times(impl_->stepper.counters().step);
+  return result;
 }
 
 double Engine::eval_batch(const std::vector<MicroBatch>& micro_batches) {
-  return state_->eval_batch(micro_batches, forward_scope());
+  return impl_->pipeline().eval_batch(micro_batches);
 }
 
 std::vector<std::vector<at::Tensor>> Engine::predict_batch(
     const std::vector<MicroBatch>& micro_batches) {
-  return state_->predict_batch(micro_batches, forward_scope());
+  return impl_->pipeline().predict_batch(micro_batches);
 }
 
-PipelineReport Engine::pipeline_report() { return state_->pipeline_report(); }
+PipelineReport Engine::pipeline_report() { return impl_->pipeline().report(); }
 
-at::Tensor Engine::gradient(const at::Tensor& param) { return state_->gradient(param); }
+at::Tensor Engine::gradient(const at::Tensor& weight) {
+  impl_->refuse_pipeline("gradient");
+  impl_->guard.check_not_failed();
+  engine::ShardedModel& sharded = impl_->model;
+  const zero::Param& param = sharded.params().params()[sharded.params().index_of(weight)];
+  if (impl_->accumulator.is_empty())
+    fail("there is no gradient now; ask for it between backward and the update");
+  if (sharded.params().buckets()[param.bucket].frozen) return {};
+  at::Tensor mean;
+  impl_->guard.run(engine::Phase::update, [&] {
+    sharded.gradients().finish();
+    const at::Tensor full =
+        sharded.params().assemble(param.bucket, sharded.gradients().buckets().owned(param.bucket),
+                                  "the gradient of " + param.name());
+    mean = param.view_of(full)
+               .to(precision::master_type(weight.scalar_type()))
+               .div(impl_->accumulator.divisor_so_far(mesh().data()));
+    if (impl_->accumulator.has_open_micro_batch()) sharded.grad_guard().arm();
+  });
+  return mean;
+}
 
 void Engine::with_whole_weights(const std::function<void()>& work,
-                                const std::vector<at::Tensor>& params) {
-  state_->saver->stage_snapshot();
-  state_->shards->gatherer->with_full(state_->shards->buckets_of(params), true, work);
+                                const std::vector<at::Tensor>& weights) {
+  impl_->checkpoints->before_mutation();
+  impl_->model.gatherer().with_full(impl_->model.buckets_of(weights), true, work);
 }
 
 void Engine::save(const std::filesystem::path& folder, const SaveOptions& options) {
-  state_->save(folder, options);
+  impl_->checkpoints->save(folder, options);
 }
 
-bool Engine::is_saving() const { return state_->saver->is_busy(); }
+bool Engine::is_saving() const { return impl_->checkpoints->is_saving(); }
 
-std::filesystem::path Engine::wait_for_save() { return state_->saver->wait(); }
+std::filesystem::path Engine::wait_for_save() { return impl_->checkpoints->wait(); }
 
 Loaded Engine::load(const std::filesystem::path& path, const LoadOptions& options) {
-  return state_->load(path, options);
+  return impl_->checkpoints->load(path, options);
 }
 
-torch::optim::Optimizer* Engine::optimizer() const {
-  const auto& own = state_->shards->client_optimizer;
-  return own ? &own->get() : nullptr;
-}
+torch::optim::Optimizer* Engine::optimizer() const { return impl_->stepper.optimizer().client(); }
 
-const Config& Engine::config() const { return state_->config; }
+const Config& Engine::config() const { return impl_->environment->config; }
 
-const Mesh& Engine::mesh() const { return state_->mesh; }
+const Mesh& Engine::mesh() const { return impl_->environment->mesh; }
 
-const std::shared_ptr<torch::nn::Module>& Engine::model() const { return state_->shards->model; }
+const std::shared_ptr<torch::nn::Module>& Engine::model() const { return impl_->module; }
 
-at::Device Engine::device() const { return state_->shards->device; }
+at::Device Engine::device() const { return impl_->model.device(); }
+
+engine::Passes& Engine::passes() const { return *impl_->passes; }
 
 MemoryReport Engine::memory_report() const {
-  MemoryReport report = state_->store->memory_report();
-  const MemoryReport model = state_->shards->allocators->tracker.report();
+  MemoryReport report = passes().store().memory_report();
+  const MemoryReport shards = impl_->model.built().allocators->tracker.report();
   for (const MemoryKind kind :
        {MemoryKind::weights, MemoryKind::gradients, MemoryKind::optimizer}) {
     for (const MemoryTier tier : {MemoryTier::device, MemoryTier::host, MemoryTier::disk})
-      report(kind, tier) = model(kind, tier);
+      report(kind, tier) = shards(kind, tier);
   }
   return report;
 }
 
 std::map<std::string, Fp8Scales> Engine::fp8_scales() const {
-  const auto& fp8 = state_->shards->fp8;
-  return fp8 ? fp8->report() : std::map<std::string, Fp8Scales>();
-}
-
-struct Engine::ForwardScope::Parts {
-  Parts(const State& state, at::Device where)
-      : cpu_options(state.cpu_options),
-        gathering(*state.shards->gatherer, !at::GradMode::is_enabled()),
-        types(state.shards->batch_norm),
-        autocast(precision::autocast_type(state.config.precision, where), where),
-        regions(state.store, state.shards->model,
-                state.budget ? &state.budget->planner() : nullptr),
-        checks(at::GradMode::is_enabled() ? state.deferred_asserts() : nullptr) {
-    if (state.budget && at::GradMode::is_enabled()) state.budget->planner().begin_pass();
-    if (state.shards->fp8)
-      fp8.emplace(torch_ext::DispatchLevel::linear,
-                  state.shards->fp8->substitute(at::GradMode::is_enabled()));
-  }
-
-  kernels::CpuOptionsGuard cpu_options;
-  zero::GatherGuard gathering;
-  torch_ext::NoAutocastCacheGuard casts;
-  precision::MixedTypeGuard types;
-  precision::AutocastGuard autocast;
-  activation::CheckpointScope regions;
-  device::DeferredAssertsGuard checks;
-  std::optional<torch_ext::DispatchModeGuard> fp8;
-  int exceptions_at_start = std::uncaught_exceptions();
-};
-
-Engine::ForwardScope::ForwardScope(const Engine& engine)
-    : state(*engine.state_), parts(std::make_unique<Parts>(state, engine.device())) {
-  state.reporter.log_lines(state.store->log().take_lines());
-  state.forward_fault.clear();
-  state.reporter.begin(engine::Phase::forward);
-}
-
-void Engine::ForwardScope::note(const std::exception& fault) const {
-  state.forward_fault = comm::message_of(fault);
-}
-
-// NOLINTNEXTLINE(bugprone-exception-escape): only while no other exception is under way
-Engine::ForwardScope::~ForwardScope() noexcept(false) {
-  state.reporter.end(engine::Phase::forward);
-  state.reporter.count_regions(parts->regions.regions());
-  if (std::uncaught_exceptions() == parts->exceptions_at_start) parts->gathering.finish();
+  return impl_->fp8 != nullptr ? impl_->fp8->report() : std::map<std::string, Fp8Scales>();
 }
 
 }  // namespace deepshard

@@ -6,8 +6,8 @@
 #include <deepshard/config_schemas/config.h>
 #include <deepshard/config_schemas/source.h>
 #include <deepshard/device/memory/report.h>
-#include <deepshard/engine/arguments.h>
-#include <deepshard/engine/update.h>
+#include <deepshard/engine/forward_scope.h>
+#include <deepshard/engine/step_result.h>
 #include <deepshard/parallel/pipeline/pipeline.h>
 #include <deepshard/parallel/pipeline/report.h>
 #include <deepshard/precision/fp8/report.h>
@@ -21,6 +21,8 @@
 #include <string>
 
 namespace deepshard {
+
+class ModelView;
 
 /// What the config's file cannot say.
 struct Options {
@@ -59,6 +61,7 @@ struct BackwardOptions {
 class DEEPSHARD_API Engine {
  public:
   using Factory = std::function<std::shared_ptr<torch::nn::Module>(const Mesh&)>;
+  using ViewFactory = std::function<std::shared_ptr<const ModelView>(const Mesh&)>;
 
   /// Moves the model's weights into flat buffers, and gives every rank rank 0's values. A holder is
   /// ruled out first, because asking whether it can be called with a mesh is a compile error.
@@ -74,6 +77,9 @@ class DEEPSHARD_API Engine {
   Engine(const torch::nn::ModuleHolder<Module>& model, const ConfigSource& config,
          const Options& options = {})
       : Engine(std::shared_ptr<torch::nn::Module>(model.ptr()), config, options) {}
+  /// For bindings to other languages, whose models are not C++ modules. `model()` is then null.
+  static Engine from_view(const ViewFactory& factory, const ConfigSource& config,
+                          const Options& options = {});
   /// Waits for a save that is being written. It never finalizes MPI.
   ~Engine();
   Engine(Engine&&) noexcept;
@@ -84,7 +90,7 @@ class DEEPSHARD_API Engine {
   /// keep their type until they meet a weight of another one.
   template <class Function, class... Args>
   auto forward(Function&& function, Args&&... args) {
-    const ForwardScope scope(*this);
+    const engine::ForwardScope scope(passes());
     try {
       return std::invoke(std::forward<Function>(function),
                          engine::place(device(), std::forward<Args>(args))...);
@@ -170,28 +176,17 @@ class DEEPSHARD_API Engine {
   std::map<std::string, Fp8Scales> fp8_scales() const;
 
  private:
-  class DEEPSHARD_INTERNAL State;
+  struct DEEPSHARD_INTERNAL Impl;
 
   Engine(const Options& options, const Factory& factory, const ConfigSource& config);
+  Engine(const ConfigSource& config, const ViewFactory& factory, const Options& options);
 
   at::Device device() const;
-  std::function<void(const std::function<void()>&)> forward_scope();
+  engine::Passes& passes() const;
   void verify_call(const std::function<at::Tensor()>& loss_of, const BackwardOptions& options);
+  StepResult pipeline_step(const std::vector<MicroBatch>& micro_batches, bool verified);
 
-  struct ForwardScope {
-    explicit ForwardScope(const Engine& engine);
-    ~ForwardScope() noexcept(false);
-    ForwardScope(const ForwardScope&) = delete;
-    ForwardScope& operator=(const ForwardScope&) = delete;
-
-    void note(const std::exception& fault) const;
-
-    struct DEEPSHARD_INTERNAL Parts;
-    State& state;
-    std::unique_ptr<Parts> parts;
-  };
-
-  std::unique_ptr<State> state_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace deepshard

@@ -1,4 +1,4 @@
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/launcher/progress.h>
 #include <fmt/format.h>
 #include <unistd.h>

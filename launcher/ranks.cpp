@@ -1,4 +1,5 @@
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
+#include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/launcher/ranks.h>
 #include <deepshard/launcher/train/stop_request.h>

@@ -20,23 +20,19 @@ const void* storage_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-FlopsProfile::FlopsProfile(const torch::nn::Module& model)
+FlopsProfile::FlopsProfile(const ModelView& model)
     : listener_([this](const TraceEvent& event) { on_span(event); }),
       counter_({[this](const at::Tensor& input) { on_input(input); },
                 [this](double flops) { on_flops(flops); }}) {
-  add(model, {"", 0, 0});
-}
-
-void FlopsProfile::add(const torch::nn::Module& module, const Node& place) {
-  const size_t index = nodes_.size();
-  nodes_.push_back(place);
-  for (const at::Tensor& param : module.parameters(false)) {
-    if (storage_of(param) != nullptr && owners_.try_emplace(storage_of(param), index).second)
-      nodes_[index].params += static_cast<double>(param.numel());
+  for (const ModelView::Module& module : model.modules()) {
+    const size_t index = nodes_.size();
+    nodes_.push_back(
+        {printable(module.path), module.parent, index == 0 ? 0 : nodes_[module.parent].depth + 1});
+    for (const auto& [name, param, shard] : module.parameters) {
+      if (storage_of(param) != nullptr && owners_.try_emplace(storage_of(param), index).second)
+        nodes_[index].params += static_cast<double>(param.numel());
+    }
   }
-  for (const auto& child : module.named_children())
-    add(*child.value(),
-        {place.name + (index == 0 ? "" : ".") + printable(child.key()), index, place.depth + 1});
 }
 
 void FlopsProfile::on_input(const at::Tensor& input) {

@@ -2,8 +2,8 @@
 
 #include <deepshard/common/trace.h>
 #include <deepshard/config_schemas/config.h>
+#include <deepshard/model_view/model_view.h>
 #include <deepshard/torch_ext/flop_counter.h>
-#include <torch/nn/module.h>
 
 #include <unordered_map>
 
@@ -14,7 +14,7 @@ namespace deepshard::monitors {
 /// for the parent of the module before it.
 class FlopsProfile {
  public:
-  explicit FlopsProfile(const torch::nn::Module& model);
+  explicit FlopsProfile(const ModelView& model);
 
   std::vector<std::string> report(const FlopsProfilerConfig& config, int64_t step) const;
 
@@ -31,7 +31,6 @@ class FlopsProfile {
     double seconds = 0;
   };
 
-  void add(const torch::nn::Module& module, const Node& place);
   void on_input(const at::Tensor& input);
   void on_flops(double flops);
   void on_span(const TraceEvent& event);

@@ -4,7 +4,7 @@
 
 namespace deepshard::monitors {
 
-Monitors::Monitors(const Config& config, Group world, const torch::nn::Module& model, Log log)
+Monitors::Monitors(const Config& config, Group world, const ModelView& model, Log log)
     : config_(config), world_(std::move(world)), model_(model), log_(std::move(log)) {
   comm::fail_together(world_, [&] {
     if (world_.rank() != 0) return;

@@ -1,10 +1,13 @@
 #pragma once
 
-#include <deepshard/engine/setup.h>
+#include <deepshard/comm/group.h>
+#include <deepshard/common/log.h>
+#include <deepshard/model_view/model_view.h>
 #include <deepshard/monitors/comms_log.h>
 #include <deepshard/monitors/flops_profile.h>
 #include <deepshard/monitors/scalars.h>
 #include <deepshard/monitors/timeline.h>
+#include <deepshard/monitors/update.h>
 
 namespace deepshard::monitors {
 
@@ -13,7 +16,7 @@ namespace deepshard::monitors {
 class Monitors {
  public:
   /// Collective.
-  Monitors(const Config& config, Group world, const torch::nn::Module& model, Log log);
+  Monitors(const Config& config, Group world, const ModelView& model, Log log);
   ~Monitors();
   Monitors(const Monitors&) = delete;
   Monitors& operator=(const Monitors&) = delete;
@@ -30,7 +33,7 @@ class Monitors {
 
   const Config& config_;
   Group world_;
-  const torch::nn::Module& model_;
+  const ModelView& model_;
   Log log_;
   int64_t updates_ = 0;  // of this process
   std::vector<std::unique_ptr<ScalarSink>> sinks_;

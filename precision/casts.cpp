@@ -19,15 +19,16 @@ bool is_kept_in_fp32(const PrecisionConfig& config, const std::string& name) {
   });
 }
 
-at::ScalarType param_type(const PrecisionConfig& config, const torch::nn::Module& owner,
+at::ScalarType param_type(const PrecisionConfig& config, const ModelView::Module& owner,
                           const at::Tensor& weight, const std::string& name) {
   const std::optional<at::ScalarType> narrow = model_type(config);
   if (!narrow || !weight.is_floating_point()) return weight.scalar_type();
   if (is_kept_in_fp32(config, name)) return master_type(weight.scalar_type());
   // Buffers keep their type, and normalisation wants its weights in the type of its statistics.
-  const auto buffers = owner.named_buffers(false);
-  const at::Tensor* statistics = buffers.find("running_mean");
-  return statistics != nullptr && statistics->defined() ? weight.scalar_type() : *narrow;
+  const std::string statistics = owner.path.empty() ? "running_mean" : owner.path + ".running_mean";
+  return std::ranges::count(owner.buffers, statistics, &ModelView::Tensor::name) > 0
+             ? weight.scalar_type()
+             : *narrow;
 }
 
 at::ScalarType master_type(at::ScalarType weights) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/config_schemas/config.h>
-#include <torch/nn/module.h>
+#include <deepshard/model_view/model_view.h>
 
 #include <optional>
 
@@ -16,7 +16,7 @@ std::optional<at::ScalarType> model_type(const PrecisionConfig& config);
 bool is_kept_in_fp32(const PrecisionConfig& config, const std::string& name);
 
 /// The type in which `owner` computes with one of its own weights.
-at::ScalarType param_type(const PrecisionConfig& config, const torch::nn::Module& owner,
+at::ScalarType param_type(const PrecisionConfig& config, const ModelView::Module& owner,
                           const at::Tensor& weight, const std::string& name);
 
 /// The type of an optimizer's copy of weights of this type, and of their moments.

@@ -74,7 +74,7 @@ create_conda_environment() { logged "$(conda_tool)" env create --yes --prefix "$
 
 install_system_packages() {
   command -v apt-get >/dev/null ||
-    die "the $DEEPSHARD_ROUTE route needs Debian's apt-get; docs/building.md has the other ways to build"
+    die "the $DEEPSHARD_ROUTE route needs Debian's apt-get; docs/how-to/install.md has the other ways to build"
   local package missing=() sudo=()
   for package in "$@"; do
     [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
@@ -139,7 +139,7 @@ install_peers() {
     create_conda_environment "$1" "$2"
     DS_ACCELERATOR=cpu logged "$1/bin/python" -m pip install --no-build-isolation --requirement "$3"
   else
-    die "the peers come from conda-forge: put micromamba on PATH, or set PEER_PYTHON (docs/performance.md)"
+    die "the peers come from conda-forge: put micromamba on PATH, or set PEER_PYTHON (docs/design/performance.md)"
   fi
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The offline GPU check, as `./run gpu-check [STAGE...]`. See docs/gpu-check.md.
+# The offline GPU check, as `./run gpu-check [STAGE...]`. See docs/how-to/gpu-check.md.
 # shellcheck disable=SC2329  # stages are called by name
 set -euo pipefail
 

@@ -40,7 +40,7 @@ tar -xf packed/*.tar.gz --strip-components=1 -C moved
 if grep -rlF "$root" moved/include moved/lib*/cmake; then
   echo "install.sh: these installed files name the checkout" >&2 && exit 1
 fi
-if nm -DC --defined-only moved/lib*/libdeepshard.so | grep -E ' deepshard::(comm|config|device|saves|storage|text)::|::State::'; then
+if nm -DC --defined-only moved/lib*/libdeepshard.so | grep -E ' deepshard::(checkpoints|comm|config|data|device|kernels|storage|torch_ext|zero)::|::(State|Impl)::'; then
   echo "install.sh: the library exports these private symbols" >&2 && exit 1
 fi
 ldd moved/bin/deepshard | grep "libdeepshard.*$scratch/moved"

@@ -1,5 +1,6 @@
 #include <deepshard/activation/recompute/region.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/model_view/module_view.h>
 #include <deepshard/precision/fp8/linear_override.h>
 #include <deepshard/precision/mixed_types.h>
 #include <deepshard/torch_ext/identity.h>
@@ -22,9 +23,10 @@ std::vector<at::Device> devices_of(const CheckpointedCall& call, const Checkpoin
   return devices;
 }
 
-std::vector<RecomputeState::Modes> modes_of(const CheckpointedCall& call, CheckpointScope* engine) {
-  if (engine == nullptr) return {RecomputeState::list(call.modules)};
-  return {engine->modes(), RecomputeState::list(call.modules)};
+std::vector<RecomputeState::Modes> modes_for(const CheckpointedCall& call,
+                                             CheckpointScope* engine) {
+  if (engine == nullptr) return {modes_of(call.modules)};
+  return {engine->modes(), modes_of(call.modules)};
 }
 
 }  // namespace
@@ -35,7 +37,7 @@ CheckpointedRegion::CheckpointedRegion(std::string name, CheckpointedCall call,
       store_(engine != nullptr ? engine->store() : nullptr),
       model_(engine != nullptr ? engine->model() : nullptr),
       context_(devices_of(call, engine)),
-      snapshots_(modes_of(call, engine)),
+      snapshots_(modes_for(call, engine)),
       in_place_(engine == nullptr || engine->is_keeping()) {
   trace_.region = std::move(name);
   std::unordered_map<torch_ext::TensorId, size_t> seen;

@@ -6,6 +6,7 @@
 #include <deepshard/activation/recompute/saved_matmuls.h>
 #include <deepshard/activation/recompute/saved_tensors.h>
 #include <deepshard/activation/recompute/state.h>
+#include <deepshard/model_view/model_view.h>
 #include <deepshard/torch_ext/context_snapshot.h>
 
 #include <deque>
@@ -64,7 +65,7 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
   std::vector<at::Tensor> first_values_;      // aliases, which no edit of a shape reaches
   std::vector<std::optional<size_t>> slots_;  // which argument each tensor of the call is
   std::shared_ptr<ActivationStore> store_;
-  std::shared_ptr<torch::nn::Module> model_;
+  std::shared_ptr<const ModelView> model_;
   torch_ext::ContextSnapshot context_;
   RecomputeState snapshots_;
   bool in_place_;  // its inputs, wherever the store would put them

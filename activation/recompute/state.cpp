@@ -38,27 +38,6 @@ ReplayedState::ReplayedState(Snapshot snapshot)
 
 namespace activation {
 
-RecomputeState::Modes RecomputeState::list(std::span<torch::nn::Module* const> roots) {
-  std::vector<ModuleMode> modes;
-  for (torch::nn::Module* root : roots)
-    modes.push_back({{std::shared_ptr<void>(), root}, root->is_training()});
-  for (size_t next = 0; next < modes.size(); ++next) {
-    for (const auto& child : modes[next].module->children())
-      modes.push_back({child, child->is_training()});
-  }
-  return std::make_shared<const std::vector<ModuleMode>>(std::move(modes));
-}
-
-RecomputeState::Modes RecomputeState::refresh(const Modes& modes) {
-  const auto holds = [](const ModuleMode& mode) {
-    return mode.module->is_training() == mode.training;
-  };
-  if (std::ranges::all_of(*modes, holds)) return modes;
-  std::vector<ModuleMode> now = *modes;
-  for (ModuleMode& mode : now) mode.training = mode.module->is_training();
-  return std::make_shared<const std::vector<ModuleMode>>(std::move(now));
-}
-
 RecomputeState::RecomputeState(std::vector<Modes> modes) : modes_(std::move(modes)) {
   for (const auto& state : registered_states()) {
     if (const auto snapshot = state.lock()) states_.push_back({state, (*snapshot)()});
@@ -79,7 +58,7 @@ void RecomputeState::run_with(const std::function<void()>& work) const {
 
 RecomputeState RecomputeState::present() const {
   RecomputeState now = *this;
-  for (Modes& modes : now.modes_) modes = refresh(modes);
+  for (Modes& modes : now.modes_) modes = modes->present();
   for (State& state : now.states_) {
     if (const auto snapshot = state.source.lock()) state.restore = (*snapshot)();
   }
@@ -87,11 +66,8 @@ RecomputeState RecomputeState::present() const {
 }
 
 void RecomputeState::apply(bool with_modes) const {
-  for (const Modes& modes : std::span(modes_).first(with_modes ? modes_.size() : 0)) {
-    for (const auto& [module, training] : *modes) {
-      if (module->is_training() != training) module->train(training);
-    }
-  }
+  for (const Modes& modes : std::span(modes_).first(with_modes ? modes_.size() : 0))
+    modes->restore();
   for (const State& state : states_) {
     if (!state.source.expired()) state.restore();
   }

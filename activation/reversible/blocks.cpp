@@ -1,6 +1,7 @@
 #include <deepshard/activation/recompute/state.h>
 #include <deepshard/activation/reversible/context.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/model_view/module_view.h>
 #include <deepshard/torch_ext/generators.h>
 
 namespace deepshard {
@@ -69,7 +70,7 @@ double reversible::round_trip_error(const Block& block, const at::Tensor& input)
   const torch_ext::GeneratorGuard draws(torch_ext::default_generators({&where, 1}));
   const std::array roots{block.forward.module.get()};
   at::Tensor back;
-  activation::RecomputeState(roots).run_with([&] {
+  activation::RecomputeState({modes_of(roots)}).run_with([&] {
     roots[0]->eval();
     back = block.inverse(block.forward.run(input.clone()));
   });

@@ -23,6 +23,9 @@ class CheckpointLog {
     return std::exchange(lines_, {});
   }
 
+  void note_region() { has_regions_ = true; }
+  bool has_regions() const { return has_regions_; }
+
   void count_recompute(std::chrono::duration<double> time) { recompute_seconds_ += time.count(); }
   /// The time of all recomputations so far.
   double recompute_seconds() const { return recompute_seconds_; }
@@ -31,6 +34,7 @@ class CheckpointLog {
   std::mutex mutex_;
   std::vector<std::string> lines_;
   std::atomic<double> recompute_seconds_ = 0;
+  std::atomic<bool> has_regions_ = false;
 };
 
 }  // namespace deepshard::activation

@@ -108,26 +108,4 @@ class Bootstrap : public Channel {
   virtual std::optional<std::string> collect() = 0;
 };
 
-/// Such as "Open MPI v5.0.11", and that MPI's launcher; both are empty in a build without MPI.
-std::string mpi_version();
-std::string mpirun_path();
-
-/// If deepshard has started MPI, it finalizes that when the process exits with 0. After this call,
-/// which all ranks must reach, it does so for any status.
-void finalize_at_any_exit();
-
-/// Links the ranks of an MPI communicator, given by its Fortran handle, or else those that were
-/// launched together. Null for a single process. mpi_link.cpp or no_mpi.cpp defines it.
-std::unique_ptr<Bootstrap> connect(std::optional<int> communicator, Seconds timeout);
-
-/// How many processes the environment says were launched together.
-struct Launch {
-  std::string_view variable;
-  int64_t size;
-};
-std::optional<Launch> detect_launch();
-
-/// This process's place among those of its host, if a known launcher says it.
-std::optional<int64_t> local_rank();
-
 }  // namespace deepshard::comm

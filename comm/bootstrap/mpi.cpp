@@ -1,4 +1,5 @@
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
+#include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/common/fail.h>
 #include <mpi.h>
 
@@ -184,10 +185,10 @@ class Membership {
   bool left_ = false;
 };
 
-class MpiLink final : public Bootstrap {
+class MpiChannel final : public Bootstrap {
  public:
   /// Takes ownership of the communicator.
-  MpiLink(MPI_Comm communicator, Seconds timeout)
+  MpiChannel(MPI_Comm communicator, Seconds timeout)
       : Bootstrap(ask(MPI_Comm_rank, communicator), ask(MPI_Comm_size, communicator), timeout),
         communicator_(communicator),
         allows_threads_(ask(MPI_Query_thread) >= MPI_THREAD_SERIALIZED),
@@ -201,7 +202,7 @@ class MpiLink final : public Bootstrap {
     membership_ = &Membership::join(communicator_, size());
   }
 
-  ~MpiLink() override {
+  ~MpiChannel() override {
     const std::scoped_lock lock(mpi_mutex);
     int finalized = 0;
     MPI_Finalized(&finalized);
@@ -286,7 +287,7 @@ class MpiLink final : public Bootstrap {
   std::unique_ptr<Bootstrap> split(int color, Seconds timeout) override {
     MPI_Comm part = MPI_COMM_NULL;
     call(MPI_Comm_split, communicator_, color, rank(), &part);
-    return std::make_unique<MpiLink>(part, timeout);
+    return std::make_unique<MpiChannel>(part, timeout);
   }
 
  private:
@@ -350,11 +351,11 @@ std::string mpirun_path() { return DEEPSHARD_MPIEXEC; }
 
 void finalize_at_any_exit() { all_ranks_exit = true; }
 
-std::unique_ptr<Bootstrap> connect(std::optional<int> communicator, Seconds timeout) {
+std::unique_ptr<Bootstrap> MpiRendezvous::connect(Seconds timeout) {
   const std::optional<Launch> launch = detect_launch();
   if (ask(MPI_Finalized) != 0) fail("MPI has been finalized; create engines before MPI_Finalize");
   if (ask(MPI_Initialized) == 0) {
-    if (communicator) fail("a communicator was given, but MPI has not been initialized");
+    if (communicator_) fail("a communicator was given, but MPI has not been initialized");
     if (launch ? launch->size <= 1 : std::getenv("PMIX_RANK") == nullptr) return nullptr;
     start_mpi();
   }
@@ -362,10 +363,10 @@ std::unique_ptr<Bootstrap> connect(std::optional<int> communicator, Seconds time
     fail(
         "MPI's thread level allows only the thread that started it; train on that one, or ask "
         "MPI_Init_thread for more");
-  MPI_Comm given = communicator ? MPI_Comm_f2c(*communicator) : MPI_COMM_WORLD;
+  MPI_Comm given = communicator_ ? MPI_Comm_f2c(*communicator_) : MPI_COMM_WORLD;
   if (given == MPI_COMM_NULL || given == MPI_Comm{}) fail("the given communicator is not valid");
   const int size = ask(MPI_Comm_size, given);
-  if (size == 1 && !communicator && launch && launch->size > 1) {
+  if (size == 1 && !communicator_ && launch && launch->size > 1) {
     fail(
         "{} says that {} processes were launched, but MPI sees one, so each would train alone; "
         "start them with the mpirun of the MPI that deepshard was built with",
@@ -380,7 +381,7 @@ std::unique_ptr<Bootstrap> connect(std::optional<int> communicator, Seconds time
   if (!poll(request, Clock::now(), timeout)) {
     fail("not every rank created its engine within {:g} s", timeout.count());
   }
-  return std::make_unique<MpiLink>(copy, timeout);
+  return std::make_unique<MpiChannel>(copy, timeout);
 }
 
 }  // namespace deepshard::comm

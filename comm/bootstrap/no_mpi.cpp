@@ -1,4 +1,5 @@
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
+#include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/common/fail.h>
 
 namespace deepshard::comm {
@@ -7,9 +8,9 @@ std::string mpi_version() { return ""; }
 std::string mpirun_path() { return ""; }
 void finalize_at_any_exit() {}
 
-std::unique_ptr<Bootstrap> connect(std::optional<int> communicator, Seconds /*timeout*/) {
+std::unique_ptr<Bootstrap> MpiRendezvous::connect(Seconds /*timeout*/) {
   const std::optional<Launch> launch = detect_launch();
-  if (communicator || (launch && launch->size > 1)) {
+  if (communicator_ || (launch && launch->size > 1)) {
     fail(
         "this build has no MPI, so its processes would each train alone; start one process, or "
         "install MPI and build with -DDEEPSHARD_MPI=ON");

@@ -86,15 +86,15 @@ Mapping accept(const Invitation& invitation, size_t bytes) {
   return mapping;
 }
 
-class SharedLink final : public Channel {
+class SharedMemoryChannel final : public Channel {
  public:
-  SharedLink(const Channel& root, Mapping mapping)
+  SharedMemoryChannel(const Channel& root, Mapping mapping)
       : Channel(root.rank(), root.size(), root.timeout()),
         layout_(size()),
         mapping_(std::move(mapping)),
         messages_(size()) {}
 
-  ~SharedLink() override {
+  ~SharedMemoryChannel() override {
     status(rank()).closed = true;
     wake_peers();
   }
@@ -187,7 +187,7 @@ std::shared_ptr<std::byte> share_memory(Channel& channel, size_t wanted) {
 
 std::unique_ptr<Channel> connect_shared(Channel& root) {
   Mapping mapping = share_memory(root, Layout(root.size()).total);
-  return mapping ? std::make_unique<SharedLink>(root, std::move(mapping)) : nullptr;
+  return mapping ? std::make_unique<SharedMemoryChannel>(root, std::move(mapping)) : nullptr;
 }
 
 }  // namespace deepshard::comm

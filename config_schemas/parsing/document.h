@@ -48,7 +48,7 @@ struct Document {
 /// Reads a file, a pipe, or for "-" standard input, stopping just past kMaxBytes. Throws Error.
 std::string read_text(const std::filesystem::path& file);
 
-/// JSON as people write it; docs/config.md lists what that allows.
+/// JSON as people write it; docs/reference/config.md lists what that allows.
 Document parse_document(std::string_view bytes, size_t most_keys = 100'000);
 
 /// Reads and parses a file. Throws Error at its first fault.

@@ -1,20 +1,22 @@
 #include <ATen/ops/cat.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/engine/features/adascale.h>
 
 #include <cmath>
 
 namespace deepshard::engine {
 
-GradVariance measure_variance(const HostStats& totals, const zero::GradReducer& gradients,
-                              const Mesh& mesh) {
+/// Collective. The host waits for it.
+AdaScale::GradVariance AdaScale::measure_variance(const HostStats& totals) const {
+  const Mesh& mesh = environment_.mesh;
   // One rank of each tensor group speaks for the replicated weights, and one stage for the count.
   const bool leads = mesh.tensor().rank() == 0;
-  const at::Tensor squares = gradients.spread().slice(1, leads ? 0 : 1).sum(1);
+  const at::Tensor squares = gradients_.spread().slice(1, leads ? 0 : 1).sum(1);
   const bool counts = leads && mesh.pipeline().rank() == 0;
   const at::Tensor figures =
       at::cat({squares, squares.new_full({1}, counts ? totals.own_passes : 0)});
-  for (const Group* group : {&mesh.data(), &mesh.tensor(), &mesh.pipeline()})
-    group->all_reduce(figures, {"step: AdaScale's figures"});
+  for (const MeshAxis axis : kMeshAxes)
+    mesh[axis].all_reduce(figures, {"step: AdaScale's figures"});
   const at::Tensor read = figures.cpu();
   const auto* figure = read.const_data_ptr<double>();
   const double unit = totals.unit * totals.unit;
@@ -22,26 +24,61 @@ GradVariance measure_variance(const HostStats& totals, const zero::GradReducer& 
           figure[1] * unit / (totals.count * totals.count)};
 }
 
-AdaScale::AdaScale(const AdaScaleConfig& config, int64_t count, double clip_limit)
-    : scale_each_(config.scale.value_or(count) / static_cast<double>(count)),
-      smoothing_(config.smoothing.value_or(std::max(0.0, 1 - static_cast<double>(count) / 1000))),
-      clip_limit_(clip_limit) {}
+AdaScale::AdaScale(const Environment& environment, const zero::GradReducer& gradients)
+    : environment_(environment), gradients_(gradients) {
+  const Config& config = environment.config;
+  const int64_t count = config.batch.global / config.batch.micro;
+  scale_each_ = config.adascale.scale.value_or(count) / static_cast<double>(count);
+  smoothing_ =
+      config.adascale.smoothing.value_or(std::max(0.0, 1 - static_cast<double>(count) / 1000));
+}
 
-double AdaScale::hear(const GradVariance& spread) {
+void AdaScale::check_backward(const GradAccumulator& accumulator) const {
+  if (accumulator.has_open_micro_batch())
+    fail("AdaScale needs each micro-batch's gradient from one backward; add up the losses first");
+}
+
+void AdaScale::after_reduce(Step& step) {
+  position_before_ = step.counters.position();
+  step.lr_gain = update_gain(measure_variance(step.totals));
+}
+
+void AdaScale::on_commit(const Update& update, const checkpoints::Counters& counters) {
+  const int64_t end = environment_.config.scheduler.total_steps;
+  if (position_before_ >= end || counters.position() < end) return;
+  environment_.log(
+      fmt::format("note: with AdaScale, step {} has reached the schedule's total_num_steps, {}; "
+                  "training can end here",
+                  update.step, end));
+}
+
+void AdaScale::save_state(checkpoints::StateDict& state) const {
+  state.counters.variance = variance_;
+  state.counters.square = square_;
+}
+
+void AdaScale::load_state(const checkpoints::LoadedState& state) {
+  if (!state.resumes) return;
+  variance_ = state.counters.variance;
+  square_ = state.counters.square;
+}
+
+/// Figures that are not finite are ignored.
+double AdaScale::update_gain(const GradVariance& spread) {
   const double scale = scale_each_ * spread.count;  // a short last window is a smaller batch
-  auto& [variance, square] = estimates;
+  const double clip_limit = environment_.config.gradient_clipping;
   if (spread.count > 1 && std::isfinite(spread.mean_square + spread.square_of_mean)) {
     // A floor above 0 would take small, identical gradients for noise.
     const double of_mean =
         std::max(0.0, (spread.mean_square - spread.square_of_mean) / (spread.count - 1));
     // Unclipped, one spike would outweigh hundreds of updates.
     const double clipped =
-        clip_limit_ > 0 ? std::min(1.0, clip_limit_ * clip_limit_ / spread.square_of_mean) : 1;
-    variance = std::lerp(clipped * scale * of_mean, variance, smoothing_);
-    square =
-        std::lerp(clipped * std::max(0.0, spread.square_of_mean - of_mean), square, smoothing_);
+        clip_limit > 0 ? std::min(1.0, clip_limit * clip_limit / spread.square_of_mean) : 1;
+    variance_ = std::lerp(clipped * scale * of_mean, variance_, smoothing_);
+    square_ =
+        std::lerp(clipped * std::max(0.0, spread.square_of_mean - of_mean), square_, smoothing_);
   }
-  return variance > 0 && scale > 1 ? (variance + square) / (variance / scale + square) : 1;
+  return variance_ > 0 && scale > 1 ? (variance_ + square_) / (variance_ / scale + square_) : 1;
 }
 
 }  // namespace deepshard::engine

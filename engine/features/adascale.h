@@ -1,41 +1,41 @@
 #pragma once
 
-#include <deepshard/engine/grad_accumulator.h>
+#include <deepshard/engine/features/feature.h>
 
 namespace deepshard::engine {
 
-/// What the gradients of an update's micro-batches show, over all ranks.
-struct GradVariance {
-  double count;        ///< of the micro-batches that have samples
-  double mean_square;  ///< the mean of their squared norms
-  double square_of_mean;
-};
-
-/// Collective, after GradAccumulator::close. The host waits for it.
-GradVariance measure_variance(const HostStats& totals, const zero::GradReducer& gradients,
-                              const Mesh& mesh);
-
-/// Estimates how much further a large batch's update can go than a small one's.
-class AdaScale {
+/// Estimates how much further a large batch's step can go than a small one's, and multiplies the
+/// learning rate by that gain.
+class AdaScale final : public Feature {
  public:
-  /// Smoothed: the variance of the small batch's gradient, and the squared norm of its expectation.
-  struct Estimates {
-    double variance = 0;
-    double square = 0;
-  };
+  AdaScale(const Environment& environment, const zero::GradReducer& gradients);
 
-  /// `count` is the usual number of micro-batches, over all ranks.
-  AdaScale(const AdaScaleConfig& config, int64_t count, double clip_limit);
-
-  /// Returns the update's gain. Figures that are not finite are ignored.
-  double hear(const GradVariance& spread);
-
-  Estimates estimates;
+  void check_backward(const GradAccumulator& accumulator) const override;
+  bool needs_host_sync() const override { return true; }
+  void after_reduce(Step& step) override;
+  void on_commit(const Update& update, const checkpoints::Counters& counters) override;
+  void save_state(checkpoints::StateDict& state) const override;
+  void load_state(const checkpoints::LoadedState& state) override;
 
  private:
+  /// What the gradients of a step's micro-batches show, over all ranks.
+  struct GradVariance {
+    double count;        ///< of the micro-batches that have samples
+    double mean_square;  ///< the mean of their squared norms
+    double square_of_mean;
+  };
+
+  GradVariance measure_variance(const HostStats& totals) const;
+  double update_gain(const GradVariance& spread);
+
+  const Environment& environment_;
+  const zero::GradReducer& gradients_;
   double scale_each_;  // of a micro-batch
   double smoothing_;
-  double clip_limit_;
+  // Smoothed: the variance of the small batch's gradient, and the squared norm of its expectation.
+  double variance_ = 0;
+  double square_ = 0;
+  int64_t position_before_ = 0;  // in the schedule
 };
 
 }  // namespace deepshard::engine

@@ -11,23 +11,29 @@ namespace {
 
 std::string size_text(int64_t bytes) { return config::in_binary_units(static_cast<double>(bytes)); }
 
-activation::Planner::Ranks planning_ranks(const Config& config, const ShardedModel& shards) {
-  const Mesh& mesh = shards.params->mesh();
+activation::Planner::Ranks planning_ranks(const Config& config, const ShardedModel& model) {
+  const Mesh& mesh = model.params().mesh();
   const Group stage = mesh.stage().split(0, group_options(config));
-  return {stage, shards.gatherer->is_collective() || shards.batch_norm ? stage : mesh.tensor()};
+  return {stage, model.passes_are_collective() ? stage : mesh.tensor()};
 }
 
 }  // namespace
 
-Budget::Budget(const Config& config, const ShardedModel& shards, bool offloads, Log log)
-    : config_(config),
-      params_(*shards.params),
-      log_(std::move(log)),
-      planner_(config.activations.budget, shards.device, offloads, planning_ranks(config, shards)) {
+Budget::Budget(const Environment& environment, const ShardedModel& model, bool offloads)
+    : config_(environment.config),
+      params_(model.params()),
+      log_(environment.log),
+      planner_(config_.activations.budget, model.device(), offloads,
+               planning_ranks(config_, model)) {}
+
+void Budget::before_forward(ForwardOptions& options) {
+  options.planner = &planner_;
+  if (options.trains) planner_.begin_pass();
 }
 
-void Budget::end_update(int64_t step) {
-  const activation::Planner::Review own = planner_.end_update(std::exchange(typical_, true));
+void Budget::after_update(const Step& ended) {
+  const int64_t step = ended.counters.step;
+  const activation::Planner::Review own = planner_.end_update(ended.is_typical);
   const auto [peak, planned, least, expected] = comm::max_numbers<4>(
       params_.mesh().pipeline(), {own.peak, own.planned ? 1 : 0, own.least, own.expected},
       "the memory budget");

@@ -1,22 +1,19 @@
 #pragma once
 
 #include <deepshard/activation/budget/planner.h>
-#include <deepshard/engine/sharded_model.h>
+#include <deepshard/engine/features/feature.h>
 
 namespace deepshard::engine {
 
 /// `deepshard.memory_budget`: runs each stage's planner, and reports for all of them.
-class Budget {
+class Budget final : public Feature {
  public:
-  /// Collective.
-  Budget(const Config& config, const ShardedModel& shards, bool offloads, Log log);
+  /// Collective. `offloads` says whether checkpointed inputs can leave the device.
+  Budget(const Environment& environment, const ShardedModel& model, bool offloads);
 
-  activation::Planner& planner() { return planner_; }
-
-  /// This update's memory is not that of those to come.
-  void disregard_update() { typical_ = false; }
-  /// Collective. Throws AllRanksError if the first plan finds that nothing fits.
-  void end_update(int64_t step);
+  void before_forward(ForwardOptions& options) override;
+  /// Throws AllRanksError if the first plan finds that nothing fits.
+  void after_update(const Step& ended) override;
 
  private:
   std::string explain_shortfall(int64_t least) const;
@@ -26,7 +23,6 @@ class Budget {
   const zero::FlatParams& params_;
   Log log_;
   activation::Planner planner_;
-  bool typical_ = true;
   bool has_planned_ = false;
   std::vector<std::string> printed_;
   int64_t warned_at_ = 0;  // bytes

@@ -62,21 +62,45 @@ class Fp8Layers::Pass final : public precision::LinearOverride {
   bool trains_;
 };
 
-Fp8Layers::Fp8Layers(const Fp8Config& config, const zero::FlatParams& params)
-    : config_(config), flat_(params) {
+Fp8Layers::Fp8Layers(const Environment& environment, const zero::FlatParams& params,
+                     const LossScaling& loss_scaling)
+    : environment_(environment),
+      loss_scaling_(loss_scaling),
+      config_(environment.config.fp8),
+      flat_(params),
+      loss_factor_(loss_scaling.factor()) {
   for (size_t i = 0; i < params.params().size(); ++i) {
-    if (params.tensors()[i].dim() == 2 && !zero::fits_any(config.exclude, params.params()[i].names))
+    if (params.tensors()[i].dim() == 2 &&
+        !zero::fits_any(config_.exclude, params.params()[i].names))
       params_.push_back(i);
   }
   met_ = std::make_shared<std::vector<char>>(params_.size());
   restore([](const std::string&) { return at::Tensor(); });
 }
 
-std::shared_ptr<precision::LinearOverride> Fp8Layers::substitute(bool trains) const {
-  return std::make_shared<Pass>(*this, trains);
+void Fp8Layers::before_forward(ForwardOptions& options) {
+  options.linear_mode = std::make_shared<Pass>(*this, options.trains);
 }
 
-void Fp8Layers::advance() {
+void Fp8Layers::after_update(const Step& /*step*/) {
+  if (!std::exchange(has_reported_, true)) environment_.log_lines(notes());
+  advance_history();
+  if (std::exchange(loss_factor_, loss_scaling_.factor()) != loss_scaling_.factor())
+    scales_ = std::make_shared<fp8::Scales>(config_, scales_->history(), loss_factor_);
+}
+
+void Fp8Layers::save_state(checkpoints::StateDict& state) const {
+  for (const auto& [name, scales] : report()) state.tensors["fp8/" + name] = scales.history;
+}
+
+/// A load of the parameters alone clears the history, because the old scales would not fit them.
+void Fp8Layers::load_state(const checkpoints::LoadedState& state) {
+  loss_factor_ = loss_scaling_.factor();
+  restore([&](const std::string& name) { return state.tensor("fp8/" + name); });
+}
+
+/// Collective.
+void Fp8Layers::advance_history() {
   if (config_.scaling != Fp8Scaling::delayed || params_.empty()) return;
   const at::Tensor amaxes =
       largest_over(flat_.mesh().tensor(), largest_over(flat_.mesh().data(), scales_->seen()));
@@ -89,11 +113,7 @@ void Fp8Layers::advance() {
   scales_ = std::make_shared<fp8::Scales>(config_, scales_->history_after(amaxes), loss_factor_);
 }
 
-void Fp8Layers::set_loss_factor(double factor) {
-  if (std::exchange(loss_factor_, factor) != factor)
-    scales_ = std::make_shared<fp8::Scales>(config_, scales_->history(), factor);
-}
-
+/// Collective. What the layers so far have and have not done in FP8.
 std::vector<std::string> Fp8Layers::notes() const {
   constexpr size_t kMostNamed = 10;
   std::vector<std::string> all;
@@ -139,6 +159,7 @@ std::map<std::string, Fp8Scales> Fp8Layers::report() const {
   return all;
 }
 
+/// `history_of` gives a parameter's history, of any length, or nothing.
 void Fp8Layers::restore(const std::function<at::Tensor(const std::string&)>& history_of) {
   const bool delayed = config_.scaling == Fp8Scaling::delayed;
   const at::Tensor history =

@@ -1,6 +1,5 @@
 
 #include <deepshard/comm/object_collectives.h>
-#include <deepshard/device/streams.h>
 #include <deepshard/engine/features/reporter.h>
 #include <fmt/ranges.h>
 
@@ -8,29 +7,8 @@
 
 namespace deepshard::engine {
 
-Reporter::Reporter(const Config& config, Log log) : config_(config), log_(std::move(log)) {}
-
-void Reporter::begin(Phase phase) {
-  Timer& timer = timers_[static_cast<size_t>(phase)];
-  if (timer.depth++ > 0) return;
-  timer.start = Clock::now();
-  timer.span = std::make_unique<TraceSpan>(TraceEvent::Kind::compute,
-                                           kPhaseNames[static_cast<size_t>(phase)]);
-}
-
-void Reporter::end(Phase phase) {
-  Timer& timer = timers_[static_cast<size_t>(phase)];
-  if (--timer.depth > 0) return;
-  if (config_.wall_clock_breakdown && std::uncaught_exceptions() == 0) device::synchronize(device_);
-  timer.total += Clock::now() - timer.start;
-  timer.span.reset();
-}
-
-void Reporter::log_lines(const std::vector<std::string>& lines) const {
-  for (const std::string& line : lines) log_(line);
-}
-
-void Reporter::note_used(const zero::FlatParams& params, const std::vector<bool>& used) {
+void Reporter::after_update(const Step& step) {
+  const std::vector<bool>& used = step.totals.used;
   constexpr int kWatchedUpdates = 3;
   constexpr size_t kMostNamed = 20;
   if (updates_watched_ == kWatchedUpdates) return;
@@ -38,11 +16,11 @@ void Reporter::note_used(const zero::FlatParams& params, const std::vector<bool>
   std::vector<std::string> idle;
   for (size_t i = 0; i < used.size(); ++i) {
     ever_used_[i] = ever_used_[i] || used[i];
-    if (!ever_used_[i] && params.tensors()[i].requires_grad())
-      idle.emplace_back(params.params()[i].name());
+    if (!ever_used_[i] && params_.tensors()[i].requires_grad())
+      idle.emplace_back(params_.params()[i].name());
   }
   if (++updates_watched_ < kWatchedUpdates) return;
-  idle = comm::gather_names(params.mesh().pipeline(), idle, "the unused weights");
+  idle = comm::gather_names(params_.mesh().pipeline(), idle, "the unused weights");
   if (idle.empty()) return;
   log_(
       fmt::format("warning: {} of the trainable weights got no gradient in the first {} updates: "
@@ -52,9 +30,9 @@ void Reporter::note_used(const zero::FlatParams& params, const std::vector<bool>
                   idle.size() > kMostNamed ? ", ..." : ""));
 }
 
-void Reporter::report(const Update& update) {
+void Reporter::on_commit(const Update& update, const checkpoints::Counters& /*counters*/) {
   const ActivationConfig& wanted = config_.activations;
-  if (!std::exchange(has_reported_, true) && regions_ == 0 && wanted.budget == 0 &&
+  if (!std::exchange(has_reported_, true) && !checkpointing_.has_regions() && wanted.budget == 0 &&
       (wanted.enabled || wanted.selective || !wanted.offload_path.empty())) {
     log_(wanted.enabled ? "warning: activation_checkpointing has no effect: the model has not "
                           "called deepshard::checkpoint inside Engine::forward"
@@ -77,8 +55,7 @@ void Reporter::report(const Update& update) {
   }
   if (config_.wall_clock_breakdown) {
     const auto take = [&](Phase phase) {
-      const auto total = std::exchange(timers_[static_cast<size_t>(phase)].total, {});
-      return std::chrono::duration<double, std::milli>(total).count() / static_cast<double>(period);
+      return timers_.take_milliseconds(phase) / static_cast<double>(period);
     };
     log_(fmt::format("step {}: forward {:.1f} ms, backward {:.1f} ms, update {:.1f} ms",
                      update.step, take(Phase::forward), take(Phase::backward),

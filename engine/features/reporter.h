@@ -1,48 +1,33 @@
 #pragma once
 
-#include <deepshard/common/trace.h>
-#include <deepshard/engine/setup.h>
-#include <deepshard/zero/params/flat_params.h>
-
-#include <array>
-#include <chrono>
+#include <deepshard/activation/store/checkpoint_log.h>
+#include <deepshard/engine/features/feature.h>
+#include <deepshard/engine/phase_timers.h>
 
 namespace deepshard::engine {
 
-enum class Phase { forward, backward, update, verify, save, load };
-inline constexpr std::array<std::string_view, 6> kPhaseNames{"forward", "backward", "update",
-                                                             "verify",  "save",     "load"};
-
 /// The engine's log lines: `steps_per_print`, `wall_clock_breakdown`, and warnings during training.
-class Reporter {
+class Reporter final : public Feature {
  public:
-  Reporter(const Config& config, Log log);
+  Reporter(const Environment& environment, const zero::FlatParams& params, PhaseTimers& timers,
+           const activation::CheckpointLog& checkpointing)
+      : config_(environment.config),
+        log_(environment.log),
+        params_(params),
+        timers_(timers),
+        checkpointing_(checkpointing) {}
 
-  /// With `wall_clock_breakdown`, phases wait for it, or they would time only the queueing.
-  void follow(at::Device where) { device_ = where; }
-
-  void begin(Phase phase);
-  void end(Phase phase);
-  void count_regions(int64_t regions) { regions_ += regions; }
-  void log_lines(const std::vector<std::string>& lines) const;
-  /// Collective. After a few updates, warns once of the trainable weights that none has reached.
-  void note_used(const zero::FlatParams& params, const std::vector<bool>& used);
-  void report(const Update& update);
+  bool needs_host_sync() const override { return config_.wall_clock_breakdown; }
+  /// After a few steps, warns once of the trainable parameters that none has reached.
+  void after_update(const Step& step) override;
+  void on_commit(const Update& update, const checkpoints::Counters& counters) override;
 
  private:
-  using Clock = std::chrono::steady_clock;
-  struct Timer {
-    int depth = 0;
-    Clock::time_point start;
-    Clock::duration total{};
-    std::unique_ptr<TraceSpan> span;
-  };
-
   const Config& config_;
   Log log_;
-  at::Device device_ = at::kCPU;
-  std::array<Timer, kPhaseNames.size()> timers_{};
-  int64_t regions_ = 0;
+  const zero::FlatParams& params_;
+  PhaseTimers& timers_;
+  const activation::CheckpointLog& checkpointing_;
   bool has_reported_ = false;
   std::vector<bool> ever_used_;
   int updates_watched_ = 0;

@@ -45,23 +45,24 @@ bool is_narrow(std::optional<DataType> type) {
 }
 
 /// What a forward pass may edit: the buffers, and the weights.
-std::vector<std::pair<std::string, Tensor>> editable_tensors(const torch::nn::Module& model) {
+std::vector<std::pair<std::string, Tensor>> editable_tensors(const ModelView& model) {
   std::vector<std::pair<std::string, Tensor>> tensors;
-  const auto add = [&](std::string_view kind, const NamedTensors& all) {
+  const auto add = [&](std::string_view kind, const std::vector<ModelView::Tensor>& all) {
     for (const auto& item : all) {
-      if (item->defined() && torch_ext::has_plain_storage(item.value()))
-        tensors.emplace_back(fmt::format("{} {}", kind, item.key()), item.value());
+      if (torch_ext::has_plain_storage(item.tensor))
+        tensors.emplace_back(fmt::format("{} {}", kind, item.name), item.tensor);
     }
   };
-  add("buffer", model.named_buffers());
-  add("weight", model.named_parameters());
+  add("buffer", model.buffers());
+  add("weight", model.parameters());
   return tensors;
 }
 
 }  // namespace
 
-Verifier::Verifier(ShardedModel& shards, const Config& config, const OptimizerFactory& own)
-    : shards_(shards), config_(config), flat_(*shards.params) {
+Verifier::Verifier(ShardedModel& model, const Config& config, const Features& features,
+                   const OptimizerFactory& own, const torch::optim::Optimizer* client)
+    : model_(model), features_(features), client_(client), config_(config), flat_(model.params()) {
   const PrecisionConfig& types = config.precision;
   const bool narrow =
       config.fp8.enabled || types.autocast || is_narrow(types.accumulation) ||
@@ -70,7 +71,7 @@ Verifier::Verifier(ShardedModel& shards, const Config& config, const OptimizerFa
   tolerance_ = narrow ? kNarrowTolerance : kWideTolerance;
   for (size_t i = 0; i < flat_.params().size(); ++i) {
     plains_.push_back(
-        {{}, {}, {}, PlainOptimizer(config.optimizer, shards.settings[i], sharers_of(i))});
+        {{}, {}, {}, PlainOptimizer(config.optimizer, model.built().settings[i], sharers_of(i))});
   }
   if (!own) return;
   NamedTensors tensors;
@@ -92,7 +93,7 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
   run_reference([&] {
     Tensor loss;
     plain_forward([&] { loss = loss_of(); });
-    if (count == 0 && shards_.batch_norm && loss.defined() && loss.requires_grad())
+    if (count == 0 && model_.batch_norm() && loss.defined() && loss.requires_grad())
       plain_backward(loss, 0, loss_scale);  // the other ranks need this one's part
     if (count == 0) return;
     if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
@@ -105,11 +106,13 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
 void Verifier::plain_forward(const std::function<void()>& work) const {
   const at::Device where = flat_.device();
   const torch_ext::NoAutocastCacheGuard casts;
-  const precision::MixedTypeGuard types(shards_.batch_norm);
+  const precision::MixedTypeGuard types(model_.batch_norm());
   const precision::AutocastGuard autocast(precision::autocast_type(config_.precision, where),
                                           where);
-  std::optional<torch_ext::DispatchModeGuard> fp8;
-  if (shards_.fp8) fp8.emplace(torch_ext::DispatchLevel::linear, shards_.fp8->substitute(false));
+  ForwardOptions options{.trains = false};
+  features_.call(&Feature::before_forward, options);
+  std::optional<torch_ext::DispatchModeGuard> linear;
+  if (options.linear_mode) linear.emplace(torch_ext::DispatchLevel::linear, options.linear_mode);
   work();
 }
 
@@ -126,7 +129,7 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
   const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
   const torch_ext::ContextGuard weighted(
       [&](torch_ext::ExecutionContext& context) { context.loss_weight = count; });
-  const precision::MixedTypeGuard types(shards_.batch_norm);
+  const precision::MixedTypeGuard types(model_.batch_norm());
   const auto gradients =
       torch::autograd::grad({scaled}, leaves, {}, false, false, /*allow_unused=*/true);
   for (size_t i = 0; i < indices.size(); ++i) {
@@ -141,7 +144,7 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
 
 void Verifier::run_reference(const std::function<void()>& work) {
   const at::Device where = flat_.device();
-  const auto tensors = editable_tensors(*shards_.model);
+  const auto tensors = editable_tensors(model_.view());
   std::vector<Tensor> places;
   std::vector<Tensor> before;  // undefined for a sharded weight, of which the pass gets a copy
   for (const auto& [name, tensor] : tensors) {
@@ -153,12 +156,12 @@ void Verifier::run_reference(const std::function<void()>& work) {
     const torch_ext::GeneratorGuard draws(torch_ext::default_generators({&where, 1}));
     const kernels::CpuOptionsGuard libtorch_kernels({});
     const activation::NoCheckpointGuard direct;
-    const zero::GatherGuard other_engines(*shards_.gatherer, true);
+    const zero::GatherGuard other_engines(model_.gatherer(), true);
     work();
   };
-  const std::array<torch::nn::Module*, 1> roots{shards_.model.get()};
-  shards_.gatherer->with_full(shards_.buckets_of({}), false,
-                              [&] { activation::RecomputeState(roots).run_with(plainly); });
+  model_.gatherer().with_full(model_.buckets_of({}), false, [&] {
+    activation::RecomputeState({model_.view().modes()}).run_with(plainly);
+  });
 
   const at::NoGradGuard no_grad;
   after_forward_.clear();
@@ -191,7 +194,7 @@ void Verifier::check_gradients(const HostStats& totals, const Update& update) {
   const at::NoGradGuard no_grad;
   const Group& data = flat_.mesh().data();
   const std::vector<Tensor> sums =
-      assemble([&](size_t bucket) { return shards_.gradients->buckets().owned(bucket); });
+      assemble([&](size_t bucket) { return model_.gradients().buckets().owned(bucket); });
   const std::vector<Tensor> values = masters();
   std::vector<int64_t> used(plains_.size());
   for (size_t i = 0; i < used.size(); ++i) used[i] = plains_[i].sum.defined() ? 1 : 0;
@@ -258,7 +261,7 @@ void Verifier::check_update(const config::Hyperparams& rates) {
     before.push_back(plain.gradient.defined() ? plain.master.clone() : Tensor());
   const std::vector<Tensor> expected = plain_update(rates);
   const std::vector<Tensor> actual = masters();
-  shards_.gatherer->with_full(shards_.buckets_of({}), false, [&] {
+  model_.gatherer().with_full(model_.buckets_of({}), false, [&] {
     for (size_t i = 0; i < plains_.size(); ++i) {
       if (!actual[i].defined()) continue;
       const std::string& name = flat_.params()[i].name();
@@ -290,7 +293,7 @@ std::vector<Tensor> Verifier::plain_update(const config::Hyperparams& rates) {
     if (!own_ && clipped.defined()) results[i] = plain.optimizer.step(plain.master, clipped, rates);
   }
   if (!own_) return results;
-  const auto& groups = shards_.client_optimizer->get().param_groups();
+  const auto& groups = client_->param_groups();
   for (size_t i = 0; i < groups.size(); ++i)
     own_->param_groups().at(i).set_options(groups[i].options().clone());
   own_->step();
@@ -309,7 +312,7 @@ double Verifier::full_norm(Tensor Plain::* gradient) const {
 }
 
 Group Verifier::sharers_of(size_t param) const {
-  return flat_.buckets()[flat_.params()[param].bucket].split ? flat_.mesh().tensor() : Group();
+  return flat_.placement_of(param).shard_group(flat_.mesh());
 }
 
 std::vector<Tensor> Verifier::assemble(

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <deepshard/engine/features/feature.h>
 #include <deepshard/engine/features/plain_optimizer.h>
-#include <deepshard/engine/grad_accumulator.h>
-#include <deepshard/engine/sharded_model.h>
+#include <deepshard/engine/model/sharded_model.h>
+#include <deepshard/engine/step/grad_accumulator.h>
 
 namespace deepshard::engine {
 
@@ -11,8 +12,9 @@ namespace deepshard::engine {
 /// collective, and throw on all ranks.
 class Verifier {
  public:
-  /// Before the first update.
-  Verifier(ShardedModel& shards, const Config& config, const OptimizerFactory& own);
+  /// Before the first step. `client` is what `own` has made for the engine; both may be null.
+  Verifier(ShardedModel& model, const Config& config, const Features& features,
+           const OptimizerFactory& own, const torch::optim::Optimizer* client);
 
   /// Runs one micro-batch, and leaves the model and the random generators as they were. `count` is
   /// its weight in the mean.
@@ -61,7 +63,9 @@ class Verifier {
                double allowed);
   void conclude();
 
-  ShardedModel& shards_;
+  ShardedModel& model_;
+  const Features& features_;
+  const torch::optim::Optimizer* client_;
   const Config& config_;
   const zero::FlatParams& flat_;
   double tolerance_;

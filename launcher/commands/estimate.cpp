@@ -55,13 +55,13 @@ std::optional<double> available_memory(const EstimateArguments& arguments) {
   return accelerator->card(0).bytes;
 }
 
-struct FailureReport {
+struct Verdict {
   std::optional<bool> fits;
   std::string text;
 };
 
-FailureReport judge(const Config& config, const models::Architecture& model,
-                    const engine::Deployment& deployment, std::optional<double> limit) {
+Verdict judge(const Config& config, const models::Architecture& model,
+              const engine::Deployment& deployment, std::optional<double> limit) {
   const auto on_host = [&](const Config& c, const engine::Deployment& d) {
     return std::ceil(static_cast<double>(d.ranks) / static_cast<double>(d.hosts)) *
            engine::host_bytes(c, model.shape(d.sequence), d);
@@ -125,7 +125,7 @@ int estimate(EstimateArguments arguments) {
   const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
-  const FailureReport verdict = judge(config, model, deployment, available_memory(arguments));
+  const Verdict verdict = judge(config, model, deployment, available_memory(arguments));
   if (arguments.json) {
     nlohmann::ordered_json answer{{"weights", shape.total()}};
     answer.update(plan_as_json(plan));

@@ -1,6 +1,6 @@
 #include <deepshard/checkpoints/export.h>
 #include <deepshard/checkpoints/folder.h>
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
 #include <deepshard/launcher/commands.h>

@@ -2,7 +2,7 @@
 #include <ATen/ops/tensor.h>
 #include <deepshard/checkpoints/folder.h>
 #include <deepshard/checkpoints/options.h>
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
 #include <deepshard/data/tokenizer/json.h>

@@ -1,4 +1,4 @@
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/kernels/cpu/processor.h>
 #include <deepshard/launcher/commands.h>

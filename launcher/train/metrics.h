@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deepshard/engine/update.h>
+#include <deepshard/engine/step_result.h>
 
 #include <cstdio>
 #include <memory>

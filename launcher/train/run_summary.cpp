@@ -1,5 +1,5 @@
 #include <ATen/Parallel.h>
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/ranks.h>

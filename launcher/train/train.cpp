@@ -1,7 +1,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
 #include <deepshard/checkpoints/folder.h>
-#include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/launcher/devices.h>

@@ -6,6 +6,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/device/memory/pinned.h>
 #include <deepshard/device/streams.h>
+#include <deepshard/model_view/module_view.h>
 #include <deepshard/parallel/pipeline/balance.h>
 #include <deepshard/parallel/pipeline/layer_profile.h>
 #include <deepshard/precision/autocast.h>
@@ -72,12 +73,9 @@ class Trial {
   void build(size_t layer) {
     module_ = layer_list_.make(layer, 0);
     if (!module_) return;
-    for (const auto& owner : module_->named_modules(layer_list_[layer].name)) {
-      for (const auto& item : owner.value()->named_parameters(false)) {
-        const at::Tensor& weight = item.value();
-        if (!weight.defined()) continue;
-        weight.set_data(weight.to(precision::param_type(config_.precision, *owner.value(), weight,
-                                                        owner.key() + "." + item.key())));
+    for (const ModelView::Module& owner : ModuleView(module_, layer_list_[layer].name).modules()) {
+      for (const auto& [name, weight, shard] : owner.parameters) {
+        weight.set_data(weight.to(precision::param_type(config_.precision, owner, weight, name)));
         precision::mark_parameter(weight);
         weights_.push_back(weight);
       }

@@ -51,7 +51,7 @@ at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& whole
   return shard(name, whole);
 }
 
-const zero::ShardSpec& SplitModule::split_shape(const std::string& name) const {
+const ShardSpec& SplitModule::split_shape(const std::string& name) const {
   const auto found = splits_.find(name);
   if (found == splits_.end()) fail("{} is not a split tensor of {}", name, this->name());
   return found->second;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deepshard/common/api.h>
-#include <deepshard/zero/shard_spec_provider.h>
+#include <deepshard/model_view/shard_spec_provider.h>
 #include <torch/nn/module.h>
 
 #include <array>
@@ -9,10 +9,8 @@
 
 namespace deepshard::parallel {
 
-using zero::Split;
-
 /// The base of tensor-parallel layers. It tells the engine which tensors are shards.
-class DEEPSHARD_API SplitModule : public torch::nn::Module, public zero::ShardSpecProvider {
+class DEEPSHARD_API SplitModule : public torch::nn::Module, public ShardSpecProvider {
  public:
   explicit SplitModule(Group group) : group_(std::move(group)) {}
 
@@ -35,10 +33,10 @@ class DEEPSHARD_API SplitModule : public torch::nn::Module, public zero::ShardSp
 
  private:
   at::Tensor declare(const std::string& name, const at::Tensor& whole, Split split);
-  const zero::ShardSpec& split_shape(const std::string& name) const final;
+  const ShardSpec& split_shape(const std::string& name) const final;
 
   Group group_;
-  std::map<std::string, zero::ShardSpec> splits_;
+  std::map<std::string, ShardSpec> splits_;
   std::array<bool, 2> compared_{};
 };
 

@@ -31,7 +31,7 @@ inline std::vector<at::Tensor> traces_in(const torch::nn::Module& module) {
 
 /// Whether `train(module, caller)` leaves the same bits with plain, full and selective recompute.
 template <class Module, class Train>
-FailureReport recompute_changes_nothing(const Train& train) {
+Verdict recompute_changes_nothing(const Train& train) {
   const auto outcome = [&](const Caller& caller) {
     at::manual_seed(1);
     const auto module = std::make_shared<Module>();
@@ -40,7 +40,7 @@ FailureReport recompute_changes_nothing(const Train& train) {
     return traces_in(*module);
   };
   const std::vector<at::Tensor> expected = outcome({false});
-  if (FailureReport full = identical(outcome({true}), expected); !full) return full;
+  if (Verdict full = identical(outcome({true}), expected); !full) return full;
   return identical(outcome({true, {.selective = true}}), expected) << ", with selective recompute";
 }
 

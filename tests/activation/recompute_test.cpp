@@ -126,9 +126,8 @@ TEST(CheckpointReplay, SurvivesAHandlerThatCatchesEverything) {
       }));
 }
 
-FailureReport backward_refuses(std::string_view part, const Tensor& result) {
-  FailureReport named =
-      fails_with("checkpoint of the region", [&] { result.sum().backward({}, true); });
+Verdict backward_refuses(std::string_view part, const Tensor& result) {
+  Verdict named = fails_with("checkpoint of the region", [&] { result.sum().backward({}, true); });
   return named ? fails_with(part, [&] { result.sum().backward(); }) : named;
 }
 

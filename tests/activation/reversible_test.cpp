@@ -151,7 +151,7 @@ TEST(CheckpointReversible, GradientsMatchStoredActivations) {
     expect_plain_results(plan, 1e-4, one_pass);
 }
 
-TEST(CheckpointReversible, R6UnderAutocastWithBackwardOutsideIt) {
+TEST(CheckpointReversible, UnderAutocastWithBackwardOutsideIt) {
   for (const auto& [type, tolerance] : {std::pair{at::kBFloat16, 5e-2}, {at::kHalf, 1e-2}}) {
     for (const int depth : {2, 32}) {
       expect_plain_results(

@@ -335,7 +335,7 @@ TEST(Spill, AFullDiskIsAClearErrorAndNoFileIsEverSeen) {
   getrlimit(RLIMIT_FSIZE, &usual);
   const rlimit small{3 * Column::kInput, usual.rlim_max};
   setrlimit(RLIMIT_FSIZE, &small);
-  const FailureReport refused = fails_with("is full", [&] { column.forward(); });
+  const Verdict refused = fails_with("is full", [&] { column.forward(); });
   setrlimit(RLIMIT_FSIZE, &usual);
   EXPECT_TRUE(refused);
   column.step();

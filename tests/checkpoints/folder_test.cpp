@@ -21,7 +21,7 @@ void replace_file(const std::filesystem::path& file, const std::string& bytes) {
   std::ofstream(file, std::ios::binary) << bytes;
 }
 
-TEST(RanksSaves, S3_DamageIsNamedWithTheLastGoodSave) {
+TEST(RanksCheckpointFolder, DamageIsNamedWithTheLastGoodSave) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, adamw() + stage_three());
   trainee.train(1, 1);
@@ -50,7 +50,7 @@ TEST(RanksSaves, S3_DamageIsNamedWithTheLastGoodSave) {
   EXPECT_EQ(trainee.engine.load(good).step, 1);
 }
 
-TEST(RanksSaves, S3_NothingFoundIsAnError) {
+TEST(RanksCheckpointFolder, NothingFoundIsAnError) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, {});
   on_first_rank([&] { std::filesystem::create_directories(scratch / "run/0001-step-5.partial"); });
@@ -61,7 +61,7 @@ TEST(RanksSaves, S3_NothingFoundIsAnError) {
   EXPECT_EQ(names_in(scratch / "run"), Settings{"0001-step-0"});
 }
 
-TEST(RanksSaves, S3_AFullDiskOnOneRankLosesNothing) {
+TEST(RanksCheckpointFolder, AFullDiskOnOneRankLosesNothing) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, adamw() + Settings{"zero_optimization.stage=2"});
   trainee.train(1, 1);
@@ -71,7 +71,7 @@ TEST(RanksSaves, S3_AFullDiskOnOneRankLosesNothing) {
   const rlimit small{world().rank() == world().size() - 1 ? 5000 : usual.rlim_cur, usual.rlim_max};
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &small);
-  const FailureReport verdict =
+  const Verdict verdict =
       fails_with("was not saved", [&] { trainee.save(scratch / "run", {.keep = 1}); });
   setrlimit(RLIMIT_FSIZE, &usual);
   std::signal(SIGXFSZ, handler);
@@ -81,7 +81,7 @@ TEST(RanksSaves, S3_AFullDiskOnOneRankLosesNothing) {
   EXPECT_EQ(names_in(scratch / "run"), Settings{"0001-step-1"});
 }
 
-TEST(RanksSaves, KeepsTheLastFewAndOtherFiles) {
+TEST(RanksCheckpointFolder, KeepsTheLastFewAndOtherFiles) {
   const SharedScratch scratch;
   {
     Trainee trainee(make_mlp, adamw());
@@ -94,7 +94,7 @@ TEST(RanksSaves, KeepsTheLastFewAndOtherFiles) {
   EXPECT_EQ(names_in(scratch / "run"), (Settings{"0003-step-3", "0004-step-4", "notes"}));
 }
 
-TEST(RanksSaves, ASaveThatGivesNoFiniteLossDisplacesNoOther) {
+TEST(RanksCheckpointFolder, ASaveThatGivesNoFiniteLossDisplacesNoOther) {
   const SharedScratch scratch;
   {
     Trainee trainee(make_mlp, adamw());
@@ -109,7 +109,7 @@ TEST(RanksSaves, ASaveThatGivesNoFiniteLossDisplacesNoOther) {
   EXPECT_EQ(names_in(scratch / "run").front(), "0001-step-0");
 }
 
-TEST(RanksSaves, WeightsWithNanAreNotSaved) {
+TEST(RanksCheckpointFolder, WeightsWithNanAreNotSaved) {
   const SharedScratch scratch;
   {
     Trainee trainee(make_mlp, adamw());
@@ -129,7 +129,7 @@ TEST(RanksSaves, WeightsWithNanAreNotSaved) {
   EXPECT_EQ(names_in(scratch / "run"), Settings{"0001-step-0"});
 }
 
-TEST(RanksSaves, EachFolderKeepsItsOwnFewAndAbandonedSavesDoNotCount) {
+TEST(RanksCheckpointFolder, EachFolderKeepsItsOwnFewAndAbandonedSavesDoNotCount) {
   const SharedScratch scratch;
   {
     Trainee trainee(make_mlp, adamw());
@@ -147,7 +147,7 @@ TEST(RanksSaves, EachFolderKeepsItsOwnFewAndAbandonedSavesDoNotCount) {
   EXPECT_EQ(names_in(scratch / "run"), (Settings{"0002-step-2", "0003-step-3", "0004-step-4"}));
 }
 
-TEST(RanksSaves, AnotherRunsFolderIsRefusedUnlessAsked) {
+TEST(RanksCheckpointFolder, AnotherRunsFolderIsRefusedUnlessAsked) {
   const SharedScratch scratch;
   Trainee(make_mlp, {}).save(scratch / "run");
   {
@@ -159,7 +159,7 @@ TEST(RanksSaves, AnotherRunsFolderIsRefusedUnlessAsked) {
   EXPECT_EQ(names_in(scratch / "run"), Settings{"0002-step-1"});
 }
 
-TEST(RanksSaves, RefusesAnotherModelOrOptimizerAndAnOpenUpdate) {
+TEST(RanksCheckpointFolder, RefusesAnotherModelOrOptimizerAndAnOpenUpdate) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, adamw());
   trainee.save(scratch / "run");

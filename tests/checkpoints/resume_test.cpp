@@ -38,7 +38,7 @@ void expect_seamless_resume(const NetMaker& make, const Settings& settings,
   EXPECT_TRUE(identical(contents_of(resumed.save(scratch / "run")), contents_of(end)));
 }
 
-TEST(RanksResume, S1_EqualsTheUnbrokenRunAtEachStageAndType) {
+TEST(RanksResume, EqualsTheUnbrokenRunAtEachStageAndType) {
   const Settings common =
       adamw() +
       Settings{
@@ -55,7 +55,7 @@ TEST(RanksResume, S1_EqualsTheUnbrokenRunAtEachStageAndType) {
   });
 }
 
-TEST(RanksResume, S1_KeepsOddTiedAndUnusedWeightsAndEachRanksBuffers) {
+TEST(RanksResume, KeepsOddTiedAndUnusedWeightsAndEachRanksBuffers) {
   for_each_stage([&](const Settings& stage) {
     for (const auto make : {make_odd_sizes, make_tied})
       expect_seamless_resume(make, adamw() + stage);
@@ -66,7 +66,7 @@ TEST(RanksResume, S1_KeepsOddTiedAndUnusedWeightsAndEachRanksBuffers) {
       true);
 }
 
-TEST(RanksResume, S1_HoldsForEveryOptimizerForOffloadAndWithoutABuffer) {
+TEST(RanksResume, HoldsForEveryOptimizerForOffloadAndWithoutABuffer) {
   for (const char* optimizer :
        {R"({"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}})",
         R"({"type": "Adagrad", "params": {"lr_decay": 0.1}})", R"({"type": "Lion"})",
@@ -83,7 +83,7 @@ TEST(RanksResume, S1_HoldsForEveryOptimizerForOffloadAndWithoutABuffer) {
                          adamw() + stage_three() + Settings{"deepshard.save_buffer_bytes=0"});
 }
 
-TEST(RanksResume, S1_HoldsForTheProgramsOptimizer) {
+TEST(RanksResume, HoldsForTheProgramsOptimizer) {
   if (!test_device().is_cpu()) GTEST_SKIP();
   namespace optim = torch::optim;
   const std::vector<OptimizerFactory> factories{
@@ -115,7 +115,7 @@ TEST(RanksResume, ReturnsEachRanksOwnState) {
   EXPECT_TRUE(identical(state.tensors.at("my/counts"), kept));
 }
 
-TEST(RanksResume, S2_FitsAnyRanksStageAndBuckets) {
+TEST(RanksResume, FitsAnyRanksStageAndBuckets) {
   const Settings base =
       adamw() + Settings{"train_batch_size=24", "train_micro_batch_size_per_gpu=2"};
   const SharedScratch scratch;
@@ -143,7 +143,7 @@ TEST(RanksResume, S2_FitsAnyRanksStageAndBuckets) {
   }
 }
 
-TEST(RanksResume, S2_AnotherPrecisionLosesNothing) {
+TEST(RanksResume, AnotherPrecisionLosesNothing) {
   const SharedScratch scratch;
   Trainee first(make_mlp, adamw() + Settings{"bf16.enabled=true", "zero_optimization.stage=1"});
   first.train(1, 3);
@@ -159,7 +159,7 @@ TEST(RanksResume, S2_AnotherPrecisionLosesNothing) {
   }
 }
 
-TEST(RanksResume, S4_LoadedWeightsSurviveAnUpdate) {
+TEST(RanksResume, LoadedWeightsSurviveAnUpdate) {
   const SharedScratch scratch;
   Trainee first(make_mlp, adamw() + Settings{"bf16.enabled=true"});
   first.train(1, 2);
@@ -173,7 +173,7 @@ TEST(RanksResume, S4_LoadedWeightsSurviveAnUpdate) {
   });
 }
 
-TEST(RanksResume, S4_AnExportHoldsEveryTensorWhole) {
+TEST(RanksResume, AnExportHoldsEveryTensorWhole) {
   if (!test_device().is_cpu()) GTEST_SKIP();
   for (const auto make : {make_odd_sizes, make_tied, make_stateful}) {
     const SharedScratch scratch;

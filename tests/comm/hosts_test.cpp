@@ -1,4 +1,5 @@
 #include <deepshard/comm/bootstrap/channel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/transport/hosts.h>
 #include <gtest/gtest.h>
 

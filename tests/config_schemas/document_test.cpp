@@ -8,7 +8,7 @@
 namespace deepshard::testing {
 namespace {
 
-FailureReport faults(std::string_view text, int64_t line, std::string_view part) {
+Verdict faults(std::string_view text, int64_t line, std::string_view part) {
   const config::Document document = config::parse_document(text);
   if (document.faults.empty()) return ::testing::AssertionFailure() << "it was accepted";
   return document.faults[0].line == line

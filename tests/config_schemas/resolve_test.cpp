@@ -20,8 +20,8 @@ Resolution resolved(const std::vector<std::string>& settings,
   return resolve(source, options);
 }
 
-FailureReport reports(const Resolution& resolution, Finding::Severity severity, Finding::Kind kind,
-                      std::string_view key, std::string_view part = "") {
+Verdict reports(const Resolution& resolution, Finding::Severity severity, Finding::Kind kind,
+                std::string_view key, std::string_view part = "") {
   std::string all;
   for (const Finding& finding : resolution.findings) {
     if (finding.severity == severity && finding.kind == kind && finding.key == key) {
@@ -226,7 +226,7 @@ Resolution with_flag(const std::string& text, const std::string& key, const std:
   return resolve(source, options);
 }
 
-TEST(Config, C1_AFlagHidesNoFaultOfTheFile) {
+TEST(Config, AFlagHidesNoFaultOfTheFile) {
   const std::string lr = "optimizer.params.lr";
   EXPECT_FALSE(with_flag(R"({"optimizer": {"type": "Adafactor"}})", lr, "0.1").valid());
   EXPECT_FALSE(
@@ -237,7 +237,7 @@ TEST(Config, C1_AFlagHidesNoFaultOfTheFile) {
   EXPECT_EQ(with_flag("{}", "optimizer.params.eps", "0.1").config.optimizer.lr, 5e-5);
 }
 
-TEST(Config, C2_AFlagReachesAKeyInAnySpelling) {
+TEST(Config, AFlagReachesAKeyInAnySpelling) {
   EXPECT_TRUE(with_flag(R"({"bfloat16": {"enabled": "AUTO"}})", "bf16.enabled", "true")
                   .config.precision.bf16);
   const Resolution upper = with_flag(R"({"Gradient_Clipping": "auto"})", "gradient_clipping", "3");
@@ -322,8 +322,8 @@ TEST(Config, TheSchemaIsCurrent) {
 }
 
 TEST(Config, TheReferencePageIsCurrent) {
-  EXPECT_TRUE(read_file(source_file("docs/config-keys.md")) == config::reference_page())
-      << "run: ./run exec deepshard keys > docs/config-keys.md";
+  EXPECT_TRUE(read_file(source_file("docs/reference/config-keys.md")) == config::reference_page())
+      << "run: ./run exec deepshard keys > docs/reference/config-keys.md";
 }
 
 Resolution resolve_with(const std::vector<std::string>& settings) {

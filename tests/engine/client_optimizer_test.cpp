@@ -85,7 +85,7 @@ void expect_plain_optimizer(const NetMaker& make, const OptimizerFactory& factor
   });
 }
 
-TEST(RanksOwnOptimizer, IsShardedExactlyUnderAnyKindOfSchedule) {
+TEST(RanksClientOptimizer, IsShardedExactlyUnderAnyKindOfSchedule) {
   Options scheduled = quiet();
   scheduled.schedule = [](int64_t update) { return 0.01 / static_cast<double>(update); };
   const std::string warmup =
@@ -99,7 +99,7 @@ TEST(RanksOwnOptimizer, IsShardedExactlyUnderAnyKindOfSchedule) {
   });
 }
 
-TEST(RanksOwnOptimizer, WorksOnMasterWeights) {
+TEST(RanksClientOptimizer, WorksOnMasterWeights) {
   for_each_stage([](const Settings& stage) {
     Options options = quiet();
     options.optimizer = [](const NamedTensors& tensors) {
@@ -116,7 +116,7 @@ TEST(RanksOwnOptimizer, WorksOnMasterWeights) {
   });
 }
 
-TEST(RanksOwnOptimizer, OneThatNeedsWholeWeightsIsExactOrRefusedAtTheStart) {
+TEST(RanksClientOptimizer, OneThatNeedsWholeWeightsIsExactOrRefusedAtTheStart) {
   expect_plain_optimizer(make_mlp, normalising, {}, quiet(), nullptr);
   if (world().size() == 1) return;
   const OptimizerFactory lbfgs = [](const NamedTensors& tensors) {
@@ -163,7 +163,7 @@ TEST(OwnSchedule, DrivesTheConfigsOptimizer) {
   EXPECT_TRUE(fails_with("must be 0 or more", [&] { engine.step(); }));
 }
 
-TEST(RanksOwnOptimizer, ASchedulerThatIsSteppedUpAfterALoadGivesTheUnbrokenRates) {
+TEST(RanksClientOptimizer, ASchedulerThatIsSteppedUpAfterALoadGivesTheUnbrokenRates) {
   constexpr int64_t kUpdates = 9;
   Options options = quiet();
   options.optimizer = grouped_rmsprop;

@@ -35,7 +35,7 @@ void expect_plain_results(const NetMaker& make, const std::function<void(Net&)>&
 
 void leave(Net& /*net*/) {}
 
-TEST(RanksTunedPath, GradOnWeightsEqualsPlainAndAddsNothingToTheUpdate) {
+TEST(RanksCpuOptions, GradOnWeightsEqualsPlainAndAddsNothingToTheUpdate) {
   for (const auto make : {make_mlp, make_tied}) {
     Twins twins(make, {"zero_optimization.stage=2"});
     const Tensor x = samples(kRows, 1);
@@ -54,7 +54,7 @@ TEST(RanksTunedPath, GradOnWeightsEqualsPlainAndAddsNothingToTheUpdate) {
   }
 }
 
-TEST(RanksTunedPath, APenaltyOnTheInputsGradient) {
+TEST(RanksCpuOptions, APenaltyOnTheInputsGradient) {
   expect_plain_results(make_mlp, leave, [](Net& net, const Tensor& x) {
     const Tensor input = x.clone().requires_grad_();
     const Tensor loss = net.loss(input);
@@ -62,7 +62,7 @@ TEST(RanksTunedPath, APenaltyOnTheInputsGradient) {
   });
 }
 
-TEST(RanksTunedPath, APenaltyOnTheWeightsGradients) {
+TEST(RanksCpuOptions, APenaltyOnTheWeightsGradients) {
   for (const auto make : {make_mlp, make_tied}) {
     expect_plain_results(make, leave, [](Net& net, const Tensor& x) {
       Tensor loss = net.loss(x);
@@ -75,7 +75,7 @@ TEST(RanksTunedPath, APenaltyOnTheWeightsGradients) {
   }
 }
 
-TEST(RanksTunedPath, AHookOnAWeightSeesAndChangesItsWholeGradient) {
+TEST(RanksCpuOptions, AHookOnAWeightSeesAndChangesItsWholeGradient) {
   for (const auto make : {make_mlp, make_tied}) {
     expect_plain_results(
         make,
@@ -86,7 +86,7 @@ TEST(RanksTunedPath, AHookOnAWeightSeesAndChangesItsWholeGradient) {
   }
 }
 
-TEST(RanksTunedPath, AWeightReadInManyWays) {
+TEST(RanksCpuOptions, AWeightReadInManyWays) {
   expect_plain_results(make_mlp, leave, [](Net& net, const Tensor& x) {
     const Tensor w = net.named_parameters()["in.weight"];
     const Tensor transposed = w.t();
@@ -97,7 +97,7 @@ TEST(RanksTunedPath, AWeightReadInManyWays) {
   });
 }
 
-TEST(RanksTunedPath, EachSwitchGivesThePlainResult) {
+TEST(RanksCpuOptions, EachSwitchGivesThePlainResult) {
   for (const char* off :
        {"deepshard.cpu.caching_allocator=false", "deepshard.cpu.fused_kernels=false",
         "deepshard.cpu.gradients_in_place=false", "deepshard.cpu.matrix_library=libtorch",

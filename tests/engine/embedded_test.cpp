@@ -23,7 +23,7 @@ int64_t entries_of(const char* folder) {
   return std::distance(std::filesystem::directory_iterator(folder), {});
 }
 
-TEST(RanksGuest, L2_TwentyEnginesLeaveNoMemoryNoFileAndNoThread) {
+TEST(RanksEmbedded, TwentyEnginesLeaveNoMemoryNoFileAndNoThread) {
   const SharedScratch shared;
   const Scratch scratch;
   const auto live_once = [&](int serial) {
@@ -46,7 +46,7 @@ TEST(RanksGuest, L2_TwentyEnginesLeaveNoMemoryNoFileAndNoThread) {
   EXPECT_LT(heap() - heap_before, 400e3);
 }
 
-TEST(RanksGuest, L2_OnlyTheLentRanksTrainAndTheyEqualPlainTraining) {
+TEST(RanksEmbedded, OnlyTheLentRanksTrainAndTheyEqualPlainTraining) {
   for_each_stage([](const Settings& stage) {
     Twins(make_tied,
           stage + Settings{"optimizer.params.lr=0.1", "zero_optimization.overlap_comm=true"})
@@ -54,7 +54,7 @@ TEST(RanksGuest, L2_OnlyTheLentRanksTrainAndTheyEqualPlainTraining) {
   });
 }
 
-TEST(RanksGuest, SetsNoSignalHandlerAndPrintsNothingUnlessAsked) {
+TEST(RanksEmbedded, SetsNoSignalHandlerAndPrintsNothingUnlessAsked) {
   const auto handlers = [] {
     std::vector<void (*)(int)> all;
     for (int signal = 1; signal < SIGRTMIN - 2; ++signal) {
@@ -84,7 +84,7 @@ TEST(RanksGuest, SetsNoSignalHandlerAndPrintsNothingUnlessAsked) {
   }
 }
 
-TEST(RanksGuest, LeavesTheProgramsOwnLibTorchWorkAsItWas) {
+TEST(RanksEmbedded, LeavesTheProgramsOwnLibTorchWorkAsItWas) {
   const at::Tensor matrix = samples(300, 1);
   const auto own_work = [&] {
     const at::Tensor x = matrix.clone().requires_grad_();

@@ -16,8 +16,8 @@ std::shared_ptr<torch::nn::Module> holding(const std::vector<at::Tensor>& weight
   return model;
 }
 
-FailureReport refuses(std::string_view part, const std::shared_ptr<torch::nn::Module>& model,
-                      const Settings& settings = {}) {
+Verdict refuses(std::string_view part, const std::shared_ptr<torch::nn::Module>& model,
+                const Settings& settings = {}) {
   return fails_with(part, [&] { const Engine engine(model, config_with(settings), quiet()); });
 }
 

@@ -16,13 +16,13 @@ class RanksFailure : public ::testing::Test {
   static bool is_odd_one() { return world().rank() == 1; }
 };
 
-TEST_F(RanksFailure, L1_ARankWithFewerBatchesIsNamed) {
+TEST_F(RanksFailure, ARankWithFewerBatchesIsNamed) {
   const auto train = [] { Trainee(make_mlp, patient()).train(1, is_odd_one() ? 2 : 3); };
   if (is_odd_one()) return train();
   EXPECT_TRUE(fails_with("rank 1 has left", train));
 }
 
-TEST_F(RanksFailure, L1_ARankThatSavesAloneIsNamed) {
+TEST_F(RanksFailure, ARankThatSavesAloneIsNamed) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, patient());
   trainee.train(1, 1);
@@ -33,7 +33,7 @@ TEST_F(RanksFailure, L1_ARankThatSavesAloneIsNamed) {
   EXPECT_FALSE(has_save(scratch / "run"));
 }
 
-TEST_F(RanksFailure, L1_AnExceptionInForwardReachesAllRanks) {
+TEST_F(RanksFailure, AnExceptionInForwardReachesAllRanks) {
   EXPECT_TRUE(fails_with("the sample is corrupt", [] {
     Trainee trainee(make_mlp, patient());
     trainee.train(1, 1);
@@ -42,7 +42,7 @@ TEST_F(RanksFailure, L1_AnExceptionInForwardReachesAllRanks) {
   }));
 }
 
-TEST_F(RanksFailure, L1_AnExceptionInBackwardReachesAllRanks) {
+TEST_F(RanksFailure, AnExceptionInBackwardReachesAllRanks) {
   Trainee trainee(make_mlp, patient());
   EXPECT_TRUE(fails_with("the hook has failed", [&] {
     const at::Tensor loss = trainee.engine.forward(&Net::loss, trainee.net, samples(4, 1)) * 1;
@@ -54,7 +54,7 @@ TEST_F(RanksFailure, L1_AnExceptionInBackwardReachesAllRanks) {
   world().barrier("the engines live until all have heard");
 }
 
-TEST_F(RanksFailure, L1_AnExtraCallAtStageThreeEndsOrIsNamed) {
+TEST_F(RanksFailure, AnExtraCallAtStageThreeEndsOrIsNamed) {
   Trainee trainee(make_mlp, patient() + stage_three());
   const auto train = [&] {
     if (is_odd_one()) {
@@ -67,7 +67,7 @@ TEST_F(RanksFailure, L1_AnExtraCallAtStageThreeEndsOrIsNamed) {
   EXPECT_TRUE(fails_with("rank 1", train));
 }
 
-TEST_F(RanksFailure, L1_AnotherModelOrConfigIsQuoted) {
+TEST_F(RanksFailure, AnotherModelOrConfigIsQuoted) {
   EXPECT_TRUE(fails_with("on rank 1: the model has",
                          [] { Trainee(is_odd_one() ? make_tied : make_mlp, patient()); }));
   EXPECT_TRUE(fails_with("gradient_clipping = 2.0", [] {
@@ -76,7 +76,7 @@ TEST_F(RanksFailure, L1_AnotherModelOrConfigIsQuoted) {
   }));
 }
 
-TEST_F(RanksFailure, L1_WaitsInDifferentGroupsAreFound) {
+TEST_F(RanksFailure, WaitsInDifferentGroupsAreFound) {
   const Group first = new_group(3600);
   const Group second = new_group(3600);
   std::string message;

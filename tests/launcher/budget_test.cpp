@@ -9,7 +9,7 @@ namespace deepshard::testing {
 namespace {
 
 /// In MiB.
-int smallest_budget_in(const PendingStep& refused) {
+int smallest_budget_in(const Outcome& refused) {
   EXPECT_EQ(refused.status, 1);
   std::smatch named;
   EXPECT_TRUE(std::regex_search(refused.error, named, std::regex(R"(can be met is .(\d+)MiB)")))
@@ -41,7 +41,7 @@ TEST(CommandBudget, APipelineStaysInsideAndTrainsAlike) {
 
   const int budget = smallest_budget_in(train("deepshard.memory_budget=10MB")) + 60;
 
-  const PendingStep outcome = train(fmt::format("deepshard.memory_budget={}MiB", budget));
+  const Outcome outcome = train(fmt::format("deepshard.memory_budget={}MiB", budget));
   const std::string said = outcome.out + outcome.error;
   ASSERT_EQ(outcome.status, 0) << said;
   EXPECT_TRUE(contains(said, "stage 0: recompute"));
@@ -57,7 +57,7 @@ TEST(CommandBudget, APipelineStaysInsideAndTrainsAlike) {
 
 TEST(CommandBudget, WhatVerifyHasUsedDoesNotCount) {
   const auto smallest = [](int verified) {
-    const PendingStep outcome = run_program(
+    const Outcome outcome = run_program(
         "deepshard",
         {"train", "--device=cpu", "--config", source_file("examples/ds_config.json"),
          "--model=gpt2-nano", "--data", source_file("tests/reference/text.txt"), "--steps=5",

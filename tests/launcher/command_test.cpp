@@ -17,7 +17,7 @@ int64_t occurrences(const std::string& text, const char* pattern) {
 
 class CommandTrain : public ::testing::Test {
  protected:
-  PendingStep train(int ranks, const std::vector<std::string>& more = {}) const {
+  Outcome train(int ranks, const std::vector<std::string>& more = {}) const {
     std::vector<std::string> words{"train"};
     for (const auto& [name, value] : options) words.insert(words.end(), {name, value});
     words.insert(words.end(), more.begin(), more.end());
@@ -25,14 +25,14 @@ class CommandTrain : public ::testing::Test {
   }
 
   std::vector<Json> metrics(int ranks, const std::vector<std::string>& more = {}) const {
-    const PendingStep outcome = train(ranks, more);
+    const Outcome outcome = train(ranks, more);
     EXPECT_EQ(outcome.status, 0) << outcome.error;
     return read_json_lines(options.at("--metrics"));
   }
 
   void expect_one_message(const std::string& option, const std::string& value, const char* part) {
     const std::string usual = std::exchange(options[option], value);
-    const PendingStep outcome = train(several());
+    const Outcome outcome = train(several());
     options[option] = usual;
     EXPECT_GT(outcome.status, 0);
     EXPECT_TRUE(contains(outcome.error, part));
@@ -100,7 +100,7 @@ TEST_F(CommandTrain, ShuffledEpochsAndTheHeldOutLossDoNotDependOnTheRanks) {
 }
 
 TEST_F(CommandTrain, OnlyRankZeroPrintsAndInPlainLines) {
-  const PendingStep outcome = train(several());
+  const Outcome outcome = train(several());
   EXPECT_EQ(occurrences(outcome.out, "AdamW"), 1) << outcome.out;
   EXPECT_EQ(
       occurrences(outcome.out, R"(step 6/6  loss \d\.\d+  \d+ tokens/s  \d+ MiB  0:00 left\n)"), 1);
@@ -124,7 +124,7 @@ TEST_F(CommandTrain, BadInputEndsAllRanksWithOneMessage) {
 }
 
 TEST_F(CommandTrain, ADivergedRunFails) {
-  const PendingStep outcome =
+  const Outcome outcome =
       train(1, {"--set", R"(optimizer={"type": "SGD", "params": {"lr": 1e30}})"});
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(contains(outcome.error, "diverged"));
@@ -132,7 +132,7 @@ TEST_F(CommandTrain, ADivergedRunFails) {
 
 TEST_F(CommandTrain, ARunThatEndsOnBadWeightsFails) {
   options["--steps"] = "1";
-  const PendingStep outcome =
+  const Outcome outcome =
       train(1, {"--set", R"(optimizer={"type": "Adam", "params": {"lr": 1e300}})"});
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(contains(outcome.error, "diverged"));
@@ -204,7 +204,7 @@ TEST(CommandConfig, ExplainsEstimatesAndChecksSeveralFiles) {
         R"(params.eps +1e-08 +default)", R"(0.002 \| +\*+)"}) {
     EXPECT_EQ(occurrences(explained, row), 1) << row << explained;
   }
-  const PendingStep both =
+  const Outcome both =
       run_program("deepshard-config", {"validate", file, "absent.json", file, "--json"});
   EXPECT_EQ(both.status, 2);
   EXPECT_EQ(occurrences(both.out, R"("valid":true)"), 2);
@@ -271,14 +271,14 @@ TEST(CommandValidate, ExitsByItsVerdict) {
 }
 
 TEST(CommandExample, Learns) {
-  const PendingStep outcome =
+  const Outcome outcome =
       run_program("deepshard_example", {source_file("examples/regression.json")}, several());
   EXPECT_EQ(outcome.status, 0);
   EXPECT_TRUE(contains(outcome.error, "step 200: loss 0.0"));
 }
 
 TEST(CommandExample, TheGrusLossesAgreeAcrossStages) {
-  const PendingStep outcome = run_program(
+  const Outcome outcome = run_program(
       "deepshard_seq2seq", {source_file("examples/seq2seq/ds_config.json"), "10"}, several());
   const std::regex line(R"(loss (\S+), validation (\S+), +(\d+) KiB)");
   const std::vector<std::smatch> rows(
@@ -300,8 +300,8 @@ TEST_F(CommandTrain, APipelineNeedsOnlyTheConfigAndResumesWithoutIt) {
   options["--eval-fraction"] = "0.1";
   const std::vector<Json> whole = metrics(1);
   options["--output"] = scratch / "run";
-  const PendingStep outcome = train(3, {"--set=pipeline.stages=3", "--set=pipeline.partition=time",
-                                        "--save-every=3", "--verify=1"});
+  const Outcome outcome = train(3, {"--set=pipeline.stages=3", "--set=pipeline.partition=time",
+                                    "--save-every=3", "--verify=1"});
   EXPECT_TRUE(contains(outcome.out, "(stages - 1) / (micro-batches + stages - 1) is 25.0%"))
       << outcome.error;
   EXPECT_NEAR(read_json_lines(options["--metrics"]).back()["eval_loss"], whole.back()["eval_loss"],
@@ -314,7 +314,7 @@ TEST_F(CommandTrain, APipelineNeedsOnlyTheConfigAndResumesWithoutIt) {
 
 TEST(CommandExample, TheUNetLearnsAsAPipeline) {
   if (!has_mpi()) GTEST_SKIP();
-  const PendingStep outcome = run_program(
+  const Outcome outcome = run_program(
       "deepshard_unet_pipeline", {source_file("examples/unet/ds_config_pipeline.json"), "30"}, 2);
   std::smatch found;
   ASSERT_TRUE(std::regex_search(outcome.out, found, std::regex(R"(accuracy (\S+)%)")))
@@ -323,7 +323,7 @@ TEST(CommandExample, TheUNetLearnsAsAPipeline) {
 }
 
 TEST(CommandExample, TheRevNetLearnsAsItsResNetDoesInLessMemory) {
-  const PendingStep outcome =
+  const Outcome outcome =
       run_program("deepshard_revnet", {source_file("examples/revnet/ds_config.json"), "40"});
   std::smatch found;
   ASSERT_TRUE(std::regex_search(
@@ -336,7 +336,7 @@ TEST(CommandExample, TheRevNetLearnsAsItsResNetDoesInLessMemory) {
 }
 
 TEST(CommandExample, TheUNetLearnsAlikeWithAndWithoutRecompute) {
-  const PendingStep outcome =
+  const Outcome outcome =
       run_program("deepshard_unet", {source_file("examples/unet/ds_config.json"), "30"});
   std::smatch found;
   ASSERT_TRUE(std::regex_search(

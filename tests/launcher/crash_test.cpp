@@ -16,15 +16,15 @@ class CommandCrash : public SavingRun {
   }
 
   /// Sends a rank a signal once training is under way, and expects the job to leave nothing behind.
-  static PendingStep interrupt(const Words& words, int count, size_t rank, int signal,
-                               std::chrono::microseconds delay = {}, const char* cue = "\nstep ") {
+  static Outcome interrupt(const Words& words, int count, size_t rank, int signal,
+                           std::chrono::microseconds delay = {}, const char* cue = "\nstep ") {
     const auto files = shared_memory_files();
     RunningProgram job("deepshard", words, ranks(count));
     if (!job.await_output(cue)) return job.wait();
     const std::vector<int> processes = job.ranks();
     std::this_thread::sleep_for(delay);
     if (!processes.empty()) kill(processes[rank % processes.size()], signal);
-    PendingStep outcome = job.wait();
+    Outcome outcome = job.wait();
     for (const int process : processes) EXPECT_TRUE(ends(process)) << process;
     EXPECT_TRUE(std::ranges::includes(files, shared_memory_files()));
     return outcome;
@@ -41,14 +41,14 @@ class CommandCrash : public SavingRun {
   }
 
   int64_t saved_step(const std::string& output) const {
-    const PendingStep listing = run_program("deepshard", {"inspect", scratch / output, "--json"});
+    const Outcome listing = run_program("deepshard", {"inspect", scratch / output, "--json"});
     EXPECT_EQ(listing.status, 0) << listing.out << listing.error;
     return Json::parse(listing.out)["saves"].back()["step"];
   }
 };
 
 // Each job resumes the one before, so a fault in any resume changes the end.
-TEST_F(CommandCrash, S3_KillsAtRandomMomentsLoseNothing) {
+TEST_F(CommandCrash, KillsAtRandomMomentsLoseNothing) {
   const char* asked = std::getenv("DEEPSHARD_KILLS");
   const int kills = asked != nullptr ? std::stoi(asked) : 8;
   constexpr int kKillsPerRun = 8;
@@ -64,8 +64,8 @@ TEST_F(CommandCrash, S3_KillsAtRandomMomentsLoseNothing) {
       const size_t rank = random() % 2;
       const std::chrono::microseconds delay(random() % 100'000);
       // Every fourth may come during the job's first save.
-      const PendingStep outcome = interrupt(command(run, kEndless, saving), 2, rank, SIGKILL, delay,
-                                            i % 4 == 0 ? "\nstep " : "\nsaved ");
+      const Outcome outcome = interrupt(command(run, kEndless, saving), 2, rank, SIGKILL, delay,
+                                        i % 4 == 0 ? "\nstep " : "\nsaved ");
       ASSERT_EQ(outcome.status, has_mpi() ? 128 + SIGKILL : -SIGKILL) << outcome.error;
       if (const size_t at = outcome.out.rfind("-step-"); at != std::string::npos) {
         const int64_t announced = std::stoll(outcome.out.substr(at + 6));
@@ -80,9 +80,9 @@ TEST_F(CommandCrash, S3_KillsAtRandomMomentsLoseNothing) {
   }
 }
 
-TEST_F(CommandCrash, S3_ASignalAtOneRankMakesAllSave) {
+TEST_F(CommandCrash, ASignalAtOneRankMakesAllSave) {
   for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) {
-    const PendingStep outcome =
+    const Outcome outcome =
         interrupt(command("run", kEndless, {"--resume-if-present"}), 2, signal, signal);
     EXPECT_EQ(outcome.status, 3) << outcome.error;
     EXPECT_TRUE(
@@ -99,7 +99,7 @@ TEST_F(CommandCrash, AFrozenOrKilledRankIsNamed) {
   for (const char* transport : {"deepshard.transport=shared_memory", "deepshard.transport=mpi"}) {
     const Words words =
         command("run", kEndless, {"--set", transport, "--set", "deepshard.timeout_seconds=4"});
-    const PendingStep frozen = interrupt(words, 4, 2, SIGSTOP);
+    const Outcome frozen = interrupt(words, 4, 2, SIGSTOP);
     EXPECT_GT(frozen.status, 0);
     EXPECT_TRUE(contains(frozen.error,
                          "error: rank 2 did not take part within 4 s; a signal has stopped it"));

@@ -73,7 +73,7 @@ class Corpus : public ::testing::Test {
             .open([](const std::string&) {}));
   }
 
-  FailureReport refuses(std::string_view part, const std::string& name, std::string_view bytes) {
+  Verdict refuses(std::string_view part, const std::string& name, std::string_view bytes) {
     return fails_with(part, [&] { read(name, bytes, small_llama()); });
   }
 

@@ -37,10 +37,10 @@ TEST(RanksCommandOnDevice, FollowsTheRecordedRunsThroughAResume) {
 }
 
 TEST(CommandDevice, AGpuThatIsNotThereIsRefusedWithTheWayOut) {
-  const PendingStep devices = run_program("deepshard", {"devices"});
+  const Outcome devices = run_program("deepshard", {"devices"});
   EXPECT_TRUE(devices.out.starts_with("cpu\n"));
   if (devices.out != "cpu\n") GTEST_SKIP();
-  const PendingStep outcome = run_program(
+  const Outcome outcome = run_program(
       "deepshard",
       {"train", "--device=cuda", "--config", RecordedRun{"z2_sgd_clip"}.file("ds_config.json"),
        "--model=gpt2-nano", "--data", source_file("README.md"), "--steps=1"});
@@ -59,7 +59,7 @@ TEST(CommandGpuCheck, AStageThatFailsOrHangsDoesNotStopTheRest) {
         scratch.write(std::string("build/bin/") + name, std::string("#!/bin/sh\n") + script),
         std::filesystem::perms::owner_all);
   }
-  const PendingStep outcome =
+  const Outcome outcome =
       run_program("/usr/bin/env",
                   {"DEEPSHARD_BUILD_DIR=" + scratch / "", "DEEPSHARD_STAGE_SECONDS=3",
                    "PYTHON=python", source_file("scripts/gpu_check.sh"), "nccl", "bench", "test"});

@@ -13,8 +13,8 @@ class CommandOwnModel : public ::testing::Test {
 
   static int pair() { return has_mpi() ? 2 : 1; }
 
-  static PendingStep succeed(const Words& words, int ranks = 1) {
-    PendingStep outcome = run_program("deepshard", words, ranks);
+  static Outcome succeed(const Words& words, int ranks = 1) {
+    Outcome outcome = run_program("deepshard", words, ranks);
     EXPECT_EQ(outcome.status, 0) << outcome.error;
     return outcome;
   }
@@ -41,7 +41,7 @@ TEST_F(CommandOwnModel, APluginTrainsAlikeWithEveryFeatureAndResumes) {
   EXPECT_LT(last_row()["eval_loss"], 0.1);
   const double expected = read_json_lines(scratch / "metrics")[7]["loss"];
 
-  const PendingStep first =
+  const Outcome first =
       succeed(spirals({"--steps=4", "--eval-fraction=0.1", "--verify=2", "--output",
                        scratch / "run", "--set=zero_optimization.stage=3",
                        "--set=zero_optimization.stage3_param_persistence_threshold=0",
@@ -59,7 +59,7 @@ TEST_F(CommandOwnModel, APluginTrainsAlikeWithEveryFeatureAndResumes) {
 
 TEST_F(CommandOwnModel, APluginsFaultsAreNamed) {
   const auto refuses = [&](const char* part, const Words& words) {
-    const PendingStep outcome = run_program("deepshard", words);
+    const Outcome outcome = run_program("deepshard", words);
     return outcome.status == 1 ? contains(outcome.error, part)
                                : ::testing::AssertionFailure() << outcome.error;
   };
@@ -121,7 +121,7 @@ TEST_F(CommandOwnModel, TheFineTuningExampleLeavesAFolderThatSpeaksAsItsSave) {
   // The recorded GPT-2 has bytes as tokens, and the Llama a tokenizer.
   for (const std::string& model : {source_file("tests/reference/model").string(), small_llama()}) {
     const Scratch output;
-    const PendingStep outcome =
+    const Outcome outcome =
         run_program("/usr/bin/env",
                     {path, "SEQ_LEN=32", "STEPS=4", source_file("examples/finetune/finetune.sh"),
                      model, source_file("tests/reference/text.txt"), output / ""});
@@ -138,7 +138,7 @@ TEST_F(CommandOwnModel, TheEmbeddingAndTheSimulationLearn) {
   EXPECT_TRUE(contains(run_program("deepshard_embedding", {}, pair()).out, "ranks, loss 0.000"));
   EXPECT_LT(std::ranges::count(read_file(source_file("examples/embedding/main.cpp")), '\n'), 40);
   if (!has_mpi()) return;
-  const PendingStep outcome = run_program("deepshard_simulation", {}, 4);
+  const Outcome outcome = run_program("deepshard_simulation", {}, 4);
   EXPECT_EQ(outcome.status, 0) << outcome.error;
   EXPECT_TRUE(contains(outcome.out, "2 of 4 ranks trained to a loss of 0.000"));
 }

@@ -84,7 +84,7 @@ TEST_F(CommandResuming, DataThatChangesDuringARunEndsItUnsaved) {
     const std::vector<int> processes = job.ranks();
     overwrite(data, 500, "b");
     kill(processes.front(), SIGUSR1);
-    const PendingStep outcome = job.wait();
+    const Outcome outcome = job.wait();
     EXPECT_EQ(outcome.status, 1);
     EXPECT_TRUE(contains(outcome.error, name + " has changed during the run"));
     EXPECT_TRUE(checkpoints::list(scratch / (name + "-run")).empty());

@@ -50,15 +50,15 @@ class SavingRun : public ::testing::Test {
 
   /// The metrics, without the times.
   std::vector<Json> train(int count, const Words& words) const {
-    const PendingStep outcome = run_program("deepshard", words, ranks(count));
+    const Outcome outcome = run_program("deepshard", words, ranks(count));
     EXPECT_EQ(outcome.status, 0) << outcome.error;
     std::vector<Json> rows = read_json_lines(scratch / "metrics");
     for (Json& row : rows) row.erase("seconds");
     return rows;
   }
 
-  static FailureReport refuses(const std::string& part, const Words& words) {
-    const PendingStep outcome = run_program("deepshard", words);
+  static Verdict refuses(const std::string& part, const Words& words) {
+    const Outcome outcome = run_program("deepshard", words);
     return outcome.status > 0 ? contains(outcome.error, part)
                               : ::testing::AssertionFailure() << "it ran: " << outcome.out;
   }

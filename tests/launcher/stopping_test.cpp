@@ -14,7 +14,7 @@ class CommandStopping : public SavingRun {
     return {std::filesystem::directory_iterator(place / ""), {}};
   }
 
-  PendingStep run_in_place(const Words& words) const {
+  Outcome run_in_place(const Words& words) const {
     return RunningProgram("deepshard", words, 1, {place / ""}).wait();
   }
 
@@ -102,7 +102,7 @@ TEST_F(CommandStopping, AStoppedRankFinalizesMpiSoThatSlurmReportsItsStatus) {
   RunningProgram job("/usr/bin/env", words, 2);
   ASSERT_TRUE(job.await_output("\nstep "));
   kill(job.ranks().front(), SIGUSR1);
-  const PendingStep outcome = job.wait();
+  const Outcome outcome = job.wait();
   EXPECT_EQ(outcome.status, 3);
   EXPECT_TRUE(contains(outcome.out, "MPI_Finalize was called"));
 }

@@ -19,7 +19,7 @@ class CommandTwoHosts : public ::testing::Test {
   static std::string script() { return source_file("tests/comm/two_hosts.sh"); }
 
   /// `words` come before the program.
-  PendingStep train(const Words& arguments, Words words = {DEEPSHARD_MPIEXEC}) const {
+  Outcome train(const Words& arguments, Words words = {DEEPSHARD_MPIEXEC}) const {
     words.insert(words.end(), {std::string(DEEPSHARD_PROGRAM_DIR) + "/deepshard", "train",
                                "--device=cpu", "--data", source_file("tests/reference/text.txt"),
                                "--seq-len=32", "--no-shuffle", "--metrics", scratch / "metrics"});
@@ -33,8 +33,8 @@ class CommandTwoHosts : public ::testing::Test {
 TEST_F(CommandTwoHosts, FollowTheRecordedRunsAtStagesTwoAndThree) {
   for (const char* name : {"z2_adamw_warmup_linear_accum", "z3_adamw_warmup_decay"}) {
     const RecordedRun run{name};
-    const PendingStep outcome = train({"--config", run.file("ds_config.json"), "--steps=30",
-                                       "--model", source_file("tests/reference/model")});
+    const Outcome outcome = train({"--config", run.file("ds_config.json"), "--steps=30", "--model",
+                                   source_file("tests/reference/model")});
     ASSERT_EQ(outcome.status, 0) << outcome.error;
     EXPECT_TRUE(contains(outcome.out, "ranks: 4 (hierarchical)"));
     run.expect_in(read_json_lines(scratch / "metrics"));
@@ -53,7 +53,7 @@ TEST_F(CommandTwoHosts, SendAtMostFivePercentMoreThanZerosFormulas) {
   for (const int stage : {2, 3}) {
     for (const bool flat : {false, true}) {
       const auto sent_in = [&](int steps) {
-        const PendingStep outcome =
+        const Outcome outcome =
             train({"--config", config, "--model=gpt2-nano", fmt::format("--steps={}", steps),
                    fmt::format("--set=zero_optimization.stage={}", stage),
                    fmt::format("--set=deepshard.transport={}", flat ? "mpi" : "auto")});
@@ -77,7 +77,7 @@ TEST_F(CommandTwoHosts, ACutLinkEndsEveryRankWithAClearError) {
   // Each rank notes its own status, because Open MPI 5's mpirun gives 0 once it has lost a host.
   const std::string noting = R"("$@"; echo $? >"$0$OMPI_COMM_WORLD_RANK"
     for tenth in $(seq 300); do [ $(cat "$0"? | wc -l) = 4 ] || sleep 0.1; done; exit 1)";
-  const PendingStep outcome =
+  const Outcome outcome =
       train({"--config", RecordedRun{"z2_sgd_clip"}.file("ds_config.json"), "--steps=1000000",
              "--model=gpt2-nano", "--set=deepshard.timeout_seconds=4"},
             {"--cut-when", scratch / "metrics", DEEPSHARD_MPIEXEC, "sh", "-c", noting,

@@ -13,8 +13,8 @@ namespace {
 using models::ModelSource;
 
 /// The reference model, with some fields of its config.json replaced.
-FailureReport refuses_folder(std::string_view part, const Json& changes,
-                             const std::string& weights = "model.safetensors") {
+Verdict refuses_folder(std::string_view part, const Json& changes,
+                       const std::string& weights = "model.safetensors") {
   const Scratch scratch;
   Json config = Json::parse(read_file(source_file("tests/reference/model/config.json")));
   config.update(changes);

@@ -22,8 +22,8 @@ std::vector<MicroBatch> only_inputs(int count) {
   return std::vector(count, MicroBatch{{samples(4, 1)}});
 }
 
-FailureReport refuses_layers(std::string_view part, const std::function<void(Pipeline&)>& add,
-                             const Settings& more = {}) {
+Verdict refuses_layers(std::string_view part, const std::function<void(Pipeline&)>& add,
+                       const Settings& more = {}) {
   return fails_with(part, [&] {
     Engine engine =
         pipeline_engine(add, in_stages() + Settings{"deepshard.timeout_seconds=3600"} + more);

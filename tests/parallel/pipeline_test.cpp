@@ -15,7 +15,7 @@ Settings decayed() {
   return adamw() + Settings{"optimizer.params.weight_decay=0.1", "gradient_clipping=0.1"};
 }
 
-TEST(RanksPipeline, T1_BoundariesCarryAnyTensorsOfChangingShapes) {
+TEST(RanksPipeline, BoundariesCarryAnyTensorsOfChangingShapes) {
   for_each_schedule_and_mode([](const Settings& variant) {
     PipelineTwins twins(mixed_chain(), in_stages() + variant + decayed());
     twins.train({4, 2, 7, 5, 1});
@@ -24,7 +24,7 @@ TEST(RanksPipeline, T1_BoundariesCarryAnyTensorsOfChangingShapes) {
   });
 }
 
-TEST(RanksPipeline, T2_AnyNumberOfMicroBatchesTrainsTiedLayersAlike) {
+TEST(RanksPipeline, AnyNumberOfMicroBatchesTrainsTiedLayersAlike) {
   for_each_schedule_and_mode([](const Settings& variant) {
     PipelineTwins twins(tied_chain(),
                         in_stages() + variant + Settings{"pipeline.partition=parameters"});
@@ -46,7 +46,7 @@ TEST(RanksPipeline, T2_AnyNumberOfMicroBatchesTrainsTiedLayersAlike) {
   });
 }
 
-TEST(RanksPipeline, T4_RecomputeAddsOnlyItsForwardsAndSavesMemory) {
+TEST(RanksPipeline, RecomputeAddsOnlyItsForwardsAndSavesMemory) {
   constexpr int kMicro = 8;
   constexpr int64_t kRows = 2048;
   const int stage = world().rank();

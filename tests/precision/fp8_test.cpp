@@ -122,7 +122,7 @@ std::vector<Tensor> five_linears_after(int steps, const Settings& settings, Repl
   return traces;
 }
 
-TEST(Fp8, R3ARegionOfFiveLinearsChangesNoBit) {
+TEST(Fp8, ARegionOfFiveLinearsChangesNoBit) {
   for (const Settings& variant : std::vector<Settings>{
            {},
            {R"(torch_autocast={"enabled": true, "dtype": "bfloat16"})"},
@@ -136,7 +136,7 @@ TEST(Fp8, R3ARegionOfFiveLinearsChangesNoBit) {
   }
 }
 
-TEST(RanksFp8, R3NeitherTheStageNorRecomputeChangesABit) {
+TEST(RanksFp8, NeitherTheStageNorRecomputeChangesABit) {
   const Settings base{R"(torch_autocast={"enabled": true, "dtype": "bfloat16"})"};
   const std::vector<Tensor> expected = five_linears_after(3, base, Replay::none);
   for_each_stage([&](const Settings& stage) {
@@ -266,7 +266,7 @@ TEST(Fp8, ItActsOnlyInsideForwardAndRefusesADoubleBackward) {
   EXPECT_EQ(engine.forward(layer, at::ones({0, 8})).size(0), 0);
 }
 
-TEST(RanksFp8, S1AResumeGoesOnBitForBitAndVerifyChangesNothing) {
+TEST(RanksFp8, AResumeGoesOnBitForBitAndVerifyChangesNothing) {
   const Settings settings =
       adamw() + in_fp8() +
       Settings{"gradient_accumulation_steps=2",

@@ -23,7 +23,7 @@ struct Probe {
     engine.with_whole_weights([&] { copy = weight.detach().clone(); });
     return copy;
   }
-  FailureReport is(double expected) { return close(value(), at::full({100}, expected), 0); }
+  Verdict is(double expected) { return close(value(), at::full({100}, expected), 0); }
 
   std::shared_ptr<torch::nn::Module> model = std::make_shared<torch::nn::Module>();
   at::Tensor weight;

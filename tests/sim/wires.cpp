@@ -44,21 +44,21 @@ Wires::Wires(const std::string& name, int rank, int size) : wires_(size) {
 }
 
 Wires::~Wires() {
-  for (const P2PChannel& wire : wires_) {
+  for (const Wire& wire : wires_) {
     if (wire.socket >= 0) ::close(wire.socket);
   }
 }
 
 void Wires::post(int peer, const std::string& letter) {
   const size_t length = letter.size();
-  P2PChannel& wire = wires_[peer];
+  Wire& wire = wires_[peer];
   wire.leaving.assign(reinterpret_cast<const char*>(&length), sizeof length).append(letter);
   wire.sent = 0;
   wire.coming.clear();
   wire.expects = true;
 }
 
-size_t Wires::P2PChannel::missing() const {
+size_t Wires::Wire::missing() const {
   size_t length = 0;
   if (coming.size() >= sizeof length) std::memcpy(&length, coming.data(), sizeof length);
   return expects ? sizeof length + length - coming.size() : 0;
@@ -68,7 +68,7 @@ Wires::Progress Wires::advance() {
   static thread_local std::string buffer(1 << 18, '\0');
   while (true) {
     std::vector<pollfd> wanted;
-    for (P2PChannel& wire : wires_) {
+    for (Wire& wire : wires_) {
       while (wire.sent < wire.leaving.size()) {
         const ssize_t count = send(wire.socket, &wire.leaving[wire.sent],
                                    wire.leaving.size() - wire.sent, MSG_DONTWAIT | MSG_NOSIGNAL);

@@ -24,7 +24,7 @@ class Wires {
   std::string take(int peer);
 
  private:
-  struct P2PChannel {
+  struct Wire {
     int socket = -1;
     std::string leaving;
     size_t sent = 0;
@@ -34,7 +34,7 @@ class Wires {
     size_t missing() const;
   };
 
-  std::vector<P2PChannel> wires_;
+  std::vector<Wire> wires_;
 };
 
 }  // namespace deepshard::testing::sim

@@ -5,12 +5,12 @@ namespace deepshard::testing {
 using ::testing::AssertionFailure;
 using ::testing::AssertionSuccess;
 
-FailureReport contains(std::string_view text, std::string_view part) {
+Verdict contains(std::string_view text, std::string_view part) {
   if (text.find(part) != std::string_view::npos) return AssertionSuccess();
   return AssertionFailure() << "'" << part << "' is not in: " << text;
 }
 
-FailureReport fails_with(std::string_view part, const std::function<void()>& work) {
+Verdict fails_with(std::string_view part, const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception& fault) {
@@ -19,7 +19,7 @@ FailureReport fails_with(std::string_view part, const std::function<void()>& wor
   return AssertionFailure() << "nothing was thrown";
 }
 
-FailureReport close(const at::Tensor& actual, const at::Tensor& expected, double tolerance) {
+Verdict close(const at::Tensor& actual, const at::Tensor& expected, double tolerance) {
   if (!actual.defined() || !expected.defined() || actual.sizes() != expected.sizes()) {
     return AssertionFailure() << "a tensor is undefined, or the shapes differ";
   }
@@ -30,19 +30,18 @@ FailureReport close(const at::Tensor& actual, const at::Tensor& expected, double
   return AssertionFailure() << "the error is " << error << " against a norm of " << size;
 }
 
-FailureReport identical(const at::Tensor& actual, const at::Tensor& expected) {
+Verdict identical(const at::Tensor& actual, const at::Tensor& expected) {
   if (actual.dtype() != expected.dtype()) {
     return AssertionFailure() << actual.dtype() << " is not " << expected.dtype();
   }
   return close(actual, expected, 0);
 }
 
-FailureReport identical(const std::vector<at::Tensor>& actual,
-                        const std::vector<at::Tensor>& expected) {
+Verdict identical(const std::vector<at::Tensor>& actual, const std::vector<at::Tensor>& expected) {
   if (actual.size() != expected.size())
     return AssertionFailure() << "the numbers of tensors differ";
   for (size_t i = 0; i < actual.size(); ++i) {
-    if (FailureReport verdict = identical(actual[i], expected[i]); !verdict)
+    if (Verdict verdict = identical(actual[i], expected[i]); !verdict)
       return verdict << ", in tensor " << i;
   }
   return AssertionSuccess();

@@ -8,19 +8,18 @@
 
 namespace deepshard::testing {
 
-using FailureReport = ::testing::AssertionResult;
+using Verdict = ::testing::AssertionResult;
 
-FailureReport contains(std::string_view text, std::string_view part);
+Verdict contains(std::string_view text, std::string_view part);
 
 /// Whether `work` throws, with `part` in the message.
-FailureReport fails_with(std::string_view part, const std::function<void()>& work);
+Verdict fails_with(std::string_view part, const std::function<void()>& work);
 
 /// Whether the L2 norm of the difference is at most `tolerance` times that of `expected`.
-FailureReport close(const at::Tensor& actual, const at::Tensor& expected, double tolerance);
+Verdict close(const at::Tensor& actual, const at::Tensor& expected, double tolerance);
 
 /// The same type, shape and values.
-FailureReport identical(const at::Tensor& actual, const at::Tensor& expected);
-FailureReport identical(const std::vector<at::Tensor>& actual,
-                        const std::vector<at::Tensor>& expected);
+Verdict identical(const at::Tensor& actual, const at::Tensor& expected);
+Verdict identical(const std::vector<at::Tensor>& actual, const std::vector<at::Tensor>& expected);
 
 }  // namespace deepshard::testing

@@ -84,7 +84,7 @@ std::vector<int> RunningProgram::ranks() const {
   return children;
 }
 
-PendingStep RunningProgram::wait() {
+Outcome RunningProgram::wait() {
   int status = 0;
   waitpid(std::exchange(id_, 0), &status, 0);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), read_file(scratch_ / "out"),

@@ -7,7 +7,7 @@
 
 namespace deepshard::testing {
 
-struct PendingStep {
+struct Outcome {
   int status;
   std::string out;
   std::string error;
@@ -36,7 +36,7 @@ class RunningProgram {
   bool await_output(const std::string& part) const;
   /// The processes of the ranks that are running, by rank.
   std::vector<int> ranks() const;
-  PendingStep wait();
+  Outcome wait();
 
  private:
   Scratch scratch_;
@@ -44,8 +44,8 @@ class RunningProgram {
   int id_ = 0;
 };
 
-inline PendingStep run_program(const std::string& name, const std::vector<std::string>& arguments,
-                               int ranks = 1) {
+inline Outcome run_program(const std::string& name, const std::vector<std::string>& arguments,
+                           int ranks = 1) {
   return RunningProgram(name, arguments, ranks).wait();
 }
 

@@ -43,7 +43,7 @@ std::vector<Distilled::Edit> moving_averages(double rate) {
           }};
 }
 
-TEST(RanksFrozenWeights, ATeacherFollowsItsStudentInsideForwardOnceUnderVerify) {
+TEST(RanksFrozenParams, ATeacherFollowsItsStudentInsideForwardOnceUnderVerify) {
   for_each_stage([](const Settings& stage) {
     for (const Distilled::Edit& edit : moving_averages(0.25)) {
       Twins twins(Distilled::with(edit), stage);
@@ -63,7 +63,7 @@ TEST(RanksFrozenWeights, ATeacherFollowsItsStudentInsideForwardOnceUnderVerify) 
   });
 }
 
-TEST(RanksFrozenWeights, UnderBf16ATeacherIsKeptInFp32OrItsEditsAreRefused) {
+TEST(RanksFrozenParams, UnderBf16ATeacherIsKeptInFp32OrItsEditsAreRefused) {
   constexpr int kUpdates = 12;
   const Settings bf16{"bf16.enabled=true", "optimizer.params.lr=0"};
   for_each_stage([&](const Settings& stage) {
@@ -82,7 +82,7 @@ TEST(RanksFrozenWeights, UnderBf16ATeacherIsKeptInFp32OrItsEditsAreRefused) {
   });
 }
 
-TEST(RanksFrozenWeights, SoAreThoseOfATeacherThatOnlyRunsWithoutGradients) {
+TEST(RanksFrozenParams, SoAreThoseOfATeacherThatOnlyRunsWithoutGradients) {
   for_each_stage([](const Settings& stage) {
     for (const bool is_frozen : {false, true}) {
       Trainee trainee(Distilled::with({}), stage + Settings{"bf16.enabled=true"});
@@ -103,7 +103,7 @@ TEST(RanksFrozenWeights, SoAreThoseOfATeacherThatOnlyRunsWithoutGradients) {
   });
 }
 
-TEST(RanksFrozenWeights, OneEditAndALoadAreNoMovingAverage) {
+TEST(RanksFrozenParams, OneEditAndALoadAreNoMovingAverage) {
   const SharedScratch scratch;
   Trainee trainee(Distilled::with({}), stage_three() + Settings{"bf16.enabled=true"});
   trainee.train(1, 2);
@@ -116,7 +116,7 @@ TEST(RanksFrozenWeights, OneEditAndALoadAreNoMovingAverage) {
   }
 }
 
-TEST(RanksFrozenWeights, ACodebookThatFollowsEachRanksSamplesFailsInThatUpdate) {
+TEST(RanksFrozenParams, ACodebookThatFollowsEachRanksSamplesFailsInThatUpdate) {
   if (world().size() == 1) GTEST_SKIP();
   for_each_stage([](const Settings& stage) {
     for (const bool versioned : {true, false}) {
@@ -132,7 +132,7 @@ TEST(RanksFrozenWeights, ACodebookThatFollowsEachRanksSamplesFailsInThatUpdate) 
   });
 }
 
-TEST(RanksFrozenWeights, SoDoesATrainedWeightThatIsEditedThroughData) {
+TEST(RanksFrozenParams, SoDoesATrainedWeightThatIsEditedThroughData) {
   if (world().size() == 1 || !test_device().is_cpu()) GTEST_SKIP();
   Trainee trainee(Distilled::with([](Distilled& net, const Tensor& x) {
                     net.student->weight.data().add_(x.mean());

@@ -84,7 +84,7 @@ TEST(RanksOffload, AMissingPathOrAFullDiskStopsAllRanksAtTheStart) {
   const std::array verdicts{refuses("is full", {offload_to_disk("optimizer", scratch)}),
                             refuses("is full", {offload_to_disk("param", scratch)})};
   setrlimit(RLIMIT_FSIZE, &usual);
-  for (const FailureReport& verdict : verdicts) EXPECT_TRUE(verdict);
+  for (const Verdict& verdict : verdicts) EXPECT_TRUE(verdict);
 }
 
 }  // namespace

@@ -14,22 +14,22 @@ std::string_view bare_class(std::string_view name) {
   return name;
 }
 
-std::vector<std::string> entries_for(const torch::nn::Module& module, const std::string& name,
+std::vector<std::string> entries_for(const ModelView::Module& module,
                                      const LeafModuleConfig& config) {
   std::vector<std::string> entries;
   const auto add = [&](const std::vector<std::string>& all, const auto& fits) {
     std::ranges::copy_if(all, std::back_inserter(entries), fits);
   };
   add(config.classes,
-      [&](const std::string& e) { return bare_class(e) == bare_class(module.name()); });
-  add(config.names, [&](const std::string& e) { return e == name; });
-  add(config.name_suffixes, [&](const std::string& e) { return name.ends_with(e); });
+      [&](const std::string& e) { return bare_class(e) == bare_class(module.type); });
+  add(config.names, [&](const std::string& e) { return e == module.path; });
+  add(config.name_suffixes, [&](const std::string& e) { return module.path.ends_with(e); });
   return entries;
 }
 
 }  // namespace
 
-LeafModules::LeafModules(const torch::nn::Module& model, const LeafModuleConfig& config,
+LeafModules::LeafModules(const ModelView& model, const LeafModuleConfig& config,
                          const FlatParams& params) {
   if (config == LeafModuleConfig()) return;
   std::unordered_map<const void*, size_t> unclaimed;
@@ -37,14 +37,18 @@ LeafModules::LeafModules(const torch::nn::Module& model, const LeafModuleConfig&
     if (const size_t bucket = params.params()[i].bucket; params.buckets()[bucket].gathered)
       unclaimed[torch_ext::tensor_id(params.tensors()[i])] = bucket;
   }
-  for (const auto& module : model.named_modules()) {  // parents first
-    const std::vector<std::string> entries = entries_for(*module.value(), module.key(), config);
+  const std::vector<ModelView::Module> modules = model.modules();
+  for (size_t root = 0; root < modules.size(); ++root) {
+    const std::vector<std::string> entries = entries_for(modules[root], config);
     if (entries.empty()) continue;
     matched.insert(matched.end(), entries.begin(), entries.end());
     std::vector<size_t> own;
-    for (const at::Tensor& param : module.value()->parameters()) {
-      if (const auto found = unclaimed.extract(torch_ext::tensor_id(param)))
-        own.push_back(found.mapped());
+    // Its descendants follow it in the list.
+    for (size_t i = root; i < modules.size() && (i == root || modules[i].parent >= root); ++i) {
+      for (const ModelView::Tensor& param : modules[i].parameters) {
+        if (const auto found = unclaimed.extract(torch_ext::tensor_id(param.tensor)))
+          own.push_back(found.mapped());
+      }
     }
     if (!own.empty()) buckets.push_back(std::move(own));
   }

@@ -1,13 +1,13 @@
 #pragma once
 
+#include <deepshard/model_view/model_view.h>
 #include <deepshard/zero/params/flat_params.h>
 
 namespace deepshard::zero {
 
 /// What `zero_optimization.leaf_module` finds in a model.
 struct LeafModules {
-  LeafModules(const torch::nn::Module& model, const LeafModuleConfig& config,
-              const FlatParams& params);
+  LeafModules(const ModelView& model, const LeafModuleConfig& config, const FlatParams& params);
 
   /// The gathered buckets of each outermost module that has any.
   std::vector<std::vector<size_t>> buckets;

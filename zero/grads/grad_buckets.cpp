@@ -107,8 +107,8 @@ void GradBuckets::launch(size_t bucket) {
                                overlap_};
   const bool accumulate = transient_ && state.reduced;
   const auto chunk = state.chunk.fetch({0, state.chunk.size()}, flat_.device(), accumulate);
-  const at::Tensor squares =
-      squares_[flat_.buckets()[bucket].split ? 1 : 0][static_cast<int64_t>(bucket)];
+  const at::Tensor squares = squares_[flat_.buckets()[bucket].placement.is_sharded() ? 1 : 0]
+                                     [static_cast<int64_t>(bucket)];
   PendingReduce pending{
       bucket, chunk,
       group_.reduce_scatter(chunk->get(), values, {accumulate, wire_, squares}, call),
@@ -141,7 +141,7 @@ void GradBuckets::wait_all() {
 at::Tensor GradBuckets::align_replicas(const Group& tensor_group) const {
   const at::Tensor squares = squares_.new_zeros({});
   for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
-    if (!flat_.buckets()[bucket].split && !flat_.buckets()[bucket].frozen) {
+    if (!flat_.buckets()[bucket].placement.is_sharded() && !flat_.buckets()[bucket].frozen) {
       const storage::OffloadedTensor values = owned(bucket);
       const auto view = values.fetch({0, values.size()}, flat_.device());
       const at::Tensor own = view->get().to(at::kDouble, false, true);
@@ -165,9 +165,10 @@ void GradBuckets::sum_tied(size_t param) {
   if (record.frozen) return;
   const storage::OffloadedTensor values = owned(bucket);
   const auto view = values.fetch({0, values.size()}, flat_.device());
-  record.tied_group->all_reduce(
+  record.placement.tied_group->all_reduce(
       view->get(), {"step: the gradient of tied weight " + flat_.params()[param].name()});
-  const at::Tensor squares = squares_[record.split ? 1 : 0][static_cast<int64_t>(bucket)].zero_();
+  const at::Tensor squares =
+      squares_[record.placement.is_sharded() ? 1 : 0][static_cast<int64_t>(bucket)].zero_();
   if (!flat_.is_tied_copy(param)) {
     const at::Tensor chunk =
         part(view->get(), clip(record.layout.chunk(group_.rank(), group_.size()), record.owned));

@@ -115,8 +115,8 @@ void GradReducer::measure_pass(size_t param) {
   const at::Tensor flat = gradient.as_strided({gradient.numel()}, {1});
   const at::Tensor squares = spread_.new_zeros({});
   Group().reduce_scatter(flat, flat, {.squares = squares});  // alone, that only measures
-  spread_[0][flat_.buckets()[record.bucket].split ? 1 : 0].add_(squares,
-                                                                1.0 / static_cast<double>(count_));
+  spread_[0][flat_.buckets()[record.bucket].placement.is_sharded() ? 1 : 0].add_(
+      squares, 1.0 / static_cast<double>(count_));
   if (apart) buckets_.open(param).first.add_(gradient);
 }
 

@@ -117,18 +117,19 @@ ClientOptimizer::ClientOptimizer(const FlatParams& params, const OptimizerFactor
   }
   optimizer_ = make_own(factory, tensors);
   record_rate_changes(*optimizer_);
-  for (const auto& group : optimizer_->param_groups())
+  std::unordered_map<torch_ext::TensorId, size_t> groups;
+  for (const auto& group : optimizer_->param_groups()) {
+    for (const at::Tensor& tensor : group.params())
+      groups[torch_ext::tensor_id(tensor)] = first_rates_.size();
     first_rates_.push_back(group.options().get_lr());
+  }
+  for (Part& part : parts_) part.group = groups[torch_ext::tensor_id(part.parameter)];
 }
 
-double ClientOptimizer::rate() const {
-  return optimizer_->param_groups().front().options().get_lr();
-}
-
-void ClientOptimizer::set_rate(double rate) {
+void ClientOptimizer::set_lr(double lr) {
   for (size_t i = 0; i < first_rates_.size(); ++i) {
     const double ratio = first_rates_.front() == 0 ? 1 : first_rates_[i] / first_rates_.front();
-    optimizer_->param_groups()[i].options().set_lr(rate * ratio);
+    optimizer_->param_groups()[i].options().set_lr(lr * ratio);
   }
 }
 
@@ -142,8 +143,15 @@ bool ClientOptimizer::undo_repeated_decay() {
   return repeated;
 }
 
-void ClientOptimizer::update(const GradReducer& gradients, const std::vector<bool>& used,
-                             double gradient_scale) {
+void ClientOptimizer::unfreeze(size_t bucket) {
+  fail(
+      "weight {} was frozen when the engine was created, so the program's own optimizer does "
+      "not have it; create the engine with it trainable, and freeze it afterwards",
+      flat_.params()[flat_.buckets()[bucket].layout.members.front().item].name());
+}
+
+void ClientOptimizer::step(const OptimizerStep& step) {
+  const std::vector<bool>& used = step.used;
   loaded_rates_.clear();
   const auto narrow_copy = [&](const Part& part) {
     const Bucket& bucket = flat_.buckets()[flat_.params()[part.param].bucket];
@@ -154,8 +162,8 @@ void ClientOptimizer::update(const GradReducer& gradients, const std::vector<boo
     if (!used[part.param]) continue;
     const at::Tensor& master = part.parameter;
     const at::Tensor gradient =
-        shaped(part, gradients.buckets().owned(flat_.params()[part.param].bucket).memory());
-    master.mutable_grad() = gradient.to(master.dtype()).mul_(gradient_scale);
+        shaped(part, step.gradients.owned(flat_.params()[part.param].bucket).memory());
+    master.mutable_grad() = gradient.to(master.dtype()).mul_(step.gradient_scale);
     // An element that no longer equals its rounded master has been edited.
     if (const at::Tensor copy = narrow_copy(part); copy.defined()) {
       master.copy_(master.where(master.to(copy.dtype()).eq(copy), copy.to(master.dtype())));

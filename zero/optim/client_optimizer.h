@@ -1,37 +1,43 @@
 #pragma once
 
-#include <deepshard/zero/grads/grad_reducer.h>
 #include <deepshard/zero/optim/loaded_lr.h>
+#include <deepshard/zero/optim/optimizer.h>
 #include <deepshard/zero/optim/optimizer_factory.h>
 
 namespace deepshard::zero {
 
 /// The program's torch::optim optimizer, working on this rank's part of each weight.
-class ClientOptimizer {
+class ClientOptimizer final : public ShardedOptimizer {
  public:
   /// Throws Error if parts would not give the result of whole weights.
   ClientOptimizer(const FlatParams& params, const OptimizerFactory& factory);
 
-  torch::optim::Optimizer& get() const { return *optimizer_; }
-  /// Of its first group.
-  double rate() const;
-  /// Keeps the ratios that the groups' rates had at the start.
-  void set_rate(double rate);
+  void step(const OptimizerStep& step) override;
 
-  /// LoadedLr::undo_repeated_decay, for each group.
-  bool undo_repeated_decay();
+  bool can_unfreeze() const override { return false; }
+  void unfreeze(size_t bucket) override;
 
-  void update(const GradReducer& gradients, const std::vector<bool>& used, double gradient_scale);
+  // client_state.cpp has these four.
+  std::string_view family() const override;
+  std::string archive_layout() const override;
+  OptimizerState state() override;
+  void load_state(const OptimizerStateReader& saved) override;
+
+  torch::optim::Optimizer* client() const override { return optimizer_.get(); }
+  void set_lr(double lr) override;
+  bool undo_repeated_decay() override;
 
  private:
-  friend class ClientOptimizerState;
-
   struct Part {
     size_t param;
     Range range;  ///< within the bucket's owned range
     at::Tensor parameter;
+    size_t group = 0;
   };
 
+  OptimizerState::OfParam state_of(const Part& part) const;
+  void load_param(const Part& part, const OptimizerStateReader& saved) const;
+  std::string archive() const;
   at::Tensor shaped(const Part& part, const at::Tensor& owned) const;
 
   const FlatParams& flat_;

@@ -1,10 +1,12 @@
+// The state of the application's optimizer, for checkpoints. That of LibTorch's own optimizers is
+// known by element, and so fits any layout. Of any other there is only what its `save` writes.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full_like.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/hash.h>
 #include <deepshard/torch_ext/dispatch_mode.h>
 #include <deepshard/torch_ext/identity.h>
-#include <deepshard/zero/optim/client_state.h>
+#include <deepshard/zero/optim/client_optimizer.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -60,7 +62,10 @@ Members members_of(StatePointer& state, const optim::OptimizerOptions& options) 
   return {nullptr, {{"momentum_buffer", &made_as<optim::SGDParamState>(state).momentum_buffer()}}};
 }
 
-std::string_view family_of(const optim::Optimizer& optimizer) {
+}  // namespace
+
+std::string_view ClientOptimizer::family() const {
+  const optim::Optimizer& optimizer = *optimizer_;
   const std::type_info& type = typeid(optimizer);
   if (type == typeid(optim::Adam) || type == typeid(optim::AdamW)) return "Adam";
   if (type == typeid(optim::SGD)) return "SGD";
@@ -68,99 +73,95 @@ std::string_view family_of(const optim::Optimizer& optimizer) {
   return type == typeid(optim::RMSprop) ? "RMSprop" : "";
 }
 
-}  // namespace
-
-ClientOptimizerState::ClientOptimizerState(ClientOptimizer& optimizer)
-    : own_(optimizer), family_(family_of(optimizer.get())) {
-  std::map<const void*, size_t> groups;
-  for (size_t group = 0; group < own_.get().param_groups().size(); ++group) {
-    for (const at::Tensor& tensor : own_.get().param_groups()[group].params())
-      groups[torch_ext::tensor_id(tensor)] = group;
+std::string ClientOptimizer::archive_layout() const {
+  uint64_t digest = full_ ? 1 : 0;
+  for (const Part& part : parts_) {
+    const Param& param = flat_.params()[part.param];
+    const Range own = clip(flat_.buckets()[param.bucket].owned, param.range);
+    digest = mix(mix(mix(digest, part.param), own.begin), own.end);
   }
-  for (const auto& part : own_.parts_)
-    places_[part.param] = {&part, groups[torch_ext::tensor_id(part.parameter)]};
+  return std::to_string(digest);
 }
 
-ClientOptimizerState::OfWeight ClientOptimizerState::get(size_t param) const {
-  const auto place = places_.find(param);
-  if (family_.empty() || place == places_.end()) return {};
-  const at::Tensor& parameter = place->second.part->parameter;
-  const auto found = own_.get().state().find(torch_ext::tensor_id(parameter));
-  if (found == own_.get().state().end()) return {};
+OptimizerState ClientOptimizer::state() {
+  OptimizerState state{std::vector<OptimizerState::OfParam>(flat_.params().size())};
+  for (const auto& group : optimizer_->param_groups())
+    state.learning_rates.push_back(group.options().get_lr());
+  if (family().empty()) {
+    state.archive = archive();
+  } else {
+    for (const Part& part : parts_) state.params[part.param] = state_of(part);
+  }
+  return state;
+}
+
+OptimizerState::OfParam ClientOptimizer::state_of(const Part& part) const {
+  const at::Tensor& parameter = part.parameter;
+  const auto found = optimizer_->state().find(torch_ext::tensor_id(parameter));
+  if (found == optimizer_->state().end()) return {};
   const Members members =
-      members_of(found->second, own_.get().param_groups()[place->second.group].options());
-  OfWeight state{members.steps != nullptr ? *members.steps : 1, {}};
+      members_of(found->second, optimizer_->param_groups()[part.group].options());
+  const Param& param = flat_.params()[part.param];
+  const int64_t start =
+      std::min<int64_t>(0, param.range.begin - flat_.buckets()[param.bucket].owned.begin);
+  OptimizerState::OfParam state{members.steps != nullptr ? *members.steps : 1};
   for (const auto& [name, values] : members.moments) {
     if (!values->defined()) continue;
     at::Tensor dense = values->detach();
     if (dense.strides() != parameter.strides())
       dense = dense.new_empty_strided(parameter.sizes(), parameter.strides()).copy_(dense);
-    state.moments[name] = dense.as_strided({dense.numel()}, {1});
+    state.moments.push_back(
+        {name, storage::OffloadedTensor(dense.as_strided({dense.numel()}, {1})), start});
   }
   return state;
 }
 
-void ClientOptimizerState::set(size_t param, const OfWeight& state) const {
-  const auto place = places_.find(param);
-  if (family_.empty() || place == places_.end()) return;
-  const at::Tensor& parameter = place->second.part->parameter;
-  own_.get().state().erase(torch_ext::tensor_id(parameter));
-  // Only Adagrad has state before a weight's first step.
-  if ((state.steps == 0 || state.moments.empty()) && family_ != "Adagrad") return;
-  const Members members = members_of(own_.get().state()[torch_ext::tensor_id(parameter)],
-                                     own_.get().param_groups()[place->second.group].options());
-  if (members.steps != nullptr) *members.steps = state.steps;
-  for (const auto& [name, values] : members.moments) {
-    *values = at::full_like(parameter.detach(), members.initial);
-    if (state.moments.contains(name))
-      values->as_strided({values->numel()}, {1}).copy_(state.moments.at(name));
-  }
-}
-
-std::string ClientOptimizerState::archive() const {
+std::string ClientOptimizer::archive() const {
   torch::serialize::OutputArchive out;
-  own_.get().save(out);
+  optimizer_->save(out);
   std::stringstream bytes;
   out.save_to(bytes);
   torch::serialize::InputArchive check;
   check.load_from(bytes, at::Device(at::kCPU));
-  if (check.keys().empty() && !own_.get().state().empty())
+  if (check.keys().empty() && !optimizer_->state().empty())
     fail(
         "the program's optimizer has state, but its save() writes nothing; override save() and "
         "load()");
   return std::move(bytes).str();
 }
 
-void ClientOptimizerState::restore(const std::string& archive) const {
-  torch::serialize::InputArchive in;
-  in.load_from(archive.data(), archive.size(), own_.flat_.device());
-  own_.get().load(in);
-}
-
-uint64_t ClientOptimizerState::layout() const {
-  uint64_t digest = own_.full_ ? 1 : 0;
-  for (const auto& part : own_.parts_) {
-    const Param& param = own_.flat_.params()[part.param];
-    const Range own = clip(own_.flat_.buckets()[param.bucket].owned, param.range);
-    digest = mix(mix(mix(digest, part.param), own.begin), own.end);
+void ClientOptimizer::load_state(const OptimizerStateReader& saved) {
+  if (family().empty()) {
+    torch::serialize::InputArchive in;
+    in.load_from(saved.archive.data(), saved.archive.size(), flat_.device());
+    optimizer_->load(in);
+  } else {
+    for (const Part& part : parts_) load_param(part, saved);
   }
-  return digest;
-}
-
-std::vector<double> ClientOptimizerState::rates() const {
-  std::vector<double> rates;
-  for (const auto& group : own_.get().param_groups()) rates.push_back(group.options().get_lr());
-  return rates;
-}
-
-void ClientOptimizerState::set_rates(const std::vector<double>& rates) const {
-  auto& groups = own_.get().param_groups();
-  if (rates.size() != groups.size()) return;
-  own_.loaded_rates_.clear();
+  auto& groups = optimizer_->param_groups();
+  if (saved.learning_rates.size() != groups.size()) return;
+  loaded_rates_.clear();
   for (size_t i = 0; i < groups.size(); ++i)
-    own_.loaded_rates_.emplace_back(groups[i].options(),
-                                    own_.first_rates_[std::min(i, own_.first_rates_.size() - 1)],
-                                    rates[i]);
+    loaded_rates_.emplace_back(groups[i].options(),
+                               first_rates_[std::min(i, first_rates_.size() - 1)],
+                               saved.learning_rates[i]);
+}
+
+void ClientOptimizer::load_param(const Part& part, const OptimizerStateReader& saved) const {
+  const torch_ext::TensorId id = torch_ext::tensor_id(part.parameter);
+  const int64_t steps = saved.steps(part.param);
+  const std::vector<std::string> moments = saved.moments(part.param);
+  optimizer_->state().erase(id);
+  // Only Adagrad has state before a parameter's first step.
+  if ((steps == 0 || moments.empty()) && family() != "Adagrad") return;
+  const Members members =
+      members_of(optimizer_->state()[id], optimizer_->param_groups()[part.group].options());
+  if (members.steps != nullptr) *members.steps = steps;
+  for (const auto& [name, values] : members.moments) {
+    *values = at::full_like(part.parameter.detach(), members.initial);
+    if (std::ranges::count(moments, name) > 0)
+      values->as_strided({values->numel()}, {1}).copy_(saved.read(part.param, name));
+  }
 }
 
 }  // namespace deepshard::zero

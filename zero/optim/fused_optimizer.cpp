@@ -66,8 +66,7 @@ FusedOptimizer::FusedOptimizer(const FlatParams& params, std::vector<ParamSettin
   if (rule_ != Rule::lamb_apply) return;
   counted_ = at::ones({std::ssize(steps_), 1}, at::kDouble);
   for (size_t param = 0; param < steps_.size() && flat_.mesh().tensor().rank() != 0; ++param) {
-    if (!flat_.buckets()[flat_.params()[param].bucket].split)
-      counted_.mutable_data_ptr<double>()[param] = 0;
+    if (!flat_.placement_of(param).is_sharded()) counted_.mutable_data_ptr<double>()[param] = 0;
   }
   counted_ = counted_.to(where_);
 }
@@ -100,11 +99,6 @@ std::vector<FusedOptimizer::Moment> FusedOptimizer::moments(size_t bucket) const
   return {{rule_ == Rule::lion ? "exp_avg" : "momentum_buffer", 0, first}};
 }
 
-void FusedOptimizer::update(const GradReducer& gradients, const std::vector<bool>& used,
-                            double gradient_scale, const config::Hyperparams& rates) {
-  apply(gradients, used, gradient_scale, {}, rates);
-}
-
 bool FusedOptimizer::supports_device_skip() const {
   return fused_ && device::accelerator_of(where_) != nullptr &&
          std::ranges::all_of(flat_.buckets(), [](const Bucket& bucket) {
@@ -112,18 +106,44 @@ bool FusedOptimizer::supports_device_skip() const {
          });
 }
 
-void FusedOptimizer::update_if(const at::Tensor& decision, const GradReducer& gradients,
-                               const std::vector<bool>& used, const config::Hyperparams& rates) {
-  apply(gradients, used, 0, decision, rates);
-}
-
 void FusedOptimizer::undo_step_count(const std::vector<bool>& used) {
   for (size_t param = 0; param < steps_.size(); ++param) steps_[param] -= used[param] ? 1 : 0;
 }
 
-void FusedOptimizer::apply(const GradReducer& gradients, const std::vector<bool>& used,
-                           double gradient_scale, const at::Tensor& decision,
-                           const config::Hyperparams& rates) {
+OptimizerState FusedOptimizer::state() {
+  OptimizerState state{std::vector<OptimizerState::OfParam>(steps_.size())};
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    const Param& param = flat_.params()[i];
+    state.params[i].steps = steps_[i];
+    for (const Moment& moment : moments(param.bucket))
+      state.params[i].moments.push_back(
+          {moment.name, moment.values,
+           param.range.begin - flat_.buckets()[param.bucket].owned.begin});
+  }
+  return state;
+}
+
+void FusedOptimizer::load_state(const OptimizerStateReader& saved) {
+  for (size_t index = 0; index < moments_.size(); ++index) {
+    const Bucket& bucket = flat_.buckets()[index];
+    if (!bucket.shard.defined()) continue;
+    for (const Moment& moment : moments(index)) {
+      const at::Tensor owned =
+          at::full({bucket.owned.size()}, moment.initial, moment.values.type());
+      for (const auto& [param, range] : bucket.layout.members) {
+        if (std::ranges::count(saved.moments(param), moment.name) == 0) continue;
+        const Range here = clip(range, bucket.owned);
+        owned.slice(0, here.begin, here.end).copy_(saved.read(param, moment.name));
+      }
+      moment.values.write(owned);
+    }
+    for (const Member& member : bucket.layout.members)
+      steps_[member.item] = saved.steps(member.item);
+  }
+}
+
+void FusedOptimizer::step(const OptimizerStep& step) {
+  const auto& [gradients, used, rates, gradient_scale, decision] = step;
   Plan plan(steps_.size());
   for (size_t param = 0; param < plan.size(); ++param) {
     if (!used[param]) continue;
@@ -171,7 +191,7 @@ kernels::Coefficients<double> FusedOptimizer::coefficients(size_t param,
 
 /// LAMB needs each weight's whole norm, though the weight may straddle several ranks' chunks, or be
 /// split.
-at::Tensor FusedOptimizer::trust_ratios(const GradReducer& gradients, const Plan& plan,
+at::Tensor FusedOptimizer::trust_ratios(const GradBuckets& gradients, const Plan& plan,
                                         const at::Tensor& decision) {
   const at::Tensor sums = at::zeros({std::ssize(plan), 2}, counted_.options());
   run(Rule::lamb_measure, gradients, plan, {decision, {}, sums});
@@ -186,7 +206,7 @@ at::Tensor FusedOptimizer::trust_ratios(const GradReducer& gradients, const Plan
 }
 
 /// While one piece is computed, the next is being read and the last written.
-void FusedOptimizer::run(Rule rule, const GradReducer& gradients, const Plan& plan,
+void FusedOptimizer::run(Rule rule, const GradBuckets& gradients, const Plan& plan,
                          const kernels::DeviceStepState& device_state) {
   std::vector<Piece> pieces = cut(plan);
   const auto retire = [](Piece& piece) {
@@ -236,14 +256,14 @@ std::vector<FusedOptimizer::Piece> FusedOptimizer::cut(const Plan& plan) const {
   return pieces;
 }
 
-void FusedOptimizer::fetch(Piece& piece, const GradReducer& gradients) const {
+void FusedOptimizer::fetch(Piece& piece, const GradBuckets& gradients) const {
   const Bucket& bucket = flat_.buckets()[piece.bucket];
   const auto& [first, second] = moments_[piece.bucket];
   const std::array sources{&bucket.shard, &bucket.master, &first, &second};
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i]->defined()) piece.state[i] = sources[i]->fetch(piece.range, where_);
   }
-  piece.gradient = gradients.buckets().owned(piece.bucket).fetch(piece.range, where_);
+  piece.gradient = gradients.owned(piece.bucket).fetch(piece.range, where_);
 }
 
 }  // namespace deepshard::zero

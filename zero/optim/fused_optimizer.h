@@ -2,7 +2,7 @@
 
 #include <deepshard/config_schemas/schedule.h>
 #include <deepshard/kernels/optimizer.h>
-#include <deepshard/zero/grads/grad_reducer.h>
+#include <deepshard/zero/optim/optimizer.h>
 #include <deepshard/zero/optim/parameter_groups.h>
 
 #include <array>
@@ -11,51 +11,39 @@
 namespace deepshard::zero {
 
 /// Any of the update rules, with state for the elements that this rank owns.
-class FusedOptimizer {
+class FusedOptimizer final : public ShardedOptimizer {
  public:
   FusedOptimizer(const FlatParams& params, std::vector<ParamSettings> settings,
                  const Config& config, storage::OffloadAllocator& allocator);
 
-  /// Makes state for a bucket that was dormant.
-  void unfreeze(size_t bucket);
+  void step(const OptimizerStep& step) override;
+  bool supports_device_skip() const override;
+  void undo_step_count(const std::vector<bool>& used) override;
 
-  /// Updates this rank's part of the weights that any rank has `used`, from `gradient_scale` x
-  /// their gradients. The others get no decay and no momentum step.
-  void update(const GradReducer& gradients, const std::vector<bool>& used, double gradient_scale,
-              const config::Hyperparams& rates);
+  bool can_unfreeze() const override { return true; }
+  void unfreeze(size_t bucket) override;
 
-  /// Whether an accelerator's kernels do all the work, so that a kernels::StepDecision there can
-  /// decide.
-  bool supports_device_skip() const;
-  /// As `update`. If the gate turns out to be shut, call `undo_step_count` before the next.
-  void update_if(const at::Tensor& decision, const GradReducer& gradients,
-                 const std::vector<bool>& used, const config::Hyperparams& rates);
-  void undo_step_count(const std::vector<bool>& used);
+  std::string_view family() const override;
+  OptimizerState state() override;
+  void load_state(const OptimizerStateReader& saved) override;
 
-  /// Optimizers of one family can continue from each other's state.
-  std::string_view family() const;
+ private:
   struct Moment {
-    std::string_view name;
+    std::string name;
     double initial;
     const storage::OffloadedTensor& values;
   };
-  std::vector<Moment> moments(size_t bucket) const;
-  /// How many updates each weight has had.
-  std::vector<int64_t>& steps() { return steps_; }
-
- private:
   using Plan = std::vector<std::optional<kernels::Coefficients<double>>>;  // by weight
   struct Piece;
 
+  std::vector<Moment> moments(size_t bucket) const;
   kernels::Coefficients<double> coefficients(size_t param, const config::Hyperparams& rates) const;
-  void apply(const GradReducer& gradients, const std::vector<bool>& used, double gradient_scale,
-             const at::Tensor& decision, const config::Hyperparams& rates);
-  at::Tensor trust_ratios(const GradReducer& gradients, const Plan& plan,
+  at::Tensor trust_ratios(const GradBuckets& gradients, const Plan& plan,
                           const at::Tensor& decision);
-  void run(kernels::Rule rule, const GradReducer& gradients, const Plan& plan,
+  void run(kernels::Rule rule, const GradBuckets& gradients, const Plan& plan,
            const kernels::DeviceStepState& device_state);
   std::vector<Piece> cut(const Plan& plan) const;
-  void fetch(Piece& piece, const GradReducer& gradients) const;
+  void fetch(Piece& piece, const GradBuckets& gradients) const;
 
   const FlatParams& flat_;
   storage::OffloadAllocator& allocator_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/comm/group.h>
+#include <deepshard/model_view/placement.h>
 #include <deepshard/storage/offload/allocator.h>
 #include <deepshard/zero/params/layout.h>
 
@@ -28,13 +29,12 @@ struct Bucket {
   BucketLayout layout;
   Range owned;                ///< what this rank updates
   at::TensorOptions options;  ///< of the weights
-  bool split;                 ///< its weights are tensor-parallel shards, rather than replicas
+  Placement placement;        ///< of all its parameters; a tied one has a bucket to itself
   /// Stage 3: its one weight is whole only while it is used.
   bool gathered;
   /// Its one weight has been frozen from the start, so it has no gradient and no optimizer state.
   /// Unless it is gathered, it has no memory here either.
   bool frozen;
-  const Group* tied_group;  ///< if its one weight is tied across pipeline stages
 
   /// All of it. A gathered one has this only if the ranks share memory.
   at::Tensor full{};

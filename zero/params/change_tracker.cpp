@@ -14,8 +14,8 @@
 
 namespace deepshard::zero {
 
-bool ParamChangeTracker::inspect(const torch::nn::Module& model) {
-  require_known(model, "");
+bool ParamChangeTracker::inspect(const ModelView& model) {
+  require_known(model);
   bool edited = false;
   for (size_t i = 0; i < stamps_.size(); ++i) {
     const at::Tensor& tensor = flat_.tensors()[i];
@@ -93,7 +93,7 @@ void ParamChangeTracker::require_equal_replicas() const {
     const Bucket& bucket = flat_.buckets()[param.bucket];
     if (!bucket.gathered && mesh.data().size() > 1)
       across_data.emplace_back(param.name(), flat_.tensors()[i]);
-    if (!bucket.split && mesh.tensor().size() > 1) {
+    if (!bucket.placement.is_sharded() && mesh.tensor().size() > 1) {
       across_tensor.emplace_back(
           param.name(), bucket.gathered ? bucket.shard.read(flat_.device()) : flat_.tensors()[i]);
     }
@@ -142,21 +142,17 @@ void ParamChangeTracker::take_back(size_t param, const at::Tensor& value) const 
   flat_.tensors()[param].set_data(record.place);
 }
 
-void ParamChangeTracker::require_known(const torch::nn::Module& module,
-                                       const std::string& prefix) const {
-  for (const auto& item : module.named_parameters(false)) {
-    const at::Tensor& param = item.value();
-    if (param.defined() && param.requires_grad() &&
+void ParamChangeTracker::require_known(const ModelView& model) const {
+  for (const auto& [name, param, shard] : model.parameters()) {
+    if (param.requires_grad() &&
         !std::ranges::binary_search(identities_,
                                     static_cast<const void*>(torch_ext::tensor_id(param)))) {
       fail(
-          "weight {}{} was absent when the engine was created, or frozen and not dense floats of "
+          "weight {} was absent when the engine was created, or frozen and not dense floats of "
           "its own, so it cannot be trained; create the engine with it trainable",
-          prefix, item.key());
+          name);
     }
   }
-  for (const auto& child : module.named_children())
-    require_known(*child.value(), prefix + child.key() + ".");
 }
 
 }  // namespace deepshard::zero

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/model_view/model_view.h>
 #include <deepshard/torch_ext/versions.h>
 #include <deepshard/zero/params/flat_params.h>
 
@@ -13,7 +14,7 @@ class ParamChangeTracker {
   /// Returns whether this rank has edited a weight, or given one other memory, since `forget`.
   /// Throws Error if one has changed its shape or type, or if the model has a trainable weight that
   /// the engine does not.
-  bool inspect(const torch::nn::Module& model);
+  bool inspect(const ModelView& model);
   /// Collective. Throws Error if that has left the ranks with different values. Otherwise takes the
   /// moved weights back.
   void accept();
@@ -27,7 +28,7 @@ class ParamChangeTracker {
   bool is_edited(size_t param) const;
   bool has_moved(size_t param) const;
   void take_back(size_t param, const at::Tensor& value) const;
-  void require_known(const torch::nn::Module& module, const std::string& prefix) const;
+  void require_known(const ModelView& model) const;
 
   const FlatParams& flat_;
   std::vector<torch_ext::VersionStamp> stamps_;

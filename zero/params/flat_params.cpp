@@ -115,7 +115,7 @@ void FlatParams::plan(const std::vector<NamedTensor>& entries, const ZeroConfig&
   for (const NamedTensor& entry : entries) {
     const at::Tensor& tensor = entry.tensor;
     // A tied weight must be laid out alike on all its stages.
-    const bool tied = entry.tied_group != nullptr;
+    const bool tied = entry.placement.tied_group != nullptr;
     if (tied) tied_.push_back(items.size());
     gathered.push_back(gathering &&
                        tensor.numel() >
@@ -124,7 +124,7 @@ void FlatParams::plan(const std::vector<NamedTensor>& entries, const ZeroConfig&
     if (!gathered.back()) room_to_persist -= tensor.numel();
     const int kind =
         (static_cast<int>(tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 2 +
-        (entry.split ? 1 : 0);
+        (entry.placement.is_sharded() ? 1 : 0);
     const bool alone = gathered.back() || tied || !tensor.requires_grad();
     items.push_back({tensor.numel(), alone ? -1 - static_cast<int>(items.size()) : kind});
     tensor.mutable_grad().reset();
@@ -143,10 +143,9 @@ void FlatParams::plan(const std::vector<NamedTensor>& entries, const ZeroConfig&
     }
     const size_t first = layout.members.front().item;
     const Range owned = sharded_ ? layout.chunk(data.rank(), data.size()) : Range{0, layout.size};
-    buckets_.push_back({std::move(layout), owned,
-                        at::device(tensors_[first].device()).dtype(entries[first].type),
-                        entries[first].split, gathered[first], !tensors_[first].requires_grad(),
-                        entries[first].tied_group});
+    buckets_.push_back(
+        {std::move(layout), owned, at::device(tensors_[first].device()).dtype(entries[first].type),
+         entries[first].placement, gathered[first], !tensors_[first].requires_grad()});
   }
 }
 
@@ -176,7 +175,7 @@ void FlatParams::fill(Bucket& bucket) {
     move_to_own_storage(member.item, type);
     torch_ext::free_storage(param.place.storage(), sharded_param_message(param));
   }
-  if (!bucket.split) mesh_.tensor().broadcast(original, 0, {"the first weights"});
+  if (!bucket.placement.is_sharded()) mesh_.tensor().broadcast(original, 0, {"the first weights"});
   mesh_.data().broadcast(original, 0, {"the first weights"});
 
   const auto owned = [&](const at::Tensor& flat) {

@@ -39,10 +39,11 @@ class FlatParams {
   at::Device device() const { return device_; }
   /// The weights that other pipeline stages have too, in an order that all agree on.
   const std::vector<size_t>& tied() const { return tied_; }
-  /// Null unless it is one of those.
-  const Group* tied_group_of(size_t param) const {
-    return buckets_[params_[param].bucket].tied_group;
+  const Placement& placement_of(size_t param) const {
+    return buckets_[params_[param].bucket].placement;
   }
+  /// Null unless it is one of those.
+  const Group* tied_group_of(size_t param) const { return placement_of(param).tied_group; }
   /// Whether it is, and an earlier stage counts it.
   bool is_tied_copy(size_t param) const {
     return tied_group_of(param) != nullptr && tied_group_of(param)->rank() > 0;

@@ -4,7 +4,6 @@
 #include <deepshard/torch_ext/identity.h>
 #include <deepshard/torch_ext/storages.h>
 #include <deepshard/zero/params/param_list.h>
-#include <deepshard/zero/shard_spec_provider.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -19,34 +18,22 @@ class Collector {
   Collector(const PrecisionConfig& precision, const Group& tensor_group)
       : precision_(precision), tensor_group_(tensor_group) {}
 
-  void visit(const torch::nn::Module& module, const std::string& prefix) {
-    const auto* owner = dynamic_cast<const ShardSpecProvider*>(&module);
-    if (owner != nullptr && owner->group().size() == 1) owner = nullptr;
-    if (owner != nullptr && owner->group() != tensor_group_) {
+  void visit(const ModelView::Module& module) {
+    if (module.shard_group != nullptr && *module.shard_group != tensor_group_) {
       fail(
-          "{}{} is split over other ranks than the engine's tensor group; build it in a factory, "
+          "{}{}{} is split over other ranks than the engine's tensor group; build it in a factory, "
           "with mesh.tensor()",
-          prefix, module.name());
+          module.path, module.path.empty() ? "" : ".", module.type);
     }
-    const auto entry = [&](const std::string& name, const at::Tensor& tensor, at::ScalarType type) {
-      const bool split = owner != nullptr && owner->is_split(name);
-      return NamedTensor{
-          {prefix + name}, tensor, type, split, split ? owner->split_shape(name) : ShardSpec{}};
+    const auto entry = [](const ModelView::Tensor& own, at::ScalarType type) {
+      if (own.shard == nullptr) return NamedTensor{{own.name}, own.tensor, type};
+      return NamedTensor{{own.name}, own.tensor, type, {MeshAxis::tensor}, *own.shard};
     };
-    for (const auto& item : module.named_parameters(false)) {
-      const at::Tensor& param = item.value();
-      if (!param.defined()) continue;
+    for (const ModelView::Tensor& param : module.parameters)
       add(found_.params,
-          entry(item.key(), param,
-                precision::param_type(precision_, module, param, prefix + item.key())));
-    }
-    for (const auto& item : module.named_buffers(false)) {
-      const at::Tensor& buffer = item.value();
-      if (buffer.defined()) add(found_.buffers, entry(item.key(), buffer, buffer.scalar_type()));
-    }
-    for (const auto& child : module.named_children()) {
-      visit(*child.value(), prefix + child.key() + ".");
-    }
+          entry(param, precision::param_type(precision_, module, param.tensor, param.name)));
+    for (const ModelView::Tensor& buffer : module.buffers)
+      add(found_.buffers, entry(buffer, buffer.tensor.scalar_type()));
   }
 
   ParamList take() { return std::move(found_); }
@@ -60,9 +47,10 @@ class Collector {
     } else {
       NamedTensor& known = (*place->second.first)[place->second.second];
       known.names.push_back(entry.name());
-      known.split |= entry.split;
       if (precision::is_kept_in_fp32(precision_, entry.name())) known.type = entry.type;
-      if (entry.split) known.full = entry.full;
+      if (!entry.placement.is_sharded()) return;
+      known.placement = entry.placement;
+      known.shard = entry.shard;
     }
   }
 
@@ -131,15 +119,16 @@ std::unordered_set<const void*> find_overlaps(const ParamList& param_list) {
 std::string ParamList::describe() const {
   std::string text;
   const auto list = [&](std::string_view role, const std::vector<NamedTensor>& entries) {
-    for (const auto& [names, tensor, type, split, full, tied_group] : entries) {
+    for (const auto& [names, tensor, type, placement, shard] : entries) {
       const bool strided = tensor.layout() == at::kStrided && !tensor.is_contiguous();
-      text +=
-          fmt::format("{}{} {}: {} [{}]{}\n",
-                      std::string(split ? "split " : "") +
-                          (role == "weight" && !tensor.requires_grad() ? "frozen " : ""),
-                      role, fmt::join(names, " = "), c10::toString(tensor.scalar_type()),
-                      fmt::join(tensor.sizes(), ", "),
-                      strided ? fmt::format(" strides {}", fmt::join(tensor.strides(), ", ")) : "");
+      text += fmt::format(
+          "{}{} {}: {} [{}]{}\n",
+          (placement.shard_axis ? fmt::format("{}-parallel ", name_of(*placement.shard_axis))
+                                : "") +
+              (role == "weight" && !tensor.requires_grad() ? "frozen " : ""),
+          role, fmt::join(names, " = "), c10::toString(tensor.scalar_type()),
+          fmt::join(tensor.sizes(), ", "),
+          strided ? fmt::format(" strides {}", fmt::join(tensor.strides(), ", ")) : "");
     }
   };
   list("weight", params);
@@ -148,14 +137,14 @@ std::string ParamList::describe() const {
   return text;
 }
 
-ParamList list_tensors(const torch::nn::Module& model, const PrecisionConfig& precision,
+ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision,
                        const Group& tensor_group) {
   Collector collector(precision, tensor_group);
-  collector.visit(model, "");
+  for (const ModelView::Module& module : model.modules()) collector.visit(module);
   return collector.take();
 }
 
-ParamList list_params(const torch::nn::Module& model, const PrecisionConfig& precision,
+ParamList list_params(const ModelView& model, const PrecisionConfig& precision,
                       const Group& tensor_group, std::optional<at::Device> otherwise) {
   ParamList param_list = list_tensors(model, precision, tensor_group);
   auto first = std::ranges::find_if(param_list.params,

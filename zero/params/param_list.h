@@ -2,8 +2,9 @@
 
 #include <deepshard/comm/group.h>
 #include <deepshard/config_schemas/config.h>
-#include <deepshard/zero/shard_spec.h>
-#include <torch/nn/module.h>
+#include <deepshard/model_view/model_view.h>
+#include <deepshard/model_view/placement.h>
+#include <deepshard/model_view/shard_spec.h>
 
 #include <string>
 #include <vector>
@@ -14,10 +15,8 @@ struct NamedTensor {
   std::vector<std::string> names;  ///< several if it is tied
   at::Tensor tensor;
   at::ScalarType type;  ///< what the config asks it to become
-  bool split;           ///< a shard, which differs between the ranks of the tensor group
-  ShardSpec full{};     ///< if it is one
-  const Group* tied_group =
-      nullptr;  ///< a rank of each pipeline stage that has it, if there are several
+  Placement placement{};
+  ShardSpec shard{};  ///< if the placement is sharded
 
   const std::string& name() const { return names.front(); }
 };
@@ -35,12 +34,12 @@ struct ParamList {
 };
 
 /// As they are now, with the constants among the weights.
-ParamList list_tensors(const torch::nn::Module& model, const PrecisionConfig& precision,
+ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision,
                        const Group& tensor_group);
 
 /// Throws Error for a model that flat buffers would train wrongly. `otherwise` is the device of a
 /// model with nothing to train.
-ParamList list_params(const torch::nn::Module& model, const PrecisionConfig& precision,
+ParamList list_params(const ModelView& model, const PrecisionConfig& precision,
                       const Group& tensor_group, std::optional<at::Device> otherwise);
 
 }  // namespace deepshard::zero

@@ -38,7 +38,8 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
 }
 
 void require_equal_constant(const NamedTensor& entry, const Mesh& mesh) {
-  if (mesh.tensor().size() == 1 || entry.split || !torch_ext::has_plain_storage(entry.tensor))
+  if (mesh.tensor().size() == 1 || entry.placement.is_sharded() ||
+      !torch_ext::has_plain_storage(entry.tensor))
     return;
   require_equal(std::array{Replica(entry.name(), entry.tensor)}, mesh.tensor(), mesh.stage(),
                 "differs between tensor-parallel ranks; build the model in the engine's factory, "

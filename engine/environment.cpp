@@ -1,0 +1,143 @@
+#include <ATen/Parallel.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/config_schemas/parsing/document.h>
+#include <deepshard/config_schemas/resolve.h>
+#include <deepshard/device/determinism.h>
+#include <deepshard/engine/environment.h>
+#include <deepshard/kernels/cpu/processor.h>
+#include <deepshard/torch_ext/allocator/caching_allocator.h>
+#include <deepshard/torch_ext/self_test.h>
+#include <fmt/ranges.h>
+
+#include <cstdlib>
+
+namespace deepshard::engine {
+namespace {
+
+Log log_for(const Options& options, const Config& config, const Group& world) {
+  const bool asks = config.steps_per_print || config.wall_clock_breakdown ||
+                    config.comms_logger.enabled || config.flops_profiler.enabled ||
+                    config.activations.profile || config.activations.budget > 0;
+  if (world.rank() != 0 || (!options.log && !asks)) return [](const std::string&) {};
+  return options.log ? options.log : log_to_stderr;
+}
+
+std::vector<std::string> list_settings(const std::string& resolved_json) {
+  const config::Json flat = config::Json::parse(resolved_json).flatten();
+  std::vector<std::string> lines;
+  for (const auto& [pointer, value] : flat.items()) {
+    std::string key = pointer.substr(1);
+    std::ranges::replace(key, '/', '.');
+    if (key.ends_with("_path")) continue;  // each rank may have its own disk
+    lines.push_back(fmt::format("{} = {}", key, value.dump()));
+  }
+  return lines;
+}
+
+int share_of_cores(const Group& world) {
+  namespace cpu = kernels::cpu;
+  const std::string host = comm::host_name() + " ";
+  const cpu::CoreSet mine = cpu::usable_cores();
+  std::vector<cpu::CoreSet> neighbours;
+  for (const std::string& text : comm::gather_text(world, host + mine.to_string(), "cores")) {
+    if (text.starts_with(host)) neighbours.emplace_back(text, host.size());
+  }
+  return cpu::thread_share(mine, neighbours, cpu::core_quota());
+}
+
+void self_test_hooks(const Config& config, const Group& world) {
+  using torch_ext::Hook;
+  comm::fail_together(world, [&] {
+    torch_ext::self_test({Hook::execution_context, Hook::dispatch_modes, Hook::backward_pass,
+                          Hook::storages, Hook::version_counters});
+    if (config.cpu.caching_allocator) torch_ext::self_test({Hook::cpu_allocator});
+    if (config.cpu.fused_kernels || config.cpu.matrix_library != MatrixLibrary::libtorch)
+      torch_ext::self_test({Hook::backend_kernels});
+    if (config.flops_profiler.enabled) torch_ext::self_test({Hook::flop_counter});
+  });
+}
+
+ResolvedConfig resolve_config(const ConfigSource& source, const Options& options,
+                              const Group& world) {
+  Resolution resolution;
+  Log log;
+  comm::fail_together(world, [&] {
+    resolution = resolve(source, {world.size(), options.auto_values, options.default_optimizer,
+                                  true, options.optimizer != nullptr, options.schedule != nullptr});
+    log = log_for(options, resolution.config, world);
+    std::string errors;
+    for (const Finding& finding : resolution.findings) {
+      // A misspelt key is often the cause of an error, so warnings go with it.
+      if (resolution.valid()) {
+        if (options.verbose || finding.matters()) log(describe(finding, source.name()));
+      } else if (finding.severity != Finding::Severity::note) {
+        errors += "\n" + illustrate(finding, source.name());
+      }
+    }
+    if (!errors.empty()) throw Error("the config is not valid:" + errors);
+  });
+  ResolvedConfig agreement{resolution.config, list_settings(resolution.resolved_json), log};
+  comm::require_same(world, fmt::format("{}\n", fmt::join(agreement.settings, "\n")), "the config");
+  return agreement;
+}
+
+}  // namespace
+
+Environment::Environment(const ConfigSource& source, const Options& options, const Group& world)
+    : ResolvedConfig(resolve_config(source, options, world)),
+      mesh(world,
+           {.tensor = std::max(1, static_cast<int>(config.tensor_parallel)),
+            .pipeline = config.pipeline.depth()},
+           group_options(config)),
+      cpu_options{config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels,
+                  thread_count(config.cpu, mesh.world())},
+      determinism(config.deterministic ? device::require_determinism() : nullptr) {
+  self_test_hooks(config, mesh.world());
+}
+
+Environment::~Environment() { trim_cache(0); }
+
+void Environment::log_lines(const std::vector<std::string>& lines) const {
+  for (const std::string& line : lines) log(line);
+}
+
+void Environment::trim_cache(int64_t idle_steps) const {
+  if (config.cpu.caching_allocator) torch_ext::tensor_arena().trim(idle_steps);
+}
+
+GroupOptions group_options(const Config& config) {
+  return {config.transport, config.timeout_seconds};
+}
+
+void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log) {
+  const Group& busiest = mesh.data().size() > 1     ? mesh.data()
+                         : mesh.tensor().size() > 1 ? mesh.tensor()
+                                                    : mesh.pipeline();
+  const std::string_view used = busiest.transport(where);
+  if (config.transport == TransportType::shared_memory && mesh.world().transport() == "mpi") {
+    log("warning: deepshard.transport: the ranks cannot share memory, so MPI is used");
+  } else if (config.transport == TransportType::nccl && where.is_cpu()) {
+    log(fmt::format(
+        "warning: deepshard.transport: NCCL needs GPUs, and the model is on the CPU, so "
+        "{} is used",
+        used));
+  } else if (!where.is_cpu() && busiest.size() > 1 && used != "nccl" &&
+             (config.transport == TransportType::nccl ||
+              config.transport == TransportType::automatic)) {
+    log(
+        fmt::format("warning: NCCL needs a GPU for each rank, and some share one; so their tensors "
+                    "pass through pinned memory and {}, which is far slower",
+                    used));
+  }
+}
+
+int thread_count(const CpuConfig& config, const Group& world) {
+  const int share = share_of_cores(world);
+  const char* asked = std::getenv("OMP_NUM_THREADS");
+  if (asked != nullptr && *asked != '\0') return at::get_num_threads();
+  if (config.threads) return static_cast<int>(*config.threads);
+  // A program that runs alone may have lowered its count.
+  return world.size() == 1 ? std::min(share, at::get_num_threads()) : share;
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,179 @@
+#include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/device/memory/pinned.h>
+#include <deepshard/engine/step/grad_accumulator.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace deepshard::engine {
+namespace {
+
+constexpr std::string_view kAllOrNone =
+    "backward was given a count for some losses of an update and not for others; give one in every "
+    "call on every rank, or in none";
+
+struct Field {
+  enum : size_t { divisor, counted, edited, first_flag };
+};
+
+struct Figure {
+  enum : int64_t { loss, replicated, split, faults };
+};
+
+at::Tensor view_of(std::vector<double>& numbers) {
+  return at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kDouble);
+}
+
+/// Adds up the flags, and takes from rank 0 what the ranks should agree on.
+void join_tensor_ranks(std::vector<double>& sums, const Group& group) {
+  const size_t length = sums.size();
+  std::vector<double> all(length * group.size());
+  std::ranges::copy(sums, &all[length * group.rank()]);
+  group.all_gather(view_of(all), {"step: the tensor group's totals"});
+  std::copy_n(all.begin(), length, sums.begin());
+  for (size_t at = length; at < all.size(); ++at) {
+    const size_t field = at % length;
+    if (field >= Field::edited) {
+      sums[field] += all[at];
+    } else if (field == Field::divisor && all[at] != sums[field]) {
+      fail<comm::AllRanksError>(
+          "tensor-parallel ranks gave backward different counts; they need the same samples");
+    }
+  }
+}
+
+/// Likewise for the figures, but an overflow on any rank counts. Returns whether the replicated
+/// gradients are known to be alike, as far as the sums of squares show.
+bool join_tensor_ranks(const at::Tensor& figures, const Group& group) {
+  const at::Tensor all = figures.repeat({group.size(), 1});
+  group.all_gather(all, {"step: the tensor group's figures"});
+  const at::Tensor shared = all.slice(1, 0, Figure::split);
+  const at::Tensor others = shared.slice(0, 1);
+  const bool alike =
+      all.is_cpu() && (others.eq(shared[0]).select(1, Figure::replicated).all().item<bool>());
+  others.masked_fill_(others.isfinite(), 0);
+  figures.copy_(all.sum(0));
+  return alike;
+}
+
+/// Kernels that add in no fixed order would let the replicas drift, so all take rank 0's gradient.
+/// Returns whether they differed by more than rounding explains.
+at::Tensor align_replicas(const zero::GradReducer& gradients, const zero::FlatParams& params,
+                          const at::Tensor& squares) {
+  const Mesh& mesh = params.mesh();
+  const at::Tensor changes = gradients.buckets().align_replicas(mesh.tensor());
+  for (const MeshAxis axis : kMeshAxes)
+    mesh[axis].all_reduce(changes, {"step: replicated gradients"});
+  const int copies = (mesh.tensor().size() - 1) * (params.sharded() ? 1 : mesh.data().size());
+  const auto is_narrow = [](const at::Tensor& param) { return param.element_size() < 4; };
+  const double tolerance = std::ranges::any_of(params.tensors(), is_narrow) ? 2e-2 : 1e-3;
+  return changes.gt(squares.mul(copies * tolerance * tolerance));
+}
+
+}  // namespace
+
+DeviceStats measure(const HostStats& totals, const zero::GradReducer& gradients,
+                    const zero::FlatParams& params, device::DeferredAsserts& checks) {
+  const Mesh& mesh = params.mesh();
+  std::vector<device::DeferredAsserts::Check> own = checks.take();
+  const at::Tensor faults = totals.own_loss.new_zeros({1});
+  for (const device::DeferredAsserts::Check& check : own) faults.add_(check.failed.any());
+  const at::Tensor figures =
+      at::cat({totals.own_loss.view(1), gradients.buckets().squares(), faults});
+  for (const Group* group : {&mesh.data(), &mesh.pipeline()})
+    group->all_reduce(figures, {"step: the loss and the norm"});
+  if (mesh.tensor().size() > 1 && !join_tensor_ranks(figures, mesh.tensor())) {
+    const at::Tensor failed = align_replicas(gradients, params, figures[Figure::replicated]);
+    figures[Figure::faults].add_(failed);
+    own.push_back({failed.view(1), [](size_t) {
+                     return "tensor-parallel ranks disagree on the gradient of the weights that "
+                            "they all hold; give them "
+                            "the same samples and seed, by mesh.data().rank(), and pass a "
+                            "replicated weight that meets "
+                            "split activations through parallel::share";
+                   }});
+  }
+  return {figures[Figure::loss], figures[Figure::replicated].add(figures[Figure::split]),
+          figures[Figure::faults], std::move(own)};
+}
+
+void GradAccumulator::check(std::optional<int64_t> count) const {
+  if (count && *count < 0) fail("backward: the count is {}, but must be 0 or more", *count);
+  if (!is_empty() && count.has_value() != count_.has_value()) fail("{}", kAllOrNone);
+}
+
+void GradAccumulator::start(double loss_factor, bool through_fp16, std::optional<int64_t> count,
+                            const Mesh& mesh) {
+  loss_factor_ = loss_factor;
+  if (!through_fp16) return;
+  const auto counts =
+      comm::gather_numbers(mesh.stage(), std::array{count.value_or(1)}, "backward: the counts");
+  // A power of two changes no rounding.
+  unit_ = static_cast<double>(
+      std::bit_ceil(static_cast<uint64_t>(std::ranges::max(counts) * mesh.data().size())));
+}
+
+torch_ext::BackwardPass::Factors GradAccumulator::add_loss(const at::Tensor& loss,
+                                                           std::optional<int64_t> count) {
+  open_ = true;
+  if (count) count_ = count_.value_or(0) + *count;
+  if (count != 0) ++passes_;
+  if (count != 0 && loss.defined()) losses_.emplace_back(loss.detach().clone(), count.value_or(1));
+  return {loss_factor_, static_cast<double>(count.value_or(1)) / unit_};
+}
+
+double GradAccumulator::divisor_so_far(const Group& data) const {
+  std::vector<double> count{static_cast<double>(count_.value_or(micro_batches_ + (open_ ? 1 : 0)))};
+  data.all_reduce(view_of(count), {"gradient: the counts"});
+  return count[0] * loss_factor_ / unit_;
+}
+
+void GradAccumulator::end_micro_batch() {
+  if (!open_) fail("step was called with no backward since the last one; call backward first");
+  open_ = false;
+  ++micro_batches_;
+}
+
+HostStats GradAccumulator::reduce(ShardedModel& model) {
+  zero::GradReducer& gradients = model.gradients();
+  const zero::FlatParams& params = model.params();
+  model.gatherer().end_cycle();
+  const bool edited = model.changes().inspect(model.view());
+  const Mesh& mesh = params.mesh();
+  std::vector<double> sums(Field::first_flag + params.params().size());
+  gradients.finish();
+  gradients.join_stages();
+  const at::Tensor loss = at::zeros({}, at::device(params.device()).dtype(at::kDouble));
+  for (const auto& [value, scale] : losses_)
+    loss.add_(device::move_to(value, loss.device(), at::kDouble).reshape({}).mul(scale));
+  sums[Field::divisor] = static_cast<double>(count_.value_or(micro_batches_));
+  sums[Field::counted] = count_ ? 1 : 0;
+  sums[Field::edited] = edited ? 1 : 0;
+  for (size_t i = 0; i < params.params().size(); ++i)
+    sums[Field::first_flag + i] = gradients.used(i) ? 1 : 0;
+  mesh.data().all_reduce(view_of(sums),
+                         {fmt::format("step: the totals of {} micro-batches", micro_batches_)});
+  const double unit = unit_ / loss_factor_;
+  const GradAccumulator ended = std::exchange(*this, {});
+
+  if (mesh.tensor().size() > 1) join_tensor_ranks(sums, mesh.tensor());
+  mesh.pipeline().all_reduce(view_of(sums).narrow(0, Field::edited, 1),
+                             {"step: edits on any stage"});
+  if (sums[Field::counted] != 0 && sums[Field::counted] != mesh.data().size())
+    fail<comm::AllRanksError>("{}", kAllOrNone);
+  return {sums[Field::divisor],
+          unit,
+          std::vector<bool>(sums.begin() + Field::first_flag, sums.end()),
+          sums[Field::edited] != 0,
+          loss,
+          ended.passes_,
+          ended.micro_batches_};
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,159 @@
+#include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/fail.h>
+#include <deepshard/engine/step/optimizer_stepper.h>
+#include <deepshard/torch_ext/autocast.h>
+#include <deepshard/zero/optim/client_optimizer.h>
+#include <deepshard/zero/optim/fused_optimizer.h>
+
+namespace deepshard::engine {
+namespace {
+
+// Cached memory goes back to the system after this many steps without use.
+constexpr int64_t kIdleSteps = 4;
+// Most mistakes show in the first steps, and an error then points at the call that made them.
+constexpr int64_t kPromptSteps = 2;
+
+std::unique_ptr<zero::ShardedOptimizer> make_optimizer(const Environment& environment,
+                                                       const ShardedModel& model,
+                                                       const OptimizerFactory& client) {
+  zero::OffloadAllocators& allocators = *model.built().allocators;
+  std::unique_ptr<zero::ShardedOptimizer> optimizer;
+  comm::fail_together(environment.mesh.world(), [&] {
+    if (!client) {
+      optimizer = std::make_unique<zero::FusedOptimizer>(model.params(), model.built().settings,
+                                                         environment.config, allocators.optimizer);
+      return;
+    }
+    if (allocators.optimizer.offloads(model.device()) || allocators.params.offloads(model.device()))
+      fail(
+          "the program's own optimizer cannot be offloaded; turn offload off, or use the config's "
+          "optimizer");
+    optimizer = std::make_unique<zero::ClientOptimizer>(model.params(), client);
+  });
+  return optimizer;
+}
+
+bool holds_on_all(const Group& group, bool holds) {
+  return std::ranges::min(comm::gather_numbers(group, std::array<int64_t, 1>{holds ? 1 : 0},
+                                               "the optimizers")) == 1;
+}
+
+kernels::ClipOptions clip_options(const Config& config, const HostStats& totals) {
+  return {totals.unit, totals.count == 0 ? 0 : 1 / totals.count, totals.divisor(),
+          config.gradient_clipping, !config.precision.bf16 || config.precision.check_grad_overflow};
+}
+
+void refuse_faults(PendingStep& result, const Group& world) {
+  if (!result.has_fault()) return;
+  comm::fail_together(
+      world,
+      [&] {
+        if (!result.own_fault().empty())
+          fail("step {} was not applied: {}", result.update().step, result.own_fault());
+      },
+      "step: the checks");
+}
+
+}  // namespace
+
+OptimizerStepper::OptimizerStepper(const Environment& environment, ShardedModel& model,
+                                   const Features& features, const Options& options)
+    : environment_(environment),
+      model_(model),
+      features_(features),
+      optimizer_(make_optimizer(environment, model, options.optimizer)),
+      supports_device_skip_(
+          holds_on_all(environment.mesh.pipeline(), optimizer_->supports_device_skip())),
+      scheduler_(environment.config, options.schedule, *optimizer_) {}
+
+void OptimizerStepper::begin(Step& step) {
+  settle_loaded_lr();
+  counters_.samples +=
+      step.totals.micro_batches * environment_.config.batch.micro * environment_.mesh.data().size();
+  ++counters_.step;
+  step.counters = counters_;
+  step.is_async = is_async();
+  step.asserts = deferred_asserts();
+}
+
+void OptimizerStepper::prepare(Step& step) {
+  const DeviceStats stats = measure(step.totals, model_.gradients(), model_.params(), *asserts_);
+  const kernels::ClipOptions clipping = clip_options(environment_.config, step.totals);
+  step.hyperparams =
+      step.lr_guard.emplace(scheduler_, counters_.position() + 1, step.lr_gain.value_or(1)).rates();
+  step.result = std::make_shared<PendingStep>(
+      Update{counters_.step, 0, step.hyperparams.lr, 0, false, step.loss_scale, step.lr_gain},
+      clipping, stats, environment_.mesh);
+  if (step.is_async) {
+    step.decision = kernels::decide_step_on_device(clipping, stats.squares, stats.faults);
+  } else {
+    refuse_faults(*step.result, environment_.mesh.world());
+  }
+}
+
+void OptimizerStepper::apply(Step& step) {
+  const std::vector<bool>& used = step.totals.used;
+  if (step.is_async || !step.result->update().skipped) {
+    optimizer_->step({model_.gradients().buckets(), used, step.hyperparams,
+                      step.is_async ? 0 : step.result->decision().gradient_scale, step.decision});
+    model_.all_gather_params(used);
+  } else if (optimizer_->client() != nullptr && counters_.applied == 0) {
+    step.is_typical = false;  // such an optimizer makes its state in its first step
+  }
+  pending_ = {step.result, used, step.is_async};
+  ++own_steps_;
+  model_.gradients().clear();
+  torch_ext::clear_autocast_cache();
+  environment_.trim_cache(kIdleSteps);
+}
+
+void OptimizerStepper::commit_pending() {
+  if (!pending_) return;
+  refuse_faults(*pending_->result, environment_.mesh.world());
+  if (const auto pending = std::exchange(pending_, std::nullopt)) commit(*pending);
+}
+
+void OptimizerStepper::commit(const Pending& pending) {
+  const Update& update = pending.result->update();
+  if (!update.skipped) {
+    ++counters_.applied;
+    counters_.lead += update.gain.value_or(1) - 1;
+  } else if (pending.is_async) {
+    optimizer_->undo_step_count(pending.used);
+  }
+  features_.call(&Feature::on_commit, update, counters_);
+}
+
+void OptimizerStepper::shut_down(bool commits) noexcept {
+  if (!pending_) return;
+  try {
+    try {
+      if (commits) {
+        *StepResult(pending_->result);  // throws if a deferred check has failed
+        commit(*pending_);
+      }
+    } catch (const std::exception& fault) {
+      environment_.log("warning: " + comm::message_of(fault));
+    }
+    pending_->result->detach();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the log itself has failed
+  }
+}
+
+void OptimizerStepper::unfreeze(const std::vector<bool>& also) {
+  for (const size_t bucket : model_.unfreeze(also)) optimizer_->unfreeze(bucket);
+}
+
+void OptimizerStepper::settle_loaded_lr() {
+  if (!optimizer_->undo_repeated_decay()) return;
+  environment_.log(
+      fmt::format("note: a scheduler has repeated the decay that the loaded rates already had; it "
+                  "counts once, so the rate is {}",
+                  optimizer_->client()->param_groups().front().options().get_lr()));
+}
+
+std::shared_ptr<device::DeferredAsserts> OptimizerStepper::deferred_asserts() const {
+  return own_steps_ >= kPromptSteps && is_async() ? asserts_ : nullptr;
+}
+
+}  // namespace deepshard::engine

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <deepshard/engine/features/feature.h>
+
+namespace deepshard::engine {
+
+/// Owns the optimizer, the learning-rate schedule and the counts of steps.
+///
+/// Asynchronous steps: on an accelerator, the host does not wait for the gradient's norm. The
+/// device itself decides whether to skip the step, and the host reads the result during the next
+/// one. By then it must know, because a skipped step advances neither the schedule nor the
+/// optimizer's counts.
+class OptimizerStepper {
+ public:
+  /// Collective.
+  OptimizerStepper(const Environment& environment, ShardedModel& model, const Features& features,
+                   const Options& options);
+
+  // The parts of a step, in order. All but the first are collective.
+  /// Counts the step, and decides whether it is asynchronous.
+  void begin(Step& step);
+  /// Measures the loss and the gradient's norm, and takes the learning rate from the schedule.
+  void prepare(Step& step);
+  /// Clips, updates and all-gathers the parameters, and clears the gradients.
+  void apply(Step& step);
+
+  /// Reads the last step's result, if it has not been read, and hands it to the features. It is
+  /// collective only if a deferred check has failed.
+  void commit_pending();
+  bool has_pending() const { return pending_.has_value(); }
+  /// In the place of that when the engine ends, as the other ranks may be gone.
+  void shut_down(bool commits) noexcept;
+
+  /// Collective if a frozen parameter needs a gradient now, or is among `also`.
+  void unfreeze(const std::vector<bool>& also = {});
+  /// After a load, undoes a decay that the application's scheduler has repeated.
+  void settle_loaded_lr();
+
+  zero::ShardedOptimizer& optimizer() const { return *optimizer_; }
+  checkpoints::Counters& counters() { return counters_; }
+  /// The checks that the next step reads.
+  device::DeferredAsserts& asserts() const { return *asserts_; }
+  /// The same, or null while checks are to be made at once.
+  std::shared_ptr<device::DeferredAsserts> deferred_asserts() const;
+
+ private:
+  struct Pending {
+    std::shared_ptr<PendingStep> result;
+    std::vector<bool> used;
+    bool is_async;  ///< the optimizer has counted it, though the device may have skipped it
+  };
+
+  bool is_async() const { return supports_device_skip_ && !features_.need_host_sync(); }
+  void commit(const Pending& pending);
+
+  const Environment& environment_;
+  ShardedModel& model_;
+  const Features& features_;
+  std::unique_ptr<zero::ShardedOptimizer> optimizer_;
+  bool supports_device_skip_;  // on all pipeline stages
+  LRScheduler scheduler_;
+  checkpoints::Counters counters_;
+  int64_t own_steps_ = 0;  // of this process
+  std::optional<Pending> pending_;
+  std::shared_ptr<device::DeferredAsserts> asserts_ = std::make_shared<device::DeferredAsserts>();
+};
+
+}  // namespace deepshard::engine

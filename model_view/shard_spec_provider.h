@@ -1,0 +1,21 @@
+#pragma once
+
+#include <deepshard/comm/group.h>
+#include <deepshard/common/api.h>
+#include <deepshard/model_view/shard_spec.h>
+
+#include <string>
+
+namespace deepshard {
+
+/// A module that has only a shard of some of its own tensors. All others are replicas, which every
+/// rank of the tensor group holds alike.
+class DEEPSHARD_API ShardSpecProvider {
+ public:
+  virtual ~ShardSpecProvider() = default;
+  virtual const Group& group() const = 0;
+  virtual bool is_split(const std::string& name) const = 0;
+  virtual const ShardSpec& split_shape(const std::string& name) const = 0;
+};
+
+}  // namespace deepshard
