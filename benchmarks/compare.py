@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from chart import Bars, draw
-from contestants import MICRO_BATCHES, PEERS, Case, count_work, run_deepshard, run_limit, run_peer
+from contestants import MICRO_BATCHES, PEERS, Case, count_work, run_deepshard, run_lower_bound, run_peer
 from measure import Result, spread, take_turns
 
 SUITE = {
@@ -26,12 +26,12 @@ SUITE = {
     Case("seq2seq"): list(PEERS),
     Case("unet"): list(PEERS),
 }
-# They show where the gain comes from.
+# These variants show where the gain comes from.
 HANDICAPS = {
     "deepshard, on MPI": "deepshard.transport=mpi",
-    "deepshard, LibTorch's products": "deepshard.cpu.matrix_library=libtorch",
+    "deepshard, LibTorch's matmuls": "deepshard.cpu.matrix_library=libtorch",
 }
-LIMIT = "The limit"
+LOWER_BOUND = "Lower bound"
 
 
 def compare(case: Case, peers: list[str], options: argparse.Namespace) -> dict[str, float]:
@@ -43,7 +43,7 @@ def compare(case: Case, peers: list[str], options: argparse.Namespace) -> dict[s
             runs[name] = partial(run_deepshard, case, [*options.set, setting])
     peaks = {name: run(1, True).peak_mib for name, run in runs.items()}
     if case == Case(case.workload):
-        runs[LIMIT] = partial(run_limit, *count_work(case))
+        runs[LOWER_BOUND] = partial(run_lower_bound, *count_work(case))
     steps = options.steps or {"gpt2": 3, "seq2seq": 20}.get(case.workload, 5)
     results = take_turns({name: partial(run, steps, False) for name, run in runs.items()}, options.rounds)
 
@@ -54,7 +54,7 @@ def compare(case: Case, peers: list[str], options: argparse.Namespace) -> dict[s
         ours = name == "deepshard"
         cells = [str(case) if ours else "", name, f"{median(r.step_seconds for r in own):.3f}"]
         cells += ["" if ours else spread(ratios), "", ""]
-        if name != LIMIT:
+        if name != LOWER_BOUND:
             cells[-2:] = f"{peaks[name]:.0f}", f"{median(r.first_step_seconds for r in own):.1f}"
         print(f"| {' | '.join(cells)} |", flush=True)
     return {PEERS[peer]: medians[PEERS[peer]] for peer in peers}
@@ -77,10 +77,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("--workload", choices=MICRO_BATCHES, help="only this one")
     parser.add_argument("--peers", nargs="*", choices=PEERS)
-    one = parser.add_argument_group("one case for each workload; by default stage 2, fp32 and no recompute")
+    one = parser.add_argument_group("one case for each workload; by default stage 2, fp32 and no --recompute")
     one.add_argument("--stage", type=int, choices=range(4))
     one.add_argument("--dtype", choices=["fp32", "bf16"])
-    one.add_argument("--recompute", action="store_const", const=True)
+    one.add_argument("--recompute", action="store_const", const=True, help="activation checkpointing")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--steps", type=int, choices=range(1, 1000), metavar="N", help="timed, in each run")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="for deepshard")
@@ -90,7 +90,8 @@ def main() -> None:
     if not cases:
         parser.error("seq2seq has no blocks to recompute")
 
-    print("| Case | | Seconds per step | Ratio (lowest to highest) | Peak MiB | First step after, s |")
+    print("| Case | Engine | Seconds per step | Ratio (lowest to highest) | Peak MiB ", end="")
+    print("| Seconds until the first step |")
     print("|---|---|---|---|---|---|")
     bars: Bars = {str(case): compare(case, peers, options) for case, peers in cases.items()}
     if options.chart:

@@ -20,7 +20,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
 PEERS = {"deepspeed": "DeepSpeed", "ddp": "DDP", "fsdp2": "FSDP2"}
 MICRO_BATCHES = {"gpt2": 1, "gpt-mini": 4, "seq2seq": 8, "unet": 3}
-ADAMW_BYTES = 28  # for each weight: it reads the gradient, and reads and writes the weight and two moments
+ADAMW_BYTES = 28  # per parameter: AdamW reads the gradient, and reads and writes the value and two moments
 
 
 def plugin_arguments(workload: str) -> list[str]:
@@ -36,7 +36,8 @@ class Case:
     recompute: bool = False
 
     def __str__(self) -> str:
-        return f"{self.workload}, {self.dtype}, stage {self.stage}{', recompute' if self.recompute else ''}"
+        suffix = ", activation checkpointing" if self.recompute else ""
+        return f"{self.workload}, {self.dtype}, stage {self.stage}{suffix}"
 
     def config(self) -> dict[str, object]:
         config: dict[str, object] = {
@@ -69,18 +70,18 @@ def run_peer(case: Case, peer: str, steps: int, weigh: bool) -> Result:
 
 
 def count_work(case: Case) -> tuple[float, float]:
-    """One rank's matrix FLOPs in a step, and the bytes that its part of the update moves."""
+    """Returns one rank's matmul FLOPs in a step, and the bytes that its optimizer reads and writes."""
     with tempfile.TemporaryDirectory() as folder:
         config = case.config() | {"flops_profiler": {"enabled": True, "profile_step": 1}}
         command = mpirun(2) + train_command(folder, config, case.arguments(), 2)
         output = execute(command, ENVIRONMENT, False).output
-    (flops,) = re.findall(r"with the update: (\d+) FLOPs", output)
-    (weights,) = re.findall(r"has (\d+) weights", output)
-    return float(flops), float(weights) * ADAMW_BYTES / (2 if case.stage > 0 else 1)
+    (flops,) = re.findall(r"with the [a-z ]+: (\d+) FLOPs", output)
+    (parameters,) = re.findall(r"whose model has (\d+)", output)
+    return float(flops), float(parameters) * ADAMW_BYTES / (2 if case.stage > 0 else 1)
 
 
-def run_limit(flops: float, moved_bytes: float, _steps: int, _weigh: bool) -> Result:
-    """That work at the best rates that both ranks reach now."""
+def run_lower_bound(flops: float, moved_bytes: float, _steps: int, _weigh: bool) -> Result:
+    """Returns the time for that work, at the best throughput and bandwidth that both ranks reach now."""
     output = execute([*mpirun(2), "deepshard_bench_kernels", "--rates"], ENVIRONMENT, False).output
     rates = json.loads(next(line for line in output.splitlines() if line.startswith('{"flops"')))
     return Result(flops / rates["flops"] + moved_bytes / rates["bytes"], 0)

@@ -1,5 +1,5 @@
-// Trains a small GPT for 20,000 steps of random lengths, with saves and monitors, and prints rank
-// 0's memory as it goes.
+// Trains a small GPT for 20,000 steps of random lengths, with checkpoints and monitors, and prints
+// rank 0's memory as it goes.
 #include <ATen/ops/randint.h>
 #include <deepshard/deepshard.h>
 #include <deepshard/models/architecture.h>

@@ -18,7 +18,7 @@ from statistics import fmean, median
 from measure import HERE, Result, execute, take_turns
 
 WARMUP_STEPS = 8
-# Dense bf16 TFLOP/s, by a part of the card's name. The first that matches counts.
+# Dense bf16 TFLOP/s, by a part of the GPU's name. The first that matches counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
@@ -31,7 +31,7 @@ class Shape:
     positions: int
 
     def flops_per_token(self, sequence: int) -> float:
-        """Six for each weight of a matrix product, and attention without the causal saving."""
+        """Counts six FLOPs for each matmul weight, plus attention without the saving from causal masking."""
         weights = 12 * self.layers * self.width**2 + self.vocabulary * self.width
         return 6 * weights + 12 * self.layers * self.width * sequence
 
@@ -70,9 +70,9 @@ def run_eager(shape: Shape, options: argparse.Namespace) -> Result:
 
 def print_table(results: dict[str, list[Result]], options: argparse.Namespace) -> None:
     devices = execute(["deepshard", "devices"], dict(os.environ)).output.splitlines()
-    card = next(line for line in devices if line.startswith(options.device))
-    peak = options.peak_tflops or next((rate for name, rate in PEAKS.items() if name in card), None)
-    print(f"{options.model} in bf16, {options.batch} x {options.seq_len} tokens a step, on {card}\n")
+    gpu = next(line for line in devices if line.startswith(options.device))
+    peak = options.peak_tflops or next((tflops for name, tflops in PEAKS.items() if name in gpu), None)
+    print(f"{options.model} in bf16, {options.batch} x {options.seq_len} tokens a step, on {gpu}\n")
     print("| | Tokens/s | MFU | Peak GPU MiB | deepshard's lead (lowest to highest) |\n|---|---|---|---|---|")
     for name, own in results.items():
         speed = options.batch * options.seq_len / median(r.step_seconds for r in own)
@@ -91,11 +91,11 @@ def main() -> None:
     parser.add_argument("--model", choices=SHAPES, default="gpt2")
     for name, default in {"seq-len": 1024, "batch": 16, "rounds": 3, "steps": 40}.items():
         parser.add_argument(f"--{name}", type=int, choices=range(1, 10_000), default=default, metavar="N")
-    parser.add_argument("--peak-tflops", type=float, help="the card's dense bf16 peak, if it is not known")
+    parser.add_argument("--peak-tflops", type=float, help="the GPU's dense bf16 peak, if it is not known")
     options = parser.parse_args()
 
     shape = SHAPES[options.model]
-    # The usual tuning of an eager GPT-2, which makes its largest product much faster.
+    # The usual tuning of an eager GPT-2, which makes its largest matmul much faster.
     padded = replace(shape, vocabulary=-(-shape.vocabulary // 64) * 64)
     contestants: dict[str, Callable[[], Result]] = {
         "deepshard": partial(run_deepshard, options),

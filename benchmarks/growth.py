@@ -15,6 +15,7 @@ RANKS = 2
 STAGE_3 = ["--set=zero_optimization.stage=3", "--set=zero_optimization.stage3_param_persistence_threshold=0"]
 MESSAGES = ["--set=deepshard.transport=mpi"]
 RECOMPUTE = ["--set=activation_checkpointing={}"]
+BUDGET = ["--set=deepshard.memory_budget=8GB"]
 CONFIG = {
     "train_micro_batch_size_per_gpu": 2,
     "optimizer": {"type": "AdamW"},
@@ -49,15 +50,16 @@ def with_data(folder: str, gigabytes: int) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench growth", description=__doc__)
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
-    parser.add_argument("--only", default="", metavar="WORD", help="the rows that have it")
+    parser.add_argument("--only", default="", metavar="WORD", help="only the rows with this word")
     parser.add_argument("--folder", default="/var/tmp", help="with 11 GB free, for the data")
     options = parser.parse_args()
 
-    print("| | Sizes | Seconds per step | First step after, s | Peak MiB of a rank |\n|---|---|---|---|---|")
+    print("| What grows | Sizes | Seconds per step | Seconds until the first step | Peak MiB of a rank |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         rows: dict[str, tuple[Callable[[int], Result], int]] = {
-            "Layers, with recompute": (partial(with_layers, RECOMPUTE), 50),
-            "Layers, with a budget": (partial(with_layers, ["--set=deepshard.memory_budget=8GB"]), 50),
+            "Layers, with activation checkpointing": (partial(with_layers, RECOMPUTE), 50),
+            "Layers, with a memory budget": (partial(with_layers, BUDGET), 50),
             "Layers, at stage 3 on MPI": (partial(with_layers, RECOMPUTE + STAGE_3 + MESSAGES), 50),
             "Tensors": (partial(with_tensors, []), 1000),
             "Tensors, at stage 3": (partial(with_tensors, STAGE_3), 1000),

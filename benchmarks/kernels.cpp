@@ -1,5 +1,5 @@
-// Microbenchmarks of matrix products, optimizers and collectives, on all ranks at once. With
-// --rates, only the best matrix rate and memory bandwidth of a rank, as JSON.
+// Microbenchmarks of matmuls, optimizers and collectives, on all ranks at once. With --rates, it
+// prints only a rank's best matmul throughput and memory bandwidth, as JSON.
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/rand.h>
@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kElements = int64_t{32} << 20;  // far beyond any cache
 
-/// The shortest of several times, as a mean over the ranks.
+/// Returns the shortest of several times, averaged over the ranks.
 double best_seconds(const Group& world, int tries, const std::function<void()>& work) {
   double best = 1e9;
   for (int i = 0; i < tries; ++i) {
@@ -31,8 +31,8 @@ double best_seconds(const Group& world, int tries, const std::function<void()>& 
 }
 
 /// Returns the best FLOPs per second.
-double time_products(const Group& world, std::string& page) {
-  page += "| Product, GFLOP/s | LibTorch | Builtin |\n|---|---|---|\n";
+double time_matmuls(const Group& world, std::string& page) {
+  page += "| Matmul | LibTorch, GFLOP/s | Built-in kernel, GFLOP/s |\n|---|---|---|\n";
   double best = 0;
   for (const auto& [m, k, n] :
        {std::array{128, 768, 3072}, {1024, 384, 1536}, {1536, 1536, 1536}}) {
@@ -52,8 +52,8 @@ double time_products(const Group& world, std::string& page) {
   return best;
 }
 
-/// Returns the best bytes per second, of these and of a bare addition.
-double time_updates(const Group& world, bool with_operators, std::string& page) {
+/// Returns the best bytes per second, among the fused optimizers and a plain addition.
+double time_optimizers(const Group& world, bool with_operators, std::string& page) {
   using kernels::Rule;
   const auto array = [] { return at::rand({kElements}); };
   const kernels::UpdateOperands all{array(), {}, array(), array(), array()};
@@ -62,8 +62,8 @@ double time_updates(const Group& world, bool with_operators, std::string& page) 
     return 4.0 * passes * kElements / best_seconds(world, tries, work);
   };
   double best = rate(3, 5, [&] { all.first.add_(all.second); });
-  page += "\n| Update, GB/s | Operators | Fused |\n|---|---|---|\n";
-  page += fmt::format("| A bare addition | {:.1f} | |\n", best / 1e9);
+  page += "\n| Optimizer | Separate operators, GB/s | Fused kernel, GB/s |\n|---|---|---|\n";
+  page += fmt::format("| A plain addition, for comparison | {:.1f} | |\n", best / 1e9);
   for (const auto& entry : {std::pair{"SGD with momentum", Rule::momentum},
                             {"Adagrad", Rule::adagrad},
                             {"Lion", Rule::lion},
@@ -82,22 +82,22 @@ double time_updates(const Group& world, bool with_operators, std::string& page) 
 }
 
 void time_collectives(const Group& world, std::string& page) {
-  page += "\n| Collective, ms | Shared memory | MPI |\n|---|---|---|\n";
+  page += "\n| Collective | Shared memory, ms | MPI, ms |\n|---|---|---|\n";
   const std::array groups{world.split(0, {TransportType::shared_memory}),
                           world.split(0, {TransportType::mpi})};
   for (const int64_t kib : {4, 1 << 10, 64 << 10}) {
     const int64_t chunk = kib * 256 / world.size();
-    const at::Tensor whole = at::rand({chunk * world.size()});
-    const at::Tensor own = at::rand({chunk});
+    const at::Tensor full = at::rand({chunk * world.size()});
+    const at::Tensor shard = at::rand({chunk});
     const auto row = [&](const char* name, const std::function<void(const Group&)>& call) {
       page += fmt::format("| {} of {} KiB |", name, kib);
       for (const Group& group : groups)
         page += fmt::format(" {:.3g} |", 1e3 * best_seconds(world, 10, [&] { call(group); }));
       page += "\n";
     };
-    row("Reduce-scatter", [&](const Group& group) { group.reduce_scatter(own, whole); });
-    row("All-gather", [&](const Group& group) { group.all_gather(whole); });
-    row("All-reduce", [&](const Group& group) { group.all_reduce(whole); });
+    row("Reduce-scatter", [&](const Group& group) { group.reduce_scatter(shard, full); });
+    row("All-gather", [&](const Group& group) { group.all_gather(full); });
+    row("All-reduce", [&](const Group& group) { group.all_reduce(full); });
   }
 }
 
@@ -110,8 +110,8 @@ int main(int argc, char** argv) try {
   const Group world = Group::world();
   const kernels::CpuOptionsGuard cpu_guard({.caching_allocator = true, .threads = 1});
   std::string page;
-  const double flops = time_products(world, page);
-  const double bytes = time_updates(world, !only_rates, page);
+  const double flops = time_matmuls(world, page);
+  const double bytes = time_optimizers(world, !only_rates, page);
   if (!only_rates) time_collectives(world, page);
   if (only_rates) page = fmt::format(R"({{"flops": {}, "bytes": {}}})", flops, bytes);
   if (world.rank() == 0) fmt::print("{}\n", page);

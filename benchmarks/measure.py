@@ -121,10 +121,10 @@ def take_turns(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> 
     return results
 
 
-def race(contestants: Mapping[str, Callable[[], Result]], rounds: int) -> None:
+def race(heading: str, contestants: Mapping[str, Callable[[], Result]], rounds: int) -> None:
     """Prints a table. Ratios are to the first contestant's time in the same round."""
     results = take_turns(contestants, rounds)
-    print("| | Seconds per step | Ratio (lowest to highest) | Peak MiB |\n|---|---|---|---|")
+    print(f"| {heading} | Seconds per step | Ratio (lowest to highest) | Peak MiB |\n|---|---|---|---|")
     first = next(iter(results.values()))
     for name, own in results.items():
         ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, first)]

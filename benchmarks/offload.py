@@ -1,4 +1,4 @@
-"""Train a 300M GPT whose weights, gradients and optimizer state wait on disk, and measure its memory."""
+"""Train a 300M GPT with its parameters, gradients and optimizer state on disk, and measure its memory."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 from measure import train
 
 LAYERS, WIDTH, POSITIONS, VOCABULARY = 24, 1024, 128, 256
-WEIGHTS = LAYERS * (12 * WIDTH + 13) * WIDTH + (POSITIONS + VOCABULARY + 2) * WIDTH
+PARAMETERS = LAYERS * (12 * WIDTH + 13) * WIDTH + (POSITIONS + VOCABULARY + 2) * WIDTH
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps({"model_type": "gpt2", "n_head": 16} | shape))
         result = train(config, [f"--model={model}"], 2, options.steps)
-    state = 16 * WEIGHTS / 2**20
+    state = 16 * PARAMETERS / 2**20
     print("| Model state, MiB | Peak MiB | Ratio | Seconds per step |\n|---|---|---|---|")
     print(f"| {state:.0f} | {result.peak_mib:.0f} | {state / result.peak_mib:.1f} ", end="")
     print(f"| {result.step_seconds:.1f} |")

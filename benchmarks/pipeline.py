@@ -1,6 +1,6 @@
 """Measure a GPT on two pipeline stages of one thread each, by schedule, mode and micro-batch count.
 
-With `--race`, compare it instead with two independent runs side by side, which are its limit, and with
+With `--race`, compare it instead with two independent runs side by side, which are its lower bound, and with
 torch.distributed.pipelining.
 """
 
@@ -88,7 +88,7 @@ def main() -> None:
             "torch.distributed.pipelining, 1F1B": partial(run_peer, options.steps, count, "1f1b"),
             "torch.distributed.pipelining, GPipe": partial(run_peer, options.steps, count, "gpipe"),
         }
-        race(contestants, options.rounds)
+        race("Engine", contestants, options.rounds)
 
 
 if __name__ == "__main__":

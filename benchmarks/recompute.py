@@ -1,4 +1,4 @@
-"""Measure what recompute saves and costs on a 24-layer GPT whose memory is mostly activations."""
+"""Measure activation checkpointing's time and memory on a 24-layer GPT that is heavy on activations."""
 
 import argparse
 import tempfile
@@ -16,16 +16,18 @@ def main() -> None:
     options = parser.parse_args()
 
     recompute: dict[str, object] = {"activation_checkpointing": {}}
+    on_disk: dict[str, object] = {"deepshard": {"activation_offload_path": options.spill}}
     variants: dict[str, dict[str, object]] = {
-        "No recompute": {},
+        "None": {},
         "Selective": recompute | {"deepshard": {"selective_recompute": True}},
-        "Recompute": recompute,
-        "With the disk spill": recompute | {"deepshard": {"activation_offload_path": options.spill}},
+        "Full": recompute,
+        "Full, with the inputs on disk": recompute | on_disk,
     }
     base = {"train_micro_batch_size_per_gpu": options.micro_batch, "optimizer": {"type": "AdamW"}}
     with tempfile.TemporaryDirectory() as model:
         run = partial(train, arguments=[write_gpt(model, 24, 128, 256)], ranks=1, steps=options.steps)
-        race({name: partial(run, base | extra) for name, extra in variants.items()}, options.rounds)
+        contestants = {name: partial(run, base | extra) for name, extra in variants.items()}
+        race("Activation checkpointing", contestants, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compare the training time that a save of GPT-2 124M costs with DeepSpeed's, in alternating rounds."""
+"""Compare the training time that a checkpoint of GPT-2 124M costs with DeepSpeed's, in alternating rounds."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ SAVES = 3
 
 
 def time_deepshard(stage: int, folder: str) -> tuple[float, float, float]:
-    """Returns a save's seconds: of standstill, until it is on disk, and added to the steps in all."""
+    """Returns the seconds for which a checkpoint stops training, until it is on disk, and its total cost."""
     timeline = Path(folder, "timeline.json")
     steps = (SAVES + 1) * PERIOD
     config = {
@@ -34,7 +34,7 @@ def time_deepshard(stage: int, folder: str) -> tuple[float, float, float]:
         own = [event for event in events if event["name"] == name and event["pid"] == 1]
         return [(event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6) for event in own]
 
-    # From the end of one update to the end of the next, so that all work for a save lies within.
+    # From the end of one step to the end of the next, so that all work for a checkpoint is included.
     periods = list(pairwise(end for _, end in spans("update")))
     writes = spans("writing a save")
     seconds = [stop - start for start, stop in periods]
@@ -77,11 +77,12 @@ def main() -> None:
         rows.append((stall, writing, loss, theirs, synced, stall / theirs))
         print(f"round {number}: {stall:.3f} s against {theirs:.3f} s", file=sys.stderr, flush=True)
     stall, writing, loss, theirs, synced, share = (median(column) for column in zip(*rows))
-    print("| | Training stands still, s | Until on disk, s |\n|---|---|---|")
+    print("| Engine | Seconds for which training stops | Seconds until the checkpoint is on disk |")
+    print("|---|---|---|")
     print(f"| deepshard | {stall:.2f} | {writing:.2f} |\n| DeepSpeed | {theirs:.2f} | {synced:.2f} |\n")
     shares = [row[-1] for row in rows]
     print(f"The stall is {share:.2f} of DeepSpeed's ({min(shares):.2f} to {max(shares):.2f}).")
-    print(f"With the slowing of the steps that it overlaps, a save costs {loss:.2f} s.")
+    print(f"With the slowing of the steps that it overlaps, a checkpoint costs {loss:.2f} s.")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <string>
 
-/// The process's peak since the last call.
+/// Returns the process's peak resident memory, in MiB, since the last call.
 inline int64_t take_peak_mib() {
   std::ifstream status("/proc/self/status");
   int64_t kib = 0;

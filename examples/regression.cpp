@@ -9,7 +9,7 @@ namespace {
 
 struct Net : torch::nn::Module {
   torch::Tensor forward(const torch::Tensor& x) {
-    // The hidden activations are recomputed in backward instead of kept.
+    // Activation checkpointing: the hidden activations are recomputed in backward, not stored.
     const auto features = [](torch::nn::Linear layer, const torch::Tensor& in) {
       return layer(in).tanh().square();
     };

@@ -1,5 +1,5 @@
-// An MPI program that lends half its ranks to training. The others simulate a heated rod, and send
-// what they find to a partner, which trains a surrogate of it:
+// An MPI application that trains on half of its ranks. Each of the others simulates heated rods,
+// and sends the results to a partner rank, which trains a surrogate model on them:
 //   mpirun -np 4 deepshard_simulation
 #include <deepshard/deepshard.h>
 #include <mpi.h>
@@ -14,7 +14,7 @@ constexpr int kRods = 32;
 constexpr int kRounds = 300;
 constexpr int kValues = 2 * kRods * kCells;
 
-/// The temperatures of some rods, before and after a while.
+/// Returns the temperatures of some rods, before and after the simulation.
 void simulate(int partner) {
   torch::manual_seed(partner);
   for (int round = 0; round < kRounds; ++round) {
@@ -65,7 +65,7 @@ void run() {
     simulate(rank + 1);
   }
   MPI_Comm_free(&half);
-  MPI_Bcast(&loss, 1, MPI_DOUBLE, 1, MPI_COMM_WORLD);  // MPI is still the program's
+  MPI_Bcast(&loss, 1, MPI_DOUBLE, 1, MPI_COMM_WORLD);  // MPI is still usable by the application
   if (rank == 0)
     std::cout << std::fixed << size / 2 << " of " << size << " ranks trained to a loss of " << loss
               << '\n';

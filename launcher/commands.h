@@ -14,10 +14,10 @@
 // Each command returns the process's exit status.
 namespace deepshard::launcher {
 
-/// Training was asked to stop, and has saved.
+/// The exit status of a run that stopped on request, after saving a checkpoint.
 inline constexpr int kStopped = 3;
 
-struct SaveArguments {
+struct CheckpointArguments {
   std::optional<std::string> output;
   int64_t every = 0;
   double minutes = 10;  ///< 0 is never
@@ -43,11 +43,11 @@ struct TrainArguments : RunArguments {
   bool no_shuffle = false;
   double eval_fraction = 0;
   std::optional<std::string> metrics;
-  SaveArguments saves;
+  CheckpointArguments saves;
   bool ignore_estimate = false;
   ProgressStyle progress = ProgressStyle::automatic;
-  int64_t ranks = 0;  ///< that the command starts itself
-  /// Whether the command line has the flag of that name.
+  int64_t ranks = 0;  ///< how many ranks the command starts itself
+  /// Returns whether the named flag is on the command line.
   std::function<bool(const std::string&)> is_given = [](const std::string&) { return true; };
 
   int64_t steps() const { return flags.steps.value_or(0); }
@@ -55,7 +55,7 @@ struct TrainArguments : RunArguments {
 
 int train(TrainArguments arguments);
 
-/// Prints once, however many ranks were launched.
+/// Prints `out` to stdout and `error` to stderr only once, however many ranks were launched.
 void print_on_first_rank(const std::string& out, const std::string& error);
 
 int list_devices();
@@ -98,12 +98,12 @@ struct EstimateArguments : RunArguments {
 int estimate(EstimateArguments arguments);
 
 struct ExportArguments {
-  std::string save;
+  std::string checkpoint;
   std::string output;
   std::string dtype;
 };
 
-int export_save(const ExportArguments& arguments);
+int export_checkpoint(const ExportArguments& arguments);
 
 struct InspectArguments {
   std::string path;
@@ -113,7 +113,8 @@ struct InspectArguments {
 
 int inspect(const InspectArguments& arguments);
 
-/// The whole command. It lives in the library, so that a plug-in shares one engine with it.
+/// Runs the `deepshard` command. It is part of the library, so that the command and a plug-in use
+/// the same copy of the engine.
 DEEPSHARD_API int run_command(int argc, char** argv);
 
 }  // namespace deepshard::launcher

@@ -29,9 +29,9 @@ at::Device choose_device(const std::string& flag, const Group& world) {
 std::string describe_device(at::Device where) {
   const device::Accelerator* accelerator = device::accelerator_of(where);
   if (accelerator == nullptr) return where.str();
-  const device::Accelerator::DeviceInfo card = accelerator->card(where.index());
-  return fmt::format("{} ({}, {})", where.str(), card.name,
-                     config::in_binary_units(static_cast<double>(card.bytes)));
+  const device::Accelerator::DeviceInfo info = accelerator->card(where.index());
+  return fmt::format("{} ({}, {})", where.str(), info.name,
+                     config::in_binary_units(static_cast<double>(info.bytes)));
 }
 
 std::optional<int64_t> peak_bytes(at::Device where) {

@@ -6,13 +6,13 @@
 
 namespace deepshard::launcher {
 
-/// Collective. The device that --device stands for, which is of one type on all ranks.
+/// Collective. Returns the device that --device selects, which has the same type on all ranks.
 at::Device choose_device(const std::string& flag, const Group& world);
 
-/// Such as "cuda:0 (NVIDIA H100, 79.2 GiB)".
+/// Returns a description such as "cuda:0 (NVIDIA H100, 79.2 GiB)".
 std::string describe_device(at::Device where);
 
-/// Of tensors on an accelerator; empty for a CPU.
+/// Returns the peak memory of the tensors on an accelerator, or nullopt for a CPU.
 std::optional<int64_t> peak_bytes(at::Device where);
 
 }  // namespace deepshard::launcher

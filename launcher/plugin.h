@@ -8,31 +8,31 @@
 
 namespace deepshard {
 
-/// What the command line gives a plug-in.
+/// The command-line arguments that a plug-in receives.
 struct PluginArguments {
   std::string data;                            ///< --data, or empty
   std::map<std::string, std::string> options;  ///< each --model-option KEY=VALUE
 };
 
-/// A model and its data, for `deepshard train --model libmine.so`. Every rank makes one, from a
-/// `const PluginArguments&`. An exception ends the run with its message.
+/// A plug-in supplies a model and its data to `deepshard train --model libmine.so`. Every rank
+/// constructs one from a `const PluginArguments&`. An exception ends the run with its message.
 class DEEPSHARD_API Plugin {
  public:
   virtual ~Plugin() = default;
 
-  /// Called once, as an engine's factory: all ranks must run the same code. Build on the CPU, and
-  /// keep a pointer to the model for `loss`.
+  /// Builds the model. It is called once, as the engine's factory, so all ranks must run the same
+  /// code. Build on the CPU, and keep a pointer to the model for `loss`.
   virtual std::shared_ptr<torch::nn::Module> build(const Mesh& mesh, const Config& config) = 0;
 
-  /// How many samples there are, asked before `build`. The command shuffles them, deals them out
-  /// and holds the last ones out.
+  /// Returns the number of samples, and is called before `build`. The command shuffles the samples,
+  /// distributes them among the ranks, and holds out the last ones for evaluation.
   virtual int64_t samples() const = 0;
-  /// The tensors of those samples, on the CPU. They must depend on nothing else.
+  /// Returns the tensors of the given samples, on the CPU. They must depend only on those indices.
   virtual std::vector<at::Tensor> batch(std::span<const int64_t> samples) = 0;
 
-  /// The mean loss of a batch, which is now on the model's device, with floats in its type. A
-  /// Pipeline has its own: it takes the batch's last tensor as its target, and the others as its
-  /// inputs.
+  /// Returns the mean loss of a batch. The batch is already on the model's device, with its floats
+  /// in the model's type. A Pipeline uses its own loss instead: it takes the batch's last tensor as
+  /// the target, and the others as the inputs.
   virtual at::Tensor loss(const std::vector<at::Tensor>& /*batch*/) {
     throw Error("the plug-in's model is not a deepshard::Pipeline, so it must define loss");
   }
@@ -40,7 +40,7 @@ class DEEPSHARD_API Plugin {
 
 }  // namespace deepshard
 
-/// A plug-in must have been built against these very versions.
+/// A plug-in must have been built against exactly these versions.
 #define DEEPSHARD_PLUGIN_ABI "deepshard " DEEPSHARD_VERSION " on LibTorch " TORCH_VERSION
 
 /// Makes a shared library a plug-in. Write it once, outside any namespace.

@@ -29,7 +29,7 @@ std::string stdout_of(int64_t process) {
   return std::filesystem::read_symlink(fmt::format("/proc/{}/fd/1", process), unreadable);
 }
 
-/// mpirun gives its ranks a pseudo-terminal wherever its own output goes, so its own decides.
+/// mpirun always gives its ranks a pseudo-terminal, so this checks where mpirun's own output goes.
 bool writes_to_terminal() {
   const char* kind = std::getenv("TERM");
   if (isatty(STDOUT_FILENO) == 0 || (kind != nullptr && std::string_view(kind) == "dumb"))
@@ -44,9 +44,9 @@ bool writes_to_terminal() {
 }
 
 std::string clock_time(double seconds) {
-  const auto whole = static_cast<int64_t>(std::min(seconds, 1e12));
-  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
-  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+  const auto total = static_cast<int64_t>(std::min(seconds, 1e12));
+  if (total < 3600) return fmt::format("{}:{:02}", total / 60, total % 60);
+  return fmt::format("{}:{:02}:{:02}", total / 3600, total / 60 % 60, total % 60);
 }
 
 void write(const std::string& text) {
@@ -81,15 +81,15 @@ void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds
     return;
   shown_ = now;
 
-  const std::string figures =
+  const std::string metrics =
       fmt::format("{}/{}  loss {:.4f}  {:.0f} {}/s  {} MiB  {} left", step, steps_, loss,
                   static_cast<double>(tokens) / step_seconds_, unit_,
                   gpu_bytes ? *gpu_bytes >> 20 : status_field(getpid(), "VmRSS:") / 1024,
                   clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
-  if (style_ == ProgressStyle::lines) return print("step " + figures);
+  if (style_ == ProgressStyle::lines) return print("step " + metrics);
   constexpr int64_t kWidth = 12;  // the whole line fits 80 columns
   write(fmt::format("{}[{:<{}}] {}{}", kEraseLine, std::string(kWidth * step / steps_, '='), kWidth,
-                    figures, comm::detect_launch() ? kEndLineInPlace : ""));
+                    metrics, comm::detect_launch() ? kEndLineInPlace : ""));
   bar_showing_ = true;
   if (step == steps_) end_bar();
 }

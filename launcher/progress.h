@@ -9,7 +9,8 @@ namespace deepshard::launcher {
 
 enum class ProgressStyle { automatic, bar, lines, silent };
 
-/// Writes to stdout: one line that is redrawn on a terminal, and plain lines elsewhere.
+/// Reports training progress on stdout: as one redrawn line on a terminal, and as plain lines
+/// elsewhere.
 class Progress {
  public:
   explicit Progress(ProgressStyle style);
@@ -17,15 +18,15 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
-  /// Prints a line that stays.
+  /// Prints a line that the bar does not overwrite.
   void print(const std::string& line);
   void print_from_any_rank(const std::string& line);
-  /// The run's last step.
+  /// Sets the number of the run's last step.
   void count_to(int64_t steps) { steps_ = steps; }
 
-  /// What `advance` counts; by default, tokens.
+  /// Sets the unit of the throughput, which is "tokens" by default.
   void count_in(std::string unit) { unit_ = std::move(unit); }
-  /// Without `gpu_bytes`, it shows the process's own memory.
+  /// Reports a finished step. Without `gpu_bytes`, it shows the process's resident memory.
   void advance(int64_t step, double loss, int64_t tokens, double seconds,
                std::optional<int64_t> gpu_bytes);
 

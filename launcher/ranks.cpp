@@ -27,16 +27,17 @@ void pass_on_signal(int number) {
     if (number == SIGTSTP) raise(SIGSTOP);
   } else if (next_signal_saves.exchange(false)) {
     kill(mpirun_process, SIGUSR1);
-    constexpr std::string_view kNews =
-        "\ndeepshard: saving after this update; a second Ctrl-C ends the run unsaved\n";
-    std::ignore = ::write(STDERR_FILENO, kNews.data(), kNews.size());
+    constexpr std::string_view kMessage =
+        "\ndeepshard: saving after this step; a second Ctrl-C ends the run unsaved\n";
+    std::ignore = ::write(STDERR_FILENO, kMessage.data(), kMessage.size());
   } else if (number == SIGINT || number == SIGTERM) {
     kill(mpirun_process, SIGTERM);
   }
   errno = saved_errno;
 }
 
-/// As variables, which Open MPI 4 and 5 read, other MPIs ignore, and the user's own override.
+/// Sets the defaults as environment variables, which Open MPI 4 and 5 read and other MPIs ignore.
+/// Variables that the user has set take precedence.
 void set_mpirun_defaults() {
   for (const auto& [name, value] :
        {// Each rank takes its share of all cores.
@@ -69,7 +70,7 @@ bool should_start_ranks(int64_t ranks) {
   return ranks > 1;
 }
 
-int start_ranks(int64_t ranks, char** argv, bool saves) {
+int start_ranks(int64_t ranks, char** argv, bool save_on_signal) {
   if (comm::mpi_version().empty())
     fail("this build has no MPI; drop --ranks, or install MPI and build with -DDEEPSHARD_MPI=ON");
   // An installed copy may have moved to a machine that has its MPI elsewhere.
@@ -77,8 +78,8 @@ int start_ranks(int64_t ranks, char** argv, bool saves) {
   std::string mpirun = access(built_with.c_str(), X_OK) == 0 ? built_with : "mpirun";
   std::string count_flag = "-n";
   std::string count = std::to_string(ranks);
-  std::string program = std::filesystem::read_symlink("/proc/self/exe");
-  std::vector<char*> words{mpirun.data(), count_flag.data(), count.data(), program.data()};
+  std::string executable = std::filesystem::read_symlink("/proc/self/exe");
+  std::vector<char*> words{mpirun.data(), count_flag.data(), count.data(), executable.data()};
   for (char** word = argv + 1; *word != nullptr; ++word) words.push_back(*word);
   words.push_back(nullptr);
   set_mpirun_defaults();
@@ -86,18 +87,18 @@ int start_ranks(int64_t ranks, char** argv, bool saves) {
   const pid_t child = fork();
   if (child < 0) fail("cannot start mpirun: {}", std::generic_category().message(errno));
   if (child == 0) {
-    setsid();  // out of the terminal's reach
+    setsid();  // so that the terminal's signals do not reach mpirun
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     execvp(words[0], words.data());
     std::perror("deepshard: error: --ranks needs mpirun on PATH");
     _exit(1);
   }
   mpirun_process = child;
-  next_signal_saves = saves;
+  next_signal_saves = save_on_signal;
   std::signal(SIGPIPE, SIG_IGN);
   for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGTSTP, SIGCONT})
     std::signal(number, pass_on_signal);
-  if (ends_on_hangup()) std::signal(SIGHUP, saves ? pass_on_signal : SIG_DFL);
+  if (ends_on_hangup()) std::signal(SIGHUP, save_on_signal ? pass_on_signal : SIG_DFL);
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);

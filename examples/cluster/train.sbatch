@@ -6,7 +6,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
-# The ranks get this five minutes before the limit, and then save and stop.
+# The ranks get this signal five minutes before the limit, and then save a checkpoint and stop.
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
 

@@ -1,4 +1,4 @@
-# A project of its own: copy this folder anywhere. It uses an installed deepshard, or with
+# This is a standalone project: copy this folder anywhere. It uses an installed deepshard, or with
 # -DDEEPSHARD_GIT=URL builds one.
 cmake_minimum_required(VERSION 3.22)
 project(embedding LANGUAGES CXX)

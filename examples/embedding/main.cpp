@@ -1,4 +1,4 @@
-// The smallest embedding. Run it alone or under mpirun.
+// The smallest application that embeds deepshard. Run it alone or under mpirun.
 #include <deepshard/deepshard.h>
 #include <torch/nn/modules/linear.h>
 

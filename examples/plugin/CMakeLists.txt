@@ -1,4 +1,4 @@
-# A project of its own, which uses an installed deepshard.
+# This is a standalone project, which uses an installed deepshard.
 cmake_minimum_required(VERSION 3.22)
 project(spirals LANGUAGES CXX)
 

@@ -1,4 +1,4 @@
-// A model and data of your own under the command, with its sharding, saves, metrics and checks:
+// Trains your own model and data with the command's sharding, checkpoints, metrics and checks:
 //   mpirun -np 2 deepshard train --model libspirals.so --model-option width=64
 //     --config ds_config.json --steps 300 --eval-fraction 0.1
 #include <deepshard/plugin.h>
@@ -13,7 +13,7 @@ using torch::nn::Linear;
 
 constexpr int64_t kArms = 3;
 
-/// With parallel layers, it can also be split. Plain ones serve for everything else.
+/// The parallel layers are needed only for tensor parallelism. Plain layers work otherwise.
 struct Block : torch::nn::Module {
   Block(int64_t width, const deepshard::Group& ranks)
       : up(register_module("up", parallel::ColumnLinear(Linear(width, 2 * width), ranks))),
@@ -43,7 +43,7 @@ struct Classifier : torch::nn::Module {
   bool recompute;
 };
 
-/// Which arm of a spiral is a point on?
+/// The task is to classify points by the arm of a spiral that they lie on.
 class Spirals : public deepshard::Plugin {
  public:
   explicit Spirals(const deepshard::PluginArguments& arguments) {

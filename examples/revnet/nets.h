@@ -18,7 +18,8 @@ inline nn::Sequential residual(int64_t width) {
   return layers;
 }
 
-/// Scores each pixel's class. Both kinds have about as many weights, and take as many operations.
+/// Scores each pixel's class. The RevNet and the ResNet have about the same number of parameters
+/// and operations.
 struct Net : nn::Module {
   static constexpr int64_t kStride = 4;
 

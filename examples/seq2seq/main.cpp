@@ -43,7 +43,8 @@ struct Seq2Seq : nn::Module {
   nn::Dropout dropout = register_module("dropout", nn::Dropout(0.1));
 };
 
-/// Walks that climb by 1 or 2 at each step, so the best loss is ln 2, or less with a good memory.
+/// Returns random walks that climb by 1 or 2 at each step, so the best loss is ln 2, or less with a
+/// good memory.
 Tensor draw_walks(int64_t count, uint64_t seed) {
   const at::Generator random = at::detail::createCPUGenerator(seed);
   const Tensor start = torch::randint(kWords, {1, count}, random, torch::kLong);

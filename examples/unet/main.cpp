@@ -1,4 +1,4 @@
-// Trains a U-Net twice, with and without recompute, and compares accuracy and memory:
+// Trains a U-Net twice, with and without activation checkpointing, to compare accuracy and memory:
 //   deepshard_unet examples/unet/ds_config.json [STEPS]
 //   mpirun -np 2 deepshard_unet examples/unet/ds_config_partitioned.json
 #include <fmt/format.h>
@@ -30,7 +30,7 @@ void train(deepshard::ConfigSource config, int steps, bool recompute) {
   if (recompute) options.log = deepshard::log_to_stderr;  // once, as the notes would only repeat
   deepshard::Engine engine(model, config, options);
 
-  // The ranks of a tensor group must draw alike, and all others differently.
+  // The ranks of a tensor-parallel group need the same seed, and other ranks different ones.
   const int seed = engine.mesh().data().rank() + 1;
   torch::manual_seed(seed);
   const at::Generator random = at::detail::createCPUGenerator(seed);

@@ -1,4 +1,4 @@
-// Trains the U-Net as a pipeline, whose skips go straight to the stages that use them:
+// Trains the U-Net as a pipeline, whose skip connections go straight to the stages that use them:
 //   mpirun -np 2 deepshard_unet_pipeline examples/unet/ds_config_pipeline.json [STEPS]
 #include <fmt/format.h>
 
@@ -51,7 +51,7 @@ void train(const char* config, int steps) {
   layers->set_sample(draw(1, 2, at::detail::createCPUGenerator(0)).front());
   deepshard::Engine engine(layers, config, {.log = deepshard::log_to_stderr});
 
-  // The stages of one pipeline must see the same samples, and other pipelines other ones.
+  // The stages of one pipeline must see the same samples, and other pipelines different ones.
   const deepshard::Mesh& mesh = engine.mesh();
   torch::manual_seed(mesh.data().rank() + 1);
   const at::Generator random = at::detail::createCPUGenerator(mesh.data().rank() + 1);

@@ -13,7 +13,7 @@ struct Batch {
   torch::Tensor labels;
 };
 
-/// Bright discs and dark squares under heavy noise, so that no single pixel tells its class.
+/// Draws bright discs and dark squares under heavy noise, so that no pixel alone shows its class.
 inline Batch draw_shapes(int64_t count, const at::Generator& random) {
   const torch::Tensor axis = torch::linspace(0, 1, kSide);
   torch::Tensor labels = torch::zeros({count, kSide, kSide}, torch::kLong);

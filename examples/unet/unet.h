@@ -11,7 +11,7 @@ namespace unet {
 
 namespace nn = torch::nn;
 
-/// The skip tensors so far, and last the activation.
+/// Holds the skip tensors so far, followed by the current activation.
 using State = std::vector<torch::Tensor>;
 
 class Block : public nn::Module {
@@ -51,7 +51,7 @@ class Block : public nn::Module {
       register_module("pool", nn::AvgPool2d(nn::AvgPool2dOptions(2).ceil_mode(true)));
 };
 
-/// Twelve blocks, from images of one channel to a score per class and pixel.
+/// Twelve blocks map single-channel images to a score per class and pixel.
 class UNet : public nn::Module {
  public:
   UNet(int64_t width, int64_t classes, bool recompute)

@@ -41,7 +41,8 @@ void print_bars(const engine::MemoryPlan& plan) {
   }
 }
 
-/// Of a host, or of a GPU. Nothing if there is no GPU to ask.
+/// Returns the memory of a host or, with --accelerator, of a GPU. Returns nullopt if there is no
+/// GPU to query.
 std::optional<double> available_memory(const EstimateArguments& arguments) {
   if (arguments.memory) {
     const std::optional<double> bytes = config::parse_size(*arguments.memory);
@@ -60,8 +61,8 @@ struct Verdict {
   std::string text;
 };
 
-Verdict judge(const Config& config, const models::Architecture& model,
-              const engine::Deployment& deployment, std::optional<double> limit) {
+Verdict check_fit(const Config& config, const models::Architecture& model,
+                  const engine::Deployment& deployment, std::optional<double> limit) {
   const auto on_host = [&](const Config& c, const engine::Deployment& d) {
     return std::ceil(static_cast<double>(d.ranks) / static_cast<double>(d.hosts)) *
            engine::host_bytes(c, model.shape(d.sequence), d);
@@ -104,7 +105,7 @@ int estimate(EstimateArguments arguments) {
                 .architecture();
   const models::Architecture::Sizes sizes = model.sizes();
   arguments.flags.model_width = sizes.width;
-  const auto [source, options] = prepare_reading(arguments.config, arguments, arguments.world_size);
+  const auto [source, options] = prepare_config(arguments.config, arguments, arguments.world_size);
   Resolution resolution = resolve(source, options);
   std::erase_if(resolution.findings, [&](const Finding& finding) {
     return arguments.accelerator &&
@@ -125,7 +126,7 @@ int estimate(EstimateArguments arguments) {
   const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
-  const Verdict verdict = judge(config, model, deployment, available_memory(arguments));
+  const Verdict verdict = check_fit(config, model, deployment, available_memory(arguments));
   if (arguments.json) {
     nlohmann::ordered_json answer{{"weights", shape.total()}};
     answer.update(plan_as_json(plan));
@@ -137,7 +138,7 @@ int estimate(EstimateArguments arguments) {
     return 0;
   }
   fmt::print(
-      "{:.1f}M weights in {} layers of width {}; ranks: {}, ZeRO stage {}, micro-batch {} of {} "
+      "{:.1f}M parameters in {} layers of width {}; ranks: {}, ZeRO stage {}, micro-batch {} of {} "
       "tokens\n",
       shape.total() / 1e6, sizes.layers, sizes.width, deployment.ranks, config.zero.stage,
       config.batch.micro, deployment.sequence);
@@ -147,7 +148,7 @@ int estimate(EstimateArguments arguments) {
   }
   const double per_host =
       std::ceil(static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts));
-  fmt::print("\nmemory of each host: {}\nsent by each rank in an update: {}\n",
+  fmt::print("\nmemory of each host: {}\nsent by each rank in a step: {}\n",
              config::in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
              config::in_binary_units(plan.sent_per_update));
   if (config.activations.budget > 0)

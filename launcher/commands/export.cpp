@@ -10,7 +10,7 @@
 namespace deepshard::launcher {
 namespace {
 
-void write_folder(const checkpoints::Reader& save, const std::filesystem::path& folder,
+void write_folder(const checkpoints::Reader& checkpoint, const std::filesystem::path& folder,
                   const std::string& dtype) {
   const std::map<std::string, std::pair<std::optional<at::ScalarType>, const char*>> types{
       {"", {std::nullopt, "float32"}},
@@ -18,16 +18,16 @@ void write_folder(const checkpoints::Reader& save, const std::filesystem::path& 
       {"bf16", {at::kBFloat16, "bfloat16"}},
       {"fp16", {at::kHalf, "float16"}}};
   const auto& [type, type_name] = types.at(dtype);
-  const std::optional<SavedModel> model = SavedModel::of(save, "the save");
+  const std::optional<SavedModel> model = SavedModel::of(checkpoint, "the checkpoint");
   const auto rename = [&](const std::string& name) {
     return model ? model->architecture.published_name(name) : name;
   };
   for (const std::string& name :
-       checkpoints::export_tensors(save, folder / "model.safetensors", type, rename))
+       checkpoints::export_tensors(checkpoint, folder / "model.safetensors", type, rename))
     fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
                printable(name));
   if (!model)
-    return fmt::print("note: there is no config.json, because the model is a program's own\n");
+    return fmt::print("note: there is no config.json, because the model is not a built-in one\n");
   config::Json json = model->architecture.json();
   json["torch_dtype"] = type_name;
   storage::write_file(folder / "config.json", json.dump(2) + "\n");
@@ -37,7 +37,7 @@ void write_folder(const checkpoints::Reader& save, const std::filesystem::path& 
 
 }  // namespace
 
-int export_save(const ExportArguments& arguments) {
+int export_checkpoint(const ExportArguments& arguments) {
   namespace files = std::filesystem;
   if (const auto launch = comm::detect_launch(); launch && launch->size > 1)
     fail("export needs only one process; start it without mpirun");
@@ -45,18 +45,18 @@ int export_save(const ExportArguments& arguments) {
   const files::path output = arguments.output;
   if (files::exists(output) && !(files::is_directory(output) && files::is_empty(output)))
     fail("{} exists, and is not an empty folder; name another", arguments.output);
-  const files::path save = checkpoints::find(arguments.save);
+  const files::path checkpoint = checkpoints::find(arguments.checkpoint);
   const checkpoints::Reader reader = [&] {
     try {
-      checkpoints::require_intact(save, Group());
-      return checkpoints::Reader(save);
+      checkpoints::require_intact(checkpoint, Group());
+      return checkpoints::Reader(checkpoint);
     } catch (const Error&) {
-      if (files::exists(save)) throw;
+      if (files::exists(checkpoint)) throw;
       fail("its run has just removed {}; try again, or give that run a higher --keep-last",
-           save.string());
+           checkpoint.string());
     }
   }();
-  // An existing folder is filled rather than replaced: it may be a mount, or the present directory.
+  // An existing folder is filled rather than replaced: it may be a mount, or the working directory.
   const files::path unfinished = output / fmt::format("{}.partial", getpid());
   const bool existed = files::exists(output);
   try {
@@ -74,7 +74,7 @@ int export_save(const ExportArguments& arguments) {
     if (!existed) files::remove(output, ignored);
     throw;
   }
-  fmt::print("exported step {} of {} to {}\n", reader.manifest().counters.step, save.string(),
+  fmt::print("exported step {} of {} to {}\n", reader.manifest().counters.step, checkpoint.string(),
              arguments.output);
   return 0;
 }

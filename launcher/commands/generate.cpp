@@ -18,19 +18,22 @@ namespace {
 std::pair<models::ModelSource, data::TokenizerFiles> open_for_generation(const std::string& name) {
   if (!has_save(name)) {
     models::ModelSource source(name);
-    if (!source.has_weights()) fail("{} has no weights; name a folder that has, or a save", name);
+    if (!source.has_weights())
+      fail("{} has no weights; name a folder that has them, or a checkpoint", name);
     return {std::move(source), data::TokenizerFiles::find(name, "")};
   }
-  const std::filesystem::path save = checkpoints::find(name);
-  checkpoints::require_intact(save, Group());
-  const checkpoints::Reader reader(save);
-  const std::optional<SavedModel> saved = SavedModel::of(reader, save);
+  const std::filesystem::path checkpoint = checkpoints::find(name);
+  checkpoints::require_intact(checkpoint, Group());
+  const checkpoints::Reader reader(checkpoint);
+  const std::optional<SavedModel> saved = SavedModel::of(reader, checkpoint);
   if (!saved)
-    fail("{} is a save of a plug-in or of another program, not of a built-in model", save.string());
-  storage::Tensors weights;
+    fail("{} is a checkpoint of a plug-in or of another application, not of a built-in model",
+         checkpoint.string());
+  storage::Tensors tensors;
   for (const checkpoints::TensorRecord& record : reader.manifest().tensors)
-    weights[record.name()] = reader.full(record, "value");
-  return {models::ModelSource(saved->architecture, std::move(weights), save), saved->tokenizer};
+    tensors[record.name()] = reader.full(record, "value");
+  return {models::ModelSource(saved->architecture, std::move(tensors), checkpoint),
+          saved->tokenizer};
 }
 
 bool was_trained_on_bytes(const std::string& name) {
@@ -56,7 +59,7 @@ std::vector<int64_t> prompt_tokens(const std::string& prompt, data::Tokenizer* t
   return tokens;
 }
 
-/// Chat models name further ones in generation_config.json.
+/// Returns the model's end tokens, including those that chat models add in generation_config.json.
 std::vector<int64_t> all_end_tokens(const models::Architecture& model,
                                     const data::TokenizerFiles& files) {
   std::vector<int64_t> tokens = model.end_tokens();
@@ -97,10 +100,11 @@ int generate(const GenerateArguments& arguments) {
         "was trained on bytes",
         architecture.sizes().vocabulary);
   }
-  std::vector<int64_t> fresh = prompt_tokens(arguments.prompt, tokenizer.get(), architecture);
+  std::vector<int64_t> new_tokens = prompt_tokens(arguments.prompt, tokenizer.get(), architecture);
   const int64_t positions = architecture.sizes().positions;
-  if (std::ssize(fresh) > positions)
-    fail("--prompt has {} tokens, but the model has only {} positions", fresh.size(), positions);
+  if (std::ssize(new_tokens) > positions)
+    fail("--prompt has {} tokens, but the model has only {} positions", new_tokens.size(),
+         positions);
 
   const at::NoGradGuard no_grad;
   const auto model = std::move(source).build();
@@ -109,23 +113,23 @@ int generate(const GenerateArguments& arguments) {
   at::manual_seed(arguments.seed);
   const std::vector<int64_t> ends =
       tokenizer ? all_end_tokens(architecture, files) : std::vector<int64_t>();
-  const int64_t room = positions + 1 - std::ssize(fresh);
-  models::Past past;
+  const int64_t capacity = positions + 1 - std::ssize(new_tokens);
+  models::Past cache;
   show_text(arguments.prompt);
-  int64_t made = 0;
-  for (; made < std::min(arguments.tokens, room); ++made) {
-    // Only tokens that stand for some text are drawn.
+  int64_t generated = 0;
+  for (; generated < std::min(arguments.tokens, capacity); ++generated) {
+    // Only tokens that stand for some text are sampled.
     const at::Tensor logits =
-        model->next_logits(at::tensor(fresh).unsqueeze(0).to(where), past)[0].slice(
+        model->next_logits(at::tensor(new_tokens).unsqueeze(0).to(where), cache)[0].slice(
             0, 0, tokenizer ? tokenizer->size() : 256);
     if (!logits.isfinite().all().item<bool>()) fail("the model's logits are not finite");
-    fresh = {token_chances(logits, arguments).multinomial(1).item<int64_t>()};
-    if (std::ranges::count(ends, fresh[0]) > 0) break;
-    show_text(tokenizer ? std::string(tokenizer->decode(fresh[0]))
-                        : std::string(1, static_cast<char>(fresh[0])));
+    new_tokens = {token_chances(logits, arguments).multinomial(1).item<int64_t>()};
+    if (std::ranges::count(ends, new_tokens[0]) > 0) break;
+    show_text(tokenizer ? std::string(tokenizer->decode(new_tokens[0]))
+                        : std::string(1, static_cast<char>(new_tokens[0])));
   }
   show_text("\n");
-  if (made == room && room < arguments.tokens)
+  if (generated == capacity && capacity < arguments.tokens)
     fmt::print(stderr, "deepshard: note: the text has filled the model's {} positions\n",
                positions);
   return 0;

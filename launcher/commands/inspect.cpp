@@ -17,10 +17,10 @@ Listing list_contents(const checkpoints::Reader& reader) {
   const checkpoints::Manifest& manifest = reader.manifest();
   int64_t bytes = 0;
   for (const checkpoints::FileRecord& file : manifest.files) bytes += file.bytes;
-  int64_t weights = 0;
+  int64_t parameters = 0;
   Listing tensors = Listing::array();
   for (const checkpoints::TensorRecord& record : manifest.tensors) {
-    weights += record.buffer ? 0 : c10::multiply_integers(record.shape);
+    parameters += record.buffer ? 0 : c10::multiply_integers(record.shape);
     tensors.push_back(
         {{"names", record.names},
          {"shape", record.shape},
@@ -31,7 +31,7 @@ Listing list_contents(const checkpoints::Reader& reader) {
   return {{"step", manifest.counters.step},
           {"samples", manifest.counters.samples},
           {"ranks", manifest.files.size()},
-          {"weights", weights},
+          {"weights", parameters},
           {"optimizer", manifest.optimizer.empty() ? "custom" : manifest.optimizer},
           {"bytes", bytes},
           {"run", manifest.counters.run},
@@ -39,13 +39,13 @@ Listing list_contents(const checkpoints::Reader& reader) {
           {"tensors", tensors}};
 }
 
-Listing examine_save(const std::filesystem::path& save) {
-  Listing listing{{"path", save.string()},
+Listing examine_checkpoint(const std::filesystem::path& checkpoint) {
+  Listing listing{{"path", checkpoint.string()},
                   {"whole", false},
-                  {"damage", checkpoints::find_damage(save, Group())}};
+                  {"damage", checkpoints::find_damage(checkpoint, Group())}};
   if (!listing["damage"].get<std::string>().empty()) return listing;
   try {
-    listing.update(list_contents(checkpoints::Reader(save)));
+    listing.update(list_contents(checkpoints::Reader(checkpoint)));
     listing["whole"] = true;
     listing.erase("damage");
   } catch (const Error& fault) {
@@ -54,16 +54,17 @@ Listing examine_save(const std::filesystem::path& save) {
   return listing;
 }
 
-void print_listing(const Listing& save, bool tensors) {
-  const auto text = [&](const char* key) { return printable(save[key].get<std::string>()); };
-  const auto number = [&](const char* key) { return save[key].get<int64_t>(); };
-  if (save["whole"] == false) return fmt::print("{}: DAMAGED: {}\n", text("path"), text("damage"));
-  fmt::print("{}: whole; step {}, {} samples, {} weights, {} state, {} from {} rank{}\n",
+void print_listing(const Listing& checkpoint, bool tensors) {
+  const auto text = [&](const char* key) { return printable(checkpoint[key].get<std::string>()); };
+  const auto number = [&](const char* key) { return checkpoint[key].get<int64_t>(); };
+  if (checkpoint["whole"] == false)
+    return fmt::print("{}: DAMAGED: {}\n", text("path"), text("damage"));
+  fmt::print("{}: intact; step {}, {} samples, {} parameters, {} state, {} from {} rank{}\n",
              text("path"), number("step"), number("samples"), number("weights"), text("optimizer"),
-             config::in_binary_units(save["bytes"]), number("ranks"),
+             config::in_binary_units(checkpoint["bytes"]), number("ranks"),
              number("ranks") == 1 ? "" : "s");
   if (!tensors) return;
-  for (const Listing& tensor : save["tensors"]) {
+  for (const Listing& tensor : checkpoint["tensors"]) {
     fmt::print("  {}  {} [{}]{}\n",
                printable(fmt::format(
                    "{}", fmt::join(tensor["names"].get<std::vector<std::string>>(), " = "))),
@@ -79,20 +80,20 @@ int inspect(const InspectArguments& arguments) {
   std::vector<std::filesystem::path> all = checkpoints::list(arguments.path);
   if (all.empty()) all.push_back(checkpoints::find(arguments.path));
   Listing listings = Listing::array();
-  bool whole = true;
-  for (const auto& save : all) {
-    Listing listing = examine_save(save);
-    if (listing["whole"] == false && !std::filesystem::exists(save))
+  bool intact = true;
+  for (const auto& checkpoint : all) {
+    Listing listing = examine_checkpoint(checkpoint);
+    if (listing["whole"] == false && !std::filesystem::exists(checkpoint))
       continue;  // its run has removed it
-    whole = whole && listing["whole"] == true;
-    if (!arguments.json) print_listing(listing, arguments.tensors && save == all.back());
+    intact = intact && listing["whole"] == true;
+    if (!arguments.json) print_listing(listing, arguments.tensors && checkpoint == all.back());
     if (!arguments.tensors) listing.erase("tensors");
     listings.push_back(std::move(listing));
   }
   if (arguments.json)
-    fmt::print("{}\n", Listing{{"whole", whole}, {"saves", listings}}.dump(
+    fmt::print("{}\n", Listing{{"whole", intact}, {"saves", listings}}.dump(
                            2, ' ', false, Listing::error_handler_t::replace));
-  return whole ? 0 : kFailed;
+  return intact ? 0 : kFailed;
 }
 
 }  // namespace deepshard::launcher

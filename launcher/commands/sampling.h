@@ -5,7 +5,8 @@
 
 namespace deepshard::launcher {
 
-/// The chance of each token, from one row of logits, after the temperature, top-k and top-p.
+/// Returns the probability of each token, given one row of logits, after applying the temperature,
+/// top-k and top-p.
 at::Tensor token_chances(const at::Tensor& logits, const GenerateArguments& arguments);
 
 }  // namespace deepshard::launcher

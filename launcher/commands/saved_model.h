@@ -6,10 +6,10 @@
 
 namespace deepshard::launcher {
 
-/// A save that `train` made of a built-in model.
+/// The architecture and the tokenizer in a checkpoint that `train` wrote for a built-in model.
 struct SavedModel {
-  /// Nothing for a plug-in's or another program's.
-  static std::optional<SavedModel> of(const checkpoints::Reader& save, const std::string& name);
+  /// Returns nullopt for a checkpoint of a plug-in or of another application.
+  static std::optional<SavedModel> of(const checkpoints::Reader& reader, const std::string& name);
 
   models::Architecture architecture;
   data::TokenizerFiles tokenizer;

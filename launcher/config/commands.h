@@ -10,7 +10,7 @@
 namespace deepshard::launcher {
 
 inline constexpr int kFailed = 1;
-inline constexpr int kWrongCall = 2;
+inline constexpr int kUsageError = 2;
 
 struct ValidateArguments {
   std::vector<std::string> files;
@@ -24,7 +24,7 @@ struct ValidateArguments {
 
 int validate(const ValidateArguments& arguments);
 
-/// A config as `train` would read it.
+/// The arguments that determine a run's config. `train`, `explain` and `estimate` share them.
 struct RunArguments {
   std::string config;
   std::vector<std::string> overrides;
@@ -32,13 +32,15 @@ struct RunArguments {
   bool verbose = false;
 };
 
-struct Reading {
+/// The inputs of `resolve` for a run.
+struct PreparedConfig {
   ConfigSource source;
   ResolveOptions options;
 };
 
 /// Applies the overrides and the flags. Throws Error if they contradict the config.
-Reading prepare_reading(ConfigSource source, const RunArguments& arguments, int64_t world_size);
+PreparedConfig prepare_config(ConfigSource source, const RunArguments& arguments,
+                              int64_t world_size);
 
 /// Prints the findings that matter, or all if `verbose`. Returns whether the config is valid.
 bool print_findings(const Resolution& resolution, const std::string& file, bool verbose,

@@ -34,54 +34,54 @@ void print_settings(const Resolution& resolution, const Resolution& written) {
   }
 }
 
-/// Long enough to show the schedule's shape.
+/// Returns a number of steps that is enough to show the schedule's shape.
 int64_t natural_length(const SchedulerConfig& s) {
   return std::max({int64_t{100}, s.total_steps, s.total_steps > 0 ? 0 : 2 * s.warmup_steps,
                    4 * s.step_size, s.first_steps + s.second_steps + 2 * s.decay_steps});
 }
 
-void plot_rates(const Config& config, int64_t updates) {
+void plot_learning_rate(const Config& config, int64_t steps) {
   constexpr int64_t kRows = 9;
-  const int64_t columns = std::min<int64_t>(60, updates);
-  std::vector<double> rates(columns);
+  const int64_t columns = std::min<int64_t>(60, steps);
+  std::vector<double> lrs(columns);
   for (int64_t column = 0; column < columns; ++column) {
     const double share =
         static_cast<double>(column) / static_cast<double>(std::max<int64_t>(1, columns - 1));
-    rates[column] =
-        config::hyperparams_at(config.optimizer, config.scheduler,
-                               1 + std::llround(share * static_cast<double>(updates - 1)))
-            .lr;
+    lrs[column] = config::hyperparams_at(config.optimizer, config.scheduler,
+                                         1 + std::llround(share * static_cast<double>(steps - 1)))
+                      .lr;
   }
-  const double highest = std::ranges::max(rates);
-  fmt::print("\nThe learning rate, by update:\n");
+  const double highest = std::ranges::max(lrs);
+  fmt::print("\nThe learning rate, by step:\n");
   for (int64_t row = kRows - 1; row >= 0; --row) {
     std::string line;
-    for (const double rate : rates)
-      line += std::llround((highest > 0 ? rate / highest : 0) * (kRows - 1)) == row ? '*' : ' ';
+    for (const double lr : lrs)
+      line += std::llround((highest > 0 ? lr / highest : 0) * (kRows - 1)) == row ? '*' : ' ';
     line.erase(line.find_last_not_of(' ') + 1);
     fmt::print(
         "{:>10} |{}\n",
         row % 4 == 0 ? fmt::format("{:.3g}", highest * static_cast<double>(row) / (kRows - 1)) : "",
         line);
   }
-  fmt::print("{:>10} +{}\n{:>13}{:>{}}\n", "", std::string(columns, '-'), 1, updates,
+  fmt::print("{:>10} +{}\n{:>13}{:>{}}\n", "", std::string(columns, '-'), 1, steps,
              std::max<int64_t>(columns - 1, 2));
 }
 
 }  // namespace
 
-Reading prepare_reading(ConfigSource source, const RunArguments& arguments, int64_t world_size) {
-  Reading reading{std::move(source), {.world_size = world_size}};
-  for (const std::string& assignment : arguments.overrides) reading.source.set(assignment);
+PreparedConfig prepare_config(ConfigSource source, const RunArguments& arguments,
+                              int64_t world_size) {
+  PreparedConfig prepared{std::move(source), {.world_size = world_size}};
+  for (const std::string& assignment : arguments.overrides) prepared.source.set(assignment);
   if (arguments.flags.warmup_ratio && !arguments.flags.steps)
     fail("--warmup-ratio requires --steps");
-  config::play_trainer(arguments.flags, reading.source, reading.options);
-  return reading;
+  config::play_trainer(arguments.flags, prepared.source, prepared.options);
+  return prepared;
 }
 
 int explain(const RunArguments& arguments, int64_t world_size) {
   ConfigSource written(arguments.config);
-  const auto [source, options] = prepare_reading(written, arguments, world_size);
+  const auto [source, options] = prepare_config(written, arguments, world_size);
   for (const std::string& assignment : arguments.overrides) written.set(assignment);
   const Resolution resolution = resolve(source, options);
   if (!print_findings(resolution, source.name(), arguments.verbose)) return kFailed;
@@ -93,7 +93,8 @@ int explain(const RunArguments& arguments, int64_t world_size) {
   if (decays && resolution.find("scheduler.params.total_num_steps") == nullptr) {
     fmt::print("\nThe schedule's length is \"auto\"; pass --steps to see it.\n");
   } else {
-    plot_rates(resolution.config, arguments.flags.steps.value_or(natural_length(scheduler)));
+    plot_learning_rate(resolution.config,
+                       arguments.flags.steps.value_or(natural_length(scheduler)));
   }
   return 0;
 }

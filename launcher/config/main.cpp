@@ -4,7 +4,7 @@
 
 int main(int argc, char** argv) {
   try {
-    return deepshard::launcher::Program("deepshard-config")
+    return deepshard::launcher::CommandLine("deepshard-config")
         .run(argc, argv, [](const std::string& out, const std::string& error) {
           std::fputs(out.c_str(), stdout);
           std::fputs(error.c_str(), stderr);

@@ -51,7 +51,8 @@ CLI::Option* whole_number(CLI::Option* option, int64_t lowest, int64_t highest) 
 void add_run_options(CLI::App& command, RunArguments& to) {
   add_overrides(command, to.overrides);
   add_verbose(command, to.verbose);
-  whole_number(command.add_option("--steps,--max_steps", to.flags.steps, "Number of updates"));
+  whole_number(
+      command.add_option("--steps,--max_steps", to.flags.steps, "The number of optimizer steps"));
   const auto flag = [&]<class Value>(const std::string& names, const std::string& key,
                                      const Value& /*type*/) {
     const auto take = [&to, key, name = names.substr(0, names.find(','))](const Value& value) {
@@ -79,11 +80,11 @@ void add_run_options(CLI::App& command, RunArguments& to) {
           ->transform([](const std::string& text) { return text == "0" ? "1" : text; });
   command
       .add_option("--warmup-ratio,--warmup_ratio", to.flags.warmup_ratio,
-                  "The same, as a share of --steps")
+                  "The warm-up, as a fraction of --steps")
       ->check(real_number(1))
       ->excludes(steps)
       ->group(steps->get_group());
-  // As for the Trainer, a value may follow.
+  // As in Hugging Face's Trainer, a value may follow the flag.
   for (const std::string type : {"bf16", "fp16"})
     flag("--" + type, type + ".enabled", false)
         ->expected(0, 1)
@@ -91,16 +92,16 @@ void add_run_options(CLI::App& command, RunArguments& to) {
         ->type_name("[BOOL]");
 }
 
-int reading_command(const std::function<int()>& command) {
+int run_read_only(const std::function<int()>& command) {
   try {
     return command();
   } catch (const Error& fault) {
     fmt::print(stderr, "deepshard: error: {}\n", fault.what());
-    return kWrongCall;
+    return kUsageError;
   }
 }
 
-Program::Program(const std::string& name, std::string (*details)())
+CommandLine::CommandLine(const std::string& name, std::string (*details)())
     : app_("Distributed training on LibTorch, configured by DeepSpeed's ds_config.json", name) {
   app_.set_version_flag("--version", std::function<std::string()>([details] {
                           return "deepshard " DEEPSHARD_VERSION +
@@ -121,9 +122,9 @@ Program::Program(const std::string& name, std::string (*details)())
   add_overrides(checking, validation_.overrides);
   add_verbose(checking, validation_.verbose);
 
-  CLI::App& explaining = add(
-      "explain", "Show every value that training would use, and the learning rate's course",
-      [this] { return reading_command([this] { return explain(explanation_, world_size_); }); });
+  CLI::App& explaining =
+      add("explain", "Show every value that training would use, and the learning rate schedule",
+          [this] { return run_read_only([this] { return explain(explanation_, world_size_); }); });
   explaining.add_option("config,--config", explanation_.config, "The file")->required();
   whole_number(
       explaining.add_option("--world-size", world_size_, "The number of ranks; by default, 1"));
@@ -139,15 +140,15 @@ Program::Program(const std::string& name, std::string (*details)())
   add("keys", "Print the reference of config keys, as Markdown", printing(config::reference_page));
 }
 
-CLI::App& Program::add(const std::string& name, const std::string& purpose,
-                       std::function<int()> action) {
+CLI::App& CommandLine::add(const std::string& name, const std::string& purpose,
+                           std::function<int()> action) {
   CLI::App* command = app_.add_subcommand(name, purpose);
   actions_[command] = std::move(action);
   return *command;
 }
 
-int Program::run(int argc, char** argv,
-                 const std::function<void(const std::string&, const std::string&)>& print) {
+int CommandLine::run(int argc, char** argv,
+                     const std::function<void(const std::string&, const std::string&)>& print) {
   try {
     app_.parse(argc, argv);
   } catch (const CLI::ParseError& fault) {
@@ -155,7 +156,7 @@ int Program::run(int argc, char** argv,
     std::ostringstream error;
     const int status = app_.exit(fault, out, error);
     print(out.str(), error.str());
-    return status == 0 ? 0 : kWrongCall;
+    return status == 0 ? 0 : kUsageError;
   }
   return actions_.at(app_.get_subcommands().front())();
 }

@@ -12,21 +12,23 @@ inline constexpr int64_t kLargestCount = 1'000'000'000;
 /// Makes an option take a decimal whole number in a range.
 CLI::Option* whole_number(CLI::Option* option, int64_t lowest = 1, int64_t highest = kLargestCount);
 
-/// From 0 to `highest`.
+/// Returns a validator that accepts a real number from 0 to `highest`.
 CLI::Validator real_number(double highest);
 
-/// --set, --steps, and the flags that fill "auto".
+/// Adds --set, --steps, and the flags that supply values for "auto" keys.
 void add_run_options(CLI::App& command, RunArguments& to);
 
-/// A program's subcommands, starting with those that need no LibTorch.
-class Program {
+/// Parses a command line and runs its subcommand. The constructor adds the subcommands that need no
+/// LibTorch, and `add` registers others.
+class CommandLine {
  public:
-  /// `details` are further lines for --version.
-  explicit Program(const std::string& name, std::string (*details)() = nullptr);
+  /// `details` returns further lines for --version.
+  explicit CommandLine(const std::string& name, std::string (*details)() = nullptr);
 
   CLI::App& add(const std::string& name, const std::string& purpose, std::function<int()> action);
 
-  /// `print` shows help and usage errors: the text for stdout, and that for stderr.
+  /// Runs the chosen subcommand, and returns its exit status. Help and usage errors go to `print`,
+  /// which receives the text for stdout and the text for stderr.
   int run(int argc, char** argv,
           const std::function<void(const std::string&, const std::string&)>& print);
 
@@ -38,7 +40,7 @@ class Program {
   int64_t world_size_ = 1;
 };
 
-/// Runs a command that only reads. What it throws is a wrong call.
-int reading_command(const std::function<int()>& command);
+/// Runs a read-only command. If that throws Error, this prints the message and returns kUsageError.
+int run_read_only(const std::function<int()>& command);
 
 }  // namespace deepshard::launcher

@@ -49,7 +49,7 @@ int validate_one(const std::string& file, const ValidateArguments& arguments) {
     const Resolution unread{
         {}, {{Finding::Severity::error, Finding::Kind::syntax, "", 0, fault.what()}}, "{}"};
     if (arguments.json) print_json(unread, file, false, arguments.files.size() > 1);
-    return kWrongCall;
+    return kUsageError;
   }
   for (Finding& finding : resolution.findings) {
     if (arguments.strict && finding.severity == Finding::Severity::warning)

@@ -53,7 +53,7 @@ void hold_out(Job& job, double fraction) {
 void require_samples(const Job& job, const TrainArguments& arguments, int64_t batch) {
   if (job.training_samples >= batch) return;
   fail(
-      "{} is too short: it gives {} training {}, and one update needs {}; use more data, or lower "
+      "{} is too short: it gives {} training {}, and one step needs {}; use more data, or lower "
       "{}{}train_batch_size",
       job.work.unit.empty() ? "the plug-in's data" : "the data file " + arguments.data.file,
       job.training_samples, describe_samples(job), batch,
@@ -81,7 +81,7 @@ void refuse_overwriting_inputs(const TrainArguments& arguments, std::string_view
   }
   if (output.has_parent_path() &&
       checkpoints::has_serial(fs::weakly_canonical(output).parent_path()))
-    fail("{} lies inside a save; name another file", setting);
+    fail("{} lies inside a checkpoint; name another file", setting);
 }
 
 std::string describe_job(const TrainArguments& arguments, const RunRecord& record) {
@@ -98,41 +98,41 @@ std::string describe_job(const TrainArguments& arguments, const RunRecord& recor
   return text;
 }
 
-void naming_the_resume_flag(const std::function<void()>& read_a_save) {
+void with_resume_hint(const std::function<void()>& read_checkpoint) {
   try {
-    read_a_save();
+    read_checkpoint();
   } catch (const comm::AllRanksError& fault) {
-    if (std::string_view(fault.what()).find("The last good save") == std::string_view::npos) throw;
-    fail<comm::AllRanksError>("{}, with --resume-from in the place of any other resume flag",
+    if (std::string_view(fault.what()).find("The last good ") == std::string_view::npos) throw;
+    fail<comm::AllRanksError>("{}, with --resume-from instead of any other resume flag",
                               fault.what());
   }
 }
 
 void resume(Job& job, const TrainArguments& arguments, const Origin& origin) {
-  const std::string& save = origin.save;
+  const std::string& checkpoint = origin.checkpoint;
   Loaded loaded{};
-  naming_the_resume_flag([&] { loaded = job.engine->load(save, {.fork = origin.fork}); });
+  with_resume_hint([&] { loaded = job.engine->load(checkpoint, {.fork = origin.fork}); });
   job.step = loaded.step;
   job.samples = loaded.samples;
   comm::fail_together(job.engine->mesh().world(), [&] {
     const std::optional<RunRecord> saved = RunRecord::parse(loaded.state.text);
     if (!saved)
       fail(
-          "{} was written by another program, so its place in the data is unknown; export it, and "
-          "pass that as --model",
-          save);
-    job.work.record.require_model_of(*saved, save);
-    if (!arguments.saves.ignore_changes) job.work.record.require_data_of(*saved, save);
-    job.work.record.bad_updates = saved->bad_updates;
-    // Tokenized data needs no --tokenizer, but the run's later saves should still have it.
+          "{} was written by another application, so its position in the data is unknown; export "
+          "it, and pass that as --model",
+          checkpoint);
+    job.work.record.require_model_of(*saved, checkpoint);
+    if (!arguments.saves.ignore_changes) job.work.record.require_data_of(*saved, checkpoint);
+    job.work.record.bad_steps = saved->bad_steps;
+    // Tokenized data needs no --tokenizer, but the run's later checkpoints should still have it.
     for (const auto& [name, bytes] : loaded.state.tensors) {
       if (name.starts_with(RunRecord::kFile) && arguments.data.tokenizer.empty())
         job.work.files.try_emplace(name.substr(std::strlen(RunRecord::kFile)),
                                    checkpoints::text_of(bytes));
     }
     if (job.step > arguments.steps())
-      fail("{} is already at step {}, beyond --steps {}, which counts from the run's start", save,
-           job.step, arguments.steps());
+      fail("{} is already at step {}, beyond --steps {}, which counts from the run's start",
+           checkpoint, job.step, arguments.steps());
   });
 }
 
@@ -146,22 +146,22 @@ const char* missing_flag(const TrainArguments& arguments) {
 
 Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
   Resumption from{Origin::find(arguments.saves, world), {}, {}, {}};
-  if (from.save.empty()) {
+  if (from.checkpoint.empty()) {
     if (const char* flag = missing_flag(arguments))
-      fail<comm::AllRanksError>("{} is required, because there is no save to resume", flag);
+      fail<comm::AllRanksError>("{} is required, because there is no checkpoint to resume", flag);
     return from;
   }
   checkpoints::Manifest manifest;
   try {
-    comm::fail_together(world, [&] { manifest = checkpoints::Manifest::read(from.save); });
+    comm::fail_together(world, [&] { manifest = checkpoints::Manifest::read(from.checkpoint); });
   } catch (const comm::AllRanksError&) {
-    naming_the_resume_flag([&] { checkpoints::require_intact(from.save, world); });
+    with_resume_hint([&] { checkpoints::require_intact(from.checkpoint, world); });
     throw;
   }
   comm::fail_together(world, [&] {
     from.restored_flags = restore_flags(manifest, world.size(), from.fork, arguments);
     if (const char* flag = missing_flag(arguments))
-      fail("{} is required, because {} does not record it", flag, from.save);
+      fail("{} is required, because {} does not record it", flag, from.checkpoint);
     if (const nlohmann::json metadata = metadata_of(manifest); metadata.contains("byte_tokens"))
       from.took_bytes = metadata["byte_tokens"] == true;
     from.metrics_line = metadata_of(manifest).value(
@@ -172,15 +172,15 @@ Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
 
 Job set_up(const TrainArguments& arguments, const Resumption& from, const Group& world,
            Progress& progress) {
-  const bool resumes = !from.save.empty();
+  const bool resumes = !from.checkpoint.empty();
   if (!from.restored_flags.empty())
     progress.print(
-        printable(fmt::format("from the save: {}", fmt::join(from.restored_flags, " "))));
+        printable(fmt::format("from the checkpoint: {}", fmt::join(from.restored_flags, " "))));
   Job job;
   job.device = choose_device(arguments.device, world);
   const ConfigSource written = read_config(arguments.config, world);
   const std::vector<std::string> hosts = comm::gather_text(world, comm::host_name(), "the hosts");
-  std::optional<Reading> reading;
+  std::optional<PreparedConfig> prepared;
   Config config;
   at::manual_seed(arguments.seed);  // a plug-in may draw its data
   comm::fail_together(world, [&] {
@@ -193,9 +193,9 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
     hold_out(job, arguments.eval_fraction);
     RunArguments run = static_cast<const RunArguments&>(arguments);
     if (job.work.shape) run.flags.model_width = static_cast<int64_t>(job.work.shape->width);
-    reading = prepare_reading(written, run, world.size());
-    const Resolution resolution = resolve(reading->source, reading->options);
-    if (!resolution.valid()) return;  // the engine will say why
+    prepared = prepare_config(written, run, world.size());
+    const Resolution resolution = resolve(prepared->source, prepared->options);
+    if (!resolution.valid()) return;  // the engine will report why
     config = resolution.config;
     require_samples(job, arguments, config.batch.global);
     refuse_overwriting_inputs(arguments, "--metrics", arguments.metrics.value_or(""));
@@ -216,7 +216,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
   at::manual_seed(arguments.seed);
   job.engine = std::make_unique<Engine>(
       [&](const Mesh& mesh) {
-        // On the CPU first, so that a seed gives the same weights on any device.
+        // Build on the CPU, so that a seed gives the same initial weights on any device.
         auto model = job.work.plugin->build(mesh, config);
         if (model && !job.device.is_cpu()) model->to(job.device);
         auto* const layers = model ? model->as<Pipeline>() : nullptr;
@@ -229,15 +229,15 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
         }
         return model;
       },
-      reading->source,
+      prepared->source,
       Options{.world = world,
-              .auto_values = reading->options.auto_values,
-              .default_optimizer = reading->options.default_optimizer,
+              .auto_values = prepared->options.auto_values,
+              .default_optimizer = prepared->options.default_optimizer,
               .log = [&progress](const std::string& line) { progress.print(line); },
               .verbose = arguments.verbose});
   // NOLINTEND(bugprone-unchecked-optional-access)
-  // Each data-parallel rank drops out other elements. The generator reads only the seed's low 32
-  // bits.
+  // Each data-parallel rank gets different dropout masks. The generator reads only the seed's low
+  // 32 bits.
   at::manual_seed(arguments.seed + uint64_t{0x9E3779B9} * (job.engine->mesh().data().rank() + 1));
 
   if (resumes) resume(job, arguments, from);
@@ -250,11 +250,11 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
     progress.print(fmt::format("the earlier lines of {} are kept in {}",
                                arguments.metrics.value_or(""), job.metrics->copy()));
   if (job.work.unit.empty()) progress.count_in("samples");
-  announce(job, arguments, resumes, progress);
+  print_run_summary(job, arguments, resumes, progress);
   if (resumes) {
-    progress.print(fmt::format("resumed {} after step {}", from.save, job.step));
+    progress.print(fmt::format("resumed {} after step {}", from.checkpoint, job.step));
   } else if (arguments.saves.resume_if_present) {
-    progress.print("there is no save to resume, so the run starts afresh");
+    progress.print("there is no checkpoint to resume, so the run starts afresh");
   }
   return job;
 }

@@ -11,33 +11,34 @@
 
 namespace deepshard::launcher {
 
-/// Everything that a training run needs, checked.
+/// A job holds everything that a training run needs, after validation.
 struct Job {
   at::Device device = at::kCPU;
   std::unique_ptr<RunFolder> folder;
   Workload work;
   int64_t training_samples = 0;
-  int64_t held_out_samples = 0;  ///< which follow those
+  int64_t held_out_samples = 0;  ///< they follow the training samples
   std::unique_ptr<Engine> engine;
   std::optional<MetricsFile> metrics;  ///< on rank 0
-  int64_t step = 0;                    ///< the last one done
-  int64_t samples = 0;                 ///< how far the order of samples has been followed
+  int64_t step = 0;                    ///< the last completed step
+  int64_t samples = 0;                 ///< the position in the sample order
 
   bool is_pipeline() const { return engine->model()->as<Pipeline>() != nullptr; }
 };
 
-/// What a run takes over from a save, before that is loaded.
+/// The settings that a resumed run takes from its checkpoint, before the engine loads it.
 struct Resumption : Origin {
   std::vector<std::string> restored_flags;
-  std::string metrics_line;        ///< how the save's line in the metrics starts
+  std::string metrics_line;        ///< the start of the checkpoint's line in --metrics
   std::optional<bool> took_bytes;  ///< whether the run read text without a tokenizer
 };
 
-/// Collective. If the run resumes, it completes `arguments` from the save. Throws
-/// comm::AllRanksError.
+/// Collective. If the run resumes, it completes `arguments` from the checkpoint. Throws
+/// comm::AllRanksError on failure.
 Resumption prepare_resumption(TrainArguments& arguments, const Group& world);
 
-/// Collective. Bad input on any rank throws comm::AllRanksError on all.
+/// Collective. Opens the model and the data, creates the engine, and loads the checkpoint if the
+/// run resumes. Bad input on any rank throws comm::AllRanksError on all ranks.
 Job set_up(const TrainArguments& arguments, const Resumption& from, const Group& world,
            Progress& progress);
 

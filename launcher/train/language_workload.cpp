@@ -46,7 +46,7 @@ Workload open_language_model(const TrainArguments& arguments, bool resumes,
   models::ModelSource source(arguments.model, arguments.from_scratch || resumes ? random : stored);
   if (arguments.data.file.empty()) fail("--data is required, except for a plug-in");
   if (!arguments.model_options.empty())
-    fail("--model-option is for plug-ins, and {} is none", arguments.model);
+    fail("--model-option is for plug-ins, and {} is not one", arguments.model);
   const models::Architecture model = source.architecture();
   const int64_t length = arguments.seq_len.value_or(model.sizes().positions);
   if (length > model.sizes().positions)
@@ -62,12 +62,12 @@ Workload open_language_model(const TrainArguments& arguments, bool resumes,
   if (pretrained || took_bytes == false) corpus.refuse_unasked_bytes(arguments.model);
   if (took_bytes == true && corpus.has_tokenizer() && arguments.data.tokenizer.empty())
     fail(
-        "the save was trained on bytes, but {} now has a tokenizer; pass --byte-tokens to go on as "
-        "before, or --tokenizer to use it",
+        "the checkpoint was trained on bytes, but {} now has a tokenizer; pass --byte-tokens to "
+        "continue as before, or --tokenizer to use it",
         arguments.model);
 
   std::vector<data::WatchedFile> data{data::WatchedFile(arguments.data.file)};
-  // Any rank may be the one that does the work.
+  // Any rank may be the one that tokenizes the data.
   const data::TokenFile tokens =
       corpus.open([&](const std::string& line) { progress.print_from_any_rank(line); });
   if (tokens.name() == arguments.data.file) data.clear();

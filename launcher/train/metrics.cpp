@@ -13,7 +13,7 @@ MetricsFile::MetricsFile(std::string path, const std::string& resumed_line)
   std::FILE* const file = std::fopen(path_.c_str(), "ae");
   if (file == nullptr) refuse();
   file_.reset(file, [](std::FILE* open) { std::fclose(open); });
-  // /dev/stdout may lead to a regular file, which is not ours to cut.
+  // /dev/stdout may lead to a regular file, which must not be truncated.
   const bool is_stream =
       path_.starts_with("/dev/std") || path_.starts_with("/dev/fd/") || path_.starts_with("/proc/");
   if (is_stream || !std::filesystem::is_regular_file(path_)) return;
@@ -39,16 +39,16 @@ void MetricsFile::cut_after(const std::string& line_start) {
   fs::resize_file(path_, kept);
 }
 
-void MetricsFile::write(const Update& update, double seconds, std::optional<double> eval_loss,
+void MetricsFile::write(const Update& stats, double seconds, std::optional<double> eval_loss,
                         std::optional<int64_t> gpu_bytes) {
-  nlohmann::ordered_json line{{"step", update.step},
-                              {"loss", update.loss},
-                              {"lr", update.lr},
-                              {"grad_norm", update.grad_norm},
+  nlohmann::ordered_json line{{"step", stats.step},
+                              {"loss", stats.loss},
+                              {"lr", stats.lr},
+                              {"grad_norm", stats.grad_norm},
                               {"seconds", seconds}};
-  if (update.loss_scale) line["loss_scale"] = *update.loss_scale;
-  if (update.skipped || update.loss_scale) line["skipped"] = update.skipped;
-  if (update.gain) line["gain"] = *update.gain;
+  if (stats.loss_scale) line["loss_scale"] = *stats.loss_scale;
+  if (stats.skipped || stats.loss_scale) line["skipped"] = stats.skipped;
+  if (stats.gain) line["gain"] = *stats.gain;
   if (gpu_bytes) line["gpu_peak_bytes"] = *gpu_bytes;
   if (eval_loss) line["eval_loss"] = *eval_loss;
   last_line_ = line.dump();

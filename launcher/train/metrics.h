@@ -8,20 +8,22 @@
 
 namespace deepshard::launcher {
 
-/// One JSON line per update, flushed at once. Values that are not finite are written as null.
+/// Writes one JSON line per optimizer step, and flushes it at once. Values that are not finite are
+/// written as null.
 class MetricsFile {
  public:
-  /// The file goes on after the line that starts with `resumed_line`, if that is not empty and is
-  /// there, and else from its start. If that would lose lines, it is first copied to PATH.1, PATH.2
-  /// or so. Throws Error, as does `write`, if it cannot be written or another run is writing it.
+  /// Opens the file to continue after the line that starts with `resumed_line`. If that is empty or
+  /// not found, the file starts over. If lines would be lost, the file is first copied to PATH.1,
+  /// PATH.2 and so on. This and `write` throw Error if the file cannot be written, or if another
+  /// run is writing it.
   MetricsFile(std::string path, const std::string& resumed_line);
 
-  void write(const Update& update, double seconds, std::optional<double> eval_loss,
+  void write(const Update& stats, double seconds, std::optional<double> eval_loss,
              std::optional<int64_t> gpu_bytes);
 
-  /// It tells this run's file from others.
+  /// Returns the last line, which distinguishes this run's file from those of other runs.
   const std::string& last_line() const { return last_line_; }
-  /// Empty if none was needed.
+  /// Returns the path of the backup copy, or an empty string if none was needed.
   const std::string& copy() const { return copy_; }
 
  private:

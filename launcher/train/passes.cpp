@@ -14,14 +14,14 @@ at::Tensor loss_of(Job& job, const Samples& samples) {
   return job.engine->forward(&Plugin::loss, job.work.plugin.get(), job.work.plugin->batch(samples));
 }
 
-/// The stages in between read no data.
+/// Only the first and the last pipeline stage read data.
 MicroBatch for_this_stage(Job& job, const Samples& samples) {
   const Group& stages = job.engine->mesh().pipeline();
   const bool reads = stages.rank() == 0 || stages.rank() + 1 == stages.size();
   return reads ? micro_batch_of(*job.work.plugin, samples) : MicroBatch();
 }
 
-/// Over all ranks: the sum of these micro-batches' losses, each times its count.
+/// Returns the sum over all ranks of these micro-batches' losses, each multiplied by its count.
 double total_loss(Job& job, const std::vector<std::pair<Samples, int64_t>>& counted) {
   double total = 0;
   if (job.is_pipeline()) {
@@ -55,7 +55,7 @@ MicroBatch micro_batch_of(Plugin& plugin, std::span<const int64_t> samples) {
 }
 
 /// A global batch is laid out as [micro-batch, rank, sample].
-StepResult train_one_update(Job& job, const data::SampleOrder& order, bool verified) {
+StepResult train_one_step(Job& job, const data::SampleOrder& order, bool verified) {
   const BatchSizes& sizes = job.engine->config().batch;
   const Group& data = job.engine->mesh().data();
   Samples samples(sizes.micro);
@@ -72,7 +72,7 @@ StepResult train_one_update(Job& job, const data::SampleOrder& order, bool verif
     } else {
       job.engine->backward(loss_of(job, samples));
     }
-    if (StepResult update = job.engine->step()) return update;
+    if (StepResult result = job.engine->step()) return result;
   }
   return verified ? job.engine->verify_batch(batch) : job.engine->train_batch(batch);
 }
@@ -88,8 +88,9 @@ double evaluate(Job& job) {
     if (counted.size() == kMostAtOnce) total += total_loss(job, std::exchange(counted, {}));
     // Stage 3 needs every rank in every pass, so one that has no sample left repeats the last.
     const int64_t first = round + data.rank() * micro;
-    const int64_t own = std::clamp<int64_t>(count - first, 0, micro);
-    Samples& samples = counted.emplace_back(Samples(std::max<int64_t>(own, 1)), own).first;
+    const int64_t local_count = std::clamp<int64_t>(count - first, 0, micro);
+    Samples& samples =
+        counted.emplace_back(Samples(std::max<int64_t>(local_count, 1)), local_count).first;
     std::iota(samples.begin(), samples.end(), job.training_samples + std::min(first, count - 1));
   }
   return (total + total_loss(job, counted)) / static_cast<double>(count);

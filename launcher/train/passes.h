@@ -3,18 +3,18 @@
 #include <deepshard/data/sample_order.h>
 #include <deepshard/launcher/train/job.h>
 
-// Feeds a job's samples to its engine, whether the model is one module or a pipeline. All are
-// collective.
+// These functions feed a job's samples to its engine, whether the model is one module or a
+// pipeline. All but `micro_batch_of` are collective.
 namespace deepshard::launcher {
 
-StepResult train_one_update(Job& job, const data::SampleOrder& order, bool verified);
+StepResult train_one_step(Job& job, const data::SampleOrder& order, bool verified);
 
-/// The mean loss of the held-out samples.
+/// Returns the mean loss of the held-out samples.
 double evaluate(Job& job);
-/// Whether that of one sample is finite. It draws no random number.
+/// Returns whether the loss of one sample is finite. It draws no random number.
 bool gives_finite_loss(Job& job, int64_t sample);
 
-/// Not collective.
+/// Reads the samples as a pipeline's micro-batch, whose target is the batch's last tensor.
 MicroBatch micro_batch_of(Plugin& plugin, std::span<const int64_t> samples);
 
 }  // namespace deepshard::launcher

@@ -22,7 +22,7 @@ void RunCheckpointer::save(bool temporary) {
   const nlohmann::json metadata{{"flags", flags_to_json(arguments_)},
                                 {"byte_tokens", job_.work.byte_tokens},
                                 {"metrics", job_.metrics ? job_.metrics->last_line() : ""}};
-  forgiving_temporary([&] {
+  warn_if_temporary_fails([&] {
     if (job_.folder->path().empty()) job_.folder->create(world);
     job_.engine->save(job_.folder->path(),
                       {state, arguments_.saves.keep_last, arguments_.saves.overwrite, temporary,
@@ -32,20 +32,20 @@ void RunCheckpointer::save(bool temporary) {
 }
 
 void RunCheckpointer::finish() {
-  forgiving_temporary([&] {
-    const std::filesystem::path save = job_.engine->wait_for_save();
-    if (save.empty()) return;
+  warn_if_temporary_fails([&] {
+    const std::filesystem::path path = job_.engine->wait_for_save();
+    if (path.empty()) return;
     has_saved_ = true;
-    progress_.print("saved " + (job_.folder->path() / save.filename()).string());
+    progress_.print("saved " + (job_.folder->path() / path.filename()).string());
   });
 }
 
-void RunCheckpointer::forgiving_temporary(const std::function<void()>& work) {
+void RunCheckpointer::warn_if_temporary_fails(const std::function<void()>& work) {
   try {
     work();
   } catch (const comm::AllRanksError& fault) {
     if (!temporary_) throw;
-    progress_.print(fmt::format("warning: {}. Training goes on, and tries again in {:g} minutes",
+    progress_.print(fmt::format("warning: {}. Training continues, and tries again in {:g} minutes",
                                 fault.what(), arguments_.saves.minutes));
   }
 }

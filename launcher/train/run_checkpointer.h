@@ -6,33 +6,33 @@
 
 namespace deepshard::launcher {
 
-/// Makes the saves of `train`.
+/// Saves the checkpoints of a `train` run.
 class RunCheckpointer {
  public:
   RunCheckpointer(Job& job, const TrainArguments& arguments, Progress& progress)
       : job_(job), arguments_(arguments), progress_(progress) {}
 
-  /// Whether --save-minutes have passed since the last save, by this rank's clock.
+  /// Returns whether --save-minutes have passed since the last checkpoint, by this rank's clock.
   bool is_overdue() const;
 
-  /// Whether the run has a folder, so that its last step is to be saved.
+  /// Returns whether the run has a folder, in which case its last step must be saved.
   bool has_folder() const { return arguments_.saves.output || has_saved_; }
 
-  /// Collective. Starts a save, in a new folder if there is none. If a `temporary` one fails,
-  /// training goes on.
+  /// Collective. Starts writing a checkpoint, in a new folder if the run has none. If a `temporary`
+  /// checkpoint fails, training continues.
   void save(bool temporary);
 
-  /// Collective. Waits for the save that is being written, and says so.
+  /// Collective. Waits for the checkpoint that is being written, and prints its path.
   void finish();
 
  private:
-  void forgiving_temporary(const std::function<void()>& work);
+  void warn_if_temporary_fails(const std::function<void()>& work);
 
   Job& job_;
   const TrainArguments& arguments_;
   Progress& progress_;
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
-  bool temporary_ = false;  // the last one
+  bool temporary_ = false;  // whether the last checkpoint was temporary
   bool has_saved_ = false;
 };
 

@@ -10,21 +10,21 @@
 namespace deepshard::launcher {
 namespace {
 
-Origin origin_for(const SaveArguments& arguments) {
+Origin origin_for(const CheckpointArguments& arguments) {
   const std::string output = arguments.output.value_or("");
   const bool is_used = arguments.output && has_save(output);
   if (arguments.resume && !is_used) {
     fail(
-        "there is no save in {} to resume; check --output, or pass --resume-if-present to start "
-        "afresh in that case",
+        "there is no checkpoint in {} to resume; check --output, or pass --resume-if-present to "
+        "start afresh in that case",
         output);
   }
   if (is_used && (arguments.resume || arguments.resume_if_present))
     return {checkpoints::find(output)};
   if (!arguments.resume_from) return {};
-  const std::filesystem::path save = checkpoints::find(*arguments.resume_from);
+  const std::filesystem::path checkpoint = checkpoints::find(*arguments.resume_from);
   std::error_code absent;
-  return {save, !std::filesystem::equivalent(save / "..", output, absent)};
+  return {checkpoint, !std::filesystem::equivalent(checkpoint / "..", output, absent)};
 }
 
 std::string make_new_folder() {
@@ -44,30 +44,29 @@ std::string make_new_folder() {
 
 }  // namespace
 
-Origin Origin::find(const SaveArguments& arguments, const Group& world) {
+Origin Origin::find(const CheckpointArguments& arguments, const Group& world) {
   Origin origin;
   comm::fail_together(world, [&] {
     if (world.rank() == 0) origin = origin_for(arguments);
   });
-  const std::string label = "the save to resume";
+  const std::string label = "the checkpoint to resume";
   return {
-      comm::gather_text(world, origin.save, label).front(),
+      comm::gather_text(world, origin.checkpoint, label).front(),
       comm::gather_numbers(world, std::array<int64_t, 1>{origin.fork ? 1 : 0}, label).front() != 0};
 }
 
-RunFolder::RunFolder(const SaveArguments& arguments, const Origin& origin, const Group& world)
+RunFolder::RunFolder(const CheckpointArguments& arguments, const Origin& origin, const Group& world)
     : path_(arguments.output.value_or("")) {
   comm::fail_together(world, [&] {
     if (world.rank() != 0 || path_.empty()) return;
     storage::make_folder(path_);
     lock_ = std::make_unique<storage::FolderLock>(path_);
     if (checkpoints::list(path_).empty()) checkpoints::require_own(path_, "");
-    if (origin_for(arguments).save != origin.save)
+    if (origin_for(arguments).checkpoint != origin.checkpoint)
       fail("another run has just saved in {}; start again", path_);
-    if (has_save(path_) && !arguments.overwrite && (origin.save.empty() || origin.fork)) {
+    if (has_save(path_) && !arguments.overwrite && (origin.checkpoint.empty() || origin.fork)) {
       fail(
-          "{} already holds a run, up to {}; pass --resume to go on with it, name another "
-          "--output, "
+          "{} already holds a run, up to {}; pass --resume to continue it, name another --output, "
           "or pass --overwrite",
           path_, checkpoints::find(path_).filename().string());
     }

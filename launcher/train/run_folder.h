@@ -6,29 +6,30 @@
 
 namespace deepshard::launcher {
 
-/// The save that a run goes on from.
+/// The checkpoint from which a run resumes.
 struct Origin {
-  /// Collective. It changes nothing. Throws AllRanksError if the flags call for a save that is
-  /// absent.
-  static Origin find(const SaveArguments& arguments, const Group& world);
+  /// Collective. Finds the checkpoint that the flags select, without changing any file. Throws
+  /// AllRanksError if they require one that does not exist.
+  static Origin find(const CheckpointArguments& arguments, const Group& world);
 
-  std::string save;   ///< empty for a new run
-  bool fork = false;  ///< it lies outside --output
+  std::string checkpoint;  ///< empty for a new run
+  bool fork = false;       ///< whether the checkpoint is outside --output
 };
 
-/// The folder of a run's saves, which no other run can use while this lives.
+/// The folder of a run's checkpoints. No other run can use it while this object exists.
 class RunFolder {
  public:
-  /// Collective. Throws AllRanksError, before any training, if the flags do not fit what is there.
-  RunFolder(const SaveArguments& arguments, const Origin& origin, const Group& world);
+  /// Collective. Throws AllRanksError, before any training, if the flags conflict with the folder's
+  /// contents.
+  RunFolder(const CheckpointArguments& arguments, const Origin& origin, const Group& world);
 
-  /// Empty until `create`, if there is no --output.
+  /// Returns the folder's path. Without --output, it is empty until `create` is called.
   const std::string& path() const { return path_; }
 
   /// Collective. Makes a folder with a new name in the working directory.
   void create(const Group& world);
 
-  /// Call it often: the folder may have been deleted.
+  /// Renews the folder's lock. Call it often, because the folder may have been deleted.
   void renew_lock();
 
  private:

@@ -5,7 +5,7 @@ namespace deepshard::launcher {
 
 std::string RunRecord::text() const {
   return nlohmann::json{
-      {"deepshard_train", 1}, {"model", model}, {"data", data}, {"bad_updates", bad_updates}}
+      {"deepshard_train", 1}, {"model", model}, {"data", data}, {"bad_updates", bad_steps}}
       .dump();
 }
 
@@ -15,30 +15,30 @@ std::optional<RunRecord> RunRecord::parse(const std::string& text) {
   return RunRecord{all.at("model"), all.at("data"), all.at("bad_updates")};
 }
 
-void RunRecord::require_model_of(const RunRecord& saved, const std::string& save) const {
-  constexpr const char* kWayOut =
+void RunRecord::require_model_of(const RunRecord& saved, const std::string& path) const {
+  constexpr const char* kRemedy =
       "resume with the same, or start a new run from its weights with deepshard export and --model";
   if (saved.model["model_type"] != model["model_type"])
-    fail("{} is a save of a {} model, not of a {} one; {}", save, saved.model["model_type"].dump(),
-         model["model_type"].dump(), kWayOut);
+    fail("{} is a checkpoint of a {} model, not of a {} one; {}", path,
+         saved.model["model_type"].dump(), model["model_type"].dump(), kRemedy);
   for (const auto& [key, value] : saved.model.items()) {
     if (key.ends_with("_pdrop") || key.ends_with("_dropout") || key.ends_with("_token_id") ||
         key == "initializer_range" || model.value(key, value) == value)
       continue;
-    fail("{} is a save of a model whose {} is {}, not {}; {}", save, key, value.dump(),
-         model[key].dump(), kWayOut);
+    fail("{} is a checkpoint of a model whose {} is {}, not {}; {}", path, key, value.dump(),
+         model[key].dump(), kRemedy);
   }
 }
 
-void RunRecord::require_data_of(const RunRecord& saved, const std::string& save) const {
-  constexpr const char* kWayOut =
-      "resume with the same, or pass --ignore-changes to go on all the same";
+void RunRecord::require_data_of(const RunRecord& saved, const std::string& path) const {
+  constexpr const char* kRemedy =
+      "resume with the same, or pass --ignore-changes to continue anyway";
   for (const auto& [key, value] : saved.data.items()) {
     if (data.value(key, value) == value) continue;
     if (key.starts_with("--data"))
-      fail("{} was trained on other data than this --data; {}", save, kWayOut);
-    fail("{} was trained with {} {}, not {}; {}", save, key, value.dump(), data[key].dump(),
-         kWayOut);
+      fail("{} was trained on other data than this --data; {}", path, kRemedy);
+    fail("{} was trained with {} {}, not {}; {}", path, key, value.dump(), data[key].dump(),
+         kRemedy);
   }
 }
 

@@ -6,23 +6,24 @@
 
 namespace deepshard::launcher {
 
-/// What `train` keeps in a save, as its program's text.
+/// The description of a run that `train` stores in each checkpoint, as the client state's text.
 struct RunRecord {
   static constexpr const char* kPlugin = "plug-in";  ///< as a model_type
-  /// Before the name of a file that rank 0 keeps among its tensors.
+  /// The prefix for the names of files that rank 0 stores among the client state's tensors.
   static constexpr const char* kFile = "file/";
 
-  nlohmann::json model;  ///< its config.json
-  nlohmann::json data;   ///< whatever decides which sample comes when
-  int64_t bad_updates = 0;
+  nlohmann::json model;  ///< the model's config.json
+  nlohmann::json data;   ///< everything that determines the sample order
+  int64_t bad_steps = 0;
 
   std::string text() const;
-  /// Nothing for another program's text.
+  /// Returns nullopt if another application wrote the text.
   static std::optional<RunRecord> parse(const std::string& text);
 
-  /// These throw Error unless this run can go on where `saved` stopped.
-  void require_model_of(const RunRecord& saved, const std::string& save) const;
-  void require_data_of(const RunRecord& saved, const std::string& save) const;
+  /// Throws Error unless this run's model matches that of `saved`, so that it can resume.
+  void require_model_of(const RunRecord& saved, const std::string& path) const;
+  /// Throws Error unless this run has the same data and sample order as `saved`.
+  void require_data_of(const RunRecord& saved, const std::string& path) const;
 };
 
 }  // namespace deepshard::launcher

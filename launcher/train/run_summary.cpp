@@ -28,7 +28,7 @@ std::string describe_optimizer(const Config& config) {
   constexpr std::array kNames{"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"};
   return fmt::format("optimizer: {}, {}, weight decay {:g}, {}",
                      kNames[static_cast<size_t>(config.optimizer.type)],
-                     config.scheduler.type ? "with the scheduler's rate"
+                     config.scheduler.type ? "with the scheduler's lr"
                                            : fmt::format("lr {:g}", config.optimizer.lr),
                      config.optimizer.weight_decay,
                      config.gradient_clipping > 0
@@ -36,8 +36,8 @@ std::string describe_optimizer(const Config& config) {
                          : "no clipping");
 }
 
-std::string describe_saves(const SaveArguments& wanted) {
-  if (wanted.never) return "saves: none";
+std::string describe_checkpoints(const CheckpointArguments& wanted) {
+  if (wanted.never) return "checkpoints: none";
   const std::string folder = wanted.output.value_or("a new folder");
   const std::string when =
       wanted.minutes > 0 ? fmt::format("every {:g} minutes", wanted.minutes) : "not by time";
@@ -47,7 +47,7 @@ std::string describe_saves(const SaveArguments& wanted) {
           ? "Ctrl-C saves and stops"
           : fmt::format("to save and stop, run `kill -USR1 {}` on {}, as Ctrl-C would not save",
                         getpid(), comm::host_name());
-  return fmt::format("saves: in {}, {}; {}", folder, when, stop);
+  return fmt::format("checkpoints: in {}, {}; {}", folder, when, stop);
 }
 
 }  // namespace
@@ -57,16 +57,18 @@ std::string describe_samples(const Job& job) {
                                : fmt::format("samples of {} {}", job.work.length, job.work.unit);
 }
 
-void announce(const Job& job, const TrainArguments& arguments, bool resumes, Progress& progress) {
+void print_run_summary(const Job& job, const TrainArguments& arguments, bool resumes,
+                       Progress& progress) {
   const Config& config = job.engine->config();
   const Mesh& mesh = job.engine->mesh();
   const Group& ranks = mesh.world();
   const bool split = mesh.tensor().size() > 1;
-  int64_t weights = 0;
-  for (const at::Tensor& weight : job.engine->model()->parameters()) weights += weight.numel();
+  int64_t parameters = 0;
+  for (const at::Tensor& parameter : job.engine->model()->parameters())
+    parameters += parameter.numel();
   progress.print(
-      fmt::format("model: {}, {:.1f}M {}weights{} in {}{}", arguments.model,
-                  static_cast<double>(weights) / 1e6, resumes ? "loaded " : job.work.weights,
+      fmt::format("model: {}, {:.1f}M {}parameters{} in {}{}", arguments.model,
+                  static_cast<double>(parameters) / 1e6, resumes ? "loaded " : job.work.weights,
                   mesh.pipeline().size() > 1 ? " on rank 0"
                   : split                    ? " per rank"
                                              : "",
@@ -92,7 +94,7 @@ void announce(const Job& job, const TrainArguments& arguments, bool resumes, Pro
       "batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}", config.batch.global,
       config.batch.micro, config.batch.accumulation, mesh.data().size()));
   progress.print(describe_optimizer(config));
-  progress.print(describe_saves(arguments.saves));
+  progress.print(describe_checkpoints(arguments.saves));
 }
 
 }  // namespace deepshard::launcher

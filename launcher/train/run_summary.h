@@ -4,10 +4,11 @@
 
 namespace deepshard::launcher {
 
-/// Such as "samples of 128 tokens".
+/// Returns a description such as "samples of 128 tokens".
 std::string describe_samples(const Job& job);
 
-/// The lines with which a run starts: its model, data, ranks and batch.
-void announce(const Job& job, const TrainArguments& arguments, bool resumes, Progress& progress);
+/// Prints the lines with which a run starts: its model, data, ranks and batch.
+void print_run_summary(const Job& job, const TrainArguments& arguments, bool resumes,
+                       Progress& progress);
 
 }  // namespace deepshard::launcher

@@ -13,11 +13,12 @@ using nlohmann::json;
 enum class FlagKind {
   setting,
   path,
-  of_data,    ///< it says how to read --data, and may not fit another kind of file
-  of_output,  ///< it says what the run writes
+  of_data,    ///< it sets how to read --data, and may not fit another kind of file
+  of_output,  ///< it sets what the run writes
 };
 
-/// The flags that hold one value. The others say how one invocation starts or prints.
+/// Visits the saved flags that hold one value. Flags that are not saved only control how one
+/// invocation starts or prints.
 template <class Arguments, class Visit>
 void for_each_flag(Arguments& a, const Visit& visit) {
   using enum FlagKind;
@@ -62,7 +63,8 @@ void set_flag(std::optional<Value>& field, const json& value) {
   field = value.get<Value>();
 }
 
-/// A resume may start in another folder. A preset is no path.
+/// Makes a path absolute, because the run may resume from another working directory. A preset's
+/// name is not a path, and is left as it is.
 std::string absolute_if_present(const std::string& name) {
   std::error_code absent;
   return std::filesystem::exists(name, absent)
@@ -72,9 +74,9 @@ std::string absolute_if_present(const std::string& name) {
 
 void require_saved_path(const std::string& flag, const std::filesystem::path& path) {
   if (std::error_code absent; !path.is_absolute() || std::filesystem::exists(path, absent)) return;
-  fail("the save's {} is {}, which is gone; give {} again{}", flag, path.string(), flag,
+  fail("the checkpoint's {} is {}, which is gone; give {} again{}", flag, path.string(), flag,
        flag == "--model" || flag == "--tokenizer"
-           ? ". deepshard export makes such a folder from the save of a language model"
+           ? ". deepshard export makes such a folder from the checkpoint of a language model"
            : "");
 }
 
@@ -89,7 +91,7 @@ std::map<std::string, std::string> values_by_key(const std::vector<std::string>&
   return values;
 }
 
-/// A save without flags still has the config's values that they led to.
+/// Reconstructs the flags of a checkpoint that records none, from its resolved config values.
 json flags_from_settings(const std::vector<std::string>& settings, bool same_ranks) {
   std::map<std::string, std::string> values = values_by_key(settings);
   const std::string betas = "optimizer.params.betas";
@@ -112,7 +114,7 @@ json flags_from_settings(const std::vector<std::string>& settings, bool same_ran
   return flags;
 }
 
-/// Whether the command line has the flag, or one that takes its place.
+/// Returns whether the command line has the flag, or one that replaces it.
 bool is_replaced(const TrainArguments& arguments, const std::string& flag) {
   for (const auto& [one, other] : {std::pair{"--tokenizer", "--byte-tokens"},
                                    {"--warmup-steps", "--warmup-ratio"},
@@ -137,16 +139,16 @@ json flags_to_json(const TrainArguments& arguments) {
   return flags;
 }
 
-json metadata_of(const checkpoints::Manifest& save) {
-  const json metadata = json::parse(save.metadata, nullptr, false);
+json metadata_of(const checkpoints::Manifest& manifest) {
+  const json metadata = json::parse(manifest.metadata, nullptr, false);
   return metadata.is_object() && metadata.contains("flags") ? metadata : json::object();
 }
 
-std::vector<std::string> restore_flags(const checkpoints::Manifest& save, int ranks, bool fork,
+std::vector<std::string> restore_flags(const checkpoints::Manifest& manifest, int ranks, bool fork,
                                        TrainArguments& arguments) {
-  const bool same_ranks = std::ssize(save.files) == ranks;
+  const bool same_ranks = std::ssize(manifest.files) == ranks;
   const json saved =
-      metadata_of(save).value("flags", flags_from_settings(save.settings, same_ranks));
+      metadata_of(manifest).value("flags", flags_from_settings(manifest.settings, same_ranks));
   const auto ending = [](const std::string& file) {
     return std::filesystem::path(file).extension();
   };
@@ -176,7 +178,7 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& save, int ra
     }
     given.insert(given.begin(), all.begin(), all.end());
   };
-  const std::vector<std::string> own_overrides = arguments.overrides;
+  const std::vector<std::string> given_overrides = arguments.overrides;
   restore_list("--model-option", arguments.model_options, [](const std::string&) { return true; });
   restore_list("--set", arguments.overrides, [&](const std::string& key) {
     const bool divides_ranks = key.starts_with("tensor_parallel") || key.starts_with("pipeline") ||
@@ -190,8 +192,8 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& save, int ra
       return key.starts_with(key_of(assignment) + ".");
     };
     if (std::ranges::any_of(arguments.overrides, holds_key) &&
-        std::ranges::none_of(own_overrides, holds_key) &&
-        std::ranges::count(own_overrides, key, key_of) == 0)
+        std::ranges::none_of(given_overrides, holds_key) &&
+        std::ranges::count(given_overrides, key, key_of) == 0)
       arguments.overrides.push_back(key + "=auto");
   }
 
@@ -200,10 +202,10 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& save, int ra
     return std::ranges::count(config::kBatchKeys, key) > 0;
   };
   if (std::ranges::any_of(arguments.flags.given | std::views::keys, is_batch) ||
-      std::ranges::any_of(own_overrides, is_batch, key_of)) {
+      std::ranges::any_of(given_overrides, is_batch, key_of)) {
     keys.erase(config::kBatchKeys[0]);
-  } else if (!same_ranks) {  // on which the global batch would otherwise depend
-    std::map<std::string, std::string> values = values_by_key(save.settings);
+  } else if (!same_ranks) {  // keep the global batch size despite the new world size
+    std::map<std::string, std::string> values = values_by_key(manifest.settings);
     keys[config::kBatchKeys[0]] = {"a global batch of", values[config::kBatchKeys[0]]};
     keys[config::kBatchKeys[1]] = {"--micro-batch", values[config::kBatchKeys[1]]};
   }

@@ -5,17 +5,17 @@
 
 #include <nlohmann/json.hpp>
 
-// A run's flags go into the metadata of its saves, so that a resume need not repeat them.
+// A run's flags go into the metadata of its checkpoints, so that a resume need not repeat them.
 namespace deepshard::launcher {
 
 nlohmann::json flags_to_json(const TrainArguments& arguments);
 
-/// Gives `arguments` the save's value of each flag that the command line lacks, and returns those
-/// that it has changed. A `fork` takes none that says where the run writes.
-std::vector<std::string> restore_flags(const checkpoints::Manifest& save, int ranks, bool fork,
+/// Gives `arguments` the checkpoint's value of each flag that the command line lacks, and returns
+/// the flags that it changed. A `fork` does not restore the flags that control the run's output.
+std::vector<std::string> restore_flags(const checkpoints::Manifest& manifest, int ranks, bool fork,
                                        TrainArguments& arguments);
 
-/// An empty object if `train` has written none.
-nlohmann::json metadata_of(const checkpoints::Manifest& save);
+/// Returns the metadata that `train` wrote into a checkpoint, or an empty object if there is none.
+nlohmann::json metadata_of(const checkpoints::Manifest& manifest);
 
 }  // namespace deepshard::launcher

@@ -12,7 +12,8 @@ std::atomic<bool> asked_to_stop;
 }  // namespace
 
 void listen_for_stop_requests() {
-  // Ctrl-C also ends a `tee` behind this process, and that must not keep it from saving.
+  // Ctrl-C also ends a `tee` that reads this process's output, which must not prevent the
+  // checkpoint.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // the write then fails with a message
   for (const int number : {SIGTERM, SIGUSR1, SIGINT, SIGHUP}) {
@@ -27,8 +28,8 @@ void listen_for_stop_requests() {
 bool ends_on_hangup() {
   struct sigaction action{};
   sigaction(SIGHUP, nullptr, &action);
-  // UCX, which MPI may load, puts its handler over nohup's. But nohup leaves no output on a
-  // terminal.
+  // UCX, which MPI may load, replaces nohup's SIG_IGN with a handler. In that case, look at the
+  // output, which nohup never leaves on a terminal.
   return action.sa_handler == SIG_DFL ||
          (action.sa_handler != SIG_IGN &&
           (isatty(STDOUT_FILENO) != 0 || isatty(STDERR_FILENO) != 0));
