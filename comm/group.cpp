@@ -55,11 +55,11 @@ Operation on_values(std::string_view kind, std::string_view name, int64_t count,
 }
 
 std::shared_ptr<comm::ControlChannel> control_channel_for(comm::Bootstrap& root,
-                                                          bool whole_launch) {
+                                                          bool covers_launch) {
   const auto make = [&] {
     return std::make_shared<comm::ControlChannel>(root.split(0, root.timeout()));
   };
-  if (!whole_launch) return make();
+  if (!covers_launch) return make();
   static const auto* const shared =
       new std::shared_ptr(make());  // groups may outlive static objects
   return *shared;
@@ -127,7 +127,7 @@ class Group::State {
         monitor_, where, [this, operation, where, prepare = call.prepare, work = std::move(work)] {
           run(operation, where, prepare, work);
         });
-    // The program's own MPI calls must not overlap with those of the group's thread.
+    // The application's MPI calls must not overlap with those of the group's thread.
     const bool uses_mpi =
         transports_.channel() == transports_.root() || operation.kind == "send_receive";
     const bool background = call.background && (!uses_mpi || transports_.root()->supports_async());
@@ -157,19 +157,19 @@ class Group::State {
       const TraceSpan span(TraceEvent::Kind::communication, operation.kind, operation.bytes,
                            operation.text);
       if (const auto all = comm::compare(*transports_.channel(), operation.text); !all.empty())
-        monitor_->refuse_mismatch(all);
+        monitor_->fail_on_mismatch(all);
       work(transports_.for_device(where));
       monitor_->end();
     } catch (const comm::GroupError&) {
       transports_.abort();
       throw;
-    } catch (const comm::BrokenConnection& fault) {
+    } catch (const comm::BrokenConnection& error) {
       transports_.abort();
-      monitor_->await_explanation();
-      monitor_->fail_with(comm::message_of(fault));
-    } catch (const std::exception& fault) {
+      monitor_->await_failure_report();
+      monitor_->fail_with(comm::message_of(error));
+    } catch (const std::exception& error) {
       transports_.abort();
-      monitor_->fail_with(comm::message_of(fault));
+      monitor_->fail_with(comm::message_of(error));
     }
   }
 
@@ -195,7 +195,7 @@ Group Group::connect(comm::Rendezvous& rendezvous) {
   const auto control = control_channel_for(*root, rendezvous.covers_launch());
   std::vector<int> members(root->size());
   std::iota(members.begin(), members.end(), 0);
-  // As hosts of their own, so that a world costs no shared memory.
+  // Each rank counts as a separate host, so that a world group costs no shared memory.
   std::vector<int64_t> hosts(members.begin(), members.end());
   auto monitor = std::make_shared<comm::CollectiveMonitor>(control, control->next_id(),
                                                            std::move(members), timeout);
@@ -206,7 +206,7 @@ Group Group::connect(comm::Rendezvous& rendezvous) {
 Group Group::split(int color, const GroupOptions& options) const {
   if (color < 0) fail("Group::split: the color is {}, but must be 0 or more", color);
   if (size() == 1) return {};
-  // This also brings the ranks together: MPI's own wait would have no deadline.
+  // The gather also synchronizes the ranks, because MPI_Comm_split would wait without a deadline.
   const auto host = static_cast<int64_t>(std::hash<std::string>()(comm::host_name()));
   const auto all =
       comm::gather_numbers(*this, std::array<int64_t, 2>{color, host}, "a split of the group");
@@ -267,31 +267,31 @@ std::string_view Group::transport(at::Device where) const {
   return state_->transports().name(where);
 }
 
-Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const ReduceOptions& how,
+Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const ReduceOptions& options,
                            const CollectiveOptions& call) const {
   if (flat(out).numel() * size() != flat(in).numel()) {
     fail("reduce_scatter: {} elements are not {} chunks of {}", in.numel(), size(), out.numel());
   }
   if (in.device() != out.device()) fail("reduce_scatter: the tensors are on different devices");
-  const Tensor& squares = how.squares;
+  const Tensor& squares = options.squares;
   if (squares.defined() && (squares.numel() != 1 || squares.scalar_type() != at::kDouble ||
                             squares.device() != out.device()))
     fail("reduce_scatter: `squares` must be one double on the result's device");
-  const at::ScalarType wire = how.wire.value_or(in.scalar_type());
-  return state_->start(on_values("reduce_scatter", "a reduce-scatter", in.numel(), wire), call,
-                       out.device(),
-                       [to = flat_result(out), from = flat(in), how, wire](Transport& transport) {
-                         if (how.squares.defined()) how.squares.zero_();
-                         transport.reduce_scatter(to, from, {how.accumulate, wire, how.squares});
-                       });
+  const at::ScalarType comm_dtype = options.wire.value_or(in.scalar_type());
+  return state_->start(
+      on_values("reduce_scatter", "a reduce-scatter", in.numel(), comm_dtype), call, out.device(),
+      [to = flat_result(out), from = flat(in), options, comm_dtype](Transport& transport) {
+        if (options.squares.defined()) options.squares.zero_();
+        transport.reduce_scatter(to, from, {options.accumulate, comm_dtype, options.squares});
+      });
 }
 
-Work Group::all_gather(const Tensor& whole, const CollectiveOptions& call) const {
-  if (flat(whole).numel() % size() != 0) {
-    fail("all_gather: {} elements are not {} equal chunks", whole.numel(), size());
+Work Group::all_gather(const Tensor& full, const CollectiveOptions& call) const {
+  if (flat(full).numel() % size() != 0) {
+    fail("all_gather: {} elements are not {} equal chunks", full.numel(), size());
   }
-  return state_->start(on_values("all_gather", "an all-gather", whole.numel(), whole.scalar_type()),
-                       call, whole.device(), [data = flat_result(whole)](Transport& transport) {
+  return state_->start(on_values("all_gather", "an all-gather", full.numel(), full.scalar_type()),
+                       call, full.device(), [data = flat_result(full)](Transport& transport) {
                          transport.all_gather(data);
                        });
 }
@@ -305,7 +305,7 @@ Work Group::all_reduce(const Tensor& values, const CollectiveOptions& call) cons
 
 Work Group::broadcast(const Tensor& values, int root, const CollectiveOptions& call) const {
   if (root < 0 || root >= size()) fail("broadcast: there is no rank {} among {}", root, size());
-  // Nothing was computed into a leaf, such as a weight, so there is no graph to cut.
+  // A leaf, such as a parameter, is not the result of a computation, so there is no graph to cut.
   const Tensor data = flat_result(values.defined() && values.is_leaf() ? values.detach() : values);
   return state_->start(on_values("broadcast", fmt::format("rank {}'s broadcast", root),
                                  data.numel(), data.scalar_type()),
@@ -315,8 +315,8 @@ Work Group::broadcast(const Tensor& values, int root, const CollectiveOptions& c
 
 Work Group::send_receive(const Tensor& sent, int to, const Tensor& received, int from,
                          const CollectiveOptions& call) const {
-  const Tensor leaving = sent.defined() ? flat(sent) : sent;
-  const Tensor coming = received.defined() ? flat_result(received) : received;
+  const Tensor outgoing = sent.defined() ? flat(sent) : sent;
+  const Tensor incoming = received.defined() ? flat_result(received) : received;
   if (sent.defined() && received.defined() && sent.device() != received.device())
     fail("send_receive: the tensors are on different devices");
   if (!sent.defined() && !received.defined())
@@ -327,9 +327,9 @@ Work Group::send_receive(const Tensor& sent, int to, const Tensor& received, int
       {"send_receive", sent.defined() ? static_cast<int64_t>(sent.nbytes()) : 0,
        "a send and receive"},
       call, (sent.defined() ? sent : received).device(),
-      [leaving, to, coming, from, &host = state_->transports().host()](Transport& transport) {
-        comm::require_pairs(host, leaving, to, coming, from);
-        transport.send_receive(leaving, to, coming, from);
+      [outgoing, to, incoming, from, &host = state_->transports().host()](Transport& transport) {
+        comm::require_pairs(host, outgoing, to, incoming, from);
+        transport.send_receive(outgoing, to, incoming, from);
       });
 }
 

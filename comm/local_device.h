@@ -12,12 +12,13 @@ enum class DeviceChoice {
   cuda,
 };
 
-/// The device for this rank, which also becomes this thread's current one. A host's ranks take its
-/// GPUs in turn, by the local rank that their launcher gives them. Throws Error if a GPU is asked
-/// for and there is none, or if there are several and the launcher gives no local rank.
+/// Returns the device for this rank, and makes it this thread's current device. A host's ranks take
+/// its GPUs in turn, by the local rank that their launcher gives them. Throws Error if a GPU is
+/// asked for and there is none, or if there are several and the launcher gives no local rank.
 DEEPSHARD_API c10::Device local_device(DeviceChoice choice = DeviceChoice::automatic);
 
-/// Collective. Likewise, under any launcher: without a local rank, the hosts' names give it.
+/// Collective. Returns this rank's device and makes it current, under any launcher. If the launcher
+/// gives no local rank, it is derived from the ranks' host names.
 DEEPSHARD_API c10::Device local_device(const Group& world,
                                        DeviceChoice choice = DeviceChoice::automatic);
 

@@ -21,7 +21,8 @@ Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
   };
   const int stage_size = world.size() / shape.pipeline;
   const int rank = world.rank();
-  // From the axis along which ranks are neighbours. A group is named after its first rank.
+  // The innermost axis, along which ranks are neighbours, comes first. A group's color is its first
+  // rank.
   int stride = 1;
   for (const auto& [axis, length] : {std::pair(MeshAxis::tensor, shape.tensor),
                                      std::pair(MeshAxis::data, stage_size / shape.tensor),
@@ -36,7 +37,7 @@ Mesh::Mesh(const Group& world, MeshShape shape, const GroupOptions& options) {
   using enum comm::Samples;
   for (const Group* group : {&world_, &stage_})
     group->set_samples(data().size() > 1 ? mixed : same);
-  // Last, because the world or the stage may be one of these.
+  // The axes come last, because the world or the stage may be the same group as one of them.
   for (const MeshAxis axis : kMeshAxes)
     (*this)[axis].set_samples(axis == MeshAxis::data ? different : same);
   if (world_.size() > 1) assumed_samples_ = Group::assume_samples(comm::samples_of(world_));

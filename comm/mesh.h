@@ -7,7 +7,7 @@
 
 namespace deepshard {
 
-/// A direction of the mesh. Along `data`, ranks see different samples. Along the others, they see
+/// An axis of the mesh. Along `data`, ranks see different samples. Along the other axes, they see
 /// the same samples and hold different parts of the model.
 enum class MeshAxis { data, tensor, pipeline };
 inline constexpr std::array kMeshAxes{MeshAxis::data, MeshAxis::tensor, MeshAxis::pipeline};
@@ -19,25 +19,26 @@ struct MeshShape {
   int pipeline = 1;
 };
 
-/// The ranks as a pipeline x data x tensor grid, like PyTorch's DeviceMesh. Tensor-parallel ranks,
-/// which communicate most, are neighbours, and so most likely share a host.
+/// Arranges the ranks as a pipeline x data x tensor grid, like PyTorch's DeviceMesh.
+/// Tensor-parallel ranks, which communicate most, are neighbours, and so are most likely to share a
+/// host.
 class DEEPSHARD_API Mesh {
  public:
   /// Collective. Throws Error if the shape does not divide the world.
   Mesh(const Group& world, MeshShape shape, const GroupOptions& options);
 
-  /// All the other groups are split from this one.
+  /// Returns the group of all ranks, from which the other groups are split.
   const Group& world() const { return world_; }
-  /// The ranks that differ from this one only along that axis.
+  /// Returns the ranks that differ from this one only along that axis.
   const Group& operator[](MeshAxis axis) const { return axes_[static_cast<size_t>(axis)]; }
 
-  /// The ranks that hold the same part of the model as this one, and see different samples.
+  /// Returns the ranks that hold the same part of the model as this one, and see different samples.
   const Group& data() const { return (*this)[MeshAxis::data]; }
-  /// The ranks that split layers between them, and see the same samples.
+  /// Returns the ranks that split layers between them, and see the same samples.
   const Group& tensor() const { return (*this)[MeshAxis::tensor]; }
-  /// One rank of each pipeline stage, in the stages' order. They see the same samples.
+  /// Returns one rank of each pipeline stage, in the stages' order. They see the same samples.
   const Group& pipeline() const { return (*this)[MeshAxis::pipeline]; }
-  /// The ranks of this rank's pipeline stage: all its data and tensor groups.
+  /// Returns the ranks of this rank's pipeline stage: all its data and tensor groups.
   const Group& stage() const { return stage_; }
 
   /// Calls Group::check on each group.

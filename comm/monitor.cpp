@@ -10,12 +10,12 @@
 namespace deepshard::comm {
 namespace {
 
-using Letter = nlohmann::json;
+using ControlMessage = nlohmann::json;
 
 constexpr Seconds kFirstProbe(0.5);
 constexpr Seconds kLongWait(60);
 constexpr Seconds kLongStop(2);
-constexpr Seconds kLatestNews(0.5);
+constexpr Seconds kReportGracePeriod(0.5);
 constexpr size_t kLongestReason = 2000;
 constexpr const char* kSameCalls = "all ranks must make the same calls in the same order";
 
@@ -34,7 +34,7 @@ MismatchAdvice& mismatch_advice() {
   return *advice;
 }
 
-/// For a text that says at which calls the ranks are.
+/// Appends advice to a text that lists the calls that the ranks are in.
 std::string with_advice(const std::string& calls) {
   const std::scoped_lock lock(mismatch_advice().mutex);
   for (const auto& [prefix, advice] : mismatch_advice().by_prefix) {
@@ -44,10 +44,10 @@ std::string with_advice(const std::string& calls) {
   return fmt::format("{}; {}", calls, kSameCalls);
 }
 
-/// Not JSON text, because names need not be UTF-8.
-std::string seal(const Letter& message) {
+/// Uses MessagePack rather than JSON text, because names need not be UTF-8.
+std::string serialize(const ControlMessage& message) {
   std::string bytes;
-  Letter::to_msgpack(message, bytes);
+  ControlMessage::to_msgpack(message, bytes);
   return bytes;
 }
 
@@ -59,11 +59,13 @@ std::string ranks_are(const std::vector<int>& ranks) {
       ranks.size() > kMostNamed ? fmt::format(" and {} more", ranks.size() - kMostNamed) : "");
 }
 
-std::string explain_silence(const Process& process) {
+std::string explain_timeout(const Process& process) {
   if (process.health() == Process::Health::stopped) return "a signal has stopped it";
   return fmt::format(
       "{}it is frozen, or busy elsewhere (raise deepshard.timeout_seconds if that is expected)",
-      process.place == Process::self().place ? "" : "the network no longer reaches its host, or ");
+      process.pid_space == Process::self().pid_space
+          ? ""
+          : "the network no longer reaches its host, or ");
 }
 
 }  // namespace
@@ -77,36 +79,36 @@ void set_long_wait_listener(std::function<void(const std::string&)> listener) {
   long_wait_listener() = std::move(listener);
 }
 
-ControlChannel::ControlChannel(std::unique_ptr<Bootstrap> mail)
-    : mail_(std::move(mail)), processes_(mail_->size(), Process::self()) {
+ControlChannel::ControlChannel(std::unique_ptr<Bootstrap> channel)
+    : channel_(std::move(channel)), processes_(channel_->size(), Process::self()) {
   const Process self = processes_.front();
-  const auto all = mail_->exchange({reinterpret_cast<const std::byte*>(&self), 0, sizeof self});
-  for (int peer = 0; peer < mail_->size(); ++peer) {
+  const auto all = channel_->exchange({reinterpret_cast<const std::byte*>(&self), 0, sizeof self});
+  for (int peer = 0; peer < channel_->size(); ++peer) {
     if (peer != rank()) std::memcpy(&processes_[peer], all[peer], sizeof self);
   }
 }
 
 void ControlChannel::read_messages() {
   last_read_ = std::chrono::steady_clock::now();
-  while (const std::optional<std::string> bytes = mail_->collect()) {
-    const Letter message = Letter::from_msgpack(*bytes);
+  while (const std::optional<std::string> bytes = channel_->collect()) {
+    const ControlMessage message = ControlMessage::from_msgpack(*bytes);
     const auto found = monitors_.find(message["group"]);
     if (found == monitors_.end()) continue;
     CollectiveMonitor& monitor = *found->second;
     if (message.contains("verdict")) {
-      const CollectiveMonitor::FailureReport heard{message["verdict"], message["reporter"],
-                                                   message["call"]};
-      if (heard.last_good_call < monitor.failure_report_.last_good_call)
-        monitor.failure_report_ = heard;
+      const CollectiveMonitor::FailureReport received{message["verdict"], message["reporter"],
+                                                      message["call"]};
+      if (received.last_good_call < monitor.failure_report_.last_good_call)
+        monitor.failure_report_ = received;
       continue;
     }
     std::vector<CollectiveMonitor::Hop> path;
-    for (const Letter& hop : message["path"])
+    for (const ControlMessage& hop : message["path"])
       path.push_back({hop[0], hop[1], hop[2], hop[3], hop[4]});
     if (message["probe"]) {
       monitor.on_probe(std::move(path));
     } else if (path.front().call == monitor.ended_ + 1) {
-      monitor.trail_ = path.size() > monitor.trail_.size() ? path : monitor.trail_;
+      monitor.probe_path_ = path.size() > monitor.probe_path_.size() ? path : monitor.probe_path_;
     }
   }
 }
@@ -139,7 +141,7 @@ void CollectiveMonitor::issue() {
   const std::scoped_lock lock(control_->mutex_);
   ++issued_;
   issuer_ = std::this_thread::get_id();
-  // A rank that is always the last never waits, and its letters would pile up.
+  // A rank that is always the last never waits, and its control messages would pile up.
   if (std::chrono::steady_clock::now() - control_->last_read_ > std::chrono::seconds(1))
     control_->read_messages();
 }
@@ -149,7 +151,7 @@ void CollectiveMonitor::begin(const std::string& operation) {
   throw_if_failed();
   operation_ = operation;
   next_probe_ = std::min(kFirstProbe, timeout_ / 4);
-  trail_.clear();
+  probe_path_.clear();
   seen_dead_ = announced_ = false;
 }
 
@@ -161,22 +163,23 @@ void CollectiveMonitor::end() {
 
 void CollectiveMonitor::on_stall(const Stall& stall) {
   const std::scoped_lock lock(control_->mutex_);
-  if (std::exchange(awaited_, members_[stall.peer]) != members_[stall.peer]) trail_.clear();
-  if (may_use_mail()) control_->read_messages();
+  if (std::exchange(awaited_, members_[stall.peer]) != members_[stall.peer]) probe_path_.clear();
+  if (may_use_control_channel()) control_->read_messages();
   throw_if_failed();
-  if (blocked_ != std::thread::id() && stall.waited >= next_probe_ && may_use_mail()) {
+  if (blocked_ != std::thread::id() && stall.waited >= next_probe_ && may_use_control_channel()) {
     send(awaited_, id_, {hop()}, true);
-    trail_.clear();
+    probe_path_.clear();
     next_probe_ = stall.waited + std::min({stall.waited, timeout_ / 4, kLongWait / 4});
     if (next_probe_ > timeout_ * 0.8) next_probe_ = Seconds::max();  // its answers need time
   }
 
   using enum Process::Health;
-  const std::vector<Hop> path = trail_.empty() || stall.left ? std::vector{hop()} : trail_;
+  const std::vector<Hop> path =
+      probe_path_.empty() || stall.left ? std::vector{hop()} : probe_path_;
   const int missing = path.back().awaited;
   const auto health =
       stall.waited < Seconds(0.1) ? unknown : control_->processes_[missing].health();
-  // It may have done its part just before it ended, so the link looks once more.
+  // The rank may have done its part just before it ended, so the channel checks once more.
   const bool has_died = std::exchange(seen_dead_, health == dead) && health == dead;
   const int reporter = first_rank_besides(missing);
   std::string cause;
@@ -186,11 +189,11 @@ void CollectiveMonitor::on_stall(const Stall& stall) {
     cause = "has died; if it printed no error, it was killed, as happens when memory runs out";
   } else if (stall.overdue) {
     cause = fmt::format("did not take part within {:g} s; {}", timeout_.count(),
-                        explain_silence(control_->processes_[missing]));
+                        explain_timeout(control_->processes_[missing]));
   }
   if (!cause.empty()) {
-    conclude(
-        {fmt::format("rank {} {}. Meanwhile {}", missing, cause, tell(path)), reporter, ended_});
+    record_failure({fmt::format("rank {} {}. Meanwhile {}", missing, cause, describe_path(path)),
+                    reporter, ended_});
     throw_failure_report();
   }
   if (stall.waited > (health == stopped ? kLongStop : kLongWait) && reporter == control_->rank() &&
@@ -198,13 +201,13 @@ void CollectiveMonitor::on_stall(const Stall& stall) {
     long_wait_listener()(
         fmt::format("rank {} {}, and the job will end if it is missing for {:g} s: {}", missing,
                     health == stopped ? "has been stopped by a signal" : "is late",
-                    timeout_.count(), tell(path)));
+                    timeout_.count(), describe_path(path)));
   }
 }
 
-void CollectiveMonitor::listen() {
+void CollectiveMonitor::poll_failures() {
   const std::scoped_lock lock(control_->mutex_);
-  if (may_use_mail()) control_->read_messages();
+  if (may_use_control_channel()) control_->read_messages();
   throw_if_failed();
 }
 
@@ -215,23 +218,23 @@ void CollectiveMonitor::on_probe(std::vector<Hop> path) {
   });
   if (stuck == control_->monitors_.end()) return;
   CollectiveMonitor& waiting = *stuck->second;
-  const Hop own = waiting.hop();
+  const Hop mine = waiting.hop();
   const auto first = std::ranges::find_if(path, [&](const Hop& seen) {
-    return seen.rank == own.rank && seen.group == own.group && seen.call == own.call;
+    return seen.rank == mine.rank && seen.group == mine.group && seen.call == mine.call;
   });
   if (first == path.end()) {
-    path.push_back(own);
-    send(own.awaited, own.group, path, true);
+    path.push_back(mine);
+    send(mine.awaited, mine.group, path, true);
     send(path.front().rank, path.front().group, path, false);
     return;
   }
   path.erase(path.begin(), first);
   std::ranges::rotate(path, std::ranges::min_element(path, {}, &Hop::rank));
-  waiting.conclude({with_advice("the ranks wait for each other: " + tell(path)), path.front().rank,
-                    waiting.ended_});
+  waiting.record_failure({with_advice("the ranks wait for each other: " + describe_path(path)),
+                          path.front().rank, waiting.ended_});
 }
 
-void CollectiveMonitor::refuse_mismatch(const std::vector<std::string>& operations) {
+void CollectiveMonitor::fail_on_mismatch(const std::vector<std::string>& operations) {
   constexpr size_t kMostKinds = 4;
   const std::scoped_lock lock(control_->mutex_);
   std::vector<std::string> seen;
@@ -245,58 +248,59 @@ void CollectiveMonitor::refuse_mismatch(const std::vector<std::string>& operatio
     }
     clauses.push_back(fmt::format("{} at {}", ranks_are(ranks), operation));
   }
-  conclude({with_advice(fmt::format("the ranks differ in call {} of their group: {}", ended_ + 1,
-                                    fmt::join(clauses, ", but "))),
-            members_.front(), ended_});
+  record_failure({with_advice(fmt::format("the ranks differ in call {} of their group: {}",
+                                          ended_ + 1, fmt::join(clauses, ", but "))),
+                  members_.front(), ended_});
   throw_failure_report();
 }
 
-void CollectiveMonitor::await_explanation() {
-  const auto deadline = std::chrono::steady_clock::now() + kLatestNews;
+void CollectiveMonitor::await_failure_report() {
+  const auto deadline = std::chrono::steady_clock::now() + kReportGracePeriod;
   while (std::chrono::steady_clock::now() < deadline) {
-    listen();
+    poll_failures();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
 void CollectiveMonitor::fail_with(const std::string& cause) {
   const std::scoped_lock lock(control_->mutex_);
-  conclude({fmt::format("rank {} failed at {}: {}", control_->rank(), operation_, cause),
-            control_->rank(), ended_});
+  record_failure({fmt::format("rank {} failed at {}: {}", control_->rank(), operation_, cause),
+                  control_->rank(), ended_});
   throw_failure_report();
 }
 
 void CollectiveMonitor::abort(const std::string& reason) {
   const std::scoped_lock lock(control_->mutex_);
-  blocked_ = std::this_thread::get_id();  // the caller's own thread may always use the mail
-  conclude({reason, -1, issued_});
+  blocked_ = std::this_thread::get_id();  // the caller may always use the control channel
+  record_failure({reason, -1, issued_});
   blocked_ = {};
 }
 
-/// The program's own MPI calls must not overlap with those of a group's thread.
-bool CollectiveMonitor::may_use_mail() const {
+/// The application's MPI calls must not overlap with those of a group's thread.
+bool CollectiveMonitor::may_use_control_channel() const {
   return control_->supports_async() || blocked_ == std::this_thread::get_id() ||
-         (blocked_ != std::thread::id() && control_->mail_->allows_threads());
+         (blocked_ != std::thread::id() && control_->channel_->allows_threads());
 }
 
 void CollectiveMonitor::send(int rank, uint64_t group, const std::vector<Hop>& path,
                              bool is_probe) const {
-  Letter message{{"group", group}, {"probe", is_probe}};
+  ControlMessage message{{"group", group}, {"probe", is_probe}};
   for (const Hop& h : path)
     message["path"].push_back({h.rank, h.group, h.call, h.operation, h.awaited});
-  control_->mail_->post(rank, seal(message));
+  control_->channel_->post(rank, serialize(message));
 }
 
-void CollectiveMonitor::conclude(const FailureReport& failure_report) {
+void CollectiveMonitor::record_failure(const FailureReport& failure_report) {
   if (failure_report_.last_good_call <= failure_report.last_good_call) return;
   failure_report_ = failure_report;
-  if (!may_use_mail()) return;
-  const std::string message = seal({{"group", id_},
-                                    {"verdict", failure_report.message.substr(0, kLongestReason)},
-                                    {"reporter", failure_report.reporter},
-                                    {"call", failure_report.last_good_call}});
+  if (!may_use_control_channel()) return;
+  const std::string message =
+      serialize({{"group", id_},
+                 {"verdict", failure_report.message.substr(0, kLongestReason)},
+                 {"reporter", failure_report.reporter},
+                 {"call", failure_report.last_good_call}});
   for (const int member : members_) {
-    if (member != control_->rank()) control_->mail_->post(member, message);
+    if (member != control_->rank()) control_->channel_->post(member, message);
   }
 }
 
@@ -312,7 +316,7 @@ int CollectiveMonitor::first_rank_besides(int missing) const {
   return members_[members_[0] == missing ? 1 : 0];
 }
 
-std::string CollectiveMonitor::tell(const std::vector<Hop>& path) {
+std::string CollectiveMonitor::describe_path(const std::vector<Hop>& path) {
   std::vector<std::string> clauses;
   clauses.reserve(path.size());
   for (const Hop& h : path) {

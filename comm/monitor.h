@@ -7,23 +7,25 @@
 #include <mutex>
 #include <thread>
 
-// Ranks that wait for each other in different groups would wait until the deadline. So a blocked
-// thread sends a probe to the rank that it waits for. If that rank has not made the call, and the
-// thread that would make it is blocked too, it passes the probe on. One that comes back has gone
-// round a deadlock. No thread exists for this: ranks read their letters while they wait.
+// Deadlock detection: ranks that wait for each other in different groups would wait until the
+// deadline. So a blocked thread sends a probe to the rank that it waits for. If that rank has not
+// made the call, and the thread that would make it is blocked too, it forwards the probe. A probe
+// that comes back has gone round a deadlock. This needs no extra thread, because ranks read their
+// control messages while they wait.
 namespace deepshard::comm {
 
 class CollectiveMonitor;
 
-/// What all groups that descend from one communicator share. Ranks are that communicator's.
+/// Carries control messages (probes and failure reports) for all groups that descend from one
+/// communicator. Ranks are numbered as in that communicator.
 class ControlChannel {
  public:
-  /// Collective.
-  explicit ControlChannel(std::unique_ptr<Bootstrap> mail);
+  /// Collective. Exchanges the ranks' process ids over `channel`.
+  explicit ControlChannel(std::unique_ptr<Bootstrap> channel);
 
-  int rank() const { return mail_->rank(); }
-  bool supports_async() const { return mail_->supports_async(); }
-  /// The same on all ranks.
+  int rank() const { return channel_->rank(); }
+  bool supports_async() const { return channel_->supports_async(); }
+  /// Returns a new group id, which is the same on all ranks.
   uint64_t next_id() { return ++ids_; }
 
  private:
@@ -31,15 +33,15 @@ class ControlChannel {
 
   void read_messages();
 
-  std::unique_ptr<Bootstrap> mail_;
+  std::unique_ptr<Bootstrap> channel_;
   std::vector<Process> processes_;
   uint64_t ids_ = 0;
-  std::mutex mutex_;  // guards the watches' members too
+  std::mutex mutex_;  // guards the monitors' members too
   std::map<uint64_t, CollectiveMonitor*> monitors_;
   std::chrono::steady_clock::time_point last_read_;
 };
 
-/// Follows one group's calls on this rank, and explains why one cannot end.
+/// Tracks one group's calls on this rank, and explains why a call cannot finish.
 class CollectiveMonitor {
  public:
   CollectiveMonitor(std::shared_ptr<ControlChannel> control, uint64_t id, std::vector<int> members,
@@ -52,7 +54,7 @@ class CollectiveMonitor {
   uint64_t id() const { return id_; }
   const std::vector<int>& members() const { return members_; }
 
-  /// While one lives, this thread can do nothing until the group's running call ends.
+  /// While this guard lives, the thread counts as blocked until the group's running call ends.
   class Blocked {
    public:
     /// `monitor` may be null.
@@ -65,25 +67,28 @@ class CollectiveMonitor {
     CollectiveMonitor* monitor_;
   };
 
-  /// On the caller's thread.
+  /// Counts a new call. It runs on the caller's thread.
   void issue();
-  /// These run on the thread that does the work, and throw GroupError.
+  /// The methods from `begin` to `end` run on the thread that does the work. All but `end` throw
+  /// GroupError if the group has failed.
   void begin(const std::string& operation);
   void on_stall(const Stall& stall);
-  /// During a wait that is for no rank in particular.
-  void listen();
-  /// `operations` are by rank.
-  [[noreturn]] void refuse_mismatch(const std::vector<std::string>& operations);
-  /// Gives another rank's news of a fault a moment to arrive, and throws it if it does.
-  void await_explanation();
+  /// Checks for failure reports, during a wait that is not for any particular rank.
+  void poll_failures();
+  /// Fails the group because its ranks made different calls. `operations` is indexed by rank.
+  [[noreturn]] void fail_on_mismatch(const std::vector<std::string>& operations);
+  /// Waits briefly for another rank's failure report, and throws it if one arrives.
+  void await_failure_report();
   [[noreturn]] void fail_with(const std::string& cause);
   void end();
 
-  /// This rank will make no more calls, and the others are to fail with `reason` in their next.
+  /// Declares that this rank will make no more calls. The other ranks fail with `reason` in their
+  /// next call.
   void abort(const std::string& reason);
 
  private:
   friend class ControlChannel;
+  /// One step of a probe's path: `rank` waits for `awaited` in a call of `group`.
   struct Hop {
     int rank;
     uint64_t group;
@@ -98,14 +103,14 @@ class CollectiveMonitor {
   };
 
   Hop hop() const { return {control_->rank(), id_, ended_ + 1, operation_, awaited_}; }
-  bool may_use_mail() const;
+  bool may_use_control_channel() const;
   void on_probe(std::vector<Hop> path);
   void send(int rank, uint64_t group, const std::vector<Hop>& path, bool is_probe) const;
-  void conclude(const FailureReport& failure_report);
+  void record_failure(const FailureReport& failure_report);
   void throw_if_failed() const;
   [[noreturn]] void throw_failure_report() const;
   int first_rank_besides(int missing) const;
-  static std::string tell(const std::vector<Hop>& path);
+  static std::string describe_path(const std::vector<Hop>& path);
 
   std::shared_ptr<ControlChannel> control_;
   uint64_t id_;
@@ -116,10 +121,10 @@ class CollectiveMonitor {
   int64_t issued_ = 0;
   int64_t ended_ = 0;
   FailureReport failure_report_{{}, -1, INT64_MAX};
-  // Of the running call.
+  // These describe the running call.
   std::string operation_;
   int awaited_ = -1;
-  std::vector<Hop> trail_;  // how far a probe has come
+  std::vector<Hop> probe_path_;  // how far a probe has come
   Seconds next_probe_{};
   bool seen_dead_ = false;
   bool announced_ = false;

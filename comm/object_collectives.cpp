@@ -52,8 +52,8 @@ void fail_together(const Group& group, const std::function<void()>& work,
   std::string mine;
   try {
     work();
-  } catch (const std::exception& fault) {
-    mine = message_of(fault);
+  } catch (const std::exception& error) {
+    mine = message_of(error);
     if (mine.empty()) mine = "an exception without a message";
   }
   const auto all = gather_text(group, mine, label);
@@ -68,11 +68,11 @@ void across_stages(const Mesh& mesh, const std::function<void()>& work) {
   std::string mine;
   try {
     work();
-  } catch (const AllRanksError& fault) {
-    mine = fmt::format("in pipeline stage {}: {}", mesh.pipeline().rank(), fault.what());
+  } catch (const AllRanksError& error) {
+    mine = fmt::format("in pipeline stage {}: {}", mesh.pipeline().rank(), error.what());
   }
-  for (const std::string& fault : gather_text(mesh.world(), mine, "the outcome in each stage")) {
-    if (!fault.empty()) throw AllRanksError(fault);
+  for (const std::string& error : gather_text(mesh.world(), mine, "the outcome in each stage")) {
+    if (!error.empty()) throw AllRanksError(error);
   }
 }
 
@@ -119,9 +119,9 @@ int64_t local_rank(const Group& world) {
       std::count(hosts.begin(), hosts.begin() + world.rank(), hosts[world.rank()]));
 }
 
-std::string message_of(const std::exception& fault) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&fault);
-  return from_torch != nullptr ? from_torch->what_without_backtrace() : fault.what();
+std::string message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
 }
 
 }  // namespace deepshard::comm

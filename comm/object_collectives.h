@@ -11,15 +11,15 @@
 
 namespace deepshard::comm {
 
-/// Every rank's text, by rank.
+/// Gathers every rank's text, indexed by rank.
 std::vector<std::string> gather_text(const Group& group, const std::string& text,
                                      const std::string& label);
 
-/// Every rank's numbers, a row for each rank. All must pass equally many.
+/// Gathers every rank's numbers, as one row for each rank. All ranks must pass equally many.
 std::vector<int64_t> gather_numbers(const Group& group, std::span<const int64_t> mine,
                                     const std::string& label);
 
-/// The largest of each, over the ranks.
+/// Returns the elementwise maximum over the ranks.
 template <size_t Count>
 std::array<int64_t, Count> max_numbers(const Group& group, std::array<int64_t, Count> mine,
                                        const std::string& label) {
@@ -33,24 +33,25 @@ std::array<int64_t, Count> max_numbers(const Group& group, std::array<int64_t, C
 void fail_together(const Group& group, const std::function<void()>& work,
                    const std::string& label = "the outcome of set-up");
 
-/// Runs `work`, which may throw AllRanksError on all ranks of a stage. Then all stages throw it.
+/// Runs `work`, which may throw AllRanksError on all ranks of one pipeline stage. If it does, all
+/// stages throw that error.
 void across_stages(const Mesh& mesh, const std::function<void()>& work);
 
-/// Collective over `group`. All its ranks' names, in order, each once.
+/// Collective over `group`. Returns the names of all its ranks, in order and without duplicates.
 std::vector<std::string> gather_names(const Group& group, const std::vector<std::string>& names,
                                       const std::string& label);
 
 /// Throws AllRanksError, quoting the first line that differs, unless all ranks pass the same text.
 void require_same(const Group& group, const std::string& text, const std::string& what);
 
-/// DEEPSHARD_HOST, or else the system's name.
+/// Returns DEEPSHARD_HOST if it is set, or else the system's host name.
 std::string host_name();
 
-/// Collective. The local rank that the launcher gives, or else the number of earlier ranks on this
-/// host.
+/// Collective. Returns the local rank that the launcher gives, or else the number of earlier ranks
+/// on this host.
 int64_t local_rank(const Group& world);
 
-/// An exception's message, without LibTorch's stack trace.
-std::string message_of(const std::exception& fault);
+/// Returns an exception's message, without LibTorch's stack trace.
+std::string message_of(const std::exception& error);
 
 }  // namespace deepshard::comm

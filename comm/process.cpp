@@ -15,22 +15,22 @@ std::string first_line(const std::string& file) {
   return line;
 }
 
-uint64_t this_place() {
+uint64_t this_pid_space() {
   std::error_code unknown;
-  const std::string space = std::filesystem::read_symlink("/proc/self/ns/pid", unknown);
+  const std::string pid_namespace = std::filesystem::read_symlink("/proc/self/ns/pid", unknown);
   const std::string boot = first_line("/proc/sys/kernel/random/boot_id");
   // Virtual machines that start from one snapshot share both of those.
   const std::string host = first_line("/proc/sys/kernel/hostname");
-  return unknown || boot.empty() ? 0 : std::hash<std::string>()(boot + space + host);
+  return unknown || boot.empty() ? 0 : std::hash<std::string>()(boot + pid_namespace + host);
 }
 
 }  // namespace
 
-Process Process::self() { return {this_place(), getpid()}; }
+Process Process::self() { return {this_pid_space(), getpid()}; }
 
 Process::Health Process::health() const {
-  static const uint64_t here = this_place();
-  if (place == 0 || place != here) return Health::unknown;
+  static const uint64_t here = this_pid_space();
+  if (pid_space == 0 || pid_space != here) return Health::unknown;
   if (kill(static_cast<pid_t>(id), 0) != 0 && errno == ESRCH) return Health::dead;
   const std::string status = first_line(fmt::format("/proc/{}/stat", id));
   const size_t name_end = status.rfind(") ");

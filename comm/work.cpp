@@ -19,49 +19,50 @@ WorkImpl::WorkImpl(std::shared_ptr<CollectiveMonitor> monitor, at::Device where,
     : work_(std::move(work)),
       caller_(device::current_stream(where)),
       called_(caller_),
-      own_{promise_.get_future().share(), monitor} {
+      turn_{promise_.get_future().share(), monitor} {
   if (!caller_) return;
   static std::mutex mutex;
   static auto* const last = new Turn;  // groups may outlive static objects
   const std::scoped_lock lock(mutex);
-  previous_ = std::exchange(*last, own_);
+  previous_ = std::exchange(*last, turn_);
 }
 
 void WorkImpl::await_turn() const { previous_.await(); }
 
-void WorkImpl::run(bool on_own_thread) {
-  std::exception_ptr fault;
+void WorkImpl::run(bool on_worker_thread) {
+  std::exception_ptr error;
   try {
-    if (on_own_thread && caller_) device::make_current(caller_->device());
+    if (on_worker_thread && caller_) device::make_current(caller_->device());
     if (previous_.ended.valid()) previous_.ended.wait();
     const device::Stream stream =
         caller_ ? device::dedicated_stream(caller_->device(), device::StreamRole::collectives)
                 : std::nullopt;
-    const c10::OptionalStreamGuard on_lane(stream);
+    const c10::OptionalStreamGuard on_stream(stream);
     called_.await();
     try {
       work_();
     } catch (...) {  // a part of it may have been queued
-      fault = std::current_exception();
+      error = std::current_exception();
     }
     finished_ = device::Event(stream);
   } catch (...) {
-    if (!fault) fault = std::current_exception();
+    if (!error) error = std::current_exception();
   }
-  if (!caller_) work_ = nullptr;  // before anyone hears that it is done
-  fault ? promise_.set_exception(fault) : promise_.set_value();
+  if (!caller_) work_ = nullptr;  // before any waiter sees that it is done
+  error ? promise_.set_exception(error) : promise_.set_value();
 }
 
-bool WorkImpl::is_done() const { return own_.is_over() && finished_.is_done(); }
+bool WorkImpl::is_done() const { return turn_.is_over() && finished_.is_done(); }
 
 void WorkImpl::wait() {
-  own_.await();
+  turn_.await();
   finished_.await();
   release();
-  own_.ended.get();
+  turn_.ended.get();
 }
 
-/// The allocator knows only the caller's stream, and may hand it the memory again at once.
+/// Releases the tensors, after ordering the caller's stream behind the work. The allocator knows
+/// only that stream, and may reuse the memory on it at once.
 void WorkImpl::release() noexcept {
   const std::scoped_lock lock(mutex_);
   if (!work_) return;

@@ -7,30 +7,32 @@
 
 namespace deepshard::comm {
 
-/// One collective, from the call until its tensors may be used again.
+/// Holds the state of one collective, from the call until its tensors may be used again.
 ///
-/// On an accelerator it runs on the process's one stream for collectives, and is queued only after
-/// the one that was called before it, in whatever group. The ranks meet on the host before each, so
-/// all launch them in one order, as NCCL demands.
+/// On an accelerator, a collective runs on the process's one stream for collectives, and is queued
+/// only after the one that was called before it, in whatever group. The ranks synchronize on the
+/// host before each collective, so all launch them in the same order, as NCCL requires.
 class WorkImpl {
  public:
-  /// On the caller's thread. `work` holds the tensors.
+  /// Must be called on the caller's thread. `work` keeps the tensors alive.
   WorkImpl(std::shared_ptr<CollectiveMonitor> monitor, at::Device where,
            std::function<void()> work);
   ~WorkImpl() { release(); }
   WorkImpl(const WorkImpl&) = delete;
   WorkImpl& operator=(const WorkImpl&) = delete;
 
-  /// For a caller that will do the work itself.
+  /// Waits until the previous collective has been queued. It is for a caller that will do the work
+  /// itself.
   void await_turn() const;
-  /// Once, on the caller's thread or on a group's own.
-  void run(bool on_own_thread);
+  /// Does the work. It is called once, on the caller's thread or on the group's worker thread.
+  void run(bool on_worker_thread);
 
   bool is_done() const;
-  /// Orders this thread and its current stream after the work. Throws what that threw.
+  /// Orders this thread and its current stream after the work, and rethrows the work's exception.
   void wait();
 
  private:
+  /// One collective's position in the process's launch order.
   struct Turn {
     std::shared_future<void> ended;
     std::weak_ptr<CollectiveMonitor> monitor;
@@ -46,7 +48,7 @@ class WorkImpl {
   device::Event called_;
   device::Event finished_;
   std::promise<void> promise_;
-  Turn own_;
+  Turn turn_;
   Turn previous_;
   std::mutex mutex_;  // guards `work_` after the end
 };

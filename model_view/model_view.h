@@ -14,18 +14,18 @@ class Module;
 
 namespace deepshard {
 
-/// The train or eval mode of some modules and their descendants, at one moment.
+/// A snapshot of the train or eval mode of some modules and their descendants.
 class TrainModes {
  public:
   virtual ~TrainModes() = default;
 
-  /// The present modes of the same modules. It is this very object if none has changed.
+  /// Returns the current modes of the same modules, or this very object if none has changed.
   virtual std::shared_ptr<const TrainModes> present() const = 0;
   virtual void restore() const = 0;
 };
 
-/// All that the engine sees of a model: its parameters, buffers and modes. The engine never calls
-/// the model's forward. ModuleView is the view of a `torch::nn::Module`.
+/// The interface through which the engine sees a model: its parameters, buffers and modes. The
+/// engine never calls the model's forward. ModuleView implements it for a `torch::nn::Module`.
 class ModelView {
  public:
   struct Tensor {
@@ -33,11 +33,11 @@ class ModelView {
     at::Tensor tensor;
     const ShardSpec* shard = nullptr;  ///< if it is this rank's shard of a larger tensor
   };
-  /// One module's own tensors, without undefined ones.
+  /// Describes one module and its direct tensors. Undefined tensors are left out.
   struct Module {
     std::string path;  ///< empty for the root
     std::string type;
-    size_t parent = 0;  ///< its place in the list
+    size_t parent = 0;  ///< the parent's index in `modules()`
     std::vector<Tensor> parameters{};
     std::vector<Tensor> buffers{};
     const Group* shard_group = nullptr;  ///< the ranks that hold the other shards, if it has any
@@ -45,13 +45,13 @@ class ModelView {
 
   virtual ~ModelView() = default;
 
-  /// The modules as they are now, depth first and in the order of their registration.
+  /// Returns the modules as they are now, depth first and in the order of their registration.
   virtual std::vector<Module> modules() const = 0;
   virtual std::shared_ptr<const TrainModes> modes() const = 0;
-  /// For `Engine::model` and for pipelines. It is null unless the model is a C++ module.
+  /// Returns the C++ module, for `Engine::model` and for pipelines. It is null for any other model.
   virtual std::shared_ptr<torch::nn::Module> torch_module() const { return nullptr; }
 
-  /// Those of all modules. A tied tensor comes once for each of its names.
+  /// These return the tensors of all modules. A tied tensor appears once for each of its names.
   std::vector<Tensor> parameters() const { return collect(&Module::parameters); }
   std::vector<Tensor> buffers() const { return collect(&Module::buffers); }
 

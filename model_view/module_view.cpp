@@ -7,14 +7,16 @@ namespace {
 
 class ModuleModes final : public TrainModes, public std::enable_shared_from_this<ModuleModes> {
  public:
-  /// Parents first, because `train` reaches descendants.
+  /// Parents come first, because `train` also sets a module's descendants.
   using Modes = std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>>;
 
   explicit ModuleModes(Modes modes) : modes_(std::move(modes)) {}
 
   std::shared_ptr<const TrainModes> present() const override {
-    const auto holds = [](const auto& mode) { return mode.first->is_training() == mode.second; };
-    if (std::ranges::all_of(modes_, holds)) return shared_from_this();
+    const auto unchanged = [](const auto& mode) {
+      return mode.first->is_training() == mode.second;
+    };
+    if (std::ranges::all_of(modes_, unchanged)) return shared_from_this();
     Modes now = modes_;
     for (auto& [module, training] : now) training = module->is_training();
     return std::make_shared<ModuleModes>(std::move(now));
@@ -35,7 +37,7 @@ void list_module(const torch::nn::Module& module, const std::string& path, size_
   const std::string prefix = path.empty() ? "" : path + ".";
   const auto* shards = dynamic_cast<const ShardSpecProvider*>(&module);
   if (shards != nullptr && shards->group().size() == 1) shards = nullptr;
-  const auto own = [&](const torch::OrderedDict<std::string, at::Tensor>& named) {
+  const auto list_tensors = [&](const torch::OrderedDict<std::string, at::Tensor>& named) {
     std::vector<ModelView::Tensor> tensors;
     for (const auto& item : named) {
       if (!item->defined()) continue;
@@ -46,8 +48,8 @@ void list_module(const torch::nn::Module& module, const std::string& path, size_
     return tensors;
   };
   const size_t index = list.size();
-  list.push_back({path, module.name(), parent, own(module.named_parameters(false)),
-                  own(module.named_buffers(false)),
+  list.push_back({path, module.name(), parent, list_tensors(module.named_parameters(false)),
+                  list_tensors(module.named_buffers(false)),
                   shards != nullptr ? &shards->group() : nullptr});
   for (const auto& child : module.named_children())
     list_module(*child.value(), prefix + child.key(), index, list);

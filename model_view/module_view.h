@@ -6,6 +6,7 @@
 
 namespace deepshard {
 
+/// The ModelView of a `torch::nn::Module`.
 class ModuleView final : public ModelView {
  public:
   /// `path` is put before every name.
@@ -21,7 +22,7 @@ class ModuleView final : public ModelView {
   std::string path_;
 };
 
-/// The roots must outlive the result.
+/// Returns a snapshot of the modes of `roots` and their descendants. The roots must outlive it.
 std::shared_ptr<const TrainModes> modes_of(std::span<torch::nn::Module* const> roots);
 
 }  // namespace deepshard

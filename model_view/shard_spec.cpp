@@ -14,10 +14,12 @@ at::Tensor ShardSpec::cut(const at::Tensor& full, int64_t part, int64_t parts) c
   const int64_t dim = split.dim;
   const at::Tensor result = at::zeros(part_sizes(parts), full.options());
   const int64_t length = result.size(dim) / split.pieces;
-  const at::Tensor own = full.detach()
-                             .unflatten(dim, {split.pieces, sizes[dim] / split.pieces})
-                             .slice(dim + 1, part * length, (part + 1) * length);
-  result.unflatten(dim, {split.pieces, length}).narrow(dim + 1, 0, own.size(dim + 1)).copy_(own);
+  const at::Tensor shard = full.detach()
+                               .unflatten(dim, {split.pieces, sizes[dim] / split.pieces})
+                               .slice(dim + 1, part * length, (part + 1) * length);
+  result.unflatten(dim, {split.pieces, length})
+      .narrow(dim + 1, 0, shard.size(dim + 1))
+      .copy_(shard);
   return result.variable_data();
 }
 

@@ -9,24 +9,28 @@ namespace deepshard {
 
 namespace parallel {
 
-/// How a whole tensor is divided among the ranks of a tensor group.
+/// Describes how a full tensor is divided among the ranks of a tensor-parallel group.
 struct Split {
   int64_t dim = 0;
-  /// It consists of so many equal pieces, such as queries, keys and values. Each is divided.
+  /// The dimension consists of this many equal pieces, such as queries, keys and values. Each piece
+  /// is divided separately.
   int64_t pieces = 1;
-  /// Add zeros at the end, rather than refuse a length that the group does not divide.
+  /// Pads the end with zeros, rather than refusing a length that the group does not divide.
   bool pad = false;
 };
 
 }  // namespace parallel
 
+/// Converts between a full tensor and its tensor-parallel shards.
 struct ShardSpec {
   parallel::Split split;
-  std::vector<int64_t> sizes;  ///< of the whole
+  std::vector<int64_t> sizes;  ///< of the full tensor
 
+  /// Returns the shape of each of `parts` shards.
   std::vector<int64_t> part_sizes(int64_t parts) const;
-  /// A copy.
+  /// Returns a copy of shard number `part` of `parts`.
   at::Tensor cut(const at::Tensor& full, int64_t part, int64_t parts) const;
+  /// Returns the full tensor, without padding, from all its shards.
   at::Tensor join(std::span<const at::Tensor> parts) const;
 };
 

@@ -8,8 +8,8 @@
 
 namespace deepshard {
 
-/// A module that has only a shard of some of its own tensors. All others are replicas, which every
-/// rank of the tensor group holds alike.
+/// The interface of a module that holds only a shard of some of its tensors. Its other tensors are
+/// replicated: they are equal on every rank of the tensor-parallel group.
 class DEEPSHARD_API ShardSpecProvider {
  public:
   virtual ~ShardSpecProvider() = default;

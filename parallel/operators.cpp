@@ -14,13 +14,13 @@ namespace {
 using at::Tensor;
 using Exchange = Tensor (*)(const Tensor&, const Group&);
 
-Tensor pass_on(const Tensor& x, const Group& /*group*/) { return x.view_as(x); }
+Tensor identity(const Tensor& x, const Group& /*group*/) { return x.view_as(x); }
 
 bool spans_samples(const Group& group) {
   return comm::samples_of(group) == comm::Samples::different;
 }
 
-Tensor add_up(const Tensor& x, const Group& group) {
+Tensor sum_over_ranks(const Tensor& x, const Group& group) {
   const CollectiveOptions call{comm::samples_of(group) == comm::Samples::same
                                    ? "a tensor-parallel sum"
                                    : "a data-parallel sum"};
@@ -52,15 +52,16 @@ Tensor join(const Tensor& x, const Group& group) {
   return parts.movedim(0, -2).flatten(-2).clone(at::MemoryFormat::Contiguous);
 }
 
-Tensor own_part(const Tensor& x, const Group& group) {
+Tensor local_part(const Tensor& x, const Group& group) {
   const int64_t length = x.size(-1) / group.size();
   return x.narrow(-1, group.rank() * length, length).clone(at::MemoryFormat::Contiguous);
 }
 
 Tensor gather_last(const Tensor& x, const Group& group) { return gather(x, group); }
 
-/// The gradient of all data-parallel ranks' losses, each with its weight in their mean. The engine
-/// multiplies whatever reaches this rank's weights by this rank's, so that is divided out.
+/// Returns the gradient of all data-parallel ranks' losses, each with its weight in their mean. The
+/// engine multiplies whatever reaches this rank's parameters by this rank's loss weight, so that is
+/// divided out.
 Tensor weighted_sum(const Tensor& gradient, const Group& group) {
   const double weight = torch_ext::ExecutionContext::current().loss_weight;
   const Tensor wide = gradient.to(c10::promoteTypes(gradient.scalar_type(), at::kFloat));
@@ -78,11 +79,11 @@ Tensor sum_of_gradients(const Tensor& gradient, const Group& group) {
   return weighted_sum(gradient, group);
 }
 
-Tensor own_part_of_gradients(const Tensor& gradient, const Group& group) {
-  return own_part(sum_of_gradients(gradient, group), group);
+Tensor local_part_of_gradients(const Tensor& gradient, const Group& group) {
+  return local_part(sum_of_gradients(gradient, group), group);
 }
 
-/// It matters only where a gradient will flow.
+/// Returns whether a gradient will flow through `x` among ranks that see different samples.
 bool is_data_parallel(const Tensor& x, const Group& group) {
   if (group.size() == 1 || !x.requires_grad() || !at::GradMode::is_enabled()) return false;
   const comm::Samples samples = comm::samples_of(group);
@@ -101,7 +102,7 @@ struct Adjoint : torch::CustomClassHolder {
   Group group;
 };
 
-/// A linear exchange, whose gradient is another of them.
+/// The autograd function of a linear exchange, whose gradient is another such exchange.
 struct TensorParallelExchange : torch::autograd::Function<TensorParallelExchange> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
                         Exchange exchange, Exchange adjoint, const Group& group) {
@@ -128,30 +129,32 @@ Tensor apply(const Tensor& x, Exchange exchange, Exchange adjoint, const Group& 
 }  // namespace
 
 Tensor share(const Tensor& replicated, const Group& group) {
-  return is_data_parallel(replicated, group) ? replicated : apply(replicated, pass_on, sum, group);
+  return is_data_parallel(replicated, group) ? replicated : apply(replicated, identity, sum, group);
 }
 
-Tensor sum(const Tensor& own, const Group& group) {
-  return apply(own, add_up, is_data_parallel(own, group) ? sum_of_gradients : share, group);
+Tensor sum(const Tensor& local, const Group& group) {
+  return apply(local, sum_over_ranks, is_data_parallel(local, group) ? sum_of_gradients : share,
+               group);
 }
 
-Tensor sum_without_samples(const Tensor& own, const Group& group) {
-  return apply(own, add_up, weighted_sum, group);
+Tensor sum_without_samples(const Tensor& local, const Group& group) {
+  return apply(local, sum_over_ranks, weighted_sum, group);
 }
 
-Tensor gather(const Tensor& own, const Group& group, int64_t dim) {
-  if (own.dim() == 0) fail("parallel::gather needs a tensor of one or more dimensions");
-  if (c10::maybe_wrap_dim(dim, own.dim()) != own.dim() - 1)
-    return gather(own.movedim(dim, -1), group).movedim(-1, dim).contiguous();
-  return apply(own, join, is_data_parallel(own, group) ? own_part_of_gradients : scatter, group);
+Tensor gather(const Tensor& local, const Group& group, int64_t dim) {
+  if (local.dim() == 0) fail("parallel::gather needs a tensor of one or more dimensions");
+  if (c10::maybe_wrap_dim(dim, local.dim()) != local.dim() - 1)
+    return gather(local.movedim(dim, -1), group).movedim(-1, dim).contiguous();
+  return apply(local, join, is_data_parallel(local, group) ? local_part_of_gradients : scatter,
+               group);
 }
 
 Tensor scatter(const Tensor& replicated, const Group& group) {
   if (replicated.dim() == 0 || replicated.size(-1) % group.size() != 0) {
     fail("parallel::scatter needs a last dimension that {} ranks divide", group.size());
   }
-  if (is_data_parallel(replicated, group)) return own_part(replicated, group);
-  return apply(replicated, own_part, gather_last, group);
+  if (is_data_parallel(replicated, group)) return local_part(replicated, group);
+  return apply(replicated, local_part, gather_last, group);
 }
 
 }  // namespace deepshard::parallel

@@ -8,18 +8,18 @@
 namespace deepshard::parallel {
 namespace {
 
-/// The count, the sum and the sum of squares of each channel on all ranks. They are doubles, so
-/// that the variance survives a large mean.
+/// Returns the count, the sum and the sum of squares of each channel over all ranks. They are
+/// doubles, so that the variance stays accurate when the mean is large.
 at::Tensor channel_sums(const at::Tensor& input, const Group& data) {
-  std::vector<int64_t> across{0};
-  for (int64_t dim = 2; dim < input.dim(); ++dim) across.push_back(dim);
+  std::vector<int64_t> reduced_dims{0};
+  for (int64_t dim = 2; dim < input.dim(); ++dim) reduced_dims.push_back(dim);
   if (input.numel() == 0)
-    return sum_without_samples(input.sum(across, false, at::kDouble).repeat({3, 1}), data);
-  const auto [variance, narrow_mean] = at::var_mean(input, across, /*unbiased=*/false);
+    return sum_without_samples(input.sum(reduced_dims, false, at::kDouble).repeat({3, 1}), data);
+  const auto [variance, narrow_mean] = at::var_mean(input, reduced_dims, /*unbiased=*/false);
   const at::Tensor mean = narrow_mean.to(at::kDouble);
-  const at::Tensor own =
+  const at::Tensor local =
       at::stack({mean.new_ones(mean.sizes()), mean, mean.square().add(variance)});
-  return sum(own.mul(input.numel() / input.size(1)), data);
+  return sum(local.mul(input.numel() / input.size(1)), data);
 }
 
 }  // namespace
@@ -32,15 +32,15 @@ at::Tensor sync_batch_norm(const precision::BatchNormCall& call, const Group& da
   const at::Tensor mean = sums[1].div(count.clamp_min(1));
   const at::Tensor variance = sums[2].div(count.clamp_min(1)).sub(mean.square()).clamp_min(0);
 
-  const auto follow = [&](const at::Tensor& running, const at::Tensor& seen) {
+  const auto update_running = [&](const at::Tensor& running, const at::Tensor& seen) {
     const at::NoGradGuard no_grad;
     // As in LibTorch, the statistics change without a new version.
     if (running.defined())
       running.variable_data().lerp_(seen.to(running.dtype()).where(count.gt(1), running),
                                     call.momentum);
   };
-  follow(call.running_mean, mean);
-  follow(call.running_var, variance.detach().mul(count).div(count.sub(1)));
+  update_running(call.running_mean, mean);
+  update_running(call.running_var, variance.detach().mul(count).div(count.sub(1)));
 
   std::vector<int64_t> shape(input.dim(), 1);
   shape[1] = input.size(1);

@@ -5,8 +5,8 @@
 
 namespace deepshard::parallel {
 
-/// Collective. BatchNorm as one process would compute it on all the ranks' inputs together. Those
-/// may differ in size, and be empty.
+/// Collective. Computes BatchNorm as one process would on all the ranks' inputs together. The
+/// inputs may differ in size, and may be empty.
 at::Tensor sync_batch_norm(const precision::BatchNormCall& call, const Group& data);
 
 }  // namespace deepshard::parallel

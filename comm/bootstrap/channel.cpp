@@ -5,7 +5,7 @@
 
 namespace deepshard::comm {
 
-void Channel::review(Stall& stall) const {
+void Channel::check_stall(Stall& stall) const {
   const auto now = std::chrono::steady_clock::now();
   stall.waited += std::min<Seconds>(now - stall.checked, std::chrono::seconds(1));
   stall.checked = now;

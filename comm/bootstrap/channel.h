@@ -15,7 +15,7 @@ namespace deepshard::comm {
 
 using Seconds = std::chrono::duration<double>;
 
-/// One lockstep exchange of equally long messages.
+/// Describes one exchange of equally long messages, which all ranks make in lockstep.
 struct Round {
   const std::byte* data;
   size_t stride;  ///< rank r gets the bytes at data + r * stride
@@ -23,18 +23,18 @@ struct Round {
   std::optional<int> only_sender{};
 };
 
-/// The longest message of a round. All of a round's messages fit a core's cache.
+/// Returns the longest message of a round, such that all of a round's messages fit a core's cache.
 constexpr size_t piece_bytes(int ranks) {
   size_t bytes = size_t{256} << 10;
   while (bytes > (16 << 10) && bytes * ranks > (1 << 20)) bytes /= 2;
   return bytes;
 }
 
-/// A wait that is taking long.
+/// Describes a wait for another rank that is taking long.
 struct Stall {
   int peer;
-  Seconds waited{};  ///< without the time for which this process was itself stopped
-  bool left = false;
+  Seconds waited{};   ///< without the time for which this process was itself stopped
+  bool left = false;  ///< the peer has left the group
   bool overdue = false;
   std::chrono::steady_clock::time_point checked = std::chrono::steady_clock::now();
 };
@@ -53,21 +53,22 @@ class Channel {
 
   virtual std::string_view name() const = 0;
 
-  /// Whether a thread other than the one that made the link may use it.
+  /// Returns whether a thread other than the one that made the channel may use it.
   virtual bool allows_threads() const { return true; }
 
   /// Returns, by rank, where each other sender's message can be read until the next round.
   /// Throws Error if a rank does not take part in time.
   virtual std::span<const std::byte* const> exchange(const Round& round) = 0;
 
-  /// It is called every few hundredths of a second in a wait, and may end that by throwing.
+  /// Sets a handler that is called every few hundredths of a second during a wait. The handler may
+  /// end the wait by throwing.
   void set_stall_handler(std::function<void(const Stall&)> on_stall) {
     on_stall_ = std::move(on_stall);
   }
 
  protected:
-  /// Throws Error if the wait should end.
-  void review(Stall& stall) const;
+  /// Updates `stall` and calls the stall handler. Throws Error if the wait should end.
+  void check_stall(Stall& stall) const;
 
  private:
   int rank_;
@@ -76,34 +77,37 @@ class Channel {
   std::function<void(const Stall&)> on_stall_;
 };
 
-/// Bytes for or from one rank.
+/// Describes the bytes that are sent to, or received from, one rank.
 struct P2POp {
   int peer;
   std::byte* data;
   size_t bytes;
 };
 
-/// The link that a launcher provides, from which all others are made.
+/// The channel that a launcher provides. All other channels are made from it.
 class Bootstrap : public Channel {
  public:
   using Channel::Channel;
 
-  /// Joins the ranks that give the same color, in their present order.
+  /// Returns a new channel among the ranks that pass the same color, in their present order.
   virtual std::unique_ptr<Bootstrap> split(int color, Seconds timeout) = 0;
 
-  /// Sends and receives parcels of any size at once. Those between two ranks match in order. If it
-  /// throws, it keeps `memory` for good, because a parcel that is under way cannot be stopped.
+  /// Sends and receives messages of any size concurrently. Messages between two ranks match in
+  /// order. If the call throws, it keeps `memory` alive forever, because a transfer in progress
+  /// cannot be stopped.
   virtual void batch_send_recv(std::span<const P2POp> sends, std::span<const P2POp> receives,
                                std::shared_ptr<const void> memory) = 0;
 
-  /// Whether another thread may use it even while the program goes on with work of its own.
+  /// Returns whether another thread may use the channel while the application continues its work.
   virtual bool supports_async() const = 0;
 
-  /// Tells the others that this rank will make no more calls, as the destructor otherwise does.
+  /// Tells the other ranks that this rank will make no more calls. Otherwise the destructor does
+  /// so.
   virtual void say_farewell() = 0;
   virtual bool has_left(int peer) = 0;
 
-  /// Letters are short, pass outside the rounds, and never block.
+  /// These send and receive control messages, which are short, pass outside the rounds, and never
+  /// block.
   virtual void post(int peer, std::string message) = 0;
   virtual std::optional<std::string> collect() = 0;
 };

@@ -6,7 +6,8 @@
 namespace deepshard::comm {
 
 std::optional<int64_t> local_rank() {
-  // Slurm's comes last: ranks of an mpirun inside a Slurm job inherit that of their daemon.
+  // Slurm's variable comes last: ranks of an mpirun inside a Slurm job inherit it from their
+  // daemon.
   for (const char* variable :
        {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK",
         "PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID"}) {
@@ -22,7 +23,7 @@ std::optional<Launch> detect_launch() {
       return Launch{variable, std::strtoll(size, nullptr, 10)};
     }
   }
-  // torchrun and DeepSpeed's launcher, which MPI knows nothing of.
+  // These come from torchrun or DeepSpeed's launcher, which MPI does not know about.
   if (const char* size = std::getenv("WORLD_SIZE"); size && std::getenv("RANK")) {
     return Launch{"WORLD_SIZE", std::strtoll(size, nullptr, 10)};
   }

@@ -1,20 +1,20 @@
 #pragma once
 
-// What the environment says about the launcher.
+// Reads what the launcher has put in the environment.
 #include <cstdint>
 #include <optional>
 #include <string_view>
 
 namespace deepshard::comm {
 
-/// How many processes the environment says were launched together.
+/// The number of processes that were launched together, and the environment variable that gives it.
 struct Launch {
   std::string_view variable;
   int64_t size;
 };
 std::optional<Launch> detect_launch();
 
-/// This process's place among those of its host, if a known launcher says it.
+/// Returns this process's index among those of its host, if a known launcher provides it.
 std::optional<int64_t> local_rank();
 
 }  // namespace deepshard::comm

@@ -15,7 +15,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Every call holds this, so MPI_THREAD_SERIALIZED is enough however many groups there are.
+// Every MPI call holds this mutex, so MPI_THREAD_SERIALIZED is enough for any number of groups.
 std::mutex mpi_mutex;
 bool started_mpi = false;
 
@@ -30,19 +30,20 @@ void call(Function function, Args... args) {
   fail("MPI failed: {}", text.data());
 }
 
-int ask(int (*question)(int*)) {
-  int answer = 0;
-  call(question, &answer);
-  return answer;
+int query(int (*function)(int*)) {
+  int result = 0;
+  call(function, &result);
+  return result;
 }
 
-int ask(int (*question)(MPI_Comm, int*), MPI_Comm communicator) {
-  int answer = 0;
-  call(question, communicator, &answer);
-  return answer;
+int query(int (*function)(MPI_Comm, int*), MPI_Comm communicator) {
+  int result = 0;
+  call(function, communicator, &result);
+  return result;
 }
 
-/// MPI moves data only while it is being called, and its own waits have no deadline.
+/// Polls a request, and returns whether it finished in time. MPI moves data only while it is being
+/// called, and its own waits have no deadline.
 bool poll(MPI_Request& request, Clock::time_point start, Seconds timeout) {
   while (true) {
     int done = 0;
@@ -58,14 +59,15 @@ bool poll(MPI_Request& request, Clock::time_point start, Seconds timeout) {
   }
 }
 
-void keep_for_good(std::shared_ptr<const void> memory) {
+void keep_alive_forever(std::shared_ptr<const void> memory) {
   static auto* const kept = new std::vector<std::shared_ptr<const void>>;
   const std::scoped_lock lock(mpi_mutex);
   kept->push_back(std::move(memory));
 }
 
-/// MPI does not say when a rank lets go of a communicator, so each rank tells all others. The
-/// communicator is freed once they all have. Its members need the mutex, unless MPI is ending.
+/// Tracks which ranks still use a communicator. MPI does not report when a rank releases one, so
+/// each rank sends all others a farewell message, and the communicator is freed once they all have.
+/// Callers must hold `mpi_mutex`, unless MPI is finalizing.
 class Membership {
  public:
   static Membership& join(MPI_Comm communicator, int size) {
@@ -85,13 +87,13 @@ class Membership {
         size_(size),
         farewells_(2 * static_cast<size_t>(size), MPI_REQUEST_NULL) {
     for (int peer = 0; peer < size; ++peer)
-      MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kFarewell, communicator, &farewells_[peer]);
+      MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kFarewellTag, communicator, &farewells_[peer]);
   }
 
   void say_farewell() {
     if (std::exchange(said_farewell_, true)) return;
     for (int peer = 0; peer < size_; ++peer)
-      MPI_Isend(nullptr, 0, MPI_BYTE, peer, kFarewell, communicator_, &farewells_[size_ + peer]);
+      MPI_Isend(nullptr, 0, MPI_BYTE, peer, kFarewellTag, communicator_, &farewells_[size_ + peer]);
   }
 
   void leave() {
@@ -103,9 +105,9 @@ class Membership {
   void post(int peer, std::string text) {
     if (said_farewell_) return;
     forget_delivered();
-    Letter& message = sent_.emplace_back(Letter{std::move(text), MPI_REQUEST_NULL});
-    MPI_Isend(message.text.data(), static_cast<int>(message.text.size()), MPI_BYTE, peer, kLetter,
-              communicator_, &message.request);
+    ControlMessage& message = sent_.emplace_back(ControlMessage{std::move(text), MPI_REQUEST_NULL});
+    MPI_Isend(message.text.data(), static_cast<int>(message.text.size()), MPI_BYTE, peer,
+              kControlTag, communicator_, &message.request);
   }  // NOLINT(clang-analyzer-optin.mpi.MPI-Checker): forget_delivered tests the request
 
   std::optional<std::string> collect() {
@@ -114,12 +116,12 @@ class Membership {
     MPI_Status status;
     // The first call may only make progress.
     for (int attempt = 0; attempt < 2 && found == 0; ++attempt)
-      MPI_Iprobe(MPI_ANY_SOURCE, kLetter, communicator_, &found, &status);
+      MPI_Iprobe(MPI_ANY_SOURCE, kControlTag, communicator_, &found, &status);
     if (found == 0) return std::nullopt;
     int length = 0;
     MPI_Get_count(&status, MPI_BYTE, &length);
     std::string text(length, '\0');
-    MPI_Recv(text.data(), length, MPI_BYTE, status.MPI_SOURCE, kLetter, communicator_,
+    MPI_Recv(text.data(), length, MPI_BYTE, status.MPI_SOURCE, kControlTag, communicator_,
              MPI_STATUS_IGNORE);
     return text;
   }
@@ -131,23 +133,23 @@ class Membership {
   }
 
  private:
-  static constexpr int kFarewell = 1;
-  static constexpr int kLetter = 2;
+  static constexpr int kFarewellTag = 1;
+  static constexpr int kControlTag = 2;
 
-  struct Letter {
+  struct ControlMessage {
     std::string text;
     MPI_Request request;
   };
 
   void forget_delivered() {
-    sent_.remove_if([](Letter& message) {
+    sent_.remove_if([](ControlMessage& message) {
       int done = 0;
       return MPI_Test(&message.request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
     });
   }
 
   static std::list<Membership>& all() {
-    static auto* const list = new std::list<Membership>;  // links may outlive static objects
+    static auto* const list = new std::list<Membership>;  // channels may outlive static objects
     return *list;
   }
 
@@ -156,7 +158,7 @@ class Membership {
     for (Membership& membership : all()) {
       while (!membership.try_to_free()) {
         for (Membership& other : all())
-          other.try_to_free();  // a peer may wait on its letters there
+          other.try_to_free();  // a peer may wait for its control messages there
         std::this_thread::sleep_for(std::chrono::microseconds(100));
       }
     }
@@ -180,7 +182,7 @@ class Membership {
   MPI_Comm communicator_;
   int size_;
   std::vector<MPI_Request> farewells_;  // receives by rank, then sends
-  std::list<Letter> sent_;
+  std::list<ControlMessage> sent_;
   bool said_farewell_ = false;
   bool left_ = false;
 };
@@ -189,11 +191,11 @@ class MpiChannel final : public Bootstrap {
  public:
   /// Takes ownership of the communicator.
   MpiChannel(MPI_Comm communicator, Seconds timeout)
-      : Bootstrap(ask(MPI_Comm_rank, communicator), ask(MPI_Comm_size, communicator), timeout),
+      : Bootstrap(query(MPI_Comm_rank, communicator), query(MPI_Comm_size, communicator), timeout),
         communicator_(communicator),
-        allows_threads_(ask(MPI_Query_thread) >= MPI_THREAD_SERIALIZED),
-        free_threaded_(ask(MPI_Query_thread) == MPI_THREAD_MULTIPLE ||
-                       (started_mpi && allows_threads_)),
+        allows_threads_(query(MPI_Query_thread) >= MPI_THREAD_SERIALIZED),
+        supports_async_(query(MPI_Query_thread) == MPI_THREAD_MULTIPLE ||
+                        (started_mpi && allows_threads_)),
         inbox_(piece_bytes(size()) * size()),
         requests_(2 * static_cast<size_t>(size()), MPI_REQUEST_NULL) {
     call(MPI_Comm_set_errhandler, communicator_, MPI_ERRORS_RETURN);
@@ -211,16 +213,16 @@ class MpiChannel final : public Bootstrap {
 
   std::string_view name() const override { return "mpi"; }
   bool allows_threads() const override { return allows_threads_; }
-  bool supports_async() const override { return free_threaded_; }
+  bool supports_async() const override { return supports_async_; }
 
   void say_farewell() override {
-    if (ask(MPI_Finalized) != 0) return;
+    if (query(MPI_Finalized) != 0) return;
     const std::scoped_lock lock(mpi_mutex);
     membership_->say_farewell();
   }
 
   bool has_left(int peer) override {
-    if (ask(MPI_Finalized) != 0) return true;
+    if (query(MPI_Finalized) != 0) return true;
     const std::scoped_lock lock(mpi_mutex);
     return membership_->has_left(peer);
   }
@@ -251,7 +253,7 @@ class MpiChannel final : public Bootstrap {
     try {
       for (int i = 0; i < 2 * size(); ++i) await(requests_[i], i % size());
     } catch (...) {
-      cancel(std::span(requests_).first(size()));  // a late message must not land in a freed inbox
+      cancel(std::span(requests_).first(size()));  // a late message must not reach a freed inbox
       throw;
     }
     return messages_;
@@ -260,7 +262,7 @@ class MpiChannel final : public Bootstrap {
   void batch_send_recv(std::span<const P2POp> sends, std::span<const P2POp> receives,
                        std::shared_ptr<const void> memory) override {
     constexpr size_t kLongest = size_t{1} << 30;  // MPI counts in ints
-    constexpr int kParcel = 3;
+    constexpr int kP2PTag = 3;
     std::vector<MPI_Request> requests;
     std::vector<int> peers;
     const auto start = [&](auto function, std::span<const P2POp> ops) {
@@ -268,7 +270,7 @@ class MpiChannel final : public Bootstrap {
         for (size_t at = 0; at < bytes; at += kLongest) {
           peers.push_back(peer);
           call(function, data + at, static_cast<int>(std::min(kLongest, bytes - at)), MPI_BYTE,
-               peer, kParcel, communicator_, &requests.emplace_back(MPI_REQUEST_NULL));
+               peer, kP2PTag, communicator_, &requests.emplace_back(MPI_REQUEST_NULL));
         }
       }
     };
@@ -278,7 +280,7 @@ class MpiChannel final : public Bootstrap {
       start(MPI_Isend, sends);
       for (size_t i = 0; i < requests.size(); ++i) await(requests[i], peers[i]);
     } catch (...) {
-      keep_for_good(std::move(memory));
+      keep_alive_forever(std::move(memory));
       cancel(std::span(requests).first(receiving));
       throw;
     }
@@ -299,7 +301,7 @@ class MpiChannel final : public Bootstrap {
       stall.left = has_left(peer);
       // A farewell may overtake the end of the last message.
       if (stall.left && poll(request, Clock::now(), std::chrono::seconds(1))) return;
-      review(stall);
+      check_stall(stall);
     }
   }
 
@@ -314,7 +316,7 @@ class MpiChannel final : public Bootstrap {
   MPI_Comm communicator_;
   Membership* membership_ = nullptr;
   bool allows_threads_;
-  bool free_threaded_;
+  bool supports_async_;
 
   std::vector<std::byte> inbox_;
   std::vector<const std::byte*> messages_;
@@ -353,19 +355,19 @@ void finalize_at_any_exit() { all_ranks_exit = true; }
 
 std::unique_ptr<Bootstrap> MpiRendezvous::connect(Seconds timeout) {
   const std::optional<Launch> launch = detect_launch();
-  if (ask(MPI_Finalized) != 0) fail("MPI has been finalized; create engines before MPI_Finalize");
-  if (ask(MPI_Initialized) == 0) {
+  if (query(MPI_Finalized) != 0) fail("MPI has been finalized; create engines before MPI_Finalize");
+  if (query(MPI_Initialized) == 0) {
     if (communicator_) fail("a communicator was given, but MPI has not been initialized");
     if (launch ? launch->size <= 1 : std::getenv("PMIX_RANK") == nullptr) return nullptr;
     start_mpi();
   }
-  if (ask(MPI_Query_thread) < MPI_THREAD_SERIALIZED && ask(MPI_Is_thread_main) == 0)
+  if (query(MPI_Query_thread) < MPI_THREAD_SERIALIZED && query(MPI_Is_thread_main) == 0)
     fail(
         "MPI's thread level allows only the thread that started it; train on that one, or ask "
         "MPI_Init_thread for more");
   MPI_Comm given = communicator_ ? MPI_Comm_f2c(*communicator_) : MPI_COMM_WORLD;
   if (given == MPI_COMM_NULL || given == MPI_Comm{}) fail("the given communicator is not valid");
-  const int size = ask(MPI_Comm_size, given);
+  const int size = query(MPI_Comm_size, given);
   if (size == 1 && !communicator_ && launch && launch->size > 1) {
     fail(
         "{} says that {} processes were launched, but MPI sees one, so each would train alone; "
@@ -374,7 +376,7 @@ std::unique_ptr<Bootstrap> MpiRendezvous::connect(Seconds timeout) {
   }
   if (size == 1) return nullptr;
 
-  // A copy keeps these messages apart from the host program's.
+  // A duplicate communicator keeps deepshard's messages apart from the application's.
   MPI_Comm copy = MPI_COMM_NULL;
   MPI_Request request = MPI_REQUEST_NULL;
   call(MPI_Comm_idup, given, &copy, &request);

@@ -5,8 +5,9 @@
 
 namespace deepshard::comm {
 
-/// Shared memory within each host, and MPI between them, so that a chunk crosses the network once
-/// for each host rather than for each rank. `near` links this host's ranks, and is null for one.
-std::unique_ptr<Transport> hierarchical_transport(Bootstrap& root, Channel* near, Hosts hosts);
+/// Returns a transport that uses shared memory within each host and MPI between hosts, so that a
+/// chunk crosses the network once for each host rather than for each rank. `local` connects this
+/// host's ranks, and is null if there is only one.
+std::unique_ptr<Transport> hierarchical_transport(Bootstrap& root, Channel* local, Hosts hosts);
 
 }  // namespace deepshard::comm

@@ -6,8 +6,9 @@
 
 namespace deepshard::comm {
 
-/// Which ranks share a host, in any numbers and any order. On each host, one rank is the agent of
-/// each of the others: it alone exchanges that rank's chunk with it over the network.
+/// Records which ranks share a host, in any numbers and any order. Every rank has one agent on each
+/// other host: the only rank there that exchanges its chunk with it over the network. The rank is
+/// called a client of that agent.
 class Hosts {
  public:
   /// Ranks with equal names share a host. Hosts are numbered in the order of their first ranks.
@@ -17,11 +18,12 @@ class Hosts {
   int host_of(int rank) const { return host_of_[rank]; }
   const std::vector<int>& members(int host) const { return members_[host]; }
 
-  /// On its own host, a rank is its own agent. A host's ranks take the others in turn.
+  /// Returns the agent of `rank` on `host`. On its own host, a rank is its own agent. The other
+  /// hosts' ranks are assigned to a host's ranks in turn.
   int agent(int host, int rank) const { return members_[host][turn(host, rank)]; }
-  /// That agent's place among the members.
+  /// Returns the index of the agent of `rank` among the members of `host`.
   int turn(int host, int rank) const;
-  /// The ranks whose agent it is, itself first.
+  /// Returns the ranks whose agent is `rank`, starting with `rank` itself.
   std::vector<int> clients(int rank) const;
 
  private:

@@ -20,19 +20,21 @@ class NcclTransport final : public Transport {
         nccl_(nccl),
         communicator_(std::make_unique<Communicator>(nccl, host, std::move(options))) {}
 
-  void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
+  void reduce_scatter(const Tensor& out, const Tensor& in, const SumOptions& options) override {
     const Tensor rows = in.view({size(), out.numel()});
-    const int64_t step = kMostBytes / size() / static_cast<int64_t>(c10::elementSize(how.wire));
+    const int64_t step =
+        kMostBytes / size() / static_cast<int64_t>(c10::elementSize(options.comm_dtype));
     for (int64_t at = 0; at < out.numel(); at += step) {
-      const Tensor shares = rows.slice(1, at, at + step).to(how.wire);
+      const Tensor shares = rows.slice(1, at, at + step).to(options.comm_dtype);
       const Tensor received = at::empty(shares.sizes(), shares.options());
       batch_send_recv(shares.unbind(), received.unbind());
-      kernels::sum_rows(out.slice(0, at, at + step), received, how.accumulate, how.squares);
+      kernels::sum_rows(out.slice(0, at, at + step), received, options.accumulate,
+                        options.sum_of_squares);
     }
   }
 
-  void all_gather(const Tensor& whole) override {
-    gather(whole.view({size(), whole.numel() / size()})[rank()], whole);
+  void all_gather(const Tensor& full) override {
+    gather(full.view({size(), full.numel() / size()})[rank()], full);
   }
 
   void all_reduce(const Tensor& values) override {
@@ -64,20 +66,21 @@ class NcclTransport final : public Transport {
   void abort() override { communicator_->abort(); }
 
  private:
-  static constexpr int64_t kMostBytes = int64_t{64} << 20;  // of a temporary
+  static constexpr int64_t kMostBytes = int64_t{64} << 20;  // the largest temporary
 
-  void gather(const Tensor& own, const Tensor& all) {
-    if (own.numel() == 0) return;
-    const void* const from = own.const_data_ptr();
+  void gather(const Tensor& shard, const Tensor& all) {
+    if (shard.numel() == 0) return;
+    const void* const from = shard.const_data_ptr();
     void* const to = all.data_ptr();
     communicator_->launch([&](Comm comm, c10::Stream stream) {
-      return nccl_.all_gather(from, to, own.nbytes(), comm, stream);
+      return nccl_.all_gather(from, to, shard.nbytes(), comm, stream);
     });
   }
 
-  /// Both lists are by rank. They make one group, as they wait for each other.
+  /// Both lists are indexed by rank. The transfers form one NCCL group, because they wait for each
+  /// other.
   void batch_send_recv(const std::vector<Tensor>& sends, const std::vector<Tensor>& receives) {
-    const auto parcels_of = [&](const std::vector<Tensor>& tensors) {
+    const auto ops_of = [&](const std::vector<Tensor>& tensors) {
       std::vector<P2POp> ops;
       for (int peer = 0; peer < size(); ++peer) {
         const Tensor& values = tensors[peer];
@@ -86,17 +89,17 @@ class NcclTransport final : public Transport {
       }
       return ops;
     };
-    const std::vector<P2POp> leaving = parcels_of(sends);
-    const std::vector<P2POp> coming = parcels_of(receives);
-    if (leaving.empty() && coming.empty()) return;
+    const std::vector<P2POp> outgoing = ops_of(sends);
+    const std::vector<P2POp> incoming = ops_of(receives);
+    if (outgoing.empty() && incoming.empty()) return;
     communicator_->launch([&](Comm comm, c10::Stream stream) {
       Result result = Result::success;
       const auto note = [&](Result next) {
         if (result == Result::success || result == Result::in_progress) result = next;
       };
-      for (const auto& [peer, data, bytes] : leaving)
+      for (const auto& [peer, data, bytes] : outgoing)
         note(nccl_.send(data, bytes, peer, comm, stream));
-      for (const auto& [peer, data, bytes] : coming)
+      for (const auto& [peer, data, bytes] : incoming)
         note(nccl_.receive(data, bytes, peer, comm, stream));
       return result;
     });

@@ -4,7 +4,7 @@
 
 namespace deepshard::comm {
 
-/// Collective over `host`, whose ranks must each have a GPU of their own.
+/// Collective over `host`. Returns a transport over NCCL. Each rank must have its own GPU.
 std::unique_ptr<Transport> nccl_transport(device::Nccl& nccl, Transport& host,
                                           Communicator::Options options);
 

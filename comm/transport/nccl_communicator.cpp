@@ -12,7 +12,8 @@ namespace {
 
 constexpr Seconds kNcclGrace(5);
 
-/// NCCL takes one thread at a time for each GPU, and none while a communicator is aborted.
+/// Holds the process's communicators and their lock. NCCL allows one thread at a time for each GPU,
+/// and none while a communicator is being aborted.
 struct NcclUsers {
   std::mutex mutex;
   std::set<Communicator*> all;
@@ -23,7 +24,7 @@ NcclUsers& nccl_users() {
   return *users;
 }
 
-/// It leaves out the time for which this process was itself stopped.
+/// Measures elapsed time, without the time for which this process was itself stopped.
 class Stopwatch {
  public:
   Seconds read() {
@@ -40,11 +41,11 @@ bool is_error(Communicator::Result result) {
   return result != Communicator::Result::success && result != Communicator::Result::in_progress;
 }
 
-std::string overdue(Seconds patience) {
+std::string overdue(Seconds timeout) {
   return fmt::format(
       "NCCL did not finish within {:g} s; a rank, its GPU or the network has failed, or "
       "deepshard.timeout_seconds is too low",
-      patience.count());
+      timeout.count());
 }
 
 }  // namespace
@@ -54,15 +55,15 @@ Communicator::Communicator(device::Nccl& nccl, Transport& host, Options options)
   const c10::DeviceGuard on_device(options_.device);
   device::Nccl::Id id{};
   Lock lock(nccl_users().mutex);
-  if (host.rank() == 0) accept(nccl_.get_unique_id(id));
+  if (host.rank() == 0) check_result(nccl_.get_unique_id(id));
   lock.unlock();
   host.broadcast(at::from_blob(id.data(), {std::ssize(id)}, at::kByte), 0);
   lock.lock();
   nccl_users().all.insert(this);
   try {
-    accept(nccl_.init_rank(comm_, host.size(), id, host.rank()));
-    settle(lock);
-    watchdog_ = std::thread(&Communicator::keep_watch, this);
+    check_result(nccl_.init_rank(comm_, host.size(), id, host.rank()));
+    await_launch(lock);
+    watchdog_ = std::thread(&Communicator::run_watchdog, this);
   } catch (...) {
     release(lock);
     throw;
@@ -82,24 +83,24 @@ void Communicator::launch(const std::function<Result(device::Nccl::Comm, c10::St
   const device::Stream stream = device::current_stream(options_.device);
   Lock lock(nccl_users().mutex);
   throw_if_failed();
-  accept(nccl_.group_start());
+  check_result(nccl_.group_start());
   const Result called = calls(comm_, stream.value());  // NOLINT(bugprone-unchecked-optional-access)
   const Result ended = nccl_.group_end();
-  accept(is_error(called) ? called : ended);
+  check_result(is_error(called) ? called : ended);
   // Until then the stream does not have the work, and an event would not cover it.
-  settle(lock);
+  await_launch(lock);
   queued_.emplace_back(stream);
 }
 
 void Communicator::check() {
   const Lock lock(nccl_users().mutex);
   throw_if_failed();
-  accept(poll());
+  check_result(poll());
 }
 
 void Communicator::abort() {
   const Lock lock(nccl_users().mutex);
-  given_up_ = true;
+  abort_requested_ = true;
 }
 
 Communicator::Result Communicator::poll() {
@@ -108,7 +109,7 @@ Communicator::Result Communicator::poll() {
   return asked == Result::success ? state : asked;
 }
 
-void Communicator::accept(Result result) {
+void Communicator::check_result(Result result) {
   if (!is_error(result)) return;
   for (Communicator* each : nccl_users().all) {
     if (each->failure_.empty()) each->failure_is_remote_ = result == Result::remote_error;
@@ -119,7 +120,8 @@ void Communicator::accept(Result result) {
 
 void Communicator::abort_all(const std::string& cause) {
   if (failure_.empty()) failure_ = cause;
-  // As one group, because an abort waits for kernels that may be queued behind another's.
+  // The aborts form one NCCL group, because each waits for kernels that may be queued behind
+  // another communicator's.
   nccl_.group_start();
   // An abort also joins a launch in progress, so such a communicator comes last.
   for (const bool launching : {false, true}) {
@@ -137,40 +139,40 @@ void Communicator::throw_if_failed() const {
   if (!failure_.empty()) throw Error(failure_);
 }
 
-void Communicator::await(Lock& lock, Seconds patience, const std::function<bool()>& is_over) {
+void Communicator::await(Lock& lock, Seconds timeout, const std::function<bool()>& is_over) {
   Stopwatch stopwatch;
   for (throw_if_failed(); !is_over(); throw_if_failed()) {
     const Seconds waited = stopwatch.read();
-    if (waited > patience) throw Error(overdue(patience));
+    if (waited > timeout) throw Error(overdue(timeout));
     lock.unlock();
     if (waited < std::chrono::milliseconds(2)) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
-      if (options_.listen) options_.listen();
+      if (options_.poll_failures) options_.poll_failures();
     }
     lock.lock();
   }
 }
 
-void Communicator::settle(Lock& lock) {
+void Communicator::await_launch(Lock& lock) {
   launching_ = true;
   try {
     await(lock, options_.timeout, [&] {
       const Result state = poll();
-      accept(state);
+      check_result(state);
       return state == Result::success;
     });
     launching_ = false;
-  } catch (const std::exception& fault) {
+  } catch (const std::exception& error) {
     // NCCL's own thread may yet launch the work, on memory that is about to be freed.
     if (!lock.owns_lock()) lock.lock();
-    abort_all(message_of(fault));
+    abort_all(message_of(error));
     throw;
   }
 }
 
-void Communicator::keep_watch() {
+void Communicator::run_watchdog() {
   Lock lock(nccl_users().mutex);
   Stopwatch without_progress;
   try {
@@ -179,32 +181,33 @@ void Communicator::keep_watch() {
            failure_.empty()) {
       if (queued_.empty() || queued_.front().is_done()) without_progress = {};
       while (!queued_.empty() && queued_.front().is_done()) queued_.pop_front();
-      accept(poll());
-      const Seconds patience =
-          given_up_ ? std::min(kNcclGrace, options_.timeout) : options_.timeout;
-      if (without_progress.read() > patience) abort_all(overdue(patience));
+      check_result(poll());
+      const Seconds timeout =
+          abort_requested_ ? std::min(kNcclGrace, options_.timeout) : options_.timeout;
+      if (without_progress.read() > timeout) abort_all(overdue(timeout));
     }
-  } catch (const std::exception& fault) {  // asking for an event also reports a kernel's fault
-    abort_all(message_of(fault));
+  } catch (const std::exception& error) {  // asking for an event also reports a kernel's fault
+    abort_all(message_of(error));
   }
 }
 
 void Communicator::close(Lock& lock) {
-  options_.listen = nullptr;
+  options_.poll_failures = nullptr;
   // Freeing may wait for the whole GPU, while the lock keeps every watchdog from its deadline.
   await(lock, Seconds::max(), [] {
     return std::ranges::all_of(nccl_users().all, [](const Communicator* each) {
       return each->queued_.empty() || each->comm_ == nullptr;
     });
   });
-  if (given_up_) return;
+  if (abort_requested_) return;
   stopping_ = true;
   if (is_error(nccl_.finalize(comm_))) return;
   Result state = Result::success;
   await(lock, kNcclGrace, [&] { return (state = poll()) != Result::in_progress; });
   if (state != Result::success) return;
-  // Destroying blocks until every other rank has let go too, so it waits for their word. If some
-  // have not given it, this rank is leaving early, and must be free to tell its other groups.
+  // Destroying blocks until every other rank has released the communicator too, so first wait for
+  // their farewells. If some are missing, this rank is leaving early, and must stay free to notify
+  // its other groups.
   await(lock, kNcclGrace, options_.leave);
   nccl_.destroy(std::exchange(comm_, nullptr));
 }

@@ -10,9 +10,9 @@
 
 namespace deepshard::comm {
 
-/// The life of one non-blocking NCCL communicator. The host does not wait for the work that it
-/// queues, and after an error that work may never end. So a thread polls for errors and for the
-/// deadline, and then aborts every communicator of the process: they share one stream.
+/// Owns one non-blocking NCCL communicator. The host does not wait for the work that it queues, and
+/// after an error that work may never end. So a watchdog thread polls for errors and for the
+/// deadline. On either, it aborts every communicator of the process, because they share one stream.
 class Communicator {
  public:
   using Result = device::Nccl::Result;
@@ -20,9 +20,9 @@ class Communicator {
   struct Options {
     at::Device device;
     Seconds timeout;
-    /// Is called during waits, and may end them by throwing.
-    std::function<void()> listen;
-    /// Tells the other ranks that this one is done. Returns whether they all have said so too.
+    /// This is called during waits, and may end them by throwing.
+    std::function<void()> poll_failures;
+    /// Tells the other ranks that this one is done. Returns whether they are all done too.
     std::function<bool()> leave;
   };
 
@@ -32,26 +32,26 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  /// Makes the calls as one group, and returns once the current stream has been given their work.
-  /// `calls` returns its first error. Throws Error.
+  /// Makes the calls as one NCCL group, and returns once their work is queued on the current
+  /// stream. `calls` returns its first error. Throws Error if NCCL fails.
   void launch(const std::function<Result(device::Nccl::Comm, c10::Stream)>& calls);
 
-  /// Throws Error if it has failed or been aborted.
+  /// Throws Error if the communicator has failed or been aborted.
   void check();
-  /// Some rank has failed, so work that is still queued gets only a moment.
+  /// Notes that some rank has failed, so work that is still queued gets only a short grace period.
   void abort();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  // These need the process's lock on NCCL.
+  // These methods need the process's lock on NCCL.
   Result poll();
-  void accept(Result result);
+  void check_result(Result result);
   void abort_all(const std::string& cause);
   void throw_if_failed() const;
-  void await(Lock& lock, Seconds patience, const std::function<bool()>& is_over);
-  void settle(Lock& lock);
-  void keep_watch();
+  void await(Lock& lock, Seconds timeout, const std::function<bool()>& is_over);
+  void await_launch(Lock& lock);
+  void run_watchdog();
   void close(Lock& lock);
   void release(Lock& lock);
 
@@ -62,7 +62,7 @@ class Communicator {
   std::string failure_;
   bool failure_is_remote_ = false;
   bool launching_ = false;
-  bool given_up_ = false;
+  bool abort_requested_ = false;
   bool stopping_ = false;
   std::condition_variable stop_;
   std::thread watchdog_;

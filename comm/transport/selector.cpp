@@ -37,35 +37,36 @@ TransportSelector::TransportSelector(std::unique_ptr<Bootstrap> root, std::vecto
       root_(std::move(root)),
       host_(transport_over(*root_, root_.get())),
       host_name_(root_->name()) {
-  if (wanted != TransportType::mpi) link_hosts(std::move(hosts));
+  if (wanted != TransportType::mpi) connect_hosts(std::move(hosts));
   root_->set_stall_handler([&monitor](const Stall& stall) { monitor.on_stall(stall); });
 }
 
-void TransportSelector::link_hosts(std::vector<int64_t> names) {
+void TransportSelector::connect_hosts(std::vector<int64_t> names) {
   const int rank = root_->rank();
   Hosts hosts(names);
   if (hosts.count() == root_->size()) return;
   if (hosts.count() == 1) {
-    near_ = connect_shared(*root_);
+    local_ = connect_shared(*root_);
   } else {
-    // A rank may be late because it waits for another host. It then knows better whom to name.
+    // A rank may be late because it waits for another host. The longer timeout lets that rank fail
+    // first, and name the rank that is really missing.
     const auto here = root_->split(hosts.host_of(rank), root_->timeout() + Seconds(2));
-    if (here->size() > 1) near_ = connect_shared(*here);
+    if (here->size() > 1) local_ = connect_shared(*here);
     // Ranks that cannot share memory after all count as hosts of their own.
-    hosts = Hosts(gather_one_each(*host_, near_ ? hosts.host_of(rank) : -1 - rank));
+    hosts = Hosts(gather_one_each(*host_, local_ ? hosts.host_of(rank) : -1 - rank));
   }
-  if (near_) {
-    near_->set_stall_handler(
+  if (local_) {
+    local_->set_stall_handler(
         [monitor = monitor_, members = hosts.members(hosts.host_of(rank))](Stall stall) {
           stall.peer = members[stall.peer];
           monitor->on_stall(stall);
         });
   }
-  if (hosts.count() == 1 && near_) {
-    host_ = transport_over(*near_, root_.get());
-    host_name_ = near_->name();
+  if (hosts.count() == 1 && local_) {
+    host_ = transport_over(*local_, root_.get());
+    host_name_ = local_->name();
   } else if (hosts.count() > 1 && hosts.count() < root_->size()) {
-    host_ = hierarchical_transport(*root_, near_.get(), std::move(hosts));
+    host_ = hierarchical_transport(*root_, local_.get(), std::move(hosts));
     host_name_ = "hierarchical";
   }
 }
@@ -81,7 +82,7 @@ Transport& TransportSelector::for_device(at::Device where) {
   if (!can_use_nccl(where)) return *(accelerator_ = staged_transport(*host_));
   accelerator_ =
       nccl_transport(device::accelerator_of(where)->nccl(), *host_,
-                     {where, root_->timeout(), [monitor = monitor_] { monitor->listen(); },
+                     {where, root_->timeout(), [monitor = monitor_] { monitor->poll_failures(); },
                       [root = root_.get()] { return leave_together(*root); }});
   nccl_ = accelerator_.get();
   return *accelerator_;
@@ -92,11 +93,11 @@ bool TransportSelector::can_use_nccl(at::Device where) const {
   if (wanted_ != TransportType::automatic && wanted_ != TransportType::nccl) return false;
   const device::Accelerator* accelerator = device::accelerator_of(where);
   const char* const host = std::getenv("NCCL_HOSTID");
-  const size_t card = accelerator == nullptr
-                          ? 0
-                          : std::hash<std::string>()(accelerator->card(where.index()).identity +
-                                                     (host != nullptr ? host : ""));
-  const std::vector<int64_t> all = gather_one_each(*host_, static_cast<int64_t>(card));
+  const size_t gpu_id = accelerator == nullptr
+                            ? 0
+                            : std::hash<std::string>()(accelerator->card(where.index()).identity +
+                                                       (host != nullptr ? host : ""));
+  const std::vector<int64_t> all = gather_one_each(*host_, static_cast<int64_t>(gpu_id));
   const std::set distinct(all.begin(), all.end());
   return distinct.size() == all.size() && !distinct.contains(0);
 }

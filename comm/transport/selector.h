@@ -8,41 +8,43 @@
 
 namespace deepshard::comm {
 
-/// Chooses and owns the links and transports of one group.
+/// Chooses and owns the channels and transports of one group.
 class TransportSelector {
  public:
-  /// For a single process.
+  /// Makes the selector of a single process.
   TransportSelector();
   /// Collective. `hosts` has a name for each rank's host.
   TransportSelector(std::unique_ptr<Bootstrap> root, std::vector<int64_t> hosts,
                     TransportType wanted, CollectiveMonitor& monitor);
 
-  /// Null for a single process.
+  /// Returns the group's bootstrap channel, or null for a single process.
   Bootstrap* root() const { return root_.get(); }
-  /// The fastest link that has all the ranks.
+  /// Returns the fastest channel that connects all the ranks.
   Channel* channel() const {
-    return near_ && near_->size() == root_->size() ? near_.get() : root_.get();
+    return local_ && local_->size() == root_->size() ? local_.get() : root_.get();
   }
 
+  /// Returns the transport for CPU tensors.
   Transport& host() const { return *host_; }
-  /// Collective the first time for an accelerator. Throws Error for a second accelerator.
+  /// Returns the transport for tensors on `where`. The first call for an accelerator is collective.
+  /// Throws Error for a second accelerator.
   Transport& for_device(at::Device where);
 
-  /// As Group::transport.
+  /// Returns the transport's name, for Group::transport.
   std::string_view name(at::Device where) const;
 
-  /// As those of Transport, on any thread.
+  /// These forward to the NCCL transport, if there is one. Any thread may call them.
   void check() const;
   void abort() const;
 
  private:
-  void link_hosts(std::vector<int64_t> names);
+  void connect_hosts(std::vector<int64_t> names);
   bool can_use_nccl(at::Device where) const;
 
   TransportType wanted_ = TransportType::automatic;
   CollectiveMonitor* monitor_ = nullptr;
   std::unique_ptr<Bootstrap> root_;
-  std::unique_ptr<Channel> near_;  // this host's ranks, through shared memory
+  std::unique_ptr<Channel> local_;  // this host's ranks, through shared memory
   std::unique_ptr<Transport> host_;
   std::string_view host_name_;
   std::unique_ptr<Transport> accelerator_;

@@ -27,9 +27,9 @@ struct alignas(128) Status {
   std::atomic<bool> closed;
 };
 
-/// Rank 0's file, which has no name and so cannot be left behind. The token shows that a rank has
-/// mapped that file, and not one of another host's process with the same number.
-struct Invitation {
+/// Identifies rank 0's file, which has no name and so cannot be left behind. The token shows that a
+/// rank has mapped that file, and not one of another host's process with the same id.
+struct SharedFile {
   pid_t process;
   int descriptor;
   uint64_t token;
@@ -72,16 +72,17 @@ bool has_size(const std::string& path, size_t bytes) {
          std::cmp_equal(info.st_size, bytes);
 }
 
-/// The token is at the file's end.
-Mapping accept(const Invitation& invitation, size_t bytes) {
-  const std::string path = fmt::format("/proc/{}/fd/{}", invitation.process, invitation.descriptor);
+/// Maps the file, and checks the token at its end. Returns null if either fails.
+Mapping map_shared_file(const SharedFile& shared_file, size_t bytes) {
+  const std::string path =
+      fmt::format("/proc/{}/fd/{}", shared_file.process, shared_file.descriptor);
   if (!has_size(path, bytes)) return nullptr;
   const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (address == MAP_FAILED) return nullptr;
   Mapping mapping(static_cast<std::byte*>(address), Unmap{bytes});
-  if (std::memcmp(mapping.get() + bytes - sizeof invitation.token, &invitation.token,
-                  sizeof invitation.token) != 0)
+  if (std::memcmp(mapping.get() + bytes - sizeof shared_file.token, &shared_file.token,
+                  sizeof shared_file.token) != 0)
     return nullptr;
   return mapping;
 }
@@ -140,15 +141,15 @@ class SharedMemoryChannel final : public Channel {
     while (theirs.round == behind) {
       const auto now = Clock::now();
       stall.left = theirs.closed && theirs.round == behind;
-      if (stall.left || now - stall.checked >= std::chrono::milliseconds(20)) review(stall);
+      if (stall.left || now - stall.checked >= std::chrono::milliseconds(20)) check_stall(stall);
       // Waking costs more than most waits last. Yielding gives the core to whoever can use it.
       if (now - start < std::chrono::milliseconds(2)) {
         std::this_thread::yield();
         continue;
       }
-      const timespec nap{.tv_sec = 0, .tv_nsec = 20'000'000};
+      const timespec interval{.tv_sec = 0, .tv_nsec = 20'000'000};
       ++theirs.sleepers;
-      syscall(SYS_futex, &theirs.round, FUTEX_WAIT, behind, &nap, nullptr, 0);
+      syscall(SYS_futex, &theirs.round, FUTEX_WAIT, behind, &interval, nullptr, 0);
       --theirs.sleepers;
     }
   }
@@ -162,21 +163,21 @@ class SharedMemoryChannel final : public Channel {
 }  // namespace
 
 std::shared_ptr<std::byte> share_memory(Channel& channel, size_t wanted) {
-  const size_t bytes = wanted + sizeof(Invitation::token);
+  const size_t bytes = wanted + sizeof(SharedFile::token);
   const Descriptor file(channel.rank() == 0 ? memfd_create("deepshard", MFD_CLOEXEC) : -1);
   std::random_device entropy;
-  Invitation invitation{getpid(), file.get(), (uint64_t{entropy()} << 32) | entropy()};
+  SharedFile shared_file{getpid(), file.get(), (uint64_t{entropy()} << 32) | entropy()};
   // Pages that are allocated now cannot raise SIGBUS later.
   if (file.get() >= 0 && (fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) != 0 ||
-                          pwrite(file.get(), &invitation.token, sizeof invitation.token,
+                          pwrite(file.get(), &shared_file.token, sizeof shared_file.token,
                                  static_cast<off_t>(wanted)) < 0)) {
-    invitation.descriptor = -1;
+    shared_file.descriptor = -1;
   }
   const auto sent =
-      channel.exchange({reinterpret_cast<std::byte*>(&invitation), 0, sizeof invitation, 0});
-  if (channel.rank() != 0) std::memcpy(&invitation, sent[0], sizeof invitation);
+      channel.exchange({reinterpret_cast<std::byte*>(&shared_file), 0, sizeof shared_file, 0});
+  if (channel.rank() != 0) std::memcpy(&shared_file, sent[0], sizeof shared_file);
 
-  Mapping mapping = accept(invitation, bytes);
+  Mapping mapping = map_shared_file(shared_file, bytes);
   const std::byte mapped{mapping != nullptr};
   const auto answers = channel.exchange({&mapped, 0, 1});
   for (int peer = 0; peer < channel.size(); ++peer) {

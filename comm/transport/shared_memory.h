@@ -6,10 +6,10 @@
 
 namespace deepshard::comm {
 
-/// Zeroed memory that all ranks of `channel` map. Null on all unless all can.
+/// Returns zeroed memory that all ranks of `channel` map. If any rank cannot, all get null.
 std::shared_ptr<std::byte> share_memory(Channel& channel, size_t wanted);
 
-/// Links the ranks of `root` through shared memory. Null on all ranks unless all can map it.
+/// Connects the ranks of `root` through shared memory. If any rank cannot map it, all get null.
 std::unique_ptr<Channel> connect_shared(Channel& root);
 
 }  // namespace deepshard::comm

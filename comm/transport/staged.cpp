@@ -11,20 +11,21 @@ class Staged final : public Transport {
  public:
   explicit Staged(Transport& host) : Transport(host.rank(), host.size()), host_(host) {}
 
-  void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
-    const Tensor squares = at::zeros({}, at::kDouble);
+  void reduce_scatter(const Tensor& out, const Tensor& in, const SumOptions& options) override {
+    const Tensor sum_of_squares = at::zeros({}, at::kDouble);
     for_each_piece(in.view({size(), out.numel()}), [&](const Tensor& rows, int64_t at) {
       const Tensor piece = out.narrow(0, at, rows.size(1));
-      const Tensor sum = how.accumulate ? fetch(piece) : room_for(piece);
-      host_.reduce_scatter(sum, fetch(rows).view(-1), {how.accumulate, how.wire, squares});
+      const Tensor sum = options.accumulate ? fetch(piece) : allocate_like(piece);
+      host_.reduce_scatter(sum, fetch(rows).view(-1),
+                           {options.accumulate, options.comm_dtype, sum_of_squares});
       piece.copy_(sum);
     });
-    if (how.squares.defined()) how.squares.add_(squares.item());
+    if (options.sum_of_squares.defined()) options.sum_of_squares.add_(sum_of_squares.item());
   }
 
-  void all_gather(const Tensor& whole) override {
-    for_each_piece(whole.view({size(), whole.numel() / size()}), [&](const Tensor& rows, int64_t) {
-      const Tensor staged = room_for(rows);
+  void all_gather(const Tensor& full) override {
+    for_each_piece(full.view({size(), full.numel() / size()}), [&](const Tensor& rows, int64_t) {
+      const Tensor staged = allocate_like(rows);
       staged[rank()].copy_(rows[rank()]);
       host_.all_gather(staged.view(-1));
       for (int peer = 0; peer < size(); ++peer) {
@@ -43,32 +44,33 @@ class Staged final : public Transport {
 
   void broadcast(const Tensor& values, int root) override {
     for_each_piece(values.unsqueeze(0), [&](const Tensor& piece, int64_t) {
-      const Tensor staged = rank() == root ? fetch(piece) : room_for(piece);
+      const Tensor staged = rank() == root ? fetch(piece) : allocate_like(piece);
       host_.broadcast(staged.view(-1), root);
       if (rank() != root) piece.copy_(staged);
     });
   }
 
   void send_receive(const Tensor& sent, int to, const Tensor& received, int from) override {
-    const Tensor staged = received.defined() ? room_for(received) : received;
+    const Tensor staged = received.defined() ? allocate_like(received) : received;
     host_.send_receive(sent.defined() ? fetch(sent) : sent, to, staged, from);
     if (received.defined()) received.copy_(staged);
   }
 
  private:
-  static Tensor room_for(const Tensor& values) {
+  static Tensor allocate_like(const Tensor& values) {
     return device::empty_pinned(values.sizes(), values.scalar_type());
   }
 
-  /// A row at a time, or LibTorch would first gather the rows on the device.
+  /// Copies to pinned memory. Strided values go a row at a time, or LibTorch would first gather the
+  /// rows on the device.
   static Tensor fetch(const Tensor& values) {
-    Tensor staged = room_for(values);
+    Tensor staged = allocate_like(values);
     if (values.is_contiguous()) return staged.copy_(values);
     for (int64_t row = 0; row < values.size(0); ++row) staged[row].copy_(values[row]);
     return staged;
   }
 
-  /// Some columns at a time, which bounds the pinned memory.
+  /// Calls `work` on a few columns at a time, which bounds the pinned memory.
   static void for_each_piece(const Tensor& rows,
                              const std::function<void(const Tensor&, int64_t at)>& work) {
     constexpr int64_t kMostBytes = int64_t{16} << 20;

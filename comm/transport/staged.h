@@ -4,8 +4,8 @@
 
 namespace deepshard::comm {
 
-/// For an accelerator's tensors where NCCL cannot carry them: they pass through pinned memory and
-/// `host`, and this thread waits for the copies.
+/// Returns a transport for an accelerator's tensors where NCCL cannot be used. The tensors pass
+/// through pinned memory and `host`, and the calling thread waits for the copies.
 std::unique_ptr<Transport> staged_transport(Transport& host);
 
 }  // namespace deepshard::comm

@@ -15,10 +15,10 @@ class SingleProcess final : public Transport {
  public:
   SingleProcess() : Transport(0, 1) {}
 
-  void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
-    kernels::sum_rows(out, in.unsqueeze(0), how.accumulate, how.squares);
+  void reduce_scatter(const Tensor& out, const Tensor& in, const SumOptions& options) override {
+    kernels::sum_rows(out, in.unsqueeze(0), options.accumulate, options.sum_of_squares);
   }
-  void all_gather(const Tensor& /*whole*/) override {}
+  void all_gather(const Tensor& /*full*/) override {}
   void all_reduce(const Tensor& /*values*/) override {}
   void broadcast(const Tensor& /*values*/, int /*root*/) override {}
   void send_receive(const Tensor& sent, int /*to*/, const Tensor& received, int /*from*/) override {
@@ -33,11 +33,12 @@ class Piecewise final : public HostTransport {
   Piecewise(Channel& channel, Bootstrap* root)
       : HostTransport(channel, root), channel_(channel), piece_(piece_bytes(channel.size())) {}
 
-  void reduce_scatter(const Tensor& out, const Tensor& in, const Summing& how) override {
+  void reduce_scatter(const Tensor& out, const Tensor& in, const SumOptions& options) override {
     const Tensor rows = in.view({size(), out.numel()});
-    const auto step = static_cast<int64_t>(piece_ / c10::elementSize(how.wire));
+    const auto step = static_cast<int64_t>(piece_ / c10::elementSize(options.comm_dtype));
     for (int64_t at = 0; at < out.numel(); at += step)
-      exchange_and_sum(out.slice(0, at, at + step), rows.slice(1, at, at + step).to(how.wire), how);
+      exchange_and_sum(out.slice(0, at, at + step),
+                       rows.slice(1, at, at + step).to(options.comm_dtype), options);
   }
 
   void all_reduce(const Tensor& values) override {
@@ -48,11 +49,11 @@ class Piecewise final : public HostTransport {
     }
   }
 
-  void all_gather(const Tensor& whole) override {
-    const size_t chunk = whole.nbytes() / size();
+  void all_gather(const Tensor& full) override {
+    const size_t chunk = full.nbytes() / size();
     for (size_t at = 0; at < chunk; at += piece_) {
       const size_t bytes = std::min(piece_, chunk - at);
-      std::byte* const first = bytes_of(whole) + at;
+      std::byte* const first = bytes_of(full) + at;
       const auto all = channel_.exchange({first + rank() * chunk, 0, bytes});
       for (int peer = 0; peer < size(); ++peer) {
         if (peer != rank()) std::memcpy(first + peer * chunk, all[peer], bytes);
@@ -70,7 +71,7 @@ class Piecewise final : public HostTransport {
 
  private:
   /// Row r of `rows` goes to rank r. Sums in the order of the ranks.
-  void exchange_and_sum(const Tensor& out, const Tensor& rows, const Summing& how) {
+  void exchange_and_sum(const Tensor& out, const Tensor& rows, const SumOptions& options) {
     const auto bytes = [&](int64_t count) {
       return static_cast<size_t>(count * rows.element_size());
     };
@@ -83,14 +84,14 @@ class Piecewise final : public HostTransport {
                                      : at::from_blob(const_cast<std::byte*>(all[peer]),
                                                      {rows.size(1)}, rows.options()));
     }
-    kernels::sum_into(out, parts, how.accumulate, how.squares);
+    kernels::sum_into(out, parts, options.accumulate, options.sum_of_squares);
   }
 
   Channel& channel_;
   size_t piece_;
 };
 
-/// Every rank's value, by rank.
+/// Returns every rank's value, indexed by rank.
 template <class Value>
 std::vector<Value> exchange_values(Channel& channel, const Value& mine) {
   const auto all = channel.exchange({reinterpret_cast<const std::byte*>(&mine), 0, sizeof mine});
@@ -106,10 +107,10 @@ std::vector<Value> exchange_values(Channel& channel, const Value& mine) {
 void Transport::all_reduce(const Tensor& values) {
   const int64_t chunk = (values.numel() + size() - 1) / size();
   const int64_t padding = chunk * size() - values.numel();
-  const Tensor whole = padding == 0 ? values : at::constant_pad_nd(values, {0, padding});
-  reduce_scatter(whole.narrow(0, rank() * chunk, chunk), whole, {false, values.scalar_type()});
-  all_gather(whole);
-  if (padding > 0) values.copy_(whole.narrow(0, 0, values.numel()));
+  const Tensor full = padding == 0 ? values : at::constant_pad_nd(values, {0, padding});
+  reduce_scatter(full.narrow(0, rank() * chunk, chunk), full, {false, values.scalar_type()});
+  all_gather(full);
+  if (padding > 0) values.copy_(full.narrow(0, 0, values.numel()));
 }
 
 void HostTransport::send_receive(const Tensor& sent, int to, const Tensor& received, int from) {
@@ -120,7 +121,7 @@ void HostTransport::send_receive(const Tensor& sent, int to, const Tensor& recei
 void HostTransport::batch_send_recv(const std::vector<Message>& sends,
                                     const std::vector<Message>& receives) {
   const auto tensors = std::make_shared<std::vector<Tensor>>();
-  const auto parcels_of = [&](const std::vector<Message>& messages) {
+  const auto ops_of = [&](const std::vector<Message>& messages) {
     std::vector<P2POp> ops;
     for (const auto& [peer, values] : messages) {
       ops.push_back({peer, bytes_of(values), values.nbytes()});
@@ -128,7 +129,7 @@ void HostTransport::batch_send_recv(const std::vector<Message>& sends,
     }
     return ops;
   };
-  root_->batch_send_recv(parcels_of(sends), parcels_of(receives), tensors);
+  root_->batch_send_recv(ops_of(sends), ops_of(receives), tensors);
 }
 
 std::unique_ptr<Transport> single_process_transport() { return std::make_unique<SingleProcess>(); }

@@ -9,21 +9,22 @@
 
 namespace deepshard::comm {
 
-/// Group's collectives, on flat tensors. They return when the result is there, or on an accelerator
-/// when the current stream has been given the work.
+/// Implements Group's collectives on flat tensors. A call returns when the result is ready or, on
+/// an accelerator, when the work is queued on the current stream.
 class Transport {
  public:
-  struct Summing {
+  struct SumOptions {
     bool accumulate;
-    at::ScalarType wire;
-    at::Tensor squares{};  ///< as for kernels::sum_into
+    at::ScalarType comm_dtype;
+    at::Tensor sum_of_squares{};  ///< as for kernels::sum_into
   };
 
   virtual ~Transport() = default;
 
-  virtual void reduce_scatter(const at::Tensor& out, const at::Tensor& in, const Summing& how) = 0;
-  virtual void all_gather(const at::Tensor& whole) = 0;
-  /// By default, through the two above.
+  virtual void reduce_scatter(const at::Tensor& out, const at::Tensor& in,
+                              const SumOptions& options) = 0;
+  virtual void all_gather(const at::Tensor& full) = 0;
+  /// The default implementation uses `reduce_scatter` and `all_gather`.
   virtual void all_reduce(const at::Tensor& values);
   virtual void broadcast(const at::Tensor& values, int root) = 0;
   /// Either tensor may be undefined.
@@ -32,7 +33,7 @@ class Transport {
 
   /// Throws Error if work that it has queued has failed.
   virtual void check() const {}
-  /// The group has failed, so that work may never end.
+  /// Notes that the group has failed, so queued work may never end.
   virtual void abort() {}
 
   int rank() const { return rank_; }
@@ -46,7 +47,8 @@ class Transport {
   int size_;
 };
 
-/// For CPU tensors. Point-to-point messages always pass through MPI.
+/// The base of the transports for CPU tensors. Point-to-point messages always pass through the
+/// bootstrap channel (MPI).
 class HostTransport : public Transport {
  public:
   void send_receive(const at::Tensor& sent, int to, const at::Tensor& received, int from) final;
@@ -64,11 +66,12 @@ class HostTransport : public Transport {
 
 std::unique_ptr<Transport> single_process_transport();
 
-/// Cuts tensors into pieces that the link carries, so results do not depend on the kind of link.
-/// `root` has the same ranks; without it there is no `send_receive`.
+/// Returns a transport that cuts tensors into pieces for `channel`, so results do not depend on the
+/// kind of channel. `root` has the same ranks; without it there is no `send_receive`.
 std::unique_ptr<Transport> transport_over(Channel& channel, Bootstrap* root);
 
-/// Empty if every rank passes the same text. Otherwise the start of each rank's.
+/// Compares `operation` across the ranks. Returns nothing if all pass the same text, and otherwise
+/// the start of each rank's text.
 std::vector<std::string> compare(Channel& channel, const std::string& operation);
 
 }  // namespace deepshard::comm

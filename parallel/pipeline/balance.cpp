@@ -8,7 +8,7 @@
 namespace deepshard::pipeline {
 namespace {
 
-/// Sums of the costs before each layer, in whole units so that equal stages compare equal.
+/// Returns the sum of the costs before each layer, as integers so that equal stages compare equal.
 std::vector<int64_t> running_totals(std::span<const double> costs) {
   constexpr int kBits = 36;
   int exponent = 0;
@@ -41,7 +41,8 @@ int64_t lowest_limit(const std::vector<int64_t>& totals, int stages) {
 std::vector<int64_t> balance_by(std::span<const double> costs, int stages) {
   const std::vector<int64_t> totals = running_totals(costs);
   const int64_t limit = lowest_limit(totals, stages);
-  // For so many stages and layers: the least sum of squares, and the last stage's length in it.
+  // For each number of stages and of layers, `best` holds the least sum of squared costs, and the
+  // length of the last stage that achieves it.
   using Best = std::pair<double, int64_t>;
   std::vector best(stages + 1, std::vector(totals.size(), Best(INFINITY, 0)));
   best[0][0].first = 0;

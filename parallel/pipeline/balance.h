@@ -6,13 +6,13 @@
 
 namespace deepshard::pipeline {
 
-/// How many layers each stage takes, in order, so that the costliest stage is as cheap as can be,
-/// and then the others as even. None is empty, so there must be a layer for each. Costs are 0 or
-/// more.
+/// Returns how many layers each stage takes, in order, so that the costliest stage is as cheap as
+/// possible, and then the others are as even as possible. No stage is empty, so there must be at
+/// least as many layers as stages. Costs are 0 or more.
 std::vector<int64_t> balance_by(std::span<const double> costs, int stages);
 
-/// Throws Error unless that many layers can be dealt out to the stages, and as `given` says, if it
-/// is not empty.
+/// Throws Error if there are fewer layers than stages, or if `given` is not empty and does not add
+/// up to `layers`.
 void require_fit(std::span<const int64_t> given, int64_t layers, int stages);
 
 }  // namespace deepshard::pipeline

@@ -8,11 +8,11 @@
 #include <tuple>
 #include <vector>
 
-// Gives every kind of layer one signature. Not for direct use.
+// These helpers give every kind of layer the same signature. They are not for direct use.
 namespace deepshard::pipeline {
 
 using Values = std::vector<at::Tensor>;
-/// The module is null for a function.
+/// Calls a layer. The module is null for a layer that is a function.
 using Call = std::function<Values(torch::nn::Module*, const Values&)>;
 
 inline constexpr size_t kMostArguments = 8;
@@ -31,9 +31,9 @@ void flatten_into(Values& values, const Result& result) {
 template <size_t>
 using TensorArgument = const at::Tensor&;
 
-/// Passes the tensors one by one if `function` takes so many, and else as a vector.
+/// Passes the tensors one by one if `function` takes that many, and otherwise as a vector.
 template <size_t... Index, class Function, class... First>
-Values spread(Function& function, const Values& values, First&... first) {
+Values call_unpacked(Function& function, const Values& values, First&... first) {
   constexpr size_t kCount = sizeof...(Index);
   Values results;
   if constexpr (std::is_invocable_v<Function&, First&..., TensorArgument<Index>...>) {
@@ -43,7 +43,7 @@ Values spread(Function& function, const Values& values, First&... first) {
     }
   }
   if constexpr (kCount < kMostArguments) {
-    return spread<Index..., kCount>(function, values, first...);
+    return call_unpacked<Index..., kCount>(function, values, first...);
   } else if constexpr (std::is_invocable_v<Function&, First&..., const Values&>) {
     flatten_into(results, function(first..., values));
     return results;
@@ -63,7 +63,7 @@ struct Forward {
 template <class Module, class Function>
 Call call_on(Function function) {
   return [function](torch::nn::Module* module, const Values& values) mutable {
-    return spread<>(function, values, dynamic_cast<Module&>(*module));
+    return call_unpacked<>(function, values, dynamic_cast<Module&>(*module));
   };
 }
 
@@ -71,14 +71,14 @@ template <class Function>
 Call call_alone(Function function) {
   if constexpr (std::is_base_of_v<torch::detail::ModuleHolderIndicator, Function>) {
     if (!function->parameters().empty())
-      throw Error("a module with weights must be a layer; pass add a function that makes it");
+      throw Error("a module with parameters must be a layer; pass add a function that makes it");
     return [function](torch::nn::Module*, const Values& values) mutable {
       const Forward forward;
-      return spread<>(forward, values, *function);
+      return call_unpacked<>(forward, values, *function);
     };
   } else {
     return [function](torch::nn::Module*, const Values& values) mutable {
-      return spread<>(function, values);
+      return call_unpacked<>(function, values);
     };
   }
 }

@@ -44,10 +44,11 @@ void DeferredNorms::dispatch(torch_ext::OperatorCall& call) {
   call.run();
   if (!counts_ || input.numel() == 0) return;
 
-  std::vector<int64_t> across{0};
-  for (int64_t dim = 2; dim < input.dim(); ++dim) across.push_back(dim);
-  const auto [variance, narrow_mean] = at::var_mean(
-      input.detach().to(precision::master_type(input.scalar_type())), across, /*unbiased=*/false);
+  std::vector<int64_t> reduced_dims{0};
+  for (int64_t dim = 2; dim < input.dim(); ++dim) reduced_dims.push_back(dim);
+  const auto [variance, narrow_mean] =
+      at::var_mean(input.detach().to(precision::master_type(input.scalar_type())), reduced_dims,
+                   /*unbiased=*/false);
   const at::Tensor mean = narrow_mean.to(at::kDouble);
   const double count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
   norm.count += count;

@@ -8,25 +8,26 @@
 
 namespace deepshard::pipeline {
 
-/// Gives BatchNorm's running statistics one update from a whole batch. It only watches the first
-/// passes, so that replays see the same calls, and in the end replaces what they have written.
+/// Updates BatchNorm's running statistics once for the whole batch, rather than for each
+/// micro-batch. This dispatch mode only observes the forward passes, so that recomputations see the
+/// same calls. At the end, it overwrites the statistics that those passes wrote.
 class DeferredNorms final : public torch_ext::DispatchMode {
  public:
   explicit DeferredNorms(const torch::nn::Module& model);
 
-  /// A pass that does not count adds nothing.
+  /// Sets whether the next forward pass counts towards the statistics.
   DeferredNorms& for_pass(bool counts) {
     counts_ = counts;
     return *this;
   }
   void dispatch(torch_ext::OperatorCall& call) override;
-  /// The batch is that of all `ranks`, for which it is collective.
+  /// Collective over `ranks`. Writes the running statistics from the samples of all those ranks.
   void commit(const Group& ranks);
 
  private:
   struct Norm {
-    std::vector<std::pair<at::Tensor, at::Tensor>>
-        buffers;  // mean, variance and counter, and their former values
+    // The mean, the variance and the counter, each with its former value.
+    std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
     double momentum = 0;
     double count = 0;
     at::Tensor sum;  // these two are doubles

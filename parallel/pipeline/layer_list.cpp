@@ -13,20 +13,20 @@
 namespace deepshard::pipeline {
 namespace {
 
-/// Notes the memory that operators bring about.
-class NewMemory final : public torch_ext::DispatchMode {
+/// A dispatch mode that records the storages that operators allocate.
+class AllocationTracker final : public torch_ext::DispatchMode {
  public:
   void dispatch(torch_ext::OperatorCall& call) override {
     std::set<const void*> inputs;
     call.for_each_input([&](const at::Tensor& tensor, bool) { inputs.insert(key_of(tensor)); });
     call.run();
     call.for_each_result([&](const at::Tensor& tensor) {
-      if (!inputs.contains(key_of(tensor))) made_.insert(key_of(tensor));
+      if (!inputs.contains(key_of(tensor))) allocated_.insert(key_of(tensor));
     });
   }
 
   bool has(const at::Tensor& tensor) const {
-    return key_of(tensor) == nullptr || made_.contains(key_of(tensor));
+    return key_of(tensor) == nullptr || allocated_.contains(key_of(tensor));
   }
 
  private:
@@ -34,7 +34,7 @@ class NewMemory final : public torch_ext::DispatchMode {
     return torch_ext::has_plain_storage(tensor) ? torch_ext::storage_id(tensor) : nullptr;
   }
 
-  std::set<const void*> made_;
+  std::set<const void*> allocated_;
 };
 
 Values call_named(std::string_view kind, const std::string& name, const Call& call,
@@ -109,21 +109,21 @@ std::shared_ptr<torch::nn::Module> LayerList::make(size_t layer, uint64_t seed) 
   const Layer& first = layers_[origin_of(layer)];
   if (!first.make) return nullptr;
   std::shared_ptr<torch::nn::Module> module;
-  NewMemory fresh;
+  AllocationTracker allocations;
   {
-    const torch_ext::ForkRngGuard draws(torch_ext::seed_for(seed, first.name),
-                                        device_.value_or(at::kCPU));
-    const torch_ext::DispatchModeGuard mode_guard(fresh);
+    const torch_ext::ForkRngGuard rng_guard(torch_ext::seed_for(seed, first.name),
+                                            device_.value_or(at::kCPU));
+    const torch_ext::DispatchModeGuard mode_guard(allocations);
     module = first.make();
   }
   if (!module) fail("layer {} was made null", first.name);
-  // No rank could tell whether another stage has the same tensor, and trains it apart.
-  for (const auto& weight : module->named_parameters()) {
-    if (weight->requires_grad() && !fresh.has(weight.value())) {
+  // No rank could tell whether another stage has the same tensor, and trains it separately.
+  for (const auto& param : module->named_parameters()) {
+    if (param->requires_grad() && !allocations.has(param.value())) {
       fail(
-          "weight {}.{} was made outside its layer's function; make the module in there, and tie "
-          "layers by giving them one name",
-          first.name, weight.key());
+          "parameter {}.{} was made outside its layer's function; make the module in there, and "
+          "tie layers by giving them one name",
+          first.name, param.key());
     }
   }
   if (type_) module->to(*type_);
@@ -131,22 +131,21 @@ std::shared_ptr<torch::nn::Module> LayerList::make(size_t layer, uint64_t seed) 
   return module;
 }
 
-LayerIO LayerList::run(size_t layer, torch::nn::Module* module, LayerIO carry,
+LayerIO LayerList::run(size_t layer, torch::nn::Module* module, LayerIO io,
                        const std::optional<Values>& targets) const {
   const std::string& name = layers_[layer].name;
-  Values& flow = carry.flow;
-  const bool scores = targets && layer + 1 == size();
-  for (const size_t skip : pops_[layer])
-    flow.push_back(std::move(carry.skips.extract(skip).mapped()));
-  if (scores && !loss_) flow.insert(flow.end(), targets->begin(), targets->end());
+  Values& flow = io.flow;
+  const bool computes_loss = targets && layer + 1 == size();
+  for (const size_t skip : pops_[layer]) flow.push_back(std::move(io.skips.extract(skip).mapped()));
+  if (computes_loss && !loss_) flow.insert(flow.end(), targets->begin(), targets->end());
   flow = call_named("layer", name, layers_[layer].call, module, flow);
 
   const std::vector<size_t>& stashes = stashes_[layer];
   if (flow.size() < stashes.size())
     fail("layer {} stashes {} tensors, but has returned only {}", name, stashes.size(),
          flow.size());
-  for (size_t i = stashes.size(); i-- > 0; flow.pop_back()) carry.skips[stashes[i]] = flow.back();
-  if (!scores) return carry;
+  for (size_t i = stashes.size(); i-- > 0; flow.pop_back()) io.skips[stashes[i]] = flow.back();
+  if (!computes_loss) return io;
 
   if (loss_) {
     flow.insert(flow.end(), targets->begin(), targets->end());
@@ -157,7 +156,7 @@ LayerIO LayerList::run(size_t layer, torch::nn::Module* module, LayerIO carry,
          loss_ ? "the loss function" : "the last layer, " + name + ",",
          loss_ ? "" : "; or call set_loss");
   }
-  return carry;
+  return io;
 }
 
 }  // namespace deepshard::pipeline

@@ -24,22 +24,23 @@ namespace deepshard::pipeline {
 namespace {
 
 template <class Visit>
-void for_each_value(LayerIO& carry, const Visit& visit) {
-  for (at::Tensor& value : carry.flow) {
+void for_each_value(LayerIO& io, const Visit& visit) {
+  for (at::Tensor& value : io.flow) {
     if (value.defined()) visit(value);
   }
-  for (auto& [skip, value] : carry.skips) {
+  for (auto& [skip, value] : io.skips) {
     if (value.defined()) visit(value);
   }
 }
 
-class Trial {
+/// Measures the cost of each layer on a temporary copy of it.
+class LayerProfiler {
  public:
-  Trial(const LayerList& layer_list, const Config& config)
+  LayerProfiler(const LayerList& layer_list, const Config& config)
       : layer_list_(layer_list), config_(config), where_(layer_list.device().value_or(at::kCPU)) {}
 
   std::vector<double> costs(PipelinePartition measure) {
-    const torch_ext::ForkRngGuard draws(0, where_);
+    const torch_ext::ForkRngGuard rng_guard(0, where_);
     const at::AutoGradMode with_gradients(true);
     const activation::NoCheckpointGuard direct;
     if (measure != PipelinePartition::parameters) take_sample();
@@ -59,7 +60,7 @@ class Trial {
     const std::optional<MicroBatch>& sample = layer_list_.sample();
     if (!sample)
       fail("pipeline.partition needs a micro-batch to measure; call Pipeline::set_sample");
-    carry_.flow = placed(sample->inputs);
+    io_.flow = placed(sample->inputs);
     targets_ = placed(sample->targets);
   }
 
@@ -74,36 +75,36 @@ class Trial {
     module_ = layer_list_.make(layer, 0);
     if (!module_) return;
     for (const ModelView::Module& owner : ModuleView(module_, layer_list_[layer].name).modules()) {
-      for (const auto& [name, weight, shard] : owner.parameters) {
-        weight.set_data(weight.to(precision::param_type(config_.precision, owner, weight, name)));
-        precision::mark_parameter(weight);
-        weights_.push_back(weight);
+      for (const auto& [name, param, shard] : owner.parameters) {
+        param.set_data(param.to(precision::param_type(config_.precision, owner, param, name)));
+        precision::mark_parameter(param);
+        params_.push_back(param);
       }
     }
   }
 
-  /// The program may have kept a pointer to the copy, and must not compute with it.
+  /// Frees the layer's copy. The application may have kept a pointer to it, and must not compute
+  /// with it.
   void discard(size_t layer) {
-    for_each_value(carry_, [](at::Tensor& value) {
+    for_each_value(io_, [](at::Tensor& value) {
       value = value.detach().clone().requires_grad_(value.requires_grad());
     });
     module_.reset();
-    for (const at::Tensor& weight : std::exchange(weights_, {})) {
-      if (!weight.requires_grad() || weight.use_count() == 1 ||
-          !torch_ext::has_plain_storage(weight))
+    for (const at::Tensor& param : std::exchange(params_, {})) {
+      if (!param.requires_grad() || param.use_count() == 1 || !torch_ext::has_plain_storage(param))
         continue;
-      weight.set_data(torch_ext::unallocated_like(weight, weight.scalar_type()));
+      param.set_data(torch_ext::unallocated_like(param, param.scalar_type()));
       torch_ext::free_storage(
-          weight.storage(),
-          fmt::format("This weight is from a trial copy of layer {}. Use only the "
+          param.storage(),
+          fmt::format("This parameter is from a trial copy of layer {}. Use only the "
                       "modules of this rank's stage, through Engine::model.",
                       layer_list_[layer].name));
     }
   }
 
-  /// On copies, which the layer may edit.
+  /// Runs the layer on copies of its inputs, which it may modify in place.
   LayerIO forward(size_t layer) const {
-    LayerIO copies = carry_;
+    LayerIO copies = io_;
     for_each_value(copies, [](at::Tensor& value) { value = value.clone(); });
     const torch_ext::NoAutocastCacheGuard casts;
     const precision::MixedTypeGuard types;
@@ -115,13 +116,13 @@ class Trial {
   void backward(LayerIO& results) {
     Values roots;
     Values seeds;
-    Values leaves = weights_;
+    Values leaves = params_;
     for_each_value(results, [&](const at::Tensor& value) {
       if (!value.requires_grad()) return;
       roots.push_back(value);
       seeds.push_back(at::ones_like(value));
     });
-    for_each_value(carry_, [&](const at::Tensor& value) { leaves.push_back(value); });
+    for_each_value(io_, [&](const at::Tensor& value) { leaves.push_back(value); });
     std::erase_if(leaves, [](const at::Tensor& leaf) { return !leaf.requires_grad(); });
     if (!roots.empty() && !leaves.empty())
       torch::autograd::grad(roots, leaves, seeds, false, false, /*allow_unused=*/true);
@@ -129,11 +130,11 @@ class Trial {
 
   double elements() const {
     double sum = 0;
-    for (const at::Tensor& weight : weights_) sum += static_cast<double>(weight.numel());
+    for (const at::Tensor& param : params_) sum += static_cast<double>(param.numel());
     return sum;
   }
 
-  /// The best of a few, of which the first also warms up.
+  /// Returns the best time of a few rounds, the first of which also warms up.
   double seconds(size_t layer) {
     using Clock = std::chrono::steady_clock;
     std::chrono::duration<double> best = std::chrono::hours(24);
@@ -146,11 +147,12 @@ class Trial {
       device::synchronize(where_);
       best = std::min<decltype(best)>(best, Clock::now() - start);
     }
-    carry_ = std::move(results);
+    io_ = std::move(results);
     return best.count();
   }
 
-  /// What backward needs of one micro-batch, and each trained weight with its gradient and state.
+  /// Returns the bytes that backward needs for one micro-batch, plus those of each trained
+  /// parameter with its gradient and optimizer state.
   double bytes(size_t layer) {
     const OptimizerConfig& optimizer = config_.optimizer;
     const double per_element = optimizer.type != OptimizerType::sgd ? 16
@@ -169,13 +171,13 @@ class Trial {
       });
       results = forward(layer);
     }
-    for (const at::Tensor& weight : weights_) {
-      if (torch_ext::has_plain_storage(weight))
-        size_of(weight) =
-            static_cast<double>(weight.numel()) *
-            (weight.requires_grad() ? per_element : static_cast<double>(weight.element_size()));
+    for (const at::Tensor& param : params_) {
+      if (torch_ext::has_plain_storage(param))
+        size_of(param) =
+            static_cast<double>(param.numel()) *
+            (param.requires_grad() ? per_element : static_cast<double>(param.element_size()));
     }
-    carry_ = std::move(results);
+    io_ = std::move(results);
     double sum = 0;
     for (const auto& [storage, size] : storages) sum += size;
     return sum;
@@ -184,23 +186,23 @@ class Trial {
   const LayerList& layer_list_;
   const Config& config_;
   at::Device where_;
-  LayerIO carry_;  // leaves
+  LayerIO io_;  // leaves
   Values targets_;
   std::shared_ptr<torch::nn::Module> module_;
-  Values weights_;
+  Values params_;
 };
 
 std::vector<double> costs_of(const LayerList& layer_list, const Config& config) {
   const PipelinePartition measure = config.pipeline.partition;
   std::vector<double> costs(layer_list.size(), 1);
   if (measure == PipelinePartition::uniform) return costs;
-  if (measure != PipelinePartition::best) return Trial(layer_list, config).costs(measure);
+  if (measure != PipelinePartition::best) return LayerProfiler(layer_list, config).costs(measure);
   bool declared = false;
   for (size_t layer = 0; layer < layer_list.size(); ++layer) {
     declared = declared || layer_list[layer].options.cost;
     costs[layer] = layer_list[layer].options.cost.value_or(0);
   }
-  return declared ? costs : Trial(layer_list, config).costs(PipelinePartition::parameters);
+  return declared ? costs : LayerProfiler(layer_list, config).costs(PipelinePartition::parameters);
 }
 
 }  // namespace

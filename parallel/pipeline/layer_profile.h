@@ -5,8 +5,9 @@
 
 namespace deepshard::pipeline {
 
-/// Collective. How many layers each stage takes, as the config asks. Where that needs measuring,
-/// one rank and its tensor group try out a copy of each layer, one at a time, and decide for all.
+/// Collective. Returns how many layers each stage takes, as the config asks. If that needs
+/// measurements, one rank and its tensor-parallel group profile a copy of each layer, one at a
+/// time, and decide for all ranks.
 std::vector<int64_t> choose_balance(const LayerList& layer_list, const Config& config,
                                     const Mesh& mesh);
 

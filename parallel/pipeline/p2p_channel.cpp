@@ -6,15 +6,15 @@
 namespace deepshard::pipeline {
 namespace {
 
-constexpr size_t kMostUnderWay = 2;
+constexpr size_t kMaxPendingSends = 2;
 constexpr int64_t kShortHeader = 64;
 
 struct Trait {
   enum : int64_t { defined = 1, needs_gradient = 2, aliased = 4, on_cpu = 8 };
 };
 
-/// Its own length; then for each item its traits, and if it is defined its type, rank, sizes and
-/// strides.
+/// Encodes a message's header: the header's length, and then each item's traits. A defined item's
+/// traits are followed by its type, number of dimensions, sizes and strides.
 std::vector<int64_t> header_of(const Message& message) {
   std::vector<int64_t> header{0};
   for (const auto& [tensor, needs_gradient, aliased] : message) {
@@ -33,7 +33,7 @@ std::vector<int64_t> header_of(const Message& message) {
   return header;
 }
 
-Message room_for(at::IntArrayRef header, at::Device where) {
+Message allocate_message(at::IntArrayRef header, at::Device where) {
   Message message;
   for (size_t at = 1; at < header.size();) {
     const int64_t traits = header[at++];
@@ -56,10 +56,10 @@ P2PChannel::P2PChannel(Group pair, int sender, at::Device where)
     : pair_(std::move(pair)), sender_(sender), where_(where) {}
 
 void P2PChannel::send(Message message, const std::string& label) {
-  while (transfers_.size() >= kMostUnderWay) take();
-  start([this, label, leaving = std::move(message)]() mutable {
-    pass_header(header_of(leaving), label);
-    return Transfer{{}, pass_values(std::exchange(leaving, {}), label)};
+  while (transfers_.size() >= kMaxPendingSends) take();
+  start([this, label, outgoing = std::move(message)]() mutable {
+    transfer_header(header_of(outgoing), label);
+    return Transfer{{}, transfer_values(std::exchange(outgoing, {}), label)};
   });
 }
 
@@ -69,11 +69,11 @@ void P2PChannel::flush() {
 
 void P2PChannel::expect(const std::string& label) {
   start([this, label, cpu_options = torch_ext::current_cpu_options()] {
-    const std::vector<int64_t> header = pass_header({}, label);
+    const std::vector<int64_t> header = transfer_header({}, label);
     const kernels::CpuOptionsGuard same_allocator(
         {.caching_allocator = cpu_options.caching_allocator});
-    const Message message = room_for(header, where_);
-    return Transfer{message, pass_values(message, label)};
+    const Message message = allocate_message(header, where_);
+    return Transfer{message, transfer_values(message, label)};
   });
 }
 
@@ -86,7 +86,7 @@ Message P2PChannel::take() {
 }
 
 void P2PChannel::start(std::function<Transfer()> work) {
-  if (!has_own_thread()) {
+  if (!has_worker_thread()) {
     std::promise<Transfer> started;
     started.set_value(work());
     return transfers_.push_back(started.get_future());
@@ -96,8 +96,8 @@ void P2PChannel::start(std::function<Transfer()> work) {
   worker_.post([task] { (*task)(); });
 }
 
-std::vector<int64_t> P2PChannel::pass_header(std::vector<int64_t> header,
-                                             const std::string& label) const {
+std::vector<int64_t> P2PChannel::transfer_header(std::vector<int64_t> header,
+                                                 const std::string& label) const {
   const auto pass = [&](int64_t begin, int64_t end) {
     header.resize(std::max(end, std::ssize(header)));
     pair_.broadcast(at::from_blob(&header[begin], {end - begin}, at::kLong), sender_, {label});
@@ -108,13 +108,14 @@ std::vector<int64_t> P2PChannel::pass_header(std::vector<int64_t> header,
   return header;
 }
 
-std::vector<Work> P2PChannel::pass_values(const Message& message, const std::string& label) const {
+std::vector<Work> P2PChannel::transfer_values(const Message& message,
+                                              const std::string& label) const {
   std::vector<Work> payloads;
   for (const Item& item : message) {
     const at::Tensor& tensor = item.tensor;
     if (tensor.defined() && tensor.numel() > 0)
       payloads.push_back(pair_.broadcast(tensor.as_strided({tensor.numel()}, {1}), sender_,
-                                         {label, !has_own_thread()}));
+                                         {label, !has_worker_thread()}));
   }
   return payloads;
 }

@@ -8,38 +8,40 @@
 
 namespace deepshard::pipeline {
 
-/// A tensor that crosses a boundary. It may be undefined.
+/// A tensor that crosses a stage boundary. It may be undefined.
 struct Item {
-  at::Tensor tensor;  ///< dense, and the sender's no longer
+  at::Tensor tensor;  ///< dense; the sender must no longer use it
   bool needs_gradient = false;
   bool aliased = false;  ///< in one process, another value would share its memory
 };
 
 using Message = std::vector<Item>;
 
-/// Carries messages one way between two ranks, behind their compute. Each starts with a header of
-/// its types and shapes, so no two need be alike.
+/// Carries messages one way between two ranks, overlapped with their computation. Each message
+/// starts with a header of its types and shapes, so messages may all differ.
 ///
-/// Where it can, a thread of its own does all the work. An accelerator's collectives must start in
-/// one order, so there the caller's thread passes the header, and only the values follow in the
-/// background.
+/// Where possible, a worker thread does all the work. An accelerator's collectives must start in
+/// the same order on all ranks, so there the caller's thread transfers the header, and only the
+/// values follow asynchronously.
 class P2PChannel {
  public:
   P2PChannel(Group pair, int sender, at::Device where);
 
-  static bool has_own_thread(const Group& group, at::Device where) {
+  static bool has_worker_thread(const Group& group, at::Device where) {
     return where.is_cpu() && group.supports_async();
   }
-  bool has_own_thread() const { return has_own_thread(pair_, where_); }
+  bool has_worker_thread() const { return has_worker_thread(pair_, where_); }
   const Group& group() const { return pair_; }
 
-  /// Waits while too many are under way. The receiver must expect it under the same label.
+  /// Starts a send, after waiting while too many are pending. The receiver must call `expect` with
+  /// the same label.
   void send(Message message, const std::string& label);
-  /// Waits for all that have been sent.
+  /// Waits for all pending sends.
   void flush();
 
+  /// Starts to receive a message.
   void expect(const std::string& label);
-  /// Waits for the oldest that is expected.
+  /// Waits for the oldest expected message, and returns it.
   Message take();
 
  private:
@@ -49,8 +51,8 @@ class P2PChannel {
   };
 
   void start(std::function<Transfer()> work);
-  std::vector<int64_t> pass_header(std::vector<int64_t> header, const std::string& label) const;
-  std::vector<Work> pass_values(const Message& message, const std::string& label) const;
+  std::vector<int64_t> transfer_header(std::vector<int64_t> header, const std::string& label) const;
+  std::vector<Work> transfer_values(const Message& message, const std::string& label) const;
 
   Group pair_;
   int sender_;

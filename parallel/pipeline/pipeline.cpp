@@ -28,8 +28,8 @@ void Pipeline::append(pipeline::Layer layer) {
 void Pipeline::require_built() const {
   if (!built_)
     fail(
-        "a pipeline has no weights until an engine builds its layers; load each layer's inside its "
-        "function, or use Engine::load");
+        "a pipeline has no parameters until an engine builds its layers; load each layer's "
+        "weights inside its function, or use Engine::load");
 }
 
 void Pipeline::save(torch::serialize::OutputArchive& archive) const {

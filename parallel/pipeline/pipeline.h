@@ -9,8 +9,8 @@
 
 namespace deepshard {
 
-/// The first stage reads `inputs`, and the last the rest. A stage may leave out what it does not
-/// read.
+/// One micro-batch for a pipeline. The first stage reads `inputs`, and the last stage reads the
+/// other fields. A stage may leave out what it does not read.
 struct MicroBatch {
   std::vector<at::Tensor> inputs{};
   std::vector<at::Tensor> targets{};
@@ -18,11 +18,13 @@ struct MicroBatch {
 };
 
 struct LayerOptions {
-  /// Names for the layer's last results. They skip the layers up to the one that pops them.
+  /// Names the layer's last results. They skip the following layers, up to the one that pops them.
   std::vector<std::string> stash{};
-  /// Stashed tensors, which follow its other arguments. Their names are then free again.
+  /// Names the stashed tensors that follow the layer's other arguments. The names can then be
+  /// reused.
   std::vector<std::string> pop{};
-  /// Its time, in any unit, for the balance. Once one layer has a cost, the others count as 0.
+  /// Gives the layer's time, in any unit, for balancing the stages. If any layer has a cost, those
+  /// without one count as 0.
   std::optional<double> cost{};
 };
 
@@ -31,7 +33,7 @@ namespace pipeline {
 class LayerList;
 class Stage;
 
-/// Not for direct use.
+/// One entry of a Pipeline. It is not for direct use.
 struct Layer {
   std::string name;
   std::function<std::shared_ptr<torch::nn::Module>()> make;  ///< empty for a function
@@ -43,28 +45,30 @@ struct Layer {
 }  // namespace pipeline
 
 /// A model as a list of layers, of which an engine builds only those of this rank's stage. Each
-/// layer's results are the next one's arguments. It takes that many tensors, or one vector of them,
-/// and returns a tensor, a tuple or a vector. Adding throws Error for a bad name or skip.
+/// layer's results are the next layer's arguments. A layer takes that many tensors, or one vector
+/// of them, and returns a tensor, a tuple or a vector. Adding a layer throws Error for a bad name
+/// or skip connection.
 class DEEPSHARD_API Pipeline : public torch::nn::Module {
  public:
   Pipeline() : Module("Pipeline") {}
 
-  /// Adds a module's `forward`. `make()` returns a new one, as a holder or a shared pointer. Its
-  /// weights are named after `name`, which may have dots. A name that is used again is the same
-  /// module, tied across stages.
+  /// Adds a layer that runs a module's `forward`. `make()` returns a new module, as a holder or a
+  /// shared pointer. Its parameters are named after `name`, which may have dots. Layers with the
+  /// same name use the same module, which is tied across stages.
   template <class Make>
   void add(std::string name, Make make, LayerOptions options = {}) {
     add(std::move(name), std::move(make), pipeline::Forward(), std::move(options));
   }
-  /// Likewise, but runs `call(module, tensors...)`.
+  /// Adds a layer that runs `call(module, tensors...)` on the module that `make()` returns.
   template <class Make, class Function>
     requires(!std::is_same_v<Function, LayerOptions>)
   void add(std::string name, Make make, Function call, LayerOptions options = {}) {
     using Made = std::remove_reference_t<decltype(*make())>;
-    append({std::move(name), [own = std::move(make)] { return pipeline::shared_module(own()); },
+    append({std::move(name),
+            [factory = std::move(make)] { return pipeline::shared_module(factory()); },
             &typeid(Made), pipeline::call_on<Made>(std::move(call)), std::move(options)});
   }
-  /// Adds a layer without weights.
+  /// Adds a layer without parameters.
   template <class Function>
   void add_function(std::string name, Function function, LayerOptions options = {}) {
     append({std::move(name),
@@ -74,14 +78,15 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
             std::move(options)});
   }
 
-  /// `loss` takes the last layer's results and then the targets, and returns their mean loss.
-  /// Without one, the last layer takes the targets after its other arguments, and returns that.
+  /// Sets the loss function, which takes the last layer's results and then the targets, and returns
+  /// their mean loss. Without one, the last layer takes the targets after its other arguments, and
+  /// returns the loss itself.
   template <class Function>
   void set_loss(Function loss) {
     loss_ = pipeline::call_alone(std::move(loss));
   }
 
-  /// A typical micro-batch, for a balance by time or memory.
+  /// Sets a typical micro-batch, for balancing the stages by time or memory.
   void set_sample(MicroBatch sample) { sample_ = std::move(sample); }
   bool has_sample() const { return sample_.has_value(); }
 
@@ -90,7 +95,7 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
   void to(at::ScalarType type, bool non_blocking = false) override;
   void to(at::Device device, at::ScalarType type, bool non_blocking = false) override;
 
-  /// These throw Error until an engine has built the layers, and then cover this stage's.
+  /// These throw Error until an engine has built the layers, and then cover this stage's layers.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

@@ -38,8 +38,8 @@ std::string PipelineReport::to_string() const {
   }
   if (stalled)
     text +=
-        "\nmemory is nearly full, and each retry stalls the GPU; more recompute, or smaller "
-        "micro-batches, may be faster";
+        "\nmemory is nearly full, and each retry stalls the GPU; more activation checkpointing, "
+        "or smaller micro-batches, may be faster";
   return text;
 }
 

@@ -16,19 +16,20 @@ namespace {
 constexpr std::array kCallNames{"train_batch", "verify_batch", "eval_batch", "predict_batch"};
 constexpr int64_t kComparedBatches = 2;
 
-/// 0 if there are none.
-int64_t print_of(std::span<const MicroBatch> micro) {
-  uint64_t print = 0;
+/// Returns a fingerprint of the micro-batches' inputs, or 0 if there are none.
+int64_t fingerprint_inputs(std::span<const MicroBatch> micro) {
+  uint64_t fingerprint = 0;
   for (const MicroBatch& each : micro) {
     for (const at::Tensor& input : each.inputs) {
       if (input.defined() && torch_ext::has_plain_storage(input))
-        print = mix(print, torch_ext::fingerprint(torch_ext::element_bytes(input).cpu()));
+        fingerprint =
+            mix(fingerprint, torch_ext::fingerprint(torch_ext::element_bytes(input).cpu()));
     }
   }
-  return static_cast<int64_t>(print);
+  return static_cast<int64_t>(fingerprint);
 }
 
-int64_t seed_without_a_draw(int64_t call) {
+int64_t seed_without_advancing(int64_t call) {
   const at::Tensor state = torch_ext::state_of(torch_ext::default_generators({}).front());
   return static_cast<int64_t>(mix(torch_ext::fingerprint(state), call));
 }
@@ -50,7 +51,7 @@ class Timer {
 
 }  // namespace
 
-/// One batch.
+/// Holds the state of one batch while it runs.
 class Runner::Run {
  public:
   Run(Runner& runner, Task task, const Batch& batch, const Passes& passes)
@@ -58,18 +59,19 @@ class Runner::Run {
     if (runner.config_.deferred_batch_norm && trains()) norms_.emplace(runner.model_);
     for (const auto& [name, buffer] : stage_.tied_buffers()) tied_.emplace(name, buffer);
     for (const Values& tensors : {runner.model_.parameters(), runner.model_.buffers()})
-      std::ranges::copy_if(tensors, std::back_inserter(held_), [](const at::Tensor& tensor) {
-        return tensor.defined() && torch_ext::has_plain_storage(tensor);
-      });
+      std::ranges::copy_if(tensors, std::back_inserter(stage_tensors_),
+                           [](const at::Tensor& tensor) {
+                             return tensor.defined() && torch_ext::has_plain_storage(tensor);
+                           });
   }
 
-  Result follow(const std::vector<Action>& actions) {
+  Result execute_all(const std::vector<Action>& actions) {
     for (const Action& action : actions) {
       if (action.op == Action::Op::receive) arrivals_[action.peer].awaited.push_back(action.micro);
     }
     {
-      const Timer timer(result_.times.whole);
-      for (const Action& action : actions) act(action);
+      const Timer timer(result_.times.total);
+      for (const Action& action : actions) execute(action);
       for (const auto& [peer, neighbour] : runner_.neighbours_) neighbour.out->flush();
     }
     if (norms_) norms_->commit(passes_.batch_norm_ranks);
@@ -103,18 +105,19 @@ class Runner::Run {
                        from < to ? "activations" : "gradients", from, to);
   }
 
-  void act(const Action& action) {
+  void execute(const Action& action) {
     const auto [op, micro, peer] = action;
     if (op == Action::Op::forward) return forward(micro);
     if (op == Action::Op::backward) return backward(micro);
     const Neighbour& neighbour = runner_.neighbours_.at(peer);
     if (op == Action::Op::send)
-      return neighbour.out->send(std::move(leaving_.extract(peer).mapped()),
+      return neighbour.out->send(std::move(outgoing_.extract(peer).mapped()),
                                  label(micro, stage_.index(), peer));
-    // A thread can already wait for the next one, which then arrives during this stage's work.
+    // A worker thread can already wait for the next message, which then arrives during this stage's
+    // work.
     auto& [awaited, due, expected] = arrivals_[peer];
     const size_t wanted =
-        std::min(awaited.size(), ++due + (neighbour.in->has_own_thread() ? 1 : 0));
+        std::min(awaited.size(), ++due + (neighbour.in->has_worker_thread() ? 1 : 0));
     for (; expected < wanted; ++expected)
       neighbour.in->expect(label(awaited[expected], peer, stage_.index()));
   }
@@ -134,23 +137,22 @@ class Runner::Run {
   }
 
   LayerIO unpack(std::map<int, Message> arrived, StageBoundary& boundary) const {
-    LayerIO carry;
+    LayerIO io;
     for (auto& [peer, message] : arrived) {
       Values values = boundary.enter(peer, std::exchange(message, {}));
       const std::vector<size_t>& skips = runner_.neighbours_.at(peer).skips;
-      for (size_t i = skips.size(); i-- > 0; values.pop_back())
-        carry.skips[skips[i]] = values.back();
-      if (peer + 1 == stage_.index()) carry.flow = std::move(values);
+      for (size_t i = skips.size(); i-- > 0; values.pop_back()) io.skips[skips[i]] = values.back();
+      if (peer + 1 == stage_.index()) io.flow = std::move(values);
     }
-    return carry;
+    return io;
   }
 
-  std::map<int, Values> pack(const LayerIO& carry) const {
+  std::map<int, Values> pack(const LayerIO& io) const {
     std::map<int, Values> values;
     for (const auto& [peer, neighbour] : runner_.neighbours_) {
       if (peer < stage_.index()) continue;
-      Values& own = values[peer] = peer == stage_.index() + 1 ? carry.flow : Values();
-      for (const size_t skip : neighbour.skips) own.push_back(carry.skips.at(skip));
+      Values& to_peer = values[peer] = peer == stage_.index() + 1 ? io.flow : Values();
+      for (const size_t skip : neighbour.skips) to_peer.push_back(io.skips.at(skip));
     }
     return values;
   }
@@ -160,21 +162,21 @@ class Runner::Run {
     const Timer timer(result_.times.forward);
     Live live{StageBoundary(runner_.source_)};
     passes_.forward([&] {
-      LayerIO carry = unpack(std::move(arrived), live.boundary);
-      if (stage_.index() == 0) carry.flow = passes_.place(batch_.micro[micro].inputs);
+      LayerIO io = unpack(std::move(arrived), live.boundary);
+      if (stage_.index() == 0) io.flow = passes_.place(batch_.micro[micro].inputs);
       std::optional<Values> targets;
       if (stage_.is_last() && task_ != Task::predict)
         targets = passes_.place(batch_.micro[micro].targets);
       {
         std::optional<torch_ext::DispatchModeGuard> mode_guard;
         if (norms_) mode_guard.emplace(norms_->for_pass(batch_.counts[micro] != 0));
-        carry = stage_.run(std::move(carry), targets, mix(batch_.seed, micro), runner_.where_,
-                           recomputes(micro));
+        io = stage_.run(std::move(io), targets, mix(batch_.seed, micro), runner_.where_,
+                        recomputes(micro));
       }
-      leaving_ = live.boundary.leave(pack(carry), held_, runner_.where_);
+      outgoing_ = live.boundary.leave(pack(io), stage_tensors_, runner_.where_);
       if (!stage_.is_last()) return;
-      if (targets) carry.flow[0] = (live.loss = carry.flow[0]).detach();
-      result_.outputs.push_back(std::move(carry.flow));
+      if (targets) io.flow[0] = (live.loss = io.flow[0]).detach();
+      result_.outputs.push_back(std::move(io.flow));
     });
     if (trains()) live_.emplace(micro, std::move(live));
     result_.times.most_live = std::max(result_.times.most_live, std::ssize(live_));
@@ -185,11 +187,11 @@ class Runner::Run {
     const Timer timer(result_.times.backward);
     Live live = std::move(live_.extract(micro).mapped());
     if (stage_.is_last() && !live.loss.requires_grad() && batch_.counts[micro] != 0)
-      fail("the pipeline's loss depends on no weight that needs a gradient");
+      fail("the pipeline's loss depends on no parameter that needs a gradient");
     const at::Tensor root =
         stage_.is_last() ? live.loss : live.boundary.root(std::exchange(arrived, {}));
     passes_.backward(root.defined() && root.requires_grad() ? root : at::Tensor(), micro);
-    leaving_ = live.boundary.take_gradients();
+    outgoing_ = live.boundary.take_gradients();
   }
 
   Runner& runner_;
@@ -199,10 +201,10 @@ class Runner::Run {
   const Passes& passes_;
   std::optional<DeferredNorms> norms_;
   std::map<std::string, torch_ext::VersionStamp> tied_;
-  Values held_;
+  Values stage_tensors_;
   std::map<int64_t, Live> live_;
   std::map<int, Arrivals> arrivals_;
-  std::map<int, Message> leaving_;  // of the last pass
+  std::map<int, Message> outgoing_;  // of the last pass
   Result result_;
 };
 
@@ -218,12 +220,13 @@ Runner::Runner(const Stage& stage, const torch::nn::Module& model, const Pipelin
   for (const Link& link : stage.links()) {
     const bool sends = link.from == stage.index();
     const bool member = sends || link.to == stage.index();
-    const Group forth = group_of(stages, member, options);
-    const Group back =
-        P2PChannel::has_own_thread(stages, where) ? group_of(stages, member, options) : forth;
+    const Group forward_group = group_of(stages, member, options);
+    const Group back = P2PChannel::has_worker_thread(stages, where)
+                           ? group_of(stages, member, options)
+                           : forward_group;
     if (!member) continue;
     Neighbour& neighbour = neighbours_[sends ? link.to : link.from];
-    neighbour = {std::make_unique<P2PChannel>(forth, 0, where),
+    neighbour = {std::make_unique<P2PChannel>(forward_group, 0, where),
                  std::make_unique<P2PChannel>(back, 1, where), stage.skips_along(link)};
     if (!sends) std::swap(neighbour.out, neighbour.in);
   }
@@ -231,12 +234,13 @@ Runner::Runner(const Stage& stage, const torch::nn::Module& model, const Pipelin
 
 Batch Runner::agree(Task task, std::span<const MicroBatch> micro) {
   const char* const call = kCallNames[static_cast<size_t>(task)];
-  // Only training moves the program's generator on.
+  // Only training advances the application's random generator.
   const bool trains = task == Task::train || task == Task::reference;
   const int64_t seed = trains ? at::randint(INT64_MAX, {}, at::kLong).item<int64_t>()
-                              : seed_without_a_draw(calls_[task]);
+                              : seed_without_advancing(calls_[task]);
   const bool compares = calls_[task]++ < kComparedBatches && stage_.count() > 1 && !micro.empty();
-  const std::array<int64_t, 3> mine{std::ssize(micro), seed, compares ? print_of(micro) : 0};
+  const std::array<int64_t, 3> mine{std::ssize(micro), seed,
+                                    compares ? fingerprint_inputs(micro) : 0};
   const std::vector<int64_t> all = comm::gather_numbers(mesh_.world(), mine, call);
   const auto of = [&](int rank, size_t field) { return all[rank * mine.size() + field]; };
 
@@ -272,17 +276,17 @@ Runner::Result Runner::run(Task task, const Batch& batch, const Passes& passes) 
                       : task != Task::train                         ? Order::forward_only
                       : config_.schedule == PipelineSchedule::gpipe ? Order::gpipe
                                                                     : Order::one_f_one_b;
-  return Run(*this, task, batch, passes).follow(actions(order, std::ssize(batch.micro)));
+  return Run(*this, task, batch, passes).execute_all(actions(order, std::ssize(batch.micro)));
 }
 
 const std::vector<Action>& Runner::actions(Order order, int64_t micro_batches) {
-  auto& [count, own] = schedules_[order];
-  if (count == micro_batches) return own;
+  auto& [count, cached] = schedules_[order];
+  if (count == micro_batches) return cached;
   Schedule schedule = make_schedule(order, stage_.count(), micro_batches, stage_.links());
   if (const std::string fault = find_fault(schedule, stage_.links()); !fault.empty())
     fail("the pipeline's schedule is faulty: {}", fault);
   count = micro_batches;
-  return own = std::move(schedule[stage_.index()]);
+  return cached = std::move(schedule[stage_.index()]);
 }
 
 }  // namespace deepshard::pipeline

@@ -12,43 +12,45 @@ enum class Task {
   predict
 };
 
-/// What all stages have agreed on.
+/// Describes a batch, as all stages have agreed on it.
 struct Batch {
   std::span<const MicroBatch> micro;
   std::vector<std::optional<int64_t>> counts;  ///< the last stage's
   uint64_t seed;
 };
 
-/// How the engine runs a stage's passes.
+/// The callbacks through which the engine runs a stage's forward and backward passes.
 struct Passes {
   /// Runs the work in the scope of a forward pass.
   std::function<void(const std::function<void()>&)> forward;
-  /// Moves the program's tensors to the device.
+  /// Moves the application's tensors to the device.
   std::function<Values(const Values&)> place;
-  /// `root` is the loss on the last stage. Elsewhere it is a zero, or undefined.
+  /// Runs backward from `root`, which is the loss on the last stage. On other stages it is a zero,
+  /// or undefined.
   std::function<void(const at::Tensor& root, int64_t micro)> backward{};
   Group batch_norm_ranks{};  ///< whose samples BatchNorm takes together
 };
 
-/// Takes this rank's stage through its schedule.
+/// Runs this rank's stage through its schedule.
 class Runner {
  public:
-  /// Collective.
+  /// Collective. Creates the channels to the stages that this one communicates with.
   Runner(const Stage& stage, const torch::nn::Module& model, const PipelineConfig& config,
          Mesh mesh, const GroupOptions& options, at::Device where);
 
-  /// Collective. Throws AllRanksError if the ranks' calls do not fit together.
+  /// Collective. Agrees on the batch's counts and seed. Throws AllRanksError if the ranks' calls do
+  /// not match.
   Batch agree(Task task, std::span<const MicroBatch> micro);
 
   struct Result {
-    std::vector<Values>
-        outputs;  ///< on the last stage, by micro-batch: the loss, unless predicting
+    /// On the last stage, this holds each micro-batch's loss, or its outputs when predicting.
+    std::vector<Values> outputs;
     StageTimers times;
   };
-  /// Collective. If it throws, the caller must abandon the groups.
+  /// Collective. Runs one batch. If it throws, the caller must abort the groups.
   Result run(Task task, const Batch& batch, const Passes& passes);
 
-  /// The leaf that all of this stage's received activations lead to.
+  /// Returns the autograd leaf that all of this stage's received activations lead to.
   const at::Tensor& source() const { return source_; }
 
  private:

@@ -24,8 +24,8 @@ std::vector<Action> passes_of(Order order, int later_stages, int64_t count) {
   return passes;
 }
 
-/// When each pass would end, by stage, micro-batch and kind, if backward took twice as long as
-/// forward.
+/// Holds the time at which each pass would end, by stage, micro-batch and kind, if backward took
+/// twice as long as forward.
 using Ends = std::vector<std::vector<std::array<int64_t, 2>>>;
 
 int64_t length_of(Op op) { return op == Op::forward ? 1 : 2; }
@@ -52,16 +52,16 @@ Ends simulate(const Schedule& passes, int64_t count) {
   return ends;
 }
 
-std::string spell(int stage, const Action& action) {
+std::string describe_action(int stage, const Action& action) {
   constexpr std::array kVerbs{"forward", "backward", "send", "receive"};
   return fmt::format("stage {}'s {} of micro-batch {}", stage,
                      kVerbs[static_cast<size_t>(action.op)], action.micro);
 }
 
-/// One stage's part in `find_fault`.
-class Player {
+/// Steps through one stage's actions for `find_fault`.
+class StageSimulator {
  public:
-  Player(int stage, std::span<const Action> actions, std::span<const Link> links)
+  StageSimulator(int stage, std::span<const Action> actions, std::span<const Link> links)
       : stage_(stage), actions_(actions), links_(links) {}
 
   const Action* next() const { return actions_.empty() ? nullptr : actions_.data(); }
@@ -99,7 +99,8 @@ Schedule make_schedule(Order order, int stages, int64_t micro_batches,
     schedule.push_back(passes_of(order, stages - 1 - stage, micro_batches));
   const Ends ends = simulate(schedule, micro_batches);
 
-  // By time; then transfers, by their stages, before the pass that starts then.
+  // Actions are sorted by time. At equal times, transfers come first, ordered by their stages, and
+  // then the pass that starts at that time.
   std::vector<std::vector<std::pair<std::array<int64_t, 3>, Action>>> timed(stages);
   for (int stage = 0; stage < stages; ++stage) {
     for (const Action& pass : schedule[stage]) {
@@ -123,26 +124,28 @@ Schedule make_schedule(Order order, int stages, int64_t micro_batches,
 
 std::string find_fault(const Schedule& schedule, std::span<const Link> links) {
   const int stages = static_cast<int>(schedule.size());
-  std::vector<Player> players;
-  players.reserve(stages);
-  for (int stage = 0; stage < stages; ++stage) players.emplace_back(stage, schedule[stage], links);
+  std::vector<StageSimulator> simulators;
+  simulators.reserve(stages);
+  for (int stage = 0; stage < stages; ++stage)
+    simulators.emplace_back(stage, schedule[stage], links);
   for (bool moved = true; std::exchange(moved, false);) {
     for (int stage = 0; stage < stages; ++stage) {
-      for (const Action* action = nullptr; (action = players[stage].next()) != nullptr;
+      for (const Action* action = nullptr; (action = simulators[stage].next()) != nullptr;
            moved = true) {
         if (action->op == Op::receive) break;
         if (action->op == Op::send) {
-          const Action* other = players.at(action->peer).next();
+          const Action* other = simulators.at(action->peer).next();
           if (other == nullptr || *other != Action{Op::receive, action->micro, stage}) break;
-          players[action->peer].advance();
+          simulators[action->peer].advance();
         }
-        if (!players[stage].advance()) return spell(stage, *action) + " comes too early, or twice";
+        if (!simulators[stage].advance())
+          return describe_action(stage, *action) + " comes too early, or twice";
       }
     }
   }
   for (int stage = 0; stage < stages; ++stage) {
-    if (const Action* stuck = players[stage].next())
-      return spell(stage, *stuck) + " waits for ever";
+    if (const Action* stuck = simulators[stage].next())
+      return describe_action(stage, *stuck) + " waits for ever";
   }
   return "";
 }

@@ -5,13 +5,14 @@
 #include <string>
 #include <vector>
 
-// What each stage does in a batch, as plain data.
+// A schedule lists what each stage does in a batch, as plain data.
 //
-// The order of transfers: all stages take theirs in one common order, that of a simulated run. So
-// none can deadlock, even if every send waits for its receive and all share one stream.
+// The order of transfers: all stages make their transfers in one common order, that of a simulated
+// run. So they cannot deadlock, even if every send waits for its receive and all share one stream.
 namespace deepshard::pipeline {
 
-/// Activations travel along it, and their gradients back.
+/// A pair of stages that communicate. Activations go from `from` to `to`, and their gradients go
+/// back.
 struct Link {
   int from;
   int to;
@@ -33,14 +34,15 @@ using Schedule = std::vector<std::vector<Action>>;  ///< by stage
 
 enum class Order { one_f_one_b, gpipe, one_at_a_time, forward_only };
 
-/// `links` has every pair of neighbours, and those that skips join.
+/// Returns every stage's actions. `links` has every pair of neighbouring stages, and the pairs that
+/// skip connections join.
 Schedule make_schedule(Order order, int stages, int64_t micro_batches, std::span<const Link> links);
 
-/// Plays it with sends that wait for their receives. Returns why it stops short, or reads what is
-/// not there yet; empty if it is sound.
+/// Simulates the schedule with sends that wait for their receives. Returns a description of the
+/// action that deadlocks or comes before its inputs, or an empty string if the schedule is valid.
 std::string find_fault(const Schedule& schedule, std::span<const Link> links);
 
-/// The share of a batch for which equal stages stand idle, on free links.
+/// Returns the fraction of a batch for which equal stages wait, if transfers take no time.
 double ideal_bubble(int stages, int64_t micro_batches);
 
 }  // namespace deepshard::pipeline

@@ -12,7 +12,7 @@
 namespace deepshard::pipeline {
 namespace {
 
-LayerList agree_on_chain(const Pipeline& pipeline, const Group& world) {
+LayerList agree_on_layers(const Pipeline& pipeline, const Group& world) {
   std::optional<LayerList> layer_list;
   comm::fail_together(world, [&] { layer_list.emplace(pipeline); });
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled it, or thrown
@@ -29,7 +29,7 @@ Group group_of(const Group& stages, bool member, const GroupOptions& options) {
 
 Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
              const GroupOptions& options, torch_ext::DispatchMode* builder)
-    : layer_list_(agree_on_chain(pipeline, mesh.world())), index_(mesh.pipeline().rank()) {
+    : layer_list_(agree_on_layers(pipeline, mesh.world())), index_(mesh.pipeline().rank()) {
   for (const int64_t length : choose_balance(layer_list_, config, mesh))
     starts_.push_back(starts_.back() + length);
   if (config.pipeline.checkpoint_interval > 0) {
@@ -136,40 +136,39 @@ void Stage::list_tied_buffers() {
   }
 }
 
-LayerIO Stage::run(LayerIO carry, const std::optional<Values>& targets, uint64_t seed,
+LayerIO Stage::run(LayerIO io, const std::optional<Values>& targets, uint64_t seed,
                    at::Device where, bool recompute) const {
-  const torch_ext::GeneratorGuard draws(torch_ext::default_generators({&where, 1}));
+  const torch_ext::GeneratorGuard rng_guard(torch_ext::default_generators({&where, 1}));
   const size_t last = starts_[index_ + 1];
   if (!recompute)
-    return run_layers(starts_[index_], last, std::move(carry.flow), std::move(carry.skips), targets,
-                      seed, where);
+    return run_layers(starts_[index_], last, std::move(io.flow), std::move(io.skips), targets, seed,
+                      where);
   for (size_t begin = starts_[index_], end = 0; begin < last; begin = end) {
     end = begin + std::min(region_length_, last - begin);
-    // A region keeps its arguments, so it gets only what it reads.
+    // A checkpointed region stores its inputs, so it gets only the skips that it reads.
     std::map<size_t, at::Tensor> popped;
     for (size_t layer = begin; layer < end; ++layer) {
-      for (const size_t skip : layer_list_.popped_by(layer))
-        popped.insert(carry.skips.extract(skip));
+      for (const size_t skip : layer_list_.popped_by(layer)) popped.insert(io.skips.extract(skip));
     }
     LayerIO results = checkpoint(CheckpointOptions{layer_list_[begin].name}, &Stage::run_layers,
-                                 this, begin, end, std::move(carry.flow), std::move(popped),
+                                 this, begin, end, std::move(io.flow), std::move(popped),
                                  end == last ? targets : std::nullopt, seed, where);
-    carry.flow = std::move(results.flow);
-    carry.skips.merge(results.skips);
+    io.flow = std::move(results.flow);
+    io.skips.merge(results.skips);
   }
-  return carry;
+  return io;
 }
 
 LayerIO Stage::run_layers(size_t begin, size_t end, Values flow, std::map<size_t, at::Tensor> skips,
                           const std::optional<Values>& targets, uint64_t seed,
                           at::Device where) const {
-  LayerIO carry{std::move(flow), std::move(skips)};
+  LayerIO io{std::move(flow), std::move(skips)};
   for (size_t layer = begin; layer < end; ++layer) {
     torch_ext::seed_generators(mix(seed, layer), where);
-    carry = layer_list_.run(layer, modules_.at(layer_list_.origin_of(layer)).get(),
-                            std::move(carry), targets);
+    io = layer_list_.run(layer, modules_.at(layer_list_.origin_of(layer)).get(), std::move(io),
+                         targets);
   }
-  return carry;
+  return io;
 }
 
 }  // namespace deepshard::pipeline

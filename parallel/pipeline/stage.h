@@ -7,36 +7,40 @@
 
 namespace deepshard::pipeline {
 
-/// This rank's layers.
+/// Builds and runs the layers of this rank's pipeline stage.
 class Stage {
  public:
-  /// Collective. Builds them under `builder`, which may be null, and registers them with
-  /// `pipeline`.
+  /// Collective. Builds the layers under the dispatch mode `builder`, which may be null, and
+  /// registers them with `pipeline`.
   Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh, const GroupOptions& options,
         torch_ext::DispatchMode* builder);
 
   int index() const { return index_; }
   int count() const { return static_cast<int>(starts_.size()) - 1; }
   bool is_last() const { return index_ + 1 == count(); }
-  /// Where the program has moved the pipeline.
+  /// Returns the device that the application has moved the pipeline to, if any.
   std::optional<at::Device> device() const { return layer_list_.device(); }
-  /// Such as "wte to h.5".
+  /// Describes a stage's layers, such as "wte to h.5".
   std::string layers_of(int stage) const;
-  /// The modules that several layers of the whole list use, and how many.
+  /// Returns the names of the modules that several of the pipeline's layers use, and their use
+  /// counts.
   std::map<std::string, int> repeated() const;
 
-  /// Of all stages.
+  /// Returns every pair of stages that communicate, in the whole pipeline.
   const std::vector<Link>& links() const { return links_; }
-  /// Those that travel along it, after the flow if its stages are neighbours.
+  /// Returns the skip connections that use `link`. If its stages are neighbours, they follow
+  /// `LayerIO::flow` in a message.
   std::vector<size_t> skips_along(Link link) const;
 
-  /// Those of its modules that other stages have too, by name, with the ranks that have them.
+  /// Returns the names of this stage's modules that other stages have too, each with the ranks that
+  /// have it.
   const std::map<std::string, Group>& ties() const { return ties_; }
-  /// Their buffers, which nothing would keep equal if they changed.
+  /// Returns the buffers of the tied modules. Nothing would keep them equal if they changed.
   const std::map<std::string, at::Tensor>& tied_buffers() const { return tied_buffers_; }
 
-  /// A layer's draws depend only on `seed` and its place in the chain.
-  LayerIO run(LayerIO carry, const std::optional<Values>& targets, uint64_t seed, at::Device where,
+  /// Runs the stage's layers. A layer's random numbers depend only on `seed` and its index in the
+  /// pipeline.
+  LayerIO run(LayerIO io, const std::optional<Values>& targets, uint64_t seed, at::Device where,
               bool recompute) const;
 
  private:
@@ -60,7 +64,8 @@ class Stage {
   std::map<std::string, at::Tensor> tied_buffers_;
 };
 
-/// Collective over `stages`. A group of those that are `members`; for the others, of themselves.
+/// Collective over `stages`. Returns the group of the ranks that pass `member` as true. Every other
+/// rank gets a group of itself alone.
 Group group_of(const Group& stages, bool member, const GroupOptions& options);
 
 }  // namespace deepshard::pipeline

@@ -10,8 +10,8 @@ namespace {
 
 using torch::autograd::AutogradContext;
 
-/// Autograd does not look inside a struct for inputs.
-struct Cargo {
+/// Hides tensors from autograd, which does not look inside a struct for inputs.
+struct BoundaryArgs {
   c10::List<at::Tensor> slot;
   at::Tensor result;
 };
@@ -22,12 +22,13 @@ at::Tensor take_from(const c10::List<at::Tensor>& slot) {
   return gradient;
 }
 
-struct Inlet : torch::autograd::Function<Inlet> {
+/// Attaches a received tensor to the graph. Backward stores its gradient in the slot.
+struct StageInput : torch::autograd::Function<StageInput> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*source*/,
-                            const Cargo& cargo) {
+                            const BoundaryArgs& args) {
     context->set_materialize_grads(false);
-    context->saved_data["slot"] = cargo.slot;
-    return cargo.result;
+    context->saved_data["slot"] = args.slot;
+    return args.result;
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): LibTorch's signature
@@ -37,11 +38,12 @@ struct Inlet : torch::autograd::Function<Inlet> {
   }
 };
 
-struct Outlet : torch::autograd::Function<Outlet> {
+/// Represents a sent tensor by a scalar. Backward takes the tensor's gradient from the slot.
+struct StageOutput : torch::autograd::Function<StageOutput> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*value*/,
-                            const Cargo& cargo) {
-    context->saved_data["slot"] = cargo.slot;
-    return cargo.result;
+                            const BoundaryArgs& args) {
+    context->saved_data["slot"] = args.slot;
+    return args.result;
   }
 
   static Values backward(AutogradContext* context, const Values& /*gradients*/) {
@@ -49,7 +51,7 @@ struct Outlet : torch::autograd::Function<Outlet> {
   }
 };
 
-/// It keeps a dense tensor's strides, on which later rounding may depend.
+/// Copies a tensor. A dense tensor keeps its strides, on which later rounding may depend.
 at::Tensor dense_copy(const at::Tensor& tensor) { return tensor.detach().clone(); }
 
 }  // namespace
@@ -59,12 +61,13 @@ Values StageBoundary::enter(int from, const Message& message) {
   std::vector<Slot>& slots = entries_[from];
   for (const Item& item : message) {
     const Slot& slot = slots.emplace_back();
-    values.push_back(item.needs_gradient ? Inlet::apply(source_, Cargo{slot, item.tensor})
-                                         : item.tensor);
+    values.push_back(item.needs_gradient
+                         ? StageInput::apply(source_, BoundaryArgs{slot, item.tensor})
+                         : item.tensor);
     if (item.needs_gradient) {
-      ++*open_inlets_;
+      ++*open_inputs_;
       // One of them may have been computed from another, in a graph that is not here.
-      values.back().register_hook([open = open_inlets_](const at::Tensor&) {
+      values.back().register_hook([open = open_inputs_](const at::Tensor&) {
         if (*open > 1)
           fail(
               "autograd::grad cannot follow the paths through earlier stages; keep the layers that "
@@ -76,9 +79,9 @@ Values StageBoundary::enter(int from, const Message& message) {
   return values;
 }
 
-std::map<int, Message> StageBoundary::leave(const std::map<int, Values>& values, const Values& held,
-                                            at::Device where) {
-  *open_inlets_ = 0;
+std::map<int, Message> StageBoundary::leave(const std::map<int, Values>& values,
+                                            const Values& stage_tensors, at::Device where) {
+  *open_inputs_ = 0;
   Values all;
   for (const auto& [tensor, stamp] : std::exchange(aliased_, {})) {
     if (stamp.edited())
@@ -87,7 +90,7 @@ std::map<int, Message> StageBoundary::leave(const std::map<int, Values>& values,
           "another result of an earlier stage, which cannot see the edit; edit a clone");
     all.push_back(tensor);
   }
-  for (const auto& [to, leaving] : values) all.insert(all.end(), leaving.begin(), leaving.end());
+  for (const auto& [to, outgoing] : values) all.insert(all.end(), outgoing.begin(), outgoing.end());
   std::erase_if(all, [](const at::Tensor& value) { return !value.defined(); });
   for (const at::Tensor& value : all) {
     if (!torch_ext::has_plain_storage(value))
@@ -98,21 +101,22 @@ std::map<int, Message> StageBoundary::leave(const std::map<int, Values>& values,
   }
 
   std::map<int, Message> messages;
-  for (const auto& [to, leaving] : values) {
+  for (const auto& [to, outgoing] : values) {
     Message& message = messages[to];
     std::vector<Exit>& exits = exits_[to];
-    for (const at::Tensor& value : leaving) {
+    for (const at::Tensor& value : outgoing) {
       Item& item = message.emplace_back();
       Exit& exit = exits.emplace_back();
       if (!value.defined()) continue;
       const auto overlaps = [&](const at::Tensor& other) {
         return torch_ext::shares_storage(value, other);
       };
-      item = {dense_copy(value), value.requires_grad() && at::GradMode::is_enabled(),
-              std::ranges::count_if(all, overlaps) > 1 || std::ranges::any_of(held, overlaps)};
+      item = {
+          dense_copy(value), value.requires_grad() && at::GradMode::is_enabled(),
+          std::ranges::count_if(all, overlaps) > 1 || std::ranges::any_of(stage_tensors, overlaps)};
       if (item.needs_gradient)
-        exit.handle = Outlet::apply(
-            value, Cargo{exit.slot, at::zeros({}, at::device(where).dtype(at::kFloat))});
+        exit.handle = StageOutput::apply(
+            value, BoundaryArgs{exit.slot, at::zeros({}, at::device(where).dtype(at::kFloat))});
     }
   }
   return messages;
@@ -121,7 +125,7 @@ std::map<int, Message> StageBoundary::leave(const std::map<int, Values>& values,
 at::Tensor StageBoundary::root(const std::map<int, Message>& gradients) {
   const at::AutoGradMode with_gradients(true);
   at::Tensor sum;
-  // Weights that only an unused value depends on must stay unreached, as in one process.
+  // Parameters that only an unused value depends on must stay unreached, as in one process.
   for (const auto& [to, exits] : std::exchange(exits_, {})) {
     for (size_t i = 0; i < exits.size(); ++i) {
       const at::Tensor& gradient = gradients.at(to).at(i).tensor;

@@ -10,22 +10,25 @@
 namespace deepshard::pipeline {
 
 /// Joins one micro-batch's autograd graph on this stage to the stages before and after it. Maps are
-/// by the other stage.
+/// keyed by the other stage.
 class StageBoundary {
  public:
   /// Every received tensor that needs a gradient leads to `source`, which is a leaf.
   explicit StageBoundary(at::Tensor source) : source_(std::move(source)) {}
 
-  /// The values, which may be edited in place.
+  /// Returns the tensors of a received message, which may be modified in place.
   Values enter(int from, const Message& message);
-  /// Copies the values, and keeps only their graph. Throws Error if the next stages could not
-  /// compute what one process would. `held` are the stage's weights and buffers.
-  std::map<int, Message> leave(const std::map<int, Values>& values, const Values& held,
+  /// Copies the outgoing values into messages, and keeps only their graph. Throws Error if the
+  /// later stages could not compute what one process would. `stage_tensors` are the stage's
+  /// parameters and buffers.
+  std::map<int, Message> leave(const std::map<int, Values>& values, const Values& stage_tensors,
                                at::Device where);
 
-  /// A scalar whose backward gives those that left these gradients. Undefined if there is none.
+  /// Returns a scalar whose backward passes `gradients` to the tensors that left the stage. It is
+  /// undefined if there are no gradients.
   at::Tensor root(const std::map<int, Message>& gradients);
-  /// After that backward, the gradients of those that entered.
+  /// Returns the gradients of the tensors that entered the stage. Call it after backward from
+  /// `root`.
   std::map<int, Message> take_gradients();
 
  private:
@@ -39,8 +42,8 @@ class StageBoundary {
   std::map<int, std::vector<Slot>> entries_;
   std::map<int, std::vector<Exit>> exits_;
   std::vector<std::pair<at::Tensor, torch_ext::VersionStamp>> aliased_;
-  /// Until the forward pass ends, how many tensors that need a gradient have entered.
-  std::shared_ptr<int> open_inlets_ = std::make_shared<int>();
+  /// Counts the entered tensors that need a gradient, until the forward pass ends.
+  std::shared_ptr<int> open_inputs_ = std::make_shared<int>();
 };
 
 }  // namespace deepshard::pipeline

@@ -11,7 +11,7 @@ void StageTimers::add(const StageTimers& later) {
   forward += later.forward;
   recompute += later.recompute;
   backward += later.backward;
-  whole += later.whole;
+  total += later.total;
   batches += later.batches;
   micro_batches = later.micro_batches;
   most_live = std::max(most_live, later.most_live);
@@ -25,7 +25,7 @@ PipelineReport StageTimers::report(const Stage& stage, const Group& stages, at::
   const auto mean = [&](double seconds) -> int64_t {
     return std::llround(1e9 * seconds / static_cast<double>(std::max<int64_t>(batches, 1)));
   };
-  const std::array mine{mean(whole),
+  const std::array mine{mean(total),
                         mean(forward),
                         mean(recompute),
                         mean(backward - recompute),
@@ -36,7 +36,7 @@ PipelineReport StageTimers::report(const Stage& stage, const Group& stages, at::
   const std::vector<int64_t> all = comm::gather_numbers(stages, mine, "the pipeline's report");
   const auto seconds = [&](size_t at) { return static_cast<double>(all[at]) / 1e9; };
 
-  // The stages start together, and one that ends early waits for the update.
+  // The stages start together, and one that ends early waits for the optimizer step.
   double span = 0;
   for (size_t at = 0; at < all.size(); at += mine.size()) span = std::max(span, seconds(at));
   PipelineReport report{{},

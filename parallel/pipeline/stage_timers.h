@@ -5,18 +5,18 @@
 
 namespace deepshard::pipeline {
 
-/// One stage's seconds, over some training batches.
+/// Accumulates one stage's times, in seconds, over some training batches.
 struct StageTimers {
   double forward = 0;
   double recompute = 0;
   double backward = 0;  ///< with recompute
-  double whole = 0;
+  double total = 0;
   int64_t batches = 0;
   int64_t micro_batches = 0;
   int64_t most_live = 0;
 
   void add(const StageTimers& later);
-  /// Collective over `stages`.
+  /// Collective over `stages`. Gathers all stages' times into a report.
   PipelineReport report(const Stage& stage, const Group& stages, at::Device where,
                         bool synchronized) const;
 };

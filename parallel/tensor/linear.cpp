@@ -34,9 +34,9 @@ at::Tensor ParallelLinear::share_input(const at::Tensor& input) {
 }
 
 at::Tensor ParallelLinear::multiply(const at::Tensor& shared) const {
-  at::Tensor own = affine(shared, bias);
-  if (!layout_.replicated_ends) return own;
-  return gather(own.unflatten(-1, {layout_.pieces, own.size(-1) / layout_.pieces}), group())
+  at::Tensor local = affine(shared, bias);
+  if (!layout_.replicated_ends) return local;
+  return gather(local.unflatten(-1, {layout_.pieces, local.size(-1) / layout_.pieces}), group())
       .flatten(-2);
 }
 
@@ -46,15 +46,15 @@ at::Tensor ParallelLinear::affine(const at::Tensor& input, const at::Tensor& shi
   return shift.defined() ? shift.addmm(input, weight) : input.mm(weight);
 }
 
-ColumnLinearImpl::ColumnLinearImpl(const torch::nn::Linear& whole, Group group,
+ColumnLinearImpl::ColumnLinearImpl(const torch::nn::Linear& full, Group group,
                                    ColumnOptions options)
-    : ParallelLinear(whole->weight, whole->bias, std::move(group),
+    : ParallelLinear(full->weight, full->bias, std::move(group),
                      {.split = Layout::outputs,
                       .pieces = options.pieces,
                       .replicated_ends = options.gather_output}) {}
 
-RowLinearImpl::RowLinearImpl(const torch::nn::Linear& whole, Group group, RowOptions options)
-    : ParallelLinear(whole->weight, whole->bias, std::move(group),
+RowLinearImpl::RowLinearImpl(const torch::nn::Linear& full, Group group, RowOptions options)
+    : ParallelLinear(full->weight, full->bias, std::move(group),
                      {.split = Layout::inputs, .replicated_ends = options.scatter_input}) {}
 
 }  // namespace deepshard::parallel

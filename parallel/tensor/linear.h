@@ -10,8 +10,9 @@ class Linear;
 
 namespace deepshard::parallel {
 
-/// The one tensor-parallel linear layer, as Megatron's ColumnParallelLinear or RowParallelLinear.
-/// It is made from the full weight and bias, and keeps this rank's shard of their values.
+/// The tensor-parallel linear layer, which acts as Megatron's ColumnParallelLinear or
+/// RowParallelLinear. It is made from the full weight and bias, and keeps this rank's shard of
+/// them.
 class DEEPSHARD_API ParallelLinear : public SplitModule {
  public:
   struct Layout {
@@ -31,8 +32,9 @@ class DEEPSHARD_API ParallelLinear : public SplitModule {
 
   at::Tensor forward(const at::Tensor& input);
 
-  // Where several layers with split outputs read one input, one of them shares it and all multiply
-  // the result. Backward then sums over the ranks only once.
+  // These are the two halves of `forward` for split outputs. Where several such layers read one
+  // input, one of them calls `share_input`, and all pass its result to `multiply`. Backward then
+  // sums over the ranks only once.
   at::Tensor share_input(const at::Tensor& input);
   at::Tensor multiply(const at::Tensor& shared) const;
 
@@ -46,28 +48,30 @@ class DEEPSHARD_API ParallelLinear : public SplitModule {
 };
 
 struct ColumnOptions {
-  /// Return all features, replicated, rather than this rank's.
+  /// Returns all output features, replicated, rather than this rank's shard.
   bool gather_output = false;
-  /// The output consists of so many equal pieces, such as queries, keys and values.
+  /// The output consists of this many equal pieces, such as queries, keys and values.
   int64_t pieces = 1;
 };
 
-/// Takes a replicated input, and computes this rank's share of the output features.
+/// A column-parallel linear layer. It takes a replicated input, and computes this rank's shard of
+/// the output features.
 class DEEPSHARD_API ColumnLinearImpl : public ParallelLinear {
  public:
-  ColumnLinearImpl(const torch::nn::Linear& whole, Group group, ColumnOptions options = {});
+  ColumnLinearImpl(const torch::nn::Linear& full, Group group, ColumnOptions options = {});
 };
 TORCH_MODULE(ColumnLinear);
 
 struct RowOptions {
-  /// The input has all features, replicated, rather than this rank's.
+  /// The input has all features, replicated, rather than this rank's shard.
   bool scatter_input = false;
 };
 
-/// Takes this rank's share of the input features, and returns the whole output, replicated.
+/// A row-parallel linear layer. It takes this rank's shard of the input features, and returns the
+/// full output, replicated.
 class DEEPSHARD_API RowLinearImpl : public ParallelLinear {
  public:
-  RowLinearImpl(const torch::nn::Linear& whole, Group group, RowOptions options = {});
+  RowLinearImpl(const torch::nn::Linear& full, Group group, RowOptions options = {});
 };
 TORCH_MODULE(RowLinear);
 

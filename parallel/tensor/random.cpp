@@ -9,7 +9,7 @@ namespace deepshard::parallel {
 ShardRandomness::ShardRandomness(const Group& group, at::Device where) {
   if (group.size() == 1) return;
   const uint64_t seed = mix(at::randint(INT64_MAX, {}, at::kLong).item<int64_t>(), group.rank());
-  own_ = std::make_unique<torch_ext::ForkRngGuard>(seed, where);
+  fork_rng_ = std::make_unique<torch_ext::ForkRngGuard>(seed, where);
 }
 
 ShardRandomness::~ShardRandomness() = default;

@@ -12,9 +12,10 @@ class ForkRngGuard;
 
 namespace parallel {
 
-/// The ranks of a tensor group draw alike, as replicated activations need. While one of these
-/// lives, each draws differently, as split ones need. It takes its seed from the default generator,
-/// so whatever restores that, such as recompute, restores these draws too.
+/// While this guard lives, each rank of a tensor-parallel group draws different random numbers, as
+/// sharded activations need. Otherwise they draw the same ones, as replicated activations need. The
+/// guard takes its seed from the default generator, so whatever restores that generator, such as a
+/// recomputation, reproduces these draws too.
 class DEEPSHARD_API ShardRandomness {
  public:
   ShardRandomness(const Group& group, at::Device where);
@@ -23,10 +24,11 @@ class DEEPSHARD_API ShardRandomness {
   ShardRandomness& operator=(const ShardRandomness&) = delete;
 
  private:
-  std::unique_ptr<torch_ext::ForkRngGuard> own_;
+  std::unique_ptr<torch_ext::ForkRngGuard> fork_rng_;
 };
 
-/// Collective. Gives the default generators of the CPU and the device the state of rank 0's.
+/// Collective. Copies the state of rank 0's default generators, for the CPU and the device, to all
+/// ranks.
 void align_generators(const Group& group, at::Device where);
 
 }  // namespace parallel

@@ -11,7 +11,8 @@
 namespace deepshard::parallel {
 namespace {
 
-/// Unlike processors may round differently, but other data or other masks differ far more.
+/// Compares with a tolerance. Different processors may round differently, but other data or other
+/// masks differ far more.
 at::Tensor differs(const at::Tensor& mine, const at::Tensor& first) {
   if (!mine.is_floating_point()) return mine.ne(first).any();
   const double tolerance = mine.element_size() < 4 ? 2e-2 : 1e-4;
@@ -25,17 +26,18 @@ at::Tensor differs(const at::Tensor& mine, const at::Tensor& first) {
 
 }  // namespace
 
-void require_alike(const at::Tensor& values, const Group& group, const std::string& what) {
-  const torch_ext::NoDispatchGuard no_dispatch;  // a replay need not repeat it
+void require_equal_across_ranks(const at::Tensor& values, const Group& group,
+                                const std::string& what) {
+  const torch_ext::NoDispatchGuard no_dispatch;  // a recomputation need not repeat it
   const at::NoGradGuard no_grad;
   const CollectiveOptions call{"comparing " + what};
-  const auto all_say = [&](int64_t mine) {
+  const auto equal_on_all_ranks = [&](int64_t mine) {
     return std::ranges::count(comm::gather_numbers(group, std::array{mine}, call.label), mine) ==
            group.size();
   };
-  device::DeferredAsserts* const late = device::deferred_asserts(values.device());
-  if (late == nullptr &&
-      all_say(static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(values)))))
+  device::DeferredAsserts* const deferred = device::deferred_asserts(values.device());
+  if (deferred == nullptr && equal_on_all_ranks(static_cast<int64_t>(
+                                 torch_ext::fingerprint(torch_ext::element_bytes(values)))))
     return;
   const at::Tensor first = values.clone(at::MemoryFormat::Contiguous);
   group.broadcast(first, 0, call);
@@ -44,9 +46,9 @@ void require_alike(const at::Tensor& values, const Group& group, const std::stri
       "{} differs between tensor-parallel ranks; they need the same samples and the same seed, so "
       "choose both by mesh.data().rank()",
       what);
-  if (late != nullptr) return late->add(failed, reason);
+  if (deferred != nullptr) return deferred->add(failed, reason);
   const bool differs_here = failed.item<bool>();
-  if (!all_say(differs_here ? 0 : 1) || differs_here) throw Error(reason);
+  if (!equal_on_all_ranks(differs_here ? 0 : 1) || differs_here) throw Error(reason);
 }
 
 }  // namespace deepshard::parallel

@@ -4,51 +4,52 @@
 #include <fmt/ranges.h>
 
 namespace deepshard::parallel {
-at::Tensor SplitModule::shard(const std::string& name, const at::Tensor& whole) const {
+at::Tensor SplitModule::shard(const std::string& name, const at::Tensor& full) const {
   const std::vector<int64_t>& sizes = whole_sizes(name);
-  if (whole.sizes() != sizes) {
-    fail("the whole of {} has the shape [{}], not [{}]", name, fmt::join(sizes, ", "),
-         fmt::join(whole.sizes(), ", "));
+  if (full.sizes() != sizes) {
+    fail("the full tensor {} has the shape [{}], not [{}]", name, fmt::join(sizes, ", "),
+         fmt::join(full.sizes(), ", "));
   }
-  return split_shape(name).cut(whole, group_.rank(), group_.size());
+  return split_shape(name).cut(full, group_.rank(), group_.size());
 }
 
 const std::vector<int64_t>& SplitModule::whole_sizes(const std::string& name) const {
   return split_shape(name).sizes;
 }
 
-at::Tensor SplitModule::register_split(const std::string& name, const at::Tensor& whole,
-                                       Split split, bool requires_grad) {
-  return register_parameter(name, declare(name, whole, split), requires_grad);
+at::Tensor SplitModule::register_split(const std::string& name, const at::Tensor& full, Split split,
+                                       bool requires_grad) {
+  return register_parameter(name, declare(name, full, split), requires_grad);
 }
 
-at::Tensor SplitModule::register_split_buffer(const std::string& name, const at::Tensor& whole,
+at::Tensor SplitModule::register_split_buffer(const std::string& name, const at::Tensor& full,
                                               Split split) {
-  return register_buffer(name, declare(name, whole, split));
+  return register_buffer(name, declare(name, full, split));
 }
 
 void SplitModule::require_replicated(const at::Tensor& input) {
   if (group_.size() == 1) return;
-  // Other samples would be mixed without a trace. Computed inputs show in the replicas' gradients.
+  // Different samples would be mixed silently, so they are always compared. Computed inputs that
+  // differ show up in the gradients of replicated parameters.
   const bool is_sample = !at::GradMode::is_enabled() || !input.requires_grad();
   const bool compared = std::exchange(compared_[is_training() ? 1 : 0], true);
-  if (is_sample || !compared) require_alike(input, group_, "the input of " + name());
+  if (is_sample || !compared) require_equal_across_ranks(input, group_, "the input of " + name());
 }
 
-at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& whole, Split split) {
-  if (split.dim < 0) split.dim += whole.dim();
-  if (split.dim < 0 || split.dim >= whole.dim() || split.pieces < 1) {
+at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& full, Split split) {
+  if (split.dim < 0) split.dim += full.dim();
+  if (split.dim < 0 || split.dim >= full.dim() || split.pieces < 1) {
     fail("cannot split {}: it has no such dimension, or the number of pieces is below 1", name);
   }
-  const int64_t length = whole.size(split.dim);
+  const int64_t length = full.size(split.dim);
   if (length % (split.pieces * (split.pad ? 1 : group_.size())) != 0) {
     fail(
         "cannot split {} [{}] among {} ranks: {} is not a multiple of {}; change the layer's size, "
         "or tensor_parallel.autotp_size",
-        name, fmt::join(whole.sizes(), ", "), group_.size(), length, split.pieces * group_.size());
+        name, fmt::join(full.sizes(), ", "), group_.size(), length, split.pieces * group_.size());
   }
-  splits_[name] = {split, whole.sizes().vec()};
-  return shard(name, whole);
+  splits_[name] = {split, full.sizes().vec()};
+  return shard(name, full);
 }
 
 const ShardSpec& SplitModule::split_shape(const std::string& name) const {

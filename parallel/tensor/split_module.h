@@ -17,22 +17,23 @@ class DEEPSHARD_API SplitModule : public torch::nn::Module, public ShardSpecProv
   const Group& group() const final { return group_; }
   bool is_split(const std::string& name) const final { return splits_.contains(name); }
 
-  /// For loading: this rank's shard of a whole value for one of its split tensors.
-  at::Tensor shard(const std::string& name, const at::Tensor& whole) const;
+  /// Returns this rank's shard of a full value for the split tensor `name`, for loading weights.
+  at::Tensor shard(const std::string& name, const at::Tensor& full) const;
+  /// Returns the full shape of the split tensor `name`.
   const std::vector<int64_t>& whole_sizes(const std::string& name) const;
 
  protected:
-  /// Register, and return, a copy of this rank's shard.
-  at::Tensor register_split(const std::string& name, const at::Tensor& whole, Split split,
+  /// These register and return a copy of this rank's shard of `full`.
+  at::Tensor register_split(const std::string& name, const at::Tensor& full, Split split,
                             bool requires_grad = true);
-  at::Tensor register_split_buffer(const std::string& name, const at::Tensor& whole, Split split);
+  at::Tensor register_split_buffer(const std::string& name, const at::Tensor& full, Split split);
 
-  /// Collective. Throws Error unless all ranks pass the same tensor. One that needs a gradient is
-  /// compared only on the first call in each mode.
+  /// Collective. Throws Error unless all ranks pass the same tensor. A tensor that needs a gradient
+  /// is compared only on the first call in train mode and the first in eval mode.
   void require_replicated(const at::Tensor& input);
 
  private:
-  at::Tensor declare(const std::string& name, const at::Tensor& whole, Split split);
+  at::Tensor declare(const std::string& name, const at::Tensor& full, Split split);
   const ShardSpec& split_shape(const std::string& name) const final;
 
   Group group_;

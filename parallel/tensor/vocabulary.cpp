@@ -18,46 +18,46 @@
 namespace deepshard::parallel {
 namespace {
 
-/// Otherwise such an id would belong to no rank, and silently count as zeros.
+/// Refuses ids outside the vocabulary, which would belong to no rank and silently count as zeros.
 void require_in_vocabulary(const at::Tensor& ids, int64_t vocabulary) {
-  const torch_ext::NoDispatchGuard no_dispatch;  // a replay need not check in the same way
-  const at::Tensor strange = ids.lt(0).logical_or(ids.ge(vocabulary));
-  if (device::DeferredAsserts* late = device::deferred_asserts(ids.device()))
-    return late->add(strange.any(),
-                     fmt::format("a token is outside the vocabulary of {}", vocabulary));
-  if (!strange.any().item<bool>()) return;
+  const torch_ext::NoDispatchGuard no_dispatch;  // a recomputation may check differently
+  const at::Tensor out_of_range = ids.lt(0).logical_or(ids.ge(vocabulary));
+  if (device::DeferredAsserts* deferred = device::deferred_asserts(ids.device()))
+    return deferred->add(out_of_range.any(),
+                         fmt::format("a token is outside the vocabulary of {}", vocabulary));
+  if (!out_of_range.any().item<bool>()) return;
   fail("the token {} is outside the vocabulary of {}",
-       ids.masked_select(strange)[0].item<int64_t>(), vocabulary);
+       ids.masked_select(out_of_range)[0].item<int64_t>(), vocabulary);
 }
 
 struct LocalIds {
   LocalIds(const at::Tensor& ids, int64_t range, const Group& group)
       : rows(ids.sub(group.rank() * range)) {
-    foreign = rows.lt(0).logical_or(rows.ge(range));
-    rows = rows.masked_fill(foreign, 0);
+    on_other_rank = rows.lt(0).logical_or(rows.ge(range));
+    rows = rows.masked_fill(on_other_rank, 0);
   }
 
   at::Tensor rows;
-  at::Tensor foreign;
+  at::Tensor on_other_rank;
 };
 
 }  // namespace
 
-VocabularyImpl::VocabularyImpl(const at::Tensor& whole, Group group, int64_t padding_id)
-    : SplitModule(std::move(group)), size_(whole.size(0)), padding_id_(padding_id) {
-  weight = register_split("weight", whole, {.pad = true});
+VocabularyImpl::VocabularyImpl(const at::Tensor& full, Group group, int64_t padding_id)
+    : SplitModule(std::move(group)), size_(full.size(0)), padding_id_(padding_id) {
+  weight = register_split("weight", full, {.pad = true});
 }
 
-VocabularyImpl::VocabularyImpl(const torch::nn::Embedding& whole, Group group)
-    : VocabularyImpl(whole->weight, std::move(group)) {
-  const auto& options = whole->options;
+VocabularyImpl::VocabularyImpl(const torch::nn::Embedding& full, Group group)
+    : VocabularyImpl(full->weight, std::move(group)) {
+  const auto& options = full->options;
   if (options.max_norm() || options.scale_grad_by_freq() || options.sparse()) {
     fail(
         "a split vocabulary supports none of max_norm, scale_grad_by_freq and sparse; turn them "
         "off");
   }
   padding_id_ = options.padding_idx().value_or(-1);
-  weight.set_requires_grad(whole->weight.requires_grad());
+  weight.set_requires_grad(full->weight.requires_grad());
 }
 
 at::Tensor VocabularyImpl::forward(const at::Tensor& ids) {
@@ -68,7 +68,7 @@ at::Tensor VocabularyImpl::forward(const at::Tensor& ids) {
   const LocalIds local(ids, range, group());
   const bool pads = padding_id_ >= 0 && padding_id_ / range == group().rank();
   const at::Tensor found = at::embedding(weight, local.rows, pads ? padding_id_ % range : -1);
-  return sum(found.masked_fill(local.foreign.unsqueeze(-1), 0), group());
+  return sum(found.masked_fill(local.on_other_rank.unsqueeze(-1), 0), group());
 }
 
 at::Tensor VocabularyImpl::logits(const at::Tensor& hidden) {
@@ -89,7 +89,7 @@ at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targ
   const at::Tensor ignored = targets.flatten().eq(ignore_index);
   const at::Tensor ids = targets.flatten().masked_fill(ignored, 0);
   require_in_vocabulary(ids, size_);
-  // A GPU's fastest matrix products need aligned rows, which GPT-2's 50,257 logits are not.
+  // A GPU's fastest matmuls need aligned rows, which GPT-2's 50,257 logits are not.
   constexpr int64_t kAligned = 64;
   const int64_t padding = weight.is_cpu() ? 0 : (kAligned - size_ % kAligned) % kAligned;
   const at::Tensor padded = padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
@@ -113,18 +113,18 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, in
   if (group.size() == 1)
     return at::cross_entropy_loss(rows, targets.flatten(), {}, at::Reduction::Mean, ignore_index);
 
-  require_alike(targets, group, "the target of parallel::cross_entropy");
+  require_equal_across_ranks(targets, group, "the target of parallel::cross_entropy");
   const at::Tensor ignored = targets.flatten().eq(ignore_index);
   const at::Tensor ids = targets.flatten().masked_fill(ignored, 0);
   require_in_vocabulary(ids, vocabulary);
   const LocalIds local(ids, range, group);
   const at::Tensor chosen =
-      rows.gather(1, local.rows.unsqueeze(1)).squeeze(1).masked_fill(local.foreign, 0);
+      rows.gather(1, local.rows.unsqueeze(1)).squeeze(1).masked_fill(local.on_other_rank, 0);
   const int64_t real = std::clamp<int64_t>(vocabulary - group.rank() * range, 0, range);
-  // A range that is masked out whole would get a gradient of 0 / 0.
-  const at::Tensor spread = rows.narrow(1, 0, real).clamp_min(-1e30).logsumexp(1);
+  // A range that is entirely masked out would get a gradient of 0 / 0.
+  const at::Tensor log_sum_exp = rows.narrow(1, 0, real).clamp_min(-1e30).logsumexp(1);
   const at::Tensor all =
-      gather(at::stack({spread, chosen}).unsqueeze(-1), group);  // [2, rows, ranks]
+      gather(at::stack({log_sum_exp, chosen}).unsqueeze(-1), group);  // [2, rows, ranks]
   const at::Tensor losses = all[0].logsumexp(1).sub(all[1].sum(1));
   return losses.masked_fill(ignored, 0).sum().div(ignored.logical_not().sum());
 }

@@ -12,23 +12,24 @@ class Embedding;
 // with rows of zeros, which never take part.
 namespace deepshard::parallel {
 
-/// An embedding, an output head, or both at once.
+/// A vocabulary-parallel embedding, output head, or both at once.
 class DEEPSHARD_API VocabularyImpl : public SplitModule {
  public:
-  VocabularyImpl(const torch::nn::Embedding& whole, Group group);
-  /// `whole` is [vocabulary, width]. Looking up `padding_id`, if it is 0 or more, gives its row no
+  VocabularyImpl(const torch::nn::Embedding& full, Group group);
+  /// `full` is [vocabulary, width]. Looking up `padding_id`, if it is 0 or more, gives its row no
   /// gradient.
-  VocabularyImpl(const at::Tensor& whole, Group group, int64_t padding_id = -1);
+  VocabularyImpl(const at::Tensor& full, Group group, int64_t padding_id = -1);
 
-  /// The replicated embeddings of replicated ids.
+  /// Returns the embeddings of `ids`. Both the ids and the result are replicated.
   at::Tensor forward(const at::Tensor& ids);
-  /// The logits of this rank's range, for `cross_entropy`.
+  /// Returns the logits of this rank's range, for `cross_entropy`.
   at::Tensor logits(const at::Tensor& hidden);
-  /// The `cross_entropy` of those. Inside an engine, a vocabulary that is not split takes less
-  /// time, and never holds more logits than would fill its own gradient.
+  /// Returns the `cross_entropy` of `logits(hidden)`. Inside an engine, a vocabulary that is not
+  /// split takes a faster path, which never holds more logits than would fill the weight's
+  /// gradient.
   at::Tensor loss(const at::Tensor& hidden, const at::Tensor& targets, int64_t ignore_index = -100);
 
-  /// Without padding.
+  /// Returns the size of the full vocabulary, without padding.
   int64_t size() const { return size_; }
 
   at::Tensor weight;
@@ -39,8 +40,8 @@ class DEEPSHARD_API VocabularyImpl : public SplitModule {
 };
 TORCH_MODULE(Vocabulary);
 
-/// The replicated mean cross-entropy, in fp32 or wider, without gathering the logits. `logits` are
-/// [..., this rank's range], and `targets` are [...].
+/// Returns the mean cross-entropy, replicated and in fp32 or wider, without gathering the logits.
+/// `logits` is [..., this rank's range], and `targets` is [...].
 DEEPSHARD_API at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
                                        int64_t vocabulary, const Group& group,
                                        int64_t ignore_index = -100);
