@@ -9,7 +9,8 @@
 #include <ranges>
 #include <tuple>
 
-// Finds the tensors and modules among a region's arguments. Not for direct use.
+// These helpers find the tensors and modules among the arguments of a checkpointed region. They are
+// not for direct use.
 namespace deepshard::activation {
 
 template <class T>
@@ -23,7 +24,7 @@ concept ModuleHandle = !OptionalLike<T> && requires(T handle) {
   { &*handle } -> std::convertible_to<const torch::nn::Module*>;
 };
 
-/// Such as torch::nn::AnyModule.
+/// Matches a type-erased module, such as torch::nn::AnyModule.
 template <class T>
 concept ErasedModule = !ModuleHandle<T> && requires(T any) {
   { any.ptr() } -> std::same_as<std::shared_ptr<torch::nn::Module>>;
@@ -32,7 +33,7 @@ concept ErasedModule = !ModuleHandle<T> && requires(T any) {
 template <class T>
 concept Data = std::is_same_v<T, at::Tensor> || std::ranges::range<T>;
 
-/// What refers to the caller's data, rather than holding it.
+/// Whether T refers to the caller's data, rather than holding it.
 template <class T>
 inline constexpr bool kIsBorrowed = std::ranges::borrowed_range<T> || std::ranges::view<T>;
 template <class T>
@@ -60,13 +61,14 @@ torch::nn::Module* module_of(const Handle& handle) {
   if constexpr (ErasedModule<Handle>) {
     return handle.ptr().get();
   } else {
-    // A replay borrows the module's mode, and puts it back.
+    // A recomputation changes the module's train/eval mode, and restores it afterwards.
     const torch::nn::Module* module = &*handle;
     return const_cast<torch::nn::Module*>(module);
   }
 }
 
-/// Tensors that it cannot reach, as in a struct, are still right: they count as outside tensors.
+/// Calls `on_tensor` and `on_module` for each tensor and module in `value`. Tensors that it cannot
+/// reach, as in a struct, are still handled correctly: they count as outside tensors (see OpTrace).
 template <class T, class OnTensor, class OnModule>
 void visit_arguments(T& value, const OnTensor& on_tensor, const OnModule& on_module) {
   using Plain = std::remove_const_t<T>;

@@ -9,9 +9,9 @@
 
 namespace deepshard {
 
-/// Admits a callable with captures to `checkpoint`. It runs again during backward, so the caller
-/// promises that what it captures is still alive by then. Captured tensors are checked like any
-/// others, but are never partitioned or offloaded.
+/// Wraps a callable with captures so that `checkpoint` accepts it. The callable runs again during
+/// backward, so the caller promises that what it captures is still alive by then. Captured tensors
+/// are checked like any others, but are never partitioned or offloaded.
 template <class Callable>
 struct UncheckedCaptures {
   Callable callable;
@@ -39,7 +39,8 @@ concept SafeToRepeat =
     ModuleHandle<T> || std::is_function_v<std::remove_pointer_t<T>> ||
     std::is_member_function_pointer_v<T> || std::is_empty_v<T> || kIsUnchecked<T>;
 
-/// Takes copies, so that neither pass can change what the other sees.
+/// Calls `callable` on copies of the arguments, so that neither the forward pass nor the
+/// recomputation can change what the other sees.
 template <class Callable, class... Args>
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 auto call_with_copies(Callable callable, Args... args) {
@@ -51,14 +52,14 @@ auto call_with_copies(Callable callable, Args... args) {
 }
 
 template <class Callable, class... Args>
-CheckpointedCall take_apart(const Callable& callable, const Args&... args) {
+CheckpointedCall extract_call(const Callable& callable, const Args&... args) {
   CheckpointedCall call{&typeid(Callable)};
-  std::tuple<Callable, Args...> shell(callable, args...);
+  std::tuple<Callable, Args...> skeleton(callable, args...);
   visit_arguments(
-      shell, [&](at::Tensor& slot) { call.tensors.push_back(std::exchange(slot, {})); },
+      skeleton, [&](at::Tensor& slot) { call.tensors.push_back(std::exchange(slot, {})); },
       [&](torch::nn::Module* module) { call.modules.push_back(module); });
-  call.recompute = [shell = std::move(shell)](std::span<const at::Tensor> tensors) {
-    std::tuple<Callable, Args...> filled = shell;
+  call.recompute = [skeleton = std::move(skeleton)](std::span<const at::Tensor> tensors) {
+    std::tuple<Callable, Args...> filled = skeleton;
     auto next = tensors.begin();
     visit_arguments(filled, [&](at::Tensor& slot) { slot = *next++; }, [](torch::nn::Module*) {});
     std::apply(call_with_copies<Callable, Args...>, std::move(filled));
@@ -68,9 +69,10 @@ CheckpointedCall take_apart(const Callable& callable, const Args&... args) {
 
 }  // namespace activation
 
-/// Returns `callable(args...)`, but keeps only the arguments for backward. What the call's
-/// operators save is dropped, and recomputed when backward first needs it. Gradients, buffers and
-/// later random draws equal those of a direct call, bit for bit, or backward throws Error.
+/// Applies activation checkpointing: returns `callable(args...)`, but keeps only the arguments for
+/// backward. The activations that the call's operators save are dropped, and recomputed when
+/// backward first needs them. Gradients, buffers and later random draws equal those of a direct
+/// call, bit for bit, or backward throws Error.
 ///
 /// `callable` is a module (a holder or a pointer), a function, a member function followed by its
 /// object, or a lambda without captures.
@@ -84,7 +86,7 @@ auto checkpoint(const CheckpointOptions& options, Callable callable, Args... arg
     return activation::call_with_copies(std::move(callable), std::move(args)...);
   };
   if (!activation::should_recompute()) return call();
-  activation::CheckpointForward pass(options, activation::take_apart(callable, args...));
+  activation::CheckpointForward pass(options, activation::extract_call(callable, args...));
   if constexpr (std::is_void_v<decltype(call())>) {
     call();
     pass.finish();

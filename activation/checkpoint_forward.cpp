@@ -22,37 +22,37 @@ class CheckpointForward::State {
  public:
   State(const CheckpointOptions& options, CheckpointedCall call)
       : outer_(torch_ext::current_pass().pack_hook) {
-    CheckpointScope* engine = outer_ == nullptr ? CheckpointScope::current() : nullptr;
-    const bool selective = options.selective.value_or(engine != nullptr && !engine->is_keeping() &&
-                                                      engine->store()->config().selective);
+    CheckpointScope* scope = outer_ == nullptr ? CheckpointScope::current() : nullptr;
+    const bool selective = options.selective.value_or(scope != nullptr && !scope->is_keeping() &&
+                                                      scope->store()->config().selective);
     {
       const torch_ext::NoDispatchGuard no_dispatch;
       std::string name = region_name(options, call);
       std::optional<Planner::Choice> choice;
-      if (engine != nullptr && !engine->is_keeping()) {
-        engine->count_region();
-        if (Planner* planner = engine->planner())
-          choice = planner->choose(engine->regions(), name, elements_of(call));
-        name = fmt::format("{} (region {})", name, engine->regions());
+      if (scope != nullptr && !scope->is_keeping()) {
+        scope->count_region();
+        if (Planner* planner = scope->planner())
+          choice = planner->choose(scope->regions(), name, elements_of(call));
+        name = fmt::format("{} (region {})", name, scope->regions());
       }
       if (choice && choice->mode == Mode::keep) {
-        engine->store()->pass_over();
-        engine->set_keeping(true);
-        keeper_ = engine;
+        scope->store()->skip_region();
+        scope->set_keeping(true);
+        keeping_scope_ = scope;
         return;
       }
-      region_ = std::make_shared<CheckpointedRegion>(std::move(name), std::move(call), engine);
-      if (choice) region_->follow(std::move(*choice), engine->planner()->offloads());
+      region_ = std::make_shared<CheckpointedRegion>(std::move(name), std::move(call), scope);
+      if (choice) region_->apply_choice(std::move(*choice), scope->planner()->offloads());
       boundary_.emplace(region_->store(), region_->trace().region, "first pass");
     }
-    recording_.emplace(*region_, selective);
+    guard_.emplace(*region_, selective);
   }
 
-  /// If the pass has thrown, tensors that escaped from it keep what they saved.
+  /// If the forward pass has thrown, the tensors that escaped from it keep what they saved.
   ~State() {
-    recording_.reset();
+    guard_.reset();
     if (region_) region_->release_arguments();
-    if (keeper_ != nullptr) keeper_->set_keeping(false);
+    if (keeping_scope_ != nullptr) keeping_scope_->set_keeping(false);
   }
 
   State(const State&) = delete;
@@ -60,7 +60,7 @@ class CheckpointForward::State {
 
   void finish() {
     if (!region_) return;
-    recording_.reset();
+    guard_.reset();
     const torch_ext::NoDispatchGuard no_dispatch;
     region_->drop_saved(outer_);
     if (boundary_) boundary_->leave();
@@ -68,10 +68,10 @@ class CheckpointForward::State {
 
  private:
   const torch_ext::PackHook* outer_;
-  CheckpointScope* keeper_ = nullptr;  // set instead of the region, for a direct call
+  CheckpointScope* keeping_scope_ = nullptr;  // set instead of the region, for a direct call
   std::shared_ptr<CheckpointedRegion> region_;
   std::optional<Boundary> boundary_;
-  std::optional<ForwardGuard> recording_;
+  std::optional<ForwardGuard> guard_;
 };
 
 CheckpointForward::CheckpointForward(const CheckpointOptions& options, CheckpointedCall call)
@@ -86,11 +86,12 @@ bool should_recompute() {
 }
 
 std::optional<int64_t> configured_regions() {
-  // A replay runs outside the engine's scope, so a region's own code must not depend on it.
-  const CheckpointScope* engine =
+  // A recomputation runs outside the engine's scope, so the code inside a region must not depend on
+  // that scope.
+  const CheckpointScope* scope =
       torch_ext::current_pass().pack_hook == nullptr ? CheckpointScope::current() : nullptr;
   const int64_t regions =
-      engine == nullptr || engine->is_keeping() ? 0 : engine->store()->config().regions;
+      scope == nullptr || scope->is_keeping() ? 0 : scope->store()->config().regions;
   return regions > 0 ? std::optional(regions) : std::nullopt;
 }
 

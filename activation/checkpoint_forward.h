@@ -14,26 +14,27 @@
 namespace deepshard {
 
 struct CheckpointOptions {
-  /// For errors and the profile. By default, the name of the first module, or the callable's type.
+  /// Names the region in errors and in the profile. The default is the name of the first module, or
+  /// else the callable's type.
   std::string name{};
-  /// Keep the results of matrix products and convolutions, and replay only the other operators.
-  /// By default, as the engine's `deepshard.selective_recompute` says.
+  /// Whether to save the outputs of matmuls and convolutions, and recompute only the other
+  /// operators. The default is the engine's `deepshard.selective_recompute`.
   std::optional<bool> selective{};
 };
 
-// The parts of `checkpoint` that are not templates. Not for direct use.
+// These are the parts of `checkpoint` that are not templates. They are not for direct use.
 namespace activation {
 
-/// A call, with its tensors taken out.
+/// Describes one call of `checkpoint`, with its tensor arguments taken out.
 struct CheckpointedCall {
   const std::type_info* callable;
   std::vector<at::Tensor> tensors{};
   std::vector<torch::nn::Module*> modules{};
-  /// Makes the call again, with these in the place of `tensors`.
+  /// Repeats the call, with the given tensors in place of `tensors`.
   std::function<void(std::span<const at::Tensor>)> recompute{};
 };
 
-/// Records this thread's work as the first pass of a region, while it lives.
+/// While one is alive, this thread's work is recorded as the forward pass of a checkpointed region.
 class DEEPSHARD_API CheckpointForward {
  public:
   CheckpointForward(const CheckpointOptions& options, CheckpointedCall call);
@@ -41,7 +42,7 @@ class DEEPSHARD_API CheckpointForward {
   CheckpointForward(const CheckpointForward&) = delete;
   CheckpointForward& operator=(const CheckpointForward&) = delete;
 
-  /// Keeps the arguments, and drops what autograd has saved.
+  /// Stores the checkpointed inputs, and drops what autograd has saved.
   void finish();
 
  private:
@@ -49,10 +50,12 @@ class DEEPSHARD_API CheckpointForward {
   std::unique_ptr<State> state_;
 };
 
-/// False without gradients, and inside a NoCheckpointGuard.
+/// Whether activation checkpointing applies here. It does not when gradients are disabled, or
+/// inside a NoCheckpointGuard.
 DEEPSHARD_API bool should_recompute();
 
-/// The engine's `number_checkpoints`, inside its `forward`.
+/// Returns the config's `number_checkpoints`, if it is set and the caller is inside
+/// Engine::forward.
 DEEPSHARD_API std::optional<int64_t> configured_regions();
 
 }  // namespace activation

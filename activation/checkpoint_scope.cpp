@@ -38,7 +38,7 @@ std::chrono::duration<double> Boundary::leave() {
 }
 
 void Boundary::synchronize() const {
-  // Without it, a profile would show only how long the work took to queue.
+  // Without synchronizing, a profile would show only how long the work took to queue.
   if (store_ != nullptr && (store_->config().synchronize || store_->config().profile)) {
     device::synchronize(store_->device());
   }

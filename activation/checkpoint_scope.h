@@ -11,7 +11,8 @@
 
 namespace deepshard::activation {
 
-/// While one lives, regions that begin on this thread belong to an engine.
+/// While one is alive, the checkpointed regions that begin on this thread belong to an engine, and
+/// use its store and planner.
 class CheckpointScope {
  public:
   /// Without a planner, every region is recomputed.
@@ -21,7 +22,7 @@ class CheckpointScope {
   CheckpointScope(const CheckpointScope&) = delete;
   CheckpointScope& operator=(const CheckpointScope&) = delete;
 
-  /// The innermost, or null.
+  /// Returns this thread's innermost scope, or null.
   static CheckpointScope* current();
 
   const std::shared_ptr<ActivationStore>& store() const { return store_; }
@@ -32,10 +33,11 @@ class CheckpointScope {
     store_->log().note_region();
   }
   Planner* planner() const { return planner_; }
-  /// The present train/eval modes of the model.
+  /// Returns the model's current train/eval modes.
   RecomputeState::Modes modes();
 
-  /// Whether a region is running that keeps its activations. Those inside it are not the planner's.
+  /// Whether a region that keeps its activations is running. The planner does not handle the
+  /// regions nested in it.
   bool is_keeping() const { return keeping_; }
   void set_keeping(bool keeping) { keeping_ = keeping; }
 
@@ -49,16 +51,17 @@ class CheckpointScope {
   torch_ext::ContextGuard context_;
 };
 
-/// While one lives, `checkpoint` on this thread is an ordinary call.
+/// While one is alive, `checkpoint` on this thread is an ordinary call.
 class NoCheckpointGuard {
   torch_ext::ContextGuard context_{
       [](torch_ext::ExecutionContext& context) { context.checkpointing = false; }};
 };
 
-/// `synchronize_checkpoint_boundary` and `profile`, around one pass of a region.
+/// Implements the config's `synchronize_checkpoint_boundary` and `profile` around a region's
+/// forward pass or recomputation.
 class Boundary {
  public:
-  /// Does nothing without a store.
+  /// If `store` is null, the boundary neither synchronizes nor logs.
   Boundary(ActivationStore* store, std::string_view region, std::string_view pass);
   /// Returns how long the pass took.
   std::chrono::duration<double> leave();

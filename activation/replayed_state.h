@@ -7,13 +7,13 @@
 
 namespace deepshard {
 
-/// Registers state outside tensors, such as a counter, that regions read or change. While one
-/// lives, every region that begins on its thread takes a snapshot. Its replay runs from that
-/// snapshot, and then puts the present state back.
+/// Registers non-tensor state, such as a counter, that checkpointed regions read or change. While
+/// one is alive, every region that begins on its thread takes a snapshot. The region's
+/// recomputation starts from that snapshot, and restores the current state afterwards.
 class DEEPSHARD_API ReplayedState {
  public:
   using Restore = std::function<void()>;
-  /// Returns a function that makes the state what it is now.
+  /// Returns a function that restores the state to what it is now.
   using Snapshot = std::function<Restore()>;
 
   explicit ReplayedState(Snapshot snapshot);

@@ -24,9 +24,10 @@ at::Tensor run_layers(const std::vector<Layer>& layers, at::Tensor x, const Extr
 
 }  // namespace activation
 
-/// Runs `x = layer->forward(x, extras...)` for each layer, as `regions` regions of nearly equal
-/// length, and at most one per layer. Without a number, it is the engine's `number_checkpoints`, or
-/// else one per layer. `layers` is a torch::nn::Sequential or a range of modules.
+/// Runs `x = layer->forward(x, extras...)` for each layer, divided into `regions` checkpointed
+/// regions of nearly equal length, with at most one region per layer. The default for `regions` is
+/// the engine's `number_checkpoints`, or else one per layer. `layers` is a torch::nn::Sequential or
+/// a range of modules.
 template <class Layers, class... Extras>
 at::Tensor checkpoint_sequential(const Layers& layers, std::optional<int64_t> regions, at::Tensor x,
                                  const Extras&... extras) {

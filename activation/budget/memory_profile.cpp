@@ -18,34 +18,33 @@ bool MemoryProfile::covers(const MemoryProfile& older) const {
 MemoryProfiler::MemoryProfiler(std::shared_ptr<device::MemoryProbe> probe, c10::Device where,
                                int64_t spare)
     : probe_(std::move(probe)), where_(where), spare_(spare) {
-  probe_->read(spare_);  // what came before is not training
+  probe_->read(spare_);  // discards the peaks from before training
 }
 
-std::unique_ptr<MemoryProfiler::Entry> MemoryProfiler::enter(RegionKey region,
-                                                             const MemoryProfile::Subject& subject,
-                                                             bool timed) {
+std::unique_ptr<MemoryProfiler::Entry> MemoryProfiler::enter(
+    RegionKey region, const MemoryProfile::RegionStats& stats, bool timed) {
   const std::scoped_lock lock(mutex_);
-  MemoryProfile::Subject& known = profile_.subjects.try_emplace(region, subject).first->second;
-  known.elements = std::max(known.elements, subject.elements);
+  MemoryProfile::RegionStats& known = profile_.subjects.try_emplace(region, stats).first->second;
+  known.elements = std::max(known.elements, stats.elements);
   ++known.runs;
   return std::unique_ptr<Entry>(new Entry(shared_from_this(), region, timed));
 }
 
 void MemoryProfiler::mark() {
   const std::scoped_lock lock(mutex_);
-  end_stretch();
+  end_interval();
 }
 
 MemoryProfile MemoryProfiler::finish() {
   const std::scoped_lock lock(mutex_);
-  end_stretch();
+  end_interval();
   probe_.reset();
   for (RegionLifetime& lifetime : profile_.timeline.lifetimes)
     lifetime.end = std::min(lifetime.end, profile_.timeline.peaks.size());
   return std::move(profile_);
 }
 
-void MemoryProfiler::end_stretch() {
+void MemoryProfiler::end_interval() {
   const device::MemoryProbe::Reading reading = probe_->read(spare_);
   profile_.timeline.peaks.push_back(reading.tensors);
   profile_.most.include(reading);
@@ -57,14 +56,14 @@ MemoryProfiler::Entry::Entry(std::shared_ptr<MemoryProfiler> profiler, RegionKey
 MemoryProfiler::Entry::~Entry() {
   try {
     end_lifetime();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the stay lasts the update
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it then lasts all the step
   }
 }
 
 void MemoryProfiler::Entry::begin_lifetime(int64_t to_recompute, int64_t to_keep) {
   const std::scoped_lock lock(profiler_->mutex_);
   if (!profiler_->probe_) return;
-  profiler_->end_stretch();
+  profiler_->end_interval();
   MemoryProfile& profile = profiler_->profile_;
   lifetime_ = profile.timeline.lifetimes.size();
   profile.timeline.lifetimes.push_back(
@@ -77,7 +76,7 @@ void MemoryProfiler::Entry::end_lifetime() {
   const std::scoped_lock lock(profiler_->mutex_);
   const std::optional<size_t> lifetime = std::exchange(lifetime_, std::nullopt);
   if (!lifetime || !profiler_->probe_) return;
-  profiler_->end_stretch();
+  profiler_->end_interval();
   MemoryTimeline& timeline = profiler_->profile_.timeline;
   timeline.lifetimes[*lifetime].end = timeline.peaks.size();
 }

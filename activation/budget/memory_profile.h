@@ -10,40 +10,43 @@
 
 namespace deepshard::activation {
 
-/// The measurements of one update.
+/// Holds the memory measurements of one optimizer step.
 struct MemoryProfile {
-  /// A region that did not keep its activations.
-  struct Subject {
+  /// Holds the measurements of a region that did not keep its activations.
+  struct RegionStats {
     int64_t number = 0;  ///< in its forward pass, from 1
     std::string name;
-    int64_t elements = 0;  ///< of its arguments, at the most
+    int64_t elements = 0;  ///< in its largest arguments
     int64_t runs = 0;
-    int64_t bytes = 0;  ///< to keep it, at the most
+    int64_t bytes = 0;  ///< the most that keeping its activations would take
     std::chrono::duration<double> recomputations{};
   };
 
   MemoryTimeline timeline;
   device::MemoryProbe::Reading most;
-  std::map<RegionKey, Subject> subjects;
+  std::map<RegionKey, RegionStats> subjects;
 
   int64_t peak() const;
-  /// Whether it has seen all of `older`'s regions, and none on smaller arguments or less often.
+  /// Whether this profile has all of `older`'s regions, and none on smaller arguments or less
+  /// often.
   bool covers(const MemoryProfile& older) const;
 };
 
-/// Writes a MemoryProfile. Any thread may call it.
+/// Records a MemoryProfile. Any thread may call it.
 class MemoryProfiler : public std::enable_shared_from_this<MemoryProfiler> {
  public:
-  /// A region's line in the survey. The region's stay ends when it is destroyed, if not before.
+  /// Records one run of a region. The region's lifetime ends when the entry is destroyed, if not
+  /// before.
   class Entry {
    public:
     ~Entry();
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
 
-    /// Once the region has dropped what it saved.
+    /// Starts the lifetime. The region calls this once it has dropped its activations.
     void begin_lifetime(int64_t to_recompute, int64_t to_keep);
-    /// A graph that is kept would hold a kept region's activations beyond this.
+    /// Ends the lifetime, unless backward retains the graph: a retained graph would hold a kept
+    /// region's activations beyond this point.
     void begin_recompute(bool keeps_graph);
     void end_recompute();
 
@@ -59,18 +62,20 @@ class MemoryProfiler : public std::enable_shared_from_this<MemoryProfiler> {
     std::chrono::steady_clock::time_point start_;
   };
 
-  /// `spare` is for the gauge.
+  /// `spare` is passed to MemoryProbe::read.
   MemoryProfiler(std::shared_ptr<device::MemoryProbe> probe, c10::Device where, int64_t spare);
 
-  /// With `timed`, its replay waits for the device.
-  std::unique_ptr<Entry> enter(RegionKey region, const MemoryProfile::Subject& subject, bool timed);
-  /// Reads the gauge, and starts the next stretch.
+  /// Returns the entry for one run of a region. With `timed`, the recomputation synchronizes with
+  /// the device, so that its time is accurate.
+  std::unique_ptr<Entry> enter(RegionKey region, const MemoryProfile::RegionStats& stats,
+                               bool timed);
+  /// Reads the memory probe, and starts the next interval of the timeline.
   void mark();
-  /// Entries that live on change nothing.
+  /// Returns the profile. Entries that are still alive have no effect from then on.
   MemoryProfile finish();
 
  private:
-  void end_stretch();
+  void end_interval();
 
   std::mutex mutex_;
   std::shared_ptr<device::MemoryProbe> probe_;  // null once it has finished

@@ -5,7 +5,7 @@
 namespace deepshard::activation {
 namespace {
 
-/// Takes the offers in order, each if it still fits.
+/// Accepts the candidates in order, each one if it still fits.
 Plan take_in_order(const MemoryTimeline& timeline, std::span<const KeepCandidate> candidates,
                    int64_t room, const Vote& unanimous) {
   std::map<RegionKey, std::vector<const RegionLifetime*>> lifetimes;
@@ -53,7 +53,7 @@ Plan choose_plan(const MemoryTimeline& timeline, std::span<const KeepCandidate> 
     std::ranges::stable_sort(order, std::greater(), worth);
     return take_in_order(timeline, order, room, unanimous);
   };
-  // Either order alone can be far from the best: small bargains may crowd out one large saving.
+  // Either order alone can be far from the best: cheap small savings may crowd out a large one.
   Plan dense = by([](const KeepCandidate& candidate) {
     return static_cast<double>(candidate.nanoseconds) / static_cast<double>(candidate.bytes + 1);
   });

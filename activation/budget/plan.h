@@ -6,32 +6,35 @@
 #include <span>
 #include <vector>
 
-// The arithmetic of a memory budget. It knows no tensors and no ranks.
+// This file has the arithmetic of a memory budget. It deals with neither tensors nor ranks.
 namespace deepshard::activation {
 
-/// From the leanest to the fastest. An offloaded region is recomputed from inputs that have left
-/// the device. Where they have no place to go, that is the same as `recompute`.
+/// Says how a checkpointed region runs, in order from the least memory to the fastest. An offloaded
+/// region is recomputed from inputs that were moved off the device. If there is nowhere to move
+/// them, that is the same as `recompute`.
 enum class Mode { offload, recompute, keep };
 
-/// A region's name and its place in a forward pass, mixed.
+/// Identifies a region by a hash of its name and its position in the forward pass.
 using RegionKey = uint64_t;
 
-/// One run of a region in the leanest mode, and what the other modes would have held meanwhile.
+/// Describes one run of a region in the minimum-memory mode, and the bytes that the other modes
+/// would have held meanwhile.
 struct RegionLifetime {
   RegionKey region;
-  size_t first;  ///< the first stretch of the timeline after its first pass
+  size_t first;  ///< the first interval of the timeline after its forward pass
   size_t end;    ///< the first that no longer needs it
   int64_t to_recompute;
-  int64_t to_keep;  ///< in all, not on top of the former
+  int64_t to_keep;  ///< in total, not on top of `to_recompute`
 };
 
-/// Some training, cut into stretches.
+/// Divides a period of training into intervals, and gives the peak memory of each.
 struct MemoryTimeline {
   std::vector<int64_t> peaks;
   std::vector<RegionLifetime> lifetimes;
 };
 
-/// What keeping a region would take and give.
+/// Gives the memory that keeping a region's activations would cost, and the time that it would
+/// save.
 struct KeepCandidate {
   RegionKey region;
   int64_t bytes;
@@ -41,16 +44,17 @@ struct KeepCandidate {
 struct Plan {
   std::map<RegionKey, Mode> modes;  ///< the others are offloaded
   int64_t peak = 0;
-  int64_t nanoseconds = 0;  ///< that it saves
+  int64_t nanoseconds = 0;  ///< the time that the plan saves
 
   Mode mode_of(RegionKey region) const;
 };
 
-/// Whether all ranks pass true.
+/// Returns whether all ranks have passed true.
 using Vote = std::function<bool(bool)>;
 
-/// Saves as much time as it can while no stretch exceeds `room` on any rank. All must pass the same
-/// offers. Of equal ones the later is taken, since it is held for less long.
+/// Returns the plan that saves as much time as it can while no interval exceeds `room` on any rank.
+/// All ranks must pass the same candidates. Of two equal candidates the later one is taken, since
+/// its activations are held for a shorter time.
 Plan choose_plan(const MemoryTimeline& timeline, std::span<const KeepCandidate> candidates,
                  int64_t room, const Vote& unanimous);
 

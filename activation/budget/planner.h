@@ -7,20 +7,20 @@
 
 namespace deepshard::activation {
 
-/// Chooses each region's mode for `deepshard.memory_budget`. A region runs in the leanest one until
-/// it has been measured on arguments as large as its present ones.
+/// Chooses each checkpointed region's mode for `deepshard.memory_budget`. A region runs in the
+/// minimum-memory mode until it has been measured on arguments as large as its current ones.
 class Planner {
  public:
-  /// Groups that nothing else uses at the same time.
+  /// Nothing else may use these groups at the same time.
   struct Ranks {
-    Group stage;     ///< those that follow one plan
-    Group lockstep;  ///< those whose replays make collective calls together
+    Group stage;     ///< the ranks that follow one plan
+    Group lockstep;  ///< the ranks whose recomputations make collective calls together
   };
   struct Choice {
     Mode mode;
-    std::unique_ptr<MemoryProfiler::Entry> entry;  ///< only in the leanest mode
+    std::unique_ptr<MemoryProfiler::Entry> entry;  ///< only in the minimum-memory mode
   };
-  /// Of one update, on the rank of the stage that has needed the most.
+  /// Summarizes one step, for the rank of the pipeline stage that needed the most memory.
   struct Review {
     int64_t peak = 0;
     bool planned = false;  ///< a plan has been made now, and these are set:
@@ -30,18 +30,20 @@ class Planner {
 
   Planner(int64_t budget, c10::Device where, bool offloads, Ranks ranks);
 
-  /// Whether the leanest mode moves inputs off the device.
+  /// Whether the minimum-memory mode moves inputs off the device.
   bool offloads() const { return offloads_; }
 
-  /// Before each forward pass with gradients.
+  /// The engine calls this before each forward pass with gradients.
   void begin_pass();
-  /// Collective in `lockstep`. `number` counts the regions of a pass from 1.
+  /// Chooses the mode for one run of a region. It is collective in `lockstep`. `number` counts the
+  /// regions of a forward pass from 1.
   Choice choose(int64_t number, const std::string& name, int64_t elements);
-  /// Collective. An update that is not `typical` of those to come is not measured.
+  /// Collective. Ends a step's profile, and makes a new plan if one is needed. A step that is not
+  /// `typical` of the later ones is not measured.
   Review end_update(bool typical);
 
-  /// The regions that have been measured, in the order of their numbers.
-  std::vector<std::pair<RegionKey, MemoryProfile::Subject>> subjects() const;
+  /// Returns the regions that have been measured, in the order of their numbers.
+  std::vector<std::pair<RegionKey, MemoryProfile::RegionStats>> subjects() const;
   const Plan& plan() const { return plan_; }
 
  private:
@@ -58,15 +60,15 @@ class Planner {
   std::shared_ptr<device::MemoryProbe> probe_;
 
   std::shared_ptr<MemoryProfiler> profiler_;
-  std::map<RegionKey, int64_t> runs_;  // in this update
-  bool is_lean_ = false;               // from here to the update's end
-  bool was_lean_ = true;               // from its start to here
-  int updates_ = 0;                    // that were typical, up to kFirstUpdates
+  std::map<RegionKey, int64_t> runs_;  // in this step
+  bool is_minimal_ = false;            // minimum-memory mode, until the step ends
+  bool was_minimal_ = true;            // minimum-memory mode, since the step began
+  int steps_ = 0;                      // typical steps so far, up to kFirstSteps
   int64_t first_peak_ = 0;
   std::deque<MemoryProfile> profiles_;
-  std::map<RegionKey, MemoryProfile::Subject> known_;  // each from its largest survey
+  std::map<RegionKey, MemoryProfile::RegionStats> known_;  // each from its largest profile
   int64_t other_ = 0;
-  int64_t reserve_ = 0;  // by how much plans have turned out to be too hopeful
+  int64_t reserve_ = 0;  // by how much plans have underestimated the peak
   Plan plan_;
   int64_t planned_room_ = 0;
 };

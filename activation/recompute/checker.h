@@ -4,17 +4,19 @@
 
 namespace deepshard::activation {
 
-/// The outside tensors as they were before the first pass. Writes to them reach no one.
+/// Provides the outside tensors (see OpTrace) as they were before the forward pass. Writes to these
+/// copies do not reach the real tensors.
 class MutatedInputCopies {
  public:
   explicit MutatedInputCopies(const OpTrace& trace) : trace_(trace) {}
 
-  /// For a copy whose bytes were kept elsewhere.
+  /// Provides the bytes of a copy that were stored outside the op trace.
   void supply(const OpTrace::Copy& copy, const at::Tensor& bytes) {
     scratch_[&copy] = bytes.clone();
   }
 
-  /// Undefined unless the tape has a copy of its storage.
+  /// Returns the tensor's earlier value. It is undefined unless the op trace has a copy of its
+  /// storage.
   at::Tensor at(const torch_ext::Location& location);
 
  private:
@@ -22,39 +24,43 @@ class MutatedInputCopies {
   std::unordered_map<const OpTrace::Copy*, at::Tensor> scratch_;
 };
 
-/// Holds a replay to the tape, and gives it the past's outside tensors and random draws.
+/// Checks a recomputation against the op trace, and gives it the outside tensors and random draws
+/// of the forward pass.
 class RecomputeChecker final : public TracingMode {
  public:
-  /// The `rewound` generators are put back after the replay. Others are, after each draw.
+  /// The caller restores the `rewound` generators after the recomputation. The checker restores any
+  /// other after each draw.
   RecomputeChecker(const OpTrace& trace, std::span<const at::Tensor> arguments,
-                   MutatedInputCopies& past, std::span<const at::Generator> rewound)
-      : TracingMode(trace, arguments), trace_(trace), past_(past), rewound_(rewound) {}
+                   MutatedInputCopies& originals, std::span<const at::Generator> rewound)
+      : TracingMode(trace, arguments), trace_(trace), originals_(originals), rewound_(rewound) {}
 
   void dispatch(torch_ext::OperatorCall& call) override;
 
-  /// Ends a replay. It is no std::exception, so that the model's own handlers let it pass.
+  /// This is thrown to end a recomputation early. It is not a std::exception, so that the model's
+  /// handlers let it pass.
   struct Done {};
-  /// All saved tensors are back. Throws Done, now or as soon as that is safe.
+  /// Notes that all saved tensors have been recomputed. Throws Done, now or as soon as that is
+  /// safe.
   void stop_soon();
   bool is_stopping() const { return stopping_ || ended_; }
 
-  /// From now on nothing is checked, so nothing throws out of a destructor. Writes stay harmless.
+  /// Stops checking, so that nothing throws out of a destructor. Writes still go to the copies.
   void end() { ended_ = true; }
 
  private:
   void stop_if_due();
-  at::Tensor meet(const at::Tensor& outside) override;
+  at::Tensor on_outside_tensor(const at::Tensor& outside) override;
   void before_write(const at::Tensor& /*tensor*/) override {}
-  void meet_filled(const at::Tensor& bytes) override;
+  void on_filled_tensor(const at::Tensor& bytes) override;
   void step(torch_ext::OperatorCall& call, uint64_t digest) override;
 
-  [[noreturn]] void differ(std::string_view how);
+  [[noreturn]] void fail_mismatch(std::string_view how);
 
   const OpTrace& trace_;
-  MutatedInputCopies& past_;
+  MutatedInputCopies& originals_;
   std::span<const at::Generator> rewound_;
   torch_ext::Operator running_ = nullptr;
-  size_t met_ = 0;
+  size_t outside_seen_ = 0;
   size_t fills_ = 0;
   size_t steps_ = 0;
   bool in_step_ = false;

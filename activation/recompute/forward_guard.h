@@ -6,10 +6,10 @@
 
 namespace deepshard::activation {
 
-/// While one lives, this thread's work is a region's first pass.
+/// While one is alive, this thread's work is traced as a checkpointed region's forward pass.
 class ForwardGuard {
  public:
-  /// What the region saves also keeps `owner`, which may be null.
+  /// The tensors that the region saves also keep `owner` alive, which may be null.
   ForwardGuard(CheckpointedRegion& region, bool selective, std::shared_ptr<void> owner = nullptr);
 
  private:

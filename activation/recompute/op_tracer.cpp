@@ -11,9 +11,10 @@ void OpTracer::note_saved(const at::Tensor& tensor) {
     saved_.try_emplace(torch_ext::storage_id(tensor), torch_ext::weak_storage(tensor));
 }
 
-at::Tensor OpTracer::meet(const at::Tensor& outside) {
+at::Tensor OpTracer::on_outside_tensor(const at::Tensor& outside) {
   trace_.outside.emplace_back(outside);
-  // These are statistics that change later without a trace, or constants that each pass makes anew.
+  // Small tensors without gradients may be statistics that later change undetectably, or constants
+  // that each pass creates anew.
   if (!outside.requires_grad() && torch_ext::has_plain_storage(outside) &&
       !torch_ext::is_sharded(outside) && !precision::LinearOverride::is_overridden(outside) &&
       outside.storage().nbytes() <= OpTrace::kSmall) {
@@ -35,7 +36,7 @@ void OpTracer::step(torch_ext::OperatorCall& call, uint64_t digest) {
   trace_.steps.push_back(
       {call.op(), digest, generator ? torch_ext::state_of(*generator) : at::Tensor()});
   // cuDNN keeps its own state for dropout, and draws it anew after the generator has been set. The
-  // replay sets it, so the first pass must too.
+  // recomputation sets it, so the forward pass must too.
   if (generator && !generator->device().is_cpu() && torch_ext::is_recurrent(call.op()))
     torch_ext::set_state(*generator, trace_.steps.back().random_state);
   trace_.addresses_storage =

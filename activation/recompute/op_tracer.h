@@ -5,7 +5,7 @@
 
 namespace deepshard::activation {
 
-/// Writes a first pass to the tape, and changes nothing.
+/// Records a region's forward pass in an op trace, without changing what the pass does.
 class OpTracer final : public TracingMode {
  public:
   OpTracer(OpTrace& trace, std::span<const at::Tensor> arguments)
@@ -19,9 +19,9 @@ class OpTracer final : public TracingMode {
   void note_saved(const at::Tensor& tensor);
 
  private:
-  at::Tensor meet(const at::Tensor& outside) override;
+  at::Tensor on_outside_tensor(const at::Tensor& outside) override;
   void before_write(const at::Tensor& tensor) override;
-  void meet_filled(const at::Tensor& bytes) override { trace_.fills.push_back(bytes.clone()); }
+  void on_filled_tensor(const at::Tensor& bytes) override { trace_.fills.push_back(bytes.clone()); }
   void step(torch_ext::OperatorCall& call, uint64_t digest) override;
 
   OpTrace::Copy& copy_storage(const at::Tensor& tensor);

@@ -14,31 +14,30 @@ namespace {
 
 using torch_ext::SavedTensorHooksGuard;
 
-std::vector<at::Device> devices_of(const CheckpointedCall& call, const CheckpointScope* engine) {
+std::vector<at::Device> devices_of(const CheckpointedCall& call, const CheckpointScope* scope) {
   std::vector<at::Device> devices;
-  if (engine != nullptr) devices.push_back(engine->store()->device());
+  if (scope != nullptr) devices.push_back(scope->store()->device());
   for (const at::Tensor& tensor : call.tensors) {
     if (tensor.defined()) devices.push_back(tensor.device());
   }
   return devices;
 }
 
-std::vector<RecomputeState::Modes> modes_for(const CheckpointedCall& call,
-                                             CheckpointScope* engine) {
-  if (engine == nullptr) return {modes_of(call.modules)};
-  return {engine->modes(), modes_of(call.modules)};
+std::vector<RecomputeState::Modes> modes_for(const CheckpointedCall& call, CheckpointScope* scope) {
+  if (scope == nullptr) return {modes_of(call.modules)};
+  return {scope->modes(), modes_of(call.modules)};
 }
 
 }  // namespace
 
 CheckpointedRegion::CheckpointedRegion(std::string name, CheckpointedCall call,
-                                       CheckpointScope* engine)
+                                       CheckpointScope* scope)
     : call_(std::move(call.recompute)),
-      store_(engine != nullptr ? engine->store() : nullptr),
-      model_(engine != nullptr ? engine->model() : nullptr),
-      context_(devices_of(call, engine)),
-      snapshots_(modes_for(call, engine)),
-      in_place_(engine == nullptr || engine->is_keeping()) {
+      store_(scope != nullptr ? scope->store() : nullptr),
+      model_(scope != nullptr ? scope->model() : nullptr),
+      context_(devices_of(call, scope)),
+      snapshots_(modes_for(call, scope)),
+      in_place_(scope == nullptr || scope->is_keeping()) {
   trace_.region = std::move(name);
   std::unordered_map<torch_ext::TensorId, size_t> seen;
   for (const at::Tensor& tensor : call.tensors) {
@@ -48,12 +47,12 @@ CheckpointedRegion::CheckpointedRegion(std::string name, CheckpointedCall call,
     slot = place->second;
     if (!added) continue;
     arguments_.push_back(tensor);
-    first_values_.push_back(tensor.tensor_data());
+    forward_values_.push_back(tensor.tensor_data());
     trace_.arguments.emplace_back(tensor);
   }
 }
 
-void CheckpointedRegion::follow(Planner::Choice choice, bool offloads) {
+void CheckpointedRegion::apply_choice(Planner::Choice choice, bool offloads) {
   may_offload_ = choice.mode == Mode::offload;
   offloads_ = offloads;
   entry_ = std::move(choice.entry);
@@ -61,7 +60,8 @@ void CheckpointedRegion::follow(Planner::Choice choice, bool offloads) {
 
 torch_ext::UnpackHook CheckpointedRegion::save(const at::Tensor& tensor,
                                                const std::shared_ptr<void>& owner) {
-  // It stays until the first pass ends, in case the region differentiates through itself.
+  // The tensor is held until the forward pass ends, in case the region differentiates through
+  // itself.
   const auto saved = saved_.add(tensor);
   return [region = shared_from_this(), saved, owner] { return region->fetch(saved); };
 }
@@ -70,10 +70,10 @@ void CheckpointedRegion::drop_saved(const torch_ext::PackHook* outer) {
   if (saved_.empty()) return;
   if (outer != nullptr) {
     std::vector<torch_ext::UnpackHook> unpacks;
-    unpacks.reserve(first_values_.size());
-    for (const at::Tensor& value : first_values_) unpacks.push_back((*outer)(value));
+    unpacks.reserve(forward_values_.size());
+    for (const at::Tensor& value : forward_values_) unpacks.push_back((*outer)(value));
     if (torch_ext::current_pass().keeps_saved_tensors) return;
-    kept_arguments_ = [this, unpacks = std::move(unpacks)] {
+    fetch_inputs_ = [this, unpacks = std::move(unpacks)] {
       std::vector<at::Tensor> values(unpacks.size());
       for (size_t i = 0; i < values.size(); ++i) {
         if (!trace_.is_written(i)) values[i] = unpacks[i]();
@@ -85,18 +85,17 @@ void CheckpointedRegion::drop_saved(const torch_ext::PackHook* outer) {
   const int64_t saved = entry_ ? saved_bytes() : 0;
   std::vector<Input> inputs = take_inputs();
   const int64_t moved = entry_ ? store_->movable_bytes(inputs) : 0;
-  kept_arguments_ =
-      in_place_ ? keep_in_place(std::move(inputs)) : store_->keep(inputs, may_offload_);
+  fetch_inputs_ = in_place_ ? keep_in_place(std::move(inputs)) : store_->keep(inputs, may_offload_);
   saved_.drop();
   if (entry_) entry_->begin_lifetime(offloads_ ? moved : 0, saved + moved);
 }
 
-/// What a direct call would hold that the region does not.
+/// Returns the bytes that a direct call would hold for backward, and that the region does not.
 int64_t CheckpointedRegion::saved_bytes() const {
   std::unordered_set<torch_ext::StorageId> counted;
   for (const auto* tensors : {&trace_.arguments, &trace_.outside}) {
-    for (const OpTrace::TensorRef& seen : *tensors) {
-      if (const auto& view = seen.location.view())
+    for (const OpTrace::TensorRef& recorded : *tensors) {
+      if (const auto& view = recorded.location.view())
         counted.insert(torch_ext::storage_id(view->storage));
     }
   }
@@ -122,17 +121,18 @@ void CheckpointedRegion::drop_for(std::function<void()> rebuild) {
 
 /// For an argument that the region has edited, the input is the copy of its storage.
 std::vector<Input> CheckpointedRegion::take_inputs() {
-  std::vector<Input> inputs(first_values_.size());
+  std::vector<Input> inputs(forward_values_.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const OpTrace::TensorRef& seen = trace_.arguments[i];
-    const at::Tensor& value = first_values_[i];
+    const OpTrace::TensorRef& recorded = trace_.arguments[i];
+    const at::Tensor& value = forward_values_[i];
     if (trace_.is_written(i)) {
       inputs[i].tensor = std::move(trace_.copies.at(torch_ext::storage_id(value)).bytes);
     } else {
-      const bool is_weight = torch_ext::has_plain_storage(value) &&
-                             precision::is_parameter(torch_ext::storage_id(value));
+      const bool is_param = torch_ext::has_plain_storage(value) &&
+                            precision::is_parameter(torch_ext::storage_id(value));
       inputs[i] = {value,
-                   is_weight || (seen.requires_grad && seen.leaf) || torch_ext::is_sharded(value) ||
+                   is_param || (recorded.requires_grad && recorded.leaf) ||
+                       torch_ext::is_sharded(value) ||
                        precision::LinearOverride::is_overridden(value),
                    trace_.addresses_storage};
     }
@@ -142,11 +142,11 @@ std::vector<Input> CheckpointedRegion::take_inputs() {
 
 void CheckpointedRegion::release_arguments() {
   arguments_.clear();
-  first_values_.clear();
+  forward_values_.clear();
 }
 
 at::Tensor CheckpointedRegion::fetch(const std::shared_ptr<SavedTensors::Saved>& saved) {
-  // With hooks on, LibTorch no longer makes this check.
+  // LibTorch skips this check when saved-tensor hooks are installed.
   if (saved->stamp.edited()) {
     trace_.refuse("a tensor that backward needs has been edited in place; edit a clone instead");
   }
@@ -154,7 +154,7 @@ at::Tensor CheckpointedRegion::fetch(const std::shared_ptr<SavedTensors::Saved>&
   const torch_ext::BackwardState backward = torch_ext::BackwardState::current();
   saved_.begin_use(backward.node);
   if (!saved->tensor.defined()) rebuild_ ? rebuild_() : recompute();
-  if (backward.keeps_graph && (kept_arguments_ || rebuild_)) saved_.drop_after_use(saved);
+  if (backward.keeps_graph && (fetch_inputs_ || rebuild_)) saved_.drop_after_use(saved);
   return saved->tensor;
 }
 
@@ -162,8 +162,8 @@ void CheckpointedRegion::recompute() {
   const torch_ext::NoDispatchGuard no_dispatch;
   Boundary boundary(store(), trace_.region, "replay");
   if (entry_) entry_->begin_recompute(torch_ext::BackwardState::current().keeps_graph);
-  MutatedInputCopies past(trace_);
-  saved_.refill(run_again(past_arguments(past), past));
+  MutatedInputCopies originals(trace_);
+  saved_.refill(run_again(restore_arguments(originals), originals));
   if (entry_) entry_->end_recompute();
   const auto time = boundary.leave();
   if (store_) store_->log().count_recompute(time);
@@ -173,16 +173,16 @@ void CheckpointedRegion::recompute_on(std::vector<at::Tensor> arguments, bool re
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < arguments.size(); ++i)
     arguments[i] = torch_ext::detached_alias(arguments[i], trace_.arguments[i].requires_grad, true);
-  MutatedInputCopies past(trace_);
-  std::vector<at::Tensor> values = run_again(arguments, past);
+  MutatedInputCopies originals(trace_);
+  std::vector<at::Tensor> values = run_again(arguments, originals);
   if (refill) saved_.refill(std::move(values));
 }
 
 void CheckpointedRegion::run_with(const std::function<void()>& work) const {
-  MutatedInputCopies past(trace_);
+  MutatedInputCopies originals(trace_);
   context_.run_with([&] {
     snapshots_.run_with([&] {
-      RecomputeChecker unchecked(trace_, {}, past, {});
+      RecomputeChecker unchecked(trace_, {}, originals, {});
       unchecked.end();
       const torch_ext::DispatchModeGuard mode_guard(unchecked);
       work();
@@ -191,41 +191,42 @@ void CheckpointedRegion::run_with(const std::function<void()>& work) const {
 }
 
 std::vector<at::Tensor> CheckpointedRegion::run_again(std::span<const at::Tensor> arguments,
-                                                      MutatedInputCopies& past) {
+                                                      MutatedInputCopies& originals) {
   std::vector<at::Tensor> values;
   const size_t hooks = trace_.hook_count();
   context_.run_with([&] {
     snapshots_.run_with([&] {
-      RecomputeChecker checker(trace_, arguments, past, context_.generators());
+      RecomputeChecker checker(trace_, arguments, originals, context_.generators());
       values = run_until_all_are_saved(arguments, checker);
     });
   });
   if (trace_.hook_count() > hooks) {
     trace_.refuse(
-        "it calls register_hook on a weight or another tensor from outside, so the replay has "
-        "added "
-        "the hook again, and it would run twice; register it outside the region");
+        "it calls register_hook on a parameter or another tensor from outside, so the "
+        "recomputation has added the hook again, and it would run twice; register it outside the "
+        "region");
   }
   return values;
 }
 
-std::vector<at::Tensor> CheckpointedRegion::past_arguments(MutatedInputCopies& past) {
-  std::vector<at::Tensor> arguments = kept_arguments_();
+std::vector<at::Tensor> CheckpointedRegion::restore_arguments(MutatedInputCopies& originals) {
+  std::vector<at::Tensor> arguments = fetch_inputs_();
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const OpTrace::TensorRef& seen = trace_.arguments[i];
+    const OpTrace::TensorRef& recorded = trace_.arguments[i];
     if (trace_.is_written(i)) {
-      if (arguments[i].defined()) past.supply(*trace_.copy_of(seen.location), arguments[i]);
-    } else if (seen.was_edited(arguments[i])) {
+      if (arguments[i].defined())
+        originals.supply(*trace_.copy_of(recorded.location), arguments[i]);
+    } else if (recorded.was_edited(arguments[i])) {
       trace_.refuse(
           "an argument was edited in place before backward, so the region cannot be recomputed; "
           "edit a clone instead");
     }
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const OpTrace::TensorRef& seen = trace_.arguments[i];
-    arguments[i] =
-        torch_ext::detached_alias(trace_.is_written(i) ? past.at(seen.location) : arguments[i],
-                                  seen.requires_grad, seen.leaf || !trace_.is_written(i));
+    const OpTrace::TensorRef& recorded = trace_.arguments[i];
+    arguments[i] = torch_ext::detached_alias(
+        trace_.is_written(i) ? originals.at(recorded.location) : arguments[i],
+        recorded.requires_grad, recorded.leaf || !trace_.is_written(i));
   }
   return arguments;
 }
@@ -243,8 +244,8 @@ std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
   const auto require_running = [pass = std::weak_ptr(running), name = trace_.region] {
     if (pass.expired())
       fail(
-          "checkpoint of {}: backward has reached a tensor that the replay assigned to a member or "
-          "a capture; return it from the region instead",
+          "checkpoint of {}: backward has reached a tensor that the recomputation assigned to a "
+          "member or a capture; return it from the region instead",
           name);
   };
   for (const at::Tensor& argument : arguments) {
@@ -259,7 +260,7 @@ std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
       const at::Tensor value = tensor.tensor_data();
       if (!checker.is_stopping()) {
         values.push_back(value);
-        if (values.size() == saved_.size() && kept_arguments_) checker.stop_soon();
+        if (values.size() == saved_.size() && fetch_inputs_) checker.stop_soon();
       }
       return [value, require_running] {
         require_running();
@@ -278,8 +279,8 @@ std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
 
   if (!saved_.match(values)) {
     trace_.refuse(
-        fmt::format("the replay differs from the first pass: it saved {} tensors for backward "
-                    "against {}, or other shapes; take the same path both times",
+        fmt::format("the recomputation differs from the forward pass: it saved {} tensors for "
+                    "backward against {}, or other shapes; take the same path both times",
                     values.size(), saved_.size()));
   }
   return values;

@@ -14,36 +14,37 @@
 
 namespace deepshard::activation {
 
-/// One recomputed call. It keeps its autograd graph, and drops only what the graph's nodes saved,
-/// so tensors in containers and inputs that need no gradient need no special care. It lives as long
-/// as any of those saved tensors would have.
+/// Represents one call of `checkpoint`. The region keeps its autograd graph, and drops only the
+/// tensors that the graph's nodes saved, so tensors in containers and inputs that need no gradient
+/// need no special care. It lives as long as any of those saved tensors would have.
 class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegion> {
  public:
-  /// `engine` may be null.
-  CheckpointedRegion(std::string name, CheckpointedCall call, CheckpointScope* engine);
+  /// `scope` is null outside an engine.
+  CheckpointedRegion(std::string name, CheckpointedCall call, CheckpointScope* scope);
 
-  /// Before the first pass ends.
-  void follow(Planner::Choice choice, bool offloads);
+  /// Applies the planner's choice. This must be called before the forward pass ends.
+  void apply_choice(Planner::Choice choice, bool offloads);
 
   OpTrace& trace() { return trace_; }
   ActivationStore* store() const { return store_.get(); }
-  /// The distinct tensors of the call, during the first pass.
+  /// Returns the call's distinct tensors. They are available only during the forward pass.
   std::span<const at::Tensor> arguments() const { return arguments_; }
 
   torch_ext::UnpackHook save(const at::Tensor& tensor, const std::shared_ptr<void>& owner);
   SavedMatmuls& saved_matmuls() { return matmuls_; }
 
-  /// Ends the first pass. Inside another region, `outer` takes the arguments, and drops them too.
+  /// Ends the forward pass. Inside another region, that region's pack hook `outer` takes the
+  /// arguments, and drops them too.
   void drop_saved(const torch_ext::PackHook* outer);
   void release_arguments();
 
-  // For a region whose arguments are not kept, but rebuilt.
+  // The next functions are for reversible blocks, whose arguments are reconstructed, not stored.
 
-  /// Ends the first pass. When backward needs the region, `rebuild` must call `recompute_on`.
+  /// Ends the forward pass. When backward needs the region, `rebuild` must call `recompute_on`.
   void drop_for(std::function<void()> rebuild);
-  /// Runs the whole call again. With `refill`, what it saves goes back to the graph.
+  /// Runs the entire call again. With `refill`, the tensors that it saves go back into the graph.
   void recompute_on(std::vector<at::Tensor> arguments, bool refill);
-  /// Runs other work in the state of the first pass. What it writes to outside tensors is lost.
+  /// Runs `work` in the context of the forward pass. Its writes to outside tensors are discarded.
   void run_with(const std::function<void()>& work) const;
   bool has_saved() const { return !saved_.empty(); }
 
@@ -52,28 +53,28 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
   int64_t saved_bytes() const;
   at::Tensor fetch(const std::shared_ptr<SavedTensors::Saved>& saved);
   void recompute();
-  std::vector<at::Tensor> past_arguments(MutatedInputCopies& past);
-  /// Both return what the call has saved.
+  std::vector<at::Tensor> restore_arguments(MutatedInputCopies& originals);
+  /// The next two functions return the tensors that the call has saved for backward.
   std::vector<at::Tensor> run_again(std::span<const at::Tensor> arguments,
-                                    MutatedInputCopies& past);
+                                    MutatedInputCopies& originals);
   std::vector<at::Tensor> run_until_all_are_saved(std::span<const at::Tensor> arguments,
                                                   RecomputeChecker& checker);
 
   OpTrace trace_;
   std::function<void(std::span<const at::Tensor>)> call_;
   std::vector<at::Tensor> arguments_;
-  std::vector<at::Tensor> first_values_;      // aliases, which no edit of a shape reaches
+  std::vector<at::Tensor> forward_values_;    // aliases, safe from in-place reshaping
   std::vector<std::optional<size_t>> slots_;  // which argument each tensor of the call is
   std::shared_ptr<ActivationStore> store_;
   std::shared_ptr<const ModelView> model_;
   torch_ext::ContextSnapshot context_;
   RecomputeState snapshots_;
-  bool in_place_;  // its inputs, wherever the store would put them
+  bool in_place_;  // the inputs stay where they are, and bypass the store
   bool may_offload_ = true;
   bool offloads_ = false;
   std::unique_ptr<MemoryProfiler::Entry> entry_;
 
-  std::function<std::vector<at::Tensor>()> kept_arguments_;
+  std::function<std::vector<at::Tensor>()> fetch_inputs_;
   std::function<void()> rebuild_;
   SavedMatmuls matmuls_{store_.get()};
   SavedTensors saved_;

@@ -14,7 +14,7 @@ void SavedMatmuls::dispatch(torch_ext::OperatorCall& call) {
   const at::Tensor& output = call.values().front().toTensor();
   Output& saved = outputs_.emplace_back();
   if (!torch_ext::has_plain_storage(output)) return;
-  // A copy, because the region may go on to edit the output.
+  // The output is copied, because the region may go on to edit it.
   saved = {output.clone(), store_ != nullptr ? store_->track_matmul_output(output) : nullptr};
 }
 

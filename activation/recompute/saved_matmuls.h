@@ -7,8 +7,8 @@
 
 namespace deepshard::activation {
 
-/// Selective checkpointing, as a mode for the `matmul` level. It saves the outputs of a region's
-/// matrix products and convolutions, and the recomputation takes those instead of computing them.
+/// Implements selective activation checkpointing, as a dispatch mode for the `matmul` level. It
+/// saves the outputs of a region's matmuls and convolutions, and the recomputation reuses them.
 class SavedMatmuls final : public torch_ext::DispatchMode {
  public:
   /// `store` counts the memory, and may be null.

@@ -8,7 +8,7 @@
 
 namespace deepshard::activation {
 
-/// The tensors that autograd has saved in one region, in order. Autograd's graph owns them.
+/// Lists the tensors that autograd has saved in one region, in order. Autograd's graph owns them.
 class SavedTensors {
  public:
   struct Saved {
@@ -28,8 +28,8 @@ class SavedTensors {
   bool match(const std::vector<at::Tensor>& values) const;
   void refill(std::vector<at::Tensor> values);
 
-  // A graph that is retained would end up holding every activation, so what one node of it has used
-  // is dropped again when the next asks.
+  // A retained graph would end up holding every activation, so the tensors that one node has used
+  // are dropped again when the next node asks for one.
   void begin_use(const void* node);
   void drop_after_use(const std::shared_ptr<Saved>& saved) { used_.push_back(saved); }
 

@@ -16,14 +16,14 @@ StateRegistry& state_registry() {
   return *registry;
 }
 
-/// Of the thread that this one works for.
+/// Returns the states that were registered by the thread that this one works for.
 std::vector<std::weak_ptr<const ReplayedState::Snapshot>> registered_states() {
   const std::scoped_lock lock(state_registry().mutex);
-  std::vector<std::weak_ptr<const ReplayedState::Snapshot>> own;
+  std::vector<std::weak_ptr<const ReplayedState::Snapshot>> registered;
   for (const auto& [thread, state] : state_registry().states) {
-    if (thread == torch_ext::owner_thread()) own.push_back(state);
+    if (thread == torch_ext::owner_thread()) registered.push_back(state);
   }
-  return own;
+  return registered;
 }
 
 }  // namespace

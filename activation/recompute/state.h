@@ -8,14 +8,15 @@
 
 namespace deepshard::activation {
 
-/// This thread's registered states, and the train/eval modes of some modules and their descendants.
+/// Takes a snapshot of this thread's ReplayedState objects, and of the train/eval modes of some
+/// modules and their descendants.
 class RecomputeState {
  public:
   using Modes = std::shared_ptr<const TrainModes>;
 
   explicit RecomputeState(std::vector<Modes> modes);
 
-  /// Runs `work` with those, then puts the present ones back.
+  /// Runs `work` with the snapshot applied, and then restores the current states and modes.
   void run_with(const std::function<void()>& work) const;
 
  private:

@@ -26,18 +26,19 @@ TracingMode::TracingMode(const OpTrace& trace, std::span<const at::Tensor> argum
 }
 
 void TracingMode::dispatch(torch_ext::OperatorCall& call) {
-  // Of a backward pass inside the region, only the results matter: its inputs are ours already.
+  // Only the results of a backward pass inside the region matter: its inputs are already known.
   const torch_ext::BackwardState backward = torch_ext::BackwardState::current();
-  const bool own_code = backward.id == backward_id_;
-  if (!own_code && backward.accumulates) {
+  const bool region_code = backward.id == backward_id_;
+  if (!region_code && backward.accumulates) {
     trace_.refuse(
-        "it calls backward(), whose gradients a replay would add again; use torch::autograd::grad");
+        "it calls backward(), whose gradients a recomputation would add again; use "
+        "torch::autograd::grad");
   }
-  differentiated_ = differentiated_ || !own_code;
+  differentiated_ = differentiated_ || !region_code;
   uint64_t digest = call.digest();
   std::vector<torch_ext::WeakStorage> storages;
   call.for_each_input([&](at::Tensor& tensor, bool written) {
-    if (own_code) {
+    if (region_code) {
       if (!known_.contains(torch_ext::tensor_id(tensor))) introduce(tensor);
       digest = mix(digest, known_.at(torch_ext::tensor_id(tensor)).number);
       substitute(tensor);
@@ -46,36 +47,37 @@ void TracingMode::dispatch(torch_ext::OperatorCall& call) {
     }
     if (torch_ext::has_plain_storage(tensor)) storages.push_back(torch_ext::weak_storage(tensor));
   });
-  if (own_code) {
+  if (region_code) {
     step(call, digest);
   } else {
     call.run();
   }
   const bool allocates =
-      own_code && torch_ext::name_of(call.op()).find("empty") != std::string::npos;
+      region_code && torch_ext::name_of(call.op()).find("empty") != std::string::npos;
   call.for_each_result([&](const at::Tensor& result) {
     if (allocates && result.is_cpu() && torch_ext::has_plain_storage(result))
       unfilled_.insert(torch_ext::storage_id(result));
     note_new_memory(result, storages);
     if (!known_.contains(torch_ext::tensor_id(result)))
-      remember(result, own_code ? next_number_++ : UINT64_MAX);
+      remember(result, region_code ? next_number_++ : UINT64_MAX);
   });
 }
 
 bool TracingMode::substitute(at::Tensor& tensor) const {
   const auto found = known_.find(torch_ext::tensor_id(tensor));
   if (found == known_.end()) return false;
-  if (found->second.stand_in.defined()) tensor = found->second.stand_in;
+  if (found->second.replacement.defined()) tensor = found->second.replacement;
   return true;
 }
 
-void TracingMode::remember(const at::Tensor& tensor, uint64_t number, at::Tensor stand_in) {
-  if (stand_in.defined()) remember(stand_in, number);
+void TracingMode::remember(const at::Tensor& tensor, uint64_t number, at::Tensor replacement) {
+  if (replacement.defined()) remember(replacement, number);
   known_.try_emplace(torch_ext::tensor_id(tensor),
-                     Known{torch_ext::weak_tensor(tensor), number, std::move(stand_in)});
+                     Known{torch_ext::weak_tensor(tensor), number, std::move(replacement)});
 }
 
-/// No operator has returned this tensor. It may still be an alias, as `.data()` makes them.
+/// Numbers a tensor that no operator has returned. It may still be an alias, such as `.data()`
+/// makes.
 void TracingMode::introduce(const at::Tensor& tensor) {
   if (torch_ext::has_plain_storage(tensor) && is_made_here(tensor))
     return remember(tensor, next_number_++);
@@ -83,13 +85,13 @@ void TracingMode::introduce(const at::Tensor& tensor) {
     if (tensor.requires_grad() && !trace_.arguments[i].requires_grad)
       continue;  // that is a detached alias
     if (argument_locations_[i].holds(tensor)) return remember(tensor, i);
-    // The region also reaches the caller's tensor by another way, as a member, say.
+    // The region also reaches the caller's tensor in another way, for example as a member.
     if (trace_.arguments[i].location.holds(tensor)) {
       return remember(tensor, i,
                       tensor.requires_grad() ? arguments_[i] : arguments_[i].tensor_data());
     }
   }
-  remember(tensor, next_number_++, meet(tensor));
+  remember(tensor, next_number_++, on_outside_tensor(tensor));
 }
 
 uint64_t TracingMode::check_filled(const at::Tensor& tensor, torch_ext::Operator op, bool written) {
@@ -99,7 +101,7 @@ uint64_t TracingMode::check_filled(const at::Tensor& tensor, torch_ext::Operator
   }
   const at::Tensor bytes = torch_ext::storage_bytes(tensor);
   if (bytes.nbytes() > OpTrace::kSmall) return torch_ext::fingerprint(bytes);
-  meet_filled(bytes);
+  on_filled_tensor(bytes);
   return 0;
 }
 

@@ -18,21 +18,21 @@ Coupling::Coupling(std::string name, reversible::Call f, reversible::Call g,
 }
 
 at::Tensor Coupling::forward(const at::Tensor& input) {
-  reversible::Streams streams = reversible::halves_of(input, dim_);
+  reversible::State state = reversible::halves_of(input, dim_);
   for (const reversible::Call& branch : branches_) {
-    const at::Tensor change = reversible::run_on(branch, streams[1], input.scalar_type());
-    streams = {streams[1], reversible::mixed(coupling_fn_, streams[0], change, dim_)};
+    const at::Tensor change = reversible::run_on(branch, state[1], input.scalar_type());
+    state = {state[1], reversible::mixed(coupling_fn_, state[0], change, dim_)};
   }
-  return reversible::joined(streams, dim_).to(input.dtype());
+  return reversible::joined(state, dim_).to(input.dtype());
 }
 
 at::Tensor Coupling::inverse(const at::Tensor& output) {
-  reversible::Streams streams = reversible::halves_of(output, dim_);
+  reversible::State state = reversible::halves_of(output, dim_);
   for (const reversible::Call& branch : {branches_[1], branches_[0]}) {
-    const at::Tensor change = reversible::run_on(branch, streams[0], output.scalar_type());
-    streams = {reversible::unmixed(coupling_fn_, streams[1], change, dim_), streams[0]};
+    const at::Tensor change = reversible::run_on(branch, state[0], output.scalar_type());
+    state = {reversible::unmixed(coupling_fn_, state[1], change, dim_), state[0]};
   }
-  return reversible::joined(streams, dim_).to(output.dtype());
+  return reversible::joined(state, dim_).to(output.dtype());
 }
 
 ReversibleSequence::ReversibleSequence(ReversibleOptions options)
@@ -49,7 +49,7 @@ void ReversibleSequence::append(reversible::Block block) {
 }
 
 at::Tensor ReversibleSequence::forward(const at::Tensor& input) {
-  return reversible::ReversibleContext::lay(*this, input);
+  return reversible::ReversibleContext::run_forward(*this, input);
 }
 
 at::Tensor ReversibleSequence::inverse(const at::Tensor& output) {

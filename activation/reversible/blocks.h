@@ -7,10 +7,10 @@ namespace deepshard {
 
 class Coupling;
 
-// Not for direct use.
+// The contents of this namespace are not for direct use.
 namespace reversible {
 
-/// One of a module's calls.
+/// Pairs a module with a function that calls it.
 struct Call {
   std::shared_ptr<torch::nn::Module> module;
   std::function<at::Tensor(const at::Tensor&)> run;
@@ -30,7 +30,7 @@ Call forward_of(Handle handle) {
 struct Block {
   Call forward;
   std::function<at::Tensor(const at::Tensor&)> inverse;
-  bool is_coupling;  ///< and has no `forward` of its own
+  bool is_coupling;  ///< it is a Coupling that does not override `forward`
 };
 
 template <activation::ModuleHandle Handle>
@@ -53,14 +53,16 @@ DEEPSHARD_API double round_trip_error(const Block& block, const at::Tensor& inpu
 
 }  // namespace reversible
 
-/// Halves its input into x1 and x2, changes x1 by F(x2), and then x2 by G of the new x1. F and G
-/// are modules that take and return a tensor, as holders or shared pointers. They get the input's
-/// type, and must not edit their argument; the halves are carried in fp32 at least.
+/// Splits its input into the halves x1 and x2, changes x1 by F(x2), and then changes x2 by G of the
+/// new x1. F and G are modules that take and return a tensor, passed as holders or shared pointers.
+/// They get their argument in the input's type, and must not edit it. The halves are kept in at
+/// least fp32.
 class DEEPSHARD_API Coupling : public torch::nn::Module {
  public:
-  /// On its own it keeps its activations, like any module.
+  /// Outside a ReversibleSequence, a coupling keeps its activations like any other module.
   at::Tensor forward(const at::Tensor& input);
-  /// Right only if F and G give the same results again, as in eval mode.
+  /// Reconstructs the input. That is correct only if F and G give the same results again, as in
+  /// eval mode.
   at::Tensor inverse(const at::Tensor& output);
 
  protected:
@@ -75,7 +77,7 @@ class DEEPSHARD_API Coupling : public torch::nn::Module {
   int64_t dim_;
 };
 
-/// y1 = x1 + F(x2) and y2 = x2 + G(y1), with halves along `dim`.
+/// Computes y1 = x1 + F(x2) and y2 = x2 + G(y1), with the halves taken along `dim`.
 class DEEPSHARD_API AdditiveCoupling : public Coupling {
  public:
   template <class F, class G>
@@ -89,7 +91,8 @@ struct AffineOptions {
   bool sigmoid = false;  ///< s is sigmoid(h + 2) rather than exp(h)
 };
 
-/// y1 = s x1 + t, where F(x2) is twice as wide, with the halves h and t; and likewise for y2.
+/// Computes y1 = s x1 + t, where F(x2) is twice as wide as x1, and has the halves h and t. The
+/// scale s is a function of h. G gives y2 in the same way.
 class DEEPSHARD_API AffineCoupling : public Coupling {
  public:
   template <class F, class G>
@@ -102,33 +105,36 @@ class DEEPSHARD_API AffineCoupling : public Coupling {
 };
 
 struct ReversibleOptions {
-  /// Keep the input of every k-th block, from the first, which bounds the drift. 0 keeps none.
+  /// The input of every k-th block, from the first, is kept, which bounds the drift (the
+  /// reconstruction error). 0 keeps none.
   int64_t keep_every = 0;
-  /// Backward throws Error beyond this drift. By default 0.001, or 0.1 if a block computes in fewer
-  /// than 32 bits, as a GPU may.
+  /// Backward throws Error if the drift exceeds this. The default is 0.001, or 0.1 if a block
+  /// computes in fewer than 32 bits, as a GPU may.
   std::optional<double> max_drift{};
 };
 
-/// Runs blocks in turn, and keeps only the last one's output for backward, which rebuilds each
-/// input from its output. Random draws repeat, and running statistics update once.
+/// Runs blocks in turn, and keeps only the last one's output for backward, which reconstructs each
+/// block's input from its output. Random draws are repeated, and running statistics are updated
+/// once.
 class DEEPSHARD_API ReversibleSequence : public torch::nn::Module {
  public:
   explicit ReversibleSequence(ReversibleOptions options = {});
 
-  /// Adds a coupling, or any module with `forward` and `inverse` of one tensor. Its name is its
-  /// number.
+  /// Adds a coupling, or any module whose `forward` and `inverse` take one tensor. The block is
+  /// registered under its index.
   template <activation::ModuleHandle Handle>
   void push_back(Handle block) {
     append(reversible::block_of(std::move(block)));
   }
 
-  /// The input stays valid.
+  /// Runs the blocks. The input stays valid.
   at::Tensor forward(const at::Tensor& input);
-  /// As Coupling::inverse.
+  /// Reconstructs the input. That is correct only if the blocks give the same results again, as in
+  /// eval mode.
   at::Tensor inverse(const at::Tensor& output);
 
-  /// The largest relative error of an input that the last backward has rebuilt, from a sample of
-  /// its elements.
+  /// Returns the largest relative error of an input that the last backward pass reconstructed,
+  /// estimated from a sample of its elements.
   double drift() const;
 
  private:
@@ -141,7 +147,7 @@ class DEEPSHARD_API ReversibleSequence : public torch::nn::Module {
   std::shared_ptr<at::Tensor> drift_ = std::make_shared<at::Tensor>();
 };
 
-/// The relative error of `inverse(forward(input))`, in eval mode. It changes nothing.
+/// Returns the relative error of `inverse(forward(input))` in eval mode. It has no side effects.
 template <activation::ModuleHandle Handle>
 double round_trip_error(Handle module, const at::Tensor& input) {
   return reversible::round_trip_error(reversible::block_of(std::move(module)), input);

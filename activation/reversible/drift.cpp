@@ -8,16 +8,16 @@
 
 namespace deepshard::reversible {
 
-at::Tensor sample_of(const Streams& streams) {
+at::Tensor sample_of(const State& state) {
   constexpr int64_t kWanted = 128;
   std::vector<at::Tensor> parts;
-  for (const at::Tensor& stream : streams) {
+  for (const at::Tensor& tensor : state) {
     // A stride that shares a factor with a dimension would miss whole channels.
-    int64_t stride = std::max<int64_t>(1, stream.numel() / kWanted);
-    while (stream.numel() > 0 && std::gcd(stride, stream.numel()) != 1) ++stride;
-    parts.push_back(stream.tensor_data().as_strided({stream.numel() / stride}, {stride}));
+    int64_t stride = std::max<int64_t>(1, tensor.numel() / kWanted);
+    while (tensor.numel() > 0 && std::gcd(stride, tensor.numel()) != 1) ++stride;
+    parts.push_back(tensor.tensor_data().as_strided({tensor.numel() / stride}, {stride}));
   }
-  return at::cat(parts).to(stream_type(streams[0].scalar_type()));
+  return at::cat(parts).to(state_type(state[0].scalar_type()));
 }
 
 void ReconstructionError::note_result(const at::Tensor& result) {
@@ -27,17 +27,16 @@ void ReconstructionError::note_result(const at::Tensor& result) {
             result.is_cuda();  // whose convolutions use TF32
 }
 
-void ReconstructionError::restart(const Streams& end) {
+void ReconstructionError::restart(const State& end) {
   size_ = sample_of(end).norm();
-  *shown_ = worst_ = size_.new_zeros({});
+  *reported_ = worst_ = size_.new_zeros({});
   overflowed_ = worst_.ne(0);
-  for (const at::Tensor& stream : end)
-    overflowed_.logical_or_(
-        stream.sum(stream_type(stream.scalar_type())).isfinite().logical_not_());
+  for (const at::Tensor& tensor : end)
+    overflowed_.logical_or_(tensor.sum(state_type(tensor.scalar_type())).isfinite().logical_not_());
 }
 
 void ReconstructionError::measure(const at::Tensor& rebuilt, const at::Tensor& truth) {
-  const at::Tensor exact = truth.to(stream_type(truth.scalar_type()));
+  const at::Tensor exact = truth.to(state_type(truth.scalar_type()));
   const at::Tensor distance = rebuilt.sub(exact).norm();
   const at::Tensor size = exact.norm();
   overflowed_ = overflowed_.logical_or(size.isfinite().logical_not_());
@@ -45,7 +44,7 @@ void ReconstructionError::measure(const at::Tensor& rebuilt, const at::Tensor& t
   const at::Tensor error = distance.div(size_)
                                .nan_to_num(INFINITY, INFINITY)
                                .masked_fill_(overflowed_.logical_or(distance.eq(0)), 0);
-  *shown_ = worst_ = worst_.maximum(error);
+  *reported_ = worst_ = worst_.maximum(error);
 }
 
 void ReconstructionError::check() const {
@@ -53,11 +52,11 @@ void ReconstructionError::check() const {
   const auto reason = [&](const std::string& amount) {
     return fmt::format(
         "a reversible sequence has rebuilt an input with a relative error {}above {}, so its "
-        "gradients would be wrong; "
-        "test each inverse with round_trip_error, or set keep_every or max_drift",
+        "gradients would be wrong; test each inverse with round_trip_error, or set keep_every or "
+        "max_drift",
         amount, limit);
   };
-  if (late_ && !worst_.is_cpu()) return late_->add(worst_.gt(limit).view(1), reason(""));
+  if (asserts_ && !worst_.is_cpu()) return asserts_->add(worst_.gt(limit).view(1), reason(""));
   if (const auto worst = worst_.item<double>(); worst > limit)
     fail("{}", reason(fmt::format("of {:.2g}, ", worst)));
 }

@@ -9,15 +9,15 @@
 
 namespace deepshard::activation {
 
-/// What checkpointed regions have to report. They may run on any thread and outlive the engine, so
-/// the engine collects it from here.
+/// Collects the log lines and statistics of checkpointed regions. Regions may run on any thread and
+/// outlive the engine, so the engine reads their reports from here.
 class CheckpointLog {
  public:
   void add(std::string line) {
     const std::scoped_lock lock(mutex_);
     lines_.push_back(std::move(line));
   }
-  /// The lines since the last call.
+  /// Returns the lines that have been added since the last call.
   std::vector<std::string> take_lines() {
     const std::scoped_lock lock(mutex_);
     return std::exchange(lines_, {});
@@ -27,7 +27,7 @@ class CheckpointLog {
   bool has_regions() const { return has_regions_; }
 
   void count_recompute(std::chrono::duration<double> time) { recompute_seconds_ += time.count(); }
-  /// The time of all recomputations so far.
+  /// Returns the total time of all recomputations so far.
   double recompute_seconds() const { return recompute_seconds_; }
 
  private:

@@ -20,7 +20,7 @@ CheckpointedInput::CheckpointedInput(TensorPacker packing, const at::Tensor& byt
   Copy& copy = copy_.emplace(
       Copy{std::move(packing), std::move(destination), bytes.device(), bytes.numel(), {}});
   storage::OffloadPool& pool = copy.where.pool;
-  const at::Tensor slice = own_slice(copy, bytes);
+  const at::Tensor slice = local_slice(copy, bytes);
   copy.block = pool.take(slice.numel());
   tracked_ = copy.where.tracker.track(MemoryKind::kept_inputs, pool.tier(), slice.numel());
   writing_ = copy.block.copy_from(slice);
@@ -44,7 +44,7 @@ void CheckpointedInput::prefetch() {
   storage::OffloadPool& pool = copy.where.pool;
   const int64_t lead = copy.packing.lead();
   if (sharers.size() == 1 && lead == 0 && source_.defined()) {
-    loaded_ = source_;  // the newest input has not left yet
+    loaded_ = source_;  // the newest input is still on the device
     return;
   }
   if (sharers.size() == 1 && lead == 0 && pool.tier() == MemoryTier::device) {
@@ -60,12 +60,12 @@ void CheckpointedInput::prefetch() {
   loaded_ = counted(at::empty({lead + padded}, at::device(copy.device).dtype(at::kByte)),
                     copy.where.tracker);
   std::shared_ptr<storage::Transfer> reading =
-      copy.block.copy_to(own_slice(copy, loaded_.narrow(0, lead, copy.size)));
+      copy.block.copy_to(local_slice(copy, loaded_.narrow(0, lead, copy.size)));
   reading_ = reading;
   if (sharers.size() == 1) return;
   gathering_ = sharers.all_gather(
       loaded_.narrow(0, lead, padded),
-      {fmt::format("backward: kept input {}", copy.where.serial), true, [reading] {
+      {fmt::format("backward: checkpointed input {}", copy.where.serial), true, [reading] {
          if (reading) reading->wait();
        }});
 }
@@ -85,7 +85,7 @@ void CheckpointedInput::unload() {
   loaded_.reset();
 }
 
-at::Tensor CheckpointedInput::own_slice(const Copy& copy, const at::Tensor& bytes) {
+at::Tensor CheckpointedInput::local_slice(const Copy& copy, const at::Tensor& bytes) {
   const int64_t length = slice_size(copy.size, copy.where.sharers.size());
   const int rank = copy.where.sharers.rank();
   return bytes.slice(0, rank * length, (rank + 1) * length);

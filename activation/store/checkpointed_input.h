@@ -7,7 +7,7 @@
 
 namespace deepshard::activation {
 
-/// One tensor that regions need for their replays. It must not outlive its shelf.
+/// Holds one tensor that regions need for their recomputation. It must not outlive its OffloadPool.
 class CheckpointedInput {
  public:
   /// Keeps the tensor itself.
@@ -22,19 +22,19 @@ class CheckpointedInput {
   /// Starts to copy this rank's slice of `bytes`, which `packing` has made.
   CheckpointedInput(TensorPacker packing, const at::Tensor& bytes, Destination destination);
 
-  /// What a rank keeps of so many bytes, at most.
+  /// Returns the most bytes that one rank keeps of a partitioned input of that size.
   static int64_t slice_size(int64_t bytes, int ranks) { return (bytes + ranks - 1) / ranks; }
 
-  /// Nonzero if it is partitioned.
+  /// Returns the input's serial number if it is partitioned, and otherwise 0.
   int64_t partition_serial() const;
 
-  /// Waits for the copy, and lets go of the original.
+  /// Waits for the copy, and releases the original.
   void finish_writing();
-  /// Starts to bring the tensor back. Collective, if it is partitioned.
+  /// Starts to load the tensor back. It is collective if the input is partitioned.
   void prefetch();
-  /// After `prefetch`.
+  /// Waits for the tensor, and returns it. `prefetch` must have been called.
   at::Tensor get();
-  /// Lets go of what `prefetch` brought back.
+  /// Releases what `prefetch` has loaded.
   void unload();
 
  private:
@@ -46,7 +46,7 @@ class CheckpointedInput {
     storage::OffloadedTensor block;
   };
 
-  static at::Tensor own_slice(const Copy& copy, const at::Tensor& bytes);
+  static at::Tensor local_slice(const Copy& copy, const at::Tensor& bytes);
 
   at::Tensor original_;
   device::MemoryTracker::TrackedBytes tracked_;

@@ -7,39 +7,40 @@
 namespace deepshard::activation {
 
 struct Input {
-  at::Tensor tensor;    ///< may be undefined
-  bool weight = false;  ///< someone else keeps it anyway
-  bool fixed = false;   ///< a copy of its elements would not do
+  at::Tensor tensor;      ///< may be undefined
+  bool is_param = false;  ///< a parameter, or another tensor that stays alive anyway
+  bool fixed = false;     ///< a copy of its elements would not do
 };
 
-/// An input on its way into the store.
+/// Describes a checkpointed input while the store decides how to hold it.
 struct Candidate {
   Input input;
-  std::shared_ptr<CheckpointedInput> kept{};  ///< by an earlier region
+  std::shared_ptr<CheckpointedInput> kept{};  ///< if an earlier region has stored it
   std::optional<TensorPacker> packing{};      ///< if it can be copied
   at::Tensor bytes{};
   bool partitioned = false;
 };
 
-/// `partition_activations`: finds the inputs that the ranks of a tensor group can divide.
+/// Implements `partition_activations`: finds the checkpointed inputs that the ranks of a
+/// tensor-parallel group can divide among them.
 class Partitioner {
  public:
   Partitioner(Group sharers, at::Device where) : sharers_(std::move(sharers)), device_(where) {}
 
   /// Collective. Marks those of a region's inputs that have the same bytes on all ranks.
   void choose_partitions(std::span<Candidate> candidates);
-  /// In the place of that, for a region that keeps its activations.
-  void pass_over() { ++regions_in_pass_; }
+  /// Replaces `choose_partitions` for a region that keeps its activations.
+  void skip_region() { ++regions_in_pass_; }
   void end_forward() { regions_in_pass_ = 0; }
 
  private:
-  /// What the comparisons of one of a pass's inputs have shown so far.
+  /// Holds the results of the comparisons so far, for one input of the forward pass.
   struct Record {
-    int alike = 0;
-    bool unlike = false;
+    int matches = 0;
+    bool has_differed = false;
   };
 
-  int64_t vouch_for(const Candidate& candidate, const Record& record) const;
+  int64_t comparison_key(const Candidate& candidate, const Record& record) const;
 
   Group sharers_;
   at::Device device_;

@@ -34,9 +34,9 @@ std::unique_ptr<storage::OffloadPool> make_pool(const ActivationConfig& config, 
 
 }  // namespace
 
-/// One region's inputs.
+/// Holds one region's checkpointed inputs.
 struct ActivationStore::Batch {
-  std::shared_ptr<ActivationStore> store;  // first, so that the shelf outlives the inputs
+  std::shared_ptr<ActivationStore> store;  // first, so that the pool outlives the inputs
   Inputs inputs;
   std::weak_ptr<Batch> previous;
   std::shared_ptr<bool> counted;
@@ -75,14 +75,14 @@ Fetch ActivationStore::keep(std::span<const Input> inputs, bool may_offload) {
     batch->inputs.push_back(candidate.kept ? candidate.kept : admit(candidate, pool));
   }
   if (settled_ && pool_->reserved() > reserved)
-    warn_of_growth("the kept inputs are larger than in earlier steps");
+    warn_of_growth("the checkpointed inputs are larger than in earlier steps");
   return [batch] { return batch->store->fetch(*batch); };
 }
 
-void ActivationStore::pass_over() {
+void ActivationStore::skip_region() {
   const std::scoped_lock lock(mutex_);
   finish_writes();
-  partitioner_.pass_over();
+  partitioner_.skip_region();
 }
 
 int64_t ActivationStore::movable_bytes(std::span<const Input> inputs) const {
@@ -96,11 +96,11 @@ int64_t ActivationStore::movable_bytes(std::span<const Input> inputs) const {
 
 bool ActivationStore::can_move(const Input& input) const {
   const at::Tensor& tensor = input.tensor;
-  return tensor.defined() && !input.weight && !input.fixed &&
+  return tensor.defined() && !input.is_param && !input.fixed &&
          torch_ext::has_plain_storage(tensor) && tensor.device() == device_ && tensor.numel() > 0;
 }
 
-/// Whether even an input that is not partitioned goes there.
+/// Whether even an input that is not partitioned is copied into `pool`.
 bool ActivationStore::copies_to(const storage::OffloadPool& pool) const {
   return &pool == pool_.get() && (config_.contiguous || offloads());
 }
@@ -147,8 +147,8 @@ void ActivationStore::plan_arena(std::span<const Candidate> candidates) {
 
 std::shared_ptr<CheckpointedInput> ActivationStore::admit(const Candidate& candidate,
                                                           storage::OffloadPool& pool) {
-  const auto& [tensor, weight, fixed] = candidate.input;
-  if (!tensor.defined() || weight || !torch_ext::has_plain_storage(tensor)) {
+  const auto& [tensor, is_param, fixed] = candidate.input;
+  if (!tensor.defined() || is_param || !torch_ext::has_plain_storage(tensor)) {
     return std::make_shared<CheckpointedInput>(tensor, nullptr);
   }
   std::shared_ptr<CheckpointedInput> kept;
@@ -201,9 +201,9 @@ void ActivationStore::keep_loaded(const Inputs& wanted) {
 }
 
 device::MemoryTracker::TrackedBytes ActivationStore::track_matmul_output(
-    const at::Tensor& product) const {
+    const at::Tensor& output) const {
   return tracker_.track(MemoryKind::kept_products, MemoryTier::device,
-                        static_cast<int64_t>(product.nbytes()));
+                        static_cast<int64_t>(output.nbytes()));
 }
 
 void ActivationStore::end_forward() {

@@ -18,10 +18,11 @@ namespace deepshard::activation {
 /// Returns the tensors of a region's inputs.
 using Fetch = std::function<std::vector<at::Tensor>()>;
 
+/// Holds the inputs where they are, without a store.
 Fetch keep_in_place(std::vector<Input> inputs);
 
-/// Holds an engine's kept inputs as its config says: partitioned, in an arena, offloaded. Regions
-/// share it, and may outlive the engine.
+/// Holds an engine's checkpointed inputs as its config says: partitioned, in an arena or offloaded.
+/// Regions share the store, and may outlive the engine.
 class ActivationStore : public std::enable_shared_from_this<ActivationStore> {
  public:
   /// `sharers` are the ranks to partition among, as a group that nothing else uses.
@@ -30,19 +31,21 @@ class ActivationStore : public std::enable_shared_from_this<ActivationStore> {
   const ActivationConfig& config() const { return config_; }
   at::Device device() const { return device_; }
 
-  /// Collective among the sharers, and so is the function that it returns.
-  /// Without `may_offload`, the inputs stay on the device.
+  /// Stores a region's inputs. This call and the function that it returns are both collective among
+  /// the sharers. Without `may_offload`, the inputs stay on the device.
   Fetch keep(std::span<const Input> inputs, bool may_offload = true);
-  /// Instead of that, for a region that keeps its activations.
-  void pass_over();
-  /// How much of these inputs the store would not leave where it is.
+  /// Replaces `keep` for a region that keeps its activations.
+  void skip_region();
+  /// Returns how many bytes of these inputs the store would move from where they are.
   int64_t movable_bytes(std::span<const Input> inputs) const;
   bool offloads() const { return pool_->tier() != MemoryTier::device; }
-  device::MemoryTracker::TrackedBytes track_matmul_output(const at::Tensor& product) const;
+  device::MemoryTracker::TrackedBytes track_matmul_output(const at::Tensor& output) const;
 
-  /// Later regions share no input with earlier ones, whose memory may have been refilled.
+  /// Ends a forward pass. Later regions share no input with earlier ones, whose memory may have
+  /// been refilled.
   void end_forward();
-  /// Between passes: ends all copies, and makes a grown arena one allocation.
+  /// Finishes all copies, and merges an arena that has grown into one allocation. It is called
+  /// between passes.
   void settle();
 
   CheckpointLog& log() { return log_; }

@@ -7,7 +7,7 @@
 namespace deepshard::activation {
 namespace {
 
-/// The elements as they are stored, without repeats.
+/// Returns the geometry of the elements as they are stored, without repeats.
 torch_ext::Geometry stored_part(torch_ext::Geometry geometry,
                                 const std::vector<int64_t>& distinct) {
   geometry.sizes = distinct;

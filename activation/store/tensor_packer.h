@@ -4,17 +4,17 @@
 
 namespace deepshard::activation {
 
-/// Turns a strided tensor into as few bytes as hold its elements, and those into a tensor with the
-/// same strides and alignment, since both decide which kernels run and how they round.
+/// Packs a strided tensor into the fewest bytes that hold its elements. Unpacking restores the same
+/// strides and alignment, since both decide which kernels run and how they round.
 class TensorPacker {
  public:
   /// The tensor must have a plain storage and some elements.
   explicit TensorPacker(const at::Tensor& tensor);
 
   at::Tensor pack(const at::Tensor& tensor) const;
-  /// How many bytes `unpack` wants before the packed ones.
+  /// Returns how many bytes of padding `unpack` expects before the packed ones.
   int64_t lead() const { return compact_ ? 0 : lead_; }
-  /// `buffer` is a whole, aligned storage.
+  /// Rebuilds the tensor. `buffer` must span an entire, aligned storage.
   at::Tensor unpack(const at::Tensor& buffer) const;
 
  private:

@@ -16,8 +16,8 @@ class GatherMode final : public torch_ext::DispatchMode {
   };
 
   static GatherMode& instance() {
-    static auto* const watcher = new GatherMode;  // engines may outlive static objects
-    return *watcher;
+    static auto* const mode = new GatherMode;  // engines may outlive static objects
+    return *mode;
   }
 
   void dispatch(torch_ext::OperatorCall& call) override {
@@ -27,16 +27,18 @@ class GatherMode final : public torch_ext::DispatchMode {
       const std::optional<Owner> owner = find(tensor);
       if (!owner || torch_ext::reads_no_data(call.op())) return;
       if (written && !owner->gatherer->is_writable(owner->bucket)) edited = owner;
-      auto* own = std::ranges::find_if(
+      auto* group = std::ranges::find_if(
           read, [&](const auto& entry) { return entry.first == owner->gatherer; });
-      if (own == read.end())
-        own = &read.emplace_back(owner->gatherer, c10::SmallVector<size_t, 4>());
-      if (std::ranges::count(own->second, owner->bucket) == 0) own->second.push_back(owner->bucket);
+      if (group == read.end())
+        group = &read.emplace_back(owner->gatherer, c10::SmallVector<size_t, 4>());
+      if (std::ranges::count(group->second, owner->bucket) == 0)
+        group->second.push_back(owner->bucket);
     });
     if (edited) return edited->gatherer->edit(edited->bucket, [&] { dispatch(call); });
 
     for (const auto& [gatherer, buckets] : read) {
-      // Its backward reads the weights once for each time step, and ranks may differ in those.
+      // A recurrent layer's backward reads the parameters once for each time step, and the ranks
+      // may have different numbers of time steps.
       if (torch_ext::is_recurrent(call.op())) gatherer->start_negotiating();
       gatherer->acquire(buckets);
     }
@@ -45,7 +47,7 @@ class GatherMode final : public torch_ext::DispatchMode {
     };
     try {
       call.run();
-    } catch (...) {  // a replay's usual way out
+    } catch (...) {  // a recomputation's usual way out
       release();
       throw;
     }
@@ -55,7 +57,8 @@ class GatherMode final : public torch_ext::DispatchMode {
   void register_param(torch_ext::StorageId storage, Owner owner) {
     const std::scoped_lock lock(mutex_);
     torch_ext::set_collective_listener([](int ranks) {
-      for (ParamGatherer* gatherer : instance().in_pass()) gatherer->meet(ranks);
+      for (ParamGatherer* gatherer : instance().in_pass())
+        gatherer->negotiate_until_all_arrive(ranks);
     });
     owners_[storage] = owner;
   }
@@ -66,11 +69,11 @@ class GatherMode final : public torch_ext::DispatchMode {
     std::erase(in_pass_, &gatherer);
   }
 
-  bool open(ParamGatherer& own, bool transient) {
+  bool open(ParamGatherer& gatherer, bool transient) {
     const std::scoped_lock lock(mutex_);
     if (owners_.empty()) return false;
     if (scopes_++ == 0) transient_ = transient;
-    include(own);
+    include(gatherer);
     return true;
   }
 
@@ -79,7 +82,7 @@ class GatherMode final : public torch_ext::DispatchMode {
     return in_pass_;
   }
 
-  /// None, unless there is just one scope.
+  /// Returns the gatherers whose pass ends with the current scope, so none if that is nested.
   std::vector<ParamGatherer*> about_to_end() {
     const std::scoped_lock lock(mutex_);
     return scopes_ == 1 ? in_pass_ : std::vector<ParamGatherer*>();
@@ -117,8 +120,8 @@ class GatherMode final : public torch_ext::DispatchMode {
 
 }  // namespace
 
-GatherGuard::GatherGuard(ParamGatherer& own, bool transient) {
-  if (GatherMode::instance().open(own, transient))
+GatherGuard::GatherGuard(ParamGatherer& gatherer, bool transient) {
+  if (GatherMode::instance().open(gatherer, transient))
     mode_guard_.emplace(torch_ext::DispatchLevel::parameters, &GatherMode::instance());
 }
 

@@ -8,17 +8,19 @@ namespace deepshard::zero {
 
 class ParamGatherer;
 
-/// While one lives, this thread's operators can read the sharded weights of every engine in the
-/// process, since one model's loss may depend on another. Without any such weights it does nothing.
+/// While one is alive, this thread's operators can read the sharded parameters of every engine in
+/// the process, since one model's loss may depend on another. Without any such parameters it does
+/// nothing.
 class GatherGuard {
  public:
-  /// `transient`: no backward will follow.
-  GatherGuard(ParamGatherer& own, bool transient);
+  /// `transient` says that no backward pass will follow.
+  GatherGuard(ParamGatherer& gatherer, bool transient);
   ~GatherGuard();
   GatherGuard(const GatherGuard&) = delete;
   GatherGuard& operator=(const GatherGuard&) = delete;
 
-  /// After a pass that has not thrown. Collective if the ranks have negotiated in it.
+  /// Ends a pass that has not thrown. It is collective if the ranks have negotiated in the pass
+  /// (see ParamGatherer).
   void finish() const;
 
   static void register_param(const c10::Storage& storage, ParamGatherer& gatherer, size_t bucket);

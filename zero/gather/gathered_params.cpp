@@ -6,7 +6,7 @@
 namespace deepshard::zero {
 namespace {
 
-// Bounds the work per operator, however small the parameters are.
+// This bounds the work per operator, however small the parameters are.
 constexpr size_t kMostUsesAhead = 256;
 
 std::vector<int64_t> sizes_of(const FlatParams& flat) {
@@ -31,7 +31,7 @@ const at::Tensor& GatheredParams::open_writable(size_t bucket) {
   drop(bucket);
   Slot& slot = slots_[bucket];
   slot.full = flat_.assemble(bucket, flat_.buckets()[bucket].shard,
-                             "with_whole_weights: weight " + param_in(bucket).name());
+                             "with_whole_weights: parameter " + param_in(bucket).name());
   slot.tracked = tracker_.track(MemoryKind::weights, MemoryTier::device,
                                 static_cast<int64_t>(slot.full.nbytes()));
   slot.writable = true;
@@ -49,8 +49,8 @@ void GatheredParams::pin(size_t bucket) {
   ++slot.users;
   if (slot.writable) return;
   if (flat_.shares_memory()) return attach(bucket, flat_.buckets()[bucket].full);
-  const c10::InferenceMode ordinary_tensors(
-      false);  // another thread fills them, and training may reuse them
+  // The tensors must be ordinary ones: another thread fills them, and training may reuse them.
+  const c10::InferenceMode ordinary_tensors(false);
   const at::NoGradGuard no_grad;
   fence_.take();
   order_.use(bucket);
@@ -75,7 +75,8 @@ void GatheredParams::unpin(size_t bucket) {
 
 void GatheredParams::begin_pass(bool transient) {
   if (transient) before_pass_ = order_.position();
-  // Shared weights cost nothing, so even code that reads raw memory may have them.
+  // Parameters in shared memory cost nothing to attach, so even code that reads raw memory may use
+  // them.
   for (size_t bucket = 0; flat_.shares_memory() && bucket < slots_.size(); ++bucket) {
     if (flat_.buckets()[bucket].gathered) attach(bucket, flat_.buckets()[bucket].full);
   }
@@ -109,17 +110,17 @@ void GatheredParams::start(size_t bucket, bool background) {
   live_ += size_of(bucket);
   if (!flat_.sharded()) return;
   slot.full = at::empty({size_of(bucket)}, record.options);
-  const auto bring_own = [own = slot.full.slice(0, record.owned.begin, record.owned.end),
-                          shard = slot.shard] { own.copy_(shard->get()); };
+  const auto copy_local_shard = [local = slot.full.slice(0, record.owned.begin, record.owned.end),
+                                 shard = slot.shard] { local.copy_(shard->get()); };
   slot.work = flat_.mesh().data().all_gather(
-      slot.full, {"gathering weight " + param_in(bucket).name(), background, bring_own});
+      slot.full, {"gathering parameter " + param_in(bucket).name(), background, copy_local_shard});
 }
 
 void GatheredParams::prefetch() {
   const std::span<const size_t> ahead = order_.ahead();
   int64_t distance = 0;
   for (const size_t bucket : ahead.first(std::min(ahead.size(), kMostUsesAhead))) {
-    // As in DeepSpeed, the last one may reach beyond the limit, so no weight is too large.
+    // As in DeepSpeed, the last one may reach beyond the limit, so no parameter is too large.
     if (distance >= config_.prefetch_bucket_size) return;
     if (!started_.contains(bucket) && !slots_[bucket].writable) {
       if (!make_room(size_of(bucket), distance)) return;
@@ -129,16 +130,17 @@ void GatheredParams::prefetch() {
   }
 }
 
-/// Drops idle weights that are needed later than `distance`, the latest first.
+/// Drops parameters that are not in use and are needed later than `distance`, the latest first.
+/// Returns whether that has made room for `elements`.
 bool GatheredParams::make_room(int64_t elements, int64_t distance) {
   while (live_ > config_.max_live_parameters - elements) {
     std::optional<size_t> victim;
     int64_t farthest = distance;
     for (const size_t bucket : started_) {
       if (slots_[bucket].users > 0) continue;
-      const int64_t own = order_.distance_to(bucket).value_or(INT64_MAX);
-      if (own <= farthest) continue;
-      farthest = own;
+      const int64_t next_use = order_.distance_to(bucket).value_or(INT64_MAX);
+      if (next_use <= farthest) continue;
+      farthest = next_use;
       victim = bucket;
     }
     if (!victim) return false;

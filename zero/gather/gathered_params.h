@@ -8,17 +8,17 @@
 
 namespace deepshard::zero {
 
-/// The full copies of stage 3's parameters that this rank holds. It gathers ahead and releases by
-/// the config's prefetch size, live limit and reuse distance. The caller does the locking.
+/// Holds this rank's full copies of stage 3's parameters. It prefetches and releases them by the
+/// config's prefetch size, live limit and reuse distance. The caller does the locking.
 class GatheredParams {
  public:
   GatheredParams(const FlatParams& params, ZeroConfig config, device::MemoryTracker tracker);
 
-  /// Collective. The bucket's parameter can be read until `unpin`.
+  /// Collective. Gathers the bucket's parameter, which can then be read until `unpin`.
   void pin(size_t bucket);
   void unpin(size_t bucket);
 
-  /// Collective. Gathers a copy that is this rank's own, and that operators may write to.
+  /// Collective. Gathers a copy that is private to this rank, and that operators may write to.
   const at::Tensor& open_writable(size_t bucket);
   void close_writable(size_t bucket);
   bool is_writable(size_t bucket) const { return slots_[bucket].writable; }
@@ -28,7 +28,7 @@ class GatheredParams {
   void end_pass();
   void end_cycle();
 
-  /// A bucket that is gathered has one parameter.
+  /// Returns the parameter of a gathered bucket, which has only one.
   const Param& param_in(size_t bucket) const;
 
  private:
@@ -57,7 +57,7 @@ class GatheredParams {
   device::StreamFence fence_;
   PrefetchTrace order_;
   std::vector<Slot> slots_;   // by bucket
-  std::set<size_t> started_;  // the buckets that are gathered, or on their way
+  std::set<size_t> started_;  // the buckets that are gathered, or being gathered
   int64_t live_ = 0;          // their elements
   std::optional<PrefetchTrace::Position> before_pass_;
 };

@@ -19,7 +19,7 @@ ParamGatherer::ParamGatherer(const FlatParams& params, ZeroConfig config,
       is_collective_(params.sharded() && !params.shares_memory() &&
                      std::ranges::any_of(params.buckets(), &Bucket::gathered)) {
   comm::advise_on_mismatch(
-      "gathering weight ",
+      "gathering parameter ",
       "If ranks use different parts of a module, such as its experts, name that module in "
       "zero_optimization.leaf_module, and stage 3 gathers it as a unit");
   for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket) {
@@ -34,8 +34,8 @@ ParamGatherer::~ParamGatherer() {
     if (!flat_.buckets()[bucket].gathered) continue;
     torch_ext::free_storage(
         gathered_.param_in(bucket).place.storage(),
-        fmt::format("The weight {} was sharded by ZeRO stage 3, and its engine is "
-                    "gone. Copy what you need first, in Engine::with_whole_weights.",
+        fmt::format("The parameter {} was sharded by ZeRO stage 3, and its engine is gone. Copy "
+                    "what you need first, in Engine::with_whole_weights.",
                     gathered_.param_in(bucket).name()));
   }
 }
@@ -59,8 +59,8 @@ void ParamGatherer::release(std::span<const size_t> buckets) {
 void ParamGatherer::edit(size_t bucket, const std::function<void()>& work) {
   if (flat_.tensors()[flat_.buckets()[bucket].layout.members.front().item].requires_grad()) {
     fail(
-        "weight {} is sharded by ZeRO stage 3, and cannot be edited in a pass unless it is frozen; "
-        "edit it in Engine::with_whole_weights, or keep it whole with "
+        "parameter {} is sharded by ZeRO stage 3, and cannot be edited in a pass unless it is "
+        "frozen; edit it in Engine::with_whole_weights, or keep it unsharded with "
         "stage3_param_persistence_threshold",
         gathered_.param_in(bucket).name());
   }
@@ -80,13 +80,13 @@ void ParamGatherer::finish_pass() {
   const std::scoped_lock lock(mutex_);
   // A rank may have skipped all leaf modules, but not a recurrent layer.
   if (!negotiates_ || (!has_negotiated_ && reductions_ == nullptr && leaf_module_.empty())) return;
-  meet(flat_.mesh().data().size());
+  negotiate_until_all_arrive(flat_.mesh().data().size());
   const torch_ext::NoDispatchGuard no_dispatch;
   hold_only({});
   has_negotiated_ = false;
 }
 
-void ParamGatherer::meet(int ranks) {
+void ParamGatherer::negotiate_until_all_arrive(int ranks) {
   const std::scoped_lock lock(mutex_);
   if (!negotiates_ || ranks != flat_.mesh().data().size()) return;
   const torch_ext::NoDispatchGuard no_dispatch;
@@ -97,7 +97,7 @@ void ParamGatherer::meet(int ranks) {
 /// Collective. Returns whether any rank lacks a bucket.
 bool ParamGatherer::negotiate(std::span<const size_t> lacking) {
   constexpr size_t kBits = 63;
-  // The number of ready reductions, and then a bit for each bucket.
+  // The message holds the number of ready reductions, and then a bit for each bucket.
   std::vector<int64_t> mine(2 + flat_.buckets().size() / kBits);
   mine[0] = reductions_ != nullptr ? static_cast<int64_t>(reductions_->ready()) : 0;
   const auto ask_for = [&](size_t bucket) {
@@ -110,7 +110,7 @@ bool ParamGatherer::negotiate(std::span<const size_t> lacking) {
   }
   has_negotiated_ = true;
   const std::vector<int64_t> all =
-      comm::gather_numbers(flat_.mesh().data(), mine, "agreeing on the next weights to gather");
+      comm::gather_numbers(flat_.mesh().data(), mine, "agreeing on the next parameters to gather");
   for (size_t i = 0; i < all.size(); ++i) {
     int64_t& agreed = mine[i % mine.size()];
     agreed = i % mine.size() == 0 ? std::min(agreed, all[i]) : agreed | all[i];
@@ -122,7 +122,7 @@ bool ParamGatherer::negotiate(std::span<const size_t> lacking) {
     if ((mine[1 + bucket / kBits] >> bucket % kBits & 1) != 0 && !is_writable(bucket))
       wanted.insert(bucket);
   }
-  // The ranks may meet within an operator, which still needs its weights.
+  // The ranks may negotiate inside an operator, which still needs its parameters.
   if (!wanted.empty()) hold_only(wanted);
   return !wanted.empty();
 }

@@ -12,20 +12,21 @@
 
 namespace deepshard::zero {
 
-/// The gradient buckets of one backward pass, in the order in which all ranks reduce them.
+/// Gives access to the gradient buckets of one backward pass, in the order in which all ranks
+/// reduce them.
 class Reductions {
  public:
   virtual ~Reductions() = default;
-  /// How many of the first are complete on this rank.
+  /// Returns how many buckets, counted from the first, are complete on this rank.
   virtual size_t ready() const = 0;
   virtual void launch_first(size_t count) = 0;
 };
 
-/// Makes stage 3's weights whole while they are used. Ranks that share memory just look at it.
-/// Others gather, which is collective; a rank that needs another weight than the rest fails at
+/// Gathers stage 3's parameters while they are used. Ranks that share memory simply read it. Others
+/// all-gather, which is collective; a rank that needs a different parameter than the rest fails at
 /// once, unless the ranks negotiate.
 ///
-/// Negotiation: with leaf modules or recurrent layers, the ranks use weights differently. A rank
+/// Negotiation: with leaf modules or recurrent layers, the ranks use parameters differently. A rank
 /// that lacks one then tells the others, and all gather what any of them lacks. They hold that
 /// until the next such exchange. Gradients are reduced only at exchanges, so all ranks still make
 /// the same collective calls in the same order.
@@ -36,43 +37,45 @@ class ParamGatherer {
   ParamGatherer(const ParamGatherer&) = delete;
   ParamGatherer& operator=(const ParamGatherer&) = delete;
 
-  /// Around an operator that reads these buckets.
+  /// These two are called before and after an operator that reads the buckets.
   void acquire(std::span<const size_t> buckets);
   void release(std::span<const size_t> buckets);
 
   bool is_writable(size_t bucket) const { return gathered_.is_writable(bucket); }
-  /// Collective. Runs an operator that writes to the bucket. Throws Error unless its weight is
+  /// Collective. Runs an operator that writes to the bucket. Throws Error unless its parameter is
   /// frozen.
   void edit(size_t bucket, const std::function<void()>& work);
-  /// `edit` first calls this.
+  /// Sets a function that `edit` calls first.
   void before_edits(std::function<void()> prepare) { before_edit_ = std::move(prepare); }
-  /// Whether `edit` has written to it since the last call, or `with_full` has changed its 16-bit
-  /// values.
+  /// Returns whether, since the last call, `edit` has written to the bucket or `with_full` has
+  /// changed its 16-bit values.
   bool take_changed(size_t bucket) { return changed_.erase(bucket) > 0; }
 
-  /// All ranks must start at the same operator. It lasts for good.
+  /// Turns negotiation on permanently. All ranks must call this at the same operator.
   void start_negotiating() { negotiates_ = is_collective_; }
   bool negotiates() const { return negotiates_; }
-  /// Starts that too. The buckets of each module are gathered together.
+  /// Makes the buckets of each module be gathered together, and turns negotiation on.
   void set_leaf_modules(const std::vector<std::vector<size_t>>& modules);
-  /// For one backward pass; null after it.
-  void pace(Reductions* reductions) { reductions_ = reductions; }
+  /// Sets the reductions to launch at the exchanges of one backward pass. It is reset to null
+  /// afterwards.
+  void set_reductions(Reductions* reductions) { reductions_ = reductions; }
   /// At the end of a pass that has negotiated, helps the other ranks until theirs have ended too.
   void finish_pass();
 
-  /// Likewise before a collective of the model's own among so many ranks, until all have reached
-  /// it.
-  void meet(int ranks);
+  /// Joins the other ranks' exchanges until all have reached the same collective of the model.
+  /// `ranks` is the size of that collective's group.
+  void negotiate_until_all_arrive(int ranks);
 
   /// A pass with `transient` set has no backward, and does not count as part of the usual order.
   void begin_pass(bool transient);
-  /// Leaves no weight readable, though some may stay gathered for the next pass.
+  /// Leaves no parameter readable, though some may stay gathered for the next pass.
   void end_pass();
-  /// After a backward, or before shards change: lets go of everything.
+  /// Releases all gathered parameters. It is called after a backward pass, and before shards
+  /// change.
   void end_cycle();
 
-  /// Collective. Runs `work` with these buckets whole, private and writable. With `keep_edits`,
-  /// they then go back to the shards, and it is an error if they differ between ranks.
+  /// Collective. Runs `work` with these buckets gathered, private and writable. With `keep_edits`,
+  /// they are then written back to the shards, and it is an error if they differ between ranks.
   void with_full(std::span<const size_t> buckets, bool keep_edits,
                  const std::function<void()>& work);
   /// Whether a pass needs all ranks.

@@ -42,15 +42,15 @@ LeafModules::LeafModules(const ModelView& model, const LeafModuleConfig& config,
     const std::vector<std::string> entries = entries_for(modules[root], config);
     if (entries.empty()) continue;
     matched.insert(matched.end(), entries.begin(), entries.end());
-    std::vector<size_t> own;
+    std::vector<size_t> claimed;
     // Its descendants follow it in the list.
     for (size_t i = root; i < modules.size() && (i == root || modules[i].parent >= root); ++i) {
       for (const ModelView::Tensor& param : modules[i].parameters) {
         if (const auto found = unclaimed.extract(torch_ext::tensor_id(param.tensor)))
-          own.push_back(found.mapped());
+          claimed.push_back(found.mapped());
       }
     }
-    if (!own.empty()) buckets.push_back(std::move(own));
+    if (!claimed.empty()) buckets.push_back(std::move(claimed));
   }
 }
 

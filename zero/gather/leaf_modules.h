@@ -5,11 +5,11 @@
 
 namespace deepshard::zero {
 
-/// What `zero_optimization.leaf_module` finds in a model.
+/// Finds the modules of a model that `zero_optimization.leaf_module` names.
 struct LeafModules {
   LeafModules(const ModelView& model, const LeafModuleConfig& config, const FlatParams& params);
 
-  /// The gathered buckets of each outermost module that has any.
+  /// Lists the gathered buckets of each outermost leaf module that has any.
   std::vector<std::vector<size_t>> buckets;
   std::vector<std::string> matched;  ///< the config's entries that fit a module
 };

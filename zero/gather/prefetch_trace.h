@@ -8,23 +8,25 @@
 namespace deepshard::zero {
 
 /// Predicts the next uses of buckets from the last cycle of forward and backward. Its answers
-/// depend only on the uses that it has heard of, so ranks that do the same get the same.
+/// depend only on the recorded uses, so ranks that do the same get the same answers.
 class PrefetchTrace {
  public:
-  /// Elements, by bucket.
+  /// `sizes` gives the number of elements in each bucket.
   explicit PrefetchTrace(std::vector<int64_t> sizes);
 
-  /// If this is not the expected use, predictions go on from the bucket's next place in the cycle.
+  /// Records a use. If it is not the expected one, predictions continue from the bucket's next
+  /// place in the cycle.
   void use(size_t bucket);
-  /// What has been used since the last call becomes the prediction.
+  /// Makes the uses since the last call the new prediction.
   void end_cycle();
 
-  /// The expected uses, from the next one on.
+  /// Returns the expected uses, from the next one on.
   std::span<const size_t> ahead() const { return std::span(cycle_).subspan(next_); }
-  /// The elements that will be used before the bucket is. Empty if it is not expected.
+  /// Returns how many elements will be used before the bucket is, or nothing if it is not expected.
   std::optional<int64_t> distance_to(size_t bucket) const;
 
-  /// For a pass that no backward follows, and that must leave no trace.
+  /// A saved position undoes the uses of a pass that no backward follows, which must not affect the
+  /// prediction.
   struct Position {
     size_t next;
     size_t seen;

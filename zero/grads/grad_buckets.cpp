@@ -7,7 +7,7 @@
 namespace deepshard::zero {
 namespace {
 
-// Backward waits rather than let stage 2's buckets pile up behind a slow link.
+// Backward waits rather than let stage 2's buckets pile up behind a slow network.
 constexpr size_t kMostInFlight = 2;
 
 at::Tensor part(const at::Tensor& flat, Range range) {
@@ -38,7 +38,7 @@ GradBuckets::GradBuckets(const FlatParams& params, const Config& config,
       squares_(at::zeros({2, std::ssize(states_)}, at::device(params.device()).dtype(at::kDouble))),
       written_(params.params().size()) {
   const PrecisionConfig& types = config.precision;
-  if (types.communication) wire_ = precision::scalar_type(*types.communication);
+  if (types.communication) comm_dtype_ = precision::scalar_type(*types.communication);
   if (types.accumulation) accumulation_ = precision::scalar_type(*types.accumulation);
 }
 
@@ -84,8 +84,8 @@ void GradBuckets::allocate_full(size_t bucket, const at::TensorOptions& options)
   zero_gaps(state.full, layout);
 }
 
-/// A further pass follows the reduction. Only this rank's chunk may keep the sum so far, or it
-/// would be counted again.
+/// Another backward pass follows the reduction. Only this rank's chunk may keep the sum so far, or
+/// it would be counted again.
 void GradBuckets::reopen(size_t bucket) {
   const BucketLayout& layout = flat_.buckets()[bucket].layout;
   const Range chunk = layout.chunk(group_.rank(), group_.size());
@@ -111,7 +111,7 @@ void GradBuckets::launch(size_t bucket) {
                                      [static_cast<int64_t>(bucket)];
   PendingReduce pending{
       bucket, chunk,
-      group_.reduce_scatter(chunk->get(), values, {accumulate, wire_, squares}, call),
+      group_.reduce_scatter(chunk->get(), values, {accumulate, comm_dtype_, squares}, call),
       std::nullopt};
   if (!flat_.sharded()) pending.gathering = group_.all_gather(values, call);
   state.reduced = true;
@@ -128,14 +128,15 @@ void GradBuckets::wait_until(size_t in_flight) {
     states_[pending.bucket].full.reset();
     states_[pending.bucket].tracked.reset();
     pending.chunk->write_back();
-    returning_.push_back(pending.chunk);
+    writing_back_.push_back(pending.chunk);
   }
-  for (; returning_.size() > kMostInFlight; returning_.pop_front()) returning_.front()->finish();
+  for (; writing_back_.size() > kMostInFlight; writing_back_.pop_front())
+    writing_back_.front()->finish();
 }
 
 void GradBuckets::wait_all() {
   wait_until(0);
-  for (; !returning_.empty(); returning_.pop_front()) returning_.front()->finish();
+  for (; !writing_back_.empty(); writing_back_.pop_front()) writing_back_.front()->finish();
 }
 
 at::Tensor GradBuckets::align_replicas(const Group& tensor_group) const {
@@ -144,9 +145,9 @@ at::Tensor GradBuckets::align_replicas(const Group& tensor_group) const {
     if (!flat_.buckets()[bucket].placement.is_sharded() && !flat_.buckets()[bucket].frozen) {
       const storage::OffloadedTensor values = owned(bucket);
       const auto view = values.fetch({0, values.size()}, flat_.device());
-      const at::Tensor own = view->get().to(at::kDouble, false, true);
+      const at::Tensor local = view->get().to(at::kDouble, false, true);
       tensor_group.broadcast(view->get(), 0, {"step: replicated gradients"});
-      squares.add_(own.sub_(view->get()).square_().sum());
+      squares.add_(local.sub_(view->get()).square_().sum());
       view->write_back();
       view->finish();
     }
@@ -166,13 +167,13 @@ void GradBuckets::sum_tied(size_t param) {
   const storage::OffloadedTensor values = owned(bucket);
   const auto view = values.fetch({0, values.size()}, flat_.device());
   record.placement.tied_group->all_reduce(
-      view->get(), {"step: the gradient of tied weight " + flat_.params()[param].name()});
+      view->get(), {"step: the gradient of tied parameter " + flat_.params()[param].name()});
   const at::Tensor squares =
       squares_[record.placement.is_sharded() ? 1 : 0][static_cast<int64_t>(bucket)].zero_();
   if (!flat_.is_tied_copy(param)) {
     const at::Tensor chunk =
         part(view->get(), clip(record.layout.chunk(group_.rank(), group_.size()), record.owned));
-    Group().reduce_scatter(chunk, chunk, {.squares = squares});  // alone, that only measures
+    Group().reduce_scatter(chunk, chunk, {.squares = squares});  // one rank only measures
   }
   view->write_back();
   view->finish();

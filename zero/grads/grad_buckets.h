@@ -6,14 +6,14 @@
 
 namespace deepshard::zero {
 
-/// The memory of the gradients, and the collectives that reduce it.
+/// Owns the memory of the gradients, and runs the collectives that reduce it.
 ///
 /// Stages 0 and 1 keep full buckets, and reduce them in place. Later stages keep only this rank's
 /// chunks: a full bucket is transient, and exists from its first gradient until it has been
 /// reduced.
 class GradBuckets {
  public:
-  /// `allocator` takes the chunks of stages 2 and 3.
+  /// `allocator` provides the chunks of stages 2 and 3.
   GradBuckets(const FlatParams& params, const Config& config, storage::OffloadAllocator& allocator);
 
   bool is_transient() const { return transient_; }
@@ -22,7 +22,7 @@ class GradBuckets {
 
   /// Whether a kernel may write a gradient of the parameter's own type straight into its bucket.
   bool accepts_in_place(size_t param) const;
-  /// The parameter's part of its full bucket, and whether that holds nothing yet.
+  /// Returns the parameter's part of its full bucket, and whether that part holds nothing yet.
   std::pair<at::Tensor, bool> open(size_t param);
 
   /// Collective. Starts to reduce a bucket.
@@ -33,12 +33,12 @@ class GradBuckets {
   void wait_all();
   void clear();
 
-  // The rest is for when all buckets have been reduced.
+  // The remaining functions require that all buckets have been reduced.
 
-  /// Covers the bucket's `owned` range.
+  /// Returns the gradients of the bucket's `owned` range.
   storage::OffloadedTensor owned(size_t bucket) const;
-  /// This rank's share of the sums of squares: of the replicated parameters, and of the
-  /// tensor-parallel shards. They are doubles on the device.
+  /// Returns this rank's share of two sums of squared gradients: that of the replicated parameters,
+  /// and that of the tensor-parallel shards. They are doubles on the device.
   at::Tensor squares() const { return squares_.sum(1); }
   /// Collective over the stages that have the tied parameter. Adds up their gradients.
   void sum_tied(size_t param);
@@ -70,13 +70,13 @@ class GradBuckets {
   bool transient_;
   bool overlap_;
   bool in_place_;
-  std::optional<at::ScalarType> wire_;
+  std::optional<at::ScalarType> comm_dtype_;
   std::optional<at::ScalarType> accumulation_;
   std::vector<BucketState> states_;
   at::Tensor squares_;         // [replicated or sharded, bucket]
   std::vector<bool> written_;  // by parameter: its part of `full` holds values
   std::deque<PendingReduce> pending_;
-  std::deque<std::shared_ptr<storage::StagedView>> returning_;
+  std::deque<std::shared_ptr<storage::StagedView>> writing_back_;
 };
 
 }  // namespace deepshard::zero

@@ -18,7 +18,7 @@ class GradGuard {
 
  private:
   const FlatParams& flat_;
-  std::vector<at::Tensor> sentinels_;  // by weight
+  std::vector<at::Tensor> sentinels_;  // by parameter
 };
 
 }  // namespace deepshard::zero

@@ -22,7 +22,7 @@ GradReducer::GradReducer(const FlatParams& params, ParamGatherer& gatherer, cons
       missing_(params.buckets().size()),
       used_(params.params().size()) {
   if (config.adascale.enabled)
-    spread_ = at::zeros({2, 2}, at::device(params.device()).dtype(at::kDouble));
+    variance_stats_ = at::zeros({2, 2}, at::device(params.device()).dtype(at::kDouble));
   for (size_t bucket = 0; bucket < missing_.size(); ++bucket) {
     if (!flat_.buckets()[bucket].frozen) unfreeze(bucket);
   }
@@ -52,7 +52,7 @@ void GradReducer::add(const at::Tensor& loss, torch_ext::BackwardPass::Factors f
   launch_first(ready());
   buckets_.wait_all();
   if (std::ranges::any_of(missing_, [](size_t left) { return left > 0; })) {
-    fail("backward ended before every weight that the loss reaches had its gradient");
+    fail("backward ended before every parameter that the loss reaches had its gradient");
   }
 }
 
@@ -60,15 +60,15 @@ void GradReducer::run(torch_ext::BackwardPass& pass, torch_ext::BackwardPass::Fa
                       bool retain_graph) {
   std::vector<size_t> hooks;
   std::ranges::transform(flat_.tensors(), std::back_inserter(hooks), torch_ext::hook_count);
-  gatherer_.pace(this);
-  const auto done = c10::make_scope_exit([this] { gatherer_.pace(nullptr); });
+  gatherer_.set_reductions(this);
+  const auto done = c10::make_scope_exit([this] { gatherer_.set_reductions(nullptr); });
   pass.run(factors, retain_graph);
   gatherer_.finish_pass();
   // A region checks only the tensors that it reads.
   for (size_t param = 0; param < hooks.size(); ++param) {
     if (torch_ext::hook_count(flat_.tensors()[param]) == hooks[param]) continue;
     fail(
-        "weight {} got another hook during backward, as when a recomputed region calls "
+        "parameter {} got another hook during backward, as when a checkpointed region calls "
         "register_hook, so that hook would run twice; register it outside the region",
         flat_.params()[param].name());
   }
@@ -84,7 +84,7 @@ void GradReducer::finish() {
 }
 
 void GradReducer::join_stages() {
-  if (spread_.defined()) spread_[1].copy_(buckets_.squares());
+  if (variance_stats_.defined()) variance_stats_[1].copy_(buckets_.squares());
   for (const size_t param : flat_.tied()) {
     used_[param] = is_used_on_any_stage(flat_, param, used_[param]);
     buckets_.sum_tied(param);
@@ -94,17 +94,17 @@ void GradReducer::join_stages() {
 void GradReducer::clear() {
   buckets_.clear();
   used_.assign(used_.size(), false);
-  if (spread_.defined()) spread_.zero_();
+  if (variance_stats_.defined()) variance_stats_.zero_();
 }
 
 GradReducer::Slot GradReducer::open(size_t param) {
   fence_.take();
   used_[param] = true;
   const auto [sum, blank] = buckets_.open(param);
-  if (!spread_.defined()) return {sum, blank};
-  const auto [own, added] = unmeasured_.try_emplace(param);
-  if (added) own->second = {blank ? sum : at::empty_like(sum), !blank};
-  return {own->second.first, added};
+  if (!variance_stats_.defined()) return {sum, blank};
+  const auto [entry, added] = unmeasured_.try_emplace(param);
+  if (added) entry->second = {blank ? sum : at::empty_like(sum), !blank};
+  return {entry->second.first, added};
 }
 
 void GradReducer::measure_pass(size_t param) {
@@ -113,9 +113,9 @@ void GradReducer::measure_pass(size_t param) {
   const auto& [gradient, apart] = entry.mapped();
   const Param& record = flat_.params()[param];
   const at::Tensor flat = gradient.as_strided({gradient.numel()}, {1});
-  const at::Tensor squares = spread_.new_zeros({});
-  Group().reduce_scatter(flat, flat, {.squares = squares});  // alone, that only measures
-  spread_[0][flat_.buckets()[record.bucket].placement.is_sharded() ? 1 : 0].add_(
+  const at::Tensor squares = variance_stats_.new_zeros({});
+  Group().reduce_scatter(flat, flat, {.squares = squares});  // one rank only measures
+  variance_stats_[0][flat_.buckets()[record.bucket].placement.is_sharded() ? 1 : 0].add_(
       squares, 1.0 / static_cast<double>(count_));
   if (apart) buckets_.open(param).first.add_(gradient);
 }
@@ -127,11 +127,12 @@ void GradReducer::complete(size_t param) {
   if (!gatherer_.negotiates() && collectives_left_ == 0) launch_first(ready());
 }
 
-/// A bucket may be ready before a collective on one rank, and after it on another. So until the
-/// last of those, buckets start only where the ranks have just met.
+/// A bucket may be ready before one of the model's collectives on one rank, and after it on
+/// another. So until the last of those, reductions start only right after the ranks have
+/// synchronized.
 void GradReducer::expect_collectives(size_t count) {
-  const bool has_met = std::exchange(collectives_left_, count) > 0;
-  if (!has_met || !reducing_ || gatherer_.negotiates()) return;
+  const bool were_in_sync = std::exchange(collectives_left_, count) > 0;
+  if (!were_in_sync || !reducing_ || gatherer_.negotiates()) return;
   if (count == 0) return launch_first(ready());
   launch_first(std::ranges::min(comm::gather_numbers(
       group_, std::array{static_cast<int64_t>(ready())}, "backward: the buckets that are ready")));
@@ -153,7 +154,7 @@ void GradReducer::launch_first(size_t count) {
 void GradReducer::choose_order(const torch_ext::BackwardPass& pass) {
   std::vector<uint64_t> priority(missing_.size(), UINT64_MAX);
   for (size_t param = 0; param < flat_.params().size(); ++param) {
-    // A weight that is not reached now may be later, and must not hold back the other buckets.
+    // A parameter that is not reached now may be later, and must not hold back the other buckets.
     uint64_t& lowest = priority[flat_.params()[param].bucket];
     lowest = std::min(lowest, pass.priority(param).value_or(UINT64_MAX));
   }
@@ -169,8 +170,8 @@ void GradReducer::require_no_stray_gradient() const {
   for (size_t param = 0; param < flat_.tensors().size(); ++param) {
     if (!flat_.tensors()[param].grad().defined()) continue;
     fail(
-        "weight {} has a gradient that did not come through this engine's backward, and would be "
-        "lost; pass every loss to Engine::backward, or drop that gradient with zero_grad()",
+        "parameter {} has a gradient that did not come through this engine's backward, and would "
+        "be lost; pass every loss to Engine::backward, or drop that gradient with zero_grad()",
         flat_.params()[param].name());
   }
 }

@@ -13,38 +13,39 @@
 
 namespace deepshard::zero {
 
-/// Collects the gradients of one update, summed over passes and ranks.
+/// Collects the gradients of one optimizer step, summed over backward passes and ranks.
 ///
 /// It receives them from autograd, and reduces a bucket as soon as it is complete: in every pass at
-/// stages 2 and 3, and otherwise in the last.
-/// All ranks reduce the buckets in one order, whatever order they fill in.
+/// stages 2 and 3, and otherwise in the last. All ranks reduce the buckets in the same order,
+/// whatever order they fill in.
 class GradReducer final : private torch_ext::GradientSink, private Reductions {
  public:
-  /// `allocator` takes the chunks of stages 2 and 3.
+  /// `allocator` provides the chunks of stages 2 and 3.
   GradReducer(const FlatParams& params, ParamGatherer& gatherer, const Config& config,
               storage::OffloadAllocator& allocator);
 
-  /// Makes room for a bucket that was dormant.
+  /// Makes room for a bucket that was frozen.
   void unfreeze(size_t bucket);
 
   /// Adds the gradient of a loss. An undefined loss adds nothing, but takes part in the
-  /// collectives. None is still running when this returns. `count` is the weight of the loss in the
+  /// collectives, which have all finished when this returns. The loss counts `count` times in the
   /// mean.
   void add(const at::Tensor& loss, torch_ext::BackwardPass::Factors factors, bool retain_graph,
            bool last_pass, int64_t count);
 
-  /// Reduces whatever has not been.
+  /// Reduces the buckets that have not been reduced yet.
   void finish();
-  /// Once, after `finish`: adds up those of weights that are tied across stages.
+  /// Sums the gradients of the parameters that are tied across pipeline stages. It must be called
+  /// once, after `finish`.
   void join_stages();
   /// Holds the reduced gradients after `finish`.
   const GradBuckets& buckets() const { return buckets_; }
-  /// For AdaScale, after `join_stages`: two rows like GradBuckets::squares. The first row adds up
-  /// the squares of each pass, divided by its count. The second has those of the sum. In both, a
-  /// tied weight counts on each of its stages.
-  const at::Tensor& spread() const { return spread_; }
+  /// Returns AdaScale's statistics, after `join_stages`, as two rows like GradBuckets::squares. The
+  /// first row adds up the squares of each pass, divided by its count. The second has the squares
+  /// of the sum. In both, a tied parameter counts on each of its stages.
+  const at::Tensor& spread() const { return variance_stats_; }
 
-  /// Whether a pass on this rank has reached the weight.
+  /// Whether a pass on this rank has reached the parameter.
   bool used(size_t param) const { return used_[param]; }
 
   void clear();
@@ -75,10 +76,10 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
 
   std::vector<size_t> missing_;  // by bucket: the parameters yet to complete in this pass
   std::vector<bool> used_;
-  at::Tensor spread_;  // undefined without AdaScale
+  at::Tensor variance_stats_;  // undefined without AdaScale
   int64_t count_ = 1;
-  /// To be measured: this pass's gradients, and whether each lies apart from the earlier passes'
-  /// sum.
+  /// Holds the gradients of this pass that have yet to be measured, and whether each is stored
+  /// apart from the sum of the earlier passes.
   std::map<size_t, std::pair<at::Tensor, bool>> unmeasured_;
   std::vector<size_t> order_;
   bool order_chosen_ = false;

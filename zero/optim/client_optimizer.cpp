@@ -18,11 +18,11 @@ std::vector<int64_t> column_shape(int64_t elements, int64_t dimensions) {
   return sizes;
 }
 
-std::shared_ptr<torch::optim::Optimizer> make_own(const OptimizerFactory& factory,
-                                                  const NamedTensors& tensors) {
+std::shared_ptr<torch::optim::Optimizer> make_client_optimizer(const OptimizerFactory& factory,
+                                                               const NamedTensors& tensors) {
   std::shared_ptr<torch::optim::Optimizer> optimizer = factory(tensors);
   if (!optimizer || optimizer->param_groups().empty())
-    fail("Options::optimizer returned no optimizer, or one without weights");
+    fail("Options::optimizer returned no optimizer, or one without parameters");
   std::unordered_set<const void*> given;
   for (const auto& tensor : tensors) given.insert(torch_ext::tensor_id(*tensor));
   for (const auto& group : optimizer->param_groups()) {
@@ -36,8 +36,8 @@ std::shared_ptr<torch::optim::Optimizer> make_own(const OptimizerFactory& factor
   for (const auto& tensor : tensors) {
     if (given.contains(torch_ext::tensor_id(*tensor)))
       fail(
-          "Options::optimizer left out weight {}, which would never train; include it, or freeze "
-          "it before creating the engine",
+          "Options::optimizer left out parameter {}, which would never train; include it, or "
+          "freeze it before creating the engine",
           tensor.key());
   }
   return optimizer;
@@ -45,9 +45,9 @@ std::shared_ptr<torch::optim::Optimizer> make_own(const OptimizerFactory& factor
 
 enum class Trial { full, first_part, second_part };
 
-/// A few steps on small stand-ins for the weights. Returns their changes, flat.
-std::vector<at::Tensor> try_out(const OptimizerFactory& factory, const FlatParams& flat,
-                                Trial trial) {
+/// Runs a few steps on small stand-ins for the parameters. Returns their changes, flattened.
+std::vector<at::Tensor> run_trial(const OptimizerFactory& factory, const FlatParams& flat,
+                                  Trial trial) {
   const auto values = [&](const at::Tensor& param, double frequency) {
     const int64_t elements = int64_t{1} << param.dim();
     const at::Tensor all =
@@ -63,7 +63,7 @@ std::vector<at::Tensor> try_out(const OptimizerFactory& factory, const FlatParam
     if (flat.tensors()[i].requires_grad())
       tensors.insert(flat.params()[i].name(), values(flat.tensors()[i], 1).requires_grad_());
   }
-  const auto optimizer = make_own(factory, tensors);
+  const auto optimizer = make_client_optimizer(factory, tensors);
   std::vector<at::Tensor> changes;
   for (int step = 0; step <= 3; ++step) {
     for (size_t i = 0; i < flat.params().size(); ++i) {
@@ -81,20 +81,20 @@ std::vector<at::Tensor> try_out(const OptimizerFactory& factory, const FlatParam
 void require_elementwise(const OptimizerFactory& factory, const FlatParams& flat) {
   const at::Device where = flat.device();
   const torch_ext::GeneratorGuard draws(torch_ext::default_generators({&where, 1}));
-  std::string cause = "it gives other results on parts of a weight than on the whole";
+  std::string cause = "it gives other results on parts of a parameter than on the full one";
   try {
-    const auto full = try_out(factory, flat, Trial::full);
-    const auto first = try_out(factory, flat, Trial::first_part);
-    const auto second = try_out(factory, flat, Trial::second_part);
+    const auto full = run_trial(factory, flat, Trial::full);
+    const auto first = run_trial(factory, flat, Trial::first_part);
+    const auto second = run_trial(factory, flat, Trial::second_part);
     bool same = true;
     for (size_t i = 0; i < full.size(); ++i)
       same = same && at::cat({first[i], second[i]}).allclose(full[i], 1e-6, 1e-14);
     if (same) return;
   } catch (const c10::Error& fault) {
-    cause = "a trial on parts of weights failed: " + comm::message_of(fault);
+    cause = "a trial on parts of parameters failed: " + comm::message_of(fault);
   }
   fail(
-      "the program's optimizer cannot be sharded, because {}; use ZeRO stage 0 without tensor "
+      "the application's optimizer cannot be sharded, because {}; use ZeRO stage 0 without tensor "
       "parallelism, or an optimizer that treats each element alone",
       cause);
 }
@@ -115,45 +115,45 @@ ClientOptimizer::ClientOptimizer(const FlatParams& params, const OptimizerFactor
                          .requires_grad_();
     tensors.insert(param.name(), part.parameter);
   }
-  optimizer_ = make_own(factory, tensors);
-  record_rate_changes(*optimizer_);
+  optimizer_ = make_client_optimizer(factory, tensors);
+  record_lr_changes(*optimizer_);
   std::unordered_map<torch_ext::TensorId, size_t> groups;
   for (const auto& group : optimizer_->param_groups()) {
     for (const at::Tensor& tensor : group.params())
-      groups[torch_ext::tensor_id(tensor)] = first_rates_.size();
-    first_rates_.push_back(group.options().get_lr());
+      groups[torch_ext::tensor_id(tensor)] = initial_lrs_.size();
+    initial_lrs_.push_back(group.options().get_lr());
   }
   for (Part& part : parts_) part.group = groups[torch_ext::tensor_id(part.parameter)];
 }
 
 void ClientOptimizer::set_lr(double lr) {
-  for (size_t i = 0; i < first_rates_.size(); ++i) {
-    const double ratio = first_rates_.front() == 0 ? 1 : first_rates_[i] / first_rates_.front();
+  for (size_t i = 0; i < initial_lrs_.size(); ++i) {
+    const double ratio = initial_lrs_.front() == 0 ? 1 : initial_lrs_[i] / initial_lrs_.front();
     optimizer_->param_groups()[i].options().set_lr(lr * ratio);
   }
 }
 
 bool ClientOptimizer::undo_repeated_decay() {
   bool repeated = false;
-  for (size_t i = 0; i < loaded_rates_.size(); ++i) {
-    if (loaded_rates_[i].undo_repeated_decay(optimizer_->param_groups()[i].options()))
+  for (size_t i = 0; i < loaded_lrs_.size(); ++i) {
+    if (loaded_lrs_[i].undo_repeated_decay(optimizer_->param_groups()[i].options()))
       repeated = true;
   }
-  if (repeated) loaded_rates_.clear();
+  if (repeated) loaded_lrs_.clear();
   return repeated;
 }
 
 void ClientOptimizer::unfreeze(size_t bucket) {
   fail(
-      "weight {} was frozen when the engine was created, so the program's own optimizer does "
+      "parameter {} was frozen when the engine was created, so the application's optimizer does "
       "not have it; create the engine with it trainable, and freeze it afterwards",
       flat_.params()[flat_.buckets()[bucket].layout.members.front().item].name());
 }
 
 void ClientOptimizer::step(const OptimizerStep& step) {
   const std::vector<bool>& used = step.used;
-  loaded_rates_.clear();
-  const auto narrow_copy = [&](const Part& part) {
+  loaded_lrs_.clear();
+  const auto low_precision_copy = [&](const Part& part) {
     const Bucket& bucket = flat_.buckets()[flat_.params()[part.param].bucket];
     return bucket.master.defined() && used[part.param] ? shaped(part, bucket.shard.memory())
                                                        : at::Tensor();
@@ -165,14 +165,15 @@ void ClientOptimizer::step(const OptimizerStep& step) {
         shaped(part, step.gradients.owned(flat_.params()[part.param].bucket).memory());
     master.mutable_grad() = gradient.to(master.dtype()).mul_(step.gradient_scale);
     // An element that no longer equals its rounded master has been edited.
-    if (const at::Tensor copy = narrow_copy(part); copy.defined()) {
+    if (const at::Tensor copy = low_precision_copy(part); copy.defined()) {
       master.copy_(master.where(master.to(copy.dtype()).eq(copy), copy.to(master.dtype())));
     }
   }
   optimizer_->step();
   for (const Part& part : parts_) {
     part.parameter.mutable_grad().reset();
-    if (const at::Tensor copy = narrow_copy(part); copy.defined()) copy.copy_(part.parameter);
+    if (const at::Tensor copy = low_precision_copy(part); copy.defined())
+      copy.copy_(part.parameter);
   }
 }
 

@@ -6,10 +6,10 @@
 
 namespace deepshard::zero {
 
-/// The program's torch::optim optimizer, working on this rank's part of each weight.
+/// Runs the application's torch::optim optimizer on this rank's part of each parameter.
 class ClientOptimizer final : public ShardedOptimizer {
  public:
-  /// Throws Error if parts would not give the result of whole weights.
+  /// Throws Error if the optimizer would give other results on shards than on full parameters.
   ClientOptimizer(const FlatParams& params, const OptimizerFactory& factory);
 
   void step(const OptimizerStep& step) override;
@@ -17,7 +17,7 @@ class ClientOptimizer final : public ShardedOptimizer {
   bool can_unfreeze() const override { return false; }
   void unfreeze(size_t bucket) override;
 
-  // client_state.cpp has these four.
+  // These four are defined in client_state.cpp.
   std::string_view family() const override;
   std::string archive_layout() const override;
   OptimizerState state() override;
@@ -41,11 +41,11 @@ class ClientOptimizer final : public ShardedOptimizer {
   at::Tensor shaped(const Part& part, const at::Tensor& owned) const;
 
   const FlatParams& flat_;
-  bool full_;  // no weight is divided
+  bool full_;  // no parameter is sharded
   std::vector<Part> parts_;
   std::shared_ptr<torch::optim::Optimizer> optimizer_;
-  std::vector<double> first_rates_;
-  std::vector<LoadedLr> loaded_rates_;  // until the next update
+  std::vector<double> initial_lrs_;
+  std::vector<LoadedLr> loaded_lrs_;  // until the next step
 };
 
 }  // namespace deepshard::zero

@@ -1,5 +1,6 @@
-// The state of the application's optimizer, for checkpoints. That of LibTorch's own optimizers is
-// known by element, and so fits any layout. Of any other there is only what its `save` writes.
+// This file saves and loads the state of the application's optimizer. The state of LibTorch's
+// built-in optimizers is known by element, and so fits any layout. For any other optimizer, there
+// is only the archive that its `save` writes.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full_like.h>
 #include <deepshard/common/fail.h>
@@ -21,7 +22,7 @@ namespace {
 namespace optim = torch::optim;
 using StatePointer = std::unique_ptr<optim::OptimizerParamState>;
 
-/// The members of a weight's state that its options call for.
+/// Points to those members of a parameter's state that the optimizer's options require.
 struct Members {
   int64_t* steps = nullptr;
   std::map<std::string, at::Tensor*> moments;
@@ -42,7 +43,7 @@ Members adam_members(State& state, bool amsgrad) {
   return members;
 }
 
-/// Makes the state if there is none.
+/// Returns the members of `state`, which it creates if there is none.
 Members members_of(StatePointer& state, const optim::OptimizerOptions& options) {
   if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options))
     return adam_members(made_as<optim::AdamParamState>(state), adam->amsgrad());
@@ -77,8 +78,8 @@ std::string ClientOptimizer::archive_layout() const {
   uint64_t digest = full_ ? 1 : 0;
   for (const Part& part : parts_) {
     const Param& param = flat_.params()[part.param];
-    const Range own = clip(flat_.buckets()[param.bucket].owned, param.range);
-    digest = mix(mix(mix(digest, part.param), own.begin), own.end);
+    const Range local = clip(flat_.buckets()[param.bucket].owned, param.range);
+    digest = mix(mix(mix(digest, part.param), local.begin), local.end);
   }
   return std::to_string(digest);
 }
@@ -125,7 +126,7 @@ std::string ClientOptimizer::archive() const {
   check.load_from(bytes, at::Device(at::kCPU));
   if (check.keys().empty() && !optimizer_->state().empty())
     fail(
-        "the program's optimizer has state, but its save() writes nothing; override save() and "
+        "the application's optimizer has state, but its save() writes nothing; override save() and "
         "load()");
   return std::move(bytes).str();
 }
@@ -140,11 +141,11 @@ void ClientOptimizer::load_state(const OptimizerStateReader& saved) {
   }
   auto& groups = optimizer_->param_groups();
   if (saved.learning_rates.size() != groups.size()) return;
-  loaded_rates_.clear();
+  loaded_lrs_.clear();
   for (size_t i = 0; i < groups.size(); ++i)
-    loaded_rates_.emplace_back(groups[i].options(),
-                               first_rates_[std::min(i, first_rates_.size() - 1)],
-                               saved.learning_rates[i]);
+    loaded_lrs_.emplace_back(groups[i].options(),
+                             initial_lrs_[std::min(i, initial_lrs_.size() - 1)],
+                             saved.learning_rates[i]);
 }
 
 void ClientOptimizer::load_param(const Part& part, const OptimizerStateReader& saved) const {

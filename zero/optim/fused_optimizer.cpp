@@ -35,13 +35,13 @@ Rule rule_for(const OptimizerConfig& config) {
 
 }  // namespace
 
-/// A part of one bucket's owned range.
+/// Covers a part of one bucket's owned range.
 struct FusedOptimizer::Piece {
   size_t bucket;
   Range range;
   std::shared_ptr<storage::StagedView> gradient{};
-  std::array<std::shared_ptr<storage::StagedView>, 4>
-      state{};  // the weights, the master and the moments, or null
+  /// These are the parameters, the master weights and the two moments. Each may be null.
+  std::array<std::shared_ptr<storage::StagedView>, 4> state{};
 };
 
 FusedOptimizer::FusedOptimizer(const FlatParams& params, std::vector<ParamSettings> settings,
@@ -143,12 +143,12 @@ void FusedOptimizer::load_state(const OptimizerStateReader& saved) {
 }
 
 void FusedOptimizer::step(const OptimizerStep& step) {
-  const auto& [gradients, used, rates, gradient_scale, decision] = step;
+  const auto& [gradients, used, hyperparams, gradient_scale, decision] = step;
   Plan plan(steps_.size());
   for (size_t param = 0; param < plan.size(); ++param) {
     if (!used[param]) continue;
     ++steps_[param];
-    plan[param].emplace(coefficients(param, rates)).gradient_scale = gradient_scale;
+    plan[param].emplace(coefficients(param, hyperparams)).gradient_scale = gradient_scale;
   }
   run(rule_, gradients, plan,
       {decision,
@@ -156,11 +156,11 @@ void FusedOptimizer::step(const OptimizerStep& step) {
        {}});
 }
 
-kernels::Coefficients<double> FusedOptimizer::coefficients(size_t param,
-                                                           const config::Hyperparams& rates) const {
+kernels::Coefficients<double> FusedOptimizer::coefficients(
+    size_t param, const config::Hyperparams& hyperparams) const {
   const auto step = static_cast<double>(steps_[param]);
   const double decay = settings_[param].weight_decay;
-  const double lr = rates.lr * settings_[param].lr_scale;
+  const double lr = hyperparams.lr * settings_[param].lr_scale;
   kernels::Coefficients<double> c{.l2 = decay, .rate = lr, .eps = config_.eps};
   if (config_.type == OptimizerType::sgd) {
     c.beta1 = config_.momentum;
@@ -172,25 +172,25 @@ kernels::Coefficients<double> FusedOptimizer::coefficients(size_t param,
     c.rate = lr / (1 + (step - 1) * config_.lr_decay);
     return c;
   }
-  c.beta1 = rates.beta1;
-  c.gain1 = 1 - rates.beta1;
-  c.beta2 = rates.beta2;
-  c.gain2 = 1 - rates.beta2;
+  c.beta1 = hyperparams.beta1;
+  c.gain1 = 1 - hyperparams.beta1;
+  c.beta2 = hyperparams.beta2;
+  c.gain2 = 1 - hyperparams.beta2;
   const bool lamb = config_.type == OptimizerType::lamb;
   if (!lamb && (config_.type != OptimizerType::adam || config_.adam_w_mode)) {
     c.l2 = 0;
     c.keep = 1 - lr * decay;
   }
   if (config_.type != OptimizerType::lion && config_.bias_correction) {
-    c.root_scale = 1 / std::sqrt(1 - std::pow(rates.beta2, step));
-    c.rate = lr / (1 - std::pow(rates.beta1, step)) / (lamb ? c.root_scale : 1);
+    c.root_scale = 1 / std::sqrt(1 - std::pow(hyperparams.beta2, step));
+    c.rate = lr / (1 - std::pow(hyperparams.beta1, step)) / (lamb ? c.root_scale : 1);
   }
   if (lamb && config_.eps_inside_sqrt) std::swap(c.eps, c.eps_inside);
   return c;
 }
 
-/// LAMB needs each weight's whole norm, though the weight may straddle several ranks' chunks, or be
-/// split.
+/// LAMB needs the norm of each full parameter, though the parameter may straddle several ranks'
+/// chunks, or be split by tensor parallelism.
 at::Tensor FusedOptimizer::trust_ratios(const GradBuckets& gradients, const Plan& plan,
                                         const at::Tensor& decision) {
   const at::Tensor sums = at::zeros({std::ssize(plan), 2}, counted_.options());
@@ -205,13 +205,13 @@ at::Tensor FusedOptimizer::trust_ratios(const GradBuckets& gradients, const Plan
       .masked_fill_(sums.eq(0).any(1), 1);
 }
 
-/// While one piece is computed, the next is being read and the last written.
+/// While one piece is computed, the next is being read and the previous one written.
 void FusedOptimizer::run(Rule rule, const GradBuckets& gradients, const Plan& plan,
                          const kernels::DeviceStepState& device_state) {
   std::vector<Piece> pieces = cut(plan);
-  const auto retire = [](Piece& piece) {
-    for (auto& loan : piece.state) {
-      if (loan) std::exchange(loan, nullptr)->finish();
+  const auto finish_writes = [](Piece& piece) {
+    for (auto& view : piece.state) {
+      if (view) std::exchange(view, nullptr)->finish();
     }
   };
   if (!pieces.empty()) fetch(pieces.front(), gradients);
@@ -234,12 +234,12 @@ void FusedOptimizer::run(Rule rule, const GradBuckets& gradients, const Plan& pl
     kernels::update(rule, {get(0), get(1), piece.gradient->get(), get(2), get(3)}, segments,
                     device_state, fused_);
     piece.gradient.reset();
-    for (const auto& loan : piece.state) {
-      if (loan) loan->write_back();
+    for (const auto& view : piece.state) {
+      if (view) view->write_back();
     }
-    if (i > 0) retire(pieces[i - 1]);
+    if (i > 0) finish_writes(pieces[i - 1]);
   }
-  if (!pieces.empty()) retire(pieces.back());
+  if (!pieces.empty()) finish_writes(pieces.back());
 }
 
 std::vector<FusedOptimizer::Piece> FusedOptimizer::cut(const Plan& plan) const {

@@ -10,7 +10,8 @@
 
 namespace deepshard::zero {
 
-/// Any of the update rules, with state for the elements that this rank owns.
+/// Implements the optimizers that the config can name, with state for the elements that this rank
+/// owns.
 class FusedOptimizer final : public ShardedOptimizer {
  public:
   FusedOptimizer(const FlatParams& params, std::vector<ParamSettings> settings,
@@ -33,11 +34,12 @@ class FusedOptimizer final : public ShardedOptimizer {
     double initial;
     const storage::OffloadedTensor& values;
   };
-  using Plan = std::vector<std::optional<kernels::Coefficients<double>>>;  // by weight
+  using Plan = std::vector<std::optional<kernels::Coefficients<double>>>;  // by parameter
   struct Piece;
 
   std::vector<Moment> moments(size_t bucket) const;
-  kernels::Coefficients<double> coefficients(size_t param, const config::Hyperparams& rates) const;
+  kernels::Coefficients<double> coefficients(size_t param,
+                                             const config::Hyperparams& hyperparams) const;
   at::Tensor trust_ratios(const GradBuckets& gradients, const Plan& plan,
                           const at::Tensor& decision);
   void run(kernels::Rule rule, const GradBuckets& gradients, const Plan& plan,
@@ -51,10 +53,10 @@ class FusedOptimizer final : public ShardedOptimizer {
   OptimizerConfig config_;
   bool fused_;
   int64_t piece_size_;
-  at::Device where_;  // the arithmetic runs
+  at::Device where_;  // where the arithmetic runs
   kernels::Rule rule_;
-  at::Tensor counted_;          // for LAMB, by weight: 1 if this rank's sums count
-  std::vector<int64_t> steps_;  // by weight
+  at::Tensor counted_;          // for LAMB, by parameter: 1 if this rank's sums count
+  std::vector<int64_t> steps_;  // by parameter
   std::vector<std::array<storage::OffloadedTensor, 2>> moments_;  // by bucket
 };
 

@@ -11,8 +11,8 @@
 namespace deepshard::zero {
 namespace {
 
-struct RateChanges {
-  /// A scheduler's first step leaves the rate as it is, and one step alone repeats nothing.
+struct LrChanges {
+  /// A scheduler's first step leaves the learning rate as it is, and a single step repeats nothing.
   bool follow_a_scheduler() const { return calls > 1 && !first_changed; }
 
   int64_t calls = 0;
@@ -20,47 +20,48 @@ struct RateChanges {
   bool last_changed = false;
 };
 
-struct RecordsRateChanges {
-  virtual ~RecordsRateChanges() = default;
-  virtual RateChanges& changes() = 0;
+struct RecordsLrChanges {
+  virtual ~RecordsLrChanges() = default;
+  virtual LrChanges& changes() = 0;
 };
 
 template <class Options>
-class RecordingOptions final : public Options, public RecordsRateChanges {
+class RecordingOptions final : public Options, public RecordsLrChanges {
  public:
   explicit RecordingOptions(const Options& options) : Options(options) {}
 
-  RateChanges& changes() override { return changes_; }
+  LrChanges& changes() override { return changes_; }
 
-  void set_lr(const double rate) override {
-    changes_.last_changed = rate != this->get_lr();
+  void set_lr(const double lr) override {
+    changes_.last_changed = lr != this->get_lr();
     if (changes_.calls++ == 0) changes_.first_changed = changes_.last_changed;
-    Options::set_lr(rate);
+    Options::set_lr(lr);
   }
 
  private:
-  RateChanges changes_;
+  LrChanges changes_;
 };
 
-/// Null for the options of a program's own optimizer.
-RateChanges* changes_of(torch::optim::OptimizerOptions& options) {
-  auto* const recording = dynamic_cast<RecordsRateChanges*>(&options);
+/// Returns null for the options of an optimizer class that the application has defined.
+LrChanges* changes_of(torch::optim::OptimizerOptions& options) {
+  auto* const recording = dynamic_cast<RecordsLrChanges*>(&options);
   return recording != nullptr ? &recording->changes() : nullptr;
 }
 
-/// A program's own class is left alone, because it may hold on to its options.
-template <class FusedOptimizer, class Options>
+/// A class that the application has defined is left alone, because it may hold on to its options.
+template <class Builtin, class Options>
 void record_if_it_is(torch::optim::Optimizer& optimizer) {
-  if (typeid(optimizer) != typeid(FusedOptimizer)) return;
+  if (typeid(optimizer) != typeid(Builtin)) return;
   for (auto& group : optimizer.param_groups()) {
     group.set_options(
         std::make_unique<RecordingOptions<Options>>(dynamic_cast<Options&>(group.options())));
   }
 }
 
-/// The rate that a scheduler would have reached from `first`, if `now` fits a repetition of its
-/// course from `loaded`. The save may have come just before one more of its equal decays.
-std::optional<double> rate_without_repetition(double first, double loaded, double now) {
+/// Returns the learning rate that a scheduler would have reached from `first`, if `now` is
+/// consistent with repeating its decay from `loaded`. The checkpoint may have been saved just
+/// before one more of its equal decays.
+std::optional<double> lr_without_repetition(double first, double loaded, double now) {
   constexpr double kRounding = 1e-9;
   const double decay = std::log(loaded / first);
   const double beyond = std::log(now / loaded) - decay;
@@ -74,7 +75,7 @@ std::optional<double> rate_without_repetition(double first, double loaded, doubl
 
 }  // namespace
 
-void record_rate_changes(torch::optim::Optimizer& optimizer) {
+void record_lr_changes(torch::optim::Optimizer& optimizer) {
   namespace optim = torch::optim;
   record_if_it_is<optim::Adagrad, optim::AdagradOptions>(optimizer);
   record_if_it_is<optim::Adam, optim::AdamOptions>(optimizer);
@@ -91,19 +92,19 @@ LoadedLr::LoadedLr(torch::optim::OptimizerOptions& options, double first, double
 
 bool LoadedLr::undo_repeated_decay(torch::optim::OptimizerOptions& options) const {
   const double now = options.get_lr();
-  const RateChanges* const changes = changes_of(options);
+  const LrChanges* const changes = changes_of(options);
   if (now == loaded_ || loaded_ == first_) return false;
-  std::optional<double> rate = rate_without_repetition(first_, loaded_, now);
-  if (changes != nullptr ? !changes->follow_a_scheduler() : !rate) return false;
-  if (changes != nullptr && !rate && !changes->last_changed) rate = loaded_;
-  if (changes == nullptr || !rate) {
+  std::optional<double> lr = lr_without_repetition(first_, loaded_, now);
+  if (changes != nullptr ? !changes->follow_a_scheduler() : !lr) return false;
+  if (changes != nullptr && !lr && !changes->last_changed) lr = loaded_;
+  if (changes == nullptr || !lr) {
     fail(
-        "the loaded learning rate {} has become {} before the first update, which may repeat a "
-        "decay that it already had. If you step a scheduler up to the saved count, call load again "
-        "after that; make a change of your own before saving, or after one update",
+        "the loaded learning rate {} has become {} before the first step, which may repeat a decay "
+        "that it already had. If you step a scheduler up to the saved count, call load again after "
+        "that; make a change of your own before saving, or after one step",
         loaded_, now);
   }
-  options.set_lr(*rate);
+  options.set_lr(*lr);
   return true;
 }
 

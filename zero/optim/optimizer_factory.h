@@ -15,8 +15,9 @@ namespace deepshard {
 
 using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
 
-/// Makes an optimizer for some tensors, which stand for the weights of those names and have as many
-/// dimensions. It is called several times, and must depend on nothing else about them.
+/// Creates an optimizer for some tensors, which stand for the parameters of those names and have as
+/// many dimensions. The factory is called several times, and must depend on nothing else about the
+/// tensors.
 using OptimizerFactory =
     std::function<std::shared_ptr<torch::optim::Optimizer>(const NamedTensors&)>;
 

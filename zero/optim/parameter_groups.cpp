@@ -32,7 +32,7 @@ void require_matches(const std::vector<std::string>& names, const std::vector<st
   const auto require = [&](std::string_view key, const std::vector<std::string>& patterns) {
     for (const std::string& pattern : patterns) {
       if (!fits(pattern, names))
-        fail(R"({}: "{}" matches no weight; names look like "{}", and * matches any text)", key,
+        fail(R"({}: "{}" matches no parameter; names look like "{}", and * matches any text)", key,
              pattern, names.back());
     }
   };

@@ -11,15 +11,15 @@ struct ParamSettings {
   double weight_decay = 0;
 };
 
-/// Whether one of a weight's names fits one of the wildcard patterns.
+/// Whether one of a parameter's names matches one of the wildcard patterns.
 bool fits_any(const std::vector<std::string>& patterns, const std::vector<std::string>& names);
 
-/// Throws Error if a pattern of the config fits none of the weights' names, which is nearly always
-/// a typo.
+/// Throws Error if a pattern in the config matches none of the names, which is nearly always a
+/// typo.
 void require_matches(const std::vector<std::string>& names, const std::vector<std::string>& buffers,
                      const Config& config);
 
-/// By weight.
+/// Returns each parameter's settings, from the first of the config's groups that matches it.
 std::vector<ParamSettings> assign_groups(const ParamList& param_list, const Config& config);
 
 }  // namespace deepshard::zero

@@ -23,7 +23,7 @@ bool ParamChangeTracker::inspect(const ModelView& model) {
     if (param.place.defined() &&
         (tensor.sizes() != param.place.sizes() || tensor.dtype() != param.place.dtype() ||
          tensor.device() != param.place.device())) {
-      fail("weight {} has changed its shape, type or device; do that before creating the engine",
+      fail("parameter {} has changed its shape, type or device; do that before creating the engine",
            param.name());
     }
     edited = edited || is_edited(i) || has_moved(i);
@@ -40,7 +40,8 @@ void ParamChangeTracker::accept() {
 void ParamChangeTracker::accept_within_stage() {
   const at::NoGradGuard no_grad;
   const Mesh& mesh = flat_.mesh();
-  // A gathered weight can be edited only in a scope, which has compared it already.
+  // A gathered parameter can be edited only in ParamGatherer::with_full, which has already compared
+  // it between the ranks.
   std::vector<int64_t> edited(stamps_.size());
   for (size_t i = 0; i < edited.size(); ++i) {
     const Param& param = flat_.params()[i];
@@ -48,27 +49,30 @@ void ParamChangeTracker::accept_within_stage() {
     edited[i] = has_moved(i) || (full && is_edited(i)) ? 1 : 0;
   }
   mesh.stage().all_reduce(at::from_blob(edited.data(), {std::ssize(edited)}, at::kLong),
-                          {"step: edited weights"});
+                          {"step: edited parameters"});
   std::vector<Replica> replicas;
-  std::vector<std::pair<size_t, at::Tensor>>
-      moved;  // all are copied first, in case two have traded places
+  // All moved parameters are copied first, in case two have swapped their memory.
+  std::vector<std::pair<size_t, at::Tensor>> moved;
   for (size_t i = 0; i < edited.size(); ++i) {
     if (edited[i] == 0) continue;
     const std::string& name = flat_.params()[i].name();
     if (flat_.buckets()[flat_.params()[i].bucket].gathered && edited[i] != mesh.stage().size()) {
       fail(
-          "weight {} was given other memory on some ranks only; at stage 3, do that on all or none",
+          "parameter {} was given other memory on some ranks only; at stage 3, do that on all or "
+          "none",
           name);
     }
     if (torch_ext::is_freed(flat_.tensors()[i]))
-      fail("weight {} was set to a view of a sharded weight; at stage 3, pass set_data a clone",
-           name);
+      fail(
+          "parameter {} was set to a view of a sharded parameter; at stage 3, pass set_data a "
+          "clone",
+          name);
     replicas.emplace_back(name, flat_.tensors()[i]);
     if (has_moved(i)) moved.emplace_back(i, flat_.tensors()[i].clone());
   }
   require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
   for (const auto& [i, value] : moved) take_back(i, value);
-  if (flat_.shares_memory()) mesh.data().barrier("step: edited weights");
+  if (flat_.shares_memory()) mesh.data().barrier("step: edited parameters");
 }
 
 void ParamChangeTracker::forget() {
@@ -148,7 +152,7 @@ void ParamChangeTracker::require_known(const ModelView& model) const {
         !std::ranges::binary_search(identities_,
                                     static_cast<const void*>(torch_ext::tensor_id(param)))) {
       fail(
-          "weight {} was absent when the engine was created, or frozen and not dense floats of "
+          "parameter {} was absent when the engine was created, or frozen and not dense floats of "
           "its own, so it cannot be trained; create the engine with it trainable",
           name);
     }

@@ -6,21 +6,22 @@
 
 namespace deepshard::zero {
 
-/// What the program has done to the weights behind the engine's back.
+/// Detects the changes that the application has made to the parameters outside the engine.
 class ParamChangeTracker {
  public:
   explicit ParamChangeTracker(const FlatParams& params) : flat_(params) { forget(); }
 
-  /// Returns whether this rank has edited a weight, or given one other memory, since `forget`.
-  /// Throws Error if one has changed its shape or type, or if the model has a trainable weight that
-  /// the engine does not.
+  /// Returns whether this rank has edited a parameter, or given one other memory, since `forget`.
+  /// Throws Error if a parameter has changed its shape or type, or if the model has a trainable
+  /// parameter that the engine does not.
   bool inspect(const ModelView& model);
-  /// Collective. Throws Error if that has left the ranks with different values. Otherwise takes the
-  /// moved weights back.
+  /// Collective. Throws Error if the changes have left the ranks with different values. Otherwise
+  /// it moves the parameters that were given other memory back into their buckets.
   void accept();
+  /// Takes the current values as the baseline for `inspect`.
   void forget();
 
-  /// Collective. Throws Error unless all copies of each weight have the same bits.
+  /// Collective. Throws Error unless all copies of each parameter have the same bits.
   void require_equal_replicas() const;
 
  private:
@@ -32,7 +33,7 @@ class ParamChangeTracker {
 
   const FlatParams& flat_;
   std::vector<torch_ext::VersionStamp> stamps_;
-  std::vector<uint64_t> sampled_hashes_;  // for edits through .data(), which leave no stamp
+  std::vector<uint64_t> sampled_hashes_;  // for edits through .data(), which keep the version
   std::vector<const void*> identities_;   // sorted
 };
 

@@ -44,8 +44,8 @@ bool gathers_params(const ZeroConfig& config, const Group& data) {
 
 std::string sharded_param_message(const Param& param) {
   return fmt::format(
-      "The weight {} is sharded by ZeRO stage 3. Operators can read it inside Engine::forward; to "
-      "save it, edit it or read it otherwise, use Engine::with_whole_weights.",
+      "The parameter {} is sharded by ZeRO stage 3. Operators can read it inside Engine::forward; "
+      "to save it, edit it or read it otherwise, use Engine::with_whole_weights.",
       param.name());
 }
 
@@ -80,7 +80,7 @@ FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, Mesh mesh
   }
   if (sharded_init != nullptr) sharded_init->finish(mesh_.stage());
   free_former_storages();
-  if (shares_memory()) mesh_.data().barrier("the first weights");
+  if (shares_memory()) mesh_.data().barrier("the initial weights");
   const std::scoped_lock lock(owned_params().mutex);
   for (const at::Tensor& tensor : tensors_)
     owned_params().tensors.insert(torch_ext::tensor_id(tensor));
@@ -98,9 +98,9 @@ bool FlatParams::is_owned(const at::Tensor& tensor) {
 }
 
 size_t FlatParams::index_of(const at::Tensor& tensor) const {
-  const auto found =
-      std::ranges::find_if(tensors_, [&](const at::Tensor& own) { return own.is_same(tensor); });
-  if (found == tensors_.end()) fail("the tensor is not a weight that this engine can train");
+  const auto found = std::ranges::find_if(
+      tensors_, [&](const at::Tensor& candidate) { return candidate.is_same(tensor); });
+  if (found == tensors_.end()) fail("the tensor is not a parameter that this engine can train");
   return found - tensors_.begin();
 }
 
@@ -114,7 +114,7 @@ void FlatParams::plan(const std::vector<NamedTensor>& entries, const ZeroConfig&
   std::vector<bool> gathered;
   for (const NamedTensor& entry : entries) {
     const at::Tensor& tensor = entry.tensor;
-    // A tied weight must be laid out alike on all its stages.
+    // A tied parameter must have the same layout on all its stages.
     const bool tied = entry.placement.tied_group != nullptr;
     if (tied) tied_.push_back(items.size());
     gathered.push_back(gathering &&
@@ -175,8 +175,9 @@ void FlatParams::fill(Bucket& bucket) {
     move_to_own_storage(member.item, type);
     torch_ext::free_storage(param.place.storage(), sharded_param_message(param));
   }
-  if (!bucket.placement.is_sharded()) mesh_.tensor().broadcast(original, 0, {"the first weights"});
-  mesh_.data().broadcast(original, 0, {"the first weights"});
+  if (!bucket.placement.is_sharded())
+    mesh_.tensor().broadcast(original, 0, {"the initial weights"});
+  mesh_.data().broadcast(original, 0, {"the initial weights"});
 
   const auto owned = [&](const at::Tensor& flat) {
     return flat.slice(0, bucket.owned.begin, bucket.owned.end);
@@ -205,7 +206,7 @@ void FlatParams::fill(Bucket& bucket) {
   }
 }
 
-/// Views that the program took earlier go on following a weight that can keep its storage.
+/// If the parameter can keep its storage, the views that the application took earlier stay valid.
 void FlatParams::move_to_own_storage(size_t param, at::ScalarType type) {
   const at::Tensor& tensor = tensors_[param];
   if (tensor.scalar_type() == type && torch_ext::fills_its_storage(tensor)) {
@@ -217,20 +218,20 @@ void FlatParams::move_to_own_storage(size_t param, at::ScalarType type) {
     former_storages_.try_emplace(
         torch_ext::storage_id(tensor), tensor.storage(),
         is_part
-            ? fmt::format("Weight {} was a part of this tensor's memory, and the engine has moved "
-                          "it, so this tensor no longer follows it. Register a clone() as the "
-                          "weight, and use the weight itself in forward.",
+            ? fmt::format("Parameter {} was a part of this tensor's memory, and the engine has "
+                          "moved it, so this tensor no longer follows it. Register a clone() as "
+                          "the parameter, and use the parameter itself in forward.",
                           params_[param].name())
-            : fmt::format("This tensor is a view of weight {} from before the engine cast that, so "
-                          "it no longer follows it. Take views in forward, or after creating the "
-                          "engine.",
-                          params_[param].name()));
+            : fmt::format(
+                  "This tensor is a view of parameter {} from before the engine cast that, so it "
+                  "no longer follows it. Take views in forward, or after creating the engine.",
+                  params_[param].name()));
   }
   tensor.set_data(params_[param].place);
 }
 
-/// Makes it an error to read a weight's stale values. The model's other tensors in that memory move
-/// to a copy of it.
+/// Makes it an error to read a parameter's stale values. The model's other tensors in that memory
+/// move to a copy of it.
 void FlatParams::free_former_storages() {
   for (const auto& [address, former] : std::exchange(former_storages_, {})) {
     const auto& [storage, why] = former;
@@ -257,13 +258,13 @@ void FlatParams::keep_master(Bucket& bucket, const at::Tensor& owned) {
 }
 
 std::vector<size_t> FlatParams::unfreeze(const std::vector<bool>& also) {
-  std::vector<size_t> woken;
+  std::vector<size_t> unfrozen;
   for (size_t i = 0; i < buckets_.size(); ++i) {
     Bucket& bucket = buckets_[i];
     const size_t first = bucket.layout.members.front().item;
     if (!bucket.frozen || !(tensors_[first].requires_grad() || (!also.empty() && also[first])))
       continue;
-    mesh_.stage().barrier("unfreezing weight " + params_[first].name());
+    mesh_.stage().barrier("unfreezing parameter " + params_[first].name());
     bucket.frozen = false;
     if (bucket.gathered) {
       keep_master(bucket, bucket.shard.read(device()));
@@ -271,9 +272,9 @@ std::vector<size_t> FlatParams::unfreeze(const std::vector<bool>& also) {
       fill(bucket);
       free_former_storages();
     }
-    woken.push_back(i);
+    unfrozen.push_back(i);
   }
-  return woken;
+  return unfrozen;
 }
 
 at::Tensor FlatParams::assemble(size_t bucket, const storage::OffloadedTensor& owned,

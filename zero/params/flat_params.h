@@ -18,8 +18,8 @@ struct OffloadAllocators {
   storage::OffloadAllocator optimizer;
 };
 
-/// Moves a model's weights into buckets, in the configured types, and gives every rank rank 0's
-/// weights and buffers.
+/// Moves a model's parameters into buckets, in the configured types, and gives every rank the
+/// parameters and buffers of rank 0.
 class FlatParams {
  public:
   /// Collective. `sharded_init` may be null.
@@ -29,7 +29,7 @@ class FlatParams {
   FlatParams(const FlatParams&) = delete;
   FlatParams& operator=(const FlatParams&) = delete;
 
-  /// Whether any engine of this process has the tensor among its weights.
+  /// Whether any engine of this process has the tensor among its parameters.
   static bool is_owned(const at::Tensor& tensor);
 
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
@@ -37,14 +37,14 @@ class FlatParams {
   const std::vector<Bucket>& buckets() const { return buckets_; }
   const Mesh& mesh() const { return mesh_; }
   at::Device device() const { return device_; }
-  /// The weights that other pipeline stages have too, in an order that all agree on.
+  /// Returns the parameters that other pipeline stages have too, in an order that all agree on.
   const std::vector<size_t>& tied() const { return tied_; }
   const Placement& placement_of(size_t param) const {
     return buckets_[params_[param].bucket].placement;
   }
-  /// Null unless it is one of those.
+  /// Returns the ranks that share a tied parameter, or null if it is not tied across stages.
   const Group* tied_group_of(size_t param) const { return placement_of(param).tied_group; }
-  /// Whether it is, and an earlier stage counts it.
+  /// Whether the parameter is tied, and an earlier stage counts it.
   bool is_tied_copy(size_t param) const {
     return tied_group_of(param) != nullptr && tied_group_of(param)->rank() > 0;
   }
@@ -52,14 +52,15 @@ class FlatParams {
   bool sharded() const { return sharded_; }
   /// Whether the gathered buckets lie in memory that all ranks of the data group map.
   bool shares_memory() const { return window_.defined(); }
-  /// Throws Error if it is not one of the weights.
+  /// Returns the tensor's index in `tensors`. Throws Error if it is not one of the parameters.
   size_t index_of(const at::Tensor& tensor) const;
 
-  /// Collective if any dormant weight needs a gradient now, or is among `also`, which is by weight.
-  /// Returns their buckets, awake.
+  /// Unfreezes each frozen parameter that requires a gradient now, or that is marked in `also`,
+  /// which is indexed by parameter. Returns their buckets. It is collective if there are any.
   std::vector<size_t> unfreeze(const std::vector<bool>& also);
 
-  /// Collective. A new tensor with the bucket's layout, from every rank's `owned` part.
+  /// Collective. Returns a new tensor with the bucket's layout, gathered from each rank's `owned`
+  /// part.
   at::Tensor assemble(size_t bucket, const storage::OffloadedTensor& owned,
                       const std::string& label) const;
 
@@ -81,14 +82,15 @@ class FlatParams {
   std::vector<Bucket> buckets_;
   at::Tensor window_;
   std::vector<at::Tensor> constants_and_buffers_;
-  /// Memory that weights have just left and other tensors still use, with the error for that use.
+  /// Parameters have just left these storages, which other tensors still use. Each comes with the
+  /// error for that use.
   std::map<const void*, std::pair<c10::Storage, std::string>> former_storages_;
 };
 
-/// Whether stage 3 has anything to do: with one rank, only if the weights are offloaded.
+/// Whether stage 3 gathers parameters. With one rank, it does so only if they are offloaded.
 bool gathers_params(const ZeroConfig& config, const Group& data);
 
-/// The message for raw access to a gathered weight that is not whole.
+/// Returns the error for raw access to a stage 3 parameter while it is not gathered.
 std::string sharded_param_message(const Param& param);
 
 }  // namespace deepshard::zero

@@ -24,16 +24,16 @@ void FrozenParams::check(const std::vector<bool>& used, device::DeferredAsserts&
   std::vector<size_t> frozen;
   for (size_t i = 0; i < used.size(); ++i) {
     if (used[i]) has_trained_[i] = true;
-    // A teacher need not be frozen to get no gradient.
-    const bool is_idle = !has_trained_[i] && narrowed_.contains(flat_.params()[i].name());
-    if (!used[i] && (is_idle || !flat_.tensors()[i].requires_grad())) frozen.push_back(i);
+    // A parameter may get no gradient without being frozen, as in a teacher model.
+    const bool never_trained = !has_trained_[i] && narrowed_.contains(flat_.params()[i].name());
+    if (!used[i] && (never_trained || !flat_.tensors()[i].requires_grad())) frozen.push_back(i);
   }
-  const std::vector<size_t> before = std::exchange(followed_, frozen);
+  const std::vector<size_t> before = std::exchange(tracked_params_, frozen);
   if (frozen.empty() || (flat_.mesh().data().size() == 1 && narrowed_.empty())) return;
 
   const at::Tensor now = digests();
   const at::Tensor all = now.repeat({flat_.mesh().data().size(), 1});
-  flat_.mesh().data().all_gather(all, {"step: the frozen weights"});
+  flat_.mesh().data().all_gather(all, {"step: the frozen parameters"});
   checks.add(all.ne(now).any(0), [&flat = flat_, frozen](size_t i) {
     return fmt::format("{} {}", flat.params()[frozen[i]].name(), kEditedDifferently);
   });
@@ -56,8 +56,8 @@ void FrozenParams::check(const std::vector<bool>& used, device::DeferredAsserts&
   checks.add(edits.gt(1), [&flat = flat_, frozen](size_t i) {
     const std::string& name = flat.params()[frozen[i]].name();
     return fmt::format(
-        "weight {} is not trained, and is edited again and again. The config has made it 16-bit, "
-        "where small changes such as a moving average's are lost; name it or its module in "
+        "parameter {} is not trained, and is edited again and again. The config has made it "
+        "16-bit, where small changes such as a moving average's are lost; name it or its module in "
         "data_types.keep_in_fp32_modules, and edit it inside Engine::forward, or from fp32 "
         "tensors. If the edits only copy new values in, you may cast it to 16 bits before creating "
         "the engine",
@@ -69,19 +69,20 @@ bool FrozenParams::take_edit(size_t param) {
   const bool changed = gatherer_.take_changed(flat_.params()[param].bucket);
   const at::Tensor& tensor = flat_.tensors()[param];
   const bool stamped = std::exchange(stamps_[param], torch_ext::VersionStamp(tensor)).edited();
-  // Code that clamps all trainable weights marks the unused ones too, but leaves their values.
+  // Code that clamps all trainable parameters marks the unused ones too, but leaves their values.
   return changed || (stamped && !tensor.requires_grad());
 }
 
-/// Those of gathered weights are 0: ParamGatherer::with_full compares them.
+/// Returns a digest of each tracked parameter. It is 0 for one that stage 3 gathers, because
+/// ParamGatherer::with_full compares those.
 at::Tensor FrozenParams::digests() const {
   constexpr int64_t kSampled = 4096;
-  const at::Tensor samples =
-      at::zeros({std::ssize(followed_), kSampled}, at::device(flat_.device()).dtype(at::kFloat));
-  for (int64_t row = 0; row < std::ssize(followed_); ++row) {
-    const at::Tensor& tensor = flat_.tensors()[followed_[row]];
-    if (flat_.buckets()[flat_.params()[followed_[row]].bucket].gathered || tensor.numel() == 0 ||
-        !tensor.is_non_overlapping_and_dense())
+  const at::Tensor samples = at::zeros({std::ssize(tracked_params_), kSampled},
+                                       at::device(flat_.device()).dtype(at::kFloat));
+  for (int64_t row = 0; row < std::ssize(tracked_params_); ++row) {
+    const at::Tensor& tensor = flat_.tensors()[tracked_params_[row]];
+    if (flat_.buckets()[flat_.params()[tracked_params_[row]].bucket].gathered ||
+        tensor.numel() == 0 || !tensor.is_non_overlapping_and_dense())
       continue;
     // A stride that shares a factor with a dimension would miss whole columns.
     int64_t stride = (tensor.numel() + kSampled - 1) / kSampled;

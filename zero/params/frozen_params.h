@@ -8,20 +8,22 @@
 
 namespace deepshard::zero {
 
-/// Follows the weights that only the program changes, such as a teacher's or a codebook's. It reads
-/// a sample of each, so that it also sees edits through `.data()`, and the host never waits for it.
+/// Tracks the parameters that only the application changes, such as a teacher's or a codebook's. It
+/// reads a sample of each, so that it also sees edits through `.data()`, and the host never waits
+/// for it.
 class FrozenParams {
  public:
-  /// `narrowed` names the weights that the engine has cast to 16 bits.
+  /// `narrowed` names the parameters that the engine has cast to 16 bits.
   FrozenParams(const FlatParams& params, ParamGatherer& gatherer, std::set<std::string> narrowed);
 
-  /// Collective, in each update. A check fails for a weight that differs between the ranks, and for
-  /// a narrowed one that has been edited in two updates: one edit costs a rounding, as the cast
-  /// did, but a moving average would lose most of its steps.
+  /// Collective. Runs in each optimizer step, and adds deferred asserts. One fails for a parameter
+  /// that differs between the ranks. Another fails for a narrowed parameter that has been edited in
+  /// two steps: a single edit costs one rounding, as the cast did, but a moving average would lose
+  /// most of its changes.
   void check(const std::vector<bool>& used, device::DeferredAsserts& checks);
 
-  /// The present values do not count as edits.
-  void forget() { followed_.clear(); }
+  /// Takes the current values as the baseline, so that they do not count as edits.
+  void forget() { tracked_params_.clear(); }
 
  private:
   bool take_edit(size_t param);
@@ -30,8 +32,8 @@ class FrozenParams {
   const FlatParams& flat_;
   ParamGatherer& gatherer_;
   std::set<std::string> narrowed_;
-  std::vector<size_t> followed_;  // in the last update
-  // By weight:
+  std::vector<size_t> tracked_params_;  // in the last step
+  // These are indexed by parameter.
   std::vector<torch_ext::VersionStamp> stamps_;
   std::vector<bool> has_trained_;
   at::Tensor digests_;

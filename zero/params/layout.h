@@ -6,17 +6,18 @@
 #include <span>
 #include <vector>
 
-// Weights lie side by side in buckets, and each bucket is cut into one equal chunk per rank.
-// Weights, gradients and optimizer state all follow this one layout.
+// Parameters lie side by side in buckets, and each bucket is cut into one equal chunk per rank.
+// Parameters, gradients and optimizer state all follow this one layout.
 namespace deepshard::zero {
 
-/// Weights and chunks start at multiples of this many elements. The gaps hold zeros.
+/// Parameters and chunks start at multiples of this many elements. The gaps hold zeros.
 inline constexpr int64_t kAlignment = 32;
 
-/// Configs ask for 5e8. Beyond this, larger buckets are no faster, and stage 2 must hold them.
+/// This caps the config's bucket sizes, which are often 5e8. Larger buckets are no faster, and
+/// stage 2 must hold them.
 inline constexpr int64_t kLargestBucket = int64_t{4} << 20;
 
-/// The part of `range` inside `window`, counted from the window's start.
+/// Returns the part of `range` inside `window`, counted from the window's start.
 Range clip(Range range, Range window);
 
 struct Item {

@@ -25,9 +25,9 @@ class Collector {
           "with mesh.tensor()",
           module.path, module.path.empty() ? "" : ".", module.type);
     }
-    const auto entry = [](const ModelView::Tensor& own, at::ScalarType type) {
-      if (own.shard == nullptr) return NamedTensor{{own.name}, own.tensor, type};
-      return NamedTensor{{own.name}, own.tensor, type, {MeshAxis::tensor}, *own.shard};
+    const auto entry = [](const ModelView::Tensor& source, at::ScalarType type) {
+      if (source.shard == nullptr) return NamedTensor{{source.name}, source.tensor, type};
+      return NamedTensor{{source.name}, source.tensor, type, {MeshAxis::tensor}, *source.shard};
     };
     for (const ModelView::Tensor& param : module.parameters)
       add(found_.params,
@@ -60,7 +60,7 @@ class Collector {
   std::unordered_map<const void*, std::pair<std::vector<NamedTensor>*, size_t>> places_;
 };
 
-/// Empty if there is none.
+/// Returns why the tensor cannot be trained, or an empty string if it can.
 std::string obstacle_to_training(const at::Tensor& t, at::Device device) {
   if (!t.is_floating_point() || t.element_size() < 2 || !torch_ext::has_plain_storage(t)) {
     return "is sparse, complex or 8-bit, which is not supported; freeze it";
@@ -72,11 +72,11 @@ std::string obstacle_to_training(const at::Tensor& t, at::Device device) {
                      device.str());
 }
 
-/// The tensors that share memory with another. Giving each its own place in a bucket would untie
-/// them, so that is an error if one is trained.
+/// Returns the tensors that share memory with another. Giving each its own place in a bucket would
+/// untie them, so an overlap is an error if either tensor is trained.
 std::unordered_set<const void*> find_overlaps(const ParamList& param_list) {
-  using Address =
-      std::pair<const void*, uintptr_t>;  // in a storage that has no memory now, or absolute
+  // An address is an offset into a storage that has no memory now, or else it is absolute.
+  using Address = std::pair<const void*, uintptr_t>;
   struct Extent {
     Address begin;
     Address end;
@@ -125,14 +125,14 @@ std::string ParamList::describe() const {
           "{}{} {}: {} [{}]{}\n",
           (placement.shard_axis ? fmt::format("{}-parallel ", name_of(*placement.shard_axis))
                                 : "") +
-              (role == "weight" && !tensor.requires_grad() ? "frozen " : ""),
+              (role == "parameter" && !tensor.requires_grad() ? "frozen " : ""),
           role, fmt::join(names, " = "), c10::toString(tensor.scalar_type()),
           fmt::join(tensor.sizes(), ", "),
           strided ? fmt::format(" strides {}", fmt::join(tensor.strides(), ", ")) : "");
     }
   };
-  list("weight", params);
-  list("constant weight", constants);
+  list("parameter", params);
+  list("constant parameter", constants);
   list("buffer", buffers);
   return text;
 }
@@ -147,8 +147,8 @@ ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision,
 ParamList list_params(const ModelView& model, const PrecisionConfig& precision,
                       const Group& tensor_group, std::optional<at::Device> otherwise) {
   ParamList param_list = list_tensors(model, precision, tensor_group);
-  auto first = std::ranges::find_if(param_list.params,
-                                    [](const NamedTensor& w) { return w.tensor.requires_grad(); });
+  auto first = std::ranges::find_if(
+      param_list.params, [](const NamedTensor& param) { return param.tensor.requires_grad(); });
   if (first == param_list.params.end() && !otherwise) first = param_list.params.begin();
   param_list.device =
       first != param_list.params.end() ? first->tensor.device() : otherwise.value_or(at::kCPU);
@@ -157,7 +157,7 @@ ParamList list_params(const ModelView& model, const PrecisionConfig& precision,
   for (NamedTensor& param : std::exchange(param_list.params, {})) {
     const at::Tensor& t = param.tensor;
     const std::string obstacle = obstacle_to_training(t, where);
-    if (t.requires_grad() && !obstacle.empty()) fail("weight {} {}", param.name(), obstacle);
+    if (t.requires_grad() && !obstacle.empty()) fail("parameter {} {}", param.name(), obstacle);
     const bool fits = t.requires_grad() || (obstacle.empty() && t.is_non_overlapping_and_dense() &&
                                             !overlapping.contains(torch_ext::tensor_id(t)));
     (fits ? param_list.params : param_list.constants).push_back(std::move(param));

@@ -21,24 +21,25 @@ struct NamedTensor {
   const std::string& name() const { return names.front(); }
 };
 
-/// A model's distinct tensors, in the order of their registration.
+/// Lists a model's distinct tensors, in the order of their registration.
 struct ParamList {
   std::vector<NamedTensor> params;     ///< those that are trained, or could be
-  std::vector<NamedTensor> constants;  ///< frozen weights that no bucket could hold
+  std::vector<NamedTensor> constants;  ///< frozen parameters that no bucket could hold
   std::vector<NamedTensor> buffers;
 
   at::Device device = at::kCPU;  ///< of `params`
 
-  /// One line for each, to compare between ranks.
+  /// Returns one line for each tensor, to compare between ranks.
   std::string describe() const;
 };
 
-/// As they are now, with the constants among the weights.
+/// Lists the model's tensors as they are now, and leaves the constants in `params`.
 ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision,
                        const Group& tensor_group);
 
-/// Throws Error for a model that flat buffers would train wrongly. `otherwise` is the device of a
-/// model with nothing to train.
+/// Lists the model's tensors for training, with the constants set apart. Throws Error for a model
+/// that flat buffers would train wrongly. `otherwise` is the device of a model with nothing to
+/// train.
 ParamList list_params(const ModelView& model, const PrecisionConfig& precision,
                       const Group& tensor_group, std::optional<at::Device> otherwise);
 

@@ -14,21 +14,23 @@ Replica::Replica(std::string its_name, const at::Tensor& tensor)
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint) {
   if (group.size() == 1) return;
-  std::vector<at::Tensor> prints;
+  std::vector<at::Tensor> fingerprints;
   std::vector<std::string> reasons;
   for (const Replica& replica : replicas) {
-    prints.push_back(replica.fingerprint);
+    fingerprints.push_back(replica.fingerprint);
     reasons.push_back(fmt::format("{} {}", replica.name, complaint));
   }
-  if (auto* late = prints.empty() ? nullptr : device::deferred_asserts(prints.front().device())) {
-    const at::Tensor own = at::stack(prints);
-    const at::Tensor all = own.repeat({group.size(), 1});
+  if (auto* asserts = fingerprints.empty()
+                          ? nullptr
+                          : device::deferred_asserts(fingerprints.front().device())) {
+    const at::Tensor local = at::stack(fingerprints);
+    const at::Tensor all = local.repeat({group.size(), 1});
     group.all_gather(all, {"comparing replicas"});
-    return late->add(all.ne(own).any(0), [reasons](size_t i) { return reasons[i]; });
+    return asserts->add(all.ne(local).any(0), [reasons](size_t i) { return reasons[i]; });
   }
   std::vector<int64_t> mine;
-  mine.reserve(prints.size());
-  for (const at::Tensor& print : prints) mine.push_back(print.item<int64_t>());
+  mine.reserve(fingerprints.size());
+  for (const at::Tensor& fingerprint : fingerprints) mine.push_back(fingerprint.item<int64_t>());
   const std::vector<int64_t> all = comm::gather_numbers(group, mine, "comparing replicas");
   comm::fail_together(world, [&] {
     for (size_t i = 0; i < mine.size(); ++i) {
@@ -50,11 +52,11 @@ void replicate(const NamedTensor& entry, const Group& group) {
   const at::Tensor& tensor = entry.tensor;
   if (group.size() > 1) {
     const bool sparse = tensor.layout() != at::kStrided;
-    const at::Tensor own = sparse ? tensor.to_dense() : tensor.contiguous();
-    const at::Tensor first = own.clone();
+    const at::Tensor local = sparse ? tensor.to_dense() : tensor.contiguous();
+    const at::Tensor first = local.clone();
     group.broadcast(first, 0, {"the first value of " + entry.name()});
     // Constants are often expanded or sparse, and those cannot be written to.
-    if (!first.equal(own)) {
+    if (!first.equal(local)) {
       if (sparse)
         fail("{} is sparse, and differs from rank 0's; build it alike on all ranks", entry.name());
       if (tensor.is_non_overlapping_and_dense()) {

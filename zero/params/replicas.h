@@ -12,6 +12,7 @@ inline constexpr std::string_view kEditedDifferently =
     "rank's samples, as a codebook does, register it as a buffer, which the engine averages. An "
     "Embedding's max_norm is such an edit too, and is not supported";
 
+/// Identifies this rank's copy of a tensor, for a comparison between ranks.
 struct Replica {
   Replica(std::string its_name, const at::Tensor& tensor);
 
@@ -20,13 +21,12 @@ struct Replica {
 };
 
 /// Collective over `world`. Throws on all its ranks, with the name and then `complaint`, unless
-/// each tensor has the same bits on all ranks of `group`. It may leave that to
-/// device::DeferredAsserts.
+/// each tensor has the same bits on all ranks of `group`. The check may be a deferred assert.
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint);
 
-/// Collective. A frozen weight or a buffer that differs within the tensor group may be a shard,
-/// which rank 0's value would silently destroy. So that is an error.
+/// Collective. Throws Error if a frozen parameter or a buffer differs within the tensor-parallel
+/// group. It may be a shard, which rank 0's value would silently destroy.
 void require_equal_constant(const NamedTensor& entry, const Mesh& mesh);
 
 /// Collective. Gives a tensor that stays in its own memory rank 0's value, and its configured type.

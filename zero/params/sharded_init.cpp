@@ -12,7 +12,7 @@ namespace deepshard::zero {
 namespace {
 
 constexpr size_t kSmallestSharded = size_t{64} << 10;
-constexpr int64_t kMostWholeElements = int64_t{16} << 20;
+constexpr int64_t kMostFullElements = int64_t{16} << 20;
 
 c10::Storage lock(const torch_ext::WeakStorage& name) { return {name.lock()}; }
 
@@ -21,7 +21,7 @@ c10::Storage lock(const torch_ext::WeakStorage& name) { return {name.lock()}; }
 ShardedInit::ShardedInit(const ZeroConfig& config, Group group)
     : group_(std::move(group)),
       allocator_(config.offload_param, "offload_param", {}),
-      budget_(4 * std::min(kMostWholeElements, config.max_live_parameters)) {}
+      budget_(4 * std::min(kMostFullElements, config.max_live_parameters)) {}
 
 void ShardedInit::dispatch(torch_ext::OperatorCall& call) {
   std::set<int64_t> in_use;
@@ -85,7 +85,7 @@ void ShardedInit::shard_until_within_budget(size_t in_use) {
   const auto forget_if_dead = [&](const Entry& entry) {
     return entry.storage.expired() && index_.erase(torch_ext::storage_id(entry.storage)) > 0;
   };
-  // The whole entries are the newest, and few. The others are too many to visit every time.
+  // The full entries are the newest, and few. The others are too many to visit every time.
   if (++calls_ % (1 + entries_.size() / 64) == 0) entries_.remove_if(forget_if_dead);
   int64_t full = 0;
   size_t left = 0;
@@ -110,10 +110,11 @@ void ShardedInit::cut(Entry& entry) {
   if (std::exchange(entry.bytes, bytes.numel()) != bytes.numel())
     entry.shard = {};  // it was resized
   const bool first = group_.rank() == 0;
-  const uint64_t own = first ? 0 : torch_ext::fingerprint(bytes);
+  const uint64_t local_fingerprint = first ? 0 : torch_ext::fingerprint(bytes);
   group_.broadcast(bytes, 0,
                    {fmt::format("building the model: sharding its large tensor {}", entry.serial)});
-  entry.overwritten = entry.overwritten || (!first && own != torch_ext::fingerprint(bytes));
+  entry.overwritten =
+      entry.overwritten || (!first && local_fingerprint != torch_ext::fingerprint(bytes));
 
   const int64_t length = (entry.bytes + group_.size() - 1) / group_.size();
   const at::Tensor mine = bytes.slice(0, group_.rank() * length, (group_.rank() + 1) * length);

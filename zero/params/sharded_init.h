@@ -11,18 +11,20 @@
 
 namespace deepshard::zero {
 
-/// Lets unchanged code build a model that no rank could hold. It watches the operators, and once
-/// the large tensors that they have made exceed a budget, cuts the stalest into shards of rank 0's
-/// values. An operator that uses one gets it back. All ranks must run the same code.
+/// Lets unchanged code build a model that no rank could hold, like DeepSpeed's zero.Init. Once the
+/// large tensors that operators have created exceed a budget, this dispatch mode cuts the least
+/// recently used into shards of rank 0's values. A tensor is gathered again when an operator uses
+/// it. All ranks must run the same code.
 class ShardedInit final : public torch_ext::DispatchMode {
  public:
   ShardedInit(const ZeroConfig& config, Group group);
 
   void dispatch(torch_ext::OperatorCall& call) override;
 
-  /// Collective. Makes one of the model's tensors whole for good.
+  /// Collective. Gathers one of the model's tensors permanently.
   void restore(const at::Tensor& tensor);
-  /// Collective. Does so for all others. Throws Error if one has lost this rank's own values.
+  /// Collective. Gathers all remaining tensors. Throws Error if rank 0's values have replaced
+  /// different ones in any of them.
   void finish(const Group& world);
 
  private:
@@ -34,7 +36,7 @@ class ShardedInit final : public torch_ext::DispatchMode {
     bool full = true;
     bool overwritten = false;  ///< by rank 0's values
   };
-  using Entries = std::list<Entry>;  // the stalest first
+  using Entries = std::list<Entry>;  // the least recently used first
 
   Entries::iterator find(const at::Tensor& tensor);
   void shard_until_within_budget(size_t in_use);
