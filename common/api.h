@@ -4,5 +4,5 @@
 
 /// The shared library exports only what has this mark.
 #define DEEPSHARD_API __attribute__((visibility("default")))
-/// For the private parts of such a class.
+/// This mark hides the private parts of an exported class.
 #define DEEPSHARD_INTERNAL __attribute__((visibility("hidden")))

@@ -6,7 +6,7 @@
 
 namespace deepshard {
 
-/// What deepshard throws. The message names the cause and, where there is one, the way out.
+/// deepshard throws this exception. Its message names the cause and, if there is one, the way out.
 class DEEPSHARD_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

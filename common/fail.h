@@ -7,6 +7,7 @@
 
 namespace deepshard {
 
+/// Throws an `Exception` with a formatted message.
 template <class Exception = Error, class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Exception(fmt::format(message, std::forward<Args>(args)...));

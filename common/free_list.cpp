@@ -5,9 +5,9 @@ namespace deepshard {
 std::optional<size_t> FreeList::take(size_t size) {
   const auto fit = by_size_.lower_bound({size, 0});
   if (fit == by_size_.end()) return std::nullopt;
-  const auto [room, offset] = *fit;
-  remove(offset, room);
-  if (room > size) add(offset + size, room - size);
+  const auto [available, offset] = *fit;
+  remove(offset, available);
+  if (available > size) add(offset + size, available - size);
   return offset;
 }
 

@@ -7,14 +7,15 @@
 
 namespace deepshard {
 
-/// The free parts of a range of offsets, handed out by best fit.
+/// Tracks the free parts of a range of offsets, and allocates from them by best fit.
 class FreeList {
  public:
+  /// Allocates `size` units and returns their offset, or nothing if no free part is large enough.
   std::optional<size_t> take(size_t size);
-  /// Joins the part to its free neighbours.
+  /// Frees a part, and merges it with its free neighbours.
   void give(size_t offset, size_t size);
 
-  /// Sizes by offset.
+  /// Returns the sizes of the free parts, by offset.
   const std::map<size_t, size_t>& parts() const { return by_offset_; }
 
  private:

@@ -4,7 +4,7 @@
 
 namespace deepshard {
 
-/// Adds a value to a running hash. Order matters, and every bit of `value` reaches the whole
+/// Adds a value to a running hash. Order matters, and every bit of `value` affects every bit of the
 /// result.
 constexpr uint64_t mix(uint64_t digest, uint64_t value) {
   uint64_t x = (digest ^ value) * 0x9E3779B97F4A7C15 + 1;
@@ -12,7 +12,7 @@ constexpr uint64_t mix(uint64_t digest, uint64_t value) {
   return x ^ (x >> 32);
 }
 
-/// The finaliser of SplitMix64.
+/// Scrambles `x` with the finaliser of SplitMix64.
 constexpr uint64_t splitmix64(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
   x = (x ^ (x >> 27)) * 0x94D049BB133111EB;

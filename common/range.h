@@ -4,7 +4,7 @@
 
 namespace deepshard {
 
-/// The elements from `begin` up to, but without, `end`.
+/// The half-open range of elements [begin, end).
 struct Range {
   int64_t begin = 0;
   int64_t end = 0;

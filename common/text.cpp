@@ -8,7 +8,7 @@
 namespace deepshard {
 namespace {
 
-/// RapidJSON's output stream, on a string.
+/// A RapidJSON output stream that appends to a string.
 struct StringOutput {
   using Ch = char;
   void Put(char byte) { text += byte; }

@@ -11,15 +11,16 @@ struct DecodedText {
   std::string_view encoding;  ///< "UTF-16" or "UTF-32"; empty if the bytes were left as they are
 };
 
-/// Converts UTF-16 and UTF-32, which either have a byte-order mark or start with ASCII. Returns
-/// nothing if the bytes are not text.
+/// Converts UTF-16 or UTF-32 text to UTF-8, if it has a byte-order mark or starts with ASCII.
+/// Returns nothing if the bytes are not text.
 std::optional<DecodedText> decode_text(std::string_view bytes);
 
 void append_utf8(std::string& text, char32_t code);
 
-/// The length of the character that `text` starts with, or 0 if it is not valid UTF-8.
+/// Returns the length in bytes of the character that `text` starts with, or 0 if it is not valid
+/// UTF-8.
 size_t utf8_length(std::string_view text);
-/// The length of the longest start that is valid UTF-8.
+/// Returns the length of the longest prefix that is valid UTF-8.
 size_t valid_utf8_length(std::string_view bytes);
 
 inline std::string_view without_byte_order_mark(std::string_view bytes) {
@@ -31,7 +32,7 @@ std::string printable(std::string_view text);
 
 std::string lower_case(std::string_view text);
 
-/// Without the spaces and tabs around it.
+/// Returns `text` without its leading and trailing spaces and tabs.
 std::string_view trimmed(std::string_view text);
 
 }  // namespace deepshard

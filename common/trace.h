@@ -6,7 +6,8 @@
 #include <string>
 #include <string_view>
 
-// What the process spends its time on, for monitors. Without a listener it costs one atomic read.
+// Spans tell the monitors what the process spends its time on. Without a listener, a span costs one
+// atomic read.
 namespace deepshard {
 
 struct TraceEvent {
@@ -22,18 +23,20 @@ struct TraceEvent {
   int thread;
 };
 
-/// Hears of every span that ends while it lives, on that span's thread, one at a time.
+/// Calls `on_event` for every span that ends during the listener's lifetime. The calls run on the
+/// span's thread, one at a time.
 class TraceListener {
  public:
-  explicit TraceListener(std::function<void(const TraceEvent&)> hear);
+  explicit TraceListener(std::function<void(const TraceEvent&)> on_event);
   ~TraceListener();
   TraceListener(const TraceListener&) = delete;
   TraceListener& operator=(const TraceListener&) = delete;
 
  private:
-  std::function<void(const TraceEvent&)> hear_;
+  std::function<void(const TraceEvent&)> on_event_;
 };
 
+/// Times a scope, and reports it to the listeners when it ends.
 class TraceSpan {
  public:
   TraceSpan(TraceEvent::Kind kind, std::string_view name, int64_t bytes = 0,

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kLargestBatch = int64_t{1} << 40;
 
 int64_t product(int64_t a, int64_t b) {
-  if (a > kLargestBatch / b) fail("the batch sizes make more than 2^40 samples per update");
+  if (a > kLargestBatch / b) fail("the batch sizes make more than 2^40 samples per step");
   return a * b;
 }
 

@@ -1,4 +1,5 @@
-// What deepshard accepts and DeepSpeed 0.19 does not, whether at parse or when training starts.
+// Warnings for configs that deepshard accepts but DeepSpeed 0.19 does not, either when it parses
+// them or when training starts.
 #include <deepshard/common/text.h>
 #include <deepshard/config_schemas/draft.h>
 

@@ -7,7 +7,7 @@
 
 namespace deepshard {
 
-// Defaults live in the table of keys (keys.cpp), and each enum follows its key's list of choices.
+// The defaults are in the table of keys (keys.cpp). Each enum has the order of its key's choices.
 
 enum class DataType { fp32, bf16, fp16 };
 enum class OptimizerType { adam, adamw, sgd, adagrad, lion, lamb };
@@ -57,7 +57,7 @@ struct SchedulerConfig {
   int64_t last_batch_iteration{};
   double min_lr{};
   double max_lr{};
-  bool peak_from_optimizer{};  ///< `max_lr` is the optimizer's rate, by default
+  bool peak_from_optimizer{};  ///< `max_lr` defaults to the optimizer's lr
   // The three warm-up schedules
   int64_t warmup_steps{};
   int64_t total_steps{};
@@ -103,7 +103,7 @@ struct PrecisionConfig {
   bool check_grad_overflow{};
   std::optional<DataType> accumulation;
   std::optional<DataType> communication;
-  std::vector<std::string> keep_in_fp32;  ///< wildcard patterns of parts of weights' names
+  std::vector<std::string> keep_in_fp32;  ///< wildcard patterns of parts of parameter names
 
   bool operator==(const PrecisionConfig&) const = default;
 };
@@ -115,7 +115,7 @@ struct Fp8Config {
   int64_t history{};
   AmaxRule amax{};
   int64_t margin{};
-  std::vector<std::string> exclude;  ///< wildcard patterns of weights' names
+  std::vector<std::string> exclude;  ///< wildcard patterns of parameter names
 
   bool operator==(const Fp8Config&) const = default;
 };
@@ -135,7 +135,7 @@ struct OffloadConfig {
   bool operator==(const OffloadConfig&) const = default;
 };
 
-/// Modules whose weights stage 3 gathers together.
+/// The modules whose parameters ZeRO stage 3 gathers together.
 struct LeafModuleConfig {
   std::vector<std::string> classes;
   std::vector<std::string> names;
@@ -144,7 +144,7 @@ struct LeafModuleConfig {
   bool operator==(const LeafModuleConfig&) const = default;
 };
 
-/// Sizes count elements.
+/// The `zero_optimization` block. Its sizes count elements, not bytes.
 struct ZeroConfig {
   int64_t stage{};
   bool overlap_comm{};
@@ -164,7 +164,8 @@ struct ZeroConfig {
   bool operator==(const ZeroConfig&) const = default;
 };
 
-/// Weights whose names fit one of the wildcard patterns in `match`.
+/// The optimizer settings of the parameters whose names match one of the wildcard patterns in
+/// `match`.
 struct ParameterGroup {
   std::vector<std::string> match;
   double lr_scale = 1;
@@ -173,6 +174,7 @@ struct ParameterGroup {
   bool operator==(const ParameterGroup&) const = default;
 };
 
+/// The settings of activation checkpointing.
 struct ActivationConfig {
   bool enabled{};  ///< the config has the block, or a budget
   bool partition{};
@@ -211,6 +213,7 @@ struct CpuConfig {
   bool operator==(const CpuConfig&) const = default;
 };
 
+/// The settings of a monitor that writes files: TensorBoard or CSV.
 struct SinkConfig {
   bool enabled{};
   std::string output_path;
@@ -247,7 +250,7 @@ struct TimelineConfig {
   bool operator==(const TimelineConfig&) const = default;
 };
 
-/// A ds_config.json after defaults and batch arithmetic.
+/// A resolved ds_config.json, with the defaults filled in and the batch sizes derived.
 struct Config {
   BatchSizes batch;
   OptimizerConfig optimizer;

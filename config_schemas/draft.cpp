@@ -3,7 +3,7 @@
 namespace deepshard::config {
 
 void Draft::add(Finding finding) {
-  // What the default in its place would mean is beside the point.
+  // A rejected key falls back to its default, and remarks about that default would mislead.
   if (finding.severity != Finding::Severity::error && rejected.contains(finding.key)) return;
   if (finding.severity == Finding::Severity::error) rejected.emplace(finding.key);
   if (const auto place = document.places.find(finding.key); place != document.places.end()) {

@@ -8,7 +8,7 @@
 
 namespace deepshard::config {
 
-/// A config on its way from text to a Config.
+/// The working state of `resolve`: a partly checked config, and the findings so far.
 struct Draft {
   const ResolveOptions& options;
   Document document;
@@ -26,7 +26,7 @@ struct Draft {
               fmt::format_string<Args...> message, Args&&... args) {
     add({severity, kind, std::string(key), 0, fmt::format(message, std::forward<Args>(args)...)});
   }
-  /// A note that the user should act on.
+  /// Adds a note that the user should act on.
   template <class... Args>
   void advise(Finding::Kind kind, std::string_view key, fmt::format_string<Args...> message,
               Args&&... args) {
@@ -37,25 +37,25 @@ struct Draft {
          .actionable = true});
   }
 
-  /// A warning for those who share the file with DeepSpeed. Training does not show it.
+  /// Adds a warning for users who share the file with DeepSpeed. Training does not show it.
   void unlike_deepspeed(std::string_view key, std::string_view how);
   void add(Finding finding);
 };
 
-/// Gives blocks and keys the names by which an override reaches them.
+/// Gives blocks and keys their canonical names, so that overrides find them.
 void fold_names(Draft& draft);
 /// Rewrites old and alternative spellings in the document.
 void modernize(Draft& draft);
 
-/// Warns of a value that DeepSpeed would refuse or misread in this form. `checked` is its canonical
-/// one.
+/// Warns of a value that DeepSpeed would refuse or misread in this form. `checked` is the value's
+/// canonical form.
 void compare_value(Draft& draft, const Key& key, const Json& written, const Json& checked);
-/// Likewise, for combinations of keys.
+/// Warns of combinations of keys that DeepSpeed would refuse.
 void compare_combinations(Draft& draft);
-/// Whether DeepSpeed refuses an unknown key at this path, rather than ignoring it.
+/// Returns whether DeepSpeed refuses an unknown key at this path, rather than ignoring it.
 bool deepspeed_is_strict(std::string_view path);
 
-/// Defaults and limits that depend on other keys.
+/// Applies the defaults and checks the limits that depend on other keys.
 void apply_rules(Draft& draft);
 
 }  // namespace deepshard::config

@@ -20,19 +20,19 @@ struct Finding {
   std::string excerpt{};  ///< the source line, or a part of it, safe to print
   size_t mark_begin{};    ///< what to underline in it, in characters
   size_t mark_width{};
-  bool actionable = false;  ///< of a note: the run may not do what its author expects
+  bool actionable = false;  ///< for a note: the run may not do what its author expects
 
-  /// Whether it is shown without --verbose.
+  /// Returns whether the finding is shown without --verbose.
   bool matters() const { return severity != Severity::note || actionable; }
 };
 
 std::string_view name_of(Finding::Severity severity);
 std::string_view name_of(Finding::Kind kind);
 
-/// "file:line:column: severity: key: message", on one line.
+/// Formats a finding on one line, as "file:line:column: severity: key: message".
 std::string describe(const Finding& finding, std::string_view file, bool colour = false);
 
-/// That line, and below it the underlined source line, if there is one.
+/// Formats a finding as `describe` does, and adds the underlined source line if there is one.
 std::string illustrate(const Finding& finding, std::string_view file, bool colour = false);
 
 }  // namespace deepshard

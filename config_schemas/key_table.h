@@ -8,7 +8,7 @@ using Names = std::vector<std::string_view>;
 inline constexpr Store kNoField;
 inline const Json kNone;
 
-/// Adds rows. Each adjective changes the row before it.
+/// Builds the table of keys. `in`, `only_for`, `required` and `is` modify the last row added.
 class Table {
  public:
   Table& add(std::string_view path, Type type, Json fallback, Store store, std::string_view help) {
@@ -25,18 +25,18 @@ class Table {
     rows_.back().choices = std::move(choices);
     return *this;
   }
-  /// Keys whose values are never read.
+  /// Adds keys whose values are never read.
   void without_effect(Support support, std::string_view help, const Names& paths) {
     for (const std::string_view path : paths) {
       add(path, Type::any, kNone, kNoField, help).is(support);
     }
   }
 
-  /// A block that is not acted on, whose misspelt keys should still be found.
+  /// Adds a block that is not acted on, but whose misspelt keys should still be reported.
   void opaque(std::string_view path, Support support, Names members) {
     add(path, Type::any, kNone, kNoField, {}).is(support).set(&Key::members, std::move(members));
   }
-  /// For the rows that follow.
+  /// Names the folder whose code acts on the rows that follow.
   void taken_by(std::string_view subsystem) { subsystem_ = subsystem; }
 
   Table& in(Range range) { return set(&Key::range, range); }

@@ -1,5 +1,5 @@
-// The one table of config keys. It knows those of DeepSpeed 0.19 and 0.20.4, and has their
-// defaults.
+// The table of all config keys. It includes the keys of DeepSpeed 0.19 and 0.20.4, with their
+// defaults. The descriptions become docs/reference/config-keys.md.
 #include <deepshard/config_schemas/key_table.h>
 
 #include <algorithm>
@@ -56,50 +56,54 @@ using enum Support;
 void add_basics(Table& t) {
   t.taken_by("launcher");
   t.add("train_batch_size", integer, kNone, INTO(batch.global),
-        "Samples per update, over all ranks")
+        "Samples per optimizer step, over all ranks")
       .in(kPositive);
   t.add("train_micro_batch_size_per_gpu", integer, kNone, INTO(batch.micro),
         "Samples per rank in one forward pass")
       .in(kPositive);
   t.taken_by("engine");
   t.add("gradient_accumulation_steps", integer, kNone, INTO(batch.accumulation),
-        "Micro-batches per update")
+        "Micro-batches per optimizer step")
       .in(kPositive);
   t.add("gradient_clipping", number, 1.0, INTO(gradient_clipping),
         "Limit on the global L2 norm of the gradient; 0 turns it off");
   t.taken_by("data");
   t.add("dataloader_drop_last", boolean, false, INTO(drop_last),
-        "`make_data_loader` leaves out the samples that would not fill an epoch's last update");
+        "`make_data_loader` drops the samples that would not fill an epoch's last step");
   t.taken_by("engine");
   t.add("deterministic_mode", boolean, false, INTO(deterministic),
-        "LibTorch uses only deterministic algorithms, and no TF32, while the engine lives");
+        "LibTorch uses only deterministic algorithms, and no TF32, while the engine exists");
   t.add("steps_per_print", integer, kNone, INTO(steps_per_print),
-        "Log progress after this many updates")
+        "Number of steps between progress lines in the log")
       .in(kPositive);
   t.add("wall_clock_breakdown", boolean, false, INTO(wall_clock_breakdown),
-        "Log the time in forward, backward and update (every update without `steps_per_print`)");
+        "Log the time of forward, backward and the optimizer step, every `steps_per_print` steps "
+        "or else every step");
 }
 
 void add_activations(Table& t) {
   t.taken_by("activation");
-  t.block("activation_checkpointing", "Its presence makes built-in models recompute their layers");
+  t.block("activation_checkpointing",
+          "If this block is present, built-in models use activation checkpointing");
   t.taken_by("engine");
   t.add("activation_checkpointing.partition_activations", boolean, false,
         INTO(activations.partition),
-        "Each tensor-parallel rank keeps only its share of a region's inputs");
+        "Each tensor-parallel rank stores only its shard of the checkpointed inputs");
   t.taken_by("activation");
   t.add("activation_checkpointing.cpu_checkpointing", boolean, false, INTO(activations.offload),
-        "Kept inputs wait in pinned host memory; idle on a CPU device");
+        "Offload checkpointed inputs to pinned host memory; no effect on a CPU device");
   t.add("activation_checkpointing.contiguous_memory_optimization", boolean, false,
-        INTO(activations.contiguous), "Kept inputs live in one arena, which every step reuses");
+        INTO(activations.contiguous),
+        "Store checkpointed inputs in one buffer, which every step reuses");
   t.add("activation_checkpointing.number_checkpoints", integer, kNone, INTO(activations.regions),
-        "Sizes the arena, and is the number of regions in built-in models; 0 counts as absent")
+        "Number of checkpointed regions in built-in models, which also sizes the contiguous "
+        "buffer; 0 counts as absent")
       .in({.highest = 100'000});
   t.add("activation_checkpointing.synchronize_checkpoint_boundary", boolean, false,
         INTO(activations.synchronize),
-        "Wait for the device before and after each pass of a region");
+        "Synchronize the device before and after each pass of a checkpointed region");
   t.add("activation_checkpointing.profile", boolean, false, INTO(activations.profile),
-        "Log the time of each region's first pass and replay");
+        "Log the time of each checkpointed region's forward pass and recomputation");
 }
 
 void add_optimizer(Table& t) {
@@ -109,7 +113,7 @@ void add_optimizer(Table& t) {
   t.taken_by("zero");
   t.block("optimizer");
   t.choice("optimizer.type", {"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"}, kNone,
-           INTO(optimizer.type), "The update rule")
+           INTO(optimizer.type), "The optimization algorithm")
       .required();
   t.block("optimizer.params");
   t.add("optimizer.params.lr", number, 1e-3, INTO(optimizer.lr), "Learning rate")
@@ -117,20 +121,20 @@ void add_optimizer(Table& t) {
   t.add("optimizer.params.lr", number, 1e-2, INTO(optimizer.lr), "Learning rate")
       .only_for({"Adagrad"});
   t.add("optimizer.params.weight_decay", number, 0.0, INTO(optimizer.weight_decay),
-        "Applies to every weight, biases and norms included");
+        "Weight decay; it applies to every parameter, including biases and norms");
   t.add("optimizer.params.betas", betas, {0.9, 0.999}, {store_betas, "optimizer.beta1"},
-        "Decay rates of the moments")
+        "Decay rates of the moment estimates")
       .in(kFraction)
       .only_for(with_betas);
-  t.add("optimizer.params.eps", number, 1e-8, INTO(optimizer.eps), "Added to the denominator")
+  t.add("optimizer.params.eps", number, 1e-8, INTO(optimizer.eps), "Term added to the denominator")
       .only_for(moments);
-  t.add("optimizer.params.eps", number, 1e-10, INTO(optimizer.eps), "Added to the denominator")
+  t.add("optimizer.params.eps", number, 1e-10, INTO(optimizer.eps), "Term added to the denominator")
       .only_for({"Adagrad"});
   t.add("optimizer.params.bias_correction", boolean, true, INTO(optimizer.bias_correction),
-        "Correct the moments for their start at zero")
+        "Correct the bias of the moment estimates, which start at zero")
       .only_for(moments);
   t.add("optimizer.params.adam_w_mode", boolean, true, INTO(optimizer.adam_w_mode),
-        "False makes Adam add the decay to the gradient; AdamW ignores it")
+        "If false, Adam adds the weight decay to the gradient; AdamW ignores it")
       .only_for(adam);
   t.add("optimizer.params.torch_adam", boolean, false, kNoField,
         "Use PyTorch's default for decoupled `weight_decay`, 0.01")
@@ -138,15 +142,16 @@ void add_optimizer(Table& t) {
   t.add("optimizer.params.momentum", number, 0.0, INTO(optimizer.momentum), "Momentum factor")
       .only_for({"SGD"});
   t.add("optimizer.params.dampening", number, 0.0, INTO(optimizer.dampening),
-        "Share of each gradient kept out of the momentum")
+        "Fraction of each gradient that is left out of the momentum")
       .only_for({"SGD"});
-  t.add("optimizer.params.nesterov", boolean, false, INTO(optimizer.nesterov), "Nesterov momentum")
+  t.add("optimizer.params.nesterov", boolean, false, INTO(optimizer.nesterov),
+        "Use Nesterov momentum")
       .only_for({"SGD"});
   t.add("optimizer.params.lr_decay", number, 0.0, INTO(optimizer.lr_decay),
-        "Update k runs at lr / (1 + (k - 1) lr_decay)")
+        "Step k uses the learning rate lr / (1 + (k - 1) lr_decay)")
       .only_for({"Adagrad"});
   t.add("optimizer.params.initial_accumulator_value", number, 0.0,
-        INTO(optimizer.initial_accumulator_value), "Start of the sum of squares")
+        INTO(optimizer.initial_accumulator_value), "Initial value of the sum of squared gradients")
       .only_for({"Adagrad"});
   t.add("optimizer.params.min_coeff", number, 0.01, INTO(optimizer.min_coeff), "Lowest trust ratio")
       .only_for({"Lamb"});
@@ -177,83 +182,87 @@ void add_scheduler(Table& t) {
       .required();
   t.block("scheduler.params");
   t.add("scheduler.params.last_batch_iteration", integer, -1, INTO(scheduler.last_batch_iteration),
-        "Start this many updates, plus one, into the schedule")
+        "Start this many steps, plus one, into the schedule")
       .in({.lowest = -1});
-  t.add("scheduler.params.warmup_min_lr", number, 0.0, INTO(scheduler.min_lr), "First rate")
+  t.add("scheduler.params.warmup_min_lr", number, 0.0, INTO(scheduler.min_lr),
+        "Initial learning rate")
       .only_for({"WarmupLR", "WarmupDecayLR"});
   t.add("scheduler.params.warmup_max_lr", number, kNone, INTO(scheduler.max_lr),
-        "Rate after the warm-up; the optimizer's if absent")
+        "Learning rate after the warm-up; if absent, the optimizer's `lr`")
       .only_for({"WarmupLR"});
   t.add("scheduler.params.warmup_max_lr", number, 1e-3, INTO(scheduler.max_lr),
-        "Rate after the warm-up, whatever the optimizer's is")
+        "Learning rate after the warm-up, regardless of the optimizer's `lr`")
       .only_for({"WarmupDecayLR"});
   t.add("scheduler.params.warmup_num_steps", integer, 1000, INTO(scheduler.warmup_steps),
-        "Length of the warm-up; 1 counts as 2")
+        "Number of warm-up steps; 1 counts as 2")
       .in(kPositive)
       .only_for(warmup);
   t.choice("scheduler.params.warmup_type", {"log", "linear"}, "log", INTO(scheduler.warmup_type),
            "Shape of the warm-up")
       .only_for(warmup);
   t.add("scheduler.params.total_num_steps", integer, kNone, INTO(scheduler.total_steps),
-        "Where the decay ends")
+        "Step at which the decay ends")
       .required()
       .only_for({"WarmupDecayLR", "WarmupCosineLR"});
   t.add("scheduler.params.warmup_min_ratio", number, 0.0, INTO(scheduler.warmup_min_ratio),
-        "Start of the warm-up, as a share of the optimizer's rate")
+        "Initial learning rate, as a fraction of the optimizer's `lr`")
       .only_for({"WarmupCosineLR"});
   t.add("scheduler.params.cos_min_ratio", number, 1e-4, INTO(scheduler.cos_min_ratio),
-        "End of the decay, as a share of the optimizer's rate")
+        "Final learning rate, as a fraction of the optimizer's `lr`")
       .only_for({"WarmupCosineLR"});
-  t.add("scheduler.params.lr_range_test_min_lr", number, 1e-3, INTO(scheduler.min_lr), "First rate")
+  t.add("scheduler.params.lr_range_test_min_lr", number, 1e-3, INTO(scheduler.min_lr),
+        "Initial learning rate")
       .only_for(range);
   t.add("scheduler.params.lr_range_test_step_size", integer, 2000, INTO(scheduler.step_size),
-        "Updates per interval")
+        "Steps per interval")
       .in(kPositive)
       .only_for(range);
   t.add("scheduler.params.lr_range_test_step_rate", number, 1.0, INTO(scheduler.step_rate),
-        "Growth per interval, as a share of the first rate")
+        "Growth per interval, as a fraction of the initial learning rate")
       .only_for(range);
   t.add("scheduler.params.lr_range_test_staircase", boolean, false, INTO(scheduler.staircase),
-        "Grow only at the end of each interval")
+        "Raise the learning rate only at the end of each interval")
       .only_for(range);
-  t.add("scheduler.params.cycle_min_lr", number, kNone, INTO(scheduler.min_lr), "Lowest rate")
+  t.add("scheduler.params.cycle_min_lr", number, kNone, INTO(scheduler.min_lr),
+        "Lowest learning rate")
       .required()
       .only_for(cycle);
-  t.add("scheduler.params.cycle_max_lr", number, kNone, INTO(scheduler.max_lr), "Highest rate")
+  t.add("scheduler.params.cycle_max_lr", number, kNone, INTO(scheduler.max_lr),
+        "Highest learning rate")
       .required()
       .only_for(cycle);
   t.add("scheduler.params.cycle_first_step_size", integer, 2000, INTO(scheduler.first_steps),
-        "Updates on the way up")
+        "Steps in the rising phase of the cycle")
       .in(kPositive)
       .only_for(cycle);
   t.add("scheduler.params.cycle_second_step_size", integer, kNone, INTO(scheduler.second_steps),
-        "Updates on the way down; as on the way up if absent")
+        "Steps in the falling phase; if absent, as many as in the rising phase")
       .only_for(cycle);
   t.add("scheduler.params.cycle_first_stair_count", integer, 0, INTO(scheduler.first_stairs),
-        "Stairs on the way up; 0 is smooth")
+        "Stairs in the rising phase; 0 makes it smooth")
       .only_for(cycle);
   t.add("scheduler.params.cycle_second_stair_count", integer, kNone, INTO(scheduler.second_stairs),
-        "Stairs on the way down; as on the way up if absent")
+        "Stairs in the falling phase; if absent, as many as in the rising phase")
       .only_for(cycle);
   t.add("scheduler.params.decay_step_size", integer, 0, INTO(scheduler.decay_steps),
-        "Updates per interval after the cycle; 0 is no decay")
+        "Steps per decay interval after the cycle; 0 means no decay")
       .only_for(cycle);
   t.add("scheduler.params.decay_lr_rate", number, 0.0, INTO(scheduler.decay_lr_rate),
-        "Growth of the rate's divisor per interval")
+        "Growth of the learning rate's divisor per decay interval")
       .only_for(cycle);
   t.add("scheduler.params.cycle_momentum", boolean, true, INTO(scheduler.cycle_momentum),
-        "Replace the betas: the first cycles against the rate, the second is 0.99")
+        "Override the betas: beta1 cycles opposite to the learning rate, and beta2 is 0.99")
       .only_for(cycle);
   t.add("scheduler.params.cycle_min_mom", number, 0.8, INTO(scheduler.min_momentum),
-        "Lowest first beta")
+        "Lowest value of beta1")
       .in(kFraction)
       .only_for(cycle);
   t.add("scheduler.params.cycle_max_mom", number, 0.9, INTO(scheduler.max_momentum),
-        "Highest first beta")
+        "Highest value of beta1")
       .in(kFraction)
       .only_for(cycle);
   t.add("scheduler.params.decay_mom_rate", number, 0.0, INTO(scheduler.decay_momentum_rate),
-        "Growth of the first beta per interval")
+        "Growth of beta1 per decay interval")
       .only_for(cycle);
 }
 
@@ -262,49 +271,52 @@ void add_precision(Table& t) {
   t.taken_by("precision");
   t.block("bf16");
   t.add("bf16.enabled", boolean, false, INTO(precision.bf16),
-        "bfloat16 weights and activations, with fp32 master weights");
+        "Use bfloat16 parameters and activations, with fp32 master weights");
   t.taken_by("engine");
   t.add("bf16.check_grad_overflow", boolean, true, INTO(precision.check_grad_overflow),
-        "Skip a bf16 update whose gradient is not finite");
+        "Skip a bf16 step whose gradient is not finite");
   t.taken_by("zero");
   t.block("data_types");
   t.choice("data_types.grad_accum_dtype", types, kNone, INTO(precision.accumulation),
-           "Type in which gradients accumulate; if absent, the weight's, or fp32 from 32 "
-           "micro-batches on");
+           "Type in which gradients accumulate; if absent, the parameter's type, or fp32 with 32 "
+           "or more micro-batches");
   t.choice("data_types.param_dtype", types, kNone, kNoField,
-           "Must agree with `bf16.enabled` and `fp16.enabled`");
-  t.choice("communication_data_type", types, kNone, INTO(precision.communication),
-           "Type in which gradients travel; if absent, they travel as they are held");
+           "Type of the parameters; it must agree with `bf16.enabled` and `fp16.enabled`");
+  t.choice(
+      "communication_data_type", types, kNone, INTO(precision.communication),
+      "Type in which gradients are communicated; if absent, the type in which they are stored");
   t.taken_by("precision");
-  t.add("data_types.keep_in_fp32_modules", names, Json::array(), INTO(precision.keep_in_fp32),
-        "Under `bf16` or `fp16`, weights with one of these patterns in their names are fp32");
+  t.add(
+      "data_types.keep_in_fp32_modules", names, Json::array(), INTO(precision.keep_in_fp32),
+      "Under `bf16` or `fp16`, parameters whose names contain one of these patterns stay in fp32");
   t.block("fp16");
   t.add("fp16.enabled", boolean, false, INTO(precision.fp16),
-        "float16 weights and activations, with fp32 master weights and a loss scale");
+        "Use float16 parameters and activations, with fp32 master weights and a loss scale");
   t.add("fp16.loss_scale", number, 0.0, INTO(precision.loss_scale.fixed),
-        "A fixed scale, or 0 for a dynamic one");
+        "A fixed loss scale, or 0 for a dynamic one");
   t.add("fp16.initial_scale_power", integer, 16, INTO(precision.loss_scale.initial_power),
-        "The dynamic scale starts at 2 to this power")
+        "The dynamic loss scale starts at 2 to this power")
       .in({.highest = 127});
   t.add("fp16.loss_scale_window", integer, 1000, INTO(precision.loss_scale.window),
-        "Clean updates between doublings");
+        "Steps without an overflow after which the loss scale doubles");
   t.add("fp16.hysteresis", integer, 2, INTO(precision.loss_scale.hysteresis),
-        "Overflows before the first halving");
+        "Number of overflows after which the loss scale is first halved");
   t.add("fp16.consecutive_hysteresis", boolean, false,
         INTO(precision.loss_scale.consecutive_hysteresis),
-        "Every clean update restores the hysteresis");
+        "Every step without an overflow resets the hysteresis");
   t.add("fp16.min_loss_scale", number, 1.0, INTO(precision.loss_scale.minimum),
-        "An overflow at this scale is an error");
+        "Lowest loss scale; an overflow at this scale is an error");
   t.add("fp16.auto_cast", boolean, false, kNoField,
-        "an input is always cast where it meets a weight")
+        "an input is always cast when an operator uses it with a parameter")
       .is(idle);
   t.block("torch_autocast");
   t.add("torch_autocast.enabled", boolean, false, INTO(precision.autocast),
-        "Run forward under LibTorch's autocast");
+        "Run the forward pass under LibTorch's autocast");
   t.choice("torch_autocast.dtype",
            {"bfloat16", "float16", "bf16", "fp16", "torch.bfloat16", "torch.float16"}, kNone,
            {store_autocast_type, "precision.autocast_type"},
-           "If absent, the device's default. With float16, the `fp16` block's loss scale applies");
+           "Type for autocast; if absent, the device's default. With float16, the `fp16` block's "
+           "loss scale applies");
   t.without_effect(idle, "communication_data_type decides for all gradients",
                    {"torch_autocast.lower_precision_safe_modules"});
   t.without_effect(idle, "gradients always accumulate as they arrive",
@@ -322,60 +334,65 @@ void add_zero(Table& t) {
   t.taken_by("zero");
   t.block("zero_optimization");
   t.add("zero_optimization.stage", integer, 0, INTO(zero.stage),
-        "1 shards optimizer state, 2 gradients too, 3 weights too")
+        "ZeRO stage: 1 shards the optimizer state, 2 also the gradients, and 3 also the parameters")
       .in({.highest = 3});
   t.add("zero_optimization.overlap_comm", boolean, false, INTO(zero.overlap_comm),
-        "Let backward go on while a bucket is reduced; true by default at stage 3");
+        "Overlap the reduction of gradients with backward; true by default at stage 3");
   t.add("zero_optimization.reduce_bucket_size", integer, 500'000'000, INTO(zero.reduce_bucket_size),
-        "Upper limit on a bucket's elements");
+        "Maximum number of elements in a bucket");
   t.add("zero_optimization.allgather_bucket_size", integer, 500'000'000,
-        INTO(zero.allgather_bucket_size), "A second upper limit, at stages 1 and 2");
+        INTO(zero.allgather_bucket_size),
+        "A second limit on the elements in a bucket, at stages 1 and 2");
   t.add("zero_optimization.contiguous_gradients", boolean, true, kNoField,
-        "gradients always live in flat buffers")
+        "gradients are always stored in flat buffers")
       .is(idle);
   t.add("zero_optimization.reduce_scatter", boolean, true, kNoField,
         "buckets are always reduce-scattered")
       .is(idle);
   const Names devices{"none", "cpu", "nvme"};
   t.block("zero_optimization.offload_optimizer");
-  t.choice("zero_optimization.offload_optimizer.device", devices, "none",
-           INTO(zero.offload_optimizer.device),
-           "Where optimizer state and gradient shards wait; `cpu` is idle on a CPU device");
+  t.choice(
+      "zero_optimization.offload_optimizer.device", devices, "none",
+      INTO(zero.offload_optimizer.device),
+      "Where to offload optimizer state and gradient shards; `cpu` has no effect on a CPU device");
   t.add("zero_optimization.offload_optimizer.nvme_path", folder, kNone,
-        INTO(zero.offload_optimizer.path), "An existing folder, for `nvme`");
+        INTO(zero.offload_optimizer.path), "An existing folder for the files of `nvme` offload");
   t.block("zero_optimization.offload_param");
   t.choice("zero_optimization.offload_param.device", devices, "none",
            INTO(zero.offload_param.device),
-           "Where stage 3's weight shards wait; `cpu` is idle on a CPU device");
+           "Where to offload parameter shards at stage 3; `cpu` has no effect on a CPU device");
   t.add("zero_optimization.offload_param.nvme_path", folder, kNone, INTO(zero.offload_param.path),
-        "An existing folder, for `nvme`");
+        "An existing folder for the files of `nvme` offload");
   t.add("zero_optimization.sub_group_size", integer, 1'000'000'000, INTO(zero.sub_group_size),
-        "Upper limit on the elements that the update works on at once");
+        "Maximum number of elements that the optimizer updates at once");
   t.add("zero_optimization.stage3_param_persistence_threshold", integer, 100'000,
         INTO(zero.param_persistence_threshold),
-        "Weights of up to this many elements stay whole on every rank");
+        "Parameters of up to this many elements stay gathered on every rank");
   t.add("zero_optimization.stage3_model_persistence_threshold", integer, kNone,
-        INTO(zero.model_persistence_threshold), "Upper limit on the elements of all such weights");
+        INTO(zero.model_persistence_threshold),
+        "Maximum total number of elements in the parameters that stay gathered");
   t.add("zero_optimization.stage3_prefetch_bucket_size", integer, 50'000'000,
-        INTO(zero.prefetch_bucket_size), "How many elements of weights to gather ahead");
+        INTO(zero.prefetch_bucket_size),
+        "Number of parameter elements to gather ahead of their use");
   t.add("zero_optimization.stage3_max_live_parameters", integer, 1'000'000'000,
         INTO(zero.max_live_parameters),
-        "Upper limit on gathered elements, beyond those in use; 25,000,000 by default with "
+        "Maximum number of gathered elements, beyond those in use; 25,000,000 by default with "
         "`offload_param` on `nvme`");
   t.add("zero_optimization.stage3_max_reuse_distance", integer, 1'000'000'000,
         INTO(zero.max_reuse_distance),
-        "Keep a gathered weight that is needed again within this many elements");
-  t.block(
-      "zero_optimization.leaf_module",
-      "Stage 3 gathers each of these modules whole, so the ranks may use different parts of it");
+        "Keep a parameter gathered if it is needed again within this many elements");
+  t.block("zero_optimization.leaf_module",
+          "Stage 3 gathers all parameters of a leaf module together, so the ranks may use "
+          "different parts of it");
   t.add("zero_optimization.leaf_module.classes", names, Json::array(),
-        INTO(zero.leaf_module.classes), "The modules' classes; namespaces and `Impl` do not count");
+        INTO(zero.leaf_module.classes),
+        "Class names of leaf modules; namespaces and `Impl` are ignored");
   t.add("zero_optimization.leaf_module.names", names, Json::array(), INTO(zero.leaf_module.names),
-        "Their whole names, as in `named_modules()`");
+        "Full names of leaf modules, as in `named_modules()`");
   t.add("zero_optimization.leaf_module.name_suffixes", names, Json::array(),
-        INTO(zero.leaf_module.name_suffixes), "The ends of their names");
+        INTO(zero.leaf_module.name_suffixes), "Suffixes of the names of leaf modules");
   t.without_effect(
-      idle, "reads and writes always overlap with the update, in buffers that are sized as needed",
+      idle, "reads and writes always overlap with the step, in buffers that are sized as needed",
       {"zero_optimization.offload_optimizer.buffer_count",
        "zero_optimization.offload_optimizer.pipeline_read",
        "zero_optimization.offload_optimizer.pipeline_write",
@@ -384,7 +401,8 @@ void add_zero(Table& t) {
        "zero_optimization.offload_param.buffer_size",
        "zero_optimization.offload_param.max_in_cpu"});
   t.without_effect(
-      idle, "stage 3 gathers weights as operators use them, and whole modules only by leaf_module",
+      idle,
+      "stage 3 gathers parameters as operators use them, and entire modules only with leaf_module",
       {"zero_optimization.stage3_module_granularity_threshold",
        "zero_optimization.memory_efficient_linear", "zero_optimization.override_module_apply"});
   t.without_effect(idle, "sparse gradients always work, and are reduced as dense ones",
@@ -397,9 +415,10 @@ void add_zero(Table& t) {
   t.without_effect(idle, "the engine chooses the layout and the place of its own buffers",
                    {"zero_optimization.parameter_alignment",
                     "zero_optimization.retain_gpu_grad_partition_until_step"});
-  t.without_effect(idle, "every save has all the weights, and deepshard export writes them whole",
-                   {"zero_optimization.stage3_gather_16bit_weights_on_model_save"});
-  t.without_effect(idle, "unused weights are always allowed",
+  t.without_effect(
+      idle, "every checkpoint has all the parameters, and deepshard export writes them in full",
+      {"zero_optimization.stage3_gather_16bit_weights_on_model_save"});
+  t.without_effect(idle, "unused parameters are always allowed",
                    {"zero_optimization.ignore_unused_parameters"});
   t.without_effect(idle, "DeepSpeed does not use it either",
                    {"zero_optimization.allgather_partitions", "disable_allgather",
@@ -413,7 +432,7 @@ void add_zero(Table& t) {
        "zero_optimization.zero_quantized_nontrainable_weights",
        "zero_optimization.zeropp_loco_param", "zero_optimization.zenflow"});
   t.without_effect(
-      unwired, {},
+      ignored, {},
       {"zero_optimization.offload_optimizer.super_offload",
        "zero_optimization.offload_optimizer.ratio",
        "zero_optimization.offload_optimizer.cpuadam_cores_perc",
@@ -425,8 +444,8 @@ void add_zero(Table& t) {
        "zero_optimization.pipeline_loading_checkpoint",
        "zero_optimization.log_trace_cache_warnings", "zero_optimization.enable_sanity_checks",
        "zero_optimization.save_muon_momentum_buffer_in_memory"});
-  // It overlaps the offloaded update with backward, and computes the same.
-  t.opaque("zero_optimization.reflow", unwired,
+  // Reflow overlaps the offloaded optimizer step with backward, and gives the same results.
+  t.opaque("zero_optimization.reflow", ignored,
            {"num_threads", "enable_cpu_affinity", "main_thread_cores", "main_thread_core_type",
             "pin_main_thread", "worker_core_type", "bucketwise_worker_affinity",
             "bucketwise_cores_per_worker", "h2d_chunk_size_mib", "state_update_cores",
@@ -438,41 +457,44 @@ void add_monitors(Table& t) {
   t.block("tensorboard");
   t.add("tensorboard.enabled", boolean, false, INTO(tensorboard.enabled),
         "Write TensorBoard's event files");
-  t.add("tensorboard.output_path", folder, "", INTO(tensorboard.output_path), "If empty, `runs`");
+  t.add("tensorboard.output_path", folder, "", INTO(tensorboard.output_path),
+        "Folder for the event files; if empty, `runs`");
   t.add("tensorboard.job_name", text, "DeepSpeedJobName", INTO(tensorboard.job_name),
-        "A folder within that");
+        "Subfolder of `output_path` for this run");
   t.block("csv_monitor");
   t.add("csv_monitor.enabled", boolean, false, INTO(csv_monitor.enabled),
-        "Write a CSV file for each figure");
+        "Write a CSV file for each metric");
   t.add("csv_monitor.output_path", folder, "", INTO(csv_monitor.output_path),
-        "If empty, `csv_monitor`");
+        "Folder for the CSV files; if empty, `csv_monitor`");
   t.add("csv_monitor.job_name", text, "DeepSpeedJobName", INTO(csv_monitor.job_name),
-        "A folder within that");
+        "Subfolder of `output_path` for this run");
   t.block("comms_logger");
   t.add("comms_logger.enabled", boolean, false, INTO(comms_logger.enabled),
         "Log a summary of rank 0's collectives at the end");
-  t.add("comms_logger.verbose", boolean, false, INTO(comms_logger.verbose), "Also log each one");
+  t.add("comms_logger.verbose", boolean, false, INTO(comms_logger.verbose),
+        "Also log each collective");
   t.add("comms_logger.prof_all", boolean, true, INTO(comms_logger.prof_all),
-        "If false, only those in `prof_ops`");
+        "Record all collectives; if false, only those in `prof_ops`");
   t.add("comms_logger.prof_ops", names, Json::array(), INTO(comms_logger.prof_ops),
-        "Of all_reduce, all_gather, reduce_scatter, broadcast and barrier");
+        "Collectives to record, out of all_reduce, all_gather, reduce_scatter, broadcast, "
+        "send_receive and barrier");
   t.add("comms_logger.debug", boolean, false, INTO(comms_logger.debug),
-        "Tell calls apart by their purpose too");
+        "Also distinguish collectives by their purpose");
   t.block("flops_profiler");
   t.add("flops_profiler.enabled", boolean, false, INTO(flops_profiler.enabled),
-        "Count the arithmetic of one update");
+        "Count the floating-point operations of one step");
   t.add("flops_profiler.profile_step", integer, 1, INTO(flops_profiler.profile_step),
-        "The number of updates before that one");
+        "Number of steps before the profiled step");
   t.add("flops_profiler.module_depth", integer, -1, INTO(flops_profiler.module_depth),
-        "How deep in the model the report goes; -1 is all the way")
+        "Depth of the module tree in the report; -1 means no limit")
       .in({.lowest = -1});
   t.add("flops_profiler.top_modules", integer, 1, INTO(flops_profiler.top_modules),
         "How many of the costliest modules to name at each depth");
   t.add("flops_profiler.detailed", boolean, true, INTO(flops_profiler.detailed),
-        "List every module");
+        "List every module in the report");
   t.add("flops_profiler.output_file", folder, kNone, INTO(flops_profiler.output_file),
-        "If absent, the report goes to the log");
-  t.without_effect(idle, "recompute is counted as it runs",
+        "File for the report; if absent, it goes to the log");
+  t.without_effect(idle, "recomputation is counted as it runs",
                    {"flops_profiler.recompute_fwd_factor"});
 }
 
@@ -480,19 +502,19 @@ void add_pipeline(Table& t) {
   t.taken_by("engine");
   t.block("pipeline");
   t.add("pipeline.stages", integer, 1, INTO(pipeline.stages),
-        "Ranks that each take some of the layers; 0 and 1 mean none")
+        "Number of pipeline stages; 0 and 1 mean no pipeline parallelism")
       .in({.highest = 4096});
   t.taken_by("parallel");
-  t.choice(
-      "pipeline.partition", {"best", "uniform", "parameters", "time", "memory"}, "best",
-      INTO(pipeline.partition),
-      "What the stages share evenly; `best` is the layers' declared costs, or else parameters");
-  t.add(
-      "pipeline.activation_checkpoint_interval", integer, 0, INTO(pipeline.checkpoint_interval),
-      "Layers in each recomputed region; with 0, `number_checkpoints` decides, or else it is one");
+  t.choice("pipeline.partition", {"best", "uniform", "parameters", "time", "memory"}, "best",
+           INTO(pipeline.partition),
+           "What to balance across the stages; `best` uses the layers' declared costs, or else "
+           "their parameter counts");
+  t.add("pipeline.activation_checkpoint_interval", integer, 0, INTO(pipeline.checkpoint_interval),
+        "Layers per checkpointed region; with 0, `number_checkpoints` decides, or else each layer "
+        "is a region");
   t.without_effect(idle, "every layer of a pipeline has a seed of its own",
                    {"pipeline.seed_layers"});
-  t.without_effect(idle, "there is one recompute mechanism, and it keeps the graph",
+  t.without_effect(idle, "activation checkpointing has one implementation, and it keeps the graph",
                    {"pipeline.use_reentrant"});
 }
 
@@ -500,15 +522,19 @@ void add_other_deepspeed_keys(Table& t) {
   t.taken_by("engine");
   t.block("tensor_parallel");
   t.add("tensor_parallel.autotp_size", integer, 0, INTO(tensor_parallel),
-        "Ranks that split each layer between them; 0 and 1 mean none");
-  t.add("sequence_parallel_size", integer, 1, kNoField, "Sizes above 1 are refused").in(kPositive);
-  t.choice("gradient_allreduce_op", {"mean", "sum"}, "mean", kNoField, "`sum` is refused");
-  t.add("managed_gradient_accumulation", boolean, true, kNoField, "False is refused");
+        "Number of ranks that split each layer; 0 and 1 mean no tensor parallelism");
+  t.add("sequence_parallel_size", integer, 1, kNoField,
+        "Sequence parallelism is not implemented, so sizes above 1 are refused")
+      .in(kPositive);
+  t.choice("gradient_allreduce_op", {"mean", "sum"}, "mean", kNoField,
+           "How gradients are combined across ranks; `sum` is refused");
+  t.add("managed_gradient_accumulation", boolean, true, kNoField,
+        "The engine manages gradient accumulation; false is refused");
   t.without_effect(refused, {},
                    {"compression_training", "curriculum_learning", "data_efficiency", "elasticity",
                     "expert_parallel", "progressive_layer_drop", "quantize_training",
                     "sparse_attention", "weight_quantization"});
-  t.without_effect(unwired, {},
+  t.without_effect(ignored, {},
                    {"tensor_parallel.tp",
                     "tensor_parallel.tensor_parallel",
                     "tensor_parallel.tp_overlap_comm",
@@ -539,23 +565,23 @@ void add_other_deepspeed_keys(Table& t) {
        "tensor_parallel.vocab_parallel_embedding"});
   t.without_effect(idle, "training runs no Python", {"disable_python_gc"});
 
-  t.opaque("wandb", unwired, {"enabled", "group", "team", "project"});
-  t.opaque("comet", unwired,
+  t.opaque("wandb", ignored, {"enabled", "group", "team", "project"});
+  t.opaque("comet", ignored,
            {"enabled", "samples_log_interval", "project", "workspace", "api_key", "experiment_name",
             "experiment_key", "online", "mode"});
 
-  t.opaque("aio", unwired,
+  t.opaque("aio", ignored,
            {"block_size", "queue_depth", "intra_op_parallelism", "single_submit", "overlap_events",
             "use_gds"});
-  t.opaque("checkpoint", unwired,
+  t.opaque("checkpoint", ignored,
            {"tag_validation", "load_universal", "use_node_local_storage", "parallel_write",
             "checkpoint_serialization", "writer", "universal_skip_expert_fp32"});
   t.opaque(
-      "hybrid_engine", unwired,
+      "hybrid_engine", ignored,
       {"enabled", "max_out_tokens", "inference_tp_size", "release_inference_cache",
        "pin_parameters", "tp_gather_partition_size", "enable_cuda_graph", "enable_graph_capture"});
-  t.opaque("timers", unwired, {"throughput"});
-  t.opaque("compile", unwired,
+  t.opaque("timers", ignored, {"throughput"});
+  t.opaque("compile", ignored,
            {"deepcompile", "free_activation", "free_activation_threshold", "offload_activation",
             "offload_opt_states", "offload_parameters", "double_buffer", "symmetric_memory",
             "debug_log", "sync_before_reduce", "sync_after_reduce", "sync_before_allgather",
@@ -563,100 +589,106 @@ void add_other_deepspeed_keys(Table& t) {
             "autoep_non_moe", "offload_activation_pin_memory"});
 }
 
-void add_own_keys(Table& t) {
+void add_deepshard_keys(Table& t) {
   t.taken_by("engine");
   t.block("deepshard");
   t.choice("deepshard.transport", {"auto", "shared_memory", "mpi", "nccl"}, "auto", INTO(transport),
-           "`auto` is NCCL between GPUs, shared memory within a host, and MPI between hosts");
+           "How ranks exchange tensors; `auto` uses NCCL between GPUs, shared memory within a "
+           "host, and MPI between hosts");
   t.add("deepshard.timeout_seconds", number, 1800.0, INTO(timeout_seconds),
         "How long a rank waits for another before it fails")
       .in({.lowest = 0.001, .highest = 1e7});
-  t.add("deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
-        "Compare the ranks' copies of the weights after this many updates; 0 is never");
+  t.add(
+      "deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
+      "Number of steps between comparisons of the ranks' copies of the parameters; 0 means never");
   t.add("deepshard.local_buffers", names, Json::array(), INTO(local_buffers),
-        "Patterns of the buffers that each rank keeps to itself; all others are averaged");
+        "Name patterns of the buffers that stay local to each rank; all others are averaged");
   t.add("deepshard.sync_batch_norm", boolean, false, INTO(sync_batch_norm),
         "BatchNorm takes its statistics from the samples of all data-parallel ranks");
   t.add("deepshard.memory_budget", Type::size, kNone, INTO(activations.budget),
-        "Each rank's memory. The engine keeps, recomputes or offloads each region to fit it")
+        "Memory limit per rank. To fit it, the engine keeps, recomputes or offloads the "
+        "activations of each checkpointed region")
       .in({.lowest = 1e6});
   t.add("deepshard.save_buffer_bytes", integer, int64_t{1} << 30, INTO(save_buffer_bytes),
-        "The most that a rank copies so that training can go on while a save is written; 0 by "
-        "default with a memory budget");
+        "Maximum bytes that a rank copies so that training can continue while a checkpoint is "
+        "written; 0 by default with a memory budget");
   t.block("deepshard.timeline");
   t.add("deepshard.timeline.path", folder, kNone, INTO(timeline.path),
         "Write a timeline for Perfetto to this file");
   t.add("deepshard.timeline.steps", integer, 10, INTO(timeline.steps),
-        "How many updates it covers, from the first")
+        "Number of steps in the timeline, from the first")
       .in({.lowest = 1, .highest = 10'000});
   t.taken_by("zero");
   t.add("deepshard.parameter_groups", groups, Json::array(), {store_groups, "parameter_groups"},
-        "Rate and decay by weight name; the first group that matches counts");
+        "Learning-rate scale and weight decay by parameter name; the first matching group applies");
   t.taken_by("activation");
   t.add("deepshard.activation_offload_path", folder, kNone, INTO(activations.offload_path),
-        "On a CPU device, kept inputs wait in a nameless file in this folder");
+        "On a CPU device, offload checkpointed inputs to an unnamed file in this folder");
   t.add("deepshard.selective_recompute", boolean, false, INTO(activations.selective),
-        "Regions keep their matrix products and convolutions, and replay only the rest");
+        "Selective activation checkpointing: save the outputs of matmuls and convolutions, and "
+        "recompute only the rest");
   t.taken_by("parallel");
   t.block("deepshard.pipeline");
   t.choice("deepshard.pipeline.schedule", {"1f1b", "gpipe"}, "1f1b", INTO(pipeline.schedule),
            "The order of a stage's forward and backward passes");
   t.choice("deepshard.pipeline.checkpoint", {"always", "except_last", "never"}, "never",
            INTO(pipeline.checkpoint),
-           "Which micro-batches are recomputed; `always` by default with an interval or an "
-           "`activation_checkpointing` block");
+           "Which micro-batches use activation checkpointing; `always` by default with a "
+           "checkpoint interval, a memory budget or an `activation_checkpointing` block");
   t.add("deepshard.pipeline.balance", counts, kNone, INTO(pipeline.balance),
-        "How many layers each stage takes, in the place of `pipeline.partition`")
+        "Number of layers in each stage; it overrides `pipeline.partition`")
       .in({.lowest = 1, .highest = 1e9});
   t.add("deepshard.pipeline.deferred_batch_norm", boolean, false,
         INTO(pipeline.deferred_batch_norm),
-        "Update running statistics once for each batch, rather than for each micro-batch");
+        "Update BatchNorm's running statistics once per batch, not once per micro-batch");
   t.taken_by("engine");
   t.block("deepshard.fp8");
   t.add("deepshard.fp8.enabled", boolean, false, INTO(fp8.enabled),
-        "Linear layers multiply in 8 bits");
+        "Run the matmuls of linear layers in FP8");
   t.taken_by("precision");
   t.choice("deepshard.fp8.format", {"hybrid", "e4m3", "e5m2"}, "hybrid", INTO(fp8.format),
-           "`hybrid` is E4M3 for inputs and weights, and E5M2 for gradients");
+           "The FP8 format; `hybrid` uses E4M3 for inputs and weights, and E5M2 for gradients");
   t.choice("deepshard.fp8.scaling", {"delayed", "current"}, "delayed", INTO(fp8.scaling),
-           "Whether a scale follows earlier updates, or the tensor at hand");
+           "Whether a scale comes from earlier steps (`delayed`) or from the tensor itself");
   t.choice("deepshard.fp8.amax_compute_algo", {"max", "most_recent"}, "max", INTO(fp8.amax),
-           "Which entry of the history gives a delayed scale");
+           "Which entry of the amax history gives a delayed scale");
   t.add("deepshard.fp8.margin", integer, 0, INTO(fp8.margin),
         "Scales are divided by 2 to this power")
       .in({.highest = 8});
   t.taken_by("engine");
   t.add("deepshard.fp8.amax_history_len", integer, 1024, INTO(fp8.history),
-        "How many updates' largest magnitudes delayed scaling remembers")
+        "Number of steps whose largest magnitudes (amax) delayed scaling keeps")
       .in({.lowest = 1, .highest = 65'536});
   t.add("deepshard.fp8.exclude", names, Json::array(), INTO(fp8.exclude),
-        "Patterns of the weights whose layers keep their precision; `*` matches any text");
+        "Name patterns of the weights whose layers do not use FP8; `*` matches any text");
   t.block("deepshard.adascale");
   t.add("deepshard.adascale.enabled", boolean, false, INTO(adascale.enabled),
-        "A gain from the gradients' variance multiplies the rate, and advances the schedule");
+        "Use AdaScale: a gain computed from the gradients' variance multiplies the learning rate "
+        "and advances the schedule");
   t.add("deepshard.adascale.scale", number, kNone, INTO(adascale.scale),
-        "The batch, as a multiple of the one that the rates were tuned for; if absent, that is one "
-        "micro-batch")
+        "The batch size, as a multiple of the one that the learning rate was tuned for; if absent, "
+        "that base is one micro-batch")
       .in({.lowest = 1, .highest = 1e9});
   t.add("deepshard.adascale.smoothing", number, kNone, INTO(adascale.smoothing),
-        "The share of its estimates that an update keeps; if absent, 1 - n / 1000 for n "
-        "micro-batches on all ranks")
+        "Fraction of AdaScale's running estimates that each step keeps; if absent, 1 - n / 1000 "
+        "for n micro-batches on all ranks")
       .in(kFraction);
   t.block("deepshard.cpu");
-  t.add("deepshard.cpu.threads", integer, kNone, INTO(cpu.threads),
-        "Threads per rank; if absent, its share of the cores. `OMP_NUM_THREADS` outranks it")
+  t.add(
+       "deepshard.cpu.threads", integer, kNone, INTO(cpu.threads),
+       "Threads per rank; if absent, the rank's share of the cores. `OMP_NUM_THREADS` overrides it")
       .in({.lowest = 1, .highest = 4096});
   t.add("deepshard.cpu.caching_allocator", boolean, true, INTO(cpu.caching_allocator),
-        "Reuse tensors' memory, on huge pages");
+        "Cache and reuse the memory of tensors, on huge pages");
   t.taken_by("zero");
   t.add("deepshard.cpu.fused_kernels", boolean, true, INTO(cpu.fused_kernels),
-        "deepshard's own kernels for the update and the loss, on a GPU too, and for norms, GELU "
-        "and attention; false uses LibTorch's");
+        "Use deepshard's kernels for the optimizer and the loss (also on a GPU), and for norms, "
+        "GELU and attention; false uses LibTorch's");
   t.add("deepshard.cpu.gradients_in_place", boolean, true, INTO(cpu.gradients_in_place),
         "Write matrix and embedding gradients straight into their bucket");
   t.taken_by("engine");
   t.choice("deepshard.cpu.matrix_library", {"auto", "libtorch", "builtin"}, "auto",
-           INTO(cpu.matrix_library), "What computes fp32 and bf16 matrix products");
+           INTO(cpu.matrix_library), "The library for fp32 and bf16 matrix multiplication");
 }
 
 #undef INTO
@@ -670,7 +702,7 @@ std::span<const Key> keys() {
     Table table;
     for (auto* add :
          {add_basics, add_activations, add_optimizer, add_scheduler, add_precision, add_zero,
-          add_monitors, add_pipeline, add_other_deepspeed_keys, add_own_keys}) {
+          add_monitors, add_pipeline, add_other_deepspeed_keys, add_deepshard_keys}) {
       add(table);
     }
     return table.take();

@@ -32,7 +32,7 @@ enum class Type {
 enum class Support {
   applied,
   idle,     ///< has no effect here, for the reason in `help`
-  unwired,  ///< not acted on; the results are the same without it
+  ignored,  ///< not acted on; the results are the same without it
   refused,  ///< not acted on, and an error when switched on, because it would change the results
 };
 
@@ -42,17 +42,17 @@ struct Range {
   bool below_highest = false;
 };
 
-/// How a value reaches the Config.
+/// Describes how a key's value is written into the Config.
 struct Store {
   void (*write)(Config&, const Json&) = nullptr;  ///< a choice arrives as its index
   std::string_view field{};                       ///< as it is spelt in the source
 };
 
-/// One row of the table. A path may have several rows, with different `only_for`.
+/// One row of the table of keys. A path may have several rows, with different `only_for`.
 struct Key {
   std::string_view path;
   Type type = Type::any;
-  Json fallback{};  ///< null: none
+  Json fallback{};  ///< the default; null if there is none
   Store store{};
   std::string_view help{};
   std::vector<std::string_view> only_for{};  ///< values of the `type` of the top-level block
@@ -60,9 +60,8 @@ struct Key {
   std::vector<std::string_view> choices{};
   bool required = false;
   Support support = Support::applied;
-  std::string_view subsystem{};  ///< the folder whose code acts on it
-  std::vector<std::string_view>
-      members{};  ///< of a block that is not acted on, where they are known
+  std::string_view subsystem{};             ///< the folder whose code acts on it
+  std::vector<std::string_view> members{};  ///< the known keys of a block that is not acted on
 };
 
 inline std::string_view top_block(std::string_view path) { return path.substr(0, path.find('.')); }
@@ -70,28 +69,30 @@ inline std::string_view last_name(std::string_view path) {
   return path.substr(path.rfind('.') + 1);
 }
 
+/// Returns all rows of the table.
 std::span<const Key> keys();
 
-/// Names that are rewritten before the table is consulted. So are stage 3's keys without their
-/// prefix.
+/// These names are rewritten before the table is consulted, as are the stage 3 keys that lack their
+/// `stage3_` prefix.
 inline constexpr std::array<std::string_view, 5> kOldSpellings{
     "bfloat16", "allgather_size", "zero_optimization.cpu_offload",
     "zero_optimization.cpu_offload_param",
     "zero_optimization.stage3_gather_fp16_weights_on_model_save"};
 
-/// The row for `path` that applies when its block's type is `block_type`, or null.
+/// Returns the row for `path` that applies when its block's type is `block_type`, or null.
 const Key* find_key(std::string_view path, std::string_view block_type);
 
-/// The canonical form of a value ("8" and 8.0 become 8), or nothing if the key does not allow it.
+/// Returns the canonical form of a value ("8" and 8.0 become 8), or nothing if the key does not
+/// allow it.
 std::optional<Json> coerce(const Key& key, const Json& value);
 
-/// What `coerce` accepts, in words.
+/// Describes in words what `coerce` accepts for a key.
 std::string allowed(const Key& key);
 
-/// docs/reference/config-keys.md
+/// Generates the text of docs/reference/config-keys.md.
 std::string reference_page();
 
-/// config_schemas/ds_config.schema.json
+/// Generates the text of config_schemas/ds_config.schema.json.
 std::string json_schema();
 
 }  // namespace deepshard::config

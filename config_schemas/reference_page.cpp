@@ -18,8 +18,8 @@ std::string applied_row(const Key& key) {
 
 std::string reference_page() {
   std::string applied;
-  std::string idle;
-  std::string unwired;
+  std::string no_effect;
+  std::string ignored;
   std::string refused;
   for (const Key& key : keys()) {
     switch (key.support) {
@@ -27,10 +27,10 @@ std::string reference_page() {
         if (!key.help.empty()) applied += applied_row(key);
         break;
       case Support::idle:
-        idle += fmt::format("| `{}` | {} |\n", key.path, key.help);
+        no_effect += fmt::format("| `{}` | {} |\n", key.path, key.help);
         break;
-      case Support::unwired:
-        unwired += fmt::format("- `{}`\n", key.path);
+      case Support::ignored:
+        ignored += fmt::format("- `{}`\n", key.path);
         break;
       case Support::refused:
         refused += fmt::format("- `{}`\n", key.path);
@@ -42,12 +42,12 @@ std::string reference_page() {
       "`deepshard keys` prints this page from the table of keys. [Configuration](config.md) "
       "explains how they combine.\n\n"
       "## Applied\n\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n{}\n"
-      "## Idle\n\nThese are valid, and draw a note.\n\n| Key | Why it has no effect "
-      "|\n|---|---|\n{}\n"
-      "## Refused\n\nThese would change the results, so switching one on is an error.\n\n{}\n"
-      "## Not implemented\n\nTraining gives the same results without these. Switching one on "
-      "draws a warning.\n\n{}",
-      applied, idle, refused, unwired);
+      "## No effect\n\nThese keys are valid, and produce a note.\n\n"
+      "| Key | Why it has no effect |\n|---|---|\n{}\n"
+      "## Refused\n\nThese keys would change the results, so switching one on is an error.\n\n{}\n"
+      "## Not implemented\n\nTraining gives the same results without these keys. Switching one on "
+      "produces a warning.\n\n{}",
+      applied, no_effect, refused, ignored);
 }
 
 }  // namespace deepshard::config

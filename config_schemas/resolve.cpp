@@ -12,7 +12,7 @@ namespace {
 using enum Finding::Severity;
 using enum Finding::Kind;
 
-/// The checked `type` of the optimizer or scheduler that `path` lies in; empty if there is none.
+/// Returns the checked `type` of the optimizer or scheduler that contains `path`, or "" if none.
 std::string block_type(const Draft& draft, std::string_view path) {
   const Json& type = lookup(draft[top_block(path)], "type");
   return type.is_string() ? type.get<std::string>() : "";
@@ -42,7 +42,7 @@ void check_members(Draft& draft, const Key& key, const Json& block) {
   }
 }
 
-/// Whether the value of a key that is not acted on asks for anything.
+/// Returns whether the value of a key that is not acted on turns its feature on.
 bool switched_on(const Json& value) {
   if (value.is_object()) {
     if (value.contains("enabled")) return switched_on(value["enabled"]);
@@ -59,7 +59,7 @@ bool switched_on(const Json& value) {
          coerce({.path = {}, .type = Type::boolean}, value) != std::optional<Json>(false);
 }
 
-/// Numbers that mean "off".
+/// Returns whether the value is a number that means "off" for this key.
 bool is_neutral(std::string_view path, const Json& value) {
   const std::string_view name = last_name(path);
   return ((name == "ratio" || name == "zero_hpz_partition_size") && value == 1) ||
@@ -75,7 +75,7 @@ void report_support(Draft& draft, const Key& key, const Json& value) {
                  "is the unfilled template placeholder {}; fill or remove it", show(value));
   } else if (key.support == Support::idle) {
     draft.report(note, idle, key.path, "has no effect: {}", key.help);
-  } else if (asks && key.support == Support::unwired) {
+  } else if (asks && key.support == Support::ignored) {
     draft.report(warning, unsupported, key.path, "is not implemented, and is ignored");
   } else if (asks) {
     draft.report(error, unsupported, key.path,
@@ -84,7 +84,7 @@ void report_support(Draft& draft, const Key& key, const Json& value) {
   }
 }
 
-/// The caller's value for an "auto", or null.
+/// Returns the caller's value for an "auto", or null.
 Json fill_auto(Draft& draft, const Key& key) {
   const auto text = draft.options.auto_values.find(std::string(key.path));
   if (text != draft.options.auto_values.end()) {
@@ -100,11 +100,11 @@ Json fill_auto(Draft& draft, const Key& key) {
     const bool open = !draft.options.for_training && draft.options.auto_values.empty();
     draft.report(
         note, defaulted, key.path, R"("auto" {}{})",
-        open ? "is left to the program; otherwise it " : "",
+        open ? "is left to the application; otherwise it " : "",
         key.fallback.is_null() ? "counts as absent" : "becomes the default, " + show(key.fallback));
   } else if (key.required && !draft.options.for_training) {
     draft.report(note, defaulted, key.path,
-                 R"("auto" has no default here, so the program must supply it)");
+                 R"("auto" has no default here, so the application must supply it)");
   }
   return {};
 }
@@ -168,7 +168,7 @@ void read_block(Draft& draft, const Json& block, const std::string& prefix) {
   }
 }
 
-/// Whether a row has a say: its type is the chosen one, and an optional block around it is there.
+/// Returns whether a row applies: it is for the chosen type, and its optional block is present.
 bool applies(const Draft& draft, const Key& key) {
   const std::string_view block = top_block(key.path);
   const bool typed = block == "optimizer" || block == "scheduler";
@@ -196,10 +196,10 @@ void supply_optimizer(Draft& draft) {
   Json& root = draft.document.root;
   const auto replace = [&](const char* block) {
     if (!lookup(root, block).is_null())
-      draft.report(warning, idle, block, "has no effect: the program supplies its own");
+      draft.report(warning, idle, block, "has no effect: the application supplies its own");
     root.erase(block);
   };
-  if (draft.options.own_schedule) replace("scheduler");
+  if (draft.options.client_schedule) replace("scheduler");
   if (draft.options.client_optimizer) {
     replace("optimizer");
     return apply_override(draft.document,
@@ -248,11 +248,11 @@ std::vector<Setting> list_settings(const Draft& draft) {
     Setting::Origin origin = value == key.fallback ? fallback : derived;
     if (draft.given.contains(key.path)) origin = line > 0 ? file : override;
     if (draft.filled.contains(key.path) || draft.unfilled.contains(key.path)) origin = automatic;
-    const auto says_idle = [&](const Finding& finding) {
+    const auto reports_no_effect = [&](const Finding& finding) {
       return finding.kind == idle && finding.key == key.path;
     };
     const bool acts =
-        key.support == Support::applied && std::ranges::none_of(draft.findings, says_idle);
+        key.support == Support::applied && std::ranges::none_of(draft.findings, reports_no_effect);
     settings.push_back({std::string(key.path),
                         value.dump(-1, ' ', false, Json::error_handler_t::replace), origin, line,
                         acts ? key.subsystem : ""});
@@ -286,8 +286,8 @@ Resolution resolve(const ConfigSource& source, const ResolveOptions& options) {
   draft.findings.insert(draft.findings.end(), draft.document.faults.begin(),
                         draft.document.faults.end());
   if (!options.for_training) {
-    draft.findings.insert(draft.findings.end(), draft.document.liberties.begin(),
-                          draft.document.liberties.end());
+    draft.findings.insert(draft.findings.end(), draft.document.incompatibilities.begin(),
+                          draft.document.incompatibilities.end());
     if (!draft.document.plain_json)
       draft.report(note, syntax, "",
                    "the file is not plain JSON, which Hugging Face's Trainer needs");

@@ -12,18 +12,18 @@
 namespace deepshard {
 
 struct ResolveOptions {
-  /// All ranks. If absent, the batch sizes need only fit some number of ranks.
+  /// The number of ranks. If it is absent, the batch sizes need only fit some number of ranks.
   std::optional<int64_t> world_size{};
-  /// What "auto" stands for: dotted key to JSON text.
+  /// The values that replace "auto", as JSON text by dotted key.
   std::map<std::string, std::string> auto_values{};
   /// The optimizer block to use if the config has none, as JSON text.
   std::string default_optimizer{};
   /// Whether values that only a run can supply (an optimizer, an "auto") must be known by now.
   bool for_training = false;
-  /// The program brings its own, which replace the config's.
+  /// Whether the application supplies an optimizer or a schedule, which replaces the config's.
   bool client_optimizer = false;
-  bool own_schedule = false;
-  /// For the command, which has a default: a config without a batch size only draws a warning.
+  bool client_schedule = false;
+  /// Whether a missing batch size is only a warning. The train command has a default for it.
   bool optional_batch = false;
 };
 
@@ -38,6 +38,7 @@ struct Setting {
   std::string_view subsystem;  ///< empty if nothing acts on it
 };
 
+/// The result of `resolve`.
 struct Resolution {
   Config config;  ///< meaningful if valid() and resolved for training
   std::vector<Finding> findings;
@@ -46,11 +47,12 @@ struct Resolution {
   std::vector<Setting> settings{};
 
   bool valid() const;
-  /// Null if it has no value.
+  /// Returns the setting of a key, or null if the key has no value.
   const Setting* find(std::string_view key) const;
 };
 
-/// Reports every fault as a finding rather than by throwing.
+/// Parses and checks a config, and fills in its defaults. It reports every fault as a finding
+/// rather than by throwing.
 Resolution resolve(const ConfigSource& source, const ResolveOptions& options);
 
 }  // namespace deepshard

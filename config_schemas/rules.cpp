@@ -23,7 +23,7 @@ void default_to(Draft& d, std::string_view key, const Json& value) {
   if (!d.given.contains(key)) store(d.values, key, value);
 }
 
-/// The data-parallel ranks, if they are known.
+/// Returns the number of data-parallel ranks, if it is known.
 std::optional<int64_t> divide_world(Draft& d) {
   std::optional<int64_t> ranks = d.options.world_size;
   for (const std::string_view key :
@@ -61,7 +61,7 @@ void batch_rules(Draft& d) {
   if (!given.global && !given.micro && automatic && !d.options.for_training) {
     if (!d.options.world_size)
       d.report(note, defaulted, kKeys[0],
-               "the batch sizes are left to the program, so they fit any number of ranks");
+               "the batch sizes are left to the application, so they fit any number of ranks");
     return;
   }
   if (!given.global && !given.micro && d.options.optional_batch) {
@@ -125,7 +125,7 @@ void scheduler_rules(Draft& d) {
   const Json type = d["scheduler.type"];
   if (type.is_null()) return;
   const auto path = [](std::string_view name) { return fmt::format("scheduler.params.{}", name); };
-  const bool own_peak = d.given.contains(path("warmup_max_lr"));
+  const bool explicit_peak = d.given.contains(path("warmup_max_lr"));
   const bool automatic_peak = d.unfilled.contains(path("warmup_max_lr"));
   if (automatic_peak) default_to(d, path("warmup_max_lr"), Json(d["optimizer.params.lr"]));
   if (type == "WarmupLR") default_to(d, path("warmup_max_lr"), Json(d["optimizer.params.lr"]));
@@ -149,20 +149,21 @@ void scheduler_rules(Draft& d) {
   }
   const bool starts_at_zero = d[path("warmup_min_lr")] == 0 || d[path("warmup_min_ratio")] == 0;
   if (starts_at_zero && d[path("last_batch_iteration")] == -1) {
-    d.report(note, defaulted, "scheduler.type",
-             "the first two updates run at a rate of 0, as in DeepSpeed; to avoid that, set {}",
-             type == "WarmupCosineLR" ? "warmup_min_ratio" : "warmup_min_lr");
+    d.report(
+        note, defaulted, "scheduler.type",
+        "the first two steps run at a learning rate of 0, as in DeepSpeed; to avoid that, set {}",
+        type == "WarmupCosineLR" ? "warmup_min_ratio" : "warmup_min_lr");
   }
   const bool uses_optimizer_lr =
-      automatic_peak || type == "WarmupCosineLR" || (type == "WarmupLR" && !own_peak);
+      automatic_peak || type == "WarmupCosineLR" || (type == "WarmupLR" && !explicit_peak);
   if (!uses_optimizer_lr && d.given.contains("optimizer.params.lr") &&
       d["optimizer.params.lr"] != d[path("warmup_max_lr")]) {
-    if (type == "WarmupDecayLR" && !own_peak) {
+    if (type == "WarmupDecayLR" && !explicit_peak) {
       d.report(warning, idle, "optimizer.params.lr",
-               "has no effect: WarmupDecayLR sets the rate, which peaks at 0.001 unless "
+               "has no effect: WarmupDecayLR sets the learning rate, which peaks at 0.001 unless "
                "scheduler.params.warmup_max_lr is a number");
     } else {
-      d.advise(idle, "optimizer.params.lr", "has no effect: {} sets the rate",
+      d.advise(idle, "optimizer.params.lr", "has no effect: {} sets the learning rate",
                type.get<std::string>());
     }
   }
@@ -172,11 +173,11 @@ void precision_rules(Draft& d) {
   const bool bf16 = d["bf16.enabled"] == true;
   const bool fp16 = d["fp16.enabled"] == true;
   if (bf16 && fp16) d.report(error, invalid, "bf16.enabled", "is on, and so is fp16; choose one");
-  const char* weights = bf16 ? "bf16" : fp16 ? "fp16" : "fp32";
-  if (const Json& type = d["data_types.param_dtype"]; !type.is_null() && type != weights) {
+  const char* param_dtype = bf16 ? "bf16" : fp16 ? "fp16" : "fp32";
+  if (const Json& type = d["data_types.param_dtype"]; !type.is_null() && type != param_dtype) {
     d.report(error, invalid, "data_types.param_dtype",
-             "is {}, but the weights are {}; remove it, or change bf16.enabled or fp16.enabled",
-             show(type), weights);
+             "is {}, but the parameters are {}; remove it, or change bf16.enabled or fp16.enabled",
+             show(type), param_dtype);
   }
   // In bf16, a sum of 32 terms is off by about 1%, and one of several hundred stops growing.
   constexpr int64_t kLongSum = 32;
@@ -240,7 +241,7 @@ void zero_rules(Draft& d) {
   }
   const std::string_view gather = "zero_optimization.allgather_bucket_size";
   if (stage == 0 && d.given.contains(gather))
-    d.report(note, idle, gather, "has no effect: stage 0 gathers no weights");
+    d.report(note, idle, gather, "has no effect: stage 0 gathers no parameters");
   for (const char* name : {"param_persistence_threshold", "model_persistence_threshold",
                            "prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"}) {
     const std::string key = fmt::format("zero_optimization.stage3_{}", name);
@@ -253,25 +254,26 @@ void zero_rules(Draft& d) {
   offload_rules(d, "offload_param", stage == 3);
   if (d.options.client_optimizer && !d["deepshard.parameter_groups"].empty()) {
     d.report(error, invalid, "deepshard.parameter_groups",
-             "cannot reach the program's own optimizer; make its groups there");
+             "cannot be applied to the application's optimizer; make its groups there");
   }
 }
 
 void activation_rules(Draft& d) {
-  const auto idle_if_on = [&](std::string_view name, std::string_view why) {
+  const auto no_effect_if_on = [&](std::string_view name, std::string_view why) {
     const std::string key = fmt::format("activation_checkpointing.{}", name);
     if (d[key] == true) d.advise(idle, key, "has no effect {}", why);
   };
   if (integer(d["tensor_parallel.autotp_size"]).value_or(1) <= 1) {
-    idle_if_on("partition_activations",
-               "without tensor parallelism, since only those ranks hold equal activations; set "
-               "tensor_parallel.autotp_size to 2 or more");
+    no_effect_if_on(
+        "partition_activations",
+        "without tensor parallelism, since only those ranks hold equal activations; set "
+        "tensor_parallel.autotp_size to 2 or more");
   }
   if (const Json& path = d["deepshard.activation_offload_path"];
       path.is_null() || path.get<std::string>().empty()) {
-    idle_if_on("cpu_checkpointing",
-               "on a CPU device, where it frees nothing; there, set "
-               "deepshard.activation_offload_path to spill to disk");
+    no_effect_if_on("cpu_checkpointing",
+                    "on a CPU device, where it frees nothing; there, set "
+                    "deepshard.activation_offload_path to spill to disk");
   }
   if (const char* key = "activation_checkpointing.synchronize_checkpoint_boundary"; d[key] == true)
     d.report(note, idle, key, "has no effect on a CPU device, which never runs ahead");
@@ -317,7 +319,7 @@ void pipeline_rules(Draft& d) {
 bool is_switched_on(Draft& d, std::string_view block,
                     std::initializer_list<std::string_view> names) {
   if (d[fmt::format("{}.enabled", block)] == true) return true;
-  // Who leaves the switch out has most likely forgotten it.
+  // A user who leaves `enabled` out has most likely forgotten it.
   const auto severity = d.given.contains(fmt::format("{}.enabled", block)) ? note : warning;
   for (const std::string_view name : names) {
     if (const std::string key = fmt::format("{}.{}", block, name); d.given.contains(key))

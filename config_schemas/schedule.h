@@ -4,14 +4,15 @@
 
 namespace deepshard::config {
 
+/// The hyperparameters that a schedule can change.
 struct Hyperparams {
   double lr;
   double beta1;
   double beta2;
 };
 
-/// What applied update number `update` (from 1) uses.
+/// Returns the hyperparameters of optimizer step `step`, which counts the applied steps from 1.
 Hyperparams hyperparams_at(const OptimizerConfig& optimizer, const SchedulerConfig& scheduler,
-                           int64_t update);
+                           int64_t step);
 
 }  // namespace deepshard::config

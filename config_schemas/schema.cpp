@@ -65,7 +65,7 @@ Json key_schema(const Key& key) {
   if (!key.fallback.is_null()) schema["default"] = key.fallback;
   if (key.support == Support::idle)
     schema["description"] = fmt::format("No effect in deepshard: {}", key.help);
-  if (key.support == Support::unwired)
+  if (key.support == Support::ignored)
     schema["description"] = "Not implemented in deepshard, and ignored";
   if (key.support == Support::refused)
     schema["description"] = "Not implemented in deepshard, and an error when it is on";

@@ -16,7 +16,7 @@ class DEEPSHARD_API ConfigSource {
   ConfigSource(const std::string& file);            // NOLINT(google-explicit-constructor)
   ConfigSource(const char* file);                   // NOLINT(google-explicit-constructor)
 
-  /// `name` stands for the file in messages.
+  /// Takes the config from a string. Messages show `name` in place of a file name.
   static ConfigSource from_text(std::string json, std::string name = "config");
 
   /// Adds an override, "dotted.key=JSON". A value that is not JSON is taken as a string.

@@ -24,7 +24,7 @@ void move_places(Document& document, const std::string& from, const std::string&
   const auto note = [&](const auto& entry) {
     moved.emplace_back(to + entry.first.substr(from.size()), entry.second);
   };
-  if (const auto own = document.places.find(from); own != document.places.end()) note(*own);
+  if (const auto exact = document.places.find(from); exact != document.places.end()) note(*exact);
   std::for_each(document.places.lower_bound(from + "."), document.places.lower_bound(from + "/"),
                 note);
   document.places.insert(moved.begin(), moved.end());

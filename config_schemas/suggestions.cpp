@@ -10,12 +10,13 @@
 namespace deepshard::config {
 namespace {
 
-/// The keys that are spelt most like it, if any is close. `whole` compares the blocks' names too.
-std::set<std::string_view> nearest_keys(std::string_view path, bool whole, size_t most) {
+/// Returns the keys that are spelt most like `path`, within `most` edits. With `full_path`, the
+/// names of the blocks are compared too.
+std::set<std::string_view> nearest_keys(std::string_view path, bool full_path, size_t most) {
   std::set<std::string_view> nearest;
-  const std::string_view wanted = whole ? path : last_name(path);
+  const std::string_view wanted = full_path ? path : last_name(path);
   for (const Key& key : keys()) {
-    const std::string_view name = whole ? key.path : last_name(key.path);
+    const std::string_view name = full_path ? key.path : last_name(key.path);
     if (std::max(name.size(), wanted.size()) > std::min(name.size(), wanted.size()) + most)
       continue;
     const size_t distance = edit_distance(wanted, name);
@@ -84,14 +85,14 @@ std::string hint_for_unknown(std::string_view given) {
 
 bool is_placeholder(std::string_view text) {
   if (text.size() < 2) return false;
-  const bool shouted =
+  const bool is_macro_name =
       text.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == std::string_view::npos &&
       (text.find('_') != std::string_view::npos || text.ends_with("SIZE")) &&
       std::isdigit(text[0]) == 0;
   const auto wrapped = [&](char open, char close) {
     return text.front() == open && text.back() == close;
   };
-  return shouted || text.front() == '$' || text.find("${") != std::string_view::npos ||
+  return is_macro_name || text.front() == '$' || text.find("${") != std::string_view::npos ||
          wrapped('{', '}') || wrapped('<', '>') || wrapped('%', '%') || wrapped('@', '@');
 }
 

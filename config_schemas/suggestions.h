@@ -5,14 +5,14 @@
 
 namespace deepshard::config {
 
-/// Letters inserted, removed, replaced, or swapped with a neighbour.
+/// Counts the insertions, removals, replacements and swaps of neighbours that turn `a` into `b`.
 size_t edit_distance(std::string_view a, std::string_view b);
 
-/// "; did you mean ...?" or "; this belongs in ...", for a dotted key that is not in the table. It
-/// may be empty.
+/// Returns a hint for a dotted key that is not in the table: "; did you mean ...?", "; this belongs
+/// in ...", or an empty string.
 std::string hint_for_unknown(std::string_view path);
 
-/// Whether a value looks like ${NAME}, {{name}}, <name>, %NAME% or CONFIG_NAME.
+/// Returns whether a value looks like ${NAME}, {{name}}, <name>, %NAME% or CONFIG_NAME.
 bool is_placeholder(std::string_view text);
 
 }  // namespace deepshard::config

@@ -33,7 +33,7 @@ bool is_explicit(const Setting* setting) {
          (setting->origin == Setting::Origin::file || setting->origin == Setting::Origin::override);
 }
 
-/// Whether a flag for this key would have an effect, and contradict nothing.
+/// Returns whether a flag for this key would have an effect, and contradict nothing.
 bool has_place_for(const Resolution& written, const std::string& key) {
   const Setting* setting = written.find(key);
   if (key == "optimizer.params.lr" && is_explicit(written.find("scheduler.params.warmup_max_lr")))
@@ -55,8 +55,8 @@ void apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& optio
   options.default_optimizer = R"({"type": "AdamW", "params": {"lr": "auto"}})";
   options.auto_values = trainer_defaults(flags);
   const Resolution written = resolve(source, {.optional_batch = true});
-  if (written.settings.empty()) return;  // it cannot be read, as the caller will hear
-  // A flag must not paper over a fault in the file.
+  if (written.settings.empty()) return;  // the caller's own resolve reports why it is unreadable
+  // A flag must not hide a fault in the file.
   for (const Finding& finding : written.findings) {
     if (finding.severity == Finding::Severity::error &&
         (finding.key == "optimizer" || finding.key == "optimizer.type" ||
@@ -101,7 +101,7 @@ void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& opti
   const auto is_restored = [&](const char* key) {
     return flags.given.contains(key) && flags.given[key].restored;
   };
-  // Restored batch sizes give way until the three agree: the last of them first.
+  // Restored batch sizes are dropped, the last one first, until the three sizes agree.
   for (unsigned dropped = 0; dropped < 8 && std::ranges::any_of(kBatchKeys, is_restored);
        ++dropped) {
     TrainerFlags fewer = flags;

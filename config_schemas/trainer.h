@@ -9,12 +9,12 @@ namespace deepshard::config {
 inline constexpr std::array kBatchKeys{"train_batch_size", "train_micro_batch_size_per_gpu",
                                        "gradient_accumulation_steps"};
 
-/// What a command line says, as Hugging Face's TrainingArguments would.
+/// The command-line flags that correspond to Hugging Face's TrainingArguments.
 struct TrainerFlags {
   struct Flag {
     std::string name;
     std::string value;      ///< as JSON
-    bool restored = false;  ///< from a save, so that a value in the config wins over it
+    bool restored = false;  ///< from a checkpoint, so a value in the config overrides it
   };
   std::map<std::string, Flag> given{};  ///< by dotted key
   std::optional<int64_t> steps{};
@@ -23,8 +23,8 @@ struct TrainerFlags {
   bool restored_ratio = false;  ///< as Flag::restored
 };
 
-/// Fills "auto" as the Trainer would: from the flags, else from its defaults and the model. A flag
-/// also supplies a key that is absent. Throws Error if one contradicts the config.
+/// Fills "auto" as Hugging Face's Trainer would: from the flags, else from its defaults and the
+/// model. A flag also supplies a key that is absent. Throws Error if a flag contradicts the config.
 void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& options);
 
 }  // namespace deepshard::config

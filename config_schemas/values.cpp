@@ -1,4 +1,4 @@
-// What each type of key accepts.
+// Checks and converts the values of each type of key.
 #include <deepshard/common/text.h>
 #include <deepshard/config_schemas/keys.h>
 #include <deepshard/config_schemas/sizes.h>

@@ -35,7 +35,7 @@ std::filesystem::path cache_folder() {
 }  // namespace
 
 Corpus::Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer,
-               bool is_known)
+               bool resumes)
     : arguments_(std::move(arguments)),
       format_(format_of(arguments_)),
       vocabulary_(model.sizes().vocabulary),
@@ -52,7 +52,7 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
     separator_ = static_cast<Token>(ends.front());
   if (!tokenizer_) separator_ = '\n';
   if (tokenizer_ && arguments_.drop_unknown_bytes) tokenizer_->drop_unknown_bytes();
-  if (is_known) return;
+  if (resumes) return;
   if (arguments_.format == "auto" && format_ == "text")
     refuse_records(arguments_.file, storage::MappedFile(arguments_.file).bytes());
   if (tokenizer_ && (format_ == "text" || format_ == "jsonl"))
@@ -82,7 +82,7 @@ TokenFile Corpus::open(const Print& print) const {
   if (format_ == "text" && !tokenizer_) return TokenFile::of_bytes(file);
 
   const std::filesystem::path cached = cache_file();
-  // The rank that gets the lock first does the work.
+  // The rank that gets the lock first tokenizes the file.
   std::error_code reported_below;
   std::filesystem::create_directories(cached.parent_path(), reported_below);
   const std::string lock_file = cached.string() + ".lock";
@@ -99,7 +99,8 @@ TokenFile Corpus::open(const Print& print) const {
     print(fmt::format("the cached tokens in {} are damaged, so they are made again",
                       cached.string()));
   }
-  // If that rank has failed, it has left the reason, so that the others need not find it in turn.
+  // A rank that fails leaves its error in the lock file, so that the others need not repeat the
+  // work.
   if (std::string reason; waits && std::getline(std::ifstream(lock_file), reason))
     throw Error(reason);
   std::ofstream note(lock_file);
@@ -123,12 +124,12 @@ int64_t Corpus::write(const std::filesystem::path& output) const {
                      output);
 }
 
-/// Named after all that decides its contents.
+/// The name is a hash of everything that determines the file's contents.
 std::filesystem::path Corpus::cache_file() const {
   const std::string& file = arguments_.file;
   const std::string sampled = TokenFile::of_bytes(file).fingerprint();
-  struct stat
-      info{};  // no program can set the time of the last change back, unlike that of writing
+  // The key uses ctime because, unlike mtime, no program can set it back.
+  struct stat info{};
   stat(file.c_str(), &info);
   const std::string recipe =
       fmt::format("2 {} {} {}.{} {} {} {} {}\n{}\n{}", std::filesystem::canonical(file).string(),

@@ -7,29 +7,30 @@
 
 namespace deepshard::data {
 
-/// --data, in any of its formats, as the tokens of one model.
+/// Provides the file of --data, in any of its formats, as the tokens of one model.
 class Corpus {
  public:
   using Print = std::function<void(const std::string&)>;
 
-  /// Throws Error for flags that do not fit the format. A run may go on with its own data, which
-  /// `is_known`, even if a new run would refuse it.
+  /// Throws Error for flags that do not fit the format. A run that `resumes` may continue with its
+  /// data even if a new run would refuse it.
   Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer,
-         bool is_known = false);
+         bool resumes = false);
 
-  /// Text that needs encoding is encoded once for each host, into the cache.
+  /// Opens the tokens. Text that needs a tokenizer is encoded once per host, into the cache.
   TokenFile open(const Print& print) const;
-  /// Encodes it into a file of the user's. Returns the number of tokens.
+  /// Encodes the text into `output`, and returns the number of tokens.
   int64_t write(const std::filesystem::path& output) const;
 
-  /// Whether text is read without a tokenizer.
+  /// Returns whether text is read without a tokenizer.
   bool takes_bytes() const { return (format_ == "text" || format_ == "jsonl") && !tokenizer_; }
   bool has_tokenizer() const { return tokenizer_ != nullptr; }
 
-  /// For a trained model. Throws Error if it would get bytes for tokens, without --byte-tokens.
+  /// Throws Error if a pretrained model would get bytes in place of its tokens, unless
+  /// --byte-tokens asks for that.
   void refuse_unasked_bytes(const std::string& model) const;
 
-  /// "bytes" or "tokens".
+  /// Returns "bytes" or "tokens", for messages.
   std::string_view unit() const { return format_ == "text" && !tokenizer_ ? "bytes" : "tokens"; }
 
  private:

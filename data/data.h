@@ -7,28 +7,29 @@
 
 namespace deepshard {
 
-/// How a dataset is dealt out. It must be the same on all ranks.
+/// Options for dividing a dataset among the ranks. They must be the same on all ranks.
 struct DataOptions {
-  bool shuffle = true;  ///< anew in each epoch
+  bool shuffle = true;  ///< reshuffle in each epoch
   uint64_t seed = 0;
-  /// Go on after so many samples of all ranks together, as in `Loaded::samples`.
+  /// Resume after this many samples, counted over all ranks, as in `Loaded::samples`.
   int64_t start = 0;
   size_t workers = 0;  ///< threads that load ahead
-  /// Leave out what would not fill an epoch's last update. By default, as `dataloader_drop_last`
-  /// says.
+  /// Drop the samples that would not fill an epoch's last optimizer step. The default is the
+  /// config's `dataloader_drop_last`.
   std::optional<bool> drop_last{};
 };
 
-/// Picks this rank's micro-batches. An epoch has every sample once. All ranks get equally many
-/// micro-batches and no empty one, so the last ones of an epoch may be shorter. Each `reset` starts
-/// the next epoch.
+/// Picks this rank's micro-batches, like PyTorch's DistributedSampler. An epoch has every sample
+/// once. All ranks get equally many micro-batches and no empty one, so the last ones of an epoch
+/// may be shorter. Each `reset` starts the next epoch.
 class DEEPSHARD_API RankSampler : public torch::data::samplers::Sampler<> {
  public:
   /// Throws Error if a rank would get no sample.
   RankSampler(size_t samples, const Engine& engine, const DataOptions& options = {});
 
   void reset(std::optional<size_t> new_size = std::nullopt) override;
-  /// Throws Error unless `batch_size` is the config's micro-batch size.
+  /// Returns the indices of the next micro-batch, or nothing at the end of the epoch. Throws Error
+  /// unless `batch_size` is the config's micro-batch size.
   std::optional<std::vector<size_t>> next(size_t batch_size) override;
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
@@ -52,8 +53,8 @@ class DEEPSHARD_API RankSampler : public torch::data::samplers::Sampler<> {
   std::optional<int64_t> epoch_;  // once it has begun
 };
 
-/// A torch::data loader of this rank's share of a dataset that every rank has. Each loop over it is
-/// one epoch.
+/// Makes a torch::data loader for this rank's share of a dataset that every rank has. Each loop
+/// over it is one epoch.
 template <class Dataset>
 auto make_data_loader(Dataset dataset, const Engine& engine, const DataOptions& options = {}) {
   RankSampler sampler(dataset.size().value_or(0), engine, options);

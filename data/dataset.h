@@ -10,14 +10,14 @@ struct Batch {
   at::Tensor targets;
 };
 
-/// Tokens as samples. With T = `length`, sample k is tokens kT to kT + T.
+/// Divides a file of tokens into samples. With T = `length`, sample k is tokens kT to kT + T.
 class Dataset {
  public:
   /// Throws Error, naming `name`, if one of the first million tokens is not in the vocabulary.
   Dataset(std::string name, TokenFile tokens, int64_t length, int64_t vocabulary);
 
   int64_t samples() const { return (tokens_.size() - 1) / length_; }
-  /// Throws Error for such a token.
+  /// Reads these samples as one batch. Throws Error for a token that is not in the vocabulary.
   Batch read(std::span<const int64_t> samples) const;
 
  private:

@@ -6,16 +6,17 @@
 
 namespace deepshard::data {
 
-/// How text becomes tokens.
+/// Describes how text is turned into tokens.
 struct Encoding {
   Tokenizer* tokenizer;                   ///< null if tokens are bytes
   std::optional<std::string> text_field;  ///< for JSON Lines; otherwise the file is one text
   std::optional<Token> separator;         ///< after each line's text
-  int width;                              ///< of a token, in bytes
+  int width;                              ///< bytes per token
 };
 
-/// Streams a file's tokens into a new file: a .npy, or else a bare .bin. It is whole or absent.
-/// Returns their count. Throws Error, naming the line or the offset of a fault.
+/// Streams a file's tokens into a new file: a .npy, or else a bare .bin. The output appears only
+/// once it is complete. Returns the number of tokens. Throws Error, naming the line or the offset
+/// of a fault.
 int64_t encode_file(const std::string& file, const Encoding& how,
                     const std::filesystem::path& output);
 

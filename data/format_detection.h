@@ -3,17 +3,17 @@
 #include <string>
 #include <string_view>
 
-// Files that a model would train on without complaint, and learn nothing of the text inside. These
-// throw Error, with what to do instead.
+// These checks detect files that a model would train on without complaint, but without learning the
+// text inside. Their errors say what to do instead.
 namespace deepshard::data {
 
-/// Archives, compressed data, tables and pointers.
+/// Throws Error for archives, compressed data, binary tables, PDFs and Git LFS pointers.
 void refuse_containers(const std::string& name, std::string_view bytes);
 
-/// CSV, and JSON Lines under another name.
+/// Throws Error for tables such as CSV, for safetensors, and for JSON Lines under another name.
 void refuse_records(const std::string& name, std::string_view bytes);
 
-/// UTF-16 and UTF-32.
+/// Throws Error for UTF-16 and UTF-32 text.
 void refuse_wide_text(const std::string& name, std::string_view bytes);
 
 }  // namespace deepshard::data

@@ -8,7 +8,7 @@
 namespace deepshard::data {
 namespace {
 
-/// A Feistel network: a permutation of the numbers with 2 x `half` bits.
+/// Permutes the numbers of 2 x `half` bits with a Feistel network.
 uint64_t permute(uint64_t value, int half, uint64_t key) {
   const uint64_t mask = (uint64_t{1} << half) - 1;
   uint64_t left = value >> half;
@@ -26,7 +26,7 @@ int64_t SampleOrder::operator[](int64_t position) const {
   const auto count = static_cast<uint64_t>(samples_);
   const int half = std::max(2, (static_cast<int>(std::bit_width(count)) + 1) / 2);
   const uint64_t key = splitmix64(splitmix64(*seed_ + 1) + position / samples_);
-  // Repeating a permutation until it lands in range permutes that range.
+  // Repeating a permutation until the result is in range permutes that range.
   uint64_t sample = permute(position % samples_, half, key);
   while (sample >= count) sample = permute(sample, half, key);
   return static_cast<int64_t>(sample);

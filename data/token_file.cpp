@@ -25,7 +25,7 @@ uint64_t number_at(std::string_view bytes, size_t offset, size_t width) {
   return value;
 }
 
-/// What follows a key of a .npy header, which is a Python dict.
+/// Returns the text after a key in a .npy header, which is a Python dict.
 std::string_view npy_field(std::string_view header, std::string_view key) {
   const size_t colon = header.find(':', header.find(key));
   return header.substr(std::min(header.find_first_not_of(": ", colon), header.size()));

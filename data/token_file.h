@@ -10,17 +10,19 @@
 
 namespace deepshard::data {
 
-/// Token ids in a file, which may be larger than memory. The constructors throw Error.
+/// Reads token ids from a file, which may be larger than memory. The `of_` functions throw Error if
+/// the file is unreadable or not in their format.
 class TokenFile {
  public:
-  /// Each byte is a token.
+  /// Opens a file in which each byte is a token.
   static TokenFile of_bytes(const std::string& file);
-  /// Little-endian ids of `width` bytes. With 0, a header or else the vocabulary decides.
+  /// Opens a file of little-endian ids of `width` bytes. If `width` is 0, the file's header or else
+  /// the vocabulary size decides.
   static TokenFile of_bin(const std::string& file, int width, int64_t vocabulary);
-  /// A NumPy array of integers, in the order of its rows.
+  /// Opens a NumPy array of integers, which is read row by row.
   static TokenFile of_npy(const std::string& file);
 
-  /// The start of a .npy file, which is equally long for every count.
+  /// Returns the header of a .npy file, which has the same length for every count.
   static std::string npy_header(int width, int64_t count);
   static int width_for(int64_t vocabulary) { return vocabulary > 65536 ? 4 : 2; }
 
@@ -28,16 +30,17 @@ class TokenFile {
   void read(int64_t first, std::span<int64_t> tokens) const;
 
   const std::string& name() const { return name_; }
-  /// The bytes before the first token.
+  /// Returns the number of bytes before the first token.
   int64_t header() const { return data_.data() - file_->bytes().data(); }
 
-  /// Tells files apart by their size and by blocks from all over them, without reading all.
+  /// Identifies the file by its size and by evenly spaced blocks, without reading all of it.
   std::string fingerprint() const;
 
  private:
   explicit TokenFile(const std::string& file);
 
-  /// Of `data_`. Pages that were read through the mapping would count as this process's memory.
+  /// Reads a part of `data_` with pread, because pages that were read through the mapping would
+  /// count as this process's memory.
   std::string copy(size_t offset, size_t size) const;
 
   std::string name_;

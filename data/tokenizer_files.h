@@ -7,18 +7,20 @@
 
 namespace deepshard::data {
 
-/// What a model's folder has besides its config and its weights. Saves keep these, and an export
-/// writes them back.
+/// The files of a model's folder other than its config and its weights. Checkpoints store these,
+/// and an export writes them back.
 struct TokenizerFiles {
-  /// From a model's folder, unless `tokenizer`, a tokenizer.json or its folder, is given.
+  /// Reads the files from the model's folder, or from `tokenizer` if that is given. It may be a
+  /// tokenizer.json or its folder.
   static TokenizerFiles find(const std::string& model, const std::string& tokenizer);
+  /// Returns whether `name` is the name of one of these files.
   static bool is_one(const std::string& name);
 
-  /// Null if there are none, so that tokens are bytes. Throws Error if they are not supported, or
-  /// do not fit the vocabulary.
+  /// Builds the tokenizer, or returns null if there is none and tokens are bytes. Throws Error if
+  /// the files are not supported, or do not fit the vocabulary.
   std::unique_ptr<Tokenizer> open(int64_t vocabulary) const;
 
-  /// Throws Error if tokenizer_config.json makes Transformers encode otherwise than `tokenizer`.
+  /// Throws Error if tokenizer_config.json makes Transformers encode differently from `tokenizer`.
   void require_applied_settings(Tokenizer& tokenizer) const;
 
   std::string origin;

@@ -14,17 +14,17 @@ WatchedFile::WatchedFile(std::string path, int64_t header)
     : path_(std::move(path)), header_(header), status_(status()) {}
 
 std::string WatchedFile::measure(const Group& world) {
-  uint64_t own = 0;
+  uint64_t local_sum = 0;
   comm::fail_together(
       world,
       [&] {
-        own = sum_of_blocks(world.rank(), world.size());
+        local_sum = sum_of_blocks(world.rank(), world.size());
         if (status() != status_) refuse();
       },
       "reading the data");
   checksum_ = 0;
-  for (const int64_t part :
-       comm::gather_numbers(world, std::array{static_cast<int64_t>(own)}, "the data's checksum"))
+  for (const int64_t part : comm::gather_numbers(world, std::array{static_cast<int64_t>(local_sum)},
+                                                 "the data's checksum"))
     checksum_ += static_cast<uint64_t>(part);
   return fmt::format("{:016x}", checksum_);
 }
@@ -64,7 +64,7 @@ uint64_t WatchedFile::sum_of_blocks(int64_t part, int64_t parts) const {
 void WatchedFile::refuse() const {
   fail(
       "the data file {} has changed during the run, so nothing more is saved; put the old contents "
-      "back, and resume from the last save or start anew",
+      "back, and resume from the last checkpoint or start anew",
       path_);
 }
 

@@ -71,8 +71,8 @@ std::vector<int64_t> Architecture::end_tokens() const {
   return tokens;
 }
 
-std::string Architecture::published_name(const std::string& weight) const {
-  return weight.starts_with("lm_head.") ? weight : spec({}).prefix + weight;
+std::string Architecture::published_name(const std::string& param) const {
+  return param.starts_with("lm_head.") ? param : spec({}).prefix + param;
 }
 
 std::string Architecture::tied_weight() const {

@@ -10,11 +10,11 @@
 
 namespace deepshard::models {
 
-/// A model of any of the built-in families, without its weights.
+/// Describes a model of one of the built-in families, without allocating its parameters.
 class Architecture {
  public:
   explicit Architecture(std::variant<Gpt2Config, LlamaConfig> config) : config_(config) {}
-  /// Throws Error, naming whatever is not supported.
+  /// Reads a Hugging Face config.json. Throws Error, naming whatever is not supported.
   static Architecture read(const ConfigReader& in);
   static const std::map<std::string, Architecture>& presets();
 
@@ -26,22 +26,22 @@ class Architecture {
   };
   Sizes sizes() const;
   engine::ModelShape shape(int64_t sequence) const;
-  /// Throws Error unless so many tensor-parallel ranks can share it.
+  /// Throws Error unless the model can be split among this many tensor-parallel ranks.
   void require_splits(int64_t ranks) const;
 
-  /// Its config.json.
+  /// Returns the model's config.json.
   config::Json json() const;
-  /// The tokens that end a text; there may be none.
+  /// Returns the tokens that end a text; there may be none.
   std::vector<int64_t> end_tokens() const;
 
-  /// A weight's name in Hugging Face's files.
-  std::string published_name(const std::string& weight) const;
-  /// The name of the embedding, if the head is tied to it; else empty.
+  /// Returns a parameter's name in Hugging Face's files.
+  std::string published_name(const std::string& param) const;
+  /// Returns the name of the embedding's weight if the head is tied to it, and otherwise "".
   std::string tied_weight() const;
 
-  /// With random weights.
+  /// Builds the model with random initial weights.
   std::shared_ptr<LanguageModel> make(const Group& tensor_group) const;
-  /// As a pipeline, balanced for samples of that length.
+  /// Builds the model as a pipeline, balanced for samples of `sequence` tokens.
   PipelineBuilder assemble(const Group& tensor_group, int64_t sequence,
                            PipelineBuilder::Finish finish) const;
 

@@ -4,7 +4,8 @@
 
 namespace deepshard::models {
 
-/// Checks the values of a Hugging Face config.json. A key that is absent or null keeps its field.
+/// Reads and checks the values of a Hugging Face config.json. If a key is absent or null, its
+/// `field` stays unchanged.
 class ConfigReader {
  public:
   static constexpr int64_t kMostLayers = 4096;
@@ -14,13 +15,14 @@ class ConfigReader {
 
   const config::Json& operator[](std::string_view key) const { return config::lookup(root_, key); }
 
+  /// Throws an Error that names the key, its value and what is `allowed`.
   [[noreturn]] void refuse(std::string_view key, std::string_view allowed) const;
 
   void size(std::string_view key, int64_t& field, int64_t highest = int64_t{1} << 30) const;
   void fraction(std::string_view key, double& field) const;
   void positive(std::string_view key, double& field) const;
   void flag(std::string_view key, bool& field) const;
-  /// Refuses any other value.
+  /// Throws Error if the key has a value other than `value`.
   void only(std::string_view key, const config::Json& value) const;
 
  private:

@@ -8,10 +8,10 @@
 namespace deepshard::models {
 namespace {
 
-/// Makes a layer from the random values that it would get in a pipeline.
+/// Builds a layer with the same initial values that it would get in a pipeline.
 template <class Make>
 auto make_seeded(uint64_t seed, const std::string& name, const Make& make) {
-  const torch_ext::ForkRngGuard draws(torch_ext::seed_for(seed, name), at::kCPU);
+  const torch_ext::ForkRngGuard forked_rng(torch_ext::seed_for(seed, name), at::kCPU);
   return make();
 }
 
@@ -37,19 +37,19 @@ class Decoder final : public LanguageModel {
   }
 
  private:
-  at::Tensor hidden(const at::Tensor& inputs, Past* past) override {
+  at::Tensor hidden(const at::Tensor& inputs, Past* cache) override {
     const int64_t samples = inputs.size(0);
-    const int64_t first = past != nullptr ? past->length : 0;
+    const int64_t first = cache != nullptr ? cache->length : 0;
     at::Tensor x = embedding_->forward(inputs);
     if (position_embedding_) x = position_embedding_->forward(x, first);
     x = x.flatten(0, 1);
     const at::Tensor rope =
         rope_ ? rope_(first, inputs.size(1), x.device()).to(x.dtype()) : at::Tensor();
-    if (recomputes() && past == nullptr)
+    if (recomputes() && cache == nullptr)
       return norm_->forward(
           checkpoint_sequential(blocks_, std::nullopt, std::move(x), samples, rope));
     for (size_t i = 0; i < blocks_.size(); ++i)
-      x = blocks_[i]->run(x, samples, rope, past != nullptr ? &past->layers[i] : nullptr);
+      x = blocks_[i]->run(x, samples, rope, cache != nullptr ? &cache->layers[i] : nullptr);
     return norm_->forward(x);
   }
 

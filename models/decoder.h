@@ -13,7 +13,8 @@ class DecoderBlock : public torch::nn::Module {
  public:
   using Module::Module;
 
-  /// `rope` is undefined in a family without rotary positions. `cache` may be null.
+  /// Runs the block. `rope` is undefined in a family without rotary embeddings. `cache` is the
+  /// block's KV cache, or null.
   virtual at::Tensor run(at::Tensor x, int64_t samples, const at::Tensor& rope,
                          Past::Layer* cache) const = 0;
   at::Tensor forward(at::Tensor x, int64_t samples, const at::Tensor& rope) const {
@@ -30,7 +31,7 @@ struct DecoderSpec {
   };
 
   std::string family;
-  std::string prefix;  ///< that the files put before every name but the head's
+  std::string prefix;  ///< what the files put before every name but the head's
   int64_t positions;
   Layer<parallel::VocabularyImpl> embedding;
   /// A family has one of these two. `rope` gives the cosines and sines of `count` positions.
@@ -43,7 +44,9 @@ struct DecoderSpec {
   Layer<parallel::VocabularyImpl> head;  ///< tied if it has the embedding's name
 };
 
+/// Builds the model as one module.
 std::shared_ptr<LanguageModel> make_module(const DecoderSpec& spec);
+/// Adds the model's layers to a pipeline.
 void add_pipeline_layers(const DecoderSpec& spec, PipelineBuilder& layers);
 
 }  // namespace deepshard::models

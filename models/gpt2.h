@@ -5,8 +5,8 @@
 
 namespace deepshard::models {
 
-/// GPT-2, with its usual random weights. `ranks` split the heads, the inner width and the
-/// vocabulary.
+/// Describes GPT-2's layers, with their usual initialization. `ranks` split the heads, the inner
+/// width and the vocabulary.
 DecoderSpec decoder_spec(const Gpt2Config& config, const Group& ranks);
 
 }  // namespace deepshard::models

@@ -29,7 +29,7 @@ engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence) {
   const double width = real(c.n_embd);
   const double inner = real(c.inner_width());
   const double table = real(c.vocab_size) * width;
-  // With dropout, attention keeps its whole matrix, the mask and their product.
+  // With dropout, attention saves its full matrix, the mask and their product.
   const double attention = c.attn_pdrop > 0 ? 3 * real(c.n_head) * real(sequence) + width : 0;
   return {.weights = {{table, 1, true, 0},
                       {real(c.n_positions) * width, 1, false, 1},
@@ -53,17 +53,17 @@ engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence) {
           .logits = real(c.vocab_size)};
 }
 
-Gpt2Config gpt2_like(double weights) {
+Gpt2Config gpt2_like(double parameters) {
   // Published models are about 128 times as wide as they are deep.
-  const double width = 64 * std::max(1.0, std::round(std::cbrt(weights * 128 / 12) / 64));
-  const double vocabulary = std::clamp(std::floor(weights / 3 / width), 1.0, 50257.0);
-  const double body = std::max(0.0, weights - (vocabulary + 1024) * width);
+  const double width = 64 * std::max(1.0, std::round(std::cbrt(parameters * 128 / 12) / 64));
+  const double vocabulary = std::clamp(std::floor(parameters / 3 / width), 1.0, 50257.0);
+  const double body = std::max(0.0, parameters - (vocabulary + 1024) * width);
   const double layers = std::max(1.0, std::round(body / 12 / width / width));
   const double inner =
       std::max(1.0, std::round((body / layers - (4 * width + 9) * width) / (2 * width + 1)));
-  const auto whole = [](double size) { return static_cast<int64_t>(size); };
-  return {whole(layers), whole(width), whole(width / 64), 1024, whole(vocabulary), 0, 0, 0,
-          whole(inner)};
+  const auto as_int = [](double size) { return static_cast<int64_t>(size); };
+  return {as_int(layers), as_int(width), as_int(width / 64), 1024, as_int(vocabulary), 0, 0, 0,
+          as_int(inner)};
 }
 
 const std::map<std::string, Gpt2Config>& gpt2_presets() {

@@ -11,7 +11,7 @@ namespace deepshard::models {
 
 enum class Activation { gelu_tanh, gelu, relu, silu };
 
-/// Names and defaults follow Hugging Face's config.json.
+/// The configuration of a GPT-2. Its names and defaults follow Hugging Face's config.json.
 struct Gpt2Config {
   int64_t n_layer = 12;
   int64_t n_embd = 768;
@@ -32,19 +32,20 @@ struct Gpt2Config {
   int64_t inner_width() const { return n_inner > 0 ? n_inner : 4 * n_embd; }
 };
 
-/// By name. They have no dropout.
+/// Returns the GPT-2 presets by name. They have no dropout.
 const std::map<std::string, Gpt2Config>& gpt2_presets();
 
+/// Returns the sizes that the memory estimate needs, for samples of `sequence` tokens.
 engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence);
 
-/// A model of the usual proportions with about so many weights.
-Gpt2Config gpt2_like(double weights);
+/// Returns a GPT-2 of the usual proportions with about this many parameters.
+Gpt2Config gpt2_like(double parameters);
 
-/// As a config.json.
+/// Returns the config as a Hugging Face config.json.
 config::Json to_json(const Gpt2Config& c);
 Gpt2Config read_gpt2_config(const ConfigReader& in);
 
-/// Throws Error unless so many tensor-parallel ranks can share it.
+/// Throws Error unless the model can be split among this many tensor-parallel ranks.
 void require_splits(const Gpt2Config& c, int64_t ranks);
 
 }  // namespace deepshard::models

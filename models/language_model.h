@@ -5,7 +5,7 @@
 
 namespace deepshard::models {
 
-/// The keys and values of the tokens so far, with which a further token costs only its own work.
+/// A KV cache: the attention keys and values of the tokens so far, which a further token reuses.
 struct Past {
   struct Layer {
     at::Tensor keys;
@@ -18,20 +18,20 @@ struct Past {
 /// A model that predicts each next token. Token ids are [samples, length].
 class DEEPSHARD_API LanguageModel : public torch::nn::Module {
  public:
-  /// The mean cross-entropy, without targets of -100.
+  /// Returns the mean cross-entropy, ignoring targets of -100.
   at::Tensor loss(const at::Tensor& inputs, const at::Tensor& targets);
-  /// [samples, length, vocabulary].
+  /// Returns the logits, as [samples, length, vocabulary].
   at::Tensor logits(const at::Tensor& inputs);
-  /// Those of each sample's last token, [samples, vocabulary]. The inputs follow `past`, and are
-  /// added to it; after the first call they must be one token long.
-  at::Tensor next_logits(const at::Tensor& inputs, Past& past);
+  /// Returns the logits of each sample's last token, as [samples, vocabulary]. The inputs follow
+  /// the tokens in `cache`, and are added to it; after the first call they must be one token long.
+  at::Tensor next_logits(const at::Tensor& inputs, Past& cache);
 
-  /// The number of token ids.
+  /// Returns the number of token ids.
   int64_t vocabulary() const { return head_->size(); }
-  /// The longest input.
+  /// Returns the maximum sequence length.
   int64_t positions() const { return positions_; }
 
-  /// Whether blocks run under `deepshard::checkpoint`.
+  /// Turns activation checkpointing of the blocks on or off.
   void set_recompute(bool on) { recompute_ = on; }
   bool recomputes() const { return recompute_; }
 
@@ -39,13 +39,13 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
   LanguageModel(std::string name, int64_t layers, int64_t positions)
       : Module(std::move(name)), layers_(layers), positions_(positions) {}
 
-  /// [tokens, width], after the last norm. `past` may be null.
-  virtual at::Tensor hidden(const at::Tensor& inputs, Past* past) = 0;
+  /// Returns the hidden states after the last norm, as [tokens, width]. `cache` may be null.
+  virtual at::Tensor hidden(const at::Tensor& inputs, Past* cache) = 0;
 
   std::shared_ptr<parallel::VocabularyImpl> head_;
 
  private:
-  at::Tensor whole_logits(const at::Tensor& states);
+  at::Tensor full_logits(const at::Tensor& states);
 
   int64_t layers_;
   int64_t positions_;
@@ -57,8 +57,8 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
 DEEPSHARD_API std::shared_ptr<LanguageModel> load(const std::string& name,
                                                   const Group& tensor_group = {});
 
-/// Likewise, as a list of layers with the same weights. A micro-batch has one tensor of token ids
-/// and one of targets, and a prediction is the logits.
+/// Builds the same model as `load`, with the same weights, as a Pipeline. A micro-batch has one
+/// tensor of token ids and one of targets, and a prediction is the logits.
 DEEPSHARD_API std::shared_ptr<Pipeline> load_pipeline(const std::string& name,
                                                       const Group& tensor_group = {});
 

@@ -16,15 +16,16 @@
 namespace deepshard::models {
 
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
-                  const AttentionOptions& options, Past::Layer* past) {
-  const bool continues = past != nullptr && past->keys.defined();  // with one token, which sees all
+                  const AttentionOptions& options, Past::Layer* cache) {
+  const bool continues =
+      cache != nullptr && cache->keys.defined();  // with one token, which sees all
   if (continues) {
-    keys = at::cat({past->keys, keys}, 2);
-    values = at::cat({past->values, values}, 2);
+    keys = at::cat({cache->keys, keys}, 2);
+    values = at::cat({cache->values, values}, 2);
   }
-  if (past != nullptr) *past = {keys, values};
+  if (cache != nullptr) *cache = {keys, values};
   // On a GPU, the only fused kernel that takes fp32 does not take grouped queries, and the fallback
-  // holds every weight of the attention.
+  // materializes the full attention matrix.
   const bool is_fp32 = queries.scalar_type() == at::kFloat &&
                        !at::autocast::is_autocast_enabled(queries.device().type());
   if (const int64_t group = queries.size(1) / keys.size(1);
@@ -35,8 +36,8 @@ at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
     keys = repeated(keys);
     values = repeated(values);
   }
-  std::optional<parallel::ShardRandomness> own_masks;
-  if (options.dropout > 0) own_masks.emplace(options.ranks, queries.device());
+  std::optional<parallel::ShardRandomness> per_rank_rng;
+  if (options.dropout > 0) per_rank_rng.emplace(options.ranks, queries.device());
   return at::scaled_dot_product_attention(queries, keys, values, {}, options.dropout, !continues,
                                           options.scale, keys.size(1) != queries.size(1))
       .transpose(1, 2)

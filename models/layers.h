@@ -8,26 +8,28 @@ namespace deepshard::models {
 struct AttentionOptions {
   double dropout;
   double scale;
-  const Group& ranks;  ///< that split the heads
+  const Group& ranks;  ///< the ranks that split the heads
 };
 
-/// Causal attention over [samples, heads, length, size], where several query heads may share a key
-/// head. Returns [tokens, heads x size]. `past` may be null.
+/// Computes causal attention over [samples, heads, length, size], where several query heads may
+/// share a key head. Returns [tokens, heads x size]. `cache` may be null.
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
-                  const AttentionOptions& options, Past::Layer* past);
+                  const AttentionOptions& options, Past::Layer* cache);
 
-/// Throws Error unless these are token ids that fit after `before` others.
+/// Throws Error unless `inputs` is [samples, length] and fits into `positions` after `before`
+/// earlier tokens.
 void require_token_ids(const at::Tensor& inputs, int64_t before, int64_t positions);
 
-/// Normally distributed around 0.
+/// Returns a matrix of normally distributed values with a mean of 0.
 at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation);
 
-/// A trainable linear layer with a random weight. Its bias, if it has one, starts at 0.
+/// Makes a trainable linear layer with a random weight. Its bias, if it has one, starts at 0.
 std::shared_ptr<parallel::ParallelLinear> random_linear(int64_t inputs, int64_t outputs,
                                                         double deviation, bool has_bias,
                                                         const Group& ranks,
                                                         parallel::ParallelLinear::Layout layout);
 
+/// A LayerNorm or an RMSNorm over the last dimension.
 struct Norm : torch::nn::Module {
   enum Kind { layer, rms };
 

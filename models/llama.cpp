@@ -32,14 +32,15 @@ shared_ptr<Norm> make_norm(const LlamaConfig& c) {
   return make_shared<Norm>(Norm::rms, c.hidden_size, c.rms_norm_eps);
 }
 
-/// The cosines and signed sines of some positions, [2, positions, size], computed in fp32.
+/// Returns the cosines and signed sines of `count` positions, [2, positions, size], computed in
+/// fp32.
 Tensor rope_cos_sin(const RotaryConfig& c, int64_t size, int64_t first, int64_t count,
                     at::Device where) {
   const auto options = at::device(where).dtype(at::kFloat);
   Tensor frequencies = at::pow(c.theta, at::arange(0, size, 2, options) / size).reciprocal();
   if (c.scaling == RotaryConfig::Scaling::linear) frequencies = frequencies / c.factor;
   if (c.scaling == RotaryConfig::Scaling::llama3) {
-    // Only those that turn few times within the original length are slowed.
+    // Only the frequencies that turn few times within the original length are slowed.
     const Tensor turns = frequencies * (static_cast<double>(c.original_max_position_embeddings) /
                                         (2 * std::numbers::pi));
     const Tensor kept =

@@ -5,8 +5,8 @@
 
 namespace deepshard::models {
 
-/// Llama, with its usual random weights. `ranks` split the heads, the inner width and the
-/// vocabulary.
+/// Describes Llama's layers, with their usual initialization. `ranks` split the heads, the inner
+/// width and the vocabulary.
 DecoderSpec decoder_spec(const LlamaConfig& config, const Group& ranks);
 
 }  // namespace deepshard::models

@@ -20,9 +20,9 @@ RotaryConfig read_rotary(const ConfigReader& in) {
     in.refuse(key, "default, linear or llama3, as no other rotary variant is supported");
   c.scaling = in[key] == "linear" ? RotaryConfig::Scaling::linear : RotaryConfig::Scaling::llama3;
   const auto required = [&](const char* name) {
-    std::string whole = block + "." + name;
-    if (in[whole].is_null()) in.refuse(whole, "a number above 0");
-    return whole;
+    std::string path = block + "." + name;
+    if (in[path].is_null()) in.refuse(path, "a number above 0");
+    return path;
   };
   in.positive(required("factor"), c.factor);
   if (c.scaling == RotaryConfig::Scaling::linear) return c;
@@ -144,8 +144,7 @@ void require_splits(const LlamaConfig& c, int64_t ranks) {
   if (c.num_key_value_heads % ranks == 0 && c.intermediate_size % ranks == 0) return;
   fail(
       "tensor_parallel.autotp_size is {}, but must divide the model's {} key and value heads and "
-      "its "
-      "inner width, {}",
+      "its inner width, {}",
       ranks, c.num_key_value_heads, c.intermediate_size);
 }
 

@@ -5,7 +5,8 @@
 
 namespace deepshard::models {
 
-/// Rotary positions. Scaling slows their rotations, to reach longer texts.
+/// The settings of rotary position embeddings (RoPE). Scaling lowers their frequencies, to reach
+/// longer texts.
 struct RotaryConfig {
   enum class Scaling { none, linear, llama3 };
 
@@ -17,7 +18,7 @@ struct RotaryConfig {
   int64_t original_max_position_embeddings = 8192;
 };
 
-/// Names and defaults follow Hugging Face's config.json.
+/// The configuration of a Llama. Its names and defaults follow Hugging Face's config.json.
 struct LlamaConfig {
   int64_t num_hidden_layers = 32;
   int64_t hidden_size = 4096;
@@ -37,11 +38,17 @@ struct LlamaConfig {
   RotaryConfig rotary{};
 };
 
-// As those for GPT-2.
+/// Returns the Llama presets by name.
 const std::map<std::string, LlamaConfig>& llama_presets();
+
+/// Returns the sizes that the memory estimate needs, for samples of `sequence` tokens.
 engine::ModelShape shape_of(const LlamaConfig& c, int64_t sequence);
+
+/// Returns the config as a Hugging Face config.json.
 config::Json to_json(const LlamaConfig& c);
 LlamaConfig read_llama_config(const ConfigReader& in);
+
+/// Throws Error unless the model can be split among this many tensor-parallel ranks.
 void require_splits(const LlamaConfig& c, int64_t ranks);
 
 }  // namespace deepshard::models

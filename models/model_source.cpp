@@ -16,7 +16,8 @@ namespace fs = std::filesystem;
 /// A broken link counts, so that it is reported rather than taken for a folder without weights.
 bool is_listed(const fs::path& file) { return fs::exists(fs::symlink_status(file)); }
 
-/// Starting from random values beside such a file would surprise.
+/// Refuses weights in a format that is not read, because starting from random values would
+/// surprise.
 void refuse_unread_weights(const fs::path& folder) {
   static const std::set<fs::path> extensions{".safetensors", ".bin",     ".pt",   ".pth", ".ckpt",
                                              ".h5",          ".msgpack", ".onnx", ".gguf"};
@@ -33,15 +34,16 @@ void refuse_unread_weights(const fs::path& folder) {
   }
 }
 
-/// These come with a trained model, so its download has most likely stopped early.
+/// Refuses a folder with tokenizer files but no weights. Such files come with a pretrained model,
+/// so its download has most likely stopped early.
 void refuse_missing_weights(const fs::path& folder) {
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
                            "vocab.json", "generation_config.json"}) {
     if (!is_listed(folder / name)) continue;
     fail(
         "{} has a {}, but no model.safetensors; download the weights. To start from random values, "
-        "pass "
-        "--from-scratch to the command, or in a program name a folder with only config.json",
+        "pass --from-scratch to the command, or in an application name a folder with only "
+        "config.json",
         folder.string(), name);
   }
 }
@@ -120,30 +122,30 @@ std::shared_ptr<Pipeline> ModelSource::build_pipeline(const Group& tensor_group,
         if (!source->has_weights()) return;
         const Names read = source->load_into(module, layer);
         source->refuse_surplus([&](const std::string& name) {
-          return read.contains(name) || !source->lies_in(name, layer);
+          return read.contains(name) || !source->belongs_to(name, layer);
         });
       });
   source->refuse_surplus([&](const std::string& name) {
     return name == source->stored_name(source->architecture_.tied_weight()) ||
            std::ranges::any_of(layers.names(), [&](const std::string& layer) {
-             return source->lies_in(name, layer);
+             return source->belongs_to(name, layer);
            });
   });
   return layers.pipeline();
 }
 
-std::string ModelSource::stored_name(const std::string& weight) const {
-  if (weight.empty()) return "";
-  for (const std::string& name : {architecture_.published_name(weight), weight}) {
+std::string ModelSource::stored_name(const std::string& param) const {
+  if (param.empty()) return "";
+  for (const std::string& name : {architecture_.published_name(param), param}) {
     if (stored_.contains(name)) return name;
   }
   // A file may keep tied weights under either name.
-  return weight == architecture_.tied_weight() && stored_.contains("lm_head.weight")
+  return param == architecture_.tied_weight() && stored_.contains("lm_head.weight")
              ? "lm_head.weight"
              : "";
 }
 
-bool ModelSource::lies_in(const std::string& stored, const std::string& layer) const {
+bool ModelSource::belongs_to(const std::string& stored, const std::string& layer) const {
   return stored.starts_with(layer + ".") ||
          stored.starts_with(architecture_.published_name(layer + "."));
 }
@@ -155,19 +157,19 @@ ModelSource::Names ModelSource::load_into(torch::nn::Module& module,
   Names read;
   for (const auto& owner : module.named_modules(prefix)) {
     const auto* splitter = owner.value()->as<parallel::SplitModule>();
-    for (const auto& weight : owner.value()->named_parameters(false)) {
-      const std::string name = owner.key() + "." + weight.key();
+    for (const auto& param : owner.value()->named_parameters(false)) {
+      const std::string name = owner.key() + "." + param.key();
       const std::string stored = stored_name(name);
       if (stored.empty()) fail("{} lacks {}, which config.json calls for", file, name);
       const at::Tensor& value = stored_.at(stored);
-      const bool split = splitter != nullptr && splitter->is_split(weight.key());
-      const at::IntArrayRef sizes = split ? splitter->whole_sizes(weight.key()) : weight->sizes();
+      const bool split = splitter != nullptr && splitter->is_split(param.key());
+      const at::IntArrayRef sizes = split ? splitter->whole_sizes(param.key()) : param->sizes();
       if (value.sizes() != sizes || !value.is_floating_point()) {
         fail("{}: {} is {} [{}], but config.json calls for floats [{}]", file, name,
              c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "),
              fmt::join(sizes, ", "));
       }
-      if (!weight->copy_(split ? splitter->shard(weight.key(), value) : value)
+      if (!param->copy_(split ? splitter->shard(param.key(), value) : value)
                .isfinite()
                .all()
                .item<bool>()) {
@@ -180,12 +182,12 @@ ModelSource::Names ModelSource::load_into(torch::nn::Module& module,
   return read;
 }
 
-void ModelSource::refuse_surplus(const std::function<bool(const std::string&)>& has_place) const {
+void ModelSource::refuse_surplus(const std::function<bool(const std::string&)>& is_expected) const {
   const std::string tied = stored_name(architecture_.tied_weight());
   for (const auto& [name, value] : stored_) {
-    if (has_place(name)) continue;
-    // Older files store the causal mask or the rotary rates, and some a second copy of the tied
-    // head.
+    if (is_expected(name)) continue;
+    // Older files store the causal mask or the rotary frequencies, and some store a second copy of
+    // the tied head.
     if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
         name.ends_with(".rotary_emb.inv_freq"))
       continue;

@@ -7,10 +7,10 @@
 
 namespace deepshard::models {
 
-/// Adds layers to a Pipeline, with their costs for the balance.
+/// Adds layers to a Pipeline, with the costs by which its stages are balanced.
 class PipelineBuilder {
  public:
-  /// Is given each layer that has been made, to load its weights.
+  /// A callback that receives each layer once it is made, to load its weights.
   using Finish = std::function<void(const std::string& name, torch::nn::Module& layer)>;
 
   PipelineBuilder(std::vector<double> costs, Finish finish)

@@ -14,7 +14,7 @@ constexpr size_t kMaxKeyLength = 1024;
 
 constexpr size_t kMaxValues = 1'000'000;
 
-/// Also .5, 1., +1 and 1_000. Null if the word is no number.
+/// Parses a number, including forms such as .5, 1., +1 and 1_000. Returns null for other words.
 Json number_in(std::string_view word) {
   if (word.starts_with('+') && !word.starts_with("+-")) word.remove_prefix(1);
   if (word.size() > 400 || word.find_first_not_of("0123456789+-._eE") != std::string_view::npos ||
@@ -27,7 +27,7 @@ Json number_in(std::string_view word) {
     const auto [stop, fault] = std::from_chars(digits.data(), end, number);
     return stop == end && fault == std::errc();
   };
-  if (int64_t whole = 0; fits(whole)) return whole;
+  if (int64_t integral = 0; fits(integral)) return integral;
   if (double real = 0; fits(real)) return real;
   return {};
 }
@@ -56,7 +56,7 @@ class Parser {
   }
 
  private:
-  /// Calls `item` for each, up to `close`, or to the end if that is empty.
+  /// Calls `item` for each item up to `close`, or up to the end of the text if `close` is empty.
   void items(std::string_view close, const Span& open, size_t depth,
              const std::function<void()>& item) {
     if (depth > kMaxDepth)
@@ -100,12 +100,13 @@ class Parser {
       place.value = in_.here();
       Json member = value(path, depth, on_next_line);
       place.value = in_.since(place.value);
-      // Comments in keys are often repeated, and nothing reads them.
+      // Keys that start with _ are comments. They are often repeated, and nothing reads them.
       if (members.contains(name)) {
         const std::string message = fmt::format("is given twice (also on line {}); remove one",
                                                 document_.places[path].name.line);
         name.starts_with('_')
-            ? in_.note_liberty(place.name, path, "DeepSpeed would refuse this, which " + message)
+            ? in_.note_incompatibility(place.name, path,
+                                       "DeepSpeed would refuse this, which " + message)
             : in_.report(place.name, path, message);
       }
       members[name] = std::move(member);
@@ -147,7 +148,8 @@ class Parser {
     if (!in_.sees_template() && in_.take("{")) return object(path + ".", "}", start, depth + 1);
     const bool tuple = in_.take("(");
     if (!tuple && !in_.take("[")) return word(path, on_next_line);
-    if (tuple) in_.note_liberty(start, path, "DeepSpeed would not read a tuple; write [...]");
+    if (tuple)
+      in_.note_incompatibility(start, path, "DeepSpeed would not read a tuple; write [...]");
     Json list = Json::array();
     items(tuple ? ")" : "]", start, depth + 1,
           [&] { list.push_back(value(path, depth + 1, false)); });
@@ -164,7 +166,7 @@ class Parser {
     if (text.size() < 400 && Json::accept(text)) return Json::parse(text);
 
     const auto understood = [&](Json meaning) {
-      in_.note_liberty(
+      in_.note_incompatibility(
           span, path,
           fmt::format("DeepSpeed would read {} as text; write {}", text, show(meaning)));
       return meaning;
@@ -191,7 +193,7 @@ class Parser {
     document_.plain_json = false;
     const bool line_goes_on = in_.sees(",") || in_.sees("}") || in_.sees("]");
     if (line_goes_on && !is_placeholder(text))
-      in_.note_liberty(
+      in_.note_incompatibility(
           span, path,
           "DeepSpeed would read the rest of the line as part of this word; put it in quotes");
     return text;
@@ -222,7 +224,7 @@ Document parse_document(std::string_view bytes, size_t most_keys) {
   if (!decoded) return refuse("the file is not text, or is damaged; save it as UTF-8");
   document.text = std::move(decoded->text);
   if (!decoded->encoding.empty()) {
-    Scanner(document).note_liberty(
+    Scanner(document).note_incompatibility(
         {}, "",
         fmt::format("DeepSpeed would not read {}; save the file as UTF-8", decoded->encoding));
   }

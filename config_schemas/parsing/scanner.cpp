@@ -9,7 +9,7 @@ namespace deepshard::config {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-// What copying from a web page or a word processor leaves behind, and DOS's end of file.
+// Copying from a web page or a word processor leaves these behind. The last is DOS's end of file.
 constexpr std::array<std::string_view, 5> kOddSpaces{"\u00A0", "\u200B", kByteOrderMark, "\f",
                                                      "\x1A"};
 constexpr std::array<std::array<std::string_view, 2>, 4> kQuotes{
@@ -48,8 +48,9 @@ bool Scanner::skip() {
     } else if (skip_comment()) {
       document_.plain_json = false;
     } else if (std::ranges::any_of(kOddSpaces, [&](auto space) { return take(space); })) {
-      note_liberty(since(start), "",
-                   "DeepSpeed would not take this invisible character for a space; remove it");
+      note_incompatibility(
+          since(start), "",
+          "DeepSpeed would not take this invisible character for a space; remove it");
     } else {
       break;
     }
@@ -85,7 +86,8 @@ std::string Scanner::quoted(bool any_bytes) {
   advance(open.size());
   if (open != "\"") document_.plain_json = false;
   if (open.size() > 1)
-    note_liberty(since(start), "", "DeepSpeed would not read typographic quotes; use plain ones");
+    note_incompatibility(since(start), "",
+                         "DeepSpeed would not read typographic quotes; use plain ones");
   std::string text;
   while (!take(close)) {
     if (at_end() || sees("\n") || sees("\r"))
@@ -100,8 +102,8 @@ std::string Scanner::quoted(bool any_bytes) {
       if (!any_bytes)
         stop(here(),
              "this text is not UTF-8, and its code page cannot be known; save the file as UTF-8");
-      note_liberty(here(), "",
-                   "DeepSpeed would refuse text that is not UTF-8; save the file as UTF-8");
+      note_incompatibility(here(), "",
+                           "DeepSpeed would refuse text that is not UTF-8; save the file as UTF-8");
       append_utf8(text, static_cast<unsigned char>(text_[at_]));
       advance();
     }
@@ -183,12 +185,12 @@ void Scanner::stop(const Span& span, std::string message) {
   throw Stop();
 }
 
-void Scanner::note_liberty(const Span& span, std::string key, std::string message) {
+void Scanner::note_incompatibility(const Span& span, std::string key, std::string message) {
   document_.plain_json = false;
-  auto& liberties = document_.liberties;
-  const bool repeats = key.empty() && std::ranges::count(liberties, message, &Finding::message) > 0;
-  if (repeats || liberties.size() >= 100) return;
-  liberties.push_back(document_.locate(
+  auto& noted = document_.incompatibilities;
+  const bool repeats = key.empty() && std::ranges::count(noted, message, &Finding::message) > 0;
+  if (repeats || noted.size() >= 100) return;
+  noted.push_back(document_.locate(
       {Finding::Severity::warning, Finding::Kind::syntax, std::move(key), 0, std::move(message)},
       span));
 }

@@ -6,10 +6,10 @@
 
 namespace deepshard::config {
 
-/// The characters of a document: white space, comments, quoted text and bare words.
+/// Reads the tokens of a document: white space, comments, quoted text and bare words.
 class Scanner {
  public:
-  /// Ends the reading. The fault is in the document by then.
+  /// Parsing ends with this exception, once the fault has been recorded in the document.
   struct Stop : std::exception {};
 
   explicit Scanner(Document& document);
@@ -20,22 +20,24 @@ class Scanner {
   /// Skips white space and comments. Returns whether they held a line break.
   bool skip();
 
-  /// Of the next character.
+  /// Returns the span of the next character.
   Span here() const { return {at_, at_end() ? 0U : 1U, line_, column_}; }
   Span since(Span start) const;
 
   bool sees_quote() const;
-  /// With `any_bytes`, text that is not UTF-8 is read as Latin-1 rather than refused.
+  /// Reads a quoted string. With `any_bytes`, text that is not UTF-8 is read as Latin-1 rather than
+  /// refused.
   std::string quoted(bool any_bytes);
-  /// Up to the line's end, a comment, or one of `ends` outside any braces of its own.
+  /// Reads an unquoted word up to the end of the line, a comment, or one of `ends` outside any
+  /// braces of its own.
   std::string_view bare(std::string_view ends);
-  /// Whether a template such as {{name}} or {name} follows, rather than a block.
+  /// Returns whether a template such as {{name}} or {name} follows, rather than a block.
   bool sees_template() const;
 
   void report(const Span& span, std::string key, std::string message);
   [[noreturn]] void stop(const Span& span, std::string message);
-  /// Something that DeepSpeed would refuse or misread.
-  void note_liberty(const Span& span, std::string key, std::string message);
+  /// Records syntax that DeepSpeed would refuse or misread.
+  void note_incompatibility(const Span& span, std::string key, std::string message);
 
  private:
   void advance(size_t bytes = 1);

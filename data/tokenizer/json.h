@@ -4,8 +4,8 @@
 
 namespace deepshard::data {
 
-/// Strict JSON of any size, nested at most config::kMaxDepth deep. Throws Error with the cause
-/// alone.
+/// Parses strict JSON of any size, nested at most config::kMaxDepth deep. An Error gives only the
+/// cause, so the caller adds the file's name.
 config::Json parse_json(std::string_view text);
 
 }  // namespace deepshard::data

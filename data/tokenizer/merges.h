@@ -8,10 +8,10 @@ namespace deepshard::data {
 
 using Token = uint32_t;
 
-/// Byte-pair encoding's rules, each of which joins two neighbouring tokens.
+/// The merge rules of byte-pair encoding, each of which joins two neighbouring tokens.
 class Merges {
  public:
-  /// Earlier rules win.
+  /// Adds a rule. Earlier rules take priority.
   void add(Token left, Token right, Token joined);
   /// Applies the best rule at its first place, until none applies.
   void apply(std::vector<Token>& tokens) const;

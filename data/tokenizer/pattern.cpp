@@ -56,11 +56,11 @@ struct Pattern::Compiled {
   std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> code{nullptr, pcre2_code_free};
   std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match{
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
-  // In the place of `code`, which could hold only some thousand words.
+  // `any_of` uses these instead of `code`, which could hold only a few thousand words.
   std::set<std::string, std::less<>> words;
   std::array<std::set<size_t, std::greater<>>, 256> lengths;  // by first byte
 
-  /// The first match from `at` on, or an empty one at the end.
+  /// Returns the first match from `at` on, or an empty view at the end of the text.
   std::string_view find(std::string_view text, size_t at) const {
     for (; !code && at < text.size(); ++at) {
       for (const size_t length : lengths[static_cast<unsigned char>(text[at])]) {
@@ -94,8 +94,8 @@ Pattern::Pattern(const std::string& expression) : Pattern() {
   if (matches_nothing != 0)
     fail("the pattern {} can match the empty text, which is not supported",
          config::show(expression));
-  pcre2_jit_compile(compiled_->code.get(),
-                    PCRE2_JIT_COMPLETE);  // without it, matching is only slower
+  // If this fails, matching is only slower.
+  pcre2_jit_compile(compiled_->code.get(), PCRE2_JIT_COMPLETE);
 }
 
 Pattern Pattern::any_of(const std::vector<std::string>& words) {

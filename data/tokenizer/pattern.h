@@ -9,12 +9,12 @@
 
 namespace deepshard::data {
 
-/// A regular expression of a tokenizer.json, on valid UTF-8 of any length.
+/// A regular expression from a tokenizer.json. It matches valid UTF-8 of any length.
 class Pattern {
  public:
-  /// Throws Error.
+  /// Compiles an expression. Throws Error if it is invalid or not supported.
   explicit Pattern(const std::string& expression);
-  /// Matches the longest of the words that start first.
+  /// Makes a pattern that matches any of `words`. Of those that start first, it takes the longest.
   static Pattern any_of(const std::vector<std::string>& words);
 
   /// Visits all of the text in order: each match, and each stretch between two.

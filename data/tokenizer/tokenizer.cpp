@@ -46,18 +46,19 @@ void Tokenizer::cut(std::string_view text, size_t stage, Sink sink) {
 
 void Tokenizer::encode_word(std::string_view word, Sink sink) {
   constexpr size_t kLongestWord = size_t{16} << 20;
-  constexpr size_t kLongestRemembered = 64;
-  constexpr size_t kMostRemembered = 200'000;
+  constexpr size_t kLongestCached = 64;
+  constexpr size_t kMostCached = 200'000;
   if (word.size() > kLongestWord)
     fail("the text has a word of {} bytes, and the tokenizer takes at most {}", word.size(),
          kLongestWord);
   std::string key(word);
-  if (const auto known = recent_.find(key); known != recent_.end()) return sink(known->second);
+  if (const auto known = word_cache_.find(key); known != word_cache_.end())
+    return sink(known->second);
   if (const auto whole = whole_words_.find(key); whole != whole_words_.end())
     return sink({&whole->second, 1});
   std::vector<Token> tokens;
   for (const char byte : word) {
-    if (const std::optional<Token> token = of_byte_[static_cast<unsigned char>(byte)]) {
+    if (const std::optional<Token> token = byte_tokens_[static_cast<unsigned char>(byte)]) {
       tokens.push_back(*token);
     } else if (!drops_unknown_) {
       fail<UnknownByte>("the tokenizer's vocabulary has no token for the byte 0x{:02X}",
@@ -66,8 +67,8 @@ void Tokenizer::encode_word(std::string_view word, Sink sink) {
   }
   merges_.apply(tokens);
   sink(tokens);
-  if (recent_.size() == kMostRemembered) recent_.clear();
-  if (word.size() <= kLongestRemembered) recent_.emplace(std::move(key), std::move(tokens));
+  if (word_cache_.size() == kMostCached) word_cache_.clear();
+  if (word.size() <= kLongestCached) word_cache_.emplace(std::move(key), std::move(tokens));
 }
 
 }  // namespace deepshard::data

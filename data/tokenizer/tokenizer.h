@@ -10,27 +10,30 @@
 
 namespace deepshard::data {
 
+/// The error for a byte that has no token in the vocabulary.
 class UnknownByte : public Error {
  public:
   using Error::Error;
 };
 
-/// Byte-level BPE, as a Hugging Face tokenizer.json describes it. One thread uses it at a time.
+/// A byte-level BPE tokenizer, read from a Hugging Face tokenizer.json. It is not thread-safe.
 class Tokenizer {
  public:
   using Sink = c10::function_ref<void(std::span<const Token>)>;
 
-  /// Throws Error, naming `file` and whatever part is not supported.
+  /// Parses `json`. Throws Error, naming `file` and whatever part is not supported.
   Tokenizer(const std::string& file, std::string_view json);
 
-  /// Passes on the tokens of valid UTF-8, a word at a time, so the text may be of any length.
+  /// Encodes valid UTF-8. `sink` gets the tokens a word at a time, so the text may be of any
+  /// length.
   void encode(std::string_view text, Sink sink);
   std::vector<Token> encode(std::string_view text);
 
-  /// Its bytes, which need not be whole characters. Empty for an unknown token.
+  /// Returns a token's bytes, which need not be complete characters, or nothing for an unknown
+  /// token.
   std::string_view decode(int64_t token) const;
 
-  /// One more than the highest token.
+  /// Returns one more than the highest token.
   int64_t size() const { return std::ssize(spellings_); }
   /// From now on `encode` leaves out the bytes that have no token, as the `tokenizers` library
   /// does, rather than throw Error.
@@ -39,7 +42,7 @@ class Tokenizer {
  private:
   friend class TokenizerReader;
 
-  /// One way of cutting text, before the merges.
+  /// One pre-tokenization stage, which splits text before the merges are applied.
   struct Cut {
     std::optional<Pattern> pattern;
     bool finds_added = false;  ///< its matches are added tokens
@@ -53,12 +56,12 @@ class Tokenizer {
   std::vector<Cut> cuts_;
   std::unordered_map<std::string, Token> added_;
   std::unordered_map<std::string, Token> whole_words_;  // taken without merging
-  std::array<std::optional<Token>, 256> of_byte_;
+  std::array<std::optional<Token>, 256> byte_tokens_;
   Merges merges_;
   std::vector<Token> prefix_;
   std::vector<Token> suffix_;
   std::vector<std::string> spellings_;
-  std::unordered_map<std::string, std::vector<Token>> recent_;
+  std::unordered_map<std::string, std::vector<Token>> word_cache_;
   bool drops_unknown_ = false;
 };
 

@@ -1,4 +1,4 @@
-// From a tokenizer.json to a Tokenizer. Whatever would change the tokens is applied, or refused.
+// Reads a tokenizer.json into a Tokenizer. Each setting that affects tokens is applied or refused.
 #include <deepshard/common/fail.h>
 #include <deepshard/data/tokenizer/json.h>
 #include <deepshard/data/tokenizer/tokenizer.h>
@@ -53,7 +53,7 @@ class TokenizerReader {
     return !value.is_null() && value != false && value != 0 && value != Json("");
   }
 
-  /// A part of the file as a flat list, which may be empty.
+  /// Returns the steps under `key` as a flat list, which may be empty.
   static std::vector<Json> steps(const Json& root, const char* key, const char* list) {
     std::vector<Json> flat;
     const std::function<void(const Json&)> add = [&](const Json& step) {
@@ -70,7 +70,7 @@ class TokenizerReader {
     return id;
   }
 
-  /// Empty if no text can have that spelling.
+  /// Returns the bytes that a vocabulary entry spells, or "" if no text can have that spelling.
   std::string bytes_of(std::string_view spelling) const {
     std::string bytes;
     for (size_t i = 0; i < spelling.size(); ++i) {
@@ -95,10 +95,11 @@ class TokenizerReader {
       const Token token = tokens[spelling] = token_of(id);
       const std::string bytes = bytes_of(spelling);
       spell(token, bytes.empty() ? spelling : bytes);
-      if (bytes.size() == 1) to_.of_byte_[static_cast<unsigned char>(bytes[0])] = token;
+      if (bytes.size() == 1) to_.byte_tokens_[static_cast<unsigned char>(bytes[0])] = token;
       if (is_set(model, "ignore_merges")) to_.whole_words_[bytes] = token;
     }
-    if (is_set(model, "unk_token") && std::ranges::count(to_.of_byte_, std::optional<Token>()) > 0)
+    if (is_set(model, "unk_token") &&
+        std::ranges::count(to_.byte_tokens_, std::optional<Token>()) > 0)
       refuse("BPE with an unk_token for missing bytes");
     const auto find = [&](const std::string& spelling) {
       const auto found = tokens.find(spelling);
@@ -117,7 +118,7 @@ class TokenizerReader {
     }
   }
 
-  /// Those that skip the normalizer are found first.
+  /// Reads the added tokens. Those that skip the normalizer are matched first.
   void read_added(const Json& list) {
     std::array<std::vector<std::string>, 2> passes;
     for (const Json& entry : list) {
