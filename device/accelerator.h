@@ -12,7 +12,8 @@ struct Task;
 
 namespace deepshard::device {
 
-/// All that deepshard needs of a kind of accelerator, beyond what LibTorch offers for any device.
+/// The interface to a kind of accelerator. It has all that deepshard needs beyond what LibTorch
+/// offers for any device.
 class Accelerator {
  public:
   struct DeviceInfo {
@@ -30,32 +31,33 @@ class Accelerator {
   virtual ~Accelerator() = default;
 
   virtual c10::DeviceType type() const = 0;
-  /// The versions of its libraries.
+  /// Returns the versions of the accelerator's libraries.
   virtual std::string version() const = 0;
-  /// How many this process can use.
+  /// Returns how many devices this process can use.
   virtual int count() const = 0;
   virtual DeviceInfo card(c10::DeviceIndex index) const = 0;
-  /// The most that this process's tensors have taken there.
+  /// Returns the most memory that this process's tensors have ever taken on the device.
   virtual int64_t peak_bytes(c10::DeviceIndex index) const = 0;
-  /// Likewise, since the last call.
+  /// Returns the most memory that this process's tensors have taken there since the last call.
   virtual int64_t take_peak_bytes(c10::DeviceIndex index) const = 0;
-  /// How often its allocator has had to free its cache, and wait for that.
+  /// Returns how often the device's allocator has had to free its cache, and wait for that.
   virtual int64_t allocator_retries(c10::DeviceIndex index) const = 0;
-  /// Whether it multiplies 8-bit floats.
+  /// Whether the device has native FP8 matmuls.
   virtual bool has_fp8(c10::DeviceIndex index) const = 0;
-  /// On this thread's current device, which is the stream's.
+  /// Queues a kernel on `stream`, whose device must be this thread's current one.
   virtual void launch(const kernels::gpu::Task& task, int64_t blocks, const Footprint& footprint,
                       c10::Stream stream) const = 0;
   virtual Nccl& nccl() const = 0;
 };
 
-/// CUDA's if this is a CUDA build, and else null. Defined in cuda/backend.cpp or no_cuda.cpp.
+/// Returns the CUDA back end in a CUDA build, and null otherwise. It is defined in cuda/backend.cpp
+/// or no_cuda.cpp.
 const Accelerator* built_in_accelerator();
 
-/// That one, unless another has been installed in its place.
+/// Returns the built-in accelerator, unless `install_accelerator` has replaced it.
 const Accelerator* accelerator();
 void install_accelerator(const Accelerator& other);
-/// Null unless `where` is of its type.
+/// Returns `accelerator()` if `where` is one of its devices, and null otherwise.
 const Accelerator* accelerator_of(c10::Device where);
 
 }  // namespace deepshard::device

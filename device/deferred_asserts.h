@@ -11,13 +11,14 @@
 
 namespace deepshard::device {
 
-/// Checks whose verdicts stay on an accelerator, so that the host need not wait for it. Their owner
-/// lets no update apply after one has failed, and reports that a step later.
+/// Collects asserts whose results stay on an accelerator, so that the host need not wait for it.
+/// Once one has failed, their owner applies no optimizer step, and reports the failure a step
+/// later.
 class DeferredAsserts {
  public:
   struct Check {
     at::Tensor failed;                          ///< flat booleans
-    std::function<std::string(size_t)> reason;  ///< for one of them
+    std::function<std::string(size_t)> reason;  ///< the message for an index of `failed`
   };
 
   void add(const at::Tensor& failed, std::function<std::string(size_t)> reason);
@@ -29,7 +30,7 @@ class DeferredAsserts {
   std::vector<Check> checks_;
 };
 
-/// While one lives, this thread may leave its checks to `checks`, unless that is null.
+/// Lets this thread defer its asserts to `checks` while it lives, unless that is null.
 class DeferredAssertsGuard {
  public:
   explicit DeferredAssertsGuard(const std::shared_ptr<DeferredAsserts>& checks)
@@ -39,7 +40,7 @@ class DeferredAssertsGuard {
   torch_ext::ContextGuard context_;
 };
 
-/// Null if a check of tensors there is to be made at once.
+/// Returns the collector for asserts on that device, or null if they must be checked at once.
 DeferredAsserts* deferred_asserts(at::Device where);
 
 }  // namespace deepshard::device

@@ -12,7 +12,7 @@ namespace deepshard::device {
 /// Data travels as bytes, and communicators are non-blocking.
 class Nccl {
  public:
-  /// The values of ncclResult_t. Any other is an error.
+  /// These are values of ncclResult_t. Any other value is an error.
   enum class Result : int { success = 0, remote_error = 6, in_progress = 7 };
   using Id = std::array<std::byte, 128>;
   using Comm = void*;
@@ -20,7 +20,7 @@ class Nccl {
   virtual ~Nccl() = default;
 
   virtual Result get_unique_id(Id& id) = 0;
-  /// For this thread's current device.
+  /// Creates a communicator on this thread's current device.
   virtual Result init_rank(Comm& comm, int ranks, const Id& id, int rank) = 0;
   virtual Result get_async_error(Comm comm, Result& state) = 0;
   virtual Result finalize(Comm comm) = 0;
@@ -32,8 +32,8 @@ class Nccl {
   virtual Result group_end() = 0;
   virtual Result send(const void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) = 0;
   virtual Result receive(void* data, size_t bytes, int peer, Comm comm, c10::Stream stream) = 0;
-  /// `bytes` is the size of `own`.
-  virtual Result all_gather(const void* own, void* all, size_t bytes, Comm comm,
+  /// `bytes` is the size of `input`.
+  virtual Result all_gather(const void* input, void* output, size_t bytes, Comm comm,
                             c10::Stream stream) = 0;
   virtual Result broadcast(void* data, size_t bytes, int root, Comm comm, c10::Stream stream) = 0;
 };

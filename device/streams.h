@@ -11,7 +11,8 @@ namespace deepshard::device {
 
 using Stream = std::optional<c10::Stream>;
 
-/// For good. A thread starts on the first GPU, and its first event would make a context there.
+/// Makes `device` this thread's current device from now on. A thread starts on the first GPU, and
+/// its first event would create a context there.
 void make_current(c10::Device device);
 
 Stream current_stream(c10::Device device);
@@ -19,25 +20,25 @@ Stream new_stream(c10::Device device);
 
 enum class StreamRole { collectives, to_device, to_host };
 
-/// The process's one stream for that work on that device.
+/// Returns the process's one stream for that role on that device.
 Stream dedicated_stream(c10::Device device, StreamRole role);
 
 /// Blocks this thread until the stream's work is done.
 void synchronize(const Stream& stream);
-/// Likewise, for all the device's streams.
+/// Blocks this thread until the work of all the device's streams is done.
 void synchronize(c10::Device device);
 
-/// The work that a stream has been given so far.
+/// Marks the work that has been queued on a stream so far.
 class Event {
  public:
   Event() = default;
   explicit Event(const Stream& stream);
 
-  /// Orders whatever this thread's current stream is given from now on after that work.
+  /// Makes this thread's current stream wait for the marked work. The host does not block.
   void await() const;
-  /// Likewise, for another stream of the device.
+  /// Makes `waiter`, a stream of the same device, wait for the marked work.
   void await(const Stream& waiter) const;
-  /// Blocks this thread until that work is done.
+  /// Blocks this thread until the marked work is done.
   void synchronize() const;
   bool is_done() const { return !event_ || event_->query(); }
 
@@ -46,12 +47,12 @@ class Event {
   std::shared_ptr<c10::Event> event_;
 };
 
-/// Orders work on some memory that callers on different streams take turns at.
+/// Orders the accesses to some memory that callers on different streams use in turn.
 class StreamFence {
  public:
   explicit StreamFence(c10::Device device) : device_(device), last_(current_stream(device)) {}
 
-  /// The current stream waits for the one that had the last turn.
+  /// Makes the current stream wait for the stream that used the memory last.
   void take();
 
  private:

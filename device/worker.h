@@ -8,7 +8,7 @@
 
 namespace deepshard::device {
 
-/// Runs jobs in order on a thread of its own, which starts with the first. Jobs must not throw.
+/// Runs jobs in order on a thread of its own, which starts with the first job. Jobs must not throw.
 class Worker {
  public:
   Worker() = default;

@@ -89,9 +89,9 @@ void write_loss_gradient(const Predictions& rows, const at::Tensor& log_sums,
   }
   for_each_prediction(
       rows.logits, [&]<class Element>(const auto& kernels, const Element* logits, int64_t row) {
-        Element* own = static_cast<Element*>(out.mutable_data_ptr()) + row * out.size(1);
-        kernels.loss_gradient(logits, sums[row], targets[row], scales[row], own, rows.classes);
-        std::fill(own + rows.classes, own + out.size(1), Element{});
+        Element* out_row = static_cast<Element*>(out.mutable_data_ptr()) + row * out.size(1);
+        kernels.loss_gradient(logits, sums[row], targets[row], scales[row], out_row, rows.classes);
+        std::fill(out_row + rows.classes, out_row + out.size(1), Element{});
       });
 }
 

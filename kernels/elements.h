@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstdint>
 
-// Arithmetic on one element, for CPU and CUDA kernels alike. It is always inlined, so that units
-// built for different instruction sets share no copy of it.
+// This arithmetic on one element serves CPU and CUDA kernels alike. It is always inlined, so that
+// units built for different instruction sets share no copy of it.
 #ifdef __CUDACC__
 #define DEEPSHARD_ELEMENTWISE __host__ __device__ __forceinline__
 #else
@@ -38,7 +38,7 @@ DEEPSHARD_ELEMENTWISE Bf16Bits narrow(float value) {
   return static_cast<Bf16Bits>(is_nan ? 0x7FC0 : nearest_even);
 }
 
-/// In a double, because the square of a large finite gradient overflows a float.
+/// Squares in a double, because the square of a large finite gradient overflows a float.
 DEEPSHARD_ELEMENTWISE double square(double value) { return value * value; }
 
 struct FloatMath {

@@ -12,8 +12,8 @@
 namespace deepshard::kernels {
 namespace {
 
-/// The type that a linear layer computes in.
-at::ScalarType product_type(const at::Tensor& operand) {
+/// Returns the type that a linear layer computes in.
+at::ScalarType linear_compute_type(const at::Tensor& operand) {
   const c10::DeviceType where = operand.device().type();
   return at::autocast::is_autocast_enabled(where) ? at::autocast::get_autocast_dtype(where)
                                                   : operand.scalar_type();
@@ -30,7 +30,7 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
                             const at::Tensor& weight, const at::Tensor& targets,
                             const at::Tensor& ignored, const Plan& plan) {
-    // Selective checkpointing would save the logits of every block.
+    // Selective activation checkpointing would save the logits of every block.
     const torch_ext::DispatchModeGuard unsaved(torch_ext::DispatchLevel::matmul, nullptr);
     // A sharded weight must be read as often as on a rank with fewer rows: once in each pass.
     const at::Tensor matrix = torch_ext::is_sharded(weight) ? weight.clone() : weight;
@@ -87,21 +87,21 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
 bool fits_head_loss(const at::Tensor& hidden, const at::Tensor& weight) {
   return fits_loss_kernels(weight) && hidden.device() == weight.device() &&
          hidden.is_floating_point() && hidden.element_size() <= 4 && hidden.numel() > 0 &&
-         product_type(hidden) == product_type(weight) &&
-         (!weight.is_cpu() || product_type(weight) != at::kHalf);
+         linear_compute_type(hidden) == linear_compute_type(weight) &&
+         (!weight.is_cpu() || linear_compute_type(weight) != at::kHalf);
 }
 
-/// A GPU needs large products to be busy.
+/// A GPU needs large matmuls to be busy.
 int64_t head_block_rows(int64_t classes, bool on_accelerator) {
   return std::max<int64_t>(128, (int64_t{on_accelerator ? 256 : 8} << 20) / classes);
 }
 
 at::Tensor head_loss(const Head& head, std::optional<int64_t> rows_per_block) {
   const auto& [hidden, weight, classes, targets, ignored] = head;
-  const at::ScalarType type = product_type(weight);
+  const at::ScalarType type = linear_compute_type(weight);
   if (!rows_per_block) {
     const int64_t block = head_block_rows(weight.size(0), !weight.is_cpu());
-    // 16-bit products are summed in fp32.
+    // The results of 16-bit matmuls are summed in fp32.
     const int64_t copies = (type == at::kFloat ? 1 : 3) + (torch_ext::is_sharded(weight) ? 1 : 0);
     const bool holds_gradient = at::GradMode::is_enabled() && weight.requires_grad();
     if (hidden.size(0) > block + (holds_gradient ? copies * weight.size(1) : 0))

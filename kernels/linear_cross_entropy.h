@@ -13,13 +13,13 @@ struct Head {
   at::Tensor ignored;  ///< by row
 };
 
-/// Whether `head_loss` can take these types, also under the present autocast.
+/// Whether `head_loss` can take these types, also under the current autocast.
 bool fits_head_loss(const at::Tensor& hidden, const at::Tensor& weight);
 
-/// The rows of a block.
+/// Returns how many rows of logits `head_loss` computes at a time.
 int64_t head_block_rows(int64_t classes, bool on_accelerator);
 
-/// The sum of the cross-entropies of the rows that are not ignored, in fp32.
+/// Returns the sum of the cross-entropies of the rows that are not ignored, in fp32.
 ///
 /// The logits are made a block at a time, and each block adds to both gradients at once, so nothing
 /// is computed twice. That holds a gradient of the weight until backward; where the logits are

@@ -66,7 +66,7 @@ LambSquares update_on_cpu(Rule rule, const UpdateOperands& all, const Segment& p
   return cpu::kernels().update(task, piece.begin, piece.end);
 }
 
-/// One launch, for up to kMostSegments.
+/// Updates up to kMostSegments segments in one launch.
 void update_on_accelerator(Rule rule, const UpdateOperands& all, std::span<const Segment> segments,
                            const DeviceStepState& device_state) {
   gpu::Update task{rule,
@@ -102,7 +102,8 @@ void update_on_accelerator(Rule rule, const UpdateOperands& all, std::span<const
   }
 }
 
-/// Pieces share the work among threads, and bound the operators' temporaries.
+/// Cuts the segments into pieces, which spread the work over the threads, and bound the operators'
+/// temporaries.
 std::vector<Segment> cut_segments(std::span<const Segment> segments, int64_t longest,
                                   const at::Tensor& trust) {
   const at::Tensor factors = trust.defined() ? trust.cpu() : trust;

@@ -8,44 +8,47 @@
 
 namespace deepshard::kernels {
 
-// Edited weights: users may change a 16-bit weight in place between updates. An element that no
-// longer equals its rounded master has been edited, and replaces the master.
+// Edited parameters: the application may change a 16-bit parameter in place between optimizer
+// steps. An element that no longer equals its rounded master weight has been edited, and replaces
+// the master weight.
 
-/// Flat tensors of one length. Those that a rule does not need are undefined.
+/// The operands of an update, which are flat tensors of one length. Those that a rule does not need
+/// are undefined.
 struct UpdateOperands {
   at::Tensor weights;
-  at::Tensor master;  ///< fp32 copy of 16-bit weights
+  at::Tensor master;  ///< fp32 master weights, if the parameters have 16 bits
   at::Tensor gradient;
-  at::Tensor first;
-  at::Tensor second;
+  at::Tensor first;   ///< first moment
+  at::Tensor second;  ///< second moment
 };
 
-/// Elements [begin, end) of the operands, which belong to one weight.
+/// Elements [begin, end) of the operands, which belong to one parameter.
 struct Segment {
   int64_t begin;
   int64_t end;
   Coefficients<double> coefficients;
-  int64_t weight = 0;  ///< its index in the tensors of `DeviceStepState`
+  int64_t weight = 0;  ///< that parameter's index in the tensors of `DeviceStepState`
 };
 
-/// What an update reads and writes on the operands' device, so that the host need not wait for it.
-/// All hold doubles, and any may be undefined.
+/// The state that an optimizer step reads and writes on the operands' device, so that the host need
+/// not wait for it. All the tensors hold doubles, and any may be undefined.
 struct DeviceStepState {
-  /// From `decide_step_on_device`. It may forbid the update, and replaces the segments' gradient
-  /// scale. Only an accelerator's kernels can obey it.
+  /// This is the result of `decide_step_on_device`. It may skip the step, and it replaces the
+  /// segments' gradient scale. Only an accelerator's kernels support it.
   at::Tensor decision;
-  at::Tensor trust;  ///< by weight: a further factor of the rate
-  at::Tensor sums;   ///< by weight: the LambSquares that Rule::lamb_measure adds to
+  at::Tensor trust;  ///< by parameter: a further factor of the learning rate
+  at::Tensor sums;   ///< by parameter: the LambSquares that Rule::lamb_measure adds to
 };
 
-/// Scales the gradient, updates the moments and the weights, and casts, in one pass if `fused`.
+/// Scales the gradient, updates the moments and the parameters, and casts, in one pass if `fused`.
 void update(Rule rule, const UpdateOperands& operands, std::span<const Segment> segments,
             const DeviceStepState& device_state, bool fused);
 
-/// As `decide_step`, for single doubles on an accelerator.
+/// Runs `decide_step` on an accelerator. `squares` and `faults` each hold one double.
 at::Tensor decide_step_on_device(const ClipOptions& rule, const at::Tensor& squares,
                                  const at::Tensor& faults);
 
+/// Returns how many state tensors the rule keeps per parameter.
 int moments_of(Rule rule);
 
 }  // namespace deepshard::kernels

@@ -8,14 +8,14 @@ namespace deepshard::kernels {
 
 enum class Rule : uint8_t { sgd, momentum, adam, adagrad, lion, lamb_measure, lamb_apply };
 
-/// An optimizer's settings for one weight and one update, folded into plain factors.
+/// An optimizer's hyperparams for one parameter and one step, folded into plain factors.
 template <class Scalar>
 struct Coefficients {
   Scalar gradient_scale = 1;  ///< averaging and clipping
   Scalar l2 = 0;              ///< decay that joins the gradient (LAMB: the direction)
-  Scalar keep = 1;            ///< decoupled decay: the share of the weight that stays
-  Scalar rate = 0;
-  Scalar beta1 = 0;  ///< first = beta1 * first + gain1 * g
+  Scalar keep = 1;            ///< decoupled decay: the share of the parameter that stays
+  Scalar rate = 0;            ///< the learning rate
+  Scalar beta1 = 0;           ///< first = beta1 * first + gain1 * g
   Scalar gain1 = 1;
   Scalar beta2 = 0;
   Scalar gain2 = 1;
@@ -25,8 +25,9 @@ struct Coefficients {
   bool nesterov = false;
 };
 
-/// Every optimizer's arithmetic, once. `Math::Value` is one element in the kernels and a whole
-/// tensor elsewhere. Rule::lamb_measure leaves `w` alone, and returns its direction in `g`.
+/// This is the one definition of every optimizer's arithmetic. `Math::Value` is one element in the
+/// kernels, and a tensor elsewhere. Rule::lamb_measure leaves `w` alone, and returns its direction
+/// in `g`.
 template <Rule R, class Math, class Scalar, class Value = typename Math::Value>
 DEEPSHARD_ELEMENTWISE void apply_rule(const Coefficients<Scalar>& c, Value& w, Value& g,
                                       Value& first, Value& second) {
@@ -59,13 +60,14 @@ DEEPSHARD_ELEMENTWISE void apply_rule(const Coefficients<Scalar>& c, Value& w, V
   }
 }
 
-/// How many state tensors each rule keeps per weight.
+/// This is how many state tensors each rule keeps per parameter.
 template <Rule R>
 inline constexpr int kMoments = R == Rule::sgd                                                 ? 0
                                 : R == Rule::momentum || R == Rule::adagrad || R == Rule::lion ? 1
                                                                                                : 2;
 
-/// With fp32 weights, `master` is the weights, and `weights` is not used.
+/// The arrays of an update. With fp32 parameters, `master` points to them, and `weights` is not
+/// used.
 template <class Weight, class Gradient>
 struct UpdateArrays {
   float* master;
@@ -81,7 +83,7 @@ DEEPSHARD_ELEMENTWISE float update_element(const Coefficients<float>& coefficien
                                            const UpdateArrays<Weight, Gradient>& at, int64_t i) {
   constexpr bool kMixed = !std::is_same_v<Weight, float>;
   float w = at.master[i];
-  // See "Edited weights" in update.h.
+  // See "Edited parameters" in optimizer.h.
   if constexpr (kMixed) {
     const float stored = widen(at.weights[i]);
     w = widen(narrow<Weight>(w)) == stored ? w : stored;
@@ -125,7 +127,7 @@ struct LambSquares {
   double direction;
 };
 
-/// What the host knows of an update before its gradient has been measured.
+/// What the host knows of an optimizer step before its gradient has been measured.
 struct ClipOptions {
   double unit;   ///< undoes the loss scale
   double share;  ///< 1 over the count of items, or 0 if there are none
@@ -134,13 +136,16 @@ struct ClipOptions {
   bool skips_overflow;
 };
 
-/// Whether an update applies, and how. All are doubles, so that a tensor can hold it.
+/// Says whether an optimizer step is applied, and how its gradient is scaled. All the fields are
+/// doubles, so that a tensor can hold it.
 struct StepDecision {
   double norm;
   double gradient_scale;  ///< unscales, averages and clips
   double applies;
 };
 
+/// Computes the gradient's norm and clipping from the sum of its squares. The step is skipped if it
+/// has no items, if `faults` is not 0, or on an overflow with `skips_overflow`.
 DEEPSHARD_ELEMENTWISE StepDecision decide_step(const ClipOptions& rule, double squares,
                                                double faults) {
   const double norm = ::sqrt(squares) * rule.unit * rule.share;

@@ -12,7 +12,8 @@ namespace deepshard::kernels {
 void sum_into(const at::Tensor& out, std::span<const at::Tensor> parts, bool accumulate,
               const at::Tensor& squares);
 
-/// Likewise, for the rows of a matrix. Only this form has a kernel on an accelerator.
+/// Works like `sum_into`, with the rows of a matrix as the parts. Only this form has a kernel on an
+/// accelerator.
 void sum_rows(const at::Tensor& out, const at::Tensor& rows, bool accumulate,
               const at::Tensor& squares);
 

@@ -6,10 +6,10 @@
 
 namespace deepshard::precision {
 
-/// What `torch_autocast` casts to on this device, if it is on.
+/// Returns the type that `torch_autocast` casts to on this device, or nothing if it is off.
 std::optional<at::ScalarType> autocast_type(const PrecisionConfig& config, at::Device where);
 
-/// While one lives, autocast is on for this thread. Without a type, it changes nothing.
+/// Turns autocast on for this thread while it lives. Without a type, it changes nothing.
 class AutocastGuard {
  public:
   AutocastGuard(std::optional<at::ScalarType> type, at::Device where);

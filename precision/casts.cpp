@@ -20,19 +20,19 @@ bool is_kept_in_fp32(const PrecisionConfig& config, const std::string& name) {
 }
 
 at::ScalarType param_type(const PrecisionConfig& config, const ModelView::Module& owner,
-                          const at::Tensor& weight, const std::string& name) {
+                          const at::Tensor& param, const std::string& name) {
   const std::optional<at::ScalarType> narrow = model_type(config);
-  if (!narrow || !weight.is_floating_point()) return weight.scalar_type();
-  if (is_kept_in_fp32(config, name)) return master_type(weight.scalar_type());
+  if (!narrow || !param.is_floating_point()) return param.scalar_type();
+  if (is_kept_in_fp32(config, name)) return master_type(param.scalar_type());
   // Buffers keep their type, and normalisation wants its weights in the type of its statistics.
   const std::string statistics = owner.path.empty() ? "running_mean" : owner.path + ".running_mean";
   return std::ranges::count(owner.buffers, statistics, &ModelView::Tensor::name) > 0
-             ? weight.scalar_type()
+             ? param.scalar_type()
              : *narrow;
 }
 
-at::ScalarType master_type(at::ScalarType weights) {
-  return c10::elementSize(weights) < 4 ? at::kFloat : weights;
+at::ScalarType master_type(at::ScalarType type) {
+  return c10::elementSize(type) < 4 ? at::kFloat : type;
 }
 
 }  // namespace deepshard::precision

@@ -9,17 +9,17 @@ namespace deepshard::precision {
 
 at::ScalarType scalar_type(DataType type);
 
-/// The 16-bit type that the config asks the model to take, if any.
+/// Returns the 16-bit type that the config asks the model to take, if any.
 std::optional<at::ScalarType> model_type(const PrecisionConfig& config);
 
-/// Whether `data_types.keep_in_fp32_modules` covers the weight of that whole name.
+/// Whether `data_types.keep_in_fp32_modules` covers the parameter with this full name.
 bool is_kept_in_fp32(const PrecisionConfig& config, const std::string& name);
 
-/// The type in which `owner` computes with one of its own weights.
+/// Returns the type in which the module `owner` computes with one of its direct parameters.
 at::ScalarType param_type(const PrecisionConfig& config, const ModelView::Module& owner,
-                          const at::Tensor& weight, const std::string& name);
+                          const at::Tensor& param, const std::string& name);
 
-/// The type of an optimizer's copy of weights of this type, and of their moments.
-at::ScalarType master_type(at::ScalarType weights);
+/// Returns the type of the master weights and the moments for parameters of this type.
+at::ScalarType master_type(at::ScalarType type);
 
 }  // namespace deepshard::precision

@@ -4,7 +4,8 @@
 
 namespace deepshard::precision {
 
-/// The factor that keeps fp16 gradients from underflowing. It follows DeepSpeed's rules for ZeRO.
+/// Keeps the loss scale, which stops fp16 gradients from underflowing. It follows DeepSpeed's rules
+/// for ZeRO.
 class LossScaler {
  public:
   explicit LossScaler(const LossScaleConfig& config);
@@ -12,16 +13,17 @@ class LossScaler {
   double scale() const { return scale_; }
   bool is_dynamic() const { return config_.fixed == 0; }
 
-  /// Hears how an update went. Returns false for an overflow that no lower scale can cure.
+  /// Adjusts the scale after an optimizer step. Returns false for an overflow that no lower scale
+  /// can cure.
   bool update(bool overflow);
 
   struct State {
     double scale;
-    int64_t patience;
-    int64_t clean;
+    int64_t patience;  ///< what is left of the hysteresis
+    int64_t clean;     ///< steps since the last overflow
   };
   State state() const { return {scale_, patience_, clean_}; }
-  /// A fixed scale stays as the config says.
+  /// Restores the state of a dynamic scale. A fixed scale stays as the config says.
   void restore(const State& state);
 
  private:

@@ -23,7 +23,8 @@ ParameterStorages& parameter_storages() {
 
 enum class Family { layer, normalisation, other };
 
-/// Nothing for an operator that promotes types by itself, or to which a type is an argument.
+/// Returns nothing for an operator that promotes types by itself, or that takes a type as an
+/// argument.
 std::optional<Family> family_of(std::string_view name) {
   static const std::set<std::string_view> layers{"linear",
                                                  "bilinear",
@@ -116,7 +117,7 @@ std::optional<Family> family_of(std::string_view name) {
   return std::nullopt;
 }
 
-/// The floating tensors among the arguments of one call.
+/// The floating-point tensors among the arguments of one call.
 class Operands {
  public:
   Operands(const c10::FunctionSchema& schema, std::span<c10::IValue> values)
@@ -129,7 +130,7 @@ class Operands {
     }
   }
 
-  void give_one_type() {
+  void cast_to_common_type() {
     const auto differs = [&](const Operand& o) {
       return o.tensor.dtype() != all_[0].tensor.dtype();
     };
@@ -171,22 +172,22 @@ class Operands {
                                             : argument.name().starts_with("running_");
   }
 
-  /// The widest type among the operands that have the most say.
+  /// Returns the widest type among the operands that have the highest priority.
   at::ScalarType common_type(Family family) const {
-    const auto say = [&](const Operand& operand) {
+    const auto priority_of = [&](const Operand& operand) {
       const at::Tensor& tensor = operand.tensor;
       if (is_edited(operand)) return 3;
       const bool is_target = schema_.arguments()[operand.argument].name() == "target";
       if ((tensor.dim() == 0 && !is_target) || is_mask(operand)) return 0;
       return family != Family::other && is_parameter(torch_ext::storage_id(tensor)) ? 2 : 1;
     };
-    int most = -1;
+    int highest = -1;
     at::ScalarType type = at::kFloat;
     for (const Operand& operand : all_) {
-      const int own = say(operand);
-      if (own > most) type = operand.tensor.scalar_type();
-      if (own == most) type = c10::promoteTypes(type, operand.tensor.scalar_type());
-      most = std::max(most, own);
+      const int priority = priority_of(operand);
+      if (priority > highest) type = operand.tensor.scalar_type();
+      if (priority == highest) type = c10::promoteTypes(type, operand.tensor.scalar_type());
+      highest = std::max(highest, priority);
     }
     return type;
   }
@@ -221,7 +222,7 @@ class MixedTypeMode final : public torch_ext::DispatchMode {
 
   void dispatch(torch_ext::OperatorCall& call) override {
     const std::span<c10::IValue> values = call.values();
-    Operands(*call.op(), values).give_one_type();
+    Operands(*call.op(), values).cast_to_common_type();
     if (!batch_norm_ || call.op()->name() != "aten::batch_norm" || call.number("training") != 1)
       return call.run();
     const auto tensor = [&](size_t i) {

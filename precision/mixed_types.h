@@ -8,7 +8,7 @@
 
 namespace deepshard::precision {
 
-/// From now on, every tensor on this one's storage counts as a parameter.
+/// Makes every tensor on this one's storage count as a parameter from now on.
 void mark_parameter(const at::Tensor& tensor);
 bool is_parameter(torch_ext::StorageId storage);
 
@@ -25,9 +25,10 @@ struct BatchNormCall {
 
 using BatchNormFunction = std::function<at::Tensor(const BatchNormCall&)>;
 
-/// While one lives, the operators that refuse floating tensors of different types accept them. A
-/// layer casts its input to the type of its parameters. Any other operator computes in the widest
-/// of the types, or in that of the tensor which it edits. Replays inherit the scope.
+/// While this guard lives, the operators that refuse floating-point tensors of different types
+/// accept them. A layer casts its input to the type of its parameters. Any other operator computes
+/// in the widest of the types, or in that of the tensor which it edits. Recomputations inherit this
+/// behaviour.
 class MixedTypeGuard {
  public:
   /// Unless it is empty, `batch_norm` takes the place of LibTorch's.

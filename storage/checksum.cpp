@@ -17,7 +17,7 @@ constexpr std::array<uint32_t, 256> kRemainders = [] {
 }();
 
 #ifdef __x86_64__
-/// Leaves the last few bytes.
+/// Consumes `bytes` eight at a time, and leaves the remainder in it.
 [[gnu::target("sse4.2")]] uint32_t take_words(std::string_view& bytes, uint64_t state) {
   const size_t length = bytes.size() / 8 * 8;
   for (size_t at = 0; at < length; at += 8) {

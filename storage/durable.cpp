@@ -50,7 +50,7 @@ void FileWriter::append(std::string_view bytes) {
   while (!bytes.empty()) {
     const size_t length =
         bytes.copy(buffer_.get() + filled_, std::min(kCached, kWriteBuffer - filled_));
-    receipt_.checksum = checksum({buffer_.get() + filled_, length}, receipt_.checksum);
+    result_.checksum = checksum({buffer_.get() + filled_, length}, result_.checksum);
     bytes.remove_prefix(length);
     filled_ += length;
     if (filled_ == kWriteBuffer) drain();
@@ -61,7 +61,7 @@ WriteResult FileWriter::finish() {
   if (direct_) direct_ = !set_direct(false);  // the rest is no whole number of blocks
   drain();
   if (fsync(file_) != 0 || close(std::exchange(file_, -1)) != 0) cannot("write", path_, errno);
-  return receipt_;
+  return result_;
 }
 
 void FileWriter::drain() {
@@ -76,7 +76,7 @@ void FileWriter::drain() {
       cannot("write", path_, cause);
     }
   }
-  receipt_.bytes += static_cast<int64_t>(std::exchange(filled_, 0));
+  result_.bytes += static_cast<int64_t>(std::exchange(filled_, 0));
 }
 
 bool FileWriter::set_direct(bool on) const { return fcntl(file_, F_SETFL, on ? O_DIRECT : 0) == 0; }
@@ -90,15 +90,15 @@ void write_file(const fs::path& path, std::string_view bytes) {
 WriteResult examine(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);
   std::vector<char> buffer(size_t{1} << 20);
-  WriteResult receipt;
+  WriteResult result;
   while (file) {
     file.read(buffer.data(), std::ssize(buffer));
-    receipt.bytes += file.gcount();
-    receipt.checksum =
-        checksum({buffer.data(), static_cast<size_t>(file.gcount())}, receipt.checksum);
+    result.bytes += file.gcount();
+    result.checksum =
+        checksum({buffer.data(), static_cast<size_t>(file.gcount())}, result.checksum);
   }
   if (!file.eof()) cannot("read", path, errno);
-  return receipt;
+  return result;
 }
 
 void make_folder(const fs::path& folder) {

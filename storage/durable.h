@@ -5,7 +5,8 @@
 #include <memory>
 #include <string_view>
 
-// Writes that survive a power cut. Everything here throws Error, naming the file and the cause.
+// These writes survive a power cut. On failure, everything here throws Error, naming the file and
+// the cause.
 namespace deepshard::storage {
 
 struct WriteResult {
@@ -23,7 +24,7 @@ class FileWriter {
   FileWriter& operator=(const FileWriter&) = delete;
 
   void append(std::string_view bytes);
-  /// Returns once the disk has it all.
+  /// Closes the file, and returns once all of it is on disk.
   WriteResult finish();
 
  private:
@@ -35,18 +36,18 @@ class FileWriter {
   int file_;
   bool direct_ = false;
   size_t filled_ = 0;
-  WriteResult receipt_;
+  WriteResult result_;
 };
 
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
-/// Reads a whole file.
+/// Reads a file, and returns its size and checksum.
 WriteResult examine(const std::filesystem::path& path);
 
-/// With its missing parents.
+/// Creates a folder and its missing parents, and checks that it can be written to.
 void make_folder(const std::filesystem::path& folder);
 
-/// Gives a finished file or folder its final name, at once and for good.
+/// Gives a finished file or folder its final name, atomically and durably.
 void publish(const std::filesystem::path& folder, const std::filesystem::path& name);
 
 }  // namespace deepshard::storage

@@ -42,8 +42,8 @@ FolderLock::FolderLock(const std::filesystem::path& folder)
 
 FolderLock::~FolderLock() { release(); }
 
-/// A lock on the folder goes with the folder. The name of an abstract socket, on which nothing
-/// listens, stays taken on this host for as long as the process lives.
+/// A lock on the folder is lost if the folder is deleted. The name of an abstract socket, on which
+/// nothing listens, stays taken on this host for as long as the process lives.
 bool FolderLock::take_name() {
   std::error_code unknown;  // containers may have different folders of one name
   const std::string mounts = std::filesystem::read_symlink("/proc/self/ns/mnt", unknown);
@@ -63,8 +63,8 @@ void FolderLock::renew() {
   if (fstat(directory_, &held) == 0 && stat(folder_.c_str(), &named) == 0 &&
       held.st_ino == named.st_ino)
     return;
-  std::error_code reported_by_the_next_save;
-  std::filesystem::create_directories(folder_, reported_by_the_next_save);
+  std::error_code reported_by_the_next_checkpoint;
+  std::filesystem::create_directories(folder_, reported_by_the_next_checkpoint);
   if (directory_ >= 0) close(directory_);
   directory_ = open_directory(folder_);
   flock(directory_, LOCK_EX | LOCK_NB);

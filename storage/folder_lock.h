@@ -12,13 +12,13 @@ bool try_to_lock(int file);
 /// Keeps other processes from locking a folder of this name, even if the folder is deleted.
 class FolderLock {
  public:
-  /// Throws Error if another process has it.
+  /// Throws Error if another process holds the lock.
   explicit FolderLock(const std::filesystem::path& folder);
   ~FolderLock();
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
 
-  /// Makes a deleted folder again, and locks that, for the sake of other hosts.
+  /// Recreates and locks the folder if it was deleted, so that other hosts see the lock too.
   void renew();
 
  private:

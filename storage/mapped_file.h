@@ -8,7 +8,7 @@ namespace deepshard::storage {
 /// A regular file's bytes, read on demand. Processes that map one file share its pages.
 class MappedFile {
  public:
-  /// Throws Error, naming the file and the cause.
+  /// Maps the file. If that fails, it throws Error, naming the file and the cause.
   explicit MappedFile(const std::filesystem::path& path);
   ~MappedFile();
   MappedFile(const MappedFile&) = delete;

@@ -8,19 +8,20 @@
 
 namespace deepshard::storage {
 
-/// By name. The tensors are read-only views of the mapped file, which they keep open.
+/// A file's tensors by name. They are read-only views of the mapped file, which they keep open.
 using Tensors = std::map<std::string, at::Tensor>;
 
-/// Throws Error, naming the file, unless its header accounts for every byte exactly once.
+/// Maps a safetensors file. Throws Error, naming the file, unless its header accounts for every
+/// byte exactly once.
 Tensors read_safetensors(const std::filesystem::path& file);
 
-/// Lets the system take the pages of such a tensor from this process. It stays readable.
+/// Lets the system reclaim the pages of a tensor from `read_safetensors`. It stays readable.
 void release_pages(const at::Tensor& mapped);
 
 /// Reads every file that a Hugging Face `*.safetensors.index.json` names.
 Tensors read_sharded_safetensors(const std::filesystem::path& index);
 
-/// The format's name for a type; empty if it has none.
+/// Returns the safetensors name of a type, or an empty string if it has none.
 std::string_view stored_type_name(at::ScalarType type);
 
 }  // namespace deepshard::storage

@@ -6,7 +6,7 @@
 namespace deepshard::storage {
 namespace {
 
-// Within the reader's limits.
+// These limits keep a file within what `read_safetensors` accepts.
 constexpr size_t kMostTensors = 80'000;
 constexpr size_t kLongestName = 1000;
 constexpr size_t kMostSizes = 16;
@@ -41,7 +41,7 @@ std::string header_for(const std::vector<LazyTensor>& tensors) {
 }  // namespace
 
 WriteResult write_safetensors(const std::filesystem::path& file, std::vector<LazyTensor> tensors) {
-  // The widest first, so that all are aligned without gaps.
+  // The widest types come first, so that all tensors are aligned without gaps.
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const LazyTensor& t) { return c10::elementSize(t.type); });
   const std::string header = header_for(tensors);

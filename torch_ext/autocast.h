@@ -9,8 +9,8 @@ class NoAutocastGuard {
   c10::impl::ExcludeDispatchKeyGuard keys_{c10::autocast_dispatch_keyset};
 };
 
-/// While one lives, autocast casts a parameter anew at each use. Its cached casts would outlive an
-/// optimizer step, and those made without gradients would cut the graph.
+/// Turns autocast's cache off while it lives, so that a parameter is cast anew at each use. Cached
+/// casts would outlive an optimizer step, and those made without gradients would cut the graph.
 class NoAutocastCacheGuard {
  public:
   NoAutocastCacheGuard() { at::autocast::set_autocast_cache_enabled(false); }

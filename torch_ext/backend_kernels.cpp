@@ -33,7 +33,7 @@ void backend::register_kernel(const char* name, const char* overload, torch::Cpp
 at::Tensor backend::call_matmul_mode(const char* name, c10::DispatchKeySet keys,
                                      torch::jit::Stack stack) {
   DispatchMode* const mode = current_pass().matmul_mode;
-  // A convolution may be made of matrix products, which the mode must not see again.
+  // A convolution may be made of matmuls, which the mode must not see again.
   const ContextGuard inner([](ExecutionContext& context) { context.pass.matmul_mode = nullptr; });
   const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
   const auto redispatch = [&] { handle.redispatchBoxed(keys, &stack); };

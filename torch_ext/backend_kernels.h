@@ -1,7 +1,8 @@
 #pragma once
 
-// Kernels at the BackendSelect key. That is below autograd, so the graph stays LibTorch's own, and
-// above LibTorch's CPU and CUDA kernels, which stay registered and take whatever is declined here.
+// This header registers kernels at the BackendSelect key. That is below autograd, so the graph
+// stays LibTorch's own, and above LibTorch's CPU and CUDA kernels, which stay registered and take
+// whatever is declined here.
 #include <ATen/core/boxing/impl/boxing.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <deepshard/torch_ext/execution_context.h>
@@ -13,7 +14,7 @@
 
 namespace deepshard::torch_ext {
 
-/// Sends matrix products and convolutions to the `matmul` level of the dispatch modes from now on.
+/// Sends matmuls and convolutions to the `matmul` level of the dispatch modes from now on.
 void intercept_matmuls();
 
 namespace backend {
@@ -24,6 +25,8 @@ at::Tensor call_matmul_mode(const char* name, c10::DispatchKeySet keys, torch::j
 template <class Op, class Schema = typename Op::schema>
 struct Kernel;
 
+/// The kernel that is registered for `Op`. It offers a call to the `matmul` dispatch mode, then to
+/// the CPU override, and otherwise passes it on to LibTorch.
 template <class Op, class Result, class... Args>
 struct Kernel<Op, Result(Args...)> {
   using Override = std::optional<std::remove_reference_t<Result>> (*)(Args...);
@@ -35,9 +38,9 @@ struct Kernel<Op, Result(Args...)> {
     }
     const c10::DispatchKeySet below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
                                                                  c10::DispatchKey::BackendSelect);
-    const Override own = on_cpu;
-    if (own != nullptr && below.highestPriorityTypeId() == c10::DispatchKey::CPU) {
-      if (auto result = own(args...)) {
+    const Override cpu_kernel = on_cpu;
+    if (cpu_kernel != nullptr && below.highestPriorityTypeId() == c10::DispatchKey::CPU) {
+      if (auto result = cpu_kernel(args...)) {
         if constexpr (std::is_reference_v<Result>) {
           return std::get<at::Tensor&>(std::tuple<Args...>(args...));  // the tensor that it wrote
         } else {

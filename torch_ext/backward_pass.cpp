@@ -18,7 +18,7 @@ namespace ag = torch::autograd;
 using at::Tensor;
 using Slot = GradientSink::Slot;
 
-/// Adds the gradient of one of a node's inputs to a slot, given that of the node's result.
+/// A Writer adds the gradient of one of a node's inputs to a slot, given that of the node's result.
 using Writer = std::function<void(const Tensor& gradient, Slot slot)>;
 
 bool has_hooks(ag::Node& node) {
@@ -37,7 +37,7 @@ void add(const Tensor& gradient, const Slot& slot) {
   }
 }
 
-void add_product(const Tensor& a, const Tensor& b, Slot& slot) {
+void add_matmul(const Tensor& a, const Tensor& b, Slot& slot) {
   if (a.layout() != at::kStrided || b.layout() != at::kStrided) {
     add(a.mm(b), slot);
   } else if (slot.blank) {
@@ -47,16 +47,17 @@ void add_product(const Tensor& a, const Tensor& b, Slot& slot) {
   }
 }
 
-/// For the left or right factor of a product, which is the weight or its transpose.
-Writer product_writer(const ag::SavedVariable& other_factor, bool left, bool transposed) {
-  return [&other_factor, left, transposed](const Tensor& gradient, Slot slot) {
-    const Tensor other = other_factor.unpack().t();
+/// Returns the writer for the left or right operand of a matmul, where that operand is the
+/// parameter or its transpose.
+Writer matmul_writer(const ag::SavedVariable& other_operand, bool left, bool transposed) {
+  return [&other_operand, left, transposed](const Tensor& gradient, Slot slot) {
+    const Tensor other = other_operand.unpack().t();
     const Tensor& a = left ? gradient : other;
     const Tensor& b = left ? other : gradient;
     if (transposed) {
-      add_product(b.t(), a.t(), slot);
+      add_matmul(b.t(), a.t(), slot);
     } else {
-      add_product(a, b, slot);
+      add_matmul(a, b, slot);
     }
   };
 }
@@ -71,20 +72,20 @@ Writer embedding_writer(const ag::SavedVariable& indices, int64_t padding) {
   };
 }
 
-/// Empty if there is no in-place form for this edge.
-Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& weight) {
+/// Returns an empty writer if this edge's gradient cannot be computed in place.
+Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& param) {
   if (const auto* mm = dynamic_cast<ag::generated::MmBackward0*>(&node)) {
-    return product_writer(edge == 0 ? mm->mat2_ : mm->self_, edge == 0, transposed);
+    return matmul_writer(edge == 0 ? mm->mat2_ : mm->self_, edge == 0, transposed);
   }
   if (const auto* addmm = dynamic_cast<ag::generated::AddmmBackward0*>(&node)) {
     if (edge == 0 || !addmm->alpha.equal(1)) return {};
-    return product_writer(edge == 1 ? addmm->mat2_ : addmm->mat1_, edge == 1, transposed);
+    return matmul_writer(edge == 1 ? addmm->mat2_ : addmm->mat1_, edge == 1, transposed);
   }
   if (const auto* embedding = dynamic_cast<ag::generated::EmbeddingBackward0*>(&node)) {
     // Rows added one at a time to a 16-bit total would lose more than LibTorch's dense sum does.
-    if (transposed || embedding->scale_grad_by_freq || weight.element_size() < 4) return {};
+    if (transposed || embedding->scale_grad_by_freq || param.element_size() < 4) return {};
     // A GPU's index_add_ sums in no fixed order, unlike LibTorch's dense gradient.
-    if (!weight.is_cpu() && !embedding->sparse) return {};
+    if (!param.is_cpu() && !embedding->sparse) return {};
     return embedding_writer(embedding->indices_, embedding->padding_idx.expect_int());
   }
   return {};
@@ -97,10 +98,10 @@ size_t hook_count(const Tensor& tensor) {
   return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
 }
 
-BackwardThreadGuard::BackwardThreadGuard(bool may_be_another)
+BackwardThreadGuard::BackwardThreadGuard(bool allow_other_threads)
     : threaded_before_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_before_ &&
-                                                                 may_be_another);
+                                                                 allow_other_threads);
 }
 
 BackwardThreadGuard::~BackwardThreadGuard() {
@@ -109,9 +110,9 @@ BackwardThreadGuard::~BackwardThreadGuard() {
 
 class BackwardPass::Graph {
  public:
-  Graph(Tensor loss, std::span<const Tensor> weights, GradientSink& sink)
-      : loss_(std::move(loss)), weights_(weights), sink_(sink), progress_(weights.size()) {
-    for (size_t i = 0; i < weights.size(); ++i) index_[weights[i].unsafeGetTensorImpl()] = i;
+  Graph(Tensor loss, std::span<const Tensor> params, GradientSink& sink)
+      : loss_(std::move(loss)), params_(params), sink_(sink), progress_(params.size()) {
+    for (size_t i = 0; i < params.size(); ++i) index_[params[i].unsafeGetTensorImpl()] = i;
     if (loss_.defined() && loss_.requires_grad()) walk();
   }
 
@@ -125,7 +126,7 @@ class BackwardPass::Graph {
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
 
-  std::optional<uint64_t> priority(size_t weight) const { return progress_[weight].priority; }
+  std::optional<uint64_t> priority(size_t param) const { return progress_[param].priority; }
 
   void run(Factors factors, bool retain_graph) {
     scale_ = factors.delivered;
@@ -137,15 +138,15 @@ class BackwardPass::Graph {
       std::swap(cut.original, cut.node->next_edges()[cut.edge]);
       if (!cut.write) continue;
       after(*cut.node, [this, &cut](const Tensor& gradient) {
-        if (gradient.defined() && scale_ != 0) cut.write(scaled(gradient), sink_.open(cut.weight));
-        arrived(cut.weight);
+        if (gradient.defined() && scale_ != 0) cut.write(scaled(gradient), sink_.open(cut.param));
+        arrived(cut.param);
       });
     }
-    for (const auto& [node, weight] : accumulators_) {
-      after(*node, [this, weight](const Tensor&) { arrived(weight); });
+    for (const auto& [node, param] : accumulators_) {
+      after(*node, [this, param](const Tensor&) { arrived(param); });
     }
-    for (size_t weight = 0; weight < weights_.size(); ++weight) {
-      if (progress_[weight].pending == 0) finish(weight);
+    for (size_t param = 0; param < params_.size(); ++param) {
+      if (progress_[param].pending == 0) finish(param);
     }
     if (!loss_.defined()) return;
     const ContextGuard weighted(
@@ -159,7 +160,7 @@ class BackwardPass::Graph {
   struct Cut {
     ag::Node* node;
     size_t edge;
-    size_t weight;
+    size_t param;
     Writer write;  // empty if the gradient is not wanted
     ag::Edge original{};
   };
@@ -169,7 +170,7 @@ class BackwardPass::Graph {
     std::optional<uint64_t> priority;
   };
 
-  std::optional<size_t> weight_of(ag::Node* node) const {
+  std::optional<size_t> param_index_of(ag::Node* node) const {
     const auto* accumulator = dynamic_cast<ag::AccumulateGrad*>(node);
     if (accumulator == nullptr) return std::nullopt;
     const auto found = index_.find(accumulator->variable.unsafeGetTensorImpl());
@@ -177,8 +178,8 @@ class BackwardPass::Graph {
   }
 
   /// Autograd runs the nodes of one device from the highest sequence number down.
-  void note_reader(size_t weight, const ag::Node& reader) {
-    auto& priority = progress_[weight].priority;
+  void note_reader(size_t param, const ag::Node& reader) {
+    auto& priority = progress_[param].priority;
     priority = std::min(priority.value_or(UINT64_MAX), reader.sequence_nr());
   }
 
@@ -187,20 +188,20 @@ class BackwardPass::Graph {
     const bool transposed = dynamic_cast<ag::generated::TBackward0*>(target) != nullptr;
     if (transposed && has_hooks(*target)) return false;
     if (transposed) target = target->next_edge(0).function.get();
-    const std::optional<size_t> weight = weight_of(target);
+    const std::optional<size_t> param = param_index_of(target);
     const auto* leaf = dynamic_cast<ag::AccumulateGrad*>(target);
-    if (!weight && leaf != nullptr && sink_.belongs_elsewhere(leaf->variable)) {
+    if (!param && leaf != nullptr && sink_.belongs_elsewhere(leaf->variable)) {
       cuts_.push_back({&node, edge, 0, {}});
       return true;
     }
-    if (!weight || has_hooks(*target) || !node.post_hooks().empty()) return false;
-    const Tensor& tensor = weights_[*weight];
-    if (!tensor.requires_grad() || !sink_.accepts_in_place(*weight)) return false;
+    if (!param || has_hooks(*target) || !node.post_hooks().empty()) return false;
+    const Tensor& tensor = params_[*param];
+    if (!tensor.requires_grad() || !sink_.accepts_in_place(*param)) return false;
     Writer write = writer_for(node, edge, transposed, tensor);
     if (!write) return false;
-    cuts_.push_back({&node, edge, *weight, std::move(write)});
-    ++progress_[*weight].pending;
-    note_reader(*weight, node);
+    cuts_.push_back({&node, edge, *param, std::move(write)});
+    ++progress_[*param].pending;
+    note_reader(*param, node);
     return true;
   }
 
@@ -212,14 +213,14 @@ class BackwardPass::Graph {
       ag::Node* node = stack.back();
       stack.pop_back();
       if (collective_ranks(*node) == sink_.ranks()) collectives_.push_back(node);
-      if (const auto weight = weight_of(node)) {
-        accumulators_.emplace_back(node, *weight);
-        ++progress_[*weight].pending;
+      if (const auto param = param_index_of(node)) {
+        accumulators_.emplace_back(node, *param);
+        ++progress_[*param].pending;
       }
       for (size_t edge = 0; edge < node->num_outputs(); ++edge) {
         ag::Node* next = node->next_edge(edge).function.get();
         if (next == nullptr || plan_cut(*node, edge)) continue;
-        if (const auto weight = weight_of(next)) note_reader(*weight, *node);
+        if (const auto param = param_index_of(next)) note_reader(*param, *node);
         if (seen.insert(next).second) stack.push_back(next);
       }
     }
@@ -237,25 +238,25 @@ class BackwardPass::Graph {
 
   /// A nested backward may deliver more than was counted. That stays in `.grad`, where the caller
   /// can find it.
-  void arrived(size_t weight) {
-    if (--progress_[weight].pending == 0) finish(weight);
+  void arrived(size_t param) {
+    if (--progress_[param].pending == 0) finish(param);
   }
 
   Tensor scaled(const Tensor& gradient) const {
     return scale_ == 1 ? gradient : gradient.mul(scale_);
   }
 
-  void finish(size_t weight) {
-    Tensor& gradient = weights_[weight].mutable_grad();
+  void finish(size_t param) {
+    Tensor& gradient = params_[param].mutable_grad();
     const Tensor taken = std::exchange(gradient, {});
-    if (taken.defined() && scale_ != 0) add(scaled(taken.detach()), sink_.open(weight));
-    sink_.complete(weight);
+    if (taken.defined() && scale_ != 0) add(scaled(taken.detach()), sink_.open(param));
+    sink_.complete(param);
   }
 
   Tensor loss_;
   double scale_ = 1;
   ag::Edge root_;  // keeps every node alive
-  std::span<const Tensor> weights_;
+  std::span<const Tensor> params_;
   GradientSink& sink_;
   std::unordered_map<const c10::TensorImpl*, size_t> index_;
   std::vector<Progress> progress_;
@@ -266,13 +267,13 @@ class BackwardPass::Graph {
   std::vector<std::pair<ag::Node*, uintptr_t>> hooks_;
 };
 
-BackwardPass::BackwardPass(const Tensor& loss, std::span<const Tensor> weights, GradientSink& sink)
-    : graph_(std::make_unique<Graph>(loss, weights, sink)) {}
+BackwardPass::BackwardPass(const Tensor& loss, std::span<const Tensor> params, GradientSink& sink)
+    : graph_(std::make_unique<Graph>(loss, params, sink)) {}
 
 BackwardPass::~BackwardPass() = default;
 
-std::optional<uint64_t> BackwardPass::priority(size_t weight) const {
-  return graph_->priority(weight);
+std::optional<uint64_t> BackwardPass::priority(size_t param) const {
+  return graph_->priority(param);
 }
 
 void BackwardPass::run(Factors factors, bool retain_graph) { graph_->run(factors, retain_graph); }

@@ -8,35 +8,37 @@
 
 namespace deepshard::torch_ext {
 
-/// Receives the gradients of a list of weights, by index.
+/// Receives the gradients of a list of parameters, by index.
 class GradientSink {
  public:
   struct Slot {
-    at::Tensor tensor;  ///< shaped like the weight
+    at::Tensor tensor;  ///< shaped like the parameter
     bool blank;         ///< holds nothing yet, not even zeros
   };
 
   virtual ~GradientSink() = default;
-  /// Leaves that another sink owns get no gradient.
+  /// Whether another sink owns this leaf. If so, the pass gives it no gradient.
   virtual bool belongs_elsewhere(const at::Tensor& leaf) const = 0;
-  virtual bool accepts_in_place(size_t weight) const = 0;
-  /// The caller adds a gradient to the slot, or fills it if it is blank.
-  virtual Slot open(size_t weight) = 0;
-  /// Called once per pass for every weight, reached or not.
-  virtual void complete(size_t weight) = 0;
+  /// Whether this parameter's gradient may be computed straight into its slot.
+  virtual bool accepts_in_place(size_t param) const = 0;
+  /// Returns the parameter's slot. The caller adds a gradient to it, or fills it if it is blank.
+  virtual Slot open(size_t param) = 0;
+  /// Each pass calls this once for every parameter, whether or not the loss reaches it.
+  virtual void complete(size_t param) = 0;
 
-  /// The number of data-parallel ranks.
+  /// Returns the number of data-parallel ranks.
   virtual int ranks() const = 0;
 
-  /// How many of the graph's collectives among those have yet to run. Called at the start of a
-  /// pass, and after each of them.
+  /// Tells the sink how many of the graph's collectives among the data-parallel ranks have yet to
+  /// run. It is called at the start of a pass, and after each of them.
   virtual void expect_collectives(size_t count) = 0;
 };
 
-/// While one lives, and unless `may_be_another`, this thread runs its backward passes itself.
+/// Keeps this thread's backward passes off autograd's device threads while it lives. With
+/// `allow_other_threads`, it changes nothing.
 class BackwardThreadGuard {
  public:
-  explicit BackwardThreadGuard(bool may_be_another);
+  explicit BackwardThreadGuard(bool allow_other_threads);
   ~BackwardThreadGuard();
   BackwardThreadGuard(const BackwardThreadGuard&) = delete;
   BackwardThreadGuard& operator=(const BackwardThreadGuard&) = delete;
@@ -45,29 +47,32 @@ class BackwardThreadGuard {
   bool threaded_before_;
 };
 
-/// How many hooks `register_hook` has added to the tensor, removed ones included.
+/// Returns how many hooks `register_hook` has added to the tensor, removed ones included.
 size_t hook_count(const at::Tensor& tensor);
 
-/// One backward pass that delivers weight gradients to a sink rather than to `.grad`.
+/// One backward pass that delivers the parameters' gradients to a sink rather than to `.grad`.
 ///
-/// Gradients in place: where a matrix product or an embedding reads a weight, the pass cuts that
-/// edge of the graph and computes the gradient straight into the slot, with no temporary. Weights
-/// and nodes with hooks keep their edges. The graph is restored when the pass is destroyed, so
+/// Gradients in place: where a matmul or an embedding reads a parameter, the pass cuts that edge of
+/// the graph and computes the gradient straight into the slot, with no temporary. Parameters and
+/// nodes with hooks keep their edges. The graph is restored when the pass is destroyed, so
 /// `autograd::grad` and double backward only ever see LibTorch's own.
 class BackwardPass {
  public:
   /// Walks the graph. An undefined loss reaches nothing.
-  BackwardPass(const at::Tensor& loss, std::span<const at::Tensor> weights, GradientSink& sink);
+  BackwardPass(const at::Tensor& loss, std::span<const at::Tensor> params, GradientSink& sink);
   ~BackwardPass();
   BackwardPass(const BackwardPass&) = delete;
   BackwardPass& operator=(const BackwardPass&) = delete;
 
-  /// Weights with a higher value complete earlier. Empty if the loss does not reach the weight.
-  std::optional<uint64_t> priority(size_t weight) const;
+  /// Returns a value that is higher for parameters whose gradients complete earlier, or nothing if
+  /// the loss does not reach the parameter.
+  std::optional<uint64_t> priority(size_t param) const;
 
   struct Factors {
-    double loss = 1;       ///< where backward starts
-    double delivered = 1;  ///< hooks and other leaves do not see it; with 0, the sink gets nothing
+    /// Backward starts from this gradient of the loss.
+    double loss = 1;
+    /// This scales only what the sink gets, not hooks or other leaves. With 0, it gets nothing.
+    double delivered = 1;
   };
   void run(Factors factors, bool retain_graph);
 

@@ -11,18 +11,18 @@ ContextSnapshot::ContextSnapshot(std::span<const at::Device> devices)
 }
 
 void ContextSnapshot::run_with(const std::function<void()>& work) const {
-  const std::shared_ptr<DispatchMode> gathering = ExecutionContext::current().parameter_mode;
+  const std::shared_ptr<DispatchMode> parameter_mode = ExecutionContext::current().parameter_mode;
   const at::ThreadLocalStateGuard captured(thread_);
   const ContextGuard new_pass([&](ExecutionContext& context) {
     context.pass = {std::this_thread::get_id()};
-    // Where the parameters are now changes no result, and only the present pass knows it.
-    context.parameter_mode = gathering;
+    // Where the parameters are now changes no result, and only the current pass knows it.
+    context.parameter_mode = parameter_mode;
     if (context.linear_backward_id != backward_id_) context.linear_mode = nullptr;
     context.linear_backward_id = BackwardState::current().id;
   });
   const NumThreadsGuard threads(current_cpu_options().threads);
   const NoAutocastCacheGuard casts;
-  const GeneratorGuard present(generators_);
+  const GeneratorGuard restore_generators(generators_);
   for (size_t i = 0; i < generators_.size(); ++i) set_state(generators_[i], states_[i]);
   work();
 }

@@ -10,14 +10,15 @@
 
 namespace deepshard::torch_ext {
 
-/// What an operator's result depends on besides its arguments: the ExecutionContext, LibTorch's own
-/// modes such as autocast, and the default random generators.
+/// A snapshot of what an operator's result depends on besides its arguments: the ExecutionContext,
+/// LibTorch's own modes such as autocast, and the default random generators. Activation
+/// checkpointing takes one in the forward pass, and recomputes under it.
 class ContextSnapshot {
  public:
-  /// Captures this thread's, with the generators of the CPU and of `devices`.
+  /// Captures this thread's state, with the generators of the CPU and of `devices`.
   explicit ContextSnapshot(std::span<const at::Device> devices);
 
-  /// Runs `work` under the captured state, then puts the present one back.
+  /// Runs `work` under the captured state, then restores the current state.
   void run_with(const std::function<void()>& work) const;
 
   const std::vector<at::Generator>& generators() const { return generators_; }

@@ -3,8 +3,7 @@
 namespace deepshard::torch_ext {
 namespace {
 
-// LibTorch has no slot for extensions. This one is meant for its tests, and it uses it nowhere
-// else.
+// LibTorch has no thread-local slot for extensions. It uses this one only in its tests.
 c10::DebugInfoKind context_slot() { return c10::DebugInfoKind::TEST_INFO_2; }
 
 struct StoredContext final : c10::DebugInfoBase {

@@ -22,16 +22,16 @@ namespace deepshard::torch_ext {
 
 class DispatchMode;
 
-/// How LibTorch's operators run on the CPU. The default changes nothing.
+/// These options say how LibTorch's operators run on the CPU. The defaults change nothing.
 struct CpuOptions {
   bool caching_allocator = false;
   MatrixLibrary matrix_library = MatrixLibrary::libtorch;
   bool fused_kernels = false;
-  int threads = 0;  ///< 0 keeps the count
+  int threads = 0;  ///< 0 leaves the thread count unchanged
 };
 
-/// As the two functions of `torch.autograd.graph.saved_tensors_hooks`. Packing a tensor returns the
-/// function that unpacks it.
+/// These correspond to the two functions of `torch.autograd.graph.saved_tensors_hooks`. Packing a
+/// tensor returns the function that unpacks it.
 using UnpackHook = std::function<at::Tensor()>;
 using PackHook = std::function<UnpackHook(const at::Tensor&)>;
 
@@ -43,15 +43,15 @@ struct PassState {
   DispatchMode* matmul_mode = nullptr;
   const PackHook* pack_hook = nullptr;
   activation::CheckpointScope* checkpoint_scope = nullptr;
-  /// Set while a region that differentiates through its inner regions is recomputed. Those then
-  /// drop nothing, because their own recomputations would see the present buffers, not the past
-  /// ones.
+  /// This is set during the recomputation of a checkpointed region that differentiates through its
+  /// inner regions. Those then drop nothing, because their own recomputations would see the
+  /// buffers' current values, not the earlier ones.
   bool keeps_saved_tensors = false;
 };
 
-/// Every setting of deepshard's that changes what an operator does. It is stored in LibTorch's own
-/// thread-local state, like grad mode, so autograd's threads inherit it and a ContextSnapshot
-/// restores it whole. A new setting needs only a field here.
+/// Holds every setting of deepshard's that changes what an operator does. It is stored in
+/// LibTorch's own thread-local state, like grad mode, so autograd's threads inherit it and a
+/// ContextSnapshot restores all of it. A new setting needs only a field here.
 struct ExecutionContext {
   /// The reference is valid until the innermost ContextGuard of this thread ends.
   static const ExecutionContext& current();
@@ -61,7 +61,7 @@ struct ExecutionContext {
   std::shared_ptr<DispatchMode> linear_mode;
   std::shared_ptr<DispatchMode> dtype_mode;
   int linear_backward_id = -1;  ///< the backward pass, if any, in which `linear_mode` was set
-  std::shared_ptr<device::DeferredAsserts> asserts;  ///< null if checks are made at once
+  std::shared_ptr<device::DeferredAsserts> asserts;  ///< null if asserts are checked at once
   bool checkpointing = true;                         ///< false makes `checkpoint` a plain call
   /// The weight of this rank's loss in the mean over all ranks. The gradients in the graph do not
   /// include it.
@@ -71,8 +71,10 @@ struct ExecutionContext {
 };
 
 inline const CpuOptions& current_cpu_options() { return ExecutionContext::current().cpu; }
+/// Returns the state of this thread's pass, which is empty if another thread set the context.
 const PassState& current_pass();
-/// The application's thread that this one works for. On autograd's threads, that is the caller's.
+/// Returns the application's thread that this one works for. On autograd's threads, that is the
+/// thread that called backward.
 std::thread::id owner_thread();
 
 /// Changes the context of this thread while it lives. Guards must end in the reverse order of their

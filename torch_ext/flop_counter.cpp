@@ -17,12 +17,13 @@ std::set<std::thread::id> inside_counted;  // such an operator may be made of ot
 
 double real(int64_t count) { return static_cast<double>(count); }
 
-double product(const c10::IValue& left, const c10::IValue& right) {
+double matmul_flops(const c10::IValue& left, const c10::IValue& right) {
   const at::Tensor& b = right.toTensor();
   return 2 * real(left.toTensor().numel()) * real(b.dim() > 1 ? b.size(-1) : 1);
 }
 
-/// Each element of the output, or of a transposed one's input, meets one slice of the weight.
+/// Each element of the output, or of a transposed one's input, is multiplied by one slice of the
+/// weight.
 double convolution(const at::Tensor& outer, const at::Tensor& weight) {
   return 2 * real(outer.numel()) * real(weight.numel() / std::max<int64_t>(1, weight.size(0)));
 }
@@ -61,9 +62,10 @@ double flops_of(std::string_view name, Values in) {
   if (!name.starts_with("aten::")) return 0;
   name.remove_prefix(6);
   if (name.ends_with('_')) name.remove_suffix(1);
-  if (name == "mm" || name == "bmm" || name == "mv" || name == "dot") return product(in[0], in[1]);
+  if (name == "mm" || name == "bmm" || name == "mv" || name == "dot")
+    return matmul_flops(in[0], in[1]);
   if (name == "addmm" || name == "baddbmm" || name == "addbmm" || name == "addmv")
-    return product(in[1], in[2]);
+    return matmul_flops(in[1], in[2]);
   if (name == "convolution") return convolution_forward(in);
   if (name == "convolution_backward") {
     const auto wanted = in[10].toBoolList();

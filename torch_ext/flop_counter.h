@@ -6,14 +6,15 @@
 
 namespace deepshard::torch_ext {
 
-/// While one lives, it hears of the operators of the thread that made it, backward passes included.
-/// Only matrix products, convolutions, attention and fused recurrent layers count; a multiplication
-/// and an addition are two operations. One can live in a process at a time; others hear nothing.
+/// Counts the FLOPs of the thread that created it, backward passes included, while it lives. Only
+/// matmuls, convolutions, attention and fused recurrent layers count; a multiplication and an
+/// addition are two operations. Only one counter in a process is active at a time; the callbacks of
+/// any other are never called.
 class FlopCounter {
  public:
   struct Callbacks {
-    std::function<void(const at::Tensor&)> input;
-    std::function<void(double)> flops;  ///< after that operator's inputs
+    std::function<void(const at::Tensor&)> input;  ///< called with each tensor argument
+    std::function<void(double)> flops;             ///< called after that operator's inputs
   };
 
   explicit FlopCounter(Callbacks callbacks);

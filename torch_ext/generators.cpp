@@ -37,7 +37,7 @@ void seed_generators(uint64_t seed, at::Device where) {
 }
 
 uint64_t seed_for(uint64_t seed, std::string_view name) {
-  for (const char letter : name) seed = mix(seed, static_cast<unsigned char>(letter));
+  for (const char character : name) seed = mix(seed, static_cast<unsigned char>(character));
   return seed;
 }
 

@@ -8,14 +8,14 @@
 
 namespace deepshard::torch_ext {
 
-/// Those of the CPU and of `devices`, each once.
+/// Returns the default generators of the CPU and of `devices`, each once.
 std::vector<at::Generator> default_generators(std::span<const at::Device> devices);
 
-/// A generator's state, as bytes on the CPU.
+/// Returns a generator's state, as bytes on the CPU.
 at::Tensor state_of(at::Generator generator);
 void set_state(at::Generator generator, const at::Tensor& state);
 
-/// Puts some generators back as they were when it was made.
+/// Saves the states of some generators, and restores them when it is destroyed.
 class GeneratorGuard {
  public:
   explicit GeneratorGuard(std::span<const at::Generator> generators);
@@ -27,13 +27,14 @@ class GeneratorGuard {
   std::vector<std::pair<at::Generator, at::Tensor>> states_;
 };
 
-/// Seeds those of the CPU and of `where`, each differently.
+/// Seeds the default generators of the CPU and of `where`, each differently.
 void seed_generators(uint64_t seed, at::Device where);
 
-/// The same on every platform.
+/// Derives a seed from `seed` and `name`. The result is the same on every platform.
 uint64_t seed_for(uint64_t seed, std::string_view name);
 
-/// While one lives, those generators draw from `seed`. Then they go on as before.
+/// Seeds the default generators of the CPU and of `where` while it lives, and then restores their
+/// states, like `torch.random.fork_rng`.
 class ForkRngGuard {
  public:
   ForkRngGuard(uint64_t seed, at::Device where) : guard_(default_generators({&where, 1})) {

@@ -20,11 +20,11 @@ class DispatchMode;
 
 using Operator = const c10::FunctionSchema*;
 
-/// Such as "aten::mm".
+/// Returns the operator's name, such as "aten::mm".
 const std::string& name_of(Operator op);
-/// Whether it only uses its tensors' shapes, or makes views of them.
+/// Whether the operator only uses its tensors' shapes, or makes views of them.
 bool reads_no_data(Operator op);
-/// Whether it is an LSTM, a GRU or a plain RNN, or one step of one.
+/// Whether the operator is an LSTM, a GRU or a plain RNN, or one step of one.
 bool is_recurrent(Operator op);
 
 /// One call of an operator, on its way through the dispatch modes.
@@ -35,28 +35,29 @@ class OperatorCall {
                std::span<DispatchMode* const> modes, c10::function_ref<void()> redispatch);
 
   Operator op() const;
-  /// The arguments, which a mode may replace. Once the call has run, these are the results.
+  /// Returns the arguments, which a mode may replace, or the results once the call has run.
   std::span<c10::IValue> values() const { return std::span(stack_).subspan(first_); }
-  /// A hash of every argument but the tensors.
+  /// Returns a hash of every argument but the tensors.
   uint64_t digest() const;
-  /// The argument of that name, if it is a real number or a flag.
+  /// Returns the argument of that name, if it is a real number or a flag.
   std::optional<double> number(std::string_view name) const;
-  /// The generator that the operator draws from, if it is random.
+  /// Returns the generator that the operator draws from, if it is random.
   std::optional<at::Generator> generator() const;
-  /// `visit` may replace the tensor. It learns whether the operator may write to it.
+  /// Calls `visit` with each tensor argument, which it may replace, and with whether the operator
+  /// may write to it.
   void for_each_input(c10::function_ref<void(at::Tensor&, bool written)> visit) const;
   void for_each_result(c10::function_ref<void(const at::Tensor&)> visit) const;
 
   /// Passes the call on to the next mode, or after the last one to LibTorch.
   void run();
-  /// Gives the operator its one result, in the place of `run`.
+  /// Supplies the operator's single result, instead of calling `run`.
   void set_result(at::Tensor result) const;
 
  private:
   const c10::OperatorHandle& handle_;
   torch::jit::Stack& stack_;
   size_t first_;
-  std::span<DispatchMode* const> modes_;  // that have yet to see it
+  std::span<DispatchMode* const> modes_;  // the modes that have yet to see the call
   c10::function_ref<void()> redispatch_;
 };
 

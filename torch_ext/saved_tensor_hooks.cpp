@@ -22,8 +22,8 @@ class PackedTensor final : public ag::SavedVariableHooks {
   UnpackHook unpack_;
 };
 
-/// Without Python, only the autograd engine can supply default hooks. Outside a scope this one
-/// behaves as LibTorch's does.
+/// Without Python, only the autograd engine can supply default hooks. Outside a
+/// SavedTensorHooksGuard, this engine behaves as LibTorch's does.
 class PackingEngine final : public ag::Engine {
  public:
   static ag::Engine& instance() {
@@ -46,8 +46,8 @@ class PackingEngine final : public ag::Engine {
 void install_engine() {
   if (&ag::Engine::get_default_engine() != &ag::Engine::get_base_engine()) {
     throw Error(
-        "checkpoint needs to supply the autograd engine, but this process already has another "
-        "(Python's, perhaps)");
+        "activation checkpointing needs to supply the autograd engine, but this process already "
+        "has another (Python's, perhaps)");
   }
   ag::set_default_engine_stub(&PackingEngine::instance);
 }

@@ -7,8 +7,8 @@
 
 namespace deepshard::torch_ext {
 
-/// How autograd is made to call a PackHook. LibTorch's own stack of hooks holds only Python
-/// objects, so a C++ process and a Python process need different ways.
+/// A back end makes autograd call a PackHook. LibTorch's own stack of hooks holds only Python
+/// objects, so a C++ process and a Python process need different back ends.
 class SavedTensorBackend {
  public:
   virtual ~SavedTensorBackend() = default;
@@ -19,14 +19,15 @@ class SavedTensorBackend {
   virtual void pop() noexcept = 0;
 };
 
-/// The default, for C++: it replaces LibTorch's default autograd engine by one that supplies hooks.
+/// Returns the default back end, for a C++ process. It replaces LibTorch's default autograd engine
+/// by one that supplies hooks.
 SavedTensorBackend& autograd_engine_backend();
-/// Sets the process's back end, which must outlive its use, and returns the one before.
+/// Sets the process's back end, which must outlive its use, and returns the previous one.
 SavedTensorBackend& set_saved_tensor_backend(SavedTensorBackend& backend);
 
-/// As `torch.autograd.graph.saved_tensors_hooks`. Autograd keeps the function that `pack` returns
-/// for as long as it would have kept the tensor, and no longer checks that tensor for in-place
-/// edits. A backward pass that starts under the guard stays on this thread.
+/// Corresponds to `torch.autograd.graph.saved_tensors_hooks`. Autograd keeps the function that
+/// `pack` returns for as long as it would have kept the tensor, and no longer checks that tensor
+/// for in-place edits. A backward pass that starts under the guard stays on this thread.
 class SavedTensorHooksGuard {
  public:
   explicit SavedTensorHooksGuard(PackHook pack);
@@ -41,7 +42,7 @@ class SavedTensorHooksGuard {
   BackwardThreadGuard thread_{false};
 };
 
-/// The backward pass that this thread is working for.
+/// Describes the backward pass that this thread is working for.
 struct BackwardState {
   static BackwardState current();
 

@@ -66,8 +66,8 @@ bool backend_kernels() {
   ListingMode mode;
   mode.result = at::zeros({2, 2}, at::kFloat);
   const DispatchModeGuard guard(DispatchLevel::matmul, &mode);
-  const at::Tensor product = at::linear(matrix(), weight);
-  return product.requires_grad() && !product.any().item<bool>() &&
+  const at::Tensor output = at::linear(matrix(), weight);
+  return output.requires_grad() && !output.any().item<bool>() &&
          mode.names == std::vector<std::string>{"aten::mm"};
 }
 
@@ -81,9 +81,9 @@ bool saved_tensor_hooks() {
 
 struct OneGradient final : GradientSink {
   bool belongs_elsewhere(const at::Tensor& /*leaf*/) const override { return false; }
-  bool accepts_in_place(size_t /*weight*/) const override { return true; }
-  Slot open(size_t /*weight*/) override { return {gradient, false}; }
-  void complete(size_t /*weight*/) override { ++completions; }
+  bool accepts_in_place(size_t /*param*/) const override { return true; }
+  Slot open(size_t /*param*/) override { return {gradient, false}; }
+  void complete(size_t /*param*/) override { ++completions; }
   int ranks() const override { return 1; }
   void expect_collectives(size_t /*count*/) override {}
 
@@ -147,7 +147,7 @@ struct Probe {
   bool (*passes)();
 };
 
-// In the order of Hook.
+// The probes are in the order of Hook's values.
 constexpr std::array kAll{Probe{"thread-local state", execution_context},
                           Probe{"dispatch keys above autograd", dispatch_modes},
                           Probe{"kernels below autograd", backend_kernels},
@@ -168,8 +168,7 @@ void run(const Probe& probe) {
   }
   fail("deepshard's self-test of LibTorch's {} has failed with {}; LibTorch " TORCH_VERSION
        " or another extension in this process does not behave as deepshard needs. Use a version "
-       "that "
-       "docs/design/libtorch-hooks.md lists",
+       "that docs/design/libtorch-hooks.md lists",
        probe.name, cause);
 }
 

@@ -55,14 +55,14 @@ bool shares_storage(const at::Tensor& a, const at::Tensor& b) {
          a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
 }
 
-at::Tensor unallocated_like(const at::Tensor& model, at::ScalarType type) {
-  at::Tensor unallocated = at::empty({0}, at::device(model.device()).dtype(type));
-  unallocated.storage().set_nbytes(model.numel() * c10::elementSize(type));
+at::Tensor unallocated_like(const at::Tensor& like, at::ScalarType type) {
+  at::Tensor unallocated = at::empty({0}, at::device(like.device()).dtype(type));
+  unallocated.storage().set_nbytes(like.numel() * c10::elementSize(type));
   // A dense order, such as channels-last, is kept: it decides which kernels run.
-  const auto row_major = c10::contiguous_strides(model.sizes());
+  const auto row_major = c10::contiguous_strides(like.sizes());
   unallocated.unsafeGetTensorImpl()->set_sizes_and_strides(
-      model.sizes(),
-      model.is_non_overlapping_and_dense() ? model.strides() : at::IntArrayRef(row_major));
+      like.sizes(),
+      like.is_non_overlapping_and_dense() ? like.strides() : at::IntArrayRef(row_major));
   return unallocated;
 }
 

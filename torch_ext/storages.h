@@ -7,26 +7,28 @@
 // A storage keeps its identity when its memory changes, so every view and saved tensor follows.
 namespace deepshard::torch_ext {
 
-/// Makes the storage a window on the contiguous `memory`, which it keeps alive.
+/// Points the storage at the contiguous `memory`, which it keeps alive.
 void rebind_storage(const c10::Storage& storage, const at::Tensor& memory);
 
-/// Likewise, for good: it is no longer intermittent.
+/// Rebinds the storage as `rebind_storage` does, and its tensors no longer count as sharded.
 void rebind_storage_permanently(const c10::Storage& storage, const at::Tensor& memory);
 
-/// Takes its memory away, but not its size. Any access to its data then throws, with `why`.
+/// Frees the storage's memory, but keeps its size. Any access to its data then throws an error with
+/// the message `why`.
 void free_storage(const c10::Storage& storage, const std::string& why);
 
+/// Whether `free_storage` has freed the tensor's storage, and nothing has rebound it since.
 bool is_freed(const at::Tensor& tensor);
 
-/// Whether it has been withheld, and not settled since: its memory comes and goes, so only
-/// operators may read it.
+/// Whether the tensor's storage has ever been freed, and not permanently rebound since, like that
+/// of a parameter at ZeRO stage 3. Its memory comes and goes, so only operators may read it.
 bool is_sharded(const at::Tensor& tensor);
 
-/// Unlike `is_alias_of`, it does not touch the data.
+/// Whether two tensors have the same storage. Unlike `is_alias_of`, it does not touch the data.
 bool shares_storage(const at::Tensor& a, const at::Tensor& b);
 
-/// A tensor like `model` on a storage of its own, of this type, which has no memory yet.
-at::Tensor unallocated_like(const at::Tensor& model, at::ScalarType type);
+/// Returns a tensor of this type, shaped as `like` is, on a new storage that has no memory yet.
+at::Tensor unallocated_like(const at::Tensor& like, at::ScalarType type);
 
 /// Whether the tensor's elements are exactly those of its storage.
 bool fills_its_storage(const at::Tensor& tensor);

@@ -6,7 +6,7 @@
 namespace deepshard::torch_ext {
 namespace {
 
-/// MKL, if LibTorch has it, keeps a count of its own. Returns the one before.
+/// MKL, if LibTorch has it, keeps a thread count of its own. Returns the previous count.
 int set_mkl_threads(int threads) {
   static const auto set =
       reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "MKL_Set_Num_Threads_Local"));

@@ -6,18 +6,19 @@ namespace deepshard::torch_ext {
 /// `at::set_num_threads` would reach the application's other threads, and empty oneDNN's cache.
 class NumThreadsGuard {
  public:
-  /// 0 keeps the count.
+  /// A count of 0 changes nothing.
   explicit NumThreadsGuard(int threads);
   ~NumThreadsGuard();
   NumThreadsGuard(const NumThreadsGuard&) = delete;
   NumThreadsGuard& operator=(const NumThreadsGuard&) = delete;
 
  private:
-  int outer_threads_ = 0;  // 0 if it has not changed them
+  int outer_threads_ = 0;  // 0 if the guard has changed nothing
   int outer_mkl_threads_ = 0;
 };
 
-/// For a background thread: its operators will use no other threads, which are busy with training.
+/// Makes this thread's operators single-threaded. Background threads call it, because the other
+/// threads are busy with training.
 void stay_on_this_thread();
 
 }  // namespace deepshard::torch_ext

@@ -1,4 +1,5 @@
-// Every call of the CUDA runtime and of NCCL. It holds no logic, because only a GPU can run it.
+// This file makes the calls to the CUDA runtime and to NCCL. It holds no logic, because only a GPU
+// can run it.
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAFunctions.h>
@@ -75,7 +76,7 @@ class RealNccl final : public Nccl {
   }
 };
 
-// By device: what restarting LibTorch's peak would lose.
+// This keeps each device's earlier peak, which resetting LibTorch's statistics would lose.
 std::array<std::atomic<int64_t>, C10_COMPILE_TIME_MAX_GPUS> earlier_peaks{};
 
 int64_t recent_peak(c10::DeviceIndex index) {

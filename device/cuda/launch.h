@@ -6,7 +6,7 @@ namespace deepshard::kernels::gpu {
 
 struct Task;
 
-/// Defined in kernels/gpu/cuda_launch.cu.
+/// Launches the task's kernel. It is defined in kernels/gpu/cuda_launch.cu.
 cudaError_t launch(const Task& task, unsigned blocks, cudaStream_t stream);
 
 }  // namespace deepshard::kernels::gpu

@@ -23,7 +23,7 @@ class Pool {
   /// `allocate` may give more than it is asked for.
   explicit Pool(std::function<at::Tensor(int64_t bytes)> allocate);
 
-  /// What a block of this size takes up.
+  /// Returns the bytes that a block of this size takes up, after alignment.
   static int64_t room_for(int64_t bytes);
 
   /// Adds an allocation.
@@ -35,7 +35,7 @@ class Pool {
   void consolidate();
 
   int64_t reserved() const;
-  /// How far into the allocations blocks have ever reached.
+  /// Returns how far into the allocations blocks have ever reached.
   int64_t reach() const;
 
  private:

@@ -13,9 +13,9 @@
 namespace deepshard::device {
 namespace {
 
-// A device has one peak, which each reading restarts. So the gauges share what they read.
-std::mutex gauges_mutex;
-std::set<MemoryProbe*> gauges;
+// A device has one peak, which each reading resets, so the probes share what they read.
+std::mutex memory_probes_mutex;
+std::set<MemoryProbe*> memory_probes;
 
 int64_t resident_bytes() {
   int64_t size = 0;
@@ -32,7 +32,7 @@ MemoryProbe::Reading read_process() {
   const int64_t highest = int64_t{process.ru_maxrss} << 10;
   const int64_t record = std::exchange(last_record, highest) < highest ? highest : 0;
   const torch_ext::Arena::Pages pages = torch_ext::tensor_arena().take_pages();
-  // A new record also shows what has come and gone on the heap.
+  // A new peak of the resident set also shows what was allocated and freed on the heap.
   return {static_cast<int64_t>(pages.peak_occupied),
           std::max({int64_t{0}, resident_bytes() - static_cast<int64_t>(pages.resident),
                     record - static_cast<int64_t>(pages.peak_resident)}),
@@ -49,14 +49,14 @@ void MemoryProbe::Reading::include(const Reading& more) {
 MemoryProbe::MemoryProbe(c10::Device where, int64_t limit) : where_(where), limit_(limit) {
   if (!where.is_cpu() && accelerator_of(where) == nullptr)
     fail("deepshard.memory_budget cannot measure the memory of {}; remove it", where.str());
-  const std::scoped_lock lock(gauges_mutex);
-  gauges.insert(this);
+  const std::scoped_lock lock(memory_probes_mutex);
+  memory_probes.insert(this);
 }
 
 MemoryProbe::~MemoryProbe() {
-  const std::scoped_lock lock(gauges_mutex);
-  gauges.erase(this);
-  if (where_.is_cpu()) torch_ext::tensor_arena().limit(SIZE_MAX);  // until another gauge is read
+  const std::scoped_lock lock(memory_probes_mutex);
+  memory_probes.erase(this);
+  if (where_.is_cpu()) torch_ext::tensor_arena().limit(SIZE_MAX);  // until another probe is read
 }
 
 void MemoryProbe::trim_heap() {
@@ -66,13 +66,13 @@ void MemoryProbe::trim_heap() {
 }
 
 MemoryProbe::Reading MemoryProbe::read(int64_t spare) {
-  const std::scoped_lock lock(gauges_mutex);
+  const std::scoped_lock lock(memory_probes_mutex);
   spare_ = spare;
   const Reading now = where_.is_cpu()
                           ? read_process()
                           : Reading{accelerator_of(where_)->take_peak_bytes(where_.index())};
   int64_t lowest = INT64_MAX;
-  for (MemoryProbe* probe : gauges) {
+  for (MemoryProbe* probe : memory_probes) {
     if (probe->where_ != where_) continue;
     probe->unread_.include(now);
     lowest = std::min(lowest, probe->limit_ - probe->spare_);

@@ -10,11 +10,11 @@ namespace deepshard::device {
 /// allocator's idle pages, and on an accelerator the bytes of its tensors.
 class MemoryProbe {
  public:
-  /// Each is the most that has been seen since the last reading.
+  /// Each field is the most that has been seen since the last reading.
   struct Reading {
     int64_t tensors = 0;
     int64_t other = 0;   ///< code, libraries' buffers and the heap
-    int64_t record = 0;  ///< the resident set, idle pages and all, if it has never been so large
+    int64_t record = 0;  ///< the resident set, with idle pages, if that is at a new peak; else 0
 
     void include(const Reading& more);
   };
@@ -25,7 +25,8 @@ class MemoryProbe {
   MemoryProbe(const MemoryProbe&) = delete;
   MemoryProbe& operator=(const MemoryProbe&) = delete;
 
-  /// `spare` is left free for `other` to grow into.
+  /// Returns the peaks since the last reading. `spare` bytes are left free for `other` to grow
+  /// into.
   Reading read(int64_t spare);
 
   /// Returns the heap's free pages to the system, or they would count as needed.
@@ -35,7 +36,7 @@ class MemoryProbe {
   c10::Device where_;
   int64_t limit_;
   int64_t spare_ = 0;
-  Reading unread_;  // as any gauge has found it
+  Reading unread_;  // the peaks that any probe has read since this one's last reading
 };
 
 }  // namespace deepshard::device

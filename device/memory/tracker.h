@@ -7,7 +7,8 @@
 
 namespace deepshard::device {
 
-/// Counts bytes for as long as someone holds their claim, on any thread. Copies share the count.
+/// Counts bytes for as long as the TrackedBytes that `track` returned is held, on any thread.
+/// Copies of a tracker share its counts.
 class MemoryTracker {
  public:
   using TrackedBytes = std::shared_ptr<const void>;
@@ -16,11 +17,11 @@ class MemoryTracker {
   MemoryReport report() const;
 
  private:
-  struct Books {
+  struct Counters {
     std::mutex mutex;
     MemoryReport report;
   };
-  std::shared_ptr<Books> books_ = std::make_shared<Books>();
+  std::shared_ptr<Counters> counters_ = std::make_shared<Counters>();
 };
 
 }  // namespace deepshard::device

@@ -30,7 +30,7 @@ Rows rows_of(const at::Tensor& tensor, int64_t sample, int64_t head, int64_t fir
           tensor.stride(2)};
 }
 
-/// With a token's heads adjacent.
+/// Allocates a tensor of the same shape, in which a token's heads are adjacent.
 at::Tensor empty_by_token(const at::Tensor& like) {
   return at::empty({like.size(0), like.size(2), like.size(1), like.size(3)}, like.options())
       .transpose(1, 2);
@@ -84,7 +84,7 @@ struct Band {
   Rows values;
 };
 
-/// This thread's, for so many bands' scores.
+/// Returns this thread's scratch memory, with room for the scores of `bands` bands.
 float* band_scratch(const Attention& call, int64_t bands) {
   thread_local std::vector<float> scratch;
   scratch.resize(std::max<size_t>(scratch.size(), bands * kBand * call.keys.size(2)));
@@ -124,10 +124,12 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_gradients(const Attenti
   const int64_t sharers = call.queries.size(1) / key_heads;
   const auto add_band = [&](int64_t sample, int64_t head, int64_t first) {
     const Band band(call, sample, head, first);
-    const auto own = [&](const at::Tensor& tensor) { return rows_of(tensor, sample, head, first); };
-    const Rows given = own(gradient);
-    const Rows outputs = own(result);
-    const Rows sums = own(log_sums);
+    const auto band_rows = [&](const at::Tensor& tensor) {
+      return rows_of(tensor, sample, head, first);
+    };
+    const Rows given = band_rows(gradient);
+    const Rows outputs = band_rows(result);
+    const Rows sums = band_rows(log_sums);
     const Rows weights = band.scores(band_scratch(call, 2));
     const Rows of_scores = band.cross(given, band.values, weights.row(band.height));
     const RowKernels& rows = row_kernels();
@@ -137,7 +139,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_gradients(const Attenti
     }
     band.add_back(weights, given, rows_of(of_values, sample, head / sharers));
     band.add_back(of_scores, band.queries, rows_of(of_keys, sample, head / sharers));
-    band.mix(of_scores, band.keys, own(of_queries));
+    band.mix(of_scores, band.keys, band_rows(of_queries));
   };
   // One thread makes all of a key head's sums, so their order does not depend on the threads.
   parallel_for(call.keys.size(0) * key_heads, [&](int64_t index) {

@@ -4,12 +4,12 @@
 
 #include <tuple>
 
-// Attention on the builtin matrix kernel, a band of queries at a time. It keeps to the layouts of
-// LibTorch's fused operator, so either's backward can follow either's forward.
+// This computes attention with the builtin matmul kernel, a band of queries at a time. It keeps to
+// the layouts of LibTorch's fused operator, so either's backward can follow either's forward.
 namespace deepshard::kernels::cpu {
 
-/// The tensors are fp32 [samples, heads, length, size], with adjacent elements in a row. Several
-/// query heads may share a key head.
+/// The arguments of one attention call. The tensors are fp32 [samples, heads, length, size], with
+/// adjacent elements in a row. Several query heads may share a key head.
 struct Attention {
   at::Tensor queries;
   at::Tensor keys;
@@ -21,7 +21,7 @@ struct Attention {
 /// Returns the result, and each query's log-sum-exp.
 std::tuple<at::Tensor, at::Tensor> attend(const Attention& call);
 
-/// Of the queries, the keys and the values.
+/// Returns the gradients of the queries, the keys and the values.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_gradients(const Attention& call,
                                                                    const at::Tensor& result,
                                                                    const at::Tensor& log_sums,

@@ -1,12 +1,12 @@
-// A matrix product for few tokens and large weights.
+// This matmul kernel is for few tokens and large weights.
 //
-// With a few hundred rows, each weight is used too few times to pay for its trip from memory, and
-// BLAS libraries stall while they pack it. Here the inner loop prefetches the block that will be
-// packed next, so that the trip overlaps the arithmetic.
+// With a few hundred rows, each element of the weight is used too few times to hide the cost of
+// loading it, and BLAS libraries stall while they pack it. Here the inner loop prefetches the block
+// that will be packed next, so that the loads overlap the arithmetic.
 //
 // This file is compiled for AVX2, for AVX-512 and for its bf16, with DEEPSHARD_GEMM naming the
 // function. It must not instantiate shared inline functions: the linker could choose those copies
-// for the whole program.
+// for the whole binary.
 #include <deepshard/kernels/cpu/gemm_elements.h>
 
 // Plain arrays of vectors are what the compiler keeps in registers.
@@ -24,7 +24,7 @@ constexpr int64_t kPackedA = int64_t{512} * 1024;
 constexpr int64_t kDepthPerPass = 12 * kDepth;
 constexpr int64_t kLookAhead = 8;  // steps by which packed data is fetched into L1
 static_assert(kPackedA + kPackedB + kLookAhead * kTileColumns <= kGemmScratch);
-// A narrow result cannot hold its own unfinished sums, so they wait in the scratch memory.
+// A bf16 result cannot hold its unfinished fp32 sums, so they are kept in the scratch memory.
 constexpr bool kNarrow = kPerLane > 1;
 constexpr int64_t kPartialSums = kBf16GemmScratch - kGemmScratch;
 
@@ -135,7 +135,7 @@ struct Tile {
   int64_t columns;
   const Element* addend;  // null, c itself, or a bias with an `addend_stride` of 0
   int64_t addend_stride;
-  // For a narrow result.
+  // The remaining fields are for a bf16 result.
   float* partial;  // in whole vectors
   int64_t partial_stride;
   bool is_first;

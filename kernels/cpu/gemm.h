@@ -6,7 +6,7 @@
 
 namespace deepshard::kernels::cpu {
 
-/// A matrix that is read. One of the two strides is 1.
+/// An input matrix of a matmul. One of the two strides is 1.
 template <class Element>
 struct OperandOf {
   const Element* data;
@@ -32,12 +32,12 @@ struct GemmOf {
 using Operand = OperandOf<float>;
 using Gemm = GemmOf<float>;
 
-/// Floats of 64-byte aligned scratch memory that a kernel needs.
+/// A kernel needs this many floats of 64-byte aligned scratch memory.
 inline constexpr int64_t kGemmScratch = int64_t{640} * 1024;
 inline constexpr int64_t kBf16GemmScratch = kGemmScratch + int64_t{512} * 1024;
 
-/// One thread's product. An element's value does not depend on m, n or the instruction set, so
-/// callers may split the work among any number of threads.
+/// A kernel computes a matmul on one thread. An element's value does not depend on m, n or the
+/// instruction set, so callers may split the work among any number of threads.
 using GemmKernel = void (*)(const Gemm& gemm, float* scratch);
 using Bf16GemmKernel = void (*)(const GemmOf<Bf16Bits>& gemm, float* scratch);
 

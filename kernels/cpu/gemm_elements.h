@@ -1,7 +1,8 @@
 #pragma once
 
-// How gemm.cpp reads, multiplies and writes its type of element. A packed lane holds one fp32, or
-// two bf16 that follow each other in depth, which one instruction multiplies and sums into fp32.
+// This header defines how gemm.cpp reads, multiplies and writes its type of element. A packed lane
+// holds one fp32, or two bf16 that follow each other in depth, which one instruction multiplies and
+// sums into fp32.
 
 #include <deepshard/kernels/cpu/gemm.h>
 #include <deepshard/kernels/cpu/vectors.h>
@@ -19,13 +20,13 @@ inline __m512i load_widened(const Element* from, int64_t count) {
 }
 inline __m512i to_upper_halves(__m512i v) { return _mm512_maskz_slli_epi32(0xFFFF, v, 16); }
 
-/// A lane for each of `lines` adjacent lines, of which `depth` elements are left.
+/// Loads a lane for each of `lines` adjacent lines, of which `depth` elements are left.
 inline Vector load_across(const Element* from, int64_t stride, int64_t lines, int64_t depth) {
   const __m512i second = load_widened(from + stride, depth > 1 ? lines : 0);
   return _mm512_castsi512_ps(_mm512_or_si512(load_widened(from, lines), to_upper_halves(second)));
 }
 
-/// The lanes of one line, of which `depth` elements are left.
+/// Loads the lanes of one line, of which `depth` elements are left.
 inline Vector load_along(const Element* from, int64_t depth) {
   return _mm512_castsi512_ps(_mm512_maskz_loadu_epi16(depth >= 32 ? ~0U : (1U << depth) - 1, from));
 }

@@ -1,5 +1,6 @@
-// Plain loops that the compiler vectorises, built once per instruction set with DEEPSHARD_KERNELS
-// naming the table. Like gemm.cpp, this file must not instantiate shared inline functions.
+// These plain loops are vectorised by the compiler, once per instruction set, with
+// DEEPSHARD_KERNELS naming the table. Like gemm.cpp, this file must not instantiate shared inline
+// functions.
 #include <deepshard/kernels/cpu/kernels.h>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are shared inline functions
@@ -18,7 +19,7 @@ void fetch_ahead(const Element* block) {
   }
 }
 
-/// A fixed number of running sums, so that the order is the same at every vector width.
+/// Sums squares in a fixed number of lanes, so that the order is the same at every vector width.
 class SquareSum {
  public:
   void add(const float* values, int64_t count) {

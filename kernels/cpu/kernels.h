@@ -21,14 +21,15 @@ struct UpdateTask {
   Rule rule;
   Coefficients<float> coefficients;
   float* master;
-  void* bf16_weights;  ///< null if `master` is the weights
+  void* bf16_weights;  ///< null if `master` is the parameters
   const void* gradient;
   bool gradient_is_bf16;
   float* first;
   float* second;
 };
 
-/// One thread's work on elements [begin, end). Every instruction set gives the same bits.
+/// The kernels of one instruction set. Each works on elements [begin, end), on the calling thread.
+/// Every instruction set gives the same bits.
 struct Kernels {
   const char* name;
   /// Returns the sum of the squares of the results, as stored.

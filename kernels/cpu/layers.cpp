@@ -23,7 +23,7 @@ using at::Tensor;
 using Optional = std::optional<Tensor>;
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 
-// In shorter rows, most of a vector would be idle.
+// In shorter rows, most of a vector would be unused.
 constexpr int64_t kShortestRow = 32;
 
 bool is_enabled() { return torch_ext::current_cpu_options().fused_kernels; }
@@ -44,7 +44,7 @@ bool is_last(int64_t dim, const Tensor& t) { return dim == -1 || dim == t.dim() 
 
 Tensor blank_like(const Tensor& t) { return at::empty(t.sizes(), t.options()); }
 
-/// Calls work(row, offset) for each.
+/// Calls work(row, offset) for each row of `t`.
 template <class Work>
 void for_each_row(const Tensor& t, const Work& work) {
   const int64_t width = t.size(-1);
@@ -105,7 +105,7 @@ std::optional<Tensor> log_softmax_backward(const Tensor& gradient, const Tensor&
   return out;
 }
 
-/// The elements of a norm's weight or bias, or null if they do not suit.
+/// Returns the elements of a norm's weight or bias, or null if they do not suit.
 const float* factors_for(const Tensor& x, c10::SymIntArrayRef shape, const Optional& factors) {
   const bool suits = has_long_rows(x) && shape.size() == 1 && shape[0] == x.size(-1) && factors &&
                      factors->defined() && has_long_rows(*factors) && factors->dim() == 1 &&
@@ -150,7 +150,7 @@ std::optional<Three> layer_norm_backward(const Tensor& gradient, const Tensor& x
   const int64_t parts = (mean.numel() + kRowsPerSum - 1) / kRowsPerSum;
   const Tensor sums = at::zeros({2, parts, width}, x.options());
   parallel_parts(mean.numel(), kRowsPerSum, [&](int64_t begin, int64_t end) {
-    float* own = sums.mutable_data_ptr<float>() + begin / kRowsPerSum * width;
+    float* partial_sums = sums.mutable_data_ptr<float>() + begin / kRowsPerSum * width;
     const auto* given = gradient.const_data_ptr<float>();
     const auto* from = x.const_data_ptr<float>();
     const auto* means = mean.const_data_ptr<float>();
@@ -162,8 +162,8 @@ std::optional<Three> layer_norm_backward(const Tensor& gradient, const Tensor& x
                                    scales,
                                    {means[row], inverses[row]},
                                    to + at,
-                                   own,
-                                   own + parts * width},
+                                   partial_sums,
+                                   partial_sums + parts * width},
                                   width);
     }
   });
@@ -187,7 +187,7 @@ std::optional<Attention> as_attention(const Tensor& q, const Tensor& k, const Te
       std::min(q.size(2), q.size(3)) < kFewest)
     return std::nullopt;
   const auto factor = static_cast<float>(scale.value_or(1 / std::sqrt(q.size(3))));
-  // Intel's own bf16 products are faster than any in fp32.
+  // On Intel processors, LibTorch's bf16 matmuls are faster than any in fp32.
   if (!(factor > 0) || (q.scalar_type() != at::kFloat && is_intel())) return std::nullopt;
   return Attention{q.to(at::kFloat), k.to(at::kFloat), v.to(at::kFloat), causal, factor};
 }

@@ -45,9 +45,9 @@ bool can_receive(const Tensor& out, const Tensor& a, const Tensor& b) {
 bool is_one(const Scalar& factor) { return !factor.isComplex() && factor.toDouble() == 1; }
 
 template <class Element>
-void product_of(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
-                const void* bias) {
-  // A result stored by columns is the transposed product stored by rows.
+void matmul_as(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
+               const void* bias) {
+  // A result stored by columns is the transposed result stored by rows.
   const int row = has_rows(out) ? 0 : 1;
   const auto operand = [&](const Tensor& t) {
     return OperandOf<Element>{static_cast<const Element*>(t.const_data_ptr()), t.stride(row),
@@ -59,25 +59,25 @@ void product_of(const Tensor& out, const Tensor& a, const Tensor& b, bool accumu
                                    accumulate, static_cast<const Element*>(bias)});
 }
 
-void product(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
-             const void* bias) {
-  (is_bf16(out) ? product_of<Bf16Bits> : product_of<float>)(out, a, b, accumulate, bias);
+void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
+                 const void* bias) {
+  (is_bf16(out) ? matmul_as<Bf16Bits> : matmul_as<float>)(out, a, b, accumulate, bias);
 }
 
-Tensor new_product(const Tensor& a, const Tensor& b, const void* bias) {
+Tensor new_matmul(const Tensor& a, const Tensor& b, const void* bias) {
   Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
-  product(out, a, b, false, bias);
+  matmul_into(out, a, b, false, bias);
   return out;
 }
 
 std::optional<Tensor> mm(const Tensor& a, const Tensor& b) {
   if (!suits_builtin(a, b)) return std::nullopt;
-  return new_product(a, b, nullptr);
+  return new_matmul(a, b, nullptr);
 }
 
 std::optional<Tensor> mm_out(const Tensor& a, const Tensor& b, Tensor& out) {
   if (!suits_builtin(a, b) || !can_receive(out, a, b)) return std::nullopt;
-  product(out, a, b, false, nullptr);
+  matmul_into(out, a, b, false, nullptr);
   return out;
 }
 
@@ -87,14 +87,14 @@ std::optional<Tensor> addmm(const Tensor& bias, const Tensor& a, const Tensor& b
       bias.dtype() != a.dtype() || bias.dim() != 1 || bias.size(0) != b.size(1) ||
       bias.stride(0) != 1)
     return std::nullopt;
-  return new_product(a, b, bias.const_data_ptr());
+  return new_matmul(a, b, bias.const_data_ptr());
 }
 
 std::optional<Tensor> addmm_in_place(Tensor& out, const Tensor& a, const Tensor& b,
                                      const Scalar& beta, const Scalar& alpha) {
   if (!suits_builtin(a, b) || !is_one(beta) || !is_one(alpha) || !can_receive(out, a, b))
     return std::nullopt;
-  product(out, a, b, true, nullptr);
+  matmul_into(out, a, b, true, nullptr);
   return out;
 }
 

@@ -10,16 +10,17 @@
 
 namespace deepshard::kernels::cpu {
 
-/// The kernels that this processor can run, the fastest last.
+/// Returns the kernels that this processor can run, the fastest last.
 const std::vector<const Kernels*>& supported_kernels();
 
 inline const Kernels& kernels() { return *supported_kernels().back(); }
 
-/// Likewise; there may be none.
+/// These return the matmul and row kernels that this processor can run, the fastest last. There may
+/// be none.
 const std::vector<GemmKernel>& supported_gemms();
 const std::vector<const RowKernels*>& supported_row_kernels();
 
-/// Null if the processor cannot multiply bf16.
+/// Returns the bf16 matmul kernel, or null if the processor cannot multiply bf16.
 Bf16GemmKernel bf16_gemm();
 
 inline const RowKernels& row_kernels() { return *supported_row_kernels().back(); }
@@ -27,16 +28,16 @@ inline const RowKernels& row_kernels() { return *supported_row_kernels().back();
 bool has_avx512();
 bool is_intel();
 
-/// Physical cores, each named by its first hardware thread.
+/// A set of physical cores, each named by its first hardware thread.
 using CoreSet = std::bitset<1024>;
 
 CoreSet usable_cores();
 
-/// The processor time that the control group allows, in cores; infinite if there is no limit.
+/// Returns the processor time that the cgroup allows, in cores, or infinity if there is no limit.
 double core_quota();
 
-/// Threads for a rank that may run on `mine`, beside the other ranks of its host. `host` has every
-/// such rank's cores, this one's included.
+/// Returns the number of threads for a rank that may run on `mine`, beside the other ranks of its
+/// host. `host` has the cores of every rank there, this one's included.
 int thread_share(const CoreSet& mine, std::span<const CoreSet> host, double quota);
 
 }  // namespace deepshard::kernels::cpu

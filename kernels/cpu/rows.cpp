@@ -1,4 +1,4 @@
-// Plain loops that the compiler vectorises, built once per instruction set with DEEPSHARD_ROWS
+// These plain loops are vectorised by the compiler, once per instruction set, with DEEPSHARD_ROWS
 // naming the table. Like gemm.cpp, this file must not instantiate shared inline functions.
 #include <deepshard/kernels/cpu/rows.h>
 
@@ -11,8 +11,8 @@ namespace {
 constexpr int64_t kLanes = 32;
 constexpr float kInfinity = __builtin_inff();
 
-/// For x up to 80, within 2 units of the last place. Below -80 it is 0, so that no slow subnormal
-/// follows.
+/// Computes exp(x) for x up to 80, within 2 units of the last place. Below -80 it returns 0, so
+/// that no slow subnormal follows.
 DEEPSHARD_ELEMENTWISE float exponential(float x) {
   constexpr float kRounder = 12583039.0F;  // 1.5 * 2^23, plus the exponent's bias
   const float shifted = __builtin_fmaf(x, std::numbers::log2e_v<float>, kRounder);
@@ -32,7 +32,7 @@ DEEPSHARD_ELEMENTWISE float exponential(float x) {
   return x < -80 ? 0 : series * power;
 }
 
-/// A fixed number of running results, so that the order is the same at every vector width.
+/// Reduces in a fixed number of lanes, so that the order is the same at every vector width.
 template <class Term, class Join>
 DEEPSHARD_ELEMENTWISE float reduce(int64_t count, float start, Term term, Join join) {
   alignas(64) float lanes[kLanes];
@@ -57,7 +57,7 @@ DEEPSHARD_ELEMENTWISE float sum(int64_t count, Term term) {
   return reduce(count, 0, term, [](float a, float b) { return a + b; });
 }
 
-/// It passes over NaNs, which the sum that follows then meets.
+/// Returns the maximum. It skips NaNs, which the sum that follows still propagates.
 template <class Element>
 float largest(const Element* x, int64_t count) {
   return reduce(
@@ -65,8 +65,8 @@ float largest(const Element* x, int64_t count) {
       [](float a, float b) { return b > a ? b : a; });
 }
 
-/// In blocks, because one running sum would round away a large vocabulary's unlikely tokens. Adam
-/// magnifies that, since it errs the same way in every update.
+/// Sums in blocks, because one running sum would round away a large vocabulary's unlikely tokens.
+/// Adam magnifies that error, since it has the same direction in every step.
 template <class Element>
 float sum_of_exponentials(const Element* x, float top, int64_t count) {
   constexpr int64_t kBlock = 2048;
@@ -143,7 +143,7 @@ void log_softmax_gradient(const float* gradient, const float* result, float* out
 Moments norm(const float* x, const float* weight, const float* bias, float epsilon, float* out,
              int64_t count) {
   const auto size = static_cast<float>(count);
-  // The second term mends the first's rounding, so that a constant row has no deviation.
+  // The second term corrects the first's rounding, so that a constant row has no deviation.
   const float rough = sum(count, [=](int64_t i) { return x[i]; }) / size;
   const float mean = rough + sum(count, [=](int64_t i) { return x[i] - rough; }) / size;
   const float squares = sum(count, [=](int64_t i) { return (x[i] - mean) * (x[i] - mean); });

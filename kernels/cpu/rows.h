@@ -6,10 +6,10 @@
 
 namespace deepshard::kernels::cpu {
 
-/// Those that read and write fp32 or bf16. They compute in fp32.
+/// The row kernels that read and write fp32 or bf16. They compute in fp32.
 template <class Element>
 struct TypedRowKernels {
-  /// GELU's tanh form.
+  /// Computes GELU's tanh approximation.
   void (*gelu)(const Element* x, Element* out, int64_t count);
   void (*gelu_gradient)(const Element* gradient, const Element* x, Element* out, int64_t count);
   float (*log_sum_exp)(const Element* x, int64_t count);
@@ -18,7 +18,7 @@ struct TypedRowKernels {
                         Element* out, int64_t count);
 };
 
-/// What a layer norm has found for one row.
+/// The statistics that a layer norm has computed for one row.
 struct Moments {
   float mean;
   float inverse_deviation;
@@ -31,10 +31,11 @@ struct NormGradient {
   Moments moments;
   float* of_x;
   float* of_weight;  ///< added to
-  float* of_bias;    ///< likewise
+  float* of_bias;    ///< added to
 };
 
-/// One thread's work on `count` adjacent elements. Every instruction set gives the same bits.
+/// The row kernels of one instruction set. Each works on `count` adjacent elements, on the calling
+/// thread. Every instruction set gives the same bits.
 struct RowKernels {
   TypedRowKernels<float> fp32;
   TypedRowKernels<Bf16Bits> bf16;

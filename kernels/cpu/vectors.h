@@ -1,6 +1,6 @@
 #pragma once
 
-// The few vector operations that gemm.cpp and rows.cpp need, in the instruction set that they are
+// These are the few vector operations that gemm.cpp needs, in the instruction set that it is
 // compiled for.
 
 #include <immintrin.h>
@@ -17,7 +17,7 @@ namespace {
 using Vector = __m512;
 constexpr int64_t kRegisters = 32;
 
-/// `count` may be negative, or above the number of lanes.
+/// Returns a mask of the first `count` lanes. `count` may be negative, or above their number.
 inline __mmask16 first_lanes(int64_t count) {
   return count <= 0 ? 0 : count >= 16 ? 0xFFFF : static_cast<__mmask16>((1U << count) - 1);
 }
@@ -27,7 +27,7 @@ inline void store(float* to, Vector v) { _mm512_storeu_ps(to, v); }
 inline void store(float* to, Vector v, __mmask16 mask) { _mm512_mask_storeu_ps(to, mask, v); }
 inline Vector broadcast(float x) { return _mm512_set1_ps(x); }
 
-/// Lanes 8 * half to 8 * half + 7.
+/// Returns lanes 8 * half to 8 * half + 7.
 inline __m256 eight_lanes(Vector v, int64_t half) {
   return half == 0 ? _mm512_extractf32x8_ps(v, 0) : _mm512_extractf32x8_ps(v, 1);
 }
@@ -37,7 +37,7 @@ Vector shuffle(Vector a, Vector b) {
   return _mm512_shuffle_ps(a, b, Pattern);
 }
 
-/// In every eight lanes, the low or high four of a and then those of b.
+/// Returns, in every eight lanes, the low or high four of a and then those of b.
 template <bool High>
 Vector join_fours(Vector a, Vector b) {
   const __m512i low = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 8, 9, 10, 11, 24, 25, 26, 27);

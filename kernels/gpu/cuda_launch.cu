@@ -1,4 +1,4 @@
-// The one piece of kernel code that only a GPU can run: threads, and the sum over a block.
+// This is the only kernel code that needs a GPU to run: the threads, and the sum over a block.
 #include <deepshard/device/cuda/launch.h>
 #include <deepshard/kernels/gpu/kernels.h>
 

@@ -5,9 +5,9 @@
 
 #include <cfloat>
 
-// The accelerator's kernels, as what each thread of each block does. They use nothing of CUDA's, so
-// tests run this very code on the CPU. If `run` returns a value, a block's values are joined with
-// `add` in a fixed order, and one thread passes the total to `finish`.
+// Each accelerator kernel is written as what one thread of one block does. The kernels use nothing
+// of CUDA's, so tests run this very code on the CPU. If `run` returns a value, a block's values are
+// joined with `add` in a fixed order, and one thread passes the total to `finish`.
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are host code
 namespace deepshard::kernels::gpu {
 
@@ -96,7 +96,7 @@ struct UpdateKernel {
   }
 };
 
-/// exp(peak) x sum, which a float alone could not hold.
+/// Represents exp(peak) x sum, which a float alone could not hold.
 struct Exponentials {
   float peak;
   float sum;
@@ -109,14 +109,14 @@ DEEPSHARD_ELEMENTWISE Exponentials add(const Exponentials& a, const Exponentials
 
 DEEPSHARD_ELEMENTWISE double add(double a, double b) { return a + b; }
 
-/// Padding reads as minus infinity.
+/// Loads one thread's share of a row. Padding reads as minus infinity.
 template <class Element>
 DEEPSHARD_ELEMENTWISE void load_logits(const Logits& logits, int64_t row, int64_t first,
                                        float (&values)[kPerThread]) {
-  const Element* own = static_cast<const Element*>(logits.values) + row * logits.width;
+  const Element* row_values = static_cast<const Element*>(logits.values) + row * logits.width;
   for (int64_t k = 0; k < kPerThread; ++k) {
     const int64_t column = first + k * kThreads;
-    values[k] = column < logits.classes ? widen(own[column]) : -INFINITY;
+    values[k] = column < logits.classes ? widen(row_values[column]) : -INFINITY;
   }
 }
 

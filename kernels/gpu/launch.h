@@ -5,11 +5,11 @@
 
 namespace deepshard::kernels {
 
-/// Empty if the accelerator's kernels do not compute in this type.
+/// Returns the kernels' tag for this type, or nothing if they do not compute in it.
 std::optional<gpu::Type> element_type(at::ScalarType type);
-/// Whether they can read and write this tensor.
+/// Whether the accelerator's kernels can read and write this tensor.
 bool fits_accelerator(const at::Tensor& tensor);
-/// For such a tensor.
+/// Returns the type tag of a tensor that passes `fits_accelerator`.
 gpu::Type element_type_of(const at::Tensor& tensor);
 
 /// Queues a kernel on the current stream. The footprint may have undefined tensors, but its first

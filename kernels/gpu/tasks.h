@@ -4,7 +4,7 @@
 
 #include <variant>
 
-// What an accelerator's kernels are asked to do. Pointers are to its memory.
+// These tasks are the arguments of an accelerator's kernels. All pointers are to device memory.
 namespace deepshard::kernels::gpu {
 
 inline constexpr int kThreads = 256;  ///< of a block
@@ -34,14 +34,14 @@ struct DecideStep {
   StepDecision* decision;
 };
 
-/// Several weights' elements in one launch, whose arguments must stay below 4 KB.
+/// Updates the elements of several parameters in one launch, whose arguments must stay below 4 KB.
 struct Update {
   static constexpr int kMostSegments = 40;
   struct Segment {
     int64_t begin;
     int64_t end;
     int64_t end_block;    ///< its blocks follow those of the segment before
-    const double* trust;  ///< a further factor of the rate, or null
+    const double* trust;  ///< a further factor of the learning rate, or null
     Coefficients<float> coefficients;
   };
 
@@ -59,7 +59,7 @@ struct Update {
 };
 static_assert(sizeof(Update) <= 4096);
 
-/// A block for each row of logits. Columns from `classes` on are padding.
+/// A matrix of logits, of which each row gets one block. Columns from `classes` on are padding.
 struct Logits {
   const void* values;
   Type type;

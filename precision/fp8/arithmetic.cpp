@@ -9,7 +9,7 @@
 namespace deepshard::fp8 {
 namespace {
 
-/// A GPU's product needs rows that follow each other, and sizes that are multiples of 16.
+/// A GPU's FP8 matmul needs contiguous rows, and sizes that are multiples of 16.
 at::Tensor aligned_rows(const at::Tensor& matrix) {
   const auto gap = [&](int64_t dim) { return -matrix.size(dim) & 15; };
   at::Tensor bytes = matrix.view(at::kByte);
@@ -17,7 +17,8 @@ at::Tensor aligned_rows(const at::Tensor& matrix) {
   return bytes.contiguous().view(matrix.scalar_type());
 }
 
-at::Tensor native_product(const Quantised& left, const Quantised& right, at::ScalarType type) {
+at::Tensor native_scaled_matmul(const Quantised& left, const Quantised& right,
+                                at::ScalarType type) {
   at::Tensor padded = at::_scaled_mm(aligned_rows(left.values), aligned_rows(right.values.t()).t(),
                                      left.factor, right.factor, {}, {}, type);
   const at::Tensor result =
@@ -41,7 +42,7 @@ at::Tensor scale_for(const at::Tensor& amax, const at::Tensor& limit) {
 }
 
 at::Tensor quantise(const at::Tensor& values, const at::Tensor& scale, at::ScalarType type) {
-  // With a dimension, the scale makes the product fp32. LibTorch's casts differ beyond the range.
+  // With a dimension, the scale makes the result fp32. LibTorch's casts differ beyond the range.
   return values.mul(scale.view({1})).clamp_(-largest(type), largest(type)).to(type);
 }
 
@@ -51,10 +52,10 @@ bool multiplies_natively(at::Device where, at::ScalarType left, at::ScalarType r
          (left == at::kFloat8_e4m3fn || right == at::kFloat8_e4m3fn);
 }
 
-at::Tensor product(const Quantised& left, const Quantised& right, at::ScalarType type) {
+at::Tensor scaled_matmul(const Quantised& left, const Quantised& right, at::ScalarType type) {
   if (multiplies_natively(left.values.device(), left.values.scalar_type(),
                           right.values.scalar_type()))
-    return native_product(left, right, type);
+    return native_scaled_matmul(left, right, type);
   return left.values.to(at::kFloat)
       .mm(right.values.to(at::kFloat))
       .mul_(left.factor)

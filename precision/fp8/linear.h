@@ -6,16 +6,16 @@
 
 namespace deepshard::fp8 {
 
-/// One layer, in one pass.
+/// The FP8 state of one layer during one pass.
 struct Fp8LayerState {
   std::shared_ptr<const Scales> scales;
   int64_t layer;
-  bool records;
+  bool records;  ///< whether this pass's amaxes go into the history
 };
 
-/// `input` times `weight`, with all three products of forward and backward in 8 bits. For backward,
-/// the input is kept in one byte per element. Undefined for types that LibTorch would not multiply,
-/// and for fp64.
-at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight, const Fp8LayerState& site);
+/// Returns `input` times `weight`, with all three matmuls of forward and backward in FP8. The input
+/// is saved for backward in one byte per element. The result is undefined for types that LibTorch
+/// would not multiply, and for fp64.
+at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight, const Fp8LayerState& state);
 
 }  // namespace deepshard::fp8

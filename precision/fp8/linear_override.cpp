@@ -56,7 +56,7 @@ at::Tensor LinearOverride::compute(const torch_ext::OperatorCall& linear) const 
   const at::Tensor matrix = transposed ? weight.t() : weight;
   std::vector<int64_t> sizes = input.sizes().vec();
   sizes.back() = matrix.size(1);
-  // LibTorch has the messages for shapes that do not fit.
+  // Shapes that do not fit are left to LibTorch, which has the error messages for them.
   if (input.numel() == 0 || matrix.numel() == 0 || input.size(-1) != matrix.size(0) ||
       (bias.defined() && !at::is_expandable_to(bias.sizes(), sizes)))
     return {};

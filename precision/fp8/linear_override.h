@@ -8,18 +8,19 @@ namespace deepshard::precision {
 /// LibTorch's place wherever their second operand is one of its weights.
 class LinearOverride : public torch_ext::DispatchMode {
  public:
-  /// The one that this thread's operators go to, or null.
+  /// Returns the override that this thread's operators go to, or null.
   static const LinearOverride* current();
-  /// Whether that one knows this tensor by its memory, and so would not recognise a copy of it.
+  /// Whether the current override identifies this tensor by its memory, and so would not recognise
+  /// a copy of it.
   static bool is_overridden(const at::Tensor& tensor);
 
   void dispatch(torch_ext::OperatorCall& call) final;
 
  private:
-  /// Whether the tensor lies in the memory of one of its weights.
+  /// Whether the tensor lies in the memory of one of the overridden weights.
   virtual bool covers(const at::Tensor& tensor) const = 0;
-  /// Multiplies two matrices, of which it covers the second. The result is not a view. It is
-  /// undefined to leave the call to LibTorch.
+  /// Multiplies `input` by a weight that `covers` accepts. The result must not be a view. An
+  /// undefined result leaves the call to LibTorch.
   virtual at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight) const = 0;
 
   at::Tensor compute(const torch_ext::OperatorCall& linear) const;

@@ -40,11 +40,11 @@ std::pair<Quantised, at::Tensor> Scales::convert(const at::Tensor& values, int64
   const at::Tensor amax = amax_of(values);
   at::Tensor scale = scale_for(amax, limits_[row]);
   if (config_.scaling == Fp8Scaling::delayed) {
-    // The history leaves the loss scale out, so that it outlives a change of that.
+    // The history leaves the loss scale out, so that it stays valid when the loss scale changes.
     const double carried = role == Role::gradient ? loss_factor_ : 1;
     const at::Tensor known = scales_[layer][row].div(carried).clamp_max_(FLT_MAX);
-    // The amax is at hand before the cast, so a scale that would clip, or flush to 0, need not be
-    // used.
+    // The amax is known before the cast, so a delayed scale that would clip the values, or flush
+    // them to 0, need not be used.
     const at::Tensor fits =
         known.mul(amax).le(largest(type) * kRounding).logical_and_(known.mul(kMostWaste).ge(scale));
     scale = known.where(fits, scale);

@@ -6,7 +6,8 @@
 
 namespace deepshard::storage {
 
-/// Allocates tensors that last as long as an engine, where one of ZeRO's `offload_...` blocks says.
+/// Allocates tensors that last as long as an engine, in the tier that one of the config's
+/// `zero_optimization.offload_...` blocks names.
 class OffloadAllocator {
  public:
   /// Throws Error, naming `block`, if no file can be created in the folder.
@@ -19,7 +20,7 @@ class OffloadAllocator {
   }
   const device::MemoryTracker& tracker() const { return tracker_; }
 
-  /// These claim their disk space at once, and throw Error if there is none.
+  /// `zeros` and `copy_of` reserve their disk space at once, and throw Error if there is none.
   OffloadedTensor zeros(int64_t size, const at::TensorOptions& options, MemoryKind kind);
   OffloadedTensor copy_of(const at::Tensor& values, MemoryKind kind);
 

@@ -72,7 +72,8 @@ StagedView::StagedView(OffloadedTensor source, at::Device where, bool read)
     if (source_.order_) source_.order_->before_direct_access();
     return;
   }
-  // Pinned memory lies between an accelerator and both the CPU and a file.
+  // Copies from an accelerator to the CPU, and between a file and an accelerator, go through pinned
+  // memory.
   const bool is_pinned = memory.defined() ? where.is_cpu() : !where.is_cpu();
   buffer_ = is_pinned ? device::empty_pinned({source_.size()}, source_.type())
                       : at::empty({source_.size()}, at::device(where).dtype(source_.type()));

@@ -13,33 +13,34 @@ class SpillFile;
 class StagedView;
 
 /// A flat tensor that lives in one of three tiers: on a device, in pinned host memory, or in a
-/// file. ZeRO's shards and checkpointed inputs are both kept so. Copies share the memory.
+/// file. Both ZeRO's shards and checkpointed inputs are stored in these. Copies of the object share
+/// the memory.
 class OffloadedTensor {
  public:
   OffloadedTensor() = default;
-  /// In memory. `order` is needed if copies on other streams may be under way.
+  /// Wraps a tensor in memory. `order` is needed if copies on other streams may be under way.
   explicit OffloadedTensor(at::Tensor memory, std::shared_ptr<const void> owner = {},
                            std::shared_ptr<CopyOrder> order = {});
-  /// In a file, from the byte at `offset`.
+  /// Wraps `size` elements of a file, starting at the byte `offset`.
   OffloadedTensor(std::shared_ptr<SpillFile> file, int64_t offset, int64_t size,
                   at::ScalarType type, std::shared_ptr<const void> owner);
 
   bool defined() const { return size_ >= 0; }
   int64_t size() const { return size_; }
   at::ScalarType type() const { return type_; }
-  /// Undefined on disk.
+  /// Returns the tensor in memory, which is undefined if the data is on disk.
   const at::Tensor& memory() const { return memory_; }
 
-  /// These start to copy all of it to or from a contiguous tensor, which for a file must be on the
-  /// CPU. They return null if the copy is already in order with the current stream.
+  /// These start to copy all the elements to or from a contiguous tensor, which for a file must be
+  /// on the CPU. They return null if the copy is already ordered with the current stream.
   std::shared_ptr<Transfer> copy_to(const at::Tensor& target) const;
   std::shared_ptr<Transfer> copy_from(const at::Tensor& source) const;
 
   /// Starts to bring `range` to `where`. Without `read`, its values are arbitrary.
   std::shared_ptr<StagedView> fetch(Range range, at::Device where, bool read = true) const;
-  /// All of it, without a copy if it lives there.
+  /// Returns all the elements on `where`, without a copy if they are already there.
   at::Tensor read(at::Device where) const;
-  /// Returns when the values have been stored.
+  /// Overwrites all the elements, and returns when the values have been stored.
   void write(const at::Tensor& values) const;
 
  private:
@@ -56,23 +57,24 @@ class OffloadedTensor {
   std::shared_ptr<const void> owner_;  // its block of a pool, or its entry in a MemoryTracker
 };
 
-/// An offloaded tensor on the device that works on it. If it lives there, nothing is copied.
+/// An offloaded tensor, staged on the device that computes with it. If it already lives there,
+/// nothing is copied.
 class StagedView {
  public:
   StagedView(OffloadedTensor source, at::Device where, bool read);
 
-  /// Waits until it has arrived. Throws Error if it could not be read.
+  /// Waits for the fetch, and returns the staged tensor. Throws Error if it could not be read.
   at::Tensor get();
-  /// Starts to write it back.
+  /// Starts to copy the staged tensor back to its tier.
   void write_back();
-  /// Waits for that, or lets the current stream wait if it is an accelerator that writes. Throws
-  /// Error if it failed.
+  /// Waits for the pending copy, or makes the current stream wait if an accelerator does the
+  /// writing. Throws Error if the copy failed.
   void finish();
 
  private:
   OffloadedTensor source_;
   at::Device where_;
-  at::Tensor buffer_;  // undefined if it lives there
+  at::Tensor buffer_;  // undefined if the source is already on `where_`
   device::Stream buffer_stream_;
   std::unique_ptr<StagedView> on_accelerator_;  // a file's second hop, from the pinned buffer
   std::shared_ptr<Transfer> transfer_;

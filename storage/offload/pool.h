@@ -9,10 +9,12 @@ namespace deepshard::storage {
 /// which they were started, so a block may be given to another tensor at any time.
 class OffloadPool {
  public:
-  /// On the device. Unless `contiguous`, each tensor comes from LibTorch's allocator.
+  /// Creates a pool on the device. Unless `contiguous`, each tensor comes from LibTorch's
+  /// allocator.
   OffloadPool(at::Device where, bool contiguous);
-  /// In pinned host memory.
+  /// Creates a pool in pinned host memory.
   OffloadPool();
+  /// Creates a pool on disk.
   explicit OffloadPool(std::shared_ptr<SpillFile> file);
   ~OffloadPool();
   OffloadPool(const OffloadPool&) = delete;
@@ -23,7 +25,7 @@ class OffloadPool {
 
   /// Gives the pool its first allocation, unless it has one. Returns false if there is no room.
   bool reserve(int64_t bytes);
-  /// Makes the pool one allocation, if nothing is in it.
+  /// Replaces the pool's allocations by a single one, if no block is in use.
   void consolidate();
   int64_t reserved() const { return file_ ? pool_.reach() : pool_.reserved(); }
 

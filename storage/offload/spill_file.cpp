@@ -21,7 +21,7 @@ int open_nameless(const std::filesystem::path& folder) {
   return named;
 }
 
-/// Passing `ulimit -f` then fails the write, rather than ending the process.
+/// With SIGXFSZ blocked, a write beyond `ulimit -f` fails, rather than ending the process.
 void block_size_signal() {
   sigset_t signals;
   sigemptyset(&signals);

@@ -10,25 +10,26 @@
 
 namespace deepshard::storage {
 
-/// A scratch file that has no name, so that no ending of the process leaves it behind. Reads and
-/// writes run in order on a thread of its own; their memory must live until their future is ready.
+/// A scratch file that has no name, so that it is never left behind, however the process ends.
+/// Reads and writes run in order on a background thread; their memory must live until their future
+/// is ready.
 class SpillFile {
  public:
-  /// Throws Error if the file cannot be created there.
-  /// `setting` names, in messages, what chose the folder.
+  /// Creates the file in `folder`, or throws Error. `setting` is the option that chose the folder,
+  /// which messages name.
   SpillFile(const std::filesystem::path& folder, const std::string& setting);
   ~SpillFile();
   SpillFile(const SpillFile&) = delete;
   SpillFile& operator=(const SpillFile&) = delete;
 
-  /// Claims disk space now, which reads as zeros. Throws Error if there is none.
+  /// Reserves disk space now, which reads as zeros. Throws Error if there is none.
   void reserve(int64_t offset, int64_t bytes);
 
-  /// The futures throw Error.
+  /// These queue a write or a read. If it fails, the future throws Error.
   std::shared_future<void> write(int64_t offset, std::span<std::byte> bytes);
   std::shared_future<void> read(int64_t offset, std::span<std::byte> bytes);
 
-  /// Whether the folder is itself held in memory.
+  /// Whether the folder is on a file system in memory, such as tmpfs.
   bool is_in_memory() const;
 
  private:

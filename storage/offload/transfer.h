@@ -12,12 +12,12 @@ namespace deepshard::storage {
 /// streams.
 class CopyOrder {
  public:
-  /// For pinned memory.
+  /// Orders the copies of pinned memory.
   CopyOrder() = default;
-  /// For a device's own memory, which is copied on the caller's stream.
+  /// Orders the copies of device memory, which run on the caller's stream.
   explicit CopyOrder(at::Device where) : fence_(where) {}
 
-  /// Waits until this thread, or its current stream, may use the memory itself.
+  /// Waits until this thread, or its current stream, may access the memory directly.
   void before_direct_access();
 
  private:
@@ -28,13 +28,13 @@ class CopyOrder {
   std::optional<device::StreamFence> fence_;
 };
 
-/// A copy in flight, which keeps its tensors until it has ended.
+/// An asynchronous copy, which keeps its tensors alive until it has ended.
 class Transfer {
  public:
   /// Starts a copy between an accelerator and pinned memory, on the stream for that direction.
   /// `order` may be null. With `host_reads`, `wait` blocks this thread.
   Transfer(at::Tensor to, at::Tensor from, CopyOrder* order, bool host_reads);
-  /// Follows a file's read or write of `buffer`.
+  /// Tracks a file's read or write of `buffer`.
   Transfer(at::Tensor buffer, std::shared_future<void> done);
   ~Transfer();
   Transfer(const Transfer&) = delete;

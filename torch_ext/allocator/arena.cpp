@@ -40,7 +40,7 @@ void* Arena::allocate(size_t bytes) {
   const size_t offset = *fit;
   live_.emplace(offset, size);
   count_block(offset, size, 1);
-  obey_limit();
+  enforce_limit();
   usage_.live += size;
   peak_resident_ = std::max(peak_resident_, usage_.resident);
   usage_.peak_live = std::max(usage_.peak_live, usage_.live);
@@ -76,7 +76,7 @@ Arena::Usage Arena::take_usage() {
 void Arena::limit(size_t bytes) {
   const std::scoped_lock lock(mutex_);
   limit_ = bytes;
-  obey_limit();
+  enforce_limit();
 }
 
 Arena::Pages Arena::take_pages() {
@@ -98,14 +98,14 @@ void Arena::count_block(size_t offset, size_t size, int change) {
   peak_occupied_ = std::max(peak_occupied_, occupied_);
 }
 
-/// Does nothing to a page that is in use.
+/// Returns a page to the system, unless it is in use.
 void Arena::release_page(size_t page) {
   if (pages_[page].blocks > 0 || std::exchange(pages_[page].last_used, 0) == 0) return;
   madvise(base_ + page * kPage, kPage, MADV_DONTNEED);
   usage_.resident -= kPage;
 }
 
-void Arena::obey_limit() {
+void Arena::enforce_limit() {
   for (size_t page = pages_.size(); page > 0 && usage_.resident > std::max(limit_, occupied_);)
     release_page(--page);
 }

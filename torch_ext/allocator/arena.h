@@ -20,13 +20,13 @@ class Arena {
     size_t resident = 0;
   };
 
-  /// Reserves addresses only. If the system refuses, every allocation fails.
+  /// Reserves address space, but no memory. If the system refuses, every allocation fails.
   explicit Arena(size_t capacity);
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
 
-  /// Null if there is no room.
+  /// Returns null if the arena has no room for the block.
   void* allocate(size_t bytes);
   void release(void* block);
   bool owns(const void* block) const;
@@ -35,18 +35,18 @@ class Arena {
   /// `idle_periods` periods.
   void trim(int64_t idle_periods);
 
-  /// Also restarts `peak_live`.
+  /// Returns the usage in bytes, and resets `peak_live`.
   Usage take_usage();
 
   /// From now on, idle pages go back to the system rather than let more than `bytes` be resident.
   void limit(size_t bytes);
 
   struct Pages {
-    size_t peak_occupied = 0;  ///< the bytes of those that hold any part of a block
+    size_t peak_occupied = 0;  ///< the bytes of the pages that hold any part of a block
     size_t peak_resident = 0;
     size_t resident = 0;
   };
-  /// Also restarts the peaks.
+  /// Returns the usage in whole pages, as bytes, and resets its peaks.
   Pages take_pages();
 
  private:
@@ -57,7 +57,7 @@ class Arena {
 
   void count_block(size_t offset, size_t size, int change);
   void release_page(size_t page);
-  void obey_limit();
+  void enforce_limit();
 
   void* mapping_ = nullptr;
   std::byte* base_ = nullptr;

@@ -46,7 +46,8 @@ class CachingAllocator final : public c10::Allocator {
   c10::Allocator* previous_ = c10::GetCPUAllocator();
 };
 
-/// Twice the machine's memory leaves room for holes. Under `ulimit -v` the reservation counts.
+/// Reserving twice the machine's memory leaves room for fragmentation. The reservation counts
+/// against `ulimit -v`.
 size_t addresses_to_reserve() {
   const auto memory = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};

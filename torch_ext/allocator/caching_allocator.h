@@ -4,11 +4,12 @@
 
 namespace deepshard::torch_ext {
 
-/// Wraps LibTorch's CPU allocator, once. Threads without CpuOptions::caching_allocator are passed
-/// on to the allocator that was there before.
+/// Wraps LibTorch's CPU allocator, once per process. Threads without CpuOptions::caching_allocator
+/// keep using the previous allocator.
 void install_allocator();
 
-/// Where cached tensors live. It is never destroyed, because tensors may outlive any engine.
+/// Returns the arena that the caching allocator uses. It is never destroyed, because tensors may
+/// outlive any engine.
 Arena& tensor_arena();
 
 }  // namespace deepshard::torch_ext
