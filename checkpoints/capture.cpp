@@ -6,7 +6,7 @@
 namespace deepshard::checkpoints {
 namespace {
 
-using Reach = Snapshot::Reach;
+using Mutator = Snapshot::Mutator;
 
 class Capture {
  public:
@@ -17,7 +17,7 @@ class Capture {
         snapshot_(snapshot),
         optimizer_(state.optimizer.state()) {}
 
-  /// Every data-parallel rank writes its chunk, also where it holds more.
+  /// Each data-parallel rank writes only its own chunk, even if it holds more.
   void add_param(Entry& entry, size_t index) {
     const zero::Param& param = flat_.params()[index];
     const zero::Bucket& bucket = flat_.buckets()[param.bucket];
@@ -25,40 +25,40 @@ class Capture {
         zero::clip(bucket.layout.chunk(mesh_.data().rank(), mesh_.data().size()), param.range);
     const bool writes = holds_a_first_copy(entry) &&
                         (share.size() > 0 || (param.range.size() == 0 && mesh_.data().rank() == 0));
-    // `start` is where the weight's first element is, or would be, in the source.
+    // `start` is where the parameter's first element is, or would be, in the source.
     const auto add = [&](std::string_view kind, const storage::OffloadedTensor& source,
-                         int64_t start, Reach reach) {
+                         int64_t start, Mutator mutator) {
       if (!writes) return;
       const Range range =
           share.size() > 0 ? Range{start + share.begin, start + share.end} : Range{};
       snapshot_.add_pieces(kind, entry.part, share.begin, param.name(), source, range,
-                           state_.optimizer.client() != nullptr ? Reach::program : reach,
+                           state_.optimizer.client() != nullptr ? Mutator::application : mutator,
                            kind == "value" && !bucket.frozen);
     };
     const int64_t start = param.range.begin - bucket.owned.begin;
-    add("value", bucket.shard, start, bucket.gathered ? Reach::engine : Reach::program);
-    if (bucket.master.defined()) add("master", bucket.master, start, Reach::engine);
+    add("value", bucket.shard, start, bucket.gathered ? Mutator::engine : Mutator::application);
+    if (bucket.master.defined()) add("master", bucket.master, start, Mutator::engine);
     entry.record.steps = optimizer_.params[index].steps;
     for (const auto& moment : optimizer_.params[index].moments) {
       entry.record.moments.push_back(moment.name);
-      add(moment.name, moment.values, moment.start, Reach::engine);
+      add(moment.name, moment.values, moment.start, Mutator::engine);
     }
   }
 
-  void add_loose(const Entry& entry, const at::Tensor& flat, size_t writer) {
+  void add_unbucketed(const Entry& entry, const at::Tensor& flat, size_t writer) {
     if (holds_a_first_copy(entry) &&
         std::cmp_equal(writer % mesh_.data().size(), mesh_.data().rank()))
       snapshot_.add_pieces("value", entry.part, 0, entry.record.name(),
-                           storage::OffloadedTensor(flat), {0, flat.numel()}, Reach::program);
+                           storage::OffloadedTensor(flat), {0, flat.numel()}, Mutator::application);
   }
 
-  void add_rank_state(const StateDict& features, const ClientState& program, Manifest& manifest) {
+  void add_rank_state(const StateDict& features, const ClientState& client, Manifest& manifest) {
     const at::Device where = flat_.device();
     for (const at::Generator& generator : torch_ext::default_generators({&where, 1}))
       snapshot_.add("rank/generator/" + c10::DeviceTypeName(generator.device().type(), true),
                     torch_ext::state_of(generator));
-    snapshot_.add("rank/text", bytes_of(program.text));
-    for (const auto& [name, tensor] : program.tensors) snapshot_.add("rank/tensor/" + name, tensor);
+    snapshot_.add("rank/text", bytes_of(client.text));
+    for (const auto& [name, tensor] : client.tensors) snapshot_.add("rank/tensor/" + name, tensor);
     if (mesh_.stage().rank() == 0) {
       for (const auto& [name, tensor] : features.tensors) snapshot_.add("rank/" + name, tensor);
     }
@@ -87,7 +87,7 @@ class Capture {
 
 }  // namespace
 
-void capture(const TrainingState& state, const StateDict& features, const ClientState& program,
+void capture(const TrainingState& state, const StateDict& features, const ClientState& client,
              Snapshot& snapshot, Manifest& manifest) {
   const Mesh& mesh = state.params.mesh();
   struct Buffer {
@@ -96,7 +96,7 @@ void capture(const TrainingState& state, const StateDict& features, const Client
     int first_holder;
   };
   std::vector<Buffer> buffers;
-  std::vector<int64_t> prints;
+  std::vector<int64_t> fingerprints;
   comm::fail_together(
       mesh.world(),
       [&] {
@@ -105,25 +105,26 @@ void capture(const TrainingState& state, const StateDict& features, const Client
           if (entry.param) {
             capture.add_param(entry, *entry.param);
           } else if (const at::Tensor flat = encode(entry); entry.record.buffer) {
-            capture.add_loose(entry, flat, 0);
+            capture.add_unbucketed(entry, flat, 0);
             buffers.push_back({entry.record.name(), flat, entry.part});
-            prints.push_back(
+            fingerprints.push_back(
                 static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(flat))));
           } else {
-            capture.add_loose(entry, flat, manifest.tensors.size());
+            capture.add_unbucketed(entry, flat, manifest.tensors.size());
           }
           manifest.tensors.push_back(std::move(entry.record));
         }
-        capture.add_rank_state(features, program, manifest);
+        capture.add_rank_state(features, client, manifest);
       },
       "save: collecting the state");
 
   manifest.tensors = gather_records(manifest.tensors, mesh.pipeline());
 
   // Statistics such as BatchNorm's differ between ranks.
-  const std::vector<int64_t> all = comm::gather_numbers(mesh.stage(), prints, "save: the buffers");
+  const std::vector<int64_t> all =
+      comm::gather_numbers(mesh.stage(), fingerprints, "save: the buffers");
   for (size_t i = 0; i < buffers.size(); ++i) {
-    if (prints[i] != all[buffers[i].first_holder * prints.size() + i])
+    if (fingerprints[i] != all[buffers[i].first_holder * fingerprints.size() + i])
       snapshot.add("rank/buffer/" + buffers[i].name, buffers[i].values);
   }
 }

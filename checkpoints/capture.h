@@ -7,8 +7,8 @@
 namespace deepshard::checkpoints {
 
 /// Collective. Puts this rank's share of the training state into the snapshot, and describes the
-/// whole in the manifest.
-void capture(const TrainingState& state, const StateDict& features, const ClientState& program,
+/// full state in the manifest.
+void capture(const TrainingState& state, const StateDict& features, const ClientState& client,
              Snapshot& snapshot, Manifest& manifest);
 
 }  // namespace deepshard::checkpoints

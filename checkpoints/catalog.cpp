@@ -46,7 +46,7 @@ std::vector<Entry> catalog(const TrainingState& state) {
     }
   }
   if (!in_buckets.empty())
-    fail("weight {} is no longer part of the model",
+    fail("parameter {} is no longer part of the model",
          flat.params()[in_buckets.begin()->second].name());
   return entries;
 }

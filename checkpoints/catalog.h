@@ -5,17 +5,19 @@
 
 namespace deepshard::checkpoints {
 
-/// One of a live model's tensors, as a save sees it.
+/// A parameter or buffer of a live model, as a checkpoint sees it.
 struct Entry {
   TensorRecord record;  ///< without the optimizer's part
   at::Tensor tensor;
-  std::optional<size_t> param;  ///< if a bucket holds it; else it has memory of its own
+  std::optional<size_t> param;  ///< its index if a bucket holds it; else it has its own memory
   int part;
 };
 
+/// Lists the parameters and buffers that this rank's model has.
 std::vector<Entry> catalog(const TrainingState& state);
 
-/// A tensor with memory of its own, flat. What safetensors cannot hold is pickled.
+/// Returns the flattened values of an entry that no bucket holds. What safetensors cannot store is
+/// pickled.
 at::Tensor encode(const Entry& entry);
 at::Tensor unpickle(const at::Tensor& bytes);
 

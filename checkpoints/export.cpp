@@ -5,20 +5,20 @@
 namespace deepshard::checkpoints {
 
 std::vector<std::string> export_tensors(
-    const Reader& save, const std::filesystem::path& file, std::optional<at::ScalarType> type,
+    const Reader& reader, const std::filesystem::path& file, std::optional<at::ScalarType> type,
     const std::function<std::string(const std::string&)>& rename) {
   std::vector<std::string> left_out;
   std::vector<storage::LazyTensor> tensors;
-  for (const TensorRecord& record : save.manifest().tensors) {
+  for (const TensorRecord& record : reader.manifest().tensors) {
     if (record.pickled) {
       left_out.push_back(record.name());
       continue;
     }
-    const at::ScalarType own = save.type_of(record);
+    const at::ScalarType stored = reader.type_of(record);
     const at::ScalarType wanted =
-        !record.buffer && at::isFloatingType(own) ? type.value_or(own) : own;
-    const auto make = [&save, &record, wanted] {
-      const at::Tensor values = save.full(record, "value");
+        !record.buffer && at::isFloatingType(stored) ? type.value_or(stored) : stored;
+    const auto make = [&reader, &record, wanted] {
+      const at::Tensor values = reader.full(record, "value");
       at::Tensor cast = values.to(wanted);
       if (!cast.is_same(values) && !cast.isfinite().equal(values.isfinite()))
         fail("{} has values beyond the range of {}; choose a wider type", record.name(),

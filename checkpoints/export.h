@@ -4,11 +4,12 @@
 
 namespace deepshard::checkpoints {
 
-/// Writes a save's whole weights and buffers to one safetensors file, holding one at a time. A tied
-/// one goes under each of its names. Floating weights get `type`, or else the most precise that the
-/// save has. Returns the names of those that the format cannot hold, which are left out.
+/// Writes a checkpoint's full parameters and buffers to one safetensors file, holding one in memory
+/// at a time. A tied tensor is written under each of its names. Floating-point parameters get
+/// `type`, or else the most precise type that the checkpoint has. Returns the names of the tensors
+/// that were left out because the format cannot store them.
 std::vector<std::string> export_tensors(
-    const Reader& save, const std::filesystem::path& file, std::optional<at::ScalarType> type,
+    const Reader& reader, const std::filesystem::path& file, std::optional<at::ScalarType> type,
     const std::function<std::string(const std::string&)>& rename);
 
 }  // namespace deepshard::checkpoints

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kUnfinished = ".partial";
 
-/// Nothing unless it is a save's name.
+/// Returns the serial number in a checkpoint's name, or nothing for any other name.
 std::optional<int64_t> serial_of(std::string_view name) {
   constexpr std::string_view kMiddle = "-step-";
   const auto is_number = [](std::string_view text) {
@@ -40,25 +40,25 @@ Path without_last_slash(const Path& path) {
   return path.has_filename() ? path : path.parent_path();
 }
 
-bool is_save(const Path& path) {
+bool is_checkpoint(const Path& path) {
   std::error_code absent;
   return fs::exists(path / kManifestName, absent) ||
          (serial_of(without_last_slash(path).filename().string()) &&
           fs::is_directory(path, absent));
 }
 
-std::optional<Manifest> try_to_read(const Path& save) {
+std::optional<Manifest> try_to_read(const Path& checkpoint_dir) {
   try {
-    return Manifest::read(save);
+    return Manifest::read(checkpoint_dir);
   } catch (const Error&) {
     return std::nullopt;
   }
 }
 
-bool has_its_files(const Path& save, const Manifest& manifest) {
+bool has_its_files(const Path& checkpoint_dir, const Manifest& manifest) {
   return std::ranges::all_of(manifest.files, [&](const FileRecord& file) {
     std::error_code absent;
-    return std::cmp_equal(fs::file_size(save / file.name, absent), file.bytes);
+    return std::cmp_equal(fs::file_size(checkpoint_dir / file.name, absent), file.bytes);
   });
 }
 
@@ -75,40 +75,42 @@ std::string check_file(const Path& file, const FileRecord& record) {
 
 }  // namespace
 
-bool has_serial(const Path& save) { return serial_of(save.filename().string()).has_value(); }
+bool has_serial(const Path& checkpoint_dir) {
+  return serial_of(checkpoint_dir.filename().string()).has_value();
+}
 
 std::vector<Path> list(const Path& folder) {
-  std::vector<Path> saves = entries_of(folder);
+  std::vector<Path> dirs = entries_of(folder);
   const auto place = [](const Path& path) {
     return std::pair(serial_of(path.filename().string()), path);
   };
-  std::erase_if(saves, [&](const Path& path) { return !place(path).first; });
-  std::ranges::sort(saves, {}, place);
-  return saves;
+  std::erase_if(dirs, [&](const Path& path) { return !place(path).first; });
+  std::ranges::sort(dirs, {}, place);
+  return dirs;
 }
 
 Path find(const Path& path) {
-  if (const std::vector<Path> saves = list(path); !saves.empty()) return saves.back();
-  if (is_save(path)) return without_last_slash(path);
+  if (const std::vector<Path> dirs = list(path); !dirs.empty()) return dirs.back();
+  if (is_checkpoint(path)) return without_last_slash(path);
   std::error_code absent;
-  fail("there is no save in {}{}", path.string(),
+  fail("there is no checkpoint in {}{}", path.string(),
        fs::is_directory(path, absent) ? ""
        : fs::exists(path, absent)     ? ", which is not a folder"
                                       : ", which does not exist");
 }
 
 void require_own(const Path& folder, const std::string& run) {
-  const std::vector<Path> saves = list(folder);
-  if (saves.empty() && is_save(folder))
-    fail("{} is itself a save; name the run's folder, which holds it", folder.string());
-  std::string owner = saves.empty() ? run : "";
-  for (size_t i = saves.size(); i > 0 && owner.empty(); --i)
-    owner = try_to_read(saves[i - 1]).value_or(Manifest()).counters.run;
+  const std::vector<Path> dirs = list(folder);
+  if (dirs.empty() && is_checkpoint(folder))
+    fail("{} is itself a checkpoint; name the run's folder, which holds it", folder.string());
+  std::string owner = dirs.empty() ? run : "";
+  for (size_t i = dirs.size(); i > 0 && owner.empty(); --i)
+    owner = try_to_read(dirs[i - 1]).value_or(Manifest()).counters.run;
   if (owner != run) {
     fail(
-        "{} holds another run's saves, up to {}; resume that run, name another folder, or ask to "
-        "overwrite it",
-        folder.string(), saves.back().filename().string());
+        "{} holds another run's checkpoints, up to {}; resume that run, name another folder, or "
+        "ask to overwrite it",
+        folder.string(), dirs.back().filename().string());
   }
 }
 
@@ -130,50 +132,50 @@ Path commit(const Path& unfinished, const Manifest& manifest) {
            (unfinished / file.name).string());
   }
   storage::write_file(unfinished / kManifestName, manifest.text());
-  Path save = Path(unfinished).replace_extension();
-  storage::publish(unfinished, save);
-  return save;
+  Path checkpoint_dir = Path(unfinished).replace_extension();
+  storage::publish(unfinished, checkpoint_dir);
+  return checkpoint_dir;
 }
 
-void discard(const Path& save) {
-  // It loses its name first, so that a crash cannot leave half a save.
-  const Path doomed = Path(save).replace_extension(kUnfinished);
-  std::error_code ignored;  // what stays is cleared away before the next save
-  fs::rename(save, doomed, ignored);
+void discard(const Path& checkpoint_dir) {
+  // It is renamed first, so that a crash cannot leave half a checkpoint.
+  const Path doomed = Path(checkpoint_dir).replace_extension(kUnfinished);
+  std::error_code ignored;  // what remains is removed before the next checkpoint
+  fs::rename(checkpoint_dir, doomed, ignored);
   fs::remove_all(doomed, ignored);
 }
 
 void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
            const std::set<Path>& abandoned) {
   constexpr int64_t kTemporaryKept = 2;
-  const std::vector<Path> saves = list(folder);
+  const std::vector<Path> dirs = list(folder);
   int64_t kept = 0;
   int64_t temporary_kept = 0;
-  for (size_t i = saves.size(); i-- > 0;) {
-    // One whose manifest cannot be read may be a later version's.
-    const std::optional<Manifest> manifest = try_to_read(saves[i]);
+  for (size_t i = dirs.size(); i-- > 0;) {
+    // A checkpoint whose manifest cannot be read may come from a later version.
+    const std::optional<Manifest> manifest = try_to_read(dirs[i]);
     if (!manifest || manifest->counters.run != run) {
-      if (others) discard(saves[i]);
+      if (others) discard(dirs[i]);
       continue;
     }
     const bool is_surplus = manifest->temporary
                                 ? temporary_kept == kTemporaryKept || (keep > 0 && kept > 0)
                                 : keep > 0 && kept == keep;
     if (is_surplus) {
-      discard(saves[i]);
-    } else if (!abandoned.contains(saves[i]) && has_its_files(saves[i], *manifest)) {
+      discard(dirs[i]);
+    } else if (!abandoned.contains(dirs[i]) && has_its_files(dirs[i], *manifest)) {
       ++(manifest->temporary ? temporary_kept : kept);
     }
   }
 }
 
-std::string find_damage(const Path& save, const Group& readers) {
+std::string find_damage(const Path& checkpoint_dir, const Group& readers) {
   constexpr size_t kMostNamed = 8;
   std::vector<std::string> faults;
   try {
-    const Manifest manifest = Manifest::read(save);
+    const Manifest manifest = Manifest::read(checkpoint_dir);
     for (size_t i = readers.rank(); i < manifest.files.size(); i += readers.size())
-      faults.push_back(check_file(save / manifest.files[i].name, manifest.files[i]));
+      faults.push_back(check_file(checkpoint_dir / manifest.files[i].name, manifest.files[i]));
   } catch (const Error& fault) {
     faults.emplace_back(fault.what());
   }
@@ -186,31 +188,35 @@ std::string find_damage(const Path& save, const Group& readers) {
     }
     return fmt::format("{}", fmt::join(texts, "; "));
   };
-  return join(comm::gather_text(readers, join(faults), "checking a save"));
+  return join(comm::gather_text(readers, join(faults), "checking a checkpoint"));
 }
 
-void require_intact(const Path& save, const Group& readers) {
-  const std::string damage = find_damage(save, readers);
+void require_intact(const Path& checkpoint_dir, const Group& readers) {
+  const std::string damage = find_damage(checkpoint_dir, readers);
   if (damage.empty()) return;
   std::vector<Path> others;
   comm::fail_together(
       readers,
       [&] {
-        if (has_serial(save)) others = list(save.has_parent_path() ? save.parent_path() : ".");
+        if (has_serial(checkpoint_dir))
+          others = list(checkpoint_dir.has_parent_path() ? checkpoint_dir.parent_path() : ".");
       },
-      "checking a save");
+      "checking a checkpoint");
   for (size_t i = others.size(); i-- > 0;) {
-    if (others[i].filename() != save.filename() && find_damage(others[i], readers).empty())
-      fail<comm::AllRanksError>("{}. The last good save is {}; name that one to go on from it",
-                                damage, others[i].string());
+    if (others[i].filename() != checkpoint_dir.filename() &&
+        find_damage(others[i], readers).empty())
+      fail<comm::AllRanksError>(
+          "{}. The last good checkpoint is {}; name that one to resume from it", damage,
+          others[i].string());
   }
-  fail<comm::AllRanksError>("{}. There is no good save beside it; restore it from a copy", damage);
+  fail<comm::AllRanksError>("{}. There is no good checkpoint beside it; restore it from a copy",
+                            damage);
 }
 
 }  // namespace checkpoints
 
 bool has_save(const std::filesystem::path& folder) {
-  return !checkpoints::list(folder).empty() || checkpoints::is_save(folder);
+  return !checkpoints::list(folder).empty() || checkpoints::is_checkpoint(folder);
 }
 
 }  // namespace deepshard

@@ -5,41 +5,46 @@
 
 #include <set>
 
-// A run's folder holds saves named 0003-step-200. The first number counts them, so their order
-// holds when a run goes back to an earlier step. Only whole saves ever have such a name.
+// A run's folder holds checkpoints with names such as 0003-step-200. The first number is a serial
+// number, so their order holds when a run goes back to an earlier step. Only complete checkpoints
+// ever have such a name.
 namespace deepshard::checkpoints {
 
 using Path = std::filesystem::path;
 
-/// Whether it is named so.
-bool has_serial(const Path& save);
+/// Returns whether the path has a name such as 0003-step-200.
+bool has_serial(const Path& checkpoint_dir);
 
-/// The oldest first.
+/// Lists the checkpoints in a run's folder, oldest first.
 std::vector<Path> list(const Path& folder);
 
-/// A save itself, or a run's newest. Throws Error if there is none.
+/// Returns `path` if it is a checkpoint, or else the newest checkpoint in it. Throws Error if there
+/// is none.
 Path find(const Path& path);
 
-/// Throws Error if the folder is itself a save, or if its newest is another run's.
+/// Throws Error if the folder is itself a checkpoint, or if its newest checkpoint belongs to
+/// another run.
 void require_own(const Path& folder, const std::string& run);
 
-/// Clears away unfinished saves, and makes the folder in which the next is written.
+/// Removes unfinished checkpoints, and creates the folder in which the next one is written.
 Path begin(const Path& folder, int64_t step);
-/// Returns its final name.
+/// Writes the manifest, renames the checkpoint to its final name, and returns that.
 Path commit(const Path& unfinished, const Manifest& manifest);
-void discard(const Path& save);
+void discard(const Path& checkpoint_dir);
 
-/// Removes all but the last `keep` (0: all) of a run's saves, and perhaps those of other runs.
-/// Those that are `abandoned`, or lack a file, do not count. Temporary ones count apart: two stay,
-/// and with a `keep` only until there is a later save of the other kind.
+/// Removes all but the last `keep` of a run's checkpoints, where 0 keeps all. With `others`, it
+/// also removes those of other runs. Checkpoints that are `abandoned`, or lack a file, do not
+/// count. Temporary ones count separately: two stay, and with a `keep` they stay only until there
+/// is a later permanent one.
 void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
            const std::set<Path>& abandoned);
 
-/// Collective. Reads every byte once, and returns what is wrong, naming the files; empty if
-/// nothing.
-std::string find_damage(const Path& save, const Group& readers);
+/// Collective. Reads every byte of a checkpoint once, and returns what is wrong, naming the files.
+/// The text is empty if the checkpoint is intact.
+std::string find_damage(const Path& checkpoint_dir, const Group& readers);
 
-/// Collective. Throws AllRanksError with that, and the name of the last good save beside it.
-void require_intact(const Path& save, const Group& readers);
+/// Collective. If the checkpoint is damaged, throws an AllRanksError that describes the damage and
+/// names the last good checkpoint in the same folder.
+void require_intact(const Path& checkpoint_dir, const Group& readers);
 
 }  // namespace deepshard::checkpoints

@@ -17,14 +17,15 @@ namespace deepshard::checkpoints {
 Loader::Loader(const Path& path, const TrainingState& state, const LoadOptions& options)
     : state_(state), flat_(state.params), mesh_(flat_.mesh()), resumes_(!options.weights_only) {
   const Group& world = mesh_.world();
-  comm::fail_together(world, [&] { save_ = find(path); }, "load: finding the save");
-  comm::require_same(world, save_.filename().string() + (resumes_ ? "" : ", weights only"),
-                     "the save to load");
-  require_intact(save_, world);
+  comm::fail_together(world, [&] { checkpoint_dir_ = find(path); }, "load: finding the checkpoint");
+  comm::require_same(world,
+                     checkpoint_dir_.filename().string() + (resumes_ ? "" : ", weights only"),
+                     "the checkpoint to load");
+  require_intact(checkpoint_dir_, world);
   comm::fail_together(
       world,
       [&] {
-        reader_ = std::make_unique<Reader>(save_);
+        reader_ = std::make_unique<Reader>(checkpoint_dir_);
         entries_ = catalog(state);
       },
       "load: listing the model");
@@ -54,18 +55,19 @@ void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) 
     const TensorRecord* theirs = reader_->find(ours.name());
 
     if (theirs == nullptr) {
-      faults.push_back(fmt::format("the save lacks {}", ours.name()));
+      faults.push_back(fmt::format("the checkpoint lacks {}", ours.name()));
     } else if (name_set(*theirs) != name_set(ours)) {
-      faults.push_back(fmt::format("the model has {}, but the save {}",
+      faults.push_back(fmt::format("the model has {}, but the checkpoint {}",
                                    fmt::join(ours.names, " tied to "),
                                    fmt::join(theirs->names, " tied to ")));
     } else if (theirs->shape != ours.shape) {
-      faults.push_back(fmt::format("{} is [{}], but [{}] in the save", ours.name(),
+      faults.push_back(fmt::format("{} is [{}], but [{}] in the checkpoint", ours.name(),
                                    fmt::join(ours.shape, ", "), fmt::join(theirs->shape, ", ")));
     } else if (theirs->pickled != ours.pickled ||
                (!ours.pickled && at::isFloatingType(reader_->type_of(*theirs)) !=
                                      entry.tensor.is_floating_point())) {
-      faults.push_back(fmt::format("{} holds another kind of number in the save", ours.name()));
+      faults.push_back(
+          fmt::format("{} holds another kind of number in the checkpoint", ours.name()));
     }
   }
   for (const TensorRecord& theirs : manifest().tensors) {
@@ -73,7 +75,8 @@ void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) 
       faults.push_back(fmt::format("the model lacks {}", theirs.name()));
   }
   if (faults.empty()) return;
-  fail("{} is a save of another model: {}{}; build the model as it was", save_.string(),
+  fail("{} is a checkpoint of another model: {}{}; build the model as it was",
+       checkpoint_dir_.string(),
        fmt::join(std::span(faults).first(std::min(faults.size(), kMostNamed)), "; "),
        faults.size() > kMostNamed ? fmt::format("; and {} more", faults.size() - kMostNamed) : "");
 }
@@ -87,15 +90,15 @@ void Loader::require_same_optimizer() const {
     fail(
         "{} has the state of {}, which {} cannot use; keep the optimizer, or start a new run from "
         "the weights alone",
-        save_.string(), spelt(manifest().optimizer), spelt(ours));
+        checkpoint_dir_.string(), spelt(manifest().optimizer), spelt(ours));
   }
   if (ours.empty() &&
       (!has_same_mesh() || text_of(reader_->of_rank(mesh_.world().rank(), "optimizer_layout")) !=
                                state_.optimizer.archive_layout())) {
     fail(
-        "the state of a custom optimizer cannot be divided anew; resume {} with the ranks, stage "
-        "and bucket sizes that wrote it, or load the weights alone",
-        save_.string());
+        "the state of a custom optimizer cannot be resharded; resume {} with the ranks, stage and "
+        "bucket sizes that wrote it, or load the weights alone",
+        checkpoint_dir_.string());
   }
   if (state_.optimizer.can_unfreeze()) return;
   for (size_t i = 0; i < flat_.params().size(); ++i) {
@@ -103,8 +106,8 @@ void Loader::require_same_optimizer() const {
     if (flat_.buckets()[flat_.params()[i].bucket].frozen && theirs != nullptr &&
         theirs->steps > 0) {
       fail(
-          "weight {} has optimizer state in the save, but the program's optimizer does not have "
-          "it; create the engine with it trainable, and freeze it afterwards",
+          "parameter {} has optimizer state in the checkpoint, but the application's optimizer "
+          "does not have it; create the engine with it trainable, and freeze it afterwards",
           theirs->name());
     }
   }
@@ -126,7 +129,7 @@ std::vector<bool> Loader::trained_params() const {
 }
 
 Loaded Loader::apply(const std::function<void(const LoadedState&)>& load_features) {
-  Loaded loaded{save_, manifest().counters.step, manifest().counters.samples, {}};
+  Loaded loaded{checkpoint_dir_, manifest().counters.step, manifest().counters.samples, {}};
   comm::fail_together(
       mesh_.world(),
       [&] {
@@ -136,7 +139,7 @@ Loaded Loader::apply(const std::function<void(const LoadedState&)>& load_feature
           if (entry.param) {
             by_param[*entry.param] = &entry;
           } else {
-            load_loose(entry);
+            load_unbucketed(entry);
           }
         }
         for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket)
@@ -194,7 +197,7 @@ void Loader::load_optimizer(const std::vector<const Entry*>& by_param) const {
                       : ""});
 }
 
-void Loader::load_loose(const Entry& entry) const {
+void Loader::load_unbucketed(const Entry& entry) const {
   const at::Tensor& tensor = entry.tensor;
   at::Tensor values = has_same_mesh()
                           ? reader_->of_rank(mesh_.world().rank(), "buffer/" + saved(entry).name())
@@ -215,8 +218,8 @@ void Loader::load_loose(const Entry& entry) const {
   }
 }
 
-/// On another number of ranks, those that draw alike now go on drawing alike, and those that do not
-/// each get a stream of their own.
+/// Restores the random generators. With another number of ranks, ranks whose generators are equal
+/// now stay equal, and ranks whose generators differ each get a separate stream.
 void Loader::load_generators() const {
   const at::Device where = flat_.device();
   const int64_t replicas =

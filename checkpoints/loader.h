@@ -6,20 +6,20 @@
 
 namespace deepshard::checkpoints {
 
-/// Puts a save into a live engine, whatever the layout of either.
+/// Loads a checkpoint into a live engine, whatever the layout of either.
 class Loader {
  public:
-  /// Collective. Throws AllRanksError, having changed nothing, if the save is absent or damaged, or
-  /// does not fit the model or the optimizer.
+  /// Collective. Opens and checks the checkpoint, and changes nothing. Throws AllRanksError if it
+  /// is missing or damaged, or does not fit the model or the optimizer.
   Loader(const std::filesystem::path& path, const TrainingState& state, const LoadOptions& options);
 
   const Manifest& manifest() const { return reader_->manifest(); }
 
-  /// By parameter: whether the checkpoint has optimizer state for it. One that is frozen now needs
-  /// room for that state before `apply`.
+  /// Returns, for each parameter, whether the checkpoint has optimizer state for it. Such a
+  /// parameter that is frozen now needs memory for that state before `apply`.
   std::vector<bool> trained_params() const;
-  /// Collective. Fills this rank's shards, and hands `load_features` the rest, which must make no
-  /// collective call. The caller then all-gathers the parameters.
+  /// Collective. Fills this rank's shards, and passes the features' state to `load_features`, which
+  /// must make no collective call. The caller then all-gathers the parameters.
   Loaded apply(const std::function<void(const LoadedState&)>& load_features);
 
  private:
@@ -32,14 +32,14 @@ class Loader {
   at::Tensor stage_tensor(const std::string& name) const;
   void load_bucket(size_t index, const std::vector<const Entry*>& by_param) const;
   void load_optimizer(const std::vector<const Entry*>& by_param) const;
-  void load_loose(const Entry& entry) const;
+  void load_unbucketed(const Entry& entry) const;
   void load_generators() const;
 
   TrainingState state_;
   const zero::FlatParams& flat_;
   const Mesh& mesh_;
   bool resumes_;
-  std::filesystem::path save_;
+  std::filesystem::path checkpoint_dir_;
   std::unique_ptr<Reader> reader_;
   std::vector<Entry> entries_;
 };

@@ -22,12 +22,13 @@ namespace {
 
 constexpr size_t kLargestManifest = size_t{256} << 20;
 
-/// It covers the rest of the file. Every version of the format must start so.
+/// Returns the manifest's first line, whose checksum covers the rest of the file. Every version of
+/// the format must start with it.
 std::string first_line_for(std::string_view rest) {
   return fmt::format("{{\"deepshard_save\": \"{:08x}\",\n", storage::checksum(rest));
 }
 
-bool is_sound(const TensorRecord& t) {
+bool is_consistent(const TensorRecord& t) {
   std::vector<int64_t> dimensions(t.shape.size());
   std::iota(dimensions.begin(), dimensions.end(), 0);
   return !t.names.empty() && std::ranges::is_permutation(t.order, dimensions) && t.parts >= 1 &&
@@ -35,14 +36,14 @@ bool is_sound(const TensorRecord& t) {
          (t.parts == 1 || (t.split_dim >= 0 && t.split_dim < std::ssize(t.shape)));
 }
 
-bool is_sound(const Manifest& m) {
+bool is_consistent(const Manifest& m) {
   const auto is_plain = [](const FileRecord& file) {
     return file.name.find('/') == std::string::npos;
   };
   return !m.files.empty() && m.tensor_ranks >= 1 && std::ssize(m.files) % m.tensor_ranks == 0 &&
          m.pipeline_stages >= 1 && std::ssize(m.files) / m.tensor_ranks % m.pipeline_stages == 0 &&
          std::ranges::all_of(m.files, is_plain) &&
-         std::ranges::all_of(m.tensors, [](const TensorRecord& t) { return is_sound(t); });
+         std::ranges::all_of(m.tensors, [](const TensorRecord& t) { return is_consistent(t); });
 }
 
 }  // namespace
@@ -56,7 +57,7 @@ std::string Manifest::text() const {
   if (counters.lead > 0 || counters.variance + counters.square > 0)
     content["adascale"] = {
         {"lead", counters.lead}, {"variance", counters.variance}, {"square", counters.square}};
-  // A line for each member, and for each entry of a list.
+  // Each member gets a line, and so does each entry of a list.
   std::string rest;
   for (const auto& [key, value] : content.items()) {
     rest += fmt::format("{} \"{}\": ", rest.empty() ? "" : ",\n", key);
@@ -69,8 +70,8 @@ std::string Manifest::text() const {
   return first_line_for(rest) + rest;
 }
 
-Manifest Manifest::read(const std::filesystem::path& save) {
-  const std::string name = save / kManifestName;
+Manifest Manifest::read(const std::filesystem::path& checkpoint_dir) {
+  const std::string name = checkpoint_dir / kManifestName;
   const storage::MappedFile file(name);
   const std::string_view text = file.bytes();
   if (text.size() > kLargestManifest) fail("{} is larger than the limit of 256 MiB", name);
@@ -94,18 +95,18 @@ Manifest Manifest::read(const std::filesystem::path& save) {
       found->at("variance").get_to(manifest.counters.variance);
       found->at("square").get_to(manifest.counters.square);
     }
-    if (!is_sound(manifest)) fail("{} is damaged: it contradicts itself", name);
+    if (!is_consistent(manifest)) fail("{} is damaged: it contradicts itself", name);
     return manifest;
   } catch (const nlohmann::json::exception& fault) {
     fail("{} is damaged: {}", name, fault.what());
   }
 }
 
-std::vector<TensorRecord> gather_records(const std::vector<TensorRecord>& own,
+std::vector<TensorRecord> gather_records(const std::vector<TensorRecord>& local,
                                          const Group& stages) {
-  if (stages.size() == 1) return own;
+  if (stages.size() == 1) return local;
   std::string packed;
-  nlohmann::json::to_msgpack(own, packed);
+  nlohmann::json::to_msgpack(local, packed);
   std::vector<TensorRecord> all;
   std::set<std::string> seen;
   for (const std::string& text : comm::gather_text(stages, packed, "the stages' tensors")) {

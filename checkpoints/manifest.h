@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-// docs/reference/checkpoint-format.md describes these.
+// docs/reference/checkpoint-format.md describes these structures.
 namespace deepshard::checkpoints {
 
 inline constexpr int64_t kFormatVersion = 1;
@@ -16,7 +16,7 @@ inline constexpr const char* kManifestName = "manifest.json";
 struct TensorRecord {
   std::vector<std::string> names;
   bool buffer = false;
-  std::vector<int64_t> shape;  ///< of the whole
+  std::vector<int64_t> shape;  ///< of the full tensor
   std::vector<int64_t> order;  ///< a part's dimensions as they lie in memory, the slowest first
   int64_t parts = 1;
   int64_t split_dim = 0;
@@ -44,10 +44,11 @@ struct Counters {
   int64_t scale_patience = 0;
   int64_t scale_clean_steps = 0;
   double lead = 0;      ///< AdaScale's gains beyond 1, summed
-  double variance = 0;  ///< this and the next are its estimates
+  double variance = 0;  ///< this and `square` are AdaScale's estimates
   double square = 0;
 
-  /// How far the schedule has come. Rounding in the gains does not cost it a step.
+  /// Returns the position in the learning-rate schedule. Rounding in AdaScale's gains does not cost
+  /// it a step.
   int64_t position() const { return applied + static_cast<int64_t>(lead + 1e-6); }
 };
 
@@ -55,23 +56,25 @@ struct Manifest {
   Counters counters;
   int64_t tensor_ranks = 1;
   int64_t pipeline_stages = 1;
-  std::string optimizer;      ///< the family; empty if only its own archive has its state
-  std::vector<double> rates;  ///< of the groups of the program's optimizer
+  std::string optimizer;      ///< the family; empty if its state is an opaque archive
+  std::vector<double> rates;  ///< the learning rates of the client optimizer's groups
   std::vector<std::string> settings;
-  bool temporary = false;  ///< this and the next are SaveOptions'
+  bool temporary = false;  ///< this and `metadata` come from SaveOptions
   std::string metadata;
   std::vector<FileRecord> files;  ///< by rank
   std::vector<TensorRecord> tensors;
 
   std::string text() const;
-  /// Throws Error, naming the file, if it is missing, damaged or of a later version.
-  static Manifest read(const std::filesystem::path& save);
+  /// Reads a checkpoint's manifest. Throws an Error that names the file if it is missing, damaged
+  /// or of a later version.
+  static Manifest read(const std::filesystem::path& checkpoint_dir);
 };
 
-/// Collective. The records of all stages' tensors, each once.
-std::vector<TensorRecord> gather_records(const std::vector<TensorRecord>& own, const Group& stages);
+/// Collective. Returns the records of all pipeline stages' tensors, without duplicates.
+std::vector<TensorRecord> gather_records(const std::vector<TensorRecord>& local,
+                                         const Group& stages);
 
-/// The name of some elements of a tensor, in a rank's file.
+/// Returns the name under which a rank's file stores a range of a tensor's elements.
 std::string piece_name(std::string_view kind, int64_t part, int64_t begin, std::string_view tensor);
 
 }  // namespace deepshard::checkpoints

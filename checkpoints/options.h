@@ -9,7 +9,8 @@
 
 namespace deepshard {
 
-/// Whatever else the program needs to go on. Each rank has its own.
+/// Any other state that the application needs to resume, like DeepSpeed's `client_state`. Each rank
+/// has its own.
 struct ClientState {
   std::string text{};
   std::map<std::string, at::Tensor> tensors{};  ///< dense and real; they come back on the CPU
@@ -17,31 +18,37 @@ struct ClientState {
 
 struct SaveOptions {
   ClientState state{};
-  /// Remove all but the last so many of this run's saves in the folder. 0 keeps all.
+  /// The number of this run's newest checkpoints to keep in the folder. Older ones are removed. 0
+  /// keeps all.
   int64_t keep = 0;
-  /// Remove another run's saves once this one is whole, rather than refuse the folder.
+  /// Whether to remove another run's checkpoints once this one is complete. Otherwise, a folder
+  /// that holds them is refused.
   bool overwrite = false;
-  /// It only guards against a crash. The last two such saves stay, and do not count towards `keep`.
+  /// Marks a checkpoint that only guards against a crash. The last two such checkpoints stay, and
+  /// do not count towards `keep`.
   bool temporary = false;
-  /// Rank 0's UTF-8 text for the manifest, where it can be read without loading the save.
+  /// UTF-8 text for the manifest, where it can be read without loading the checkpoint. Only rank
+  /// 0's is stored.
   std::string metadata{};
 };
 
 struct LoadOptions {
-  /// Take only the weights and buffers. The engine remains a run of its own.
+  /// Loads only the parameters and buffers. The engine remains a separate run.
   bool weights_only = false;
-  /// Take everything, but remain a run of its own, which cannot save among the other's saves.
+  /// Loads everything, but the engine remains a separate run, which cannot save into the other
+  /// run's folder.
   bool fork = false;
 };
 
+/// Describes the checkpoint that Engine::load has loaded.
 struct Loaded {
   std::filesystem::path save;
-  int64_t step;       ///< of the last update before it
-  int64_t samples;    ///< that all ranks together had trained on, by the config's micro-batch size
+  int64_t step;       ///< the last optimizer step before the checkpoint
+  int64_t samples;    ///< trained on by all ranks, by the config's micro-batch size
   ClientState state;  ///< this rank's; on another mesh, rank 0's
 };
 
-/// Whether a folder is a save, or holds one.
+/// Returns whether a folder is a checkpoint, or holds one.
 DEEPSHARD_API bool has_save(const std::filesystem::path& folder);
 
 }  // namespace deepshard

@@ -7,20 +7,21 @@
 
 namespace deepshard::checkpoints {
 
-Reader::Reader(const std::filesystem::path& save) : name_(save), manifest_(Manifest::read(save)) {
+Reader::Reader(const std::filesystem::path& checkpoint_dir)
+    : name_(checkpoint_dir), manifest_(Manifest::read(checkpoint_dir)) {
   for (const TensorRecord& record : manifest_.tensors) {
     for (const std::string& name : record.names) records_[name] = &record;
   }
   for (const FileRecord& file : manifest_.files) {
-    storage::Tensors& own = ranks_.emplace_back();
-    for (auto& [name, values] : storage::read_safetensors(save / file.name)) {
+    storage::Tensors& local = ranks_.emplace_back();
+    for (auto& [name, values] : storage::read_safetensors(checkpoint_dir / file.name)) {
       std::istringstream words(name);
       std::string kind;
       std::getline(words, kind, '/');
       int64_t part = 0;
       int64_t begin = 0;
       if (kind == "rank") {
-        own[name.substr(kind.size() + 1)] = values;
+        local[name.substr(kind.size() + 1)] = values;
       } else if ((words >> part).ignore() && (words >> begin).ignore() && values.dim() == 1) {
         pieces_[{name.substr(words.tellg()), kind, part}][begin] = values;
       }
@@ -37,7 +38,7 @@ at::Tensor Reader::full(const TensorRecord& saved, const std::string& kind) cons
   if (saved.pickled) {
     const Key key{saved.name(), kind, 0};
     const auto& [begin, last] = *pieces(key).rbegin();
-    return unpickle(stretch(key, {0, begin + last.numel()}));
+    return unpickle(read_range(key, {0, begin + last.numel()}));
   }
   const std::vector<int64_t> sizes =
       saved.parts > 1 ? saved.split().part_sizes(saved.parts) : saved.shape;
@@ -50,7 +51,8 @@ at::Tensor Reader::full(const TensorRecord& saved, const std::string& kind) cons
   std::vector<at::Tensor> parts;
   parts.reserve(saved.parts);
   for (int64_t part = 0; part < saved.parts; ++part)
-    parts.push_back(precise({saved.name(), kind, part}, {0, elements}).as_strided(sizes, strides));
+    parts.push_back(
+        read_precise({saved.name(), kind, part}, {0, elements}).as_strided(sizes, strides));
   return saved.parts > 1 ? saved.split().join(parts) : parts.front();
 }
 
@@ -59,8 +61,8 @@ at::Tensor Reader::read(const TensorRecord& saved, const std::string& kind,
   const auto layout = [](const TensorRecord& t) {
     return std::tie(t.order, t.parts, t.split_dim, t.split_pieces);
   };
-  if (range.size() == 0) return precise({saved.name(), kind, 0}, {});
-  if (layout(saved) == layout(wanted)) return precise({saved.name(), kind, part}, range);
+  if (range.size() == 0) return read_precise({saved.name(), kind, 0}, {});
+  if (layout(saved) == layout(wanted)) return read_precise({saved.name(), kind, part}, range);
   const at::Tensor all = full(saved, kind);
   return (wanted.parts > 1 ? wanted.split().cut(all, part, wanted.parts) : all)
       .permute(wanted.order)
@@ -69,7 +71,7 @@ at::Tensor Reader::read(const TensorRecord& saved, const std::string& kind,
 }
 
 at::ScalarType Reader::type_of(const TensorRecord& saved) const {
-  return precise({saved.name(), "value", 0}, {}).scalar_type();
+  return read_precise({saved.name(), "value", 0}, {}).scalar_type();
 }
 
 at::Tensor Reader::of_rank(int64_t rank, const std::string& name) const {
@@ -92,7 +94,7 @@ const Reader::Pieces& Reader::pieces(const Key& key) const {
   return found->second;
 }
 
-at::Tensor Reader::stretch(const Key& key, Range range) const {
+at::Tensor Reader::read_range(const Key& key, Range range) const {
   const Pieces& all = pieces(key);
   at::Tensor result = at::empty({range.size()}, all.begin()->second.options());
   int64_t reached = range.begin;
@@ -108,12 +110,13 @@ at::Tensor Reader::stretch(const Key& key, Range range) const {
   return result;
 }
 
-/// Where the program had edited a 16-bit weight, that replaces its master.
-at::Tensor Reader::precise(const Key& key, Range range) const {
+/// Reads a range, and takes a parameter's values from its master weights if it has them. Where the
+/// application had edited a 16-bit parameter, the edited value replaces its master weight.
+at::Tensor Reader::read_precise(const Key& key, Range range) const {
   const auto& [tensor, kind, part] = key;
-  at::Tensor values = stretch(key, range);
+  at::Tensor values = read_range(key, range);
   if (kind != "value" || !pieces_.contains({tensor, "master", part})) return values;
-  const at::Tensor master = stretch({tensor, "master", part}, range);
+  const at::Tensor master = read_range({tensor, "master", part}, range);
   return master.where(master.to(values.dtype()).eq(values), values.to(master.dtype()));
 }
 

@@ -6,25 +6,29 @@
 
 namespace deepshard::checkpoints {
 
-/// Takes any part of any tensor from a save, whatever its layout. It does not check the checksums.
+/// Reads any part of any tensor from a checkpoint, whatever its layout. It does not verify the
+/// checksums.
 class Reader {
  public:
-  explicit Reader(const std::filesystem::path& save);
+  explicit Reader(const std::filesystem::path& checkpoint_dir);
 
   const Manifest& manifest() const { return manifest_; }
-  /// Null if it is absent.
+  /// Returns the named tensor's record, or null if the checkpoint lacks it.
   const TensorRecord* find(const std::string& name) const;
 
-  /// `kind` is a moment's name, or "value", which comes with all the precision that the save has.
+  /// Reads a full tensor. `kind` is the name of an optimizer moment, or "value", which is read with
+  /// all the precision that the checkpoint has.
   at::Tensor full(const TensorRecord& saved, const std::string& kind) const;
-  /// Some elements of one part, as `wanted` lays the tensor out.
+  /// Reads a range of one tensor-parallel part, in the layout that `wanted` describes.
   at::Tensor read(const TensorRecord& saved, const std::string& kind, const TensorRecord& wanted,
                   int64_t part, Range range) const;
   at::ScalarType type_of(const TensorRecord& saved) const;
 
-  /// What a rank stored as `rank/NAME`, not copied. Undefined if it is absent.
+  /// Returns what a rank stored as `rank/NAME`, without copying it. The tensor is undefined if it
+  /// is absent.
   at::Tensor of_rank(int64_t rank, const std::string& name) const;
-  /// Copies of those whose names start so, by the rest of their names.
+  /// Returns copies of a rank's tensors whose names start with `prefix`, keyed by the rest of their
+  /// names.
   storage::Tensors all_of_rank(int64_t rank, const std::string& prefix) const;
 
  private:
@@ -32,8 +36,8 @@ class Reader {
   using Pieces = std::map<int64_t, at::Tensor>;               // by their first element
 
   const Pieces& pieces(const Key& key) const;
-  at::Tensor stretch(const Key& key, Range range) const;
-  at::Tensor precise(const Key& key, Range range) const;
+  at::Tensor read_range(const Key& key, Range range) const;
+  at::Tensor read_precise(const Key& key, Range range) const;
 
   std::string name_;
   Manifest manifest_;

@@ -9,7 +9,7 @@
 namespace deepshard::checkpoints {
 namespace {
 
-// Bounds the buffers for state that is on a device or a disk, and each wait for the writer.
+// This bounds the buffers for state that is on a device or a disk, and each wait for the writer.
 constexpr int64_t kLargestPiece = int64_t{4} << 20;
 
 }  // namespace
@@ -22,12 +22,12 @@ void Snapshot::add(std::string name, const at::Tensor& tensor) {
                      tensor.sizes().vec(),
                      storage::OffloadedTensor(tensor.detach().contiguous().view(-1)),
                      {0, tensor.numel()},
-                     Reach::program});
+                     Mutator::application});
 }
 
 void Snapshot::add_pieces(std::string_view kind, int64_t part, int64_t first,
                           const std::string& tensor, const storage::OffloadedTensor& source,
-                          Range range, Reach reach, bool is_trained) {
+                          Range range, Mutator mutator, bool is_trained) {
   int64_t at = range.begin;
   do {  // an empty tensor still has a type
     const Range cut{at, std::min(range.end, at + kLargestPiece)};
@@ -35,18 +35,19 @@ void Snapshot::add_pieces(std::string_view kind, int64_t part, int64_t first,
                        {cut.size()},
                        source,
                        cut,
-                       reach,
+                       mutator,
                        is_trained ? tensor : ""});
     at = cut.end;
   } while (at < range.end);
 }
 
-void Snapshot::stage_snapshot(Reach reach) {
+void Snapshot::stage_snapshot(Mutator mutator) {
   const TraceSpan span(TraceEvent::Kind::copy, "securing a save");
   const auto is_exposed = [&](const Piece& piece) {
-    return piece.stage != Piece::Stage::safe && (reach == Reach::engine || piece.reach == reach);
+    return piece.stage != Piece::Stage::safe &&
+           (mutator == Mutator::engine || piece.mutator == mutator);
   };
-  // From the end, to meet the writer.
+  // Copying starts from the end, because the writer starts from the front.
   for (size_t i = pieces_.size(); i-- > 0;) {
     std::unique_lock lock(mutex_);
     Piece& piece = pieces_[i];
@@ -73,17 +74,18 @@ void Snapshot::stage_snapshot(Reach reach) {
 storage::WriteResult Snapshot::write(const std::filesystem::path& file) {
   const TraceSpan span(TraceEvent::Kind::copy, "writing a save");
   std::vector<storage::LazyTensor> tensors;
-  for (const Reach reach : {Reach::program, Reach::engine}) {
+  for (const Mutator mutator : {Mutator::application, Mutator::engine}) {
     const std::scoped_lock listing(mutex_);
     for (Piece& piece : pieces_) {
-      if (piece.reach != reach) continue;
+      if (piece.mutator != mutator) continue;
       const auto read = [this, &piece] {
         std::unique_lock lock(mutex_);
         if (piece.stage == Piece::Stage::in_place) piece.stage = Piece::Stage::being_read;
         lock.unlock();
         at::Tensor values = piece.source.fetch(piece.range, at::kCPU)->get();
         if (!piece.trained.empty() && values.numel() > 0 && std::isnan(values.max().item<double>()))
-          fail("weight {} holds NaN, so training has diverged; load the last save", piece.trained);
+          fail("parameter {} holds NaN, so training has diverged; load the last checkpoint",
+               piece.trained);
         return values;
       };
       const auto release = [this, &piece] {

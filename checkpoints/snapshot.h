@@ -8,28 +8,29 @@
 
 namespace deepshard::checkpoints {
 
-/// A rank's state at one moment. Most of it cannot change before the next update, so it is written
-/// from where it lies, and only what is still unwritten by then is copied.
+/// A rank's state at one moment. Most of it cannot change before the next optimizer step, so it is
+/// written in place, and only what is still unwritten by then is copied.
 class Snapshot {
  public:
-  /// It copies at most `budget` bytes, and beyond that waits for the disk.
+  /// The snapshot copies at most `budget` bytes, and beyond that waits for the disk.
   explicit Snapshot(int64_t budget) : budget_(budget) {}
 
-  enum class Reach { program, engine };  ///< who could change it
+  enum class Mutator { application, engine };  ///< who could change a tensor
 
   void add(std::string name, const at::Tensor& tensor);
-  /// `range` of `source` holds a tensor's elements from `first` on. A NaN in trained values fails
-  /// the save, which would otherwise take the place of a good one.
+  /// Adds a tensor in pieces. `range` of `source` holds its elements from `first` on. With
+  /// `is_trained`, a NaN fails the checkpoint, which would otherwise replace a good one.
   void add_pieces(std::string_view kind, int64_t part, int64_t first, const std::string& tensor,
-                  const storage::OffloadedTensor& source, Range range, Reach reach,
+                  const storage::OffloadedTensor& source, Range range, Mutator mutator,
                   bool is_trained = false);
 
-  /// Afterwards, whatever lies within that reach may change.
-  void stage_snapshot(Reach reach);
+  /// Copies, or waits for the writing of, all that `mutator` could change. The engine can change
+  /// everything. Afterwards, those tensors may change.
+  void stage_snapshot(Mutator mutator);
 
-  /// On any thread.
+  /// Writes the rank's file. Any thread may call it.
   storage::WriteResult write(const std::filesystem::path& file);
-  /// Nothing more will be written.
+  /// Releases all tensors, after which nothing more is written.
   void close();
 
  private:
@@ -40,8 +41,8 @@ class Snapshot {
     std::vector<int64_t> shape;
     storage::OffloadedTensor source;
     Range range;
-    Reach reach;
-    std::string trained{};  // the weight's name
+    Mutator mutator;
+    std::string trained{};  // the parameter's name, if it is checked for NaN
     Stage stage = Stage::in_place;
   };
 

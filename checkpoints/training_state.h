@@ -12,23 +12,25 @@ struct TrainingState {
   const ModelView& model;
   const zero::FlatParams& params;
   zero::ShardedOptimizer& optimizer;
-  /// Null unless the tensor of that name is in a layer that other pipeline stages have too.
+  /// Returns the group of pipeline stages that share the named tensor's layer, or null if no other
+  /// stage has that layer.
   std::function<const Group*(const std::string& name)> tied_group_of;
 };
 
-/// What the engine's features add to a checkpoint.
+/// The state that the engine's features add to a checkpoint.
 struct StateDict {
   Counters counters;
-  /// These must be equal on all ranks of a pipeline stage. Start each name with the feature's own,
+  /// These must be equal on all ranks of a pipeline stage. Start each name with the feature's name,
   /// as in "fp8/...".
   std::map<std::string, at::Tensor> tensors{};
 };
 
-/// The same, as it comes back on any layout.
+/// A StateDict as it is loaded, on any layout.
 struct LoadedState {
   bool resumes;  ///< false if only the parameters and buffers are being loaded
   const Counters& counters;
-  /// From whichever stage had it. It is undefined if none did, and unless the load `resumes`.
+  /// Returns the named tensor from whichever stage saved it. It is undefined if none did, or if
+  /// `resumes` is false.
   std::function<at::Tensor(const std::string& name)> tensor;
 };
 

@@ -33,7 +33,7 @@ std::vector<std::string> describe_changes(const std::vector<std::string>& saved,
                                    "flops_profiler.", "deepshard.timeline."};
     const auto is_of = [&name = key](const char* block) { return name.starts_with(block); };
     if (before.contains(key) && before[key] != value && std::ranges::none_of(kMonitors, is_of))
-      notes.push_back(fmt::format("note: {} was {} in the save, and is {} from here on", key,
+      notes.push_back(fmt::format("note: {} was {} in the checkpoint, and is {} from here on", key,
                                   before[key], value));
   }
   return notes;
@@ -60,7 +60,7 @@ void CheckpointManager::save(const std::filesystem::path& folder, const SaveOpti
   stepper_.settle_loaded_lr();
   guard_.run_recoverable(Phase::save, [&] {
     const at::NoGradGuard no_grad;
-    comm::fail_together(world, [&] { writer_.wait(); }, "the save before");
+    comm::fail_together(world, [&] { writer_.wait(); }, "the previous checkpoint");
     if (stepper_.counters().run.empty()) stepper_.counters().run = name_a_run(world);
     checkpoints::StateDict state{stepper_.counters()};
     features_.call(&Feature::save_state, state);
@@ -78,7 +78,8 @@ Loaded CheckpointManager::load(const std::filesystem::path& path, const LoadOpti
   const at::NoGradGuard no_grad;
   std::unique_ptr<checkpoints::Loader> loader;
   guard_.run_recoverable(Phase::load, [&] {
-    comm::fail_together(environment_.mesh.world(), [&] { writer_.wait(); }, "the save before");
+    comm::fail_together(
+        environment_.mesh.world(), [&] { writer_.wait(); }, "the previous checkpoint");
     writer_.keep_all();
     loader = std::make_unique<checkpoints::Loader>(path, training_state(), options);
   });
@@ -102,14 +103,15 @@ checkpoints::TrainingState CheckpointManager::training_state() const {
           [this](const std::string& name) { return model_.built().tied_group_of(name); }};
 }
 
-/// Afterwards nothing is under way, and the shards hold all that the application has done to the
-/// parameters.
+/// Finishes all work in progress, and copies the application's edits of the parameters into the
+/// shards.
 void CheckpointManager::quiesce(Phase phase) {
   guard_.check_not_failed();
   const std::string_view name = phase_name(phase);
   if (!accumulator_.is_empty())
     fail(
-        "{} was called while gradients wait for an update; call it after an update, or flush first",
+        "{} was called while gradients wait for an optimizer step; call it after a step, or flush "
+        "first",
         name);
   if (model_.gatherer().has_open_scope())
     fail("{} was called inside with_whole_weights; leave it first", name);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The public API.
+// This header includes all of the public API.
 #include <deepshard/activation/checkpoint.h>         // IWYU pragma: export
 #include <deepshard/activation/replayed_state.h>     // IWYU pragma: export
 #include <deepshard/activation/reversible/blocks.h>  // IWYU pragma: export

@@ -6,7 +6,7 @@
 namespace deepshard {
 namespace {
 
-Engine::ViewFactory viewing(Engine::Factory factory) {
+Engine::ViewFactory as_view_factory(Engine::Factory factory) {
   return [make = std::move(factory)](const Mesh& mesh) -> std::shared_ptr<const ModelView> {
     std::shared_ptr<torch::nn::Module> module = make(mesh);
     return module ? std::make_shared<ModuleView>(std::move(module)) : nullptr;
@@ -32,7 +32,7 @@ Engine Engine::from_view(const ViewFactory& factory, const ConfigSource& config,
 }
 
 Engine::Engine(const Options& options, const Factory& factory, const ConfigSource& config)
-    : Engine(config, viewing(factory), options) {}
+    : Engine(config, as_view_factory(factory), options) {}
 
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
                const Options& options)
@@ -46,7 +46,7 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
   impl_->refuse_pipeline("backward");
   if (impl_->verify->is_active() && !impl_->accumulator.is_empty())
     fail(
-        "backward follows verify within one update; use verify for all its micro-batches, or for "
+        "backward follows verify within one step; use verify for all its micro-batches, or for "
         "none");
   impl_->add_gradient(loss, options);
   impl_->verify->stop(true);
@@ -84,7 +84,7 @@ StepResult Engine::step(bool boundary) {
 StepResult Engine::flush() {
   impl_->guard.check_not_failed();
   if (impl_->model.gatherer().has_open_scope())
-    fail("the weights cannot be updated inside with_whole_weights; leave it first");
+    fail("the parameters cannot be updated inside with_whole_weights; leave it first");
   if (impl_->accumulator.has_open_micro_batch()) passes().end_micro_batch();
   if (impl_->accumulator.micro_batches() > 0) return impl_->optimizer_step();
   if (impl_->stepper.has_pending())
@@ -118,22 +118,22 @@ std::vector<std::vector<at::Tensor>> Engine::predict_batch(
 
 PipelineReport Engine::pipeline_report() { return impl_->pipeline().report(); }
 
-at::Tensor Engine::gradient(const at::Tensor& weight) {
+at::Tensor Engine::gradient(const at::Tensor& param) {
   impl_->refuse_pipeline("gradient");
   impl_->guard.check_not_failed();
   engine::ShardedModel& sharded = impl_->model;
-  const zero::Param& param = sharded.params().params()[sharded.params().index_of(weight)];
+  const zero::Param& record = sharded.params().params()[sharded.params().index_of(param)];
   if (impl_->accumulator.is_empty())
-    fail("there is no gradient now; ask for it between backward and the update");
-  if (sharded.params().buckets()[param.bucket].frozen) return {};
+    fail("there is no gradient now; ask for it between backward and the optimizer step");
+  if (sharded.params().buckets()[record.bucket].frozen) return {};
   at::Tensor mean;
   impl_->guard.run(engine::Phase::update, [&] {
     sharded.gradients().finish();
     const at::Tensor full =
-        sharded.params().assemble(param.bucket, sharded.gradients().buckets().owned(param.bucket),
-                                  "the gradient of " + param.name());
-    mean = param.view_of(full)
-               .to(precision::master_type(weight.scalar_type()))
+        sharded.params().assemble(record.bucket, sharded.gradients().buckets().owned(record.bucket),
+                                  "the gradient of " + record.name());
+    mean = record.view_of(full)
+               .to(precision::master_type(param.scalar_type()))
                .div(impl_->accumulator.divisor_so_far(mesh().data()));
     if (impl_->accumulator.has_open_micro_batch()) sharded.grad_guard().arm();
   });
@@ -141,9 +141,9 @@ at::Tensor Engine::gradient(const at::Tensor& weight) {
 }
 
 void Engine::with_whole_weights(const std::function<void()>& work,
-                                const std::vector<at::Tensor>& weights) {
+                                const std::vector<at::Tensor>& params) {
   impl_->checkpoints->before_mutation();
-  impl_->model.gatherer().with_full(impl_->model.buckets_of(weights), true, work);
+  impl_->model.gatherer().with_full(impl_->model.buckets_of(params), true, work);
 }
 
 void Engine::save(const std::filesystem::path& folder, const SaveOptions& options) {

@@ -24,70 +24,76 @@ namespace deepshard {
 
 class ModelView;
 
-/// What the config's file cannot say.
+/// The engine's settings that a config file cannot express.
 struct Options {
-  /// The ranks that train together. By default, all that were launched together.
+  /// The ranks that train together. By default, these are all ranks that were launched together.
   std::optional<Group> world{};
-  /// What "auto" stands for: dotted key to JSON text.
+  /// The values of the config's "auto" entries, as a map from dotted key to JSON text.
   std::map<std::string, std::string> auto_values{};
   /// The optimizer block to use if the config has none, as JSON text.
   std::string default_optimizer{};
-  /// A torch::optim optimizer of your own, in the place of the config's.
+  /// Creates a client optimizer, which is a torch::optim optimizer that replaces the config's.
   OptimizerFactory optimizer{};
-  /// The rate of each update, in the place of the config's scheduler. Updates count from 1, without
-  /// the skipped ones.
-  std::function<double(int64_t update)> schedule{};
-  /// Receives rank 0's notes, warnings and progress, a line at a time; `log_to_stderr` will do.
-  /// Without it only a failed save is printed, unless the config asks for a report, as
-  /// `steps_per_print` does.
+  /// Returns the learning rate of each optimizer step, and replaces the config's scheduler. Steps
+  /// count from 1, and skipped steps do not count.
+  std::function<double(int64_t step)> schedule{};
+  /// Receives rank 0's notes, warnings and progress, one line at a time. `log_to_stderr` is a
+  /// ready-made choice. Without a log, the engine prints only that a checkpoint has failed, unless
+  /// the config asks for a report, as `steps_per_print` does.
   std::function<void(const std::string&)> log{};
-  /// Whether `log` also gets the notes that call for no action.
+  /// Whether `log` also receives the notes that need no action.
   bool verbose = true;
 };
 
-/// Prints a line, after "deepshard: ".
+/// Prints a line to stderr, with the prefix "deepshard: ".
 DEEPSHARD_API void log_to_stderr(const std::string& line);
 
 struct BackwardOptions {
-  /// How many items (tokens, say) the loss is the mean of. Give it in every call of an update or in
-  /// none; the update then follows the mean over all items of all ranks. With 0 the loss is
-  /// ignored.
+  /// The number of items, such as tokens, that the loss is the mean of. Give it in every `backward`
+  /// of an accumulation window, or in none. The step then uses the mean over all items of all
+  /// ranks. A count of 0 makes the engine ignore the loss.
   std::optional<int64_t> count{};
   bool retain_graph = false;
 };
 
-/// Trains an unchanged model as a ds_config.json says. All ranks must create it together, and make
-/// the same calls to `backward`, `step` and `flush`. Failures throw Error.
+/// Trains an unmodified model as a ds_config.json specifies, like the engine that
+/// `deepspeed.initialize` returns. All ranks must create it together, and make the same calls to
+/// `backward`, `step` and `flush`. All ranks must also call each method that is marked
+/// "Collective". Failures throw Error.
 class DEEPSHARD_API Engine {
  public:
   using Factory = std::function<std::shared_ptr<torch::nn::Module>(const Mesh&)>;
   using ViewFactory = std::function<std::shared_ptr<const ModelView>(const Mesh&)>;
 
-  /// Moves the model's weights into flat buffers, and gives every rank rank 0's values. A holder is
-  /// ruled out first, because asking whether it can be called with a mesh is a compile error.
+  /// Builds the model by calling `factory` with the mesh. It then moves the parameters into flat
+  /// buffers, and gives every rank rank 0's values. The constraint rules out a ModuleHolder first,
+  /// because asking whether one can be called with a mesh is a compile error.
   template <class Make>
     requires(!std::is_base_of_v<torch::detail::ModuleHolderIndicator, Make> &&
              std::is_invocable_v<Make&, const Mesh&>)
   Engine(Make factory, const ConfigSource& config, const Options& options = {})
       : Engine(options, Factory(std::move(factory)), config) {}
-  /// Likewise, for a model that is already built.
+  /// Takes a model that is already built, moves its parameters into flat buffers, and gives every
+  /// rank rank 0's values.
   Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
          const Options& options = {});
   template <class Module>
   Engine(const torch::nn::ModuleHolder<Module>& model, const ConfigSource& config,
          const Options& options = {})
       : Engine(std::shared_ptr<torch::nn::Module>(model.ptr()), config, options) {}
-  /// For bindings to other languages, whose models are not C++ modules. `model()` is then null.
+  /// Creates an engine for a model that is not a C++ module, as bindings to other languages need.
+  /// `model()` then returns null.
   static Engine from_view(const ViewFactory& factory, const ConfigSource& config,
                           const Options& options = {});
-  /// Waits for a save that is being written. It never finalizes MPI.
+  /// Waits for a checkpoint that is being written. It never finalizes MPI.
   ~Engine();
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
 
-  /// Returns `function(args...)`, run with the tuned kernels and the config's recompute options.
-  /// Tensors among the arguments, also in vectors and optionals, move to the model's device. They
-  /// keep their type until they meet a weight of another one.
+  /// Runs a forward pass, and returns `function(args...)`. The function runs with the optimized CPU
+  /// kernels and the config's activation checkpointing options. Tensor arguments, including those
+  /// in vectors and optionals, move to the model's device. They keep their dtype until an operator
+  /// uses them with a parameter of another dtype.
   template <class Function, class... Args>
   auto forward(Function&& function, Args&&... args) {
     const engine::ForwardScope scope(passes());
@@ -100,14 +106,16 @@ class DEEPSHARD_API Engine {
     }
   }
 
-  /// Adds the gradient of a scalar loss, the mean over this rank's micro-batch. Several calls
-  /// before one `step` add up. Gradients go to the engine's buffers, not to `.grad`.
+  /// Accumulates the gradient of a scalar loss, which is the mean over this rank's micro-batch. The
+  /// gradients of several calls before one `step` add up. They go to the engine's buffers, not to
+  /// `.grad`.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {});
 
-  /// Does `backward(forward(function, args...))`, and first runs `function` as plain LibTorch
-  /// would: unsharded, and without recompute or tuning. The update then compares the two, and
-  /// throws Error, naming the first gradient, weight or buffer that differs. Use it for all
-  /// micro-batches of the first few updates. It changes no result.
+  /// Does `backward(forward(function, args...))`, but first runs `function` as plain LibTorch
+  /// would: unsharded, and without activation checkpointing or the optimized CPU kernels. The
+  /// optimizer step then compares the two runs, and throws an Error that names the first gradient,
+  /// parameter or buffer that differs. Use it for all micro-batches of the first few steps. It
+  /// changes no result.
   template <class Function, class... Args>
   void verify(const BackwardOptions& options, Function&& function, Args&&... args) {
     verify_call([&] { return std::invoke(function, engine::place(device(), args)...); }, options);
@@ -118,61 +126,69 @@ class DEEPSHARD_API Engine {
     verify(BackwardOptions{}, std::forward<Function>(function), std::forward<Args>(args)...);
   }
 
-  /// Ends a micro-batch. After every `gradient_accumulation_steps` of them, updates the weights.
+  /// Ends a micro-batch, and takes an optimizer step after every `gradient_accumulation_steps`
+  /// micro-batches. The result is empty if it took no step.
   StepResult step();
-  /// Likewise, but updates exactly if `boundary` is true.
+  /// Ends a micro-batch, and takes an optimizer step if and only if `boundary` is true.
   StepResult step(bool boundary);
 
-  /// Updates from the micro-batches since the last update, if there are any. If not, it brings a
-  /// GPU's logs up to date.
+  /// Takes an optimizer step with the micro-batches since the last step. If there are none, it only
+  /// logs the last step, whose logging may still be pending on a GPU.
   StepResult flush();
 
-  /// For a Pipeline, in the place of `forward`, `backward` and `step`: one update from these
-  /// micro-batches. All ranks pass equally many; usually, `gradient_accumulation_steps`.
+  /// Takes one optimizer step with these micro-batches. For a Pipeline, this replaces `forward`,
+  /// `backward` and `step`. All ranks must pass the same number of micro-batches, which is usually
+  /// `gradient_accumulation_steps`.
   StepResult train_batch(const std::vector<MicroBatch>& micro_batches);
-  /// Likewise, and compares as `verify` does.
+  /// Does `train_batch`, and compares it with plain training as `verify` does.
   StepResult verify_batch(const std::vector<MicroBatch>& micro_batches);
-  /// Collective. A Pipeline's mean loss over all ranks' micro-batches, in eval mode and without
-  /// gradients.
+  /// Collective. Returns a Pipeline's mean loss over all ranks' micro-batches. The model runs in
+  /// eval mode and without gradients.
   double eval_batch(const std::vector<MicroBatch>& micro_batches);
-  /// Likewise, without targets. Returns the last layer's results by micro-batch, on the last stage
-  /// only.
+  /// Collective. Runs a Pipeline in eval mode, without gradients or targets. On the last stage
+  /// only, it returns the last layer's outputs for each micro-batch.
   std::vector<std::vector<at::Tensor>> predict_batch(const std::vector<MicroBatch>& micro_batches);
-  /// Collective. Of the training batches since the last call.
+  /// Collective. Returns a Pipeline's statistics for the training batches since the last call.
   PipelineReport pipeline_report();
 
-  /// Collective. A weight's whole gradient since the last update: the mean, before clipping.
+  /// Collective. Returns a parameter's full gradient since the last optimizer step. It is the mean
+  /// over the micro-batches and ranks, before clipping.
   at::Tensor gradient(const at::Tensor& param);
 
-  /// Collective. Runs `work` while these weights, or else all, are whole and may be read, saved or
-  /// edited. Only stage 3 needs it. All ranks must make the same edits.
+  /// Collective. Gathers `params`, or all parameters if that is empty, and runs `work`, which may
+  /// read, save or edit them. This is DeepSpeed's `GatheredParameters`, and only ZeRO stage 3 needs
+  /// it. All ranks must make the same edits.
   void with_whole_weights(const std::function<void()>& work,
                           const std::vector<at::Tensor>& params = {});
 
-  /// Collective, between updates. Adds a save to a run's folder, and writes it in the background.
-  /// It first waits for the save before. If it throws, no save is lost and training can go on.
+  /// Collective. Adds a checkpoint to a run's folder, and writes it in the background. Call it
+  /// between optimizer steps. It first waits for the previous checkpoint. If it throws, no
+  /// checkpoint is lost and training can continue.
   void save(const std::filesystem::path& folder, const SaveOptions& options = {});
-  /// Whether the last save is still being written.
+  /// Returns whether the last checkpoint is still being written.
   bool is_saving() const;
-  /// Returns the last save's path once it is whole, or throws Error if it failed. Either happens
-  /// once; after that the path is empty.
+  /// Waits for the last checkpoint and returns its path, or throws Error if writing it failed. Each
+  /// checkpoint is reported once, and later calls return an empty path.
   std::filesystem::path wait_for_save();
 
-  /// Collective, between updates. Goes on from a save, or from the newest in a run's folder, on any
-  /// layout. Throws Error, having changed nothing, if that is absent, damaged or another model's.
+  /// Collective. Resumes from a checkpoint, or from the newest one in a run's folder, whatever
+  /// layout wrote it. Call it between optimizer steps. If the checkpoint is missing, is damaged or
+  /// belongs to another model, this throws Error and changes nothing.
   Loaded load(const std::filesystem::path& path, const LoadOptions& options = {});
 
-  /// What `Options::optimizer` made, or null.
+  /// Returns the client optimizer that `Options::optimizer` created, or null if there is none.
   torch::optim::Optimizer* optimizer() const;
-  /// With every default and "auto" filled in.
+  /// Returns the config, with every default and "auto" value filled in.
   const Config& config() const;
-  /// The engine's own groups, which the program may use between its calls.
+  /// Returns the engine's process groups, which the application may use between calls of the
+  /// engine.
   const Mesh& mesh() const;
-  /// What the constructor or the factory gave.
+  /// Returns the model that the constructor was given, or that the factory built.
   const std::shared_ptr<torch::nn::Module>& model() const;
-  /// This rank's bytes, by kind and tier.
+  /// Returns this rank's memory use in bytes, by kind and tier.
   MemoryReport memory_report() const;
-  /// With FP8 and delayed scaling, by the names of this stage's weights that have a history.
+  /// Returns the scales of FP8's delayed scaling by parameter name, for the parameters of this
+  /// pipeline stage that have a history. The map is empty without delayed scaling.
   std::map<std::string, Fp8Scales> fp8_scales() const;
 
  private:

@@ -76,9 +76,9 @@ ResolvedConfig resolve_config(const ConfigSource& source, const Options& options
     }
     if (!errors.empty()) throw Error("the config is not valid:" + errors);
   });
-  ResolvedConfig agreement{resolution.config, list_settings(resolution.resolved_json), log};
-  comm::require_same(world, fmt::format("{}\n", fmt::join(agreement.settings, "\n")), "the config");
-  return agreement;
+  ResolvedConfig resolved{resolution.config, list_settings(resolution.resolved_json), log};
+  comm::require_same(world, fmt::format("{}\n", fmt::join(resolved.settings, "\n")), "the config");
+  return resolved;
 }
 
 }  // namespace
@@ -101,8 +101,8 @@ void Environment::log_lines(const std::vector<std::string>& lines) const {
   for (const std::string& line : lines) log(line);
 }
 
-void Environment::trim_cache(int64_t idle_steps) const {
-  if (config.cpu.caching_allocator) torch_ext::tensor_arena().trim(idle_steps);
+void Environment::trim_cache(int64_t unused_steps) const {
+  if (config.cpu.caching_allocator) torch_ext::tensor_arena().trim(unused_steps);
 }
 
 GroupOptions group_options(const Config& config) {
@@ -136,7 +136,7 @@ int thread_count(const CpuConfig& config, const Group& world) {
   const char* asked = std::getenv("OMP_NUM_THREADS");
   if (asked != nullptr && *asked != '\0') return at::get_num_threads();
   if (config.threads) return static_cast<int>(*config.threads);
-  // A program that runs alone may have lowered its count.
+  // An application with a single rank may have lowered its thread count.
   return world.size() == 1 ? std::min(share, at::get_num_threads()) : share;
 }
 

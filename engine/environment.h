@@ -7,25 +7,26 @@
 
 namespace deepshard::engine {
 
+/// The config that all ranks have agreed on.
 struct ResolvedConfig {
   Config config;
   std::vector<std::string> settings;  ///< "key = value", without those that may differ by rank
   Log log;                            ///< silent except on rank 0
 };
 
-/// What all parts of an engine share, and none changes.
+/// The state that all parts of an engine share, and that none of them changes.
 struct Environment : ResolvedConfig {
   /// Collective. Logs the config's findings, and tests the LibTorch hooks that the config needs.
   /// Throws on all ranks if a finding is an error, or if the ranks' configs differ.
   Environment(const ConfigSource& source, const Options& options, const Group& world);
-  /// Returns the allocator's cache to the system.
+  /// Frees the allocator's cache.
   ~Environment();
   Environment(const Environment&) = delete;
   Environment& operator=(const Environment&) = delete;
 
   void log_lines(const std::vector<std::string>& lines) const;
-  /// Returns the cached memory that has not been used for so many steps to the system.
-  void trim_cache(int64_t idle_steps) const;
+  /// Frees the cached memory that has not been used for `unused_steps` steps.
+  void trim_cache(int64_t unused_steps) const;
 
   Mesh mesh;
   torch_ext::CpuOptions cpu_options;
@@ -37,8 +38,8 @@ GroupOptions group_options(const Config& config);
 /// Warns if the ranks cannot have the transport that the config asks for, or that GPUs should have.
 void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log);
 
-/// Collective. How many threads the engine's calls use: by default, this rank's share of its host's
-/// cores.
+/// Collective. Returns the number of threads that the engine's calls use. By default, that is this
+/// rank's share of its host's cores.
 int thread_count(const CpuConfig& config, const Group& world);
 
 }  // namespace deepshard::engine

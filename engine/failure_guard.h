@@ -6,9 +6,9 @@
 
 namespace deepshard::engine {
 
-/// Runs the engine's phases. After a failure half-way, the gradients or the parameters are neither
-/// old nor new, so the engine refuses all further work. The other ranks learn of it at once, in
-/// every group of the mesh and every group that was split from those.
+/// Runs the engine's phases. After a phase fails half-way, the gradients or the parameters are
+/// neither old nor new, so the engine refuses all further work. The other ranks are notified at
+/// once, in every group of the mesh and every group that was split from those.
 class FailureGuard {
  public:
   FailureGuard(const Environment& environment, PhaseTimers& timers, zero::GradGuard& grad_guard)
@@ -16,20 +16,20 @@ class FailureGuard {
 
   /// Runs and times `work`, with the config's CPU options.
   void run(Phase phase, const std::function<void()>& work);
-  /// For work that has changed nothing when it throws AllRanksError, after which training can go
-  /// on.
+  /// Does `run` for work that has changed nothing when it throws AllRanksError, so that training
+  /// can continue after that error.
   void run_recoverable(Phase phase, const std::function<void()>& work);
-  /// Fails the engine, and tells the other ranks that this one has failed `where`.
+  /// Marks the engine as failed, and tells the other ranks that this one has failed in `where`.
   void abort(const std::exception& fault, std::string_view where);
 
-  /// Throws Error after a failure.
+  /// Throws Error if the engine has failed.
   void check_not_failed() const;
 
-  /// Records what the last forward pass threw, or nothing. The application may catch that and go
-  /// on.
+  /// Records the message that the last forward pass threw, which is empty if it succeeded. The
+  /// application may catch that exception and continue.
   void set_forward_fault(std::string message) { forward_fault_ = std::move(message); }
-  /// For the engine's destructor. If a forward pass's exception is ending the engine, this tells
-  /// the other ranks. Returns whether the engine is ending normally.
+  /// The engine's destructor calls this. If a forward pass's exception is destroying the engine, it
+  /// tells the other ranks. Returns whether the engine is ending normally.
   bool shut_down() const;
 
  private:

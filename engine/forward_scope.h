@@ -7,13 +7,13 @@
 #include <type_traits>
 #include <vector>
 
-// The parts of Engine::forward that must be templates. Not for direct use.
+// These are the parts of Engine::forward that its template needs. Do not use them directly.
 namespace deepshard::engine {
 
 class ForwardPass;
 class Passes;
 
-/// Holds a ForwardPass, whose end may throw.
+/// Holds a ForwardPass for one scope. Ending the pass may throw.
 class DEEPSHARD_API ForwardScope {
  public:
   explicit ForwardScope(Passes& passes);
@@ -29,7 +29,8 @@ class DEEPSHARD_API ForwardScope {
 
 DEEPSHARD_API at::Tensor place_tensor(at::Device to, const at::Tensor& tensor);
 
-/// Tensors are moved. Anything else passes through.
+/// Moves a tensor, or an optional or vector of tensors, to the device. Any other argument passes
+/// through.
 template <class Argument>
 decltype(auto) place(at::Device to, Argument&& argument) {
   using Value = std::remove_cvref_t<Argument>;

@@ -50,7 +50,8 @@ Engine::Impl::Impl(std::unique_ptr<const engine::Environment> shared,
                                                           *verify, guard);
 }
 
-/// Their hooks run in this order, which is also an order of collectives.
+/// Adds the features. Their hooks run in this order, which is therefore also the order of their
+/// collectives.
 void Engine::Impl::add_features(const Options& options, activation::ActivationStore& store) {
   const engine::Environment& shared = *environment;
   const Config& config = shared.config;

@@ -20,8 +20,9 @@ struct Engine::Impl {
   void add_gradient(const at::Tensor& loss, const BackwardOptions& options);
   StepResult optimizer_step();
 
-  /// These throw Error unless the model is, or is not, a Pipeline.
+  /// Throws Error if the engine has failed, or if the model is not a Pipeline.
   engine::PipelineExecutor& pipeline() const;
+  /// Throws an Error that names `call` if the model is a Pipeline.
   void refuse_pipeline(std::string_view call) const;
 
   const std::unique_ptr<const engine::Environment> environment;
@@ -35,7 +36,7 @@ struct Engine::Impl {
   std::unique_ptr<engine::PipelineExecutor> executor;  ///< null unless the model is a Pipeline
   std::shared_ptr<torch::nn::Module> module = model.view().torch_module();
 
-  // The features that Engine's own methods reach.
+  // These are the features that Engine's methods call directly.
   engine::Verify* verify = nullptr;
   engine::LossScaling* loss_scaling = nullptr;
   engine::Fp8Layers* fp8 = nullptr;  ///< null unless FP8 is on

@@ -105,14 +105,15 @@ std::shared_ptr<activation::ActivationStore> make_activation_store(const Environ
   const Config& config = environment.config;
   const Mesh& mesh = environment.mesh;
   // Gathers run ahead in the background, so they cannot share a group with the layers' own sums.
-  const Group sharers =
+  const Group shard_group =
       config.activations.partition ? mesh.tensor().split(0, group_options(config)) : Group();
   ActivationConfig wanted = config.activations;
-  wanted.synchronize = wanted.synchronize || config.wall_clock_breakdown;  // to time the replays
-  wanted.offload = wanted.offload || wanted.budget > 0;  // for the regions that it chooses
+  // Recomputation can only be timed if the host waits for it.
+  wanted.synchronize = wanted.synchronize || config.wall_clock_breakdown;
+  wanted.offload = wanted.offload || wanted.budget > 0;  // for the regions that the planner picks
   std::shared_ptr<activation::ActivationStore> store;
   comm::fail_together(mesh.world(), [&] {
-    store = std::make_shared<activation::ActivationStore>(wanted, where, sharers);
+    store = std::make_shared<activation::ActivationStore>(wanted, where, shard_group);
   });
   environment.log_lines(store->log().take_lines());
   return store;

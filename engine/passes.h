@@ -22,7 +22,7 @@ class Passes {
   /// Runs `work` inside a ForwardPass.
   void forward(const std::function<void()>& work);
 
-  /// Throws Error if such a backward pass may not follow those so far.
+  /// Throws Error if a backward pass with this count may not follow the accumulated ones.
   void check_backward(std::optional<int64_t> count) const;
   /// Collective. Adds the gradient of a loss, which may be undefined. Stages 0 and 1 reduce the
   /// gradients only in the `last` pass of a step.
@@ -46,14 +46,14 @@ class Passes {
   std::shared_ptr<activation::ActivationStore> store_;
 };
 
-/// While one lives, this thread's operators run as the config says.
+/// While a ForwardPass exists, this thread's operators run as the config specifies.
 class ForwardPass {
  public:
   explicit ForwardPass(Passes& passes);
 
   void note_fault(const std::exception& fault) const;
-  /// Call it last, also while an exception is under way. It is collective if the ranks have had to
-  /// agree on which parameters to gather.
+  /// Ends the pass. Call it last, even while an exception propagates. It is collective if the ranks
+  /// have had to agree on which parameters to gather.
   void finish() const;
 
  private:
@@ -70,7 +70,7 @@ class ForwardPass {
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
-/// Collective.
+/// Collective. Creates the store for activation checkpointing that the config describes.
 std::shared_ptr<activation::ActivationStore> make_activation_store(const Environment& environment,
                                                                    at::Device where);
 

@@ -18,12 +18,13 @@ std::string_view phase_name(Phase phase);
 /// re-entered.
 class PhaseTimers {
  public:
-  /// Each phase waits for `synchronized` if that is given, or it would time only the queueing.
+  /// If a device is given, each phase waits for it. Otherwise a GPU's phases would time only the
+  /// queueing of its work.
   explicit PhaseTimers(std::optional<c10::Device> synchronized) : synchronized_(synchronized) {}
 
   void begin(Phase phase);
   void end(Phase phase);
-  /// The phase's time since the last call.
+  /// Returns the time spent in the phase since the last call.
   double take_milliseconds(Phase phase);
 
  private:

@@ -12,7 +12,8 @@ namespace {
 
 using pipeline::Task;
 
-/// Of the micro-batches that count, each times its count. Undefined if this rank has none.
+/// Returns each loss times its count, for the micro-batches whose count is not 0. The tensor is
+/// undefined if this rank has none.
 at::Tensor weighted_losses(const pipeline::Runner::Result& result, const pipeline::Batch& batch) {
   std::vector<at::Tensor> losses;
   for (size_t i = 0; i < result.outputs.size(); ++i) {
@@ -71,7 +72,7 @@ double PipelineExecutor::eval_batch(std::span<const MicroBatch> micro) {
   const Mesh& mesh = environment_.mesh;
   const pipeline::Batch batch = begin_batch(Task::evaluate, micro);
   const at::Tensor losses = weighted_losses(infer(Task::evaluate, batch), batch);
-  // One rank of each tensor group speaks for it.
+  // Only one rank of each tensor group contributes the group's loss.
   std::array<double, 3> sums{0, 0, batch.counts.front() ? 1.0 : 0.0};
   if (losses.defined() && mesh.tensor().rank() == 0) {
     sums[0] = losses.sum().item<double>();
@@ -95,7 +96,7 @@ pipeline::Batch PipelineExecutor::begin_batch(Task task, std::span<const MicroBa
   if (task == Task::train || task == Task::reference) {
     if (!at::GradMode::is_enabled()) fail("a pipeline cannot train while gradients are disabled");
     if (model_.gatherer().has_open_scope())
-      fail("the weights cannot be updated inside with_whole_weights; leave it first");
+      fail("the parameters cannot be updated inside with_whole_weights; leave it first");
   }
   pipeline::Batch batch = runner_.agree(task, micro);
   comm::fail_together(

@@ -6,19 +6,19 @@
 
 namespace deepshard::engine {
 
-/// Takes a Pipeline's batches through the schedule, with the engine's usual passes. All calls are
+/// Runs a Pipeline's batches through the schedule, with the engine's usual passes. All calls are
 /// collective.
 class PipelineExecutor {
  public:
   PipelineExecutor(const Environment& environment, ShardedModel& model, Passes& passes,
                    const GradAccumulator& accumulator, Verify& verify, FailureGuard& guard);
 
-  /// Accumulates the gradients of a batch. The optimizer step is the caller's.
+  /// Accumulates the gradients of a batch. The caller takes the optimizer step.
   void accumulate(std::span<const MicroBatch> micro, bool verified);
-  /// After that step, logs the table of `wall_clock_breakdown` if it is due.
+  /// Logs the table of `wall_clock_breakdown` if it is due. Call it after the optimizer step.
   void log_times(int64_t step);
 
-  // As Engine's.
+  // These implement Engine's `eval_batch`, `predict_batch` and `pipeline_report`.
   double eval_batch(std::span<const MicroBatch> micro);
   std::vector<pipeline::Values> predict_batch(std::span<const MicroBatch> micro);
   PipelineReport report() { return take_report(times_to_report_); }

@@ -11,22 +11,23 @@ namespace engine {
 class PendingStep;
 }
 
-/// An Update, or none. A GPU may still be working on it, and reading it waits for that; so keep it
-/// until after the next step, or read only those that you log. Any rank may read it alone.
+/// The statistics of an optimizer step, or nothing if no step was taken. A GPU may still be running
+/// the step, and reading the result waits for it. So keep the result until after the next step, or
+/// read only the results that you log. Reading is not collective.
 class DEEPSHARD_API StepResult {
  public:
   StepResult() = default;
-  explicit StepResult(std::shared_ptr<engine::PendingStep> outcome)
-      : outcome_(std::move(outcome)) {}
+  explicit StepResult(std::shared_ptr<engine::PendingStep> pending)
+      : pending_(std::move(pending)) {}
 
-  /// Whether there was an update. This does not wait.
-  explicit operator bool() const { return outcome_ != nullptr; }
-  /// These throw Error if there was none, or if it has failed.
+  /// Returns whether an optimizer step was taken. This does not wait.
+  explicit operator bool() const { return pending_ != nullptr; }
+  /// These return the statistics. They throw Error if no step was taken, or if the step has failed.
   Update operator*() const;
   const Update* operator->() const;
 
  private:
-  std::shared_ptr<engine::PendingStep> outcome_;
+  std::shared_ptr<engine::PendingStep> pending_;
 };
 
 }  // namespace deepshard

@@ -5,7 +5,7 @@
 
 namespace deepshard::monitors {
 
-std::vector<std::string> CommsLog::catch_up() {
+std::vector<std::string> CommsLog::flush() {
   std::vector<std::string> lines;
   for (const TraceEvent& event : queue_.take()) {
     // DeepSpeed's longer names, such as all_gather_into_tensor, count too.

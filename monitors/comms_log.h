@@ -7,13 +7,14 @@
 
 namespace deepshard::monitors {
 
-/// The count, size and time of this rank's collectives.
+/// Records the number, size and time of this rank's collectives.
 class CommsLog {
  public:
   explicit CommsLog(const CommsLoggerConfig& config) : config_(config) {}
 
-  /// Counts the calls since the last time, and returns a line for each if the config is verbose.
-  std::vector<std::string> catch_up();
+  /// Counts the collectives since the last call, and returns a line for each if the config is
+  /// verbose.
+  std::vector<std::string> flush();
   std::vector<std::string> summary() const;
 
  private:

@@ -1,5 +1,6 @@
-// TensorBoard's event files: checksummed records, each a protocol buffer. Five kinds of field do
-// not justify that library, whose version would also have to match the one inside LibTorch.
+// This writes TensorBoard's event files, which are checksummed records that each hold a protocol
+// buffer. Five kinds of field do not justify the protobuf library, whose version would also have to
+// match the one inside LibTorch.
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/monitors/output_file.h>
 #include <deepshard/monitors/scalars.h>
@@ -12,7 +13,7 @@
 
 namespace deepshard::monitors {
 namespace {
-namespace wire {
+namespace protobuf {
 
 template <class T>
 std::string raw(T value) {
@@ -36,7 +37,7 @@ std::string checked(const std::string& bytes) {
   return bytes + raw<uint32_t>(std::rotr(storage::checksum(bytes), 15) + 0xA282EAD8);
 }
 
-}  // namespace wire
+}  // namespace protobuf
 
 double unix_seconds() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -48,21 +49,22 @@ class EventFile final : public ScalarSink {
       : file_(folder / fmt::format("events.out.tfevents.{:.6f}.{}.{}", unix_seconds(),
                                    comm::host_name(), getpid()),
               std::ios::out) {
-    add(0, wire::field(kVersion, std::string("brain.Event:2")));
+    add(0, protobuf::field(kVersion, std::string("brain.Event:2")));
   }
 
   void write(int64_t samples, std::span<const Scalar> scalars) override {
     std::string values;
     for (const auto& [name, value] : scalars)
-      values += wire::field(1, wire::field(1, fmt::format("Train/Samples/{}", name)) +
-                                   wire::field(2, static_cast<float>(value)));
-    add(samples, wire::field(kSummary, values));
+      values += protobuf::field(1, protobuf::field(1, fmt::format("Train/Samples/{}", name)) +
+                                       protobuf::field(2, static_cast<float>(value)));
+    add(samples, protobuf::field(kSummary, values));
   }
 
   /// On the start of a session, TensorBoard hides the earlier points from its step on. One of its
   /// loaders ignores the first start that it sees.
   void resume_after(int64_t samples) override {
-    for (int i = 0; i < 2; ++i) add(samples + 1, wire::field(kSession, wire::field(1, int64_t{1})));
+    for (int i = 0; i < 2; ++i)
+      add(samples + 1, protobuf::field(kSession, protobuf::field(1, int64_t{1})));
   }
 
  private:
@@ -74,8 +76,9 @@ class EventFile final : public ScalarSink {
 
   void add(int64_t step, const std::string& content) {
     const std::string event =
-        wire::field(kTime, unix_seconds()) + wire::field(kStep, step) + content;
-    file_.write(wire::checked(wire::raw<uint64_t>(event.size())) + wire::checked(event));
+        protobuf::field(kTime, unix_seconds()) + protobuf::field(kStep, step) + content;
+    file_.write(protobuf::checked(protobuf::raw<uint64_t>(event.size())) +
+                protobuf::checked(event));
   }
 
   OutputFile file_;

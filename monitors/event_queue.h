@@ -8,10 +8,10 @@
 
 namespace deepshard::monitors {
 
-/// Collects the spans of all threads, for the engine's thread to take after each update.
+/// Collects the spans of all threads, for the engine's thread to take after each optimizer step.
 class EventQueue {
  public:
-  /// A long evaluation between two updates must not fill the memory.
+  /// This limit keeps a long evaluation between two steps from filling the memory.
   static constexpr size_t kMostEvents = 200'000;
 
   std::vector<TraceEvent> take() {

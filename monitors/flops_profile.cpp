@@ -69,7 +69,7 @@ std::vector<std::string> FlopsProfile::report(const FlopsProfilerConfig& config,
                        with_prefix(pass.seconds > 0 ? pass.flops / pass.seconds : 0));
   };
   std::vector<std::string> lines{
-      fmt::format("flops_profiler: step {} on rank 0, whose model has {:.0f} weights", step,
+      fmt::format("flops_profiler: step {} on rank 0, whose model has {:.0f} parameters", step,
                   totals.front().params),
       describe("forward", forward_), describe("backward, with any recompute", backward_),
       describe("with the update", {forward_.flops + backward_.flops,
@@ -88,7 +88,7 @@ std::vector<std::string> FlopsProfile::report(const FlopsProfilerConfig& config,
       lines.push_back(fmt::format("costliest at depth {}: {}", depth, fmt::join(names, ", ")));
   }
   if (!config.detailed) return lines;
-  lines.push_back(fmt::format("{:>8} {:>14} {:>7}  module", "weights", "forward FLOPs", "share"));
+  lines.push_back(fmt::format("{:>8} {:>14} {:>7}  module", "params", "forward FLOPs", "share"));
   for (const Node& node : totals) {
     lines.push_back(fmt::format("{:>8} {:>14} {:>6.1f}%  {}", with_prefix(node.params),
                                 with_prefix(node.flops),

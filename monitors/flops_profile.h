@@ -9,9 +9,9 @@
 
 namespace deepshard::monitors {
 
-/// This rank's arithmetic from now on, by module. LibTorch does not say which module is running, so
-/// a product counts for the one whose weight it uses, and one without a weight, as in attention,
-/// for the parent of the module before it.
+/// Counts this rank's FLOPs by module while it exists. LibTorch does not say which module is
+/// running, so a matmul counts for the module whose parameter it uses. A matmul without a
+/// parameter, as in attention, counts for the parent of the previous module.
 class FlopsProfile {
  public:
   explicit FlopsProfile(const ModelView& model);

@@ -23,13 +23,13 @@ Monitors::Monitors(const Config& config, Group world, const ModelView& model, Lo
 Monitors::~Monitors() {
   if (std::uncaught_exceptions() > 0) return;
   try {
-    if (config_.flops_profiler.enabled && updates_ <= config_.flops_profiler.profile_step)
+    if (config_.flops_profiler.enabled && steps_ <= config_.flops_profiler.profile_step)
       log_(
-          fmt::format("warning: flops_profiler.profile_step: the run ended after {} updates, "
-                      "before the one to profile",
-                      updates_));
+          fmt::format("warning: flops_profiler.profile_step: the run ended after {} steps, before "
+                      "the one to profile",
+                      steps_));
     if (!comms_) return;
-    print(comms_->catch_up());
+    print(comms_->flush());
     print(comms_->summary());
   } catch (...) {  // NOLINT(bugprone-empty-catch): the log itself has failed
   }
@@ -44,13 +44,13 @@ void Monitors::record(const Update& update, int64_t samples) {
       sinks_, [&](const auto& sink) { return !succeeds([&] { sink->write(samples, scalars); }); });
 }
 
-void Monitors::end_update(int64_t step) {
-  ++updates_;
+void Monitors::end_step(int64_t step) {
+  ++steps_;
   advance_profile(step);
-  if (comms_) print(comms_->catch_up());
+  if (comms_) print(comms_->flush());
   if (!timeline_) return;
-  succeeds([&] { timeline_->catch_up(step); });
-  if (updates_ == config_.timeline.steps) timeline_.reset();
+  succeeds([&] { timeline_->flush(step); });
+  if (steps_ == config_.timeline.steps) timeline_.reset();
 }
 
 void Monitors::resume_after(int64_t samples) {
@@ -68,7 +68,7 @@ void Monitors::advance_profile(int64_t step) {
     };
     if (wanted.output_file.empty() || !succeeds(write)) print(lines);
   }
-  if (wanted.enabled && world_.rank() == 0 && updates_ == wanted.profile_step)
+  if (wanted.enabled && world_.rank() == 0 && steps_ == wanted.profile_step)
     profile_ = std::make_unique<FlopsProfile>(model_);
 }
 
@@ -83,7 +83,7 @@ bool Monitors::succeeds(const std::function<void()>& writing) const {
   } catch (const comm::GroupError&) {
     throw;
   } catch (const Error& fault) {
-    log_(fmt::format("warning: {}; training goes on without it", fault.what()));
+    log_(fmt::format("warning: {}; training continues without it", fault.what()));
     return false;
   }
 }

@@ -11,8 +11,8 @@
 
 namespace deepshard::monitors {
 
-/// Those that the config turns on. A file that cannot be opened is an error. One that fails later
-/// draws a warning, and training goes on without it.
+/// Runs the monitors that the config enables. A file that cannot be opened is an error. A file that
+/// fails later causes a warning, and training continues without it.
 class Monitors {
  public:
   /// Collective.
@@ -21,8 +21,8 @@ class Monitors {
   Monitors(const Monitors&) = delete;
   Monitors& operator=(const Monitors&) = delete;
 
-  /// Collective.
-  void end_update(int64_t step);
+  /// Collective. Advances the FLOPs profile, the communication log and the timeline by a step.
+  void end_step(int64_t step);
   void record(const Update& update, int64_t samples);
   void resume_after(int64_t samples);
 
@@ -35,7 +35,7 @@ class Monitors {
   Group world_;
   const ModelView& model_;
   Log log_;
-  int64_t updates_ = 0;  // of this process
+  int64_t steps_ = 0;  // of this process
   std::vector<std::unique_ptr<ScalarSink>> sinks_;
   std::unique_ptr<CommsLog> comms_;
   std::unique_ptr<Timeline> timeline_;

@@ -6,13 +6,14 @@
 
 namespace deepshard::monitors {
 
-/// A monitor's output, which others can read while it grows. Throws Error, naming it and the cause.
+/// A monitor's output file, which others can read while it grows. A failure throws an Error that
+/// names the file and the cause.
 class OutputFile {
  public:
-  /// Makes its folder too.
+  /// Opens the file, and creates its folder if necessary.
   OutputFile(std::filesystem::path path, std::ios::openmode mode);
 
-  /// The next write replaces `trailer`.
+  /// Writes `bytes` and then `trailer`, which the next write overwrites.
   void write(std::string_view bytes, std::string_view trailer = {});
 
  private:

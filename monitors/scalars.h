@@ -13,12 +13,12 @@ struct Scalar {
   double value;
 };
 
-/// Where an update's figures go. All calls throw Error if the file cannot be written.
+/// A destination for each step's metrics. All calls throw Error if the file cannot be written.
 class ScalarSink {
  public:
   virtual ~ScalarSink() = default;
   virtual void write(int64_t samples, std::span<const Scalar> scalars) = 0;
-  /// What an earlier process wrote beyond this point will be trained again.
+  /// Tells the sink that training will repeat what an earlier process logged beyond `samples`.
   virtual void resume_after(int64_t samples) = 0;
 };
 

@@ -31,11 +31,11 @@ Timeline::Timeline(const std::string& path, Group world) : world_(std::move(worl
     file_ = std::make_unique<OutputFile>(path, std::ios::out);
     file_->write(text, kTimelineEnd);
   });
-  origin_ = TraceEvent::Time::clock::now();  // the hosts' clocks differ, but the ranks have
-                                             // just met
+  // The hosts' clocks differ, but the ranks have just synchronized.
+  origin_ = TraceEvent::Time::clock::now();
 }
 
-void Timeline::catch_up(int64_t step) {
+void Timeline::flush(int64_t step) {
   constexpr std::array kKinds{"compute", "communication", "copy"};
   const int process = world_.rank() + 1;  // viewers take 0 for the idle process
   const auto microseconds = [](auto time) {
@@ -62,7 +62,7 @@ void Timeline::catch_up(int64_t step) {
                               {"args", details}});
   }
   const std::vector<std::string> parts = comm::gather_text(world_, text, "the timeline");
-  auto file = std::move(file_);  // one that fails is given up
+  auto file = std::move(file_);  // a file that fails is dropped
   if (!file) return;
   for (const std::string& part : parts) file->write(part, kTimelineEnd);
   file_ = std::move(file);

@@ -8,14 +8,15 @@
 
 namespace deepshard::monitors {
 
-/// All ranks' spans in one file of the Trace Event format, which is valid after every update.
+/// Writes all ranks' spans to one file in the Trace Event format, which is valid after every step.
 class Timeline {
  public:
   /// Collective.
   Timeline(const std::string& path, Group world);
 
-  /// Collective. Only rank 0 writes, and only it can throw Error.
-  void catch_up(int64_t step);
+  /// Collective. Writes the spans since the last call. Only rank 0 writes, and only it can throw
+  /// Error.
+  void flush(int64_t step);
 
  private:
   Group world_;

@@ -12,7 +12,8 @@ namespace deepshard::engine {
 namespace {
 
 constexpr double kMebibyte = 1 << 20;
-// Measured: a rank's own share of LibTorch and MPI, and the code pages that a host's ranks share.
+// These are measured: a rank's private memory for LibTorch and MPI, and the code pages that a
+// host's ranks share.
 constexpr double kPrivateRuntime = 70 * kMebibyte;
 constexpr double kSharedRuntime = 100 * kMebibyte;
 
@@ -27,7 +28,7 @@ double moments_of(const OptimizerConfig& optimizer) {
 
 class Planner {
  public:
-  /// `model` is the part that pipeline stage `stage` has.
+  /// `model` is the part of the model on pipeline stage `stage`.
   Planner(const Config& config, const ModelShape& model, const Deployment& deployment, int stage)
       : stage_(stage),
         stages_(config.pipeline.depth()),
@@ -39,23 +40,23 @@ class Planner {
         replicas_(static_cast<double>(deployment.ranks) / group_ / stages_),
         element_(config.precision.bf16 || config.precision.fp16 ? 2 : 4),
         tokens_(static_cast<double>(config.batch.micro) * static_cast<double>(deployment.sequence)),
-        weight_tier_(zero_.stage == 3 ? tier_of(zero_.offload_param) : MemoryTier::device),
+        param_tier_(zero_.stage == 3 ? tier_of(zero_.offload_param) : MemoryTier::device),
         state_tier_(tier_of(zero_.offload_optimizer)) {
-    const bool gathers = zero_.stage == 3 && (replicas_ > 1 || weight_tier_ != MemoryTier::device);
+    const bool gathers = zero_.stage == 3 && (replicas_ > 1 || param_tier_ != MemoryTier::device);
     double small = 0;
     for (const auto& [elements, count, split, layer] : model.weights) {
       if (count == 0) continue;
-      const double own = elements / (split ? group_ : 1);
-      all_ += own * count;
-      largest_ = std::max(largest_, own);
-      if (own <= static_cast<double>(zero_.param_persistence_threshold)) small += own * count;
+      const double local = elements / (split ? group_ : 1);
+      all_ += local * count;
+      largest_ = std::max(largest_, local);
+      if (local <= static_cast<double>(zero_.param_persistence_threshold)) small += local * count;
     }
     gathered_ =
         gathers ? all_ - std::min(small, static_cast<double>(
                                              zero_.model_persistence_threshold.value_or(INT64_MAX)))
                 : 0;
     in_place_ = !deployment.accelerator && deployment.hosts == 1 &&
-                config.transport != TransportType::mpi && weight_tier_ == MemoryTier::device;
+                config.transport != TransportType::mpi && param_tier_ == MemoryTier::device;
   }
 
   MemoryPlan plan() {
@@ -66,9 +67,9 @@ class Planner {
     add("program", deployment_.accelerator ? MemoryTier::host : MemoryTier::device,
         kPrivateRuntime + kSharedRuntime / per_host);
     if (deployment_.verified) {
-      constexpr double kBytesPerWeight =
-          40;  // plain training's whole state, and what is compared with it
-      add("verify", MemoryTier::device, kBytesPerWeight * model_.total() / group_);
+      // This covers all of plain training's state, and what is compared with it.
+      constexpr double kBytesPerParam = 40;
+      add("verify", MemoryTier::device, kBytesPerParam * model_.total() / group_);
     }
     plan_.sent_per_update = traffic();
     return std::move(plan_);
@@ -106,7 +107,7 @@ class Planner {
 
   void add_state() {
     add("weights", MemoryTier::device, (all_ - gathered_) * element_);
-    add("weights", weight_tier_, gathered_ / replicas_ * element_);
+    add("weights", param_tier_, gathered_ / replicas_ * element_);
     add("gathered weights", MemoryTier::device, live_gathered() * element_);
     const double gradient = all_ * bytes_of(config_.precision.accumulation, element_);
     add("gradients", shards_gradients() ? state_tier_ : MemoryTier::device,
@@ -120,7 +121,7 @@ class Planner {
                        : config_.activations.enabled;
   }
 
-  /// How many micro-batches are between forward and backward.
+  /// Returns the number of micro-batches that are between their forward and backward passes.
   double live() const {
     const int64_t all = config_.batch.accumulation;
     if (stages_ == 1) return 1;
@@ -131,15 +132,16 @@ class Planner {
 
   bool fuses_head() const { return config_.cpu.fused_kernels && group_ == 1; }
 
-  /// What the head holds for backward: the logits, or a block of them and its own gradient.
+  /// Returns the bytes that the head holds for backward: all logits, or one block of them and the
+  /// head's gradient.
   double head_bytes(double element) const {
     if (!fuses_head() || model_.logits == 0) return tokens_ * model_.logits / group_ * 4;
     const auto block = static_cast<double>(
         kernels::head_block_rows(std::llround(model_.logits), deployment_.accelerator));
     const double blockwise = block * element + model_.width * (element == 4 ? 4 : 6);
-    const bool whole =
+    const bool all_logits =
         config_.precision.fp16 || tokens_ <= block + model_.width * (element == 4 ? 1 : 3);
-    return model_.logits * (whole ? tokens_ * element : blockwise);
+    return model_.logits * (all_logits ? tokens_ * element : blockwise);
   }
 
   /// The peak is either at the logits' gradient, or at the start of the layers' backward.
@@ -153,7 +155,7 @@ class Planner {
         tokens_ * (model_.saved_replicated + (model_.saved_split + attention) / group_) * element;
     const double logits = head_bytes(element);
     double held = live() * model_.layers * layer + (live() - 1) * logits;
-    double replayed = 0;
+    double recomputed = 0;
     if (recomputes()) {
       double regions =
           options.regions > 0 ? static_cast<double>(options.regions) / stages_ : model_.layers;
@@ -171,7 +173,7 @@ class Planner {
                  ? live() * model_.layers * tokens_ *
                        (model_.products_replicated + model_.products_split / group_) * element
                  : 0;
-      replayed = std::ceil(model_.layers / regions) * layer;
+      recomputed = std::ceil(model_.layers / regions) * layer;
       if (stages_ > 1 && config_.pipeline.checkpoint == PipelineCheckpoint::except_last)
         held += model_.layers * layer;
     }
@@ -183,8 +185,8 @@ class Planner {
                 element_;
     }
     if (config_.precision.autocast && !recomputes())
-      held += live() * all_ * 2;  // the weights' casts
-    const double in_layers = replayed + layer / 2;
+      held += live() * all_ * 2;  // the parameters' casts
+    const double in_layers = recomputed + layer / 2;
     const bool peaks_at_logits =
         !fuses_head() && 3 * logits > buckets + std::max(logits, in_layers);
     add("activations", MemoryTier::device,
@@ -217,7 +219,7 @@ class Planner {
   double replicas_;
   double element_;
   double tokens_;
-  MemoryTier weight_tier_;
+  MemoryTier param_tier_;
   MemoryTier state_tier_;
   double all_ = 0;  // elements of this rank's part of the model
   double largest_ = 0;
@@ -226,7 +228,7 @@ class Planner {
   MemoryPlan plan_;
 };
 
-/// Of the pipeline's layers from `begin` to before `end`.
+/// Returns the shape of the pipeline's layers in [`begin`, `end`).
 ModelShape part_of(ModelShape model, int64_t begin, int64_t end) {
   const int64_t after_blocks = model.front + static_cast<int64_t>(model.layers);
   const int64_t length = after_blocks + 2;
@@ -243,7 +245,8 @@ ModelShape part_of(ModelShape model, int64_t begin, int64_t end) {
   return model;
 }
 
-/// A balance by time or memory is taken to follow the costs.
+/// Predicts the number of layers on each stage. A balance by time or memory is assumed to follow
+/// the costs.
 std::vector<int64_t> likely_balance(const PipelineConfig& config, const ModelShape& model,
                                     int64_t sequence) {
   std::vector<double> costs = model.costs(sequence);

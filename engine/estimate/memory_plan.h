@@ -10,34 +10,39 @@
 // Predicts memory and traffic by arithmetic alone. Sizes are doubles, so no model overflows them.
 namespace deepshard::engine {
 
-/// Elements, before any tensor-parallel split.
+/// Describes a model by its numbers of elements, before any tensor-parallel split.
 struct ModelShape {
+  /// `count` parameters of `elements` elements each.
   struct Weights {
     double elements;
     double count;
     bool split;
-    /// Its place among a pipeline's layers, where -1 is the last. Without one, the blocks share it.
+    /// Their index among a pipeline's layers, where -1 is the last. Without an index, they are
+    /// spread over the blocks.
     std::optional<int64_t> layer{};
   };
   std::vector<Weights> weights;
-  /// Of a weight that both ends of the model use, whose gradient is open for all of backward.
+  /// The size of a parameter that both ends of the model use. Its gradient stays unreduced
+  /// throughout backward.
   double tied = 0;
   double layers = 0;  ///< the blocks
-  /// A pipeline has so many layers before the blocks, and after them the last norm and the head.
+  /// The number of a pipeline's layers before the blocks. The last norm and the head follow the
+  /// blocks.
   int64_t front = 0;
-  // Per token.
+  // The remaining sizes are per token.
   double width = 0;
-  double saved_replicated = 0;  ///< by one layer
+  double saved_replicated = 0;  ///< the activations that one layer saves
   double saved_split = 0;
-  double attention_weights =
-      0;                      ///< also split, but only saved on a CPU, whose kernel has no dropout
-  double repeated_heads = 0;  ///< likewise on a GPU in fp32, whose kernel has no grouped queries
-  double products_replicated = 0;  ///< the part of those that selective recompute keeps
+  /// These are split too, and are saved only on a CPU, whose kernel has no dropout.
+  double attention_weights = 0;
+  /// These are split too, and are saved only on a GPU in fp32, whose kernel has no grouped queries.
+  double repeated_heads = 0;
+  double products_replicated = 0;  ///< the matmul outputs that selective checkpointing saves
   double products_split = 0;
   double logits = 0;
 
   double total() const;
-  /// By a pipeline's layer: its multiplications for each token.
+  /// Returns the multiplications per token of each of a pipeline's layers.
   std::vector<double> costs(int64_t sequence) const;
 };
 
@@ -49,7 +54,7 @@ struct Deployment {
   bool verified = false;
 };
 
-/// Bytes on one rank, at its peak.
+/// The bytes that one rank uses at its peak.
 struct MemoryPlan {
   struct Row {
     std::string_view kind;
@@ -62,13 +67,14 @@ struct MemoryPlan {
   double total(MemoryTier tier) const;
 };
 
-/// By pipeline stage. Throws Error if the layers do not fit the stages.
+/// Returns a plan for each pipeline stage. Throws Error if the layers do not fit the stages.
 std::vector<MemoryPlan> plan_stages(const Config& config, const ModelShape& model,
                                     const Deployment& deployment);
-/// Of the stage that needs most of its device.
+/// Returns the plan of the stage that needs the most device memory.
 MemoryPlan plan_memory(const Config& config, const ModelShape& model, const Deployment& deployment);
 
-/// What a rank needs of its host's memory: the stages' mean on one host, and else their most.
+/// Returns the host memory that a rank needs: the stages' mean on a single host, and otherwise
+/// their maximum.
 double host_bytes(const Config& config, const ModelShape& model, const Deployment& deployment);
 
 }  // namespace deepshard::engine

@@ -6,22 +6,22 @@
 
 namespace deepshard::engine {
 
-/// Collective. The host waits for it.
+/// Collective. The host waits for the result.
 AdaScale::GradVariance AdaScale::measure_variance(const HostStats& totals) const {
   const Mesh& mesh = environment_.mesh;
-  // One rank of each tensor group speaks for the replicated weights, and one stage for the count.
+  // One rank of each tensor group contributes the replicated parameters, and one stage contributes
+  // the count.
   const bool leads = mesh.tensor().rank() == 0;
   const at::Tensor squares = gradients_.spread().slice(1, leads ? 0 : 1).sum(1);
   const bool counts = leads && mesh.pipeline().rank() == 0;
-  const at::Tensor figures =
-      at::cat({squares, squares.new_full({1}, counts ? totals.own_passes : 0)});
+  const at::Tensor stats =
+      at::cat({squares, squares.new_full({1}, counts ? totals.local_passes : 0)});
   for (const MeshAxis axis : kMeshAxes)
-    mesh[axis].all_reduce(figures, {"step: AdaScale's figures"});
-  const at::Tensor read = figures.cpu();
-  const auto* figure = read.const_data_ptr<double>();
+    mesh[axis].all_reduce(stats, {"step: AdaScale's statistics"});
+  const at::Tensor read = stats.cpu();
+  const auto* stat = read.const_data_ptr<double>();
   const double unit = totals.unit * totals.unit;
-  return {figure[2], figure[0] * unit / totals.count,
-          figure[1] * unit / (totals.count * totals.count)};
+  return {stat[2], stat[0] * unit / totals.count, stat[1] * unit / (totals.count * totals.count)};
 }
 
 AdaScale::AdaScale(const Environment& environment, const zero::GradReducer& gradients)
@@ -63,20 +63,20 @@ void AdaScale::load_state(const checkpoints::LoadedState& state) {
   square_ = state.counters.square;
 }
 
-/// Figures that are not finite are ignored.
-double AdaScale::update_gain(const GradVariance& spread) {
-  const double scale = scale_each_ * spread.count;  // a short last window is a smaller batch
+/// Updates the estimates, and returns the gain. Statistics that are not finite are ignored.
+double AdaScale::update_gain(const GradVariance& stats) {
+  const double scale = scale_each_ * stats.count;  // a short last window is a smaller batch
   const double clip_limit = environment_.config.gradient_clipping;
-  if (spread.count > 1 && std::isfinite(spread.mean_square + spread.square_of_mean)) {
+  if (stats.count > 1 && std::isfinite(stats.mean_square + stats.square_of_mean)) {
     // A floor above 0 would take small, identical gradients for noise.
     const double of_mean =
-        std::max(0.0, (spread.mean_square - spread.square_of_mean) / (spread.count - 1));
-    // Unclipped, one spike would outweigh hundreds of updates.
+        std::max(0.0, (stats.mean_square - stats.square_of_mean) / (stats.count - 1));
+    // Without clipping, one spike would outweigh hundreds of steps.
     const double clipped =
-        clip_limit > 0 ? std::min(1.0, clip_limit * clip_limit / spread.square_of_mean) : 1;
+        clip_limit > 0 ? std::min(1.0, clip_limit * clip_limit / stats.square_of_mean) : 1;
     variance_ = std::lerp(clipped * scale * of_mean, variance_, smoothing_);
     square_ =
-        std::lerp(clipped * std::max(0.0, spread.square_of_mean - of_mean), square_, smoothing_);
+        std::lerp(clipped * std::max(0.0, stats.square_of_mean - of_mean), square_, smoothing_);
   }
   return variance_ > 0 && scale > 1 ? (variance_ + square_) / (variance_ / scale + square_) : 1;
 }

@@ -18,7 +18,7 @@ class AdaScale final : public Feature {
   void load_state(const checkpoints::LoadedState& state) override;
 
  private:
-  /// What the gradients of a step's micro-batches show, over all ranks.
+  /// The statistics of the gradients of a step's micro-batches, over all ranks.
   struct GradVariance {
     double count;        ///< of the micro-batches that have samples
     double mean_square;  ///< the mean of their squared norms
@@ -26,13 +26,14 @@ class AdaScale final : public Feature {
   };
 
   GradVariance measure_variance(const HostStats& totals) const;
-  double update_gain(const GradVariance& spread);
+  double update_gain(const GradVariance& stats);
 
   const Environment& environment_;
   const zero::GradReducer& gradients_;
   double scale_each_;  // of a micro-batch
   double smoothing_;
-  // Smoothed: the variance of the small batch's gradient, and the squared norm of its expectation.
+  // These are moving averages of the variance of the small batch's gradient, and of the squared
+  // norm of its expectation.
   double variance_ = 0;
   double square_ = 0;
   int64_t position_before_ = 0;  // in the schedule

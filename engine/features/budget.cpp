@@ -33,9 +33,9 @@ void Budget::before_forward(ForwardOptions& options) {
 
 void Budget::after_update(const Step& ended) {
   const int64_t step = ended.counters.step;
-  const activation::Planner::Review own = planner_.end_update(ended.is_typical);
+  const activation::Planner::Review local = planner_.end_update(ended.is_typical);
   const auto [peak, planned, least, expected] = comm::max_numbers<4>(
-      params_.mesh().pipeline(), {own.peak, own.planned ? 1 : 0, own.least, own.expected},
+      params_.mesh().pipeline(), {local.peak, local.planned ? 1 : 0, local.least, local.expected},
       "the memory budget");
 
   const int64_t budget = config_.activations.budget;
@@ -51,21 +51,22 @@ void Budget::after_update(const Step& ended) {
                     step, size_text(peak), size_text(budget)));
   }
   if (planned == 0) return;
-  print_plan(fmt::format(
-      "the plan for a memory budget of {}, from step {}: a peak of {}; the leanest has {}",
-      size_text(budget), step + 1, size_text(expected), size_text(least)));
+  print_plan(
+      fmt::format("the plan for a memory budget of {}, from step {}: a peak of {}; the "
+                  "minimum-memory plan has {}",
+                  size_text(budget), step + 1, size_text(expected), size_text(least)));
 }
 
 std::string Budget::explain_shortfall(int64_t least) const {
   const int64_t named = least + least / 50;  // the next run may differ a little
   return fmt::format(
-      "deepshard.memory_budget is {}, but the leanest plan takes {} on a rank, so the smallest "
-      "budget that can be met is \"{}MiB\". To need less: {}",
+      "deepshard.memory_budget is {}, but the minimum-memory plan takes {} on a rank, so the "
+      "smallest budget that can be met is \"{}MiB\". To need less: {}",
       size_text(config_.activations.budget), size_text(least), (named >> 20) + 1,
       ways_to_need_less(config_, params_, planner_));
 }
 
-/// Collective. Says nothing if no mode has changed.
+/// Collective. Prints nothing if no region's mode has changed.
 void Budget::print_plan(const std::string& heading) {
   const std::vector<std::string> stages =
       comm::gather_text(params_.mesh().pipeline(), describe_plan(planner_), "the memory plan");

@@ -5,7 +5,8 @@
 
 namespace deepshard::engine {
 
-/// `deepshard.memory_budget`: runs each stage's planner, and reports for all of them.
+/// Implements `deepshard.memory_budget`. It runs each pipeline stage's planner, and reports for all
+/// stages.
 class Budget final : public Feature {
  public:
   /// Collective. `offloads` says whether checkpointed inputs can leave the device.

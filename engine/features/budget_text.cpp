@@ -4,7 +4,7 @@
 namespace deepshard::engine {
 namespace {
 
-/// Such as "1-4, 7".
+/// Formats numbers as ranges, such as "1-4, 7".
 std::string as_ranges(std::vector<int64_t> numbers) {
   numbers.erase(std::ranges::unique(numbers).begin(), numbers.end());
   std::vector<std::string> ranges;
@@ -42,31 +42,31 @@ std::string ways_to_need_less(const Config& config, const zero::FlatParams& para
   const ActivationConfig& wanted = config.activations;
   const ZeroConfig& sharding = config.zero;
   const bool has_regions = !planner.subjects().empty();
-  const char* away = params.device().is_cpu() ? "nvme" : "cpu";
-  const auto lifetimes = [&](OffloadDevice place) {
+  const char* target = params.device().is_cpu() ? "nvme" : "cpu";
+  const auto can_offload_further = [&](OffloadDevice place) {
     return place != OffloadDevice::nvme &&
            (params.device().is_cpu() || place != OffloadDevice::cpu);
   };
   std::vector<std::string> ways;
-  const auto offer = [&](bool helps, std::string way) {
+  const auto suggest = [&](bool helps, std::string way) {
     if (helps) ways.push_back(std::move(way));
   };
-  offer(!has_regions, "wrap the model's blocks in deepshard::checkpoint");
-  offer(config.batch.micro > 1,
-        "lower train_micro_batch_size_per_gpu, and raise gradient_accumulation_steps");
-  offer(has_regions && wanted.selective, "turn deepshard.selective_recompute off");
-  offer(has_regions && wanted.regions > 0, "remove activation_checkpointing.number_checkpoints");
-  offer(has_regions && !planner.offloads(), "set deepshard.activation_offload_path");
-  offer(has_regions && params.mesh().tensor().size() > 1 && !wanted.partition,
-        "turn activation_checkpointing.partition_activations on");
-  offer(params.mesh().data().size() > 1 && sharding.stage < 3, "raise zero_optimization.stage");
-  offer(sharding.stage == 3 && !params.shares_memory(),
-        "lower zero_optimization.stage3_max_live_parameters");
-  offer(lifetimes(sharding.offload_optimizer.device),
-        fmt::format("set zero_optimization.offload_optimizer.device to {}, at stage 3", away));
-  offer(sharding.stage == 3 && lifetimes(sharding.offload_param.device),
-        fmt::format("set zero_optimization.offload_param.device to {}", away));
-  offer(sharding.stage > 0, "use more ranks");
+  suggest(!has_regions, "wrap the model's blocks in deepshard::checkpoint");
+  suggest(config.batch.micro > 1,
+          "lower train_micro_batch_size_per_gpu, and raise gradient_accumulation_steps");
+  suggest(has_regions && wanted.selective, "turn deepshard.selective_recompute off");
+  suggest(has_regions && wanted.regions > 0, "remove activation_checkpointing.number_checkpoints");
+  suggest(has_regions && !planner.offloads(), "set deepshard.activation_offload_path");
+  suggest(has_regions && params.mesh().tensor().size() > 1 && !wanted.partition,
+          "turn activation_checkpointing.partition_activations on");
+  suggest(params.mesh().data().size() > 1 && sharding.stage < 3, "raise zero_optimization.stage");
+  suggest(sharding.stage == 3 && !params.shares_memory(),
+          "lower zero_optimization.stage3_max_live_parameters");
+  suggest(can_offload_further(sharding.offload_optimizer.device),
+          fmt::format("set zero_optimization.offload_optimizer.device to {}, at stage 3", target));
+  suggest(sharding.stage == 3 && can_offload_further(sharding.offload_param.device),
+          fmt::format("set zero_optimization.offload_param.device to {}", target));
+  suggest(sharding.stage > 0, "use more ranks");
   return fmt::format("{}", fmt::join(ways, "; "));
 }
 

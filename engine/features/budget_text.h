@@ -5,10 +5,10 @@
 
 namespace deepshard::engine {
 
-/// A line for each mode, with its regions.
+/// Returns a line for each mode, which lists the checkpointed regions that use it.
 std::string describe_plan(const activation::Planner& planner);
 
-/// The changes of the config that would lower the leanest plan's peak.
+/// Lists the changes to the config that would lower the minimum-memory plan's peak.
 std::string ways_to_need_less(const Config& config, const zero::FlatParams& params,
                               const activation::Planner& planner);
 

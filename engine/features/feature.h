@@ -7,35 +7,40 @@
 
 namespace deepshard::engine {
 
-/// What features ask of a forward pass.
+/// The settings of one forward pass, which features may change.
 struct ForwardOptions {
   bool trains;  ///< whether a backward pass and a step will follow
   std::shared_ptr<torch_ext::DispatchMode> linear_mode{};
   activation::Planner* planner = nullptr;
 };
 
-/// Something that joins the step and the checkpoint, such as FP8 or AdaScale. It overrides the
-/// hooks that it needs, and is added in Engine::Impl::add_features. The hooks that get a Step run
-/// on all ranks in the same order, so they may make collective calls.
+/// A feature, such as FP8 or AdaScale, takes part in the optimizer step and in checkpoints. It
+/// overrides the hooks that it needs, and is added in Engine::Impl::add_features. The hooks that
+/// get a Step run on all ranks in the same order, so they may make collective calls.
 class Feature {
  public:
   virtual ~Feature() = default;
 
   virtual void before_forward(ForwardOptions& /*options*/) {}
-  /// Throws Error if a further backward pass may not follow those so far.
+  /// Throws Error if another backward pass may not follow the accumulated ones.
   virtual void check_backward(const GradAccumulator& /*accumulator*/) const {}
 
-  /// Whether it reads a step's result during that step, so that a GPU cannot run ahead of the host.
+  /// Returns whether the feature reads a step's result during that step, in which case the host
+  /// must wait for the GPU.
   virtual bool needs_host_sync() const { return false; }
+  /// Runs when the gradients are reduced, before their norm is measured.
   virtual void after_reduce(Step& /*step*/) {}
+  /// Runs when the step has its hyperparams and its result, before the parameters change.
   virtual void before_update(const Step& /*step*/) {}
+  /// Runs after the parameters have been updated, and also if the step was skipped.
   virtual void after_update(const Step& /*step*/) {}
-  /// After the step has been timed.
+  /// Runs after the step has been timed.
   virtual void after_step(const Step& /*step*/) {}
-  /// When the host has a step's result, which on a GPU may be during the next step. Not collective.
+  /// Runs when the host has a step's result, which on a GPU may be during the next step. It must
+  /// make no collective call.
   virtual void on_commit(const Update& /*update*/, const checkpoints::Counters& /*counters*/) {}
 
-  /// Neither is collective.
+  /// These save and restore the feature's part of a checkpoint. They must make no collective call.
   virtual void save_state(checkpoints::StateDict& /*state*/) const {}
   virtual void load_state(const checkpoints::LoadedState& /*state*/) {}
 };
@@ -56,7 +61,7 @@ class Features {
 
   bool need_host_sync() const { return std::ranges::any_of(all_, &Feature::needs_host_sync); }
 
-  /// Destroys them, the last first.
+  /// Destroys the features in reverse order.
   void clear() {
     while (!all_.empty()) all_.pop_back();
   }

@@ -16,7 +16,7 @@ Place place_of(const at::Tensor& tensor) {
   return {torch_ext::storage_id(tensor), tensor.storage_offset()};
 }
 
-/// A NaN wins.
+/// Returns the elementwise maximum over the group's ranks. A NaN propagates.
 at::Tensor largest_over(const Group& group, const at::Tensor& amaxes) {
   if (group.size() == 1) return amaxes;
   const at::Tensor all = amaxes.reshape({1, -1}).repeat({group.size(), 1});
@@ -26,11 +26,12 @@ at::Tensor largest_over(const Group& group, const at::Tensor& amaxes) {
 
 }  // namespace
 
-/// It knows a weight by its memory, which transposes and slices share.
+/// Runs one forward pass's linear layers in FP8. It recognizes a layer's weight by its storage,
+/// which transposes and slices share.
 class Fp8Layers::Pass final : public precision::LinearOverride {
  public:
   Pass(const Fp8Layers& layers, bool trains)
-      : scales_(layers.scales_), met_(layers.met_), trains_(trains) {
+      : scales_(layers.scales_), used_(layers.used_), trains_(trains) {
     const std::vector<at::Tensor>& all = layers.flat_.tensors();
     for (const at::Tensor& param : all)
       known_.try_emplace(place_of(param), -1, torch_ext::weak_storage(param));
@@ -43,12 +44,13 @@ class Fp8Layers::Pass final : public precision::LinearOverride {
   at::Tensor multiply(const at::Tensor& input, const at::Tensor& param) const override {
     const int64_t layer = layer_of(param);
     at::Tensor result = fp8::multiply(input, param, {scales_, layer, trains_});
-    if (result.defined()) (*met_)[layer] = 1;
+    if (result.defined()) (*used_)[layer] = 1;
     return result;
   }
 
  private:
-  /// Or -1. Frozen weights may lie side by side in one storage.
+  /// Returns the layer whose weight the tensor views, or -1. Frozen parameters may lie side by side
+  /// in one storage.
   int64_t layer_of(const at::Tensor& tensor) const {
     if (!torch_ext::has_plain_storage(tensor)) return -1;
     const Place place = place_of(tensor);
@@ -58,7 +60,7 @@ class Fp8Layers::Pass final : public precision::LinearOverride {
 
   std::map<Place, std::pair<int64_t, torch_ext::WeakStorage>, std::greater<>> known_;
   std::shared_ptr<const fp8::Scales> scales_;
-  std::shared_ptr<std::vector<char>> met_;
+  std::shared_ptr<std::vector<char>> used_;
   bool trains_;
 };
 
@@ -74,7 +76,7 @@ Fp8Layers::Fp8Layers(const Environment& environment, const zero::FlatParams& par
         !zero::fits_any(config_.exclude, params.params()[i].names))
       params_.push_back(i);
   }
-  met_ = std::make_shared<std::vector<char>>(params_.size());
+  used_ = std::make_shared<std::vector<char>>(params_.size());
   restore([](const std::string&) { return at::Tensor(); });
 }
 
@@ -99,7 +101,7 @@ void Fp8Layers::load_state(const checkpoints::LoadedState& state) {
   restore([&](const std::string& name) { return state.tensor("fp8/" + name); });
 }
 
-/// Collective.
+/// Collective. Adds this step's largest magnitudes to the history of delayed scaling.
 void Fp8Layers::advance_history() {
   if (config_.scaling != Fp8Scaling::delayed || params_.empty()) return;
   const at::Tensor amaxes =
@@ -107,20 +109,20 @@ void Fp8Layers::advance_history() {
   for (const size_t param : flat_.tied()) {
     const auto place = std::ranges::find(params_, param);
     if (place == params_.end()) continue;
-    const at::Tensor own = amaxes[place - params_.begin()];
-    own.copy_(largest_over(*flat_.tied_group_of(param), own));
+    const at::Tensor amax = amaxes[place - params_.begin()];
+    amax.copy_(largest_over(*flat_.tied_group_of(param), amax));
   }
   scales_ = std::make_shared<fp8::Scales>(config_, scales_->history_after(amaxes), loss_factor_);
 }
 
-/// Collective. What the layers so far have and have not done in FP8.
+/// Collective. Returns log lines that say which layers have run in FP8 so far, and which have not.
 std::vector<std::string> Fp8Layers::notes() const {
   constexpr size_t kMostNamed = 10;
   std::vector<std::string> all;
   std::vector<std::string> used;
   for (size_t layer = 0; layer < params_.size(); ++layer) {
     all.push_back(flat_.params()[params_[layer]].name());
-    if ((*met_)[layer] != 0) used.push_back(all.back());
+    if ((*used_)[layer] != 0) used.push_back(all.back());
   }
   const Group& world = flat_.mesh().world();
   used = comm::gather_names(world, used, "the FP8 layers");
@@ -143,7 +145,7 @@ std::vector<std::string> Fp8Layers::notes() const {
   const at::ScalarType type = fp8::type_for(fp8::Role::weight, config_.format);
   if (!fp8::multiplies_natively(flat_.device(), type, type))
     lines.emplace_back(
-        "note: this device has no product for that FP8 format, so it gives FP8's numerics and "
+        "note: this device has no matmul for that FP8 format, so it gives FP8's numerics and "
         "memory, but not its speed");
   return lines;
 }
@@ -159,7 +161,8 @@ std::map<std::string, Fp8Scales> Fp8Layers::report() const {
   return all;
 }
 
-/// `history_of` gives a parameter's history, of any length, or nothing.
+/// Rebuilds the scales. `history_of` returns a parameter's history, of any length, or an undefined
+/// tensor.
 void Fp8Layers::restore(const std::function<at::Tensor(const std::string&)>& history_of) {
   const bool delayed = config_.scaling == Fp8Scaling::delayed;
   const at::Tensor history =

@@ -10,17 +10,17 @@
 
 namespace deepshard::engine {
 
-/// FP8 for a model: which weights it applies to, and their scales from one update to the next.
-/// Every matrix among the weights has a place from the start, so ranks may use different ones.
+/// Applies FP8 to a model. It tracks which parameters FP8 covers, and their scales from one step to
+/// the next. Every 2-D parameter has a slot from the start, so ranks may use different ones.
 class Fp8Layers final : public Feature {
  public:
   Fp8Layers(const Environment& environment, const zero::FlatParams& params,
             const LossScaling& loss_scaling);
 
-  /// By parameter, for those that have a history.
+  /// Returns the scales by parameter name, for the parameters that have a history.
   std::map<std::string, Fp8Scales> report() const;
 
-  /// A pass that does not train leaves no trace in the history.
+  /// A forward pass that does not train leaves the history unchanged.
   void before_forward(ForwardOptions& options) override;
   void after_update(const Step& step) override;
   void save_state(checkpoints::StateDict& state) const override;
@@ -38,10 +38,10 @@ class Fp8Layers final : public Feature {
   const Fp8Config& config_;
   const zero::FlatParams& flat_;
   std::vector<size_t> params_;  // by layer
-  double loss_factor_;          // what the gradients of the passes to come are multiplied by
+  double loss_factor_;          // multiplies the gradients of the coming passes
   bool has_reported_ = false;
   std::shared_ptr<const fp8::Scales> scales_;
-  std::shared_ptr<std::vector<char>> met_;  // by layer
+  std::shared_ptr<std::vector<char>> used_;  // by layer
 };
 
 }  // namespace deepshard::engine

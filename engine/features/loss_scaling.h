@@ -5,13 +5,13 @@
 
 namespace deepshard::engine {
 
-/// The loss scale of fp16. Without fp16, its factor is 1 and it does nothing.
+/// Manages the loss scale of fp16. Without fp16, its factor is 1 and it does nothing.
 class LossScaling final : public Feature {
  public:
   LossScaling(const Config& config, at::Device where);
 
-  /// What backward starts from. As in DeepSpeed, the scale applies to the mean over the
-  /// micro-batches.
+  /// Returns the factor by which backward multiplies the loss. As in DeepSpeed, the scale applies
+  /// to the mean over the micro-batches.
   double factor() const { return scaler_ ? scaler_->scale() / accumulation_ : 1; }
 
   bool needs_host_sync() const override { return scaler_.has_value(); }

@@ -5,8 +5,8 @@
 
 namespace deepshard::engine {
 
-/// Joins TensorBoard, the CSV files, the communication log, the timeline and the FLOPs profile to
-/// the step.
+/// Connects TensorBoard, the CSV files, the communication log, the timeline and the FLOPs profile
+/// to the optimizer step.
 class Monitoring final : public Feature {
  public:
   /// Collective.
@@ -15,7 +15,7 @@ class Monitoring final : public Feature {
         profiles_(environment.config.flops_profiler.enabled) {}
 
   bool needs_host_sync() const override { return profiles_; }
-  void after_step(const Step& step) override { monitors_.end_update(step.counters.step); }
+  void after_step(const Step& step) override { monitors_.end_step(step.counters.step); }
   void on_commit(const Update& update, const checkpoints::Counters& counters) override {
     monitors_.record(update, counters.samples);
   }

@@ -7,16 +7,16 @@
 
 namespace deepshard::engine {
 
-double norm_across(const at::Tensor& part, const Group& sharers) {
+double norm_across(const at::Tensor& part, const Group& shard_group) {
   const at::Tensor squares = part.to(at::kDouble).square().sum().cpu();
-  sharers.all_reduce(squares, {"verify: a norm"});
+  shard_group.all_reduce(squares, {"verify: a norm"});
   return std::sqrt(squares.item<double>());
 }
 
 at::Tensor PlainOptimizer::step(const at::Tensor& param, const at::Tensor& gradient,
-                                const config::Hyperparams& rates) {
+                                const config::Hyperparams& hyperparams) {
   if (steps_++ == 0) first_ = second_ = at::zeros_like(param);
-  const double lr = rates.lr * settings_.lr_scale;
+  const double lr = hyperparams.lr * settings_.lr_scale;
   const double decay = settings_.weight_decay;
   if (config_.type == OptimizerType::sgd)
     return param - lr * sgd_direction(gradient + decay * param);
@@ -27,11 +27,12 @@ at::Tensor PlainOptimizer::step(const at::Tensor& param, const at::Tensor& gradi
                        ((second_ + config_.initial_accumulator_value).sqrt() + config_.eps);
   }
   if (config_.type == OptimizerType::lion) {
-    const at::Tensor direction = (rates.beta1 * first_ + (1 - rates.beta1) * gradient).sign();
-    first_ = rates.beta2 * first_ + (1 - rates.beta2) * gradient;
+    const at::Tensor direction =
+        (hyperparams.beta1 * first_ + (1 - hyperparams.beta1) * gradient).sign();
+    first_ = hyperparams.beta2 * first_ + (1 - hyperparams.beta2) * gradient;
     return param - lr * (direction + decay * param);
   }
-  return adam_or_lamb(param, gradient, rates, lr);
+  return adam_or_lamb(param, gradient, hyperparams, lr);
 }
 
 at::Tensor PlainOptimizer::sgd_direction(const at::Tensor& gradient) {
@@ -41,14 +42,14 @@ at::Tensor PlainOptimizer::sgd_direction(const at::Tensor& gradient) {
 }
 
 at::Tensor PlainOptimizer::adam_or_lamb(const at::Tensor& param, const at::Tensor& gradient,
-                                        const config::Hyperparams& rates, double lr) {
+                                        const config::Hyperparams& hyperparams, double lr) {
   const at::Tensor decay = settings_.weight_decay * param;
   const bool coupled = config_.type == OptimizerType::adam && !config_.adam_w_mode;
   const at::Tensor g = coupled ? gradient + decay : gradient;
-  first_ = rates.beta1 * first_ + (1 - rates.beta1) * g;
-  second_ = rates.beta2 * second_ + (1 - rates.beta2) * g.square();
-  const double bias1 = config_.bias_correction ? 1 - std::pow(rates.beta1, steps_) : 1;
-  const double bias2 = config_.bias_correction ? 1 - std::pow(rates.beta2, steps_) : 1;
+  first_ = hyperparams.beta1 * first_ + (1 - hyperparams.beta1) * g;
+  second_ = hyperparams.beta2 * second_ + (1 - hyperparams.beta2) * g.square();
+  const double bias1 = config_.bias_correction ? 1 - std::pow(hyperparams.beta1, steps_) : 1;
+  const double bias2 = config_.bias_correction ? 1 - std::pow(hyperparams.beta2, steps_) : 1;
   if (config_.type != OptimizerType::lamb) {
     const at::Tensor direction = first_ / bias1 / ((second_ / bias2).sqrt() + config_.eps);
     return param - lr * (coupled ? direction : direction + decay);
@@ -56,8 +57,8 @@ at::Tensor PlainOptimizer::adam_or_lamb(const at::Tensor& param, const at::Tenso
   const at::Tensor root =
       config_.eps_inside_sqrt ? (second_ + config_.eps).sqrt() : second_.sqrt() + config_.eps;
   const at::Tensor direction = first_ / root + decay;
-  const double size = norm_across(param, sharers_);
-  const double length = norm_across(direction, sharers_);
+  const double size = norm_across(param, shard_group_);
+  const double length = norm_across(direction, shard_group_);
   const double trust =
       size > 0 && length > 0 ? std::clamp(size / length, config_.min_coeff, config_.max_coeff) : 1;
   return param - lr * trust * std::sqrt(bias2) / bias1 * direction;

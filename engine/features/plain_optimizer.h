@@ -5,32 +5,32 @@
 
 namespace deepshard::engine {
 
-/// The optimizers' textbook formulas on one whole weight. It shares no arithmetic with the engine's
-/// update, which `verify` holds to it.
+/// Applies the optimizers' textbook formulas to one full parameter. It shares no arithmetic with
+/// the engine's update, which `verify` compares with it.
 class PlainOptimizer {
  public:
-  /// `sharers` hold the other parts of a tensor-parallel weight.
-  PlainOptimizer(const OptimizerConfig& config, zero::ParamSettings settings, Group sharers)
-      : config_(config), settings_(settings), sharers_(std::move(sharers)) {}
+  /// The ranks of `shard_group` hold the other shards of a tensor-parallel parameter.
+  PlainOptimizer(const OptimizerConfig& config, zero::ParamSettings settings, Group shard_group)
+      : config_(config), settings_(settings), shard_group_(std::move(shard_group)) {}
 
-  /// Returns the new weight.
+  /// Returns the parameter's new value.
   at::Tensor step(const at::Tensor& param, const at::Tensor& gradient,
-                  const config::Hyperparams& rates);
+                  const config::Hyperparams& hyperparams);
 
  private:
   at::Tensor sgd_direction(const at::Tensor& gradient);
   at::Tensor adam_or_lamb(const at::Tensor& param, const at::Tensor& gradient,
-                          const config::Hyperparams& rates, double lr);
+                          const config::Hyperparams& hyperparams, double lr);
 
   OptimizerConfig config_;
   zero::ParamSettings settings_;
-  Group sharers_;
+  Group shard_group_;
   at::Tensor first_;
   at::Tensor second_;
   double steps_ = 0;
 };
 
-/// The norm of a tensor whose parts the ranks of `sharers` hold.
-double norm_across(const at::Tensor& part, const Group& sharers);
+/// Collective. Returns the norm of a tensor that is sharded over `shard_group`.
+double norm_across(const at::Tensor& part, const Group& shard_group);
 
 }  // namespace deepshard::engine

@@ -4,8 +4,8 @@
 
 namespace deepshard::engine {
 
-/// `deepshard.replica_check_interval`: every so many steps, all copies of each parameter must have
-/// the same bits.
+/// Implements `deepshard.replica_check_interval`. At that interval, it checks that all copies of
+/// each parameter have the same bits.
 class ReplicaCheck final : public Feature {
  public:
   ReplicaCheck(int64_t interval, const zero::ParamChangeTracker& changes)

@@ -1,4 +1,3 @@
-
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/engine/features/reporter.h>
 #include <fmt/ranges.h>
@@ -9,35 +8,36 @@ namespace deepshard::engine {
 
 void Reporter::after_update(const Step& step) {
   const std::vector<bool>& used = step.totals.used;
-  constexpr int kWatchedUpdates = 3;
+  constexpr int kWatchedSteps = 3;
   constexpr size_t kMostNamed = 20;
-  if (updates_watched_ == kWatchedUpdates) return;
+  if (steps_watched_ == kWatchedSteps) return;
   ever_used_.resize(used.size());
-  std::vector<std::string> idle;
+  std::vector<std::string> unused;
   for (size_t i = 0; i < used.size(); ++i) {
     ever_used_[i] = ever_used_[i] || used[i];
     if (!ever_used_[i] && params_.tensors()[i].requires_grad())
-      idle.emplace_back(params_.params()[i].name());
+      unused.emplace_back(params_.params()[i].name());
   }
-  if (++updates_watched_ < kWatchedUpdates) return;
-  idle = comm::gather_names(params_.mesh().pipeline(), idle, "the unused weights");
-  if (idle.empty()) return;
+  if (++steps_watched_ < kWatchedSteps) return;
+  unused = comm::gather_names(params_.mesh().pipeline(), unused, "the unused parameters");
+  if (unused.empty()) return;
   log_(
-      fmt::format("warning: {} of the trainable weights got no gradient in the first {} updates: "
+      fmt::format("warning: {} of the trainable parameters got no gradient in the first {} steps: "
                   "{}{}; freeze them if that is meant",
-                  idle.size(), kWatchedUpdates,
-                  fmt::join(std::span(idle).first(std::min(idle.size(), kMostNamed)), ", "),
-                  idle.size() > kMostNamed ? ", ..." : ""));
+                  unused.size(), kWatchedSteps,
+                  fmt::join(std::span(unused).first(std::min(unused.size(), kMostNamed)), ", "),
+                  unused.size() > kMostNamed ? ", ..." : ""));
 }
 
 void Reporter::on_commit(const Update& update, const checkpoints::Counters& /*counters*/) {
   const ActivationConfig& wanted = config_.activations;
   if (!std::exchange(has_reported_, true) && !checkpointing_.has_regions() && wanted.budget == 0 &&
       (wanted.enabled || wanted.selective || !wanted.offload_path.empty())) {
-    log_(wanted.enabled ? "warning: activation_checkpointing has no effect: the model has not "
-                          "called deepshard::checkpoint inside Engine::forward"
-                        : "warning: the recompute settings under deepshard have no effect: nothing "
-                          "was recomputed; built-in models need an activation_checkpointing block");
+    log_(wanted.enabled
+             ? "warning: activation_checkpointing has no effect: the model has not "
+               "called deepshard::checkpoint inside Engine::forward"
+             : "warning: the activation checkpointing settings under deepshard have no effect: "
+               "nothing was recomputed; built-in models need an activation_checkpointing block");
   }
   if (update.skipped && update.loss_scale && !std::isfinite(update.grad_norm)) {
     log_(fmt::format("step {} was skipped: its gradient overflowed at a loss scale of {}",

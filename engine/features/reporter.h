@@ -6,7 +6,8 @@
 
 namespace deepshard::engine {
 
-/// The engine's log lines: `steps_per_print`, `wall_clock_breakdown`, and warnings during training.
+/// Logs the lines of `steps_per_print` and `wall_clock_breakdown`, and the warnings during
+/// training.
 class Reporter final : public Feature {
  public:
   Reporter(const Environment& environment, const zero::FlatParams& params, PhaseTimers& timers,
@@ -18,7 +19,7 @@ class Reporter final : public Feature {
         checkpointing_(checkpointing) {}
 
   bool needs_host_sync() const override { return config_.wall_clock_breakdown; }
-  /// After a few steps, warns once of the trainable parameters that none has reached.
+  /// After the first few steps, warns once about the trainable parameters that got no gradient.
   void after_update(const Step& step) override;
   void on_commit(const Update& update, const checkpoints::Counters& counters) override;
 
@@ -30,7 +31,7 @@ class Reporter final : public Feature {
   const activation::CheckpointLog& checkpointing_;
   bool has_reported_ = false;
   std::vector<bool> ever_used_;
-  int updates_watched_ = 0;
+  int steps_watched_ = 0;
 };
 
 }  // namespace deepshard::engine

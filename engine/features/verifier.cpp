@@ -24,11 +24,11 @@ namespace {
 
 using at::Tensor;
 
-// Shares of a tensor's norm.
+// The tolerances are fractions of a tensor's norm.
 constexpr double kWideTolerance = 2e-3;
 constexpr double kNarrowTolerance = 5e-2;
 constexpr double kUpdateTolerance = 1e-2;
-// A last bit's difference grows, within a few layers, until two passes round to 8 bits
+// A difference in the last bit grows, within a few layers, until the two passes round to 8 bits
 // independently.
 constexpr double kFp8GradientTolerance = 0.25;
 
@@ -44,7 +44,7 @@ bool is_narrow(std::optional<DataType> type) {
   return type.value_or(DataType::fp32) != DataType::fp32;
 }
 
-/// What a forward pass may edit: the buffers, and the weights.
+/// Lists the tensors that a forward pass may edit: the buffers and the parameters.
 std::vector<std::pair<std::string, Tensor>> editable_tensors(const ModelView& model) {
   std::vector<std::pair<std::string, Tensor>> tensors;
   const auto add = [&](std::string_view kind, const std::vector<ModelView::Tensor>& all) {
@@ -54,14 +54,14 @@ std::vector<std::pair<std::string, Tensor>> editable_tensors(const ModelView& mo
     }
   };
   add("buffer", model.buffers());
-  add("weight", model.parameters());
+  add("parameter", model.parameters());
   return tensors;
 }
 
 }  // namespace
 
 Verifier::Verifier(ShardedModel& model, const Config& config, const Features& features,
-                   const OptimizerFactory& own, const torch::optim::Optimizer* client)
+                   const OptimizerFactory& make_client, const torch::optim::Optimizer* client)
     : model_(model), features_(features), client_(client), config_(config), flat_(model.params()) {
   const PrecisionConfig& types = config.precision;
   const bool narrow =
@@ -71,9 +71,12 @@ Verifier::Verifier(ShardedModel& model, const Config& config, const Features& fe
   tolerance_ = narrow ? kNarrowTolerance : kWideTolerance;
   for (size_t i = 0; i < flat_.params().size(); ++i) {
     plains_.push_back(
-        {{}, {}, {}, PlainOptimizer(config.optimizer, model.built().settings[i], sharers_of(i))});
+        {{},
+         {},
+         {},
+         PlainOptimizer(config.optimizer, model.built().settings[i], shard_group_of(i))});
   }
-  if (!own) return;
+  if (!make_client) return;
   NamedTensors tensors;
   const std::vector<Tensor> values = masters();
   for (size_t i = 0; i < values.size(); ++i) {
@@ -81,8 +84,8 @@ Verifier::Verifier(ShardedModel& model, const Config& config, const Features& fe
       tensors.insert(flat_.params()[i].name(),
                      plains_[i].master = values[i].clone().requires_grad_());
   }
-  own_ = own(tensors);
-  if (own_.use_count() > 1)
+  plain_client_ = make_client(tensors);
+  if (plain_client_.use_count() > 1)
     fail(
         "verify makes a second optimizer, and Options::optimizer has kept a pointer to it; keep "
         "none there, and use Engine::optimizer()");
@@ -146,14 +149,14 @@ void Verifier::run_reference(const std::function<void()>& work) {
   const at::Device where = flat_.device();
   const auto tensors = editable_tensors(model_.view());
   std::vector<Tensor> places;
-  std::vector<Tensor> before;  // undefined for a sharded weight, of which the pass gets a copy
+  std::vector<Tensor> before;  // undefined for a sharded parameter, as the pass gets a copy
   for (const auto& [name, tensor] : tensors) {
     places.push_back(tensor.variable_data());
     before.push_back(torch_ext::is_sharded(tensor) ? Tensor() : tensor.detach().clone());
   }
 
   const auto plainly = [&] {
-    const torch_ext::GeneratorGuard draws(torch_ext::default_generators({&where, 1}));
+    const torch_ext::GeneratorGuard generators(torch_ext::default_generators({&where, 1}));
     const kernels::CpuOptionsGuard libtorch_kernels({});
     const activation::NoCheckpointGuard direct;
     const zero::GatherGuard other_engines(model_.gatherer(), true);
@@ -199,17 +202,17 @@ void Verifier::check_gradients(const HostStats& totals, const Update& update) {
   std::vector<int64_t> used(plains_.size());
   for (size_t i = 0; i < used.size(); ++i) used[i] = plains_[i].sum.defined() ? 1 : 0;
   data.all_reduce(at::from_blob(used.data(), {std::ssize(used)}, at::kLong),
-                  {"verify: the used weights"});
+                  {"verify: the used parameters"});
 
   for (const size_t i : flat_.tied())
     flat_.tied_group_of(i)->all_reduce(at::from_blob(&used[i], {1}, at::kLong),
-                                       {"verify: a tied weight's use"});
+                                       {"verify: a tied parameter's use"});
 
   for (size_t i = 0; i < plains_.size(); ++i) {
     Plain& plain = plains_[i];
     plain.gradient.reset();
     if (!values[i].defined()) continue;
-    // The program may have edited the weight since the last update.
+    // The application may have edited the parameter since the last step.
     plain.master = plain.master.defined() ? plain.master.copy_(values[i]) : values[i].clone();
     if (used[i] == 0) continue;
     if (!plain.sum.defined()) plain.sum = at::zeros_like(values[i], at::MemoryFormat::Contiguous);
@@ -250,16 +253,16 @@ void Verifier::check_gradients(const HostStats& totals, const Update& update) {
   }
   for (Plain& plain : plains_) plain.sum.reset();
   conclude();
-  if (skipped) ++update_;
+  if (skipped) ++step_;
 }
 
-void Verifier::check_update(const config::Hyperparams& rates) {
+void Verifier::check_update(const config::Hyperparams& hyperparams) {
   const at::NoGradGuard no_grad;
   std::vector<Tensor> before;
   before.reserve(plains_.size());
   for (const Plain& plain : plains_)
     before.push_back(plain.gradient.defined() ? plain.master.clone() : Tensor());
-  const std::vector<Tensor> expected = plain_update(rates);
+  const std::vector<Tensor> expected = plain_update(hyperparams);
   const std::vector<Tensor> actual = masters();
   model_.gatherer().with_full(model_.buckets_of({}), false, [&] {
     for (size_t i = 0; i < plains_.size(); ++i) {
@@ -267,21 +270,21 @@ void Verifier::check_update(const config::Hyperparams& rates) {
       const std::string& name = flat_.params()[i].name();
       const Tensor& param = flat_.tensors()[i];
       if (!before[i].defined() && plains_[i].master.defined()) {
-        compare("weight " + name + ", which has no gradient,", param,
+        compare("parameter " + name + ", which has no gradient,", param,
                 plains_[i].master.to(param.dtype()), 0);
       } else if (before[i].defined() && expected[i].isfinite().all().item<bool>()) {
-        compare("the update of weight " + name, actual[i] - before[i], expected[i] - before[i],
+        compare("the update of parameter " + name, actual[i] - before[i], expected[i] - before[i],
                 kUpdateTolerance * length(expected[i] - before[i]) + 3e-7 * length(before[i]));
-        compare("weight " + name, param, actual[i].to(param.dtype()), 0);
+        compare("parameter " + name, param, actual[i].to(param.dtype()), 0);
       }
     }
   });
   for (Plain& plain : plains_) plain.gradient.reset();
   conclude();
-  ++update_;
+  ++step_;
 }
 
-std::vector<Tensor> Verifier::plain_update(const config::Hyperparams& rates) {
+std::vector<Tensor> Verifier::plain_update(const config::Hyperparams& hyperparams) {
   const double norm = full_norm(&Plain::gradient);
   const double limit = config_.gradient_clipping;
   const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
@@ -289,14 +292,16 @@ std::vector<Tensor> Verifier::plain_update(const config::Hyperparams& rates) {
   for (size_t i = 0; i < plains_.size(); ++i) {
     Plain& plain = plains_[i];
     const Tensor clipped = plain.gradient.defined() ? plain.gradient * clip : Tensor();
-    if (own_ && plain.master.defined()) (results[i] = plain.master).mutable_grad() = clipped;
-    if (!own_ && clipped.defined()) results[i] = plain.optimizer.step(plain.master, clipped, rates);
+    if (plain_client_ && plain.master.defined())
+      (results[i] = plain.master).mutable_grad() = clipped;
+    if (!plain_client_ && clipped.defined())
+      results[i] = plain.optimizer.step(plain.master, clipped, hyperparams);
   }
-  if (!own_) return results;
+  if (!plain_client_) return results;
   const auto& groups = client_->param_groups();
   for (size_t i = 0; i < groups.size(); ++i)
-    own_->param_groups().at(i).set_options(groups[i].options().clone());
-  own_->step();
+    plain_client_->param_groups().at(i).set_options(groups[i].options().clone());
+  plain_client_->step();
   return results;
 }
 
@@ -304,14 +309,14 @@ double Verifier::full_norm(Tensor Plain::* gradient) const {
   double squares = 0;
   for (size_t i = 0; i < plains_.size(); ++i) {
     if ((plains_[i].*gradient).defined() && !flat_.is_tied_copy(i))
-      squares += std::pow(norm_across(plains_[i].*gradient, sharers_of(i)), 2);
+      squares += std::pow(norm_across(plains_[i].*gradient, shard_group_of(i)), 2);
   }
   flat_.mesh().pipeline().all_reduce(at::from_blob(&squares, {1}, at::kDouble),
                                      {"verify: the norm"});
   return std::sqrt(squares);
 }
 
-Group Verifier::sharers_of(size_t param) const {
+Group Verifier::shard_group_of(size_t param) const {
   return flat_.placement_of(param).shard_group(flat_.mesh());
 }
 
@@ -327,7 +332,8 @@ std::vector<Tensor> Verifier::assemble(
   return values;
 }
 
-/// Where the program has edited a 16-bit weight, that replaces its master.
+/// Gathers the master weights. Where the application has edited a 16-bit parameter, the edited
+/// value replaces its master weight.
 std::vector<Tensor> Verifier::masters() const {
   const auto& buckets = flat_.buckets();
   return assemble([&](size_t bucket) {
@@ -352,7 +358,7 @@ void Verifier::compare(const std::string& what, const Tensor& ours, const Tensor
 
 void Verifier::conclude() {
   comm::fail_together(flat_.mesh().world(), [&] {
-    if (!difference_.empty()) fail("verify: in update {}, {}", update_, difference_);
+    if (!difference_.empty()) fail("verify: in step {}, {}", step_, difference_);
   });
 }
 

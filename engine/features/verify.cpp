@@ -7,8 +7,8 @@ Verifier& Verify::start(const GradAccumulator& accumulator) {
   if (verifier_) return *verifier_;
   if (stepper_.counters().step > 0 || !accumulator.is_empty())
     fail(
-        "verify needs the optimizer's history, so it covers only the first updates; call it from "
-        "the first micro-batch on");
+        "verify needs the optimizer's history, so it covers only the first steps; call it from the "
+        "first micro-batch on");
   guard_.run(Phase::verify, [&] {
     verifier_ = std::make_unique<Verifier>(model_, environment_.config, features_, client_,
                                            stepper_.optimizer().client());

@@ -6,7 +6,7 @@
 
 namespace deepshard::engine {
 
-/// Joins a Verifier to the steps for which the application calls `verify`.
+/// Connects a Verifier to the steps for which the application calls `verify`.
 class Verify final : public Feature {
  public:
   Verify(const Environment& environment, ShardedModel& model, OptimizerStepper& stepper,
@@ -18,10 +18,12 @@ class Verify final : public Feature {
         guard_(guard),
         client_(std::move(client)) {}
 
-  /// Collective the first time. Throws Error if training has begun without it.
+  /// Returns the verifier. The first call creates it, and is collective. Throws Error if training
+  /// has begun without it.
   Verifier& start(const GradAccumulator& accumulator);
   bool is_active() const { return verifier_ != nullptr; }
-  /// `after_pass` says that a pass of the present step has run while it held its memory.
+  /// Destroys the verifier. `after_pass` says that a pass of the current step ran while the
+  /// verifier held its memory.
   void stop(bool after_pass);
 
   bool needs_host_sync() const override { return is_active(); }

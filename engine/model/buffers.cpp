@@ -41,7 +41,8 @@ int64_t digest_of_shape(const at::Tensor& tensor) {
   return static_cast<int64_t>(digest);
 }
 
-/// 0 on an accelerator, for which the host would have to wait.
+/// Returns a hash of the values. It returns 0 on an accelerator, for which the host would have to
+/// wait.
 int64_t digest_of_values(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || tensor.is_quantized() || torch_ext::is_sharded(tensor)) return 0;
   const at::Tensor values = tensor.is_sparse()                ? tensor._values()
@@ -50,8 +51,8 @@ int64_t digest_of_values(const at::Tensor& tensor) {
   return static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(values)));
 }
 
-/// Real numbers, which can be written to even if the buffer is expanded. A write leaves the version
-/// alone, since a constant that a graph has saved keeps its values.
+/// Returns a real-valued view that can be written to even if the buffer is expanded. A write leaves
+/// the version counter alone, since a constant that a graph has saved keeps its values.
 at::Tensor writable_view(const at::Tensor& buffer) {
   at::Tensor view =
       buffer.is_complex() ? at::view_as_real(buffer.variable_data()) : buffer.variable_data();
@@ -61,8 +62,8 @@ at::Tensor writable_view(const at::Tensor& buffer) {
   return view;
 }
 
-/// The tensors have one device, and are all floating or all not. A sum of equal values is exact in
-/// doubles, so a constant keeps its bits.
+/// Gives all ranks the same values. The tensors must be on one device, and either all or none must
+/// be floating-point. A sum of equal values is exact in doubles, so a constant keeps its bits.
 void make_equal(const std::vector<at::Tensor>& tensors, const Group& data) {
   const bool floating = tensors.front().is_floating_point();
   std::vector<at::Tensor> parts;
@@ -72,8 +73,8 @@ void make_equal(const std::vector<at::Tensor>& tensors, const Group& data) {
   const at::Tensor all = at::cat(parts);
   if (floating) {
     data.all_reduce(all, {"step: the buffers' mean"});
-    all.div_(
-        all.new_full({}, data.size()));  // a GPU multiplies by a number's inverse, which rounds
+    // Given a plain number, a GPU would multiply by its inverse, which rounds.
+    all.div_(all.new_full({}, data.size()));
   } else {
     data.broadcast(all, 0, {"step: rank 0's buffers"});
   }

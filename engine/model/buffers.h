@@ -5,9 +5,9 @@
 
 namespace deepshard::engine {
 
-/// Collective if the model has buffers. Gives all ranks the same ones, except those whose names fit
-/// a pattern of `local`: the ranks' mean if they are floating, and else rank 0's. It throws Error
-/// if their shapes differ.
+/// Gives all ranks the same buffers, except those whose names match a pattern in `local`. A
+/// floating-point buffer gets the ranks' mean, and any other gets rank 0's values. It is collective
+/// if the model has buffers, and throws Error if their shapes differ between ranks.
 void synchronize_buffers(const ModelView& model, const std::vector<std::string>& local,
                          const Group& data);
 

@@ -15,7 +15,7 @@ std::vector<std::string> names_of(const std::vector<ModelView::Tensor>& tensors)
   return names;
 }
 
-/// What no stage can tell alone.
+/// Makes the checks that no pipeline stage can make alone.
 void check_all_stages(const BuiltModel& model, const zero::ParamList& param_list,
                       const Config& config, const Mesh& mesh) {
   std::vector<std::string> names;
@@ -26,7 +26,7 @@ void check_all_stages(const BuiltModel& model, const zero::ParamList& param_list
       trained += param.tensor.requires_grad() ? 1 : 0;
     }
   }
-  names = comm::gather_names(mesh.pipeline(), names, "the weights' names");
+  names = comm::gather_names(mesh.pipeline(), names, "the parameters' names");
   const std::vector<std::string> buffers =
       comm::gather_names(mesh.pipeline(), names_of(model.view->buffers()), "the buffers' names");
   const auto each = [&](int64_t mine) {
@@ -36,14 +36,14 @@ void check_all_stages(const BuiltModel& model, const zero::ParamList& param_list
   const std::vector<int64_t> devices = each(static_cast<int64_t>(param_list.device.type()));
   comm::fail_together(mesh.world(), [&] {
     if (trained == 0)
-      fail("the model has no weight that needs a gradient; register its modules and parameters");
+      fail("the model has no parameter that needs a gradient; register its modules and parameters");
     if (std::ranges::min(devices) != std::ranges::max(devices))
       fail("the stages are on different kinds of device; move the whole pipeline with to()");
     zero::require_matches(names, buffers, config);
   });
 }
 
-/// `sharded_init` may be null.
+/// Builds the model, and this rank's stage if it is a Pipeline. `sharded_init` may be null.
 void run_factory(const Engine::ViewFactory& factory, const Config& config, const Mesh& mesh,
                  zero::ShardedInit* sharded_init, BuiltModel& model) {
   // The ranks of a tensor group cut their shards from one model.
@@ -145,20 +145,20 @@ void report_model(const BuiltModel& model, const Environment& environment, bool 
         "ranks of each group repeat the same work");
   }
   const auto names =
-      comm::gather_names(stages, names_of(model.view->parameters()), "the weights' names");
+      comm::gather_names(stages, names_of(model.view->parameters()), "the parameters' names");
   for (const std::string& pattern : config.precision.keep_in_fp32) {
     if (!zero::fits_any({"*" + pattern + "*"}, names))
-      log(fmt::format(R"(warning: data_types.keep_in_fp32_modules: "{}" matches no weight)",
+      log(fmt::format(R"(warning: data_types.keep_in_fp32_modules: "{}" matches no parameter)",
                       pattern));
   }
   if (verbose && model.params->shares_memory()) {
-    log("note: the ranks read each other's weight shards in shared memory, so stage 3's prefetch "
-        "size, live limit and reuse distance have nothing to do");
+    log("note: the ranks read each other's parameter shards in shared memory, so stage 3's "
+        "prefetch size, live limit and reuse distance have no effect");
   }
   if (config.zero.stage == 3 && !on_any_stage(&zero::Bucket::gathered)) {
     log(model.params->sharded()
-            ? "note: stage 3 shards no weight: none is above stage3_param_persistence_threshold"
-            : "note: stage 3 shards no weight: there is one data-parallel rank");
+            ? "note: stage 3 shards no parameter: none is above stage3_param_persistence_threshold"
+            : "note: stage 3 shards no parameter: there is one data-parallel rank");
   }
 }
 

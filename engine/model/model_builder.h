@@ -10,7 +10,8 @@ namespace deepshard::engine {
 
 /// A model whose parameters have been moved into flat buckets.
 struct BuiltModel {
-  /// Null unless the tensor of that name is in a layer that other pipeline stages have too.
+  /// Returns the group of pipeline stages that share the named tensor's layer, or null if no other
+  /// stage has that layer.
   const Group* tied_group_of(const std::string& name) const;
 
   std::shared_ptr<const ModelView> view;

@@ -72,9 +72,9 @@ void ShardedModel::all_gather_params(const std::vector<bool>& changed) const {
       any = true;
     }
     if (any && params().sharded() && !bucket.gathered && !bucket.frozen)
-      data.all_gather(bucket.full, {"step: updated weights"});
+      data.all_gather(bucket.full, {"step: updated parameters"});
   }
-  if (params().shares_memory()) data.barrier("step: updated weights");
+  if (params().shares_memory()) data.barrier("step: updated parameters");
 }
 
 void ShardedModel::accept_loaded() {

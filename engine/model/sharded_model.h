@@ -20,28 +20,29 @@ class ShardedModel {
   const ModelView& view() const { return *built_.view; }
   const zero::FlatParams& params() const { return *built_.params; }
   at::Device device() const { return params().device(); }
-  /// Empty without `deepshard.sync_batch_norm`.
+  /// The function is empty without `deepshard.sync_batch_norm`.
   const precision::BatchNormFunction& batch_norm() const { return batch_norm_; }
   zero::ParamGatherer& gatherer() { return gatherer_; }
   zero::GradReducer& gradients() { return *gradients_; }
   zero::GradGuard& grad_guard() { return grad_guard_; }
   zero::ParamChangeTracker& changes() { return changes_; }
 
-  /// Whether all data-parallel ranks must run each pass together.
+  /// Returns whether all data-parallel ranks must run each pass together.
   bool passes_are_collective() const { return gatherer_.is_collective() || batch_norm_; }
 
-  /// Collective if a frozen parameter needs a gradient now, or is among `also`. Returns their
-  /// buckets.
+  /// Unfreezes the frozen parameters that now need a gradient or are flagged in `also`, and returns
+  /// their buckets. It is collective if there are any.
   std::vector<size_t> unfreeze(const std::vector<bool>& also);
-  /// Collective, before an update. Takes in the application's edits of the parameters, checks the
-  /// frozen ones, and gives all ranks the same buffers.
+  /// Collective. Before an update, this accepts the application's edits of the parameters, checks
+  /// the frozen ones, and gives all ranks the same buffers.
   void synchronize(bool edited, const std::vector<bool>& used, device::DeferredAsserts& asserts);
   /// Collective. Gives all ranks the shards of the parameters that have `changed`.
   void all_gather_params(const std::vector<bool>& changed) const;
-  /// Collective, after a load. All parameters are new, and that is not an edit.
+  /// Collective. After a load, this all-gathers all parameters, without counting their new values
+  /// as edits.
   void accept_loaded();
 
-  /// The buckets of those parameters, or all buckets if `tensors` is empty.
+  /// Returns the buckets of the given parameters, or all buckets if `tensors` is empty.
   std::vector<size_t> buckets_of(const std::vector<at::Tensor>& tensors) const;
 
  private:

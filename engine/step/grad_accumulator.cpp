@@ -15,14 +15,14 @@ namespace deepshard::engine {
 namespace {
 
 constexpr std::string_view kAllOrNone =
-    "backward was given a count for some losses of an update and not for others; give one in every "
+    "backward was given a count for some losses of a step and not for others; give one in every "
     "call on every rank, or in none";
 
 struct Field {
   enum : size_t { divisor, counted, edited, first_flag };
 };
 
-struct Figure {
+struct Stat {
   enum : int64_t { loss, replicated, split, faults };
 };
 
@@ -30,7 +30,8 @@ at::Tensor view_of(std::vector<double>& numbers) {
   return at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kDouble);
 }
 
-/// Adds up the flags, and takes from rank 0 what the ranks should agree on.
+/// Combines the host's totals over a tensor group. It adds up the flags, and takes from rank 0 what
+/// the ranks should agree on.
 void join_tensor_ranks(std::vector<double>& sums, const Group& group) {
   const size_t length = sums.size();
   std::vector<double> all(length * group.size());
@@ -48,17 +49,18 @@ void join_tensor_ranks(std::vector<double>& sums, const Group& group) {
   }
 }
 
-/// Likewise for the figures, but an overflow on any rank counts. Returns whether the replicated
-/// gradients are known to be alike, as far as the sums of squares show.
-bool join_tensor_ranks(const at::Tensor& figures, const Group& group) {
-  const at::Tensor all = figures.repeat({group.size(), 1});
-  group.all_gather(all, {"step: the tensor group's figures"});
-  const at::Tensor shared = all.slice(1, 0, Figure::split);
+/// Combines the device's statistics over a tensor group. It takes the loss and the replicated
+/// squares from rank 0, and adds up the rest, but an overflow on any rank counts. Returns whether
+/// the replicated gradients are known to be equal, as far as the sums of squares show.
+bool join_tensor_ranks(const at::Tensor& stats, const Group& group) {
+  const at::Tensor all = stats.repeat({group.size(), 1});
+  group.all_gather(all, {"step: the tensor group's statistics"});
+  const at::Tensor shared = all.slice(1, 0, Stat::split);
   const at::Tensor others = shared.slice(0, 1);
   const bool alike =
-      all.is_cpu() && (others.eq(shared[0]).select(1, Figure::replicated).all().item<bool>());
+      all.is_cpu() && (others.eq(shared[0]).select(1, Stat::replicated).all().item<bool>());
   others.masked_fill_(others.isfinite(), 0);
-  figures.copy_(all.sum(0));
+  stats.copy_(all.sum(0));
   return alike;
 }
 
@@ -81,26 +83,26 @@ at::Tensor align_replicas(const zero::GradReducer& gradients, const zero::FlatPa
 DeviceStats measure(const HostStats& totals, const zero::GradReducer& gradients,
                     const zero::FlatParams& params, device::DeferredAsserts& checks) {
   const Mesh& mesh = params.mesh();
-  std::vector<device::DeferredAsserts::Check> own = checks.take();
-  const at::Tensor faults = totals.own_loss.new_zeros({1});
-  for (const device::DeferredAsserts::Check& check : own) faults.add_(check.failed.any());
-  const at::Tensor figures =
-      at::cat({totals.own_loss.view(1), gradients.buckets().squares(), faults});
+  std::vector<device::DeferredAsserts::Check> local_checks = checks.take();
+  const at::Tensor faults = totals.local_loss.new_zeros({1});
+  for (const device::DeferredAsserts::Check& check : local_checks) faults.add_(check.failed.any());
+  const at::Tensor stats =
+      at::cat({totals.local_loss.view(1), gradients.buckets().squares(), faults});
   for (const Group* group : {&mesh.data(), &mesh.pipeline()})
-    group->all_reduce(figures, {"step: the loss and the norm"});
-  if (mesh.tensor().size() > 1 && !join_tensor_ranks(figures, mesh.tensor())) {
-    const at::Tensor failed = align_replicas(gradients, params, figures[Figure::replicated]);
-    figures[Figure::faults].add_(failed);
-    own.push_back({failed.view(1), [](size_t) {
-                     return "tensor-parallel ranks disagree on the gradient of the weights that "
-                            "they all hold; give them "
-                            "the same samples and seed, by mesh.data().rank(), and pass a "
-                            "replicated weight that meets "
-                            "split activations through parallel::share";
-                   }});
+    group->all_reduce(stats, {"step: the loss and the norm"});
+  if (mesh.tensor().size() > 1 && !join_tensor_ranks(stats, mesh.tensor())) {
+    const at::Tensor failed = align_replicas(gradients, params, stats[Stat::replicated]);
+    stats[Stat::faults].add_(failed);
+    local_checks.push_back(
+        {failed.view(1), [](size_t) {
+           return "tensor-parallel ranks disagree on the gradient of the parameters that they all "
+                  "hold; give them the same samples and seed, by mesh.data().rank(), and pass a "
+                  "replicated parameter that is used with split activations through "
+                  "parallel::share";
+         }});
   }
-  return {figures[Figure::loss], figures[Figure::replicated].add(figures[Figure::split]),
-          figures[Figure::faults], std::move(own)};
+  return {stats[Stat::loss], stats[Stat::replicated].add(stats[Stat::split]), stats[Stat::faults],
+          std::move(local_checks)};
 }
 
 void GradAccumulator::check(std::optional<int64_t> count) const {

@@ -6,34 +6,35 @@
 
 namespace deepshard::engine {
 
-/// The rates of each update: from the program's schedule, the config's, or the program's optimizer.
+/// Computes each step's hyperparams from the application's schedule, the config's scheduler or the
+/// client optimizer.
 class LRScheduler {
  public:
-  LRScheduler(const Config& config, std::function<double(int64_t)> own,
+  LRScheduler(const Config& config, std::function<double(int64_t)> client_schedule,
               zero::ShardedOptimizer& optimizer);
 
-  /// The rates of one update, times a gain. That optimizer has them while this lives, and keeps
-  /// them without the gain.
-  class Turn {
+  /// Holds one step's hyperparams, with the learning rate multiplied by `gain`. A client optimizer
+  /// has that learning rate while the guard exists, and afterwards has it without the gain.
+  class LRGuard {
    public:
-    Turn(const LRScheduler& schedule, int64_t update, double gain);
-    ~Turn();
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
+    LRGuard(const LRScheduler& schedule, int64_t step, double gain);
+    ~LRGuard();
+    LRGuard(const LRGuard&) = delete;
+    LRGuard& operator=(const LRGuard&) = delete;
 
-    const config::Hyperparams& rates() const { return rates_; }
+    const config::Hyperparams& hyperparams() const { return hyperparams_; }
 
    private:
-    config::Hyperparams rates_;
+    config::Hyperparams hyperparams_;
     std::vector<std::pair<torch::optim::OptimizerOptions*, double>> before_;
   };
 
  private:
-  config::Hyperparams prepare(int64_t update) const;
+  config::Hyperparams prepare(int64_t step) const;
 
   OptimizerConfig base_;
   SchedulerConfig scheduler_;
-  std::function<double(int64_t)> own_;
+  std::function<double(int64_t)> client_schedule_;
   zero::ShardedOptimizer& optimizer_;
 };
 

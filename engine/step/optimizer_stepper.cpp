@@ -9,9 +9,10 @@ namespace deepshard::engine {
 namespace {
 
 // Cached memory goes back to the system after this many steps without use.
-constexpr int64_t kIdleSteps = 4;
-// Most mistakes show in the first steps, and an error then points at the call that made them.
-constexpr int64_t kPromptSteps = 2;
+constexpr int64_t kUnusedSteps = 4;
+// Asserts are not deferred in this many first steps. Most mistakes show there, and an error then
+// points at the call that made them.
+constexpr int64_t kEagerAssertSteps = 2;
 
 std::unique_ptr<zero::ShardedOptimizer> make_optimizer(const Environment& environment,
                                                        const ShardedModel& model,
@@ -26,7 +27,7 @@ std::unique_ptr<zero::ShardedOptimizer> make_optimizer(const Environment& enviro
     }
     if (allocators.optimizer.offloads(model.device()) || allocators.params.offloads(model.device()))
       fail(
-          "the program's own optimizer cannot be offloaded; turn offload off, or use the config's "
+          "the application's optimizer cannot be offloaded; turn offload off, or use the config's "
           "optimizer");
     optimizer = std::make_unique<zero::ClientOptimizer>(model.params(), client);
   });
@@ -43,13 +44,13 @@ kernels::ClipOptions clip_options(const Config& config, const HostStats& totals)
           config.gradient_clipping, !config.precision.bf16 || config.precision.check_grad_overflow};
 }
 
-void refuse_faults(PendingStep& result, const Group& world) {
+void throw_if_faulty(PendingStep& result, const Group& world) {
   if (!result.has_fault()) return;
   comm::fail_together(
       world,
       [&] {
-        if (!result.own_fault().empty())
-          fail("step {} was not applied: {}", result.update().step, result.own_fault());
+        if (!result.local_fault().empty())
+          fail("step {} was not applied: {}", result.update().step, result.local_fault());
       },
       "step: the checks");
 }
@@ -80,14 +81,15 @@ void OptimizerStepper::prepare(Step& step) {
   const DeviceStats stats = measure(step.totals, model_.gradients(), model_.params(), *asserts_);
   const kernels::ClipOptions clipping = clip_options(environment_.config, step.totals);
   step.hyperparams =
-      step.lr_guard.emplace(scheduler_, counters_.position() + 1, step.lr_gain.value_or(1)).rates();
+      step.lr_guard.emplace(scheduler_, counters_.position() + 1, step.lr_gain.value_or(1))
+          .hyperparams();
   step.result = std::make_shared<PendingStep>(
       Update{counters_.step, 0, step.hyperparams.lr, 0, false, step.loss_scale, step.lr_gain},
       clipping, stats, environment_.mesh);
   if (step.is_async) {
     step.decision = kernels::decide_step_on_device(clipping, stats.squares, stats.faults);
   } else {
-    refuse_faults(*step.result, environment_.mesh.world());
+    throw_if_faulty(*step.result, environment_.mesh.world());
   }
 }
 
@@ -101,15 +103,15 @@ void OptimizerStepper::apply(Step& step) {
     step.is_typical = false;  // such an optimizer makes its state in its first step
   }
   pending_ = {step.result, used, step.is_async};
-  ++own_steps_;
+  ++process_steps_;
   model_.gradients().clear();
   torch_ext::clear_autocast_cache();
-  environment_.trim_cache(kIdleSteps);
+  environment_.trim_cache(kUnusedSteps);
 }
 
 void OptimizerStepper::commit_pending() {
   if (!pending_) return;
-  refuse_faults(*pending_->result, environment_.mesh.world());
+  throw_if_faulty(*pending_->result, environment_.mesh.world());
   if (const auto pending = std::exchange(pending_, std::nullopt)) commit(*pending);
 }
 
@@ -129,7 +131,7 @@ void OptimizerStepper::shut_down(bool commits) noexcept {
   try {
     try {
       if (commits) {
-        *StepResult(pending_->result);  // throws if a deferred check has failed
+        *StepResult(pending_->result);  // throws if a deferred assert has failed
         commit(*pending_);
       }
     } catch (const std::exception& fault) {
@@ -147,13 +149,13 @@ void OptimizerStepper::unfreeze(const std::vector<bool>& also) {
 void OptimizerStepper::settle_loaded_lr() {
   if (!optimizer_->undo_repeated_decay()) return;
   environment_.log(
-      fmt::format("note: a scheduler has repeated the decay that the loaded rates already had; it "
-                  "counts once, so the rate is {}",
+      fmt::format("note: a scheduler has repeated the decay that the loaded learning rates already "
+                  "had; it counts once, so the learning rate is {}",
                   optimizer_->client()->param_groups().front().options().get_lr()));
 }
 
 std::shared_ptr<device::DeferredAsserts> OptimizerStepper::deferred_asserts() const {
-  return own_steps_ >= kPromptSteps && is_async() ? asserts_ : nullptr;
+  return process_steps_ >= kEagerAssertSteps && is_async() ? asserts_ : nullptr;
 }
 
 }  // namespace deepshard::engine

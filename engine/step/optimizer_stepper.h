@@ -16,7 +16,7 @@ class OptimizerStepper {
   OptimizerStepper(const Environment& environment, ShardedModel& model, const Features& features,
                    const Options& options);
 
-  // The parts of a step, in order. All but the first are collective.
+  // These are the parts of a step, in order. All but the first are collective.
   /// Counts the step, and decides whether it is asynchronous.
   void begin(Step& step);
   /// Measures the loss and the gradient's norm, and takes the learning rate from the schedule.
@@ -25,22 +25,24 @@ class OptimizerStepper {
   void apply(Step& step);
 
   /// Reads the last step's result, if it has not been read, and hands it to the features. It is
-  /// collective only if a deferred check has failed.
+  /// collective only if a deferred assert has failed.
   void commit_pending();
   bool has_pending() const { return pending_.has_value(); }
-  /// In the place of that when the engine ends, as the other ranks may be gone.
+  /// Replaces `commit_pending` when the engine ends, because the other ranks may be gone. It reads
+  /// the result only if `commits` is true.
   void shut_down(bool commits) noexcept;
 
-  /// Collective if a frozen parameter needs a gradient now, or is among `also`.
+  /// Unfreezes the frozen parameters that now need a gradient or are flagged in `also`, and creates
+  /// their optimizer state. It is collective if there are any.
   void unfreeze(const std::vector<bool>& also = {});
   /// After a load, undoes a decay that the application's scheduler has repeated.
   void settle_loaded_lr();
 
   zero::ShardedOptimizer& optimizer() const { return *optimizer_; }
   checkpoints::Counters& counters() { return counters_; }
-  /// The checks that the next step reads.
+  /// Returns the deferred asserts that the next step reads.
   device::DeferredAsserts& asserts() const { return *asserts_; }
-  /// The same, or null while checks are to be made at once.
+  /// Returns the deferred asserts, or null while asserts must be checked at once.
   std::shared_ptr<device::DeferredAsserts> deferred_asserts() const;
 
  private:
@@ -60,7 +62,7 @@ class OptimizerStepper {
   bool supports_device_skip_;  // on all pipeline stages
   LRScheduler scheduler_;
   checkpoints::Counters counters_;
-  int64_t own_steps_ = 0;  // of this process
+  int64_t process_steps_ = 0;  // taken since this engine was created
   std::optional<Pending> pending_;
   std::shared_ptr<device::DeferredAsserts> asserts_ = std::make_shared<device::DeferredAsserts>();
 };

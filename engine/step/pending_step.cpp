@@ -7,17 +7,16 @@
 namespace deepshard {
 namespace engine {
 
-PendingStep::PendingStep(Update known, const kernels::ClipOptions& rule,
-                         const DeviceStats& measures, Mesh mesh)
-    : update_(known), rule_(rule), checks_(measures.checks), mesh_(std::move(mesh)) {
-  std::vector<at::Tensor> parts{at::stack({measures.loss, measures.squares, measures.faults})};
+PendingStep::PendingStep(Update known, const kernels::ClipOptions& clipping,
+                         const DeviceStats& stats, Mesh mesh)
+    : update_(known), clipping_(clipping), checks_(stats.checks), mesh_(std::move(mesh)) {
+  std::vector<at::Tensor> parts{at::stack({stats.loss, stats.squares, stats.faults})};
   for (const device::DeferredAsserts::Check& check : checks_)
     parts.push_back(check.failed.to(at::kDouble));
-  figures_ = at::cat(parts);
-  if (figures_.is_cpu()) return;
-  const at::Device where = figures_.device();
-  figures_ =
-      device::empty_pinned(figures_.sizes(), at::kDouble).copy_(figures_, /*non_blocking=*/true);
+  stats_ = at::cat(parts);
+  if (stats_.is_cpu()) return;
+  const at::Device where = stats_.device();
+  stats_ = device::empty_pinned(stats_.sizes(), at::kDouble).copy_(stats_, /*non_blocking=*/true);
   copied_ = device::Event(device::current_stream(where));
 }
 
@@ -36,9 +35,9 @@ bool PendingStep::has_fault() {
   return has_fault_;
 }
 
-const std::string& PendingStep::own_fault() {
+const std::string& PendingStep::local_fault() {
   read();
-  return own_fault_;
+  return local_fault_;
 }
 
 void PendingStep::detach() {
@@ -48,23 +47,23 @@ void PendingStep::detach() {
 
 void PendingStep::read() {
   const std::scoped_lock lock(mutex_);
-  if (!figures_.defined()) return;
+  if (!stats_.defined()) return;
   if (!mesh_) fail("the engine failed before it could finish step {}", update_.step);
   copied_.synchronize();
   mesh_->check();
-  const auto* figure = figures_.const_data_ptr<double>();
-  decision_ = kernels::decide_step(rule_, figure[1], figure[2]);
-  update_.loss = figure[0] * rule_.share;
+  const auto* stat = stats_.const_data_ptr<double>();
+  decision_ = kernels::decide_step(clipping_, stat[1], stat[2]);
+  update_.loss = stat[0] * clipping_.share;
   update_.grad_norm = decision_.norm;
   update_.skipped = decision_.applies == 0;
-  has_fault_ = figure[2] != 0;
-  figure += 3;
+  has_fault_ = stat[2] != 0;
+  stat += 3;
   for (const auto& [failed, reason] : std::exchange(checks_, {})) {
-    for (int64_t i = 0; i < failed.numel(); ++i, ++figure) {
-      if (*figure != 0 && own_fault_.empty()) own_fault_ = reason(i);
+    for (int64_t i = 0; i < failed.numel(); ++i, ++stat) {
+      if (*stat != 0 && local_fault_.empty()) local_fault_ = reason(i);
     }
   }
-  figures_.reset();
+  stats_.reset();
   mesh_.reset();
 }
 
@@ -73,11 +72,11 @@ void PendingStep::read() {
 Update StepResult::operator*() const { return *operator->(); }
 
 const Update* StepResult::operator->() const {
-  if (!outcome_) fail("that step made no update; test its result before reading it");
-  if (!outcome_->has_fault()) return &outcome_->update();
-  fail(
-      "step {} was not applied: {}", outcome_->update().step,
-      outcome_->own_fault().empty() ? "a check has failed on another rank" : outcome_->own_fault());
+  if (!pending_) fail("that call took no optimizer step; test its result before reading it");
+  if (!pending_->has_fault()) return &pending_->update();
+  fail("step {} was not applied: {}", pending_->update().step,
+       pending_->local_fault().empty() ? "a check has failed on another rank"
+                                       : pending_->local_fault());
 }
 
 }  // namespace deepshard

@@ -7,23 +7,24 @@
 
 namespace deepshard::engine {
 
-/// An update's figures, on their way from the device to the host.
+/// An optimizer step's statistics, which may still be being copied from the device to the host.
 class PendingStep {
  public:
-  /// `known` lacks only what the measures decide. Starts the copy.
-  PendingStep(Update known, const kernels::ClipOptions& rule, const DeviceStats& measures,
+  /// Starts the copy. `known` has all fields but those that follow from `stats`.
+  PendingStep(Update known, const kernels::ClipOptions& clipping, const DeviceStats& stats,
               Mesh mesh);
 
-  // These wait for it, and throw Error if NCCL has failed.
+  // The next four methods wait for the copy, and throw Error if NCCL has failed.
 
   const Update& update();
   const kernels::StepDecision& decision();
-  /// Whether a late check has failed on any rank. The update then has not applied.
+  /// Returns whether a deferred assert has failed on any rank. If so, the step was not applied.
   bool has_fault();
-  /// Empty if none has on this rank.
-  const std::string& own_fault();
+  /// Returns the message of the assert that failed on this rank, or an empty string.
+  const std::string& local_fault();
 
-  /// Lets go of the ranks, which may then part. It has been read, or never will be.
+  /// Releases the mesh, so that the ranks can shut down. A result that has not been read by now can
+  /// no longer be read.
   void detach();
 
  private:
@@ -31,14 +32,14 @@ class PendingStep {
 
   std::mutex mutex_;
   Update update_;
-  kernels::ClipOptions rule_;
+  kernels::ClipOptions clipping_;
   kernels::StepDecision decision_{};
-  at::Tensor figures_;  // the loss, the squares, the faults and each check; undefined once read
+  at::Tensor stats_;  // the loss, the squares, the faults and each check; undefined once read
   device::Event copied_;
   std::vector<device::DeferredAsserts::Check> checks_;
   std::optional<Mesh> mesh_;
   bool has_fault_ = false;
-  std::string own_fault_;
+  std::string local_fault_;
 };
 
 }  // namespace deepshard::engine
