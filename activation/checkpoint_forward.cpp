@@ -43,7 +43,7 @@ class CheckpointForward::State {
       }
       region_ = std::make_shared<CheckpointedRegion>(std::move(name), std::move(call), scope);
       if (choice) region_->apply_choice(std::move(*choice), scope->planner()->offloads());
-      boundary_.emplace(region_->store(), region_->trace().region, "first pass");
+      boundary_.emplace(region_->store(), region_->trace().region, Boundary::forward);
     }
     guard_.emplace(*region_, selective);
   }

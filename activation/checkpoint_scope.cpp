@@ -20,11 +20,11 @@ RecomputeState::Modes CheckpointScope::modes() {
   return modes_ = modes_ ? modes_->present() : model_->modes();
 }
 
-Boundary::Boundary(ActivationStore* store, std::string_view region, std::string_view pass)
+Boundary::Boundary(ActivationStore* store, std::string_view region, Pass pass)
     : store_(store),
       region_(region),
       pass_(pass),
-      span_(TraceEvent::Kind::compute, pass, 0, region) {
+      span_(TraceEvent::Kind::compute, pass == forward ? "first pass" : "replay", 0, region) {
   synchronize();
   start_ = std::chrono::steady_clock::now();
 }
@@ -33,7 +33,8 @@ std::chrono::duration<double> Boundary::leave() {
   synchronize();
   const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start_;
   if (store_ != nullptr && store_->config().profile)
-    store_->log().add(fmt::format("{}: {} {:.2f} ms", region_, pass_, time.count()));
+    store_->log().add(fmt::format("{}: {} {:.2f} ms", region_,
+                                  pass_ == forward ? "forward" : "recomputation", time.count()));
   return time;
 }
 

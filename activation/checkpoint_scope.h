@@ -61,8 +61,10 @@ class NoCheckpointGuard {
 /// forward pass or recomputation.
 class Boundary {
  public:
+  enum Pass { forward, recomputation };
+
   /// If `store` is null, the boundary neither synchronizes nor logs.
-  Boundary(ActivationStore* store, std::string_view region, std::string_view pass);
+  Boundary(ActivationStore* store, std::string_view region, Pass pass);
   /// Returns how long the pass took.
   std::chrono::duration<double> leave();
 
@@ -71,7 +73,7 @@ class Boundary {
 
   ActivationStore* store_;
   std::string_view region_;
-  std::string_view pass_;
+  Pass pass_;
   std::chrono::steady_clock::time_point start_;
   TraceSpan span_;
 };

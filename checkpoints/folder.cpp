@@ -68,7 +68,7 @@ std::string check_file(const Path& file, const FileRecord& record) {
   if (absent == std::errc::no_such_file_or_directory) return file.string() + " is missing";
   if (!absent && std::cmp_not_equal(size, record.bytes))
     return fmt::format("{} has {} bytes instead of {}", file.string(), size, record.bytes);
-  return storage::examine(file).checksum == record.crc32c
+  return storage::checksum_file(file).checksum == record.crc32c
              ? ""
              : file.string() + " does not match its checksum";
 }
@@ -99,7 +99,7 @@ Path find(const Path& path) {
                                       : ", which does not exist");
 }
 
-void require_own(const Path& folder, const std::string& run) {
+void require_same_run(const Path& folder, const std::string& run) {
   const std::vector<Path> dirs = list(folder);
   if (dirs.empty() && is_checkpoint(folder))
     fail("{} is itself a checkpoint; name the run's folder, which holds it", folder.string());

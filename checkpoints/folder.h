@@ -24,7 +24,7 @@ Path find(const Path& path);
 
 /// Throws Error if the folder is itself a checkpoint, or if its newest checkpoint belongs to
 /// another run.
-void require_own(const Path& folder, const std::string& run);
+void require_same_run(const Path& folder, const std::string& run);
 
 /// Removes unfinished checkpoints, and creates the folder in which the next one is written.
 Path begin(const Path& folder, int64_t step);

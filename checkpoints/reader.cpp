@@ -41,7 +41,7 @@ at::Tensor Reader::full(const TensorRecord& saved, const std::string& kind) cons
     return unpickle(read_range(key, {0, begin + last.numel()}));
   }
   const std::vector<int64_t> sizes =
-      saved.parts > 1 ? saved.split().part_sizes(saved.parts) : saved.shape;
+      saved.parts > 1 ? saved.split().shard_sizes(saved.parts) : saved.shape;
   std::vector<int64_t> strides(sizes.size());
   int64_t elements = 1;
   for (size_t i = sizes.size(); i-- > 0;) {

@@ -31,7 +31,8 @@ void CheckpointWriter::start(const TrainingState& state, const StateDict& featur
         if (options.keep < 0) fail("SaveOptions::keep is {}, but must be 0 or more", options.keep);
         place = std::filesystem::weakly_canonical(std::filesystem::absolute(folder));
         if (world_.rank() != 0) return;
-        if (!options.overwrite || list(folder).empty()) require_own(folder, manifest.counters.run);
+        if (!options.overwrite || list(folder).empty())
+          require_same_run(folder, manifest.counters.run);
         storage::make_folder(folder);
       },
       "save: the folder");

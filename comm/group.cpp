@@ -277,7 +277,7 @@ Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const ReduceOpti
   if (squares.defined() && (squares.numel() != 1 || squares.scalar_type() != at::kDouble ||
                             squares.device() != out.device()))
     fail("reduce_scatter: `squares` must be one double on the result's device");
-  const at::ScalarType comm_dtype = options.wire.value_or(in.scalar_type());
+  const at::ScalarType comm_dtype = options.comm_dtype.value_or(in.scalar_type());
   return state_->start(
       on_values("reduce_scatter", "a reduce-scatter", in.numel(), comm_dtype), call, out.device(),
       [to = flat_result(out), from = flat(in), options, comm_dtype](Transport& transport) {

@@ -64,8 +64,8 @@ struct CollectiveOptions {
 };
 
 struct ReduceOptions {
-  bool accumulate = false;               ///< add to what the result holds
-  std::optional<at::ScalarType> wire{};  ///< the communication dtype, if not the input's
+  bool accumulate = false;                     ///< add to what the result holds
+  std::optional<at::ScalarType> comm_dtype{};  ///< the communication dtype, if not the input's
   /// If defined, this is one double on the result's device, which receives the result's sum of
   /// squares.
   at::Tensor squares{};

@@ -57,7 +57,7 @@ struct SchedulerConfig {
   int64_t last_batch_iteration{};
   double min_lr{};
   double max_lr{};
-  bool peak_from_optimizer{};  ///< `max_lr` defaults to the optimizer's lr
+  bool max_lr_from_optimizer{};  ///< `max_lr` defaults to the optimizer's lr
   // The three warm-up schedules
   int64_t warmup_steps{};
   int64_t total_steps{};

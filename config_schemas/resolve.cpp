@@ -230,8 +230,8 @@ Config to_config(const Draft& draft) {
                                 : Json(std::ranges::find(key.choices, value.get<std::string>()) -
                                        key.choices.begin()));
   }
-  config.scheduler.peak_from_optimizer = config.scheduler.type == SchedulerType::warmup &&
-                                         !draft.given.contains("scheduler.params.warmup_max_lr");
+  config.scheduler.max_lr_from_optimizer = config.scheduler.type == SchedulerType::warmup &&
+                                           !draft.given.contains("scheduler.params.warmup_max_lr");
   config.activations.enabled =
       draft.given.contains("activation_checkpointing") || config.activations.budget > 0;
   return config;

@@ -97,7 +97,7 @@ void apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& optio
 
 }  // namespace
 
-void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
+void apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
   const auto is_restored = [&](const char* key) {
     return flags.given.contains(key) && flags.given[key].restored;
   };

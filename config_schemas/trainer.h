@@ -25,6 +25,6 @@ struct TrainerFlags {
 
 /// Fills "auto" as Hugging Face's Trainer would: from the flags, else from its defaults and the
 /// model. A flag also supplies a key that is absent. Throws Error if a flag contradicts the config.
-void play_trainer(TrainerFlags flags, ConfigSource& source, ResolveOptions& options);
+void apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options);
 
 }  // namespace deepshard::config

@@ -35,7 +35,7 @@ class Accelerator {
   virtual std::string version() const = 0;
   /// Returns how many devices this process can use.
   virtual int count() const = 0;
-  virtual DeviceInfo card(c10::DeviceIndex index) const = 0;
+  virtual DeviceInfo device_info(c10::DeviceIndex index) const = 0;
   /// Returns the most memory that this process's tensors have ever taken on the device.
   virtual int64_t peak_bytes(c10::DeviceIndex index) const = 0;
   /// Returns the most memory that this process's tensors have taken there since the last call.

@@ -29,7 +29,7 @@ void Worker::wait_until_idle() {
 }
 
 void Worker::serve() {
-  torch_ext::stay_on_this_thread();
+  torch_ext::use_single_thread();
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });

@@ -28,6 +28,7 @@ StepResult Engine::Impl::optimizer_step() {
     features.call(&Feature::after_update, step);   // the loss scale, FP8 and the budget
     model.changes().forget();                      // the update is not an edit by the application
   });
+  step.lr_guard.reset();
   if (!step.is_async) stepper.commit_pending();
   features.call(&Feature::after_step, step);  // the monitors
   return StepResult(step.result);

@@ -63,7 +63,7 @@ void Passes::backward(const at::Tensor& loss, const BackwardOptions& options, bo
       gathering.finish();
     }
     model_.gatherer().end_cycle();
-    store_->settle();
+    store_->finish_transfers();
     model_.grad_guard().arm();
   });
   environment_.log_lines(store_->log().take_lines());

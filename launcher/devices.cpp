@@ -29,7 +29,7 @@ at::Device choose_device(const std::string& flag, const Group& world) {
 std::string describe_device(at::Device where) {
   const device::Accelerator* accelerator = device::accelerator_of(where);
   if (accelerator == nullptr) return where.str();
-  const device::Accelerator::DeviceInfo info = accelerator->card(where.index());
+  const device::Accelerator::DeviceInfo info = accelerator->device_info(where.index());
   return fmt::format("{} ({}, {})", where.str(), info.name,
                      config::in_binary_units(static_cast<double>(info.bytes)));
 }

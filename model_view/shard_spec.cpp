@@ -4,7 +4,7 @@
 
 namespace deepshard {
 
-std::vector<int64_t> ShardSpec::part_sizes(int64_t parts) const {
+std::vector<int64_t> ShardSpec::shard_sizes(int64_t parts) const {
   std::vector<int64_t> result = sizes;
   result[split.dim] = (sizes[split.dim] / split.pieces + parts - 1) / parts * split.pieces;
   return result;
@@ -12,7 +12,7 @@ std::vector<int64_t> ShardSpec::part_sizes(int64_t parts) const {
 
 at::Tensor ShardSpec::cut(const at::Tensor& full, int64_t part, int64_t parts) const {
   const int64_t dim = split.dim;
-  const at::Tensor result = at::zeros(part_sizes(parts), full.options());
+  const at::Tensor result = at::zeros(shard_sizes(parts), full.options());
   const int64_t length = result.size(dim) / split.pieces;
   const at::Tensor shard = full.detach()
                                .unflatten(dim, {split.pieces, sizes[dim] / split.pieces})

@@ -27,7 +27,7 @@ struct ShardSpec {
   std::vector<int64_t> sizes;  ///< of the full tensor
 
   /// Returns the shape of each of `parts` shards.
-  std::vector<int64_t> part_sizes(int64_t parts) const;
+  std::vector<int64_t> shard_sizes(int64_t parts) const;
   /// Returns a copy of shard number `part` of `parts`.
   at::Tensor cut(const at::Tensor& full, int64_t part, int64_t parts) const;
   /// Returns the full tensor, without padding, from all its shards.

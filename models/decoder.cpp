@@ -37,7 +37,7 @@ class Decoder final : public LanguageModel {
   }
 
  private:
-  at::Tensor hidden(const at::Tensor& inputs, Past* cache) override {
+  at::Tensor hidden(const at::Tensor& inputs, KVCache* cache) override {
     const int64_t samples = inputs.size(0);
     const int64_t first = cache != nullptr ? cache->length : 0;
     at::Tensor x = embedding_->forward(inputs);

@@ -16,7 +16,7 @@ class DecoderBlock : public torch::nn::Module {
   /// Runs the block. `rope` is undefined in a family without rotary embeddings. `cache` is the
   /// block's KV cache, or null.
   virtual at::Tensor run(at::Tensor x, int64_t samples, const at::Tensor& rope,
-                         Past::Layer* cache) const = 0;
+                         KVCache::Layer* cache) const = 0;
   at::Tensor forward(at::Tensor x, int64_t samples, const at::Tensor& rope) const {
     return run(std::move(x), samples, rope, nullptr);
   }

@@ -42,7 +42,7 @@ struct Attention : torch::nn::Module {
     if (c.scale_attn_by_inverse_layer_idx) scale /= static_cast<double>(layer + 1);
   }
 
-  Tensor forward(const Tensor& x, int64_t samples, Past::Layer* cache) const {
+  Tensor forward(const Tensor& x, int64_t samples, KVCache::Layer* cache) const {
     const auto parts = qkv->forward(x).view({samples, x.size(0) / samples, 3, heads, -1}).unbind(2);
     return out->forward(attend(parts[0].transpose(1, 2), parts[1].transpose(1, 2),
                                parts[2].transpose(1, 2),
@@ -84,7 +84,8 @@ struct Block : DecoderBlock {
         mlp(register_module("mlp", make_shared<Mlp>(c, ranks))),
         dropout(c.resid_pdrop) {}
 
-  Tensor run(Tensor x, int64_t samples, const Tensor& /*rope*/, Past::Layer* cache) const override {
+  Tensor run(Tensor x, int64_t samples, const Tensor& /*rope*/,
+             KVCache::Layer* cache) const override {
     x = x + at::dropout(attention->forward(first_norm->forward(x), samples, cache), dropout,
                         is_training());
     return x + at::dropout(mlp->forward(second_norm->forward(x)), dropout, is_training());

@@ -48,8 +48,8 @@ engine::ModelShape shape_of(const Gpt2Config& c, int64_t sequence) {
           .saved_replicated = (c.resid_pdrop > 0 ? 6 : 4) * width,
           .saved_split = 4 * width + 2 * inner,
           .attention_weights = attention,
-          .products_replicated = 2 * width,
-          .products_split = 3 * width + inner,
+          .matmuls_replicated = 2 * width,
+          .matmuls_split = 3 * width + inner,
           .logits = real(c.vocab_size)};
 }
 

@@ -15,7 +15,7 @@ at::Tensor LanguageModel::logits(const at::Tensor& inputs) {
   return full_logits(hidden(inputs, nullptr)).unflatten(0, inputs.sizes());
 }
 
-at::Tensor LanguageModel::next_logits(const at::Tensor& inputs, Past& cache) {
+at::Tensor LanguageModel::next_logits(const at::Tensor& inputs, KVCache& cache) {
   require_token_ids(inputs, cache.length, positions_);
   if (cache.length > 0 && inputs.size(1) != 1)
     fail("next_logits takes one token at a time after its first call, not {}", inputs.size(1));

@@ -6,7 +6,7 @@
 namespace deepshard::models {
 
 /// A KV cache: the attention keys and values of the tokens so far, which a further token reuses.
-struct Past {
+struct KVCache {
   struct Layer {
     at::Tensor keys;
     at::Tensor values;
@@ -24,7 +24,7 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
   at::Tensor logits(const at::Tensor& inputs);
   /// Returns the logits of each sample's last token, as [samples, vocabulary]. The inputs follow
   /// the tokens in `cache`, and are added to it; after the first call they must be one token long.
-  at::Tensor next_logits(const at::Tensor& inputs, Past& cache);
+  at::Tensor next_logits(const at::Tensor& inputs, KVCache& cache);
 
   /// Returns the number of token ids.
   int64_t vocabulary() const { return head_->size(); }
@@ -40,7 +40,7 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
       : Module(std::move(name)), layers_(layers), positions_(positions) {}
 
   /// Returns the hidden states after the last norm, as [tokens, width]. `cache` may be null.
-  virtual at::Tensor hidden(const at::Tensor& inputs, Past* cache) = 0;
+  virtual at::Tensor hidden(const at::Tensor& inputs, KVCache* cache) = 0;
 
   std::shared_ptr<parallel::VocabularyImpl> head_;
 

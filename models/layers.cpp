@@ -16,7 +16,7 @@
 namespace deepshard::models {
 
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
-                  const AttentionOptions& options, Past::Layer* cache) {
+                  const AttentionOptions& options, KVCache::Layer* cache) {
   const bool continues =
       cache != nullptr && cache->keys.defined();  // with one token, which sees all
   if (continues) {

@@ -14,7 +14,7 @@ struct AttentionOptions {
 /// Computes causal attention over [samples, heads, length, size], where several query heads may
 /// share a key head. Returns [tokens, heads x size]. `cache` may be null.
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
-                  const AttentionOptions& options, Past::Layer* cache);
+                  const AttentionOptions& options, KVCache::Layer* cache);
 
 /// Throws Error unless `inputs` is [samples, length] and fits into `positions` after `before`
 /// earlier tokens.

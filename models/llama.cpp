@@ -62,7 +62,7 @@ struct Attention : torch::nn::Module {
     o_proj = register_module("o_proj", row_linear(c, queries, c.attention_bias, ranks));
   }
 
-  Tensor forward(const Tensor& input, const Tensor& rope, Past::Layer* cache) const {
+  Tensor forward(const Tensor& input, const Tensor& rope, KVCache::Layer* cache) const {
     const Tensor x = q_proj->share_input(input);
     const int64_t length = rope.size(1);
     const int64_t size = rope.size(2);
@@ -117,7 +117,8 @@ struct Block : DecoderBlock {
         second_norm(register_module("post_attention_layernorm", make_norm(c))),
         mlp(register_module("mlp", make_shared<Mlp>(c, ranks))) {}
 
-  Tensor run(Tensor x, int64_t /*samples*/, const Tensor& rope, Past::Layer* cache) const override {
+  Tensor run(Tensor x, int64_t /*samples*/, const Tensor& rope,
+             KVCache::Layer* cache) const override {
     x = x + attention->forward(first_norm->forward(x), rope, cache);
     return x + mlp->forward(second_norm->forward(x));
   }

@@ -78,8 +78,8 @@ engine::ModelShape shape_of(const LlamaConfig& c, int64_t sequence) {
           .saved_split = 2 * queries + 2 * keys + 4 * inner,
           .attention_weights = attention,
           .repeated_heads = 2 * (queries - keys),
-          .products_replicated = 2 * width,
-          .products_split = queries + 2 * keys + 2 * inner,
+          .matmuls_replicated = 2 * width,
+          .matmuls_split = queries + 2 * keys + 2 * inner,
           .logits = real(c.vocab_size)};
 }
 

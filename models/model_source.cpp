@@ -163,7 +163,7 @@ ModelSource::Names ModelSource::load_into(torch::nn::Module& module,
       if (stored.empty()) fail("{} lacks {}, which config.json calls for", file, name);
       const at::Tensor& value = stored_.at(stored);
       const bool split = splitter != nullptr && splitter->is_split(param.key());
-      const at::IntArrayRef sizes = split ? splitter->whole_sizes(param.key()) : param->sizes();
+      const at::IntArrayRef sizes = split ? splitter->full_sizes(param.key()) : param->sizes();
       if (value.sizes() != sizes || !value.is_floating_point()) {
         fail("{}: {} is {} [{}], but config.json calls for floats [{}]", file, name,
              c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "),

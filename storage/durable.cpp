@@ -87,7 +87,7 @@ void write_file(const fs::path& path, std::string_view bytes) {
   file.finish();
 }
 
-WriteResult examine(const fs::path& path) {
+WriteResult checksum_file(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);
   std::vector<char> buffer(size_t{1} << 20);
   WriteResult result;

@@ -42,7 +42,7 @@ class FileWriter {
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// Reads a file, and returns its size and checksum.
-WriteResult examine(const std::filesystem::path& path);
+WriteResult checksum_file(const std::filesystem::path& path);
 
 /// Creates a folder and its missing parents, and checks that it can be written to.
 void make_folder(const std::filesystem::path& folder);

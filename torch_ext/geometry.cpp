@@ -106,7 +106,7 @@ uint64_t fingerprint(const at::Tensor& bytes) {
       {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
 }
 
-at::Tensor fingerprint_in_place(const at::Tensor& bytes) {
+at::Tensor fingerprint_on_device(const at::Tensor& bytes) {
   return bytes.is_cpu() ? at::scalar_tensor(static_cast<int64_t>(fingerprint(bytes)), at::kLong)
                         : fingerprint_with_operators(bytes);
 }

@@ -66,7 +66,7 @@ at::Tensor detached_alias(const at::Tensor& tensor, bool requires_grad, bool lea
 uint64_t fingerprint(const at::Tensor& bytes);
 /// Returns the `fingerprint` as an int64 tensor on the device of `bytes`, so that the host need not
 /// wait for it.
-at::Tensor fingerprint_in_place(const at::Tensor& bytes);
+at::Tensor fingerprint_on_device(const at::Tensor& bytes);
 
 /// Returns a hash of up to 64 elements from all over the tensor, which costs next to nothing. It is
 /// 0 unless the tensor is plain CPU memory.

@@ -28,7 +28,7 @@ NumThreadsGuard::~NumThreadsGuard() {
   set_mkl_threads(outer_mkl_threads_);
 }
 
-void stay_on_this_thread() {
+void use_single_thread() {
   at::get_num_threads();  // LibTorch would otherwise set this thread's count later
   omp_set_num_threads(1);
 }

@@ -19,6 +19,6 @@ class NumThreadsGuard {
 
 /// Makes this thread's operators single-threaded. Background threads call it, because the other
 /// threads are busy with training.
-void stay_on_this_thread();
+void use_single_thread();
 
 }  // namespace deepshard::torch_ext

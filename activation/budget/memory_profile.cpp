@@ -8,9 +8,9 @@ namespace deepshard::activation {
 int64_t MemoryProfile::peak() const { return most.other + most.tensors; }
 
 bool MemoryProfile::covers(const MemoryProfile& older) const {
-  return std::ranges::all_of(older.subjects, [&](const auto& old) {
-    const auto found = subjects.find(old.first);
-    return found != subjects.end() && found->second.elements >= old.second.elements &&
+  return std::ranges::all_of(older.regions, [&](const auto& old) {
+    const auto found = regions.find(old.first);
+    return found != regions.end() && found->second.elements >= old.second.elements &&
            found->second.runs >= old.second.runs;
   });
 }
@@ -24,7 +24,7 @@ MemoryProfiler::MemoryProfiler(std::shared_ptr<device::MemoryProbe> probe, c10::
 std::unique_ptr<MemoryProfiler::Entry> MemoryProfiler::enter(
     RegionKey region, const MemoryProfile::RegionStats& stats, bool timed) {
   const std::scoped_lock lock(mutex_);
-  MemoryProfile::RegionStats& known = profile_.subjects.try_emplace(region, stats).first->second;
+  MemoryProfile::RegionStats& known = profile_.regions.try_emplace(region, stats).first->second;
   known.elements = std::max(known.elements, stats.elements);
   ++known.runs;
   return std::unique_ptr<Entry>(new Entry(shared_from_this(), region, timed));
@@ -68,7 +68,7 @@ void MemoryProfiler::Entry::begin_lifetime(int64_t to_recompute, int64_t to_keep
   lifetime_ = profile.timeline.lifetimes.size();
   profile.timeline.lifetimes.push_back(
       {region_, profile.timeline.peaks.size(), SIZE_MAX, to_recompute, to_keep});
-  int64_t& most = profile.subjects.at(region_).bytes;
+  int64_t& most = profile.regions.at(region_).bytes;
   most = std::max(most, to_keep);
 }
 
@@ -91,7 +91,7 @@ void MemoryProfiler::Entry::end_recompute() {
   if (timed_) device::synchronize(profiler_->where_);
   const std::scoped_lock lock(profiler_->mutex_);
   if (profiler_->probe_)
-    profiler_->profile_.subjects.at(region_).recomputations +=
+    profiler_->profile_.regions.at(region_).recomputations +=
         std::chrono::steady_clock::now() - start_;
 }
 

@@ -24,7 +24,7 @@ struct MemoryProfile {
 
   MemoryTimeline timeline;
   device::MemoryProbe::Reading most;
-  std::map<RegionKey, RegionStats> subjects;
+  std::map<RegionKey, RegionStats> regions;
 
   int64_t peak() const;
   /// Whether this profile has all of `older`'s regions, and none on smaller arguments or less

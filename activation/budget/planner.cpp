@@ -71,7 +71,7 @@ Planner::Choice Planner::choose(int64_t number, const std::string& name, int64_t
   return {mode, nullptr};
 }
 
-Planner::Review Planner::end_update(bool typical) {
+Planner::StepSummary Planner::end_step(bool typical) {
   begin_pass();
   MemoryProfile profile = std::exchange(profiler_, nullptr)->finish();
   runs_.clear();
@@ -104,7 +104,7 @@ Planner::Review Planner::end_update(bool typical) {
       ranks_.stage, {peak, is_stale ? 1 : 0, ended_minimal && !all_minimal ? 1 : 0},
       "the memory budget: the peak");
   is_minimal_ = profile_next != 0;
-  Review review{most};
+  StepSummary review{most};
   if (replan != 0) make_plan(review);
   return review;
 }
@@ -115,7 +115,7 @@ void Planner::remember(MemoryProfile profile) {
   profiles_.push_back(std::move(profile));
   known_.clear();
   for (const MemoryProfile& each : profiles_) {
-    for (const auto& [region, stats] : each.subjects) {
+    for (const auto& [region, stats] : each.regions) {
       MemoryProfile::RegionStats& largest = known_.try_emplace(region, stats).first->second;
       const int64_t runs = std::max(largest.runs, stats.runs);
       if (stats.elements > largest.elements) largest = stats;
@@ -124,7 +124,7 @@ void Planner::remember(MemoryProfile profile) {
   }
 }
 
-std::vector<std::pair<RegionKey, MemoryProfile::RegionStats>> Planner::subjects() const {
+std::vector<std::pair<RegionKey, MemoryProfile::RegionStats>> Planner::regions() const {
   std::vector<std::pair<RegionKey, MemoryProfile::RegionStats>> all(known_.begin(), known_.end());
   std::ranges::stable_sort(all, {}, [](const auto& entry) { return entry.second.number; });
   return all;
@@ -138,7 +138,7 @@ std::vector<KeepCandidate> Planner::share_candidates() const {
     times[{stats.elements, stats.bytes}].push_back(stats.recomputations.count());
   for (auto& [sizes, seconds] : times) std::ranges::sort(seconds);
   std::vector<KeepCandidate> candidates;
-  for (const auto& [region, stats] : subjects()) {
+  for (const auto& [region, stats] : regions()) {
     const std::vector<double>& seconds = times.at({stats.elements, stats.bytes});
     const double median = seconds[(seconds.size() - 1) / 2];
     const bool is_outlier =
@@ -159,7 +159,7 @@ std::vector<KeepCandidate> Planner::share_candidates() const {
   return candidates;
 }
 
-void Planner::make_plan(Review& review) {
+void Planner::make_plan(StepSummary& review) {
   const MemoryTimeline timeline = end_to_end(profiles_, known_);
   planned_room_ = room();
   plan_ = choose_plan(timeline, share_candidates(), planned_room_, [&](bool fits) {

@@ -21,7 +21,7 @@ class Planner {
     std::unique_ptr<MemoryProfiler::Entry> entry;  ///< only in the minimum-memory mode
   };
   /// Summarizes one step, for the rank of the pipeline stage that needed the most memory.
-  struct Review {
+  struct StepSummary {
     int64_t peak = 0;
     bool planned = false;  ///< a plan has been made now, and these are set:
     int64_t least = 0;
@@ -40,10 +40,10 @@ class Planner {
   Choice choose(int64_t number, const std::string& name, int64_t elements);
   /// Collective. Ends a step's profile, and makes a new plan if one is needed. A step that is not
   /// `typical` of the later ones is not measured.
-  Review end_update(bool typical);
+  StepSummary end_step(bool typical);
 
   /// Returns the regions that have been measured, in the order of their numbers.
-  std::vector<std::pair<RegionKey, MemoryProfile::RegionStats>> subjects() const;
+  std::vector<std::pair<RegionKey, MemoryProfile::RegionStats>> regions() const;
   const Plan& plan() const { return plan_; }
 
  private:
@@ -51,7 +51,7 @@ class Planner {
   int64_t room() const;
   void remember(MemoryProfile profile);
   std::vector<KeepCandidate> share_candidates() const;
-  void make_plan(Review& review);
+  void make_plan(StepSummary& review);
 
   int64_t budget_;
   c10::Device where_;

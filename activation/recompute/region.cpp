@@ -160,7 +160,7 @@ at::Tensor CheckpointedRegion::fetch(const std::shared_ptr<SavedTensors::Saved>&
 
 void CheckpointedRegion::recompute() {
   const torch_ext::NoDispatchGuard no_dispatch;
-  Boundary boundary(store(), trace_.region, "replay");
+  Boundary boundary(store(), trace_.region, Boundary::recomputation);
   if (entry_) entry_->begin_recompute(torch_ext::BackwardState::current().keeps_graph);
   MutatedInputCopies originals(trace_);
   saved_.refill(run_again(restore_arguments(originals), originals));

@@ -10,7 +10,7 @@ constexpr int kMatchesToTrust = 3;
 constexpr int64_t kAssumedEqual = 3;
 
 void compare_deferred(const at::Tensor& bytes, const Group& sharers) {
-  const at::Tensor local = torch_ext::fingerprint_in_place(bytes);
+  const at::Tensor local = torch_ext::fingerprint_on_device(bytes);
   const at::Tensor first = local.clone();
   sharers.broadcast(first, 0, {"a region's inputs"});
   device::deferred_asserts(bytes.device())

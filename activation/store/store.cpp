@@ -213,7 +213,7 @@ void ActivationStore::end_forward() {
   partitioner_.end_forward();
 }
 
-void ActivationStore::settle() {
+void ActivationStore::finish_transfers() {
   const std::scoped_lock lock(mutex_);
   finish_writes();
   keep_loaded({});

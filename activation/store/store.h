@@ -46,7 +46,7 @@ class ActivationStore : public std::enable_shared_from_this<ActivationStore> {
   void end_forward();
   /// Finishes all copies, and merges an arena that has grown into one allocation. It is called
   /// between passes.
-  void settle();
+  void finish_transfers();
 
   CheckpointLog& log() { return log_; }
   MemoryReport memory_report() const;

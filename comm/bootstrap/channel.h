@@ -103,7 +103,7 @@ class Bootstrap : public Channel {
 
   /// Tells the other ranks that this rank will make no more calls. Otherwise the destructor does
   /// so.
-  virtual void say_farewell() = 0;
+  virtual void announce_leaving() = 0;
   virtual bool has_left(int peer) = 0;
 
   /// These send and receive control messages, which are short, pass outside the rounds, and never

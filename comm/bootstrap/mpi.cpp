@@ -90,14 +90,14 @@ class Membership {
       MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kFarewellTag, communicator, &farewells_[peer]);
   }
 
-  void say_farewell() {
+  void announce_leaving() {
     if (std::exchange(said_farewell_, true)) return;
     for (int peer = 0; peer < size_; ++peer)
       MPI_Isend(nullptr, 0, MPI_BYTE, peer, kFarewellTag, communicator_, &farewells_[size_ + peer]);
   }
 
   void leave() {
-    say_farewell();
+    announce_leaving();
     left_ = true;
     try_to_free();
   }
@@ -215,10 +215,10 @@ class MpiChannel final : public Bootstrap {
   bool allows_threads() const override { return allows_threads_; }
   bool supports_async() const override { return supports_async_; }
 
-  void say_farewell() override {
+  void announce_leaving() override {
     if (query(MPI_Finalized) != 0) return;
     const std::scoped_lock lock(mpi_mutex);
-    membership_->say_farewell();
+    membership_->announce_leaving();
   }
 
   bool has_left(int peer) override {

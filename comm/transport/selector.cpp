@@ -20,7 +20,7 @@ std::vector<int64_t> gather_one_each(Transport& transport, int64_t mine) {
 }
 
 bool leave_together(Bootstrap& root) {
-  root.say_farewell();
+  root.announce_leaving();
   return std::ranges::all_of(std::views::iota(0, root.size()),
                              [&](int peer) { return root.has_left(peer); });
 }
@@ -93,10 +93,11 @@ bool TransportSelector::can_use_nccl(at::Device where) const {
   if (wanted_ != TransportType::automatic && wanted_ != TransportType::nccl) return false;
   const device::Accelerator* accelerator = device::accelerator_of(where);
   const char* const host = std::getenv("NCCL_HOSTID");
-  const size_t gpu_id = accelerator == nullptr
-                            ? 0
-                            : std::hash<std::string>()(accelerator->card(where.index()).identity +
-                                                       (host != nullptr ? host : ""));
+  const size_t gpu_id =
+      accelerator == nullptr
+          ? 0
+          : std::hash<std::string>()(accelerator->device_info(where.index()).identity +
+                                     (host != nullptr ? host : ""));
   const std::vector<int64_t> all = gather_one_each(*host_, static_cast<int64_t>(gpu_id));
   const std::set distinct(all.begin(), all.end());
   return distinct.size() == all.size() && !distinct.contains(0);

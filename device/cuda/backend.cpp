@@ -96,7 +96,7 @@ class Cuda final : public Accelerator {
 
   int count() const override { return c10::cuda::device_count(); }
 
-  DeviceInfo card(c10::DeviceIndex index) const override {
+  DeviceInfo device_info(c10::DeviceIndex index) const override {
     cudaDeviceProp properties{};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index));
     return {properties.name, std::string(properties.uuid.bytes, sizeof properties.uuid.bytes),

@@ -71,7 +71,7 @@ class Planner {
       constexpr double kBytesPerParam = 40;
       add("verify", MemoryTier::device, kBytesPerParam * model_.total() / group_);
     }
-    plan_.sent_per_update = traffic();
+    plan_.sent_per_step = traffic();
     return std::move(plan_);
   }
 
@@ -171,7 +171,7 @@ class Planner {
       add("kept inputs", tier, live() * regions * input / (options.partition ? group_ : 1));
       held = options.selective
                  ? live() * model_.layers * tokens_ *
-                       (model_.products_replicated + model_.products_split / group_) * element
+                       (model_.matmuls_replicated + model_.matmuls_split / group_) * element
                  : 0;
       recomputed = std::ceil(model_.layers / regions) * layer;
       if (stages_ > 1 && config_.pipeline.checkpoint == PipelineCheckpoint::except_last)
@@ -264,7 +264,7 @@ std::vector<int64_t> likely_balance(const PipelineConfig& config, const ModelSha
 
 double ModelShape::total() const {
   double sum = 0;
-  for (const Weights& each : weights) sum += each.elements * each.count;
+  for (const Params& each : weights) sum += each.elements * each.count;
   return sum;
 }
 

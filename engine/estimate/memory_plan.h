@@ -13,7 +13,7 @@ namespace deepshard::engine {
 /// Describes a model by its numbers of elements, before any tensor-parallel split.
 struct ModelShape {
   /// `count` parameters of `elements` elements each.
-  struct Weights {
+  struct Params {
     double elements;
     double count;
     bool split;
@@ -21,7 +21,7 @@ struct ModelShape {
     /// spread over the blocks.
     std::optional<int64_t> layer{};
   };
-  std::vector<Weights> weights;
+  std::vector<Params> weights;
   /// The size of a parameter that both ends of the model use. Its gradient stays unreduced
   /// throughout backward.
   double tied = 0;
@@ -37,8 +37,8 @@ struct ModelShape {
   double attention_weights = 0;
   /// These are split too, and are saved only on a GPU in fp32, whose kernel has no grouped queries.
   double repeated_heads = 0;
-  double products_replicated = 0;  ///< the matmul outputs that selective checkpointing saves
-  double products_split = 0;
+  double matmuls_replicated = 0;  ///< the matmul outputs that selective checkpointing saves
+  double matmuls_split = 0;
   double logits = 0;
 
   double total() const;
@@ -62,7 +62,7 @@ struct MemoryPlan {
     double bytes;
   };
   std::vector<Row> rows;
-  double sent_per_update = 0;
+  double sent_per_step = 0;
 
   double total(MemoryTier tier) const;
 };

@@ -12,7 +12,7 @@ AdaScale::GradVariance AdaScale::measure_variance(const HostStats& totals) const
   // One rank of each tensor group contributes the replicated parameters, and one stage contributes
   // the count.
   const bool leads = mesh.tensor().rank() == 0;
-  const at::Tensor squares = gradients_.spread().slice(1, leads ? 0 : 1).sum(1);
+  const at::Tensor squares = gradients_.variance_stats().slice(1, leads ? 0 : 1).sum(1);
   const bool counts = leads && mesh.pipeline().rank() == 0;
   const at::Tensor stats =
       at::cat({squares, squares.new_full({1}, counts ? totals.local_passes : 0)});

@@ -33,7 +33,7 @@ void Budget::before_forward(ForwardOptions& options) {
 
 void Budget::after_update(const Step& ended) {
   const int64_t step = ended.counters.step;
-  const activation::Planner::Review local = planner_.end_update(ended.is_typical);
+  const activation::Planner::StepSummary local = planner_.end_step(ended.is_typical);
   const auto [peak, planned, least, expected] = comm::max_numbers<4>(
       params_.mesh().pipeline(), {local.peak, local.planned ? 1 : 0, local.least, local.expected},
       "the memory budget");

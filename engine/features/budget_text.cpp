@@ -20,10 +20,10 @@ std::string as_ranges(std::vector<int64_t> numbers) {
 
 std::string describe_plan(const activation::Planner& planner) {
   using activation::Mode;
-  const auto subjects = planner.subjects();
-  if (subjects.empty()) return "nothing to choose: no call of deepshard::checkpoint has been seen";
+  const auto regions = planner.regions();
+  if (regions.empty()) return "nothing to choose: no call of deepshard::checkpoint has been seen";
   std::map<Mode, std::vector<int64_t>> numbers;
-  for (const auto& [region, subject] : subjects) {
+  for (const auto& [region, subject] : regions) {
     const Mode mode = planner.plan().mode_of(region);
     numbers[mode == Mode::offload && !planner.offloads() ? Mode::recompute : mode].push_back(
         subject.number);
@@ -32,7 +32,7 @@ std::string describe_plan(const activation::Planner& planner) {
   std::string text;
   for (const auto& [mode, chosen] : numbers) {
     text += fmt::format("{} {} of {} regions: {}\n", kVerbs[static_cast<size_t>(mode)],
-                        chosen.size(), subjects.size(), as_ranges(chosen));
+                        chosen.size(), regions.size(), as_ranges(chosen));
   }
   return text;
 }
@@ -41,7 +41,7 @@ std::string ways_to_need_less(const Config& config, const zero::FlatParams& para
                               const activation::Planner& planner) {
   const ActivationConfig& wanted = config.activations;
   const ZeroConfig& sharding = config.zero;
-  const bool has_regions = !planner.subjects().empty();
+  const bool has_regions = !planner.regions().empty();
   const char* target = params.device().is_cpu() ? "nvme" : "cpu";
   const auto can_offload_further = [&](OffloadDevice place) {
     return place != OffloadDevice::nvme &&

@@ -13,7 +13,7 @@ LRScheduler::LRScheduler(const Config& config, std::function<double(int64_t)> cl
       optimizer_(optimizer) {
   if (optimizer.client() == nullptr) return;
   base_.lr = optimizer.client()->param_groups().front().options().get_lr();
-  if (scheduler_.peak_from_optimizer) scheduler_.max_lr = base_.lr;
+  if (scheduler_.max_lr_from_optimizer) scheduler_.max_lr = base_.lr;
 }
 
 LRScheduler::LRGuard::LRGuard(const LRScheduler& schedule, int64_t step, double gain)

@@ -52,7 +52,10 @@ class OptimizerStepper {
     bool is_async;  ///< the optimizer has counted it, though the device may have skipped it
   };
 
-  bool is_async() const { return supports_device_skip_ && !features_.need_host_sync(); }
+  bool is_async() const {
+    return supports_device_skip_ && optimizer_->supports_device_skip() &&
+           !features_.need_host_sync();
+  }
   void commit(const Pending& pending);
 
   const Environment& environment_;

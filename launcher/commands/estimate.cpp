@@ -7,10 +7,22 @@
 #include <deepshard/models/model_source.h>
 
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 
 namespace deepshard::launcher {
 namespace {
+
+/// The table uses the manual's terms, while the JSON keys stay as scripts know them.
+std::string_view label_of(std::string_view kind) {
+  static const std::map<std::string_view, std::string_view> labels{
+      {"program", "code and libraries"},
+      {"weights", "parameters"},
+      {"gathered weights", "gathered parameters"},
+      {"kept inputs", "checkpointed inputs"}};
+  const auto found = labels.find(kind);
+  return found != labels.end() ? found->second : kind;
+}
 
 constexpr std::array<std::pair<MemoryTier, const char*>, 3> kTierNames{
     {{MemoryTier::device, "device"}, {MemoryTier::host, "host"}, {MemoryTier::disk, "disk"}}};
@@ -23,7 +35,7 @@ nlohmann::ordered_json plan_as_json(const engine::MemoryPlan& plan) {
       if (row.tier == tier) answer[name][std::string(row.kind)] = std::round(row.bytes);
     }
   }
-  answer["sent_per_update"] = std::round(plan.sent_per_update);
+  answer["sent_per_update"] = std::round(plan.sent_per_step);
   return answer;
 }
 
@@ -31,11 +43,11 @@ void print_bars(const engine::MemoryPlan& plan) {
   constexpr double kLongestBar = 40;
   const double most = std::ranges::max(plan.rows, {}, &engine::MemoryPlan::Row::bytes).bytes;
   for (const auto& [tier, name] : kTierNames) {
-    fmt::print("\n{:<20}{:>10}\n", fmt::format("{} per rank", name),
+    fmt::print("\n{:<22}{:>10}\n", fmt::format("{} per rank", name),
                config::in_binary_units(plan.total(tier)));
     for (const auto& row : plan.rows) {
       if (row.tier != tier) continue;
-      fmt::print("  {:<18}{:>10}  {}\n", row.kind, config::in_binary_units(row.bytes),
+      fmt::print("  {:<20}{:>10}  {}\n", label_of(row.kind), config::in_binary_units(row.bytes),
                  std::string(static_cast<size_t>(std::ceil(kLongestBar * row.bytes / most)), '#'));
     }
   }
@@ -53,7 +65,7 @@ std::optional<double> available_memory(const EstimateArguments& arguments) {
   if (!arguments.accelerator) return memory_limit();
   const device::Accelerator* accelerator = device::accelerator();
   if (accelerator == nullptr || accelerator->count() == 0) return std::nullopt;
-  return accelerator->card(0).bytes;
+  return accelerator->device_info(0).bytes;
 }
 
 struct Verdict {
@@ -150,7 +162,7 @@ int estimate(EstimateArguments arguments) {
       std::ceil(static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts));
   fmt::print("\nmemory of each host: {}\nsent by each rank in a step: {}\n",
              config::in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
-             config::in_binary_units(plan.sent_per_update));
+             config::in_binary_units(plan.sent_per_step));
   if (config.activations.budget > 0)
     fmt::print(
         "note: this is with every region recomputed. A run fills deepshard.memory_budget, and "

@@ -114,7 +114,7 @@ int generate(const GenerateArguments& arguments) {
   const std::vector<int64_t> ends =
       tokenizer ? all_end_tokens(architecture, files) : std::vector<int64_t>();
   const int64_t capacity = positions + 1 - std::ssize(new_tokens);
-  models::Past cache;
+  models::KVCache cache;
   show_text(arguments.prompt);
   int64_t generated = 0;
   for (; generated < std::min(arguments.tokens, capacity); ++generated) {
@@ -123,7 +123,7 @@ int generate(const GenerateArguments& arguments) {
         model->next_logits(at::tensor(new_tokens).unsqueeze(0).to(where), cache)[0].slice(
             0, 0, tokenizer ? tokenizer->size() : 256);
     if (!logits.isfinite().all().item<bool>()) fail("the model's logits are not finite");
-    new_tokens = {token_chances(logits, arguments).multinomial(1).item<int64_t>()};
+    new_tokens = {token_probabilities(logits, arguments).multinomial(1).item<int64_t>()};
     if (std::ranges::count(ends, new_tokens[0]) > 0) break;
     show_text(tokenizer ? std::string(tokenizer->decode(new_tokens[0]))
                         : std::string(1, static_cast<char>(new_tokens[0])));

@@ -3,7 +3,7 @@
 
 namespace deepshard::launcher {
 
-at::Tensor token_chances(const at::Tensor& logits, const GenerateArguments& arguments) {
+at::Tensor token_probabilities(const at::Tensor& logits, const GenerateArguments& arguments) {
   const bool greedy = arguments.temperature == 0;
   const auto [sorted, order] =
       logits.to(at::kCPU, at::kDouble).sort(/*stable=*/true, 0, /*descending=*/true);

@@ -7,6 +7,6 @@ namespace deepshard::launcher {
 
 /// Returns the probability of each token, given one row of logits, after applying the temperature,
 /// top-k and top-p.
-at::Tensor token_chances(const at::Tensor& logits, const GenerateArguments& arguments);
+at::Tensor token_probabilities(const at::Tensor& logits, const GenerateArguments& arguments);
 
 }  // namespace deepshard::launcher

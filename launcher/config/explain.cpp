@@ -75,7 +75,7 @@ PreparedConfig prepare_config(ConfigSource source, const RunArguments& arguments
   for (const std::string& assignment : arguments.overrides) prepared.source.set(assignment);
   if (arguments.flags.warmup_ratio && !arguments.flags.steps)
     fail("--warmup-ratio requires --steps");
-  config::play_trainer(arguments.flags, prepared.source, prepared.options);
+  config::apply_trainer_flags(arguments.flags, prepared.source, prepared.options);
   return prepared;
 }
 

@@ -39,7 +39,7 @@ void require_room_here(const Config& config, const engine::ModelShape& model, in
   const engine::Deployment deployment{std::ssize(hosts),
                                       std::ssize(std::set(hosts.begin(), hosts.end())), sequence,
                                       accelerator, verified};
-  require_room(config, model, deployment, std::ranges::count(hosts, hosts[rank]), memory_limit());
+  require_memory(config, model, deployment, std::ranges::count(hosts, hosts[rank]), memory_limit());
 }
 
 void hold_out(Job& job, double fraction) {

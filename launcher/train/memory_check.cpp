@@ -91,8 +91,8 @@ double memory_limit() {
   return limit + static_cast<double>(machine.totalswap) * machine.mem_unit;
 }
 
-void require_room(const Config& config, const engine::ModelShape& model,
-                  const engine::Deployment& deployment, int64_t ranks_here, double limit) {
+void require_memory(const Config& config, const engine::ModelShape& model,
+                    const engine::Deployment& deployment, int64_t ranks_here, double limit) {
   constexpr double kMargin = 1.1;  // the estimate's accuracy
   const auto ranks = static_cast<double>(ranks_here);
   const double needed = ranks * engine::host_bytes(config, model, deployment);

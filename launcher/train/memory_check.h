@@ -17,7 +17,7 @@ double memory_limit();
 
 /// Throws Error, with a suggested fix, if the ranks of one host clearly need more than `limit`
 /// bytes.
-void require_room(const Config& config, const engine::ModelShape& model,
-                  const engine::Deployment& deployment, int64_t ranks_here, double limit);
+void require_memory(const Config& config, const engine::ModelShape& model,
+                    const engine::Deployment& deployment, int64_t ranks_here, double limit);
 
 }  // namespace deepshard::launcher

@@ -61,7 +61,7 @@ RunFolder::RunFolder(const CheckpointArguments& arguments, const Origin& origin,
     if (world.rank() != 0 || path_.empty()) return;
     storage::make_folder(path_);
     lock_ = std::make_unique<storage::FolderLock>(path_);
-    if (checkpoints::list(path_).empty()) checkpoints::require_own(path_, "");
+    if (checkpoints::list(path_).empty()) checkpoints::require_same_run(path_, "");
     if (origin_for(arguments).checkpoint != origin.checkpoint)
       fail("another run has just saved in {}; start again", path_);
     if (has_save(path_) && !arguments.overwrite && (origin.checkpoint.empty() || origin.fork)) {

@@ -54,7 +54,7 @@ class Timer {
 /// Holds the state of one batch while it runs.
 class Runner::Run {
  public:
-  Run(Runner& runner, Task task, const Batch& batch, const Passes& passes)
+  Run(Runner& runner, Task task, const Batch& batch, const PassCallbacks& passes)
       : runner_(runner), stage_(runner.stage_), task_(task), batch_(batch), passes_(passes) {
     if (runner.config_.deferred_batch_norm && trains()) norms_.emplace(runner.model_);
     for (const auto& [name, buffer] : stage_.tied_buffers()) tied_.emplace(name, buffer);
@@ -198,7 +198,7 @@ class Runner::Run {
   const Stage& stage_;
   Task task_;
   const Batch& batch_;
-  const Passes& passes_;
+  const PassCallbacks& passes_;
   std::optional<DeferredNorms> norms_;
   std::map<std::string, torch_ext::VersionStamp> tied_;
   Values stage_tensors_;
@@ -217,7 +217,7 @@ Runner::Runner(const Stage& stage, const torch::nn::Module& model, const Pipelin
       where_(where),
       source_(at::zeros({}, where).requires_grad_()) {
   const Group& stages = mesh_.pipeline();
-  for (const Link& link : stage.links()) {
+  for (const StagePair& link : stage.links()) {
     const bool sends = link.from == stage.index();
     const bool member = sends || link.to == stage.index();
     const Group forward_group = group_of(stages, member, options);
@@ -271,7 +271,7 @@ Batch Runner::agree(Task task, std::span<const MicroBatch> micro) {
   return batch;
 }
 
-Runner::Result Runner::run(Task task, const Batch& batch, const Passes& passes) {
+Runner::Result Runner::run(Task task, const Batch& batch, const PassCallbacks& passes) {
   const Order order = task == Task::reference                       ? Order::one_at_a_time
                       : task != Task::train                         ? Order::forward_only
                       : config_.schedule == PipelineSchedule::gpipe ? Order::gpipe
@@ -283,7 +283,7 @@ const std::vector<Action>& Runner::actions(Order order, int64_t micro_batches) {
   auto& [count, cached] = schedules_[order];
   if (count == micro_batches) return cached;
   Schedule schedule = make_schedule(order, stage_.count(), micro_batches, stage_.links());
-  if (const std::string fault = find_fault(schedule, stage_.links()); !fault.empty())
+  if (const std::string fault = validate_schedule(schedule, stage_.links()); !fault.empty())
     fail("the pipeline's schedule is faulty: {}", fault);
   count = micro_batches;
   return cached = std::move(schedule[stage_.index()]);

@@ -20,7 +20,7 @@ struct Batch {
 };
 
 /// The callbacks through which the engine runs a stage's forward and backward passes.
-struct Passes {
+struct PassCallbacks {
   /// Runs the work in the scope of a forward pass.
   std::function<void(const std::function<void()>&)> forward;
   /// Moves the application's tensors to the device.
@@ -48,7 +48,7 @@ class Runner {
     StageTimers times;
   };
   /// Collective. Runs one batch. If it throws, the caller must abort the groups.
-  Result run(Task task, const Batch& batch, const Passes& passes);
+  Result run(Task task, const Batch& batch, const PassCallbacks& passes);
 
   /// Returns the autograd leaf that all of this stage's received activations lead to.
   const at::Tensor& source() const { return source_; }

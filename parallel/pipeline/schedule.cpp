@@ -58,10 +58,10 @@ std::string describe_action(int stage, const Action& action) {
                      kVerbs[static_cast<size_t>(action.op)], action.micro);
 }
 
-/// Steps through one stage's actions for `find_fault`.
+/// Steps through one stage's actions for `validate_schedule`.
 class StageSimulator {
  public:
-  StageSimulator(int stage, std::span<const Action> actions, std::span<const Link> links)
+  StageSimulator(int stage, std::span<const Action> actions, std::span<const StagePair> links)
       : stage_(stage), actions_(actions), links_(links) {}
 
   const Action* next() const { return actions_.empty() ? nullptr : actions_.data(); }
@@ -76,7 +76,7 @@ class StageSimulator {
     };
     if (op == Op::send) need(peer > stage_ ? Op::forward : Op::backward);
     if (op == Op::backward) need(Op::forward);
-    for (const Link& link : links_) {
+    for (const StagePair& link : links_) {
       if (op == Op::forward && link.to == stage_) need(Op::receive, link.from);
       if (op == Op::backward && link.from == stage_) need(Op::receive, link.to);
     }
@@ -86,14 +86,14 @@ class StageSimulator {
  private:
   int stage_;
   std::span<const Action> actions_;
-  std::span<const Link> links_;
+  std::span<const StagePair> links_;
   std::set<std::tuple<Op, int64_t, int>> done_;
 };
 
 }  // namespace
 
 Schedule make_schedule(Order order, int stages, int64_t micro_batches,
-                       std::span<const Link> links) {
+                       std::span<const StagePair> links) {
   Schedule schedule;
   for (int stage = 0; stage < stages; ++stage)
     schedule.push_back(passes_of(order, stages - 1 - stage, micro_batches));
@@ -122,7 +122,7 @@ Schedule make_schedule(Order order, int stages, int64_t micro_batches,
   return schedule;
 }
 
-std::string find_fault(const Schedule& schedule, std::span<const Link> links) {
+std::string validate_schedule(const Schedule& schedule, std::span<const StagePair> links) {
   const int stages = static_cast<int>(schedule.size());
   std::vector<StageSimulator> simulators;
   simulators.reserve(stages);

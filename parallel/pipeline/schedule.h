@@ -13,11 +13,11 @@ namespace deepshard::pipeline {
 
 /// A pair of stages that communicate. Activations go from `from` to `to`, and their gradients go
 /// back.
-struct Link {
+struct StagePair {
   int from;
   int to;
 
-  auto operator<=>(const Link&) const = default;
+  auto operator<=>(const StagePair&) const = default;
 };
 
 struct Action {
@@ -36,11 +36,12 @@ enum class Order { one_f_one_b, gpipe, one_at_a_time, forward_only };
 
 /// Returns every stage's actions. `links` has every pair of neighbouring stages, and the pairs that
 /// skip connections join.
-Schedule make_schedule(Order order, int stages, int64_t micro_batches, std::span<const Link> links);
+Schedule make_schedule(Order order, int stages, int64_t micro_batches,
+                       std::span<const StagePair> links);
 
 /// Simulates the schedule with sends that wait for their receives. Returns a description of the
 /// action that deadlocks or comes before its inputs, or an empty string if the schedule is valid.
-std::string find_fault(const Schedule& schedule, std::span<const Link> links);
+std::string validate_schedule(const Schedule& schedule, std::span<const StagePair> links);
 
 /// Returns the fraction of a batch for which equal stages wait, if transfers take no time.
 double ideal_bubble(int stages, int64_t micro_batches);

@@ -39,10 +39,10 @@ Stage::Stage(Pipeline& pipeline, const Config& config, const Mesh& mesh,
   } else if (config.activations.budget > 0) {
     region_length_ = 1;  // which gives the budget the most to choose from
   }
-  std::set<Link> links;
+  std::set<StagePair> links;
   for (int stage = 1; stage < count(); ++stage) links.insert({stage - 1, stage});
   for (const LayerList::Skip& skip : layer_list_.skips()) {
-    if (const Link link = link_of(skip); link.from != link.to) links.insert(link);
+    if (const StagePair link = link_of(skip); link.from != link.to) links.insert(link);
   }
   links_.assign(links.begin(), links.end());
 
@@ -76,7 +76,7 @@ std::map<std::string, int> Stage::repeated() const {
   return uses;
 }
 
-std::vector<size_t> Stage::skips_along(Link link) const {
+std::vector<size_t> Stage::skips_along(StagePair link) const {
   std::vector<size_t> skips;
   for (size_t skip = 0; skip < layer_list_.skips().size(); ++skip) {
     if (link_of(layer_list_.skips()[skip]) == link) skips.push_back(skip);

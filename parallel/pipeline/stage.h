@@ -27,10 +27,10 @@ class Stage {
   std::map<std::string, int> repeated() const;
 
   /// Returns every pair of stages that communicate, in the whole pipeline.
-  const std::vector<Link>& links() const { return links_; }
+  const std::vector<StagePair>& links() const { return links_; }
   /// Returns the skip connections that use `link`. If its stages are neighbours, they follow
   /// `LayerIO::flow` in a message.
-  std::vector<size_t> skips_along(Link link) const;
+  std::vector<size_t> skips_along(StagePair link) const;
 
   /// Returns the names of this stage's modules that other stages have too, each with the ranks that
   /// have it.
@@ -45,7 +45,7 @@ class Stage {
 
  private:
   int stage_of(size_t layer) const;
-  Link link_of(const LayerList::Skip& skip) const {
+  StagePair link_of(const LayerList::Skip& skip) const {
     return {stage_of(skip.stasher), stage_of(skip.popper)};
   }
   void build(Pipeline& pipeline, uint64_t seed);
@@ -58,7 +58,7 @@ class Stage {
   int index_;
   std::vector<size_t> starts_{0};  // by stage, and then the end
   size_t region_length_ = 1;
-  std::vector<Link> links_;
+  std::vector<StagePair> links_;
   std::map<size_t, std::shared_ptr<torch::nn::Module>> modules_;  // by origin
   std::map<std::string, Group> ties_;
   std::map<std::string, at::Tensor> tied_buffers_;

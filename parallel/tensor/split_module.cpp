@@ -5,7 +5,7 @@
 
 namespace deepshard::parallel {
 at::Tensor SplitModule::shard(const std::string& name, const at::Tensor& full) const {
-  const std::vector<int64_t>& sizes = whole_sizes(name);
+  const std::vector<int64_t>& sizes = full_sizes(name);
   if (full.sizes() != sizes) {
     fail("the full tensor {} has the shape [{}], not [{}]", name, fmt::join(sizes, ", "),
          fmt::join(full.sizes(), ", "));
@@ -13,7 +13,7 @@ at::Tensor SplitModule::shard(const std::string& name, const at::Tensor& full) c
   return split_shape(name).cut(full, group_.rank(), group_.size());
 }
 
-const std::vector<int64_t>& SplitModule::whole_sizes(const std::string& name) const {
+const std::vector<int64_t>& SplitModule::full_sizes(const std::string& name) const {
   return split_shape(name).sizes;
 }
 

@@ -20,7 +20,7 @@ class DEEPSHARD_API SplitModule : public torch::nn::Module, public ShardSpecProv
   /// Returns this rank's shard of a full value for the split tensor `name`, for loading weights.
   at::Tensor shard(const std::string& name, const at::Tensor& full) const;
   /// Returns the full shape of the split tensor `name`.
-  const std::vector<int64_t>& whole_sizes(const std::string& name) const;
+  const std::vector<int64_t>& full_sizes(const std::string& name) const;
 
  protected:
   /// These register and return a copy of this rank's shard of `full`.

@@ -45,7 +45,7 @@ class ThreadBootstrap final : public comm::Bootstrap {
     ADD_FAILURE() << "this test sends nothing from point to point";
   }
   bool supports_async() const override { return false; }
-  void say_farewell() override {}
+  void announce_leaving() override {}
   bool has_left(int /*peer*/) override { return false; }
   void post(int /*peer*/, std::string /*message*/) override {}
   std::optional<std::string> collect() override { return std::nullopt; }

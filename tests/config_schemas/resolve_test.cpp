@@ -187,7 +187,7 @@ TEST(Config, TheTrainersFlagsFillAutoAndMayNotContradictTheFile) {
         "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
         "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})");
     ResolveOptions options{.world_size = 2, .for_training = true};
-    config::play_trainer(flags, source, options);
+    config::apply_trainer_flags(flags, source, options);
     return resolve(source, options).config;
   };
   const Config usual = played({.steps = 50, .warmup_ratio = 0.1, .model_width = 101});
@@ -222,7 +222,7 @@ Resolution with_flag(const std::string& text, const std::string& key, const std:
   ConfigSource source = ConfigSource::from_text(text);
   source.set("train_batch_size=8");
   ResolveOptions options{.world_size = 1};
-  config::play_trainer({.given = {{key, {"--flag", value}}}}, source, options);
+  config::apply_trainer_flags({.given = {{key, {"--flag", value}}}}, source, options);
   return resolve(source, options);
 }
 

@@ -88,7 +88,7 @@ TEST(Sampling, TemperatureThenTopKThenTopP) {
     arguments.temperature = temperature;
     arguments.top_k = k;
     arguments.top_p = p;
-    return close(launcher::token_chances(logits, arguments),
+    return close(launcher::token_probabilities(logits, arguments),
                  at::tensor(weights).div(at::tensor(weights).sum()), 1e-6);
   };
   EXPECT_TRUE(gives(0.5, 0, 1, {1, 16, 4, 9}));

@@ -37,7 +37,7 @@ TEST(LanguageModel, TokenByTokenGivesTheLogitsOfTheWholeText) {
     const auto model = models::load(name);
     const at::Tensor ids = at::arange(24).view({2, 12}) * 9;
     const at::Tensor whole = model->logits(ids);
-    models::Past past;
+    models::KVCache past;
     for (int64_t end = 5; end <= 12; ++end)
       EXPECT_TRUE(close(model->next_logits(ids.slice(1, past.length, end), past),
                         whole.select(1, end - 1), 1e-5));

@@ -21,7 +21,7 @@ std::string passes_in(const std::vector<Action>& actions) {
 }
 
 TEST(PipelineSchedule, HasThePublishedOrders) {
-  const std::vector<pipeline::Link> links{{0, 1}, {1, 2}};
+  const std::vector<pipeline::StagePair> links{{0, 1}, {1, 2}};
   const auto one = pipeline::make_schedule(Order::one_f_one_b, 3, 4, links);
   EXPECT_EQ(passes_in(one[0]), "F0 F1 F2 B0 F3 B1 B2 B3 ");
   EXPECT_EQ(passes_in(one[2]), "F0 B0 F1 B1 F2 B2 F3 B3 ");
@@ -34,14 +34,14 @@ TEST(PipelineSchedule, NeverDeadlocksWhateverTheSkips) {
     const int stages = 1 + static_cast<int>(random() % 9);
     const int count = 1 + static_cast<int>(random() % 14);
     const auto order = static_cast<Order>(trial % 4);
-    std::vector<pipeline::Link> links;
+    std::vector<pipeline::StagePair> links;
     for (int to = 1; to < stages; ++to) {
       for (int from = 0; from < to; ++from) {
         if (from + 1 == to || random() % 3 == 0) links.push_back({from, to});
       }
     }
     const auto schedule = pipeline::make_schedule(order, stages, count, links);
-    ASSERT_EQ(pipeline::find_fault(schedule, links), "") << trial;
+    ASSERT_EQ(pipeline::validate_schedule(schedule, links), "") << trial;
     for (int stage = 0; stage < stages; ++stage) {
       int live = 0;
       int most = 0;
@@ -60,15 +60,16 @@ TEST(PipelineSchedule, NeverDeadlocksWhateverTheSkips) {
 
 TEST(PipelineSchedule, TheCheckFindsDeadlocksAndEarlyReads) {
   using enum Action::Op;
-  const std::vector<pipeline::Link> links{{0, 1}};
+  const std::vector<pipeline::StagePair> links{{0, 1}};
   // The textbook mistake: both stages send first.
   const pipeline::Schedule crossed{
       {{forward, 0}, {send, 0, 1}, {forward, 1}, {send, 1, 1}, {receive, 0, 1}},
       {{receive, 0, 0}, {forward, 0}, {backward, 0}, {send, 0, 0}, {receive, 1, 0}}};
-  EXPECT_EQ(pipeline::find_fault(crossed, links), "stage 0's send of micro-batch 1 waits for ever");
-  EXPECT_TRUE(contains(
-      pipeline::find_fault({{{forward, 0}, {send, 0, 1}}, {{forward, 0}, {receive, 0, 0}}}, links),
-      "too early"));
+  EXPECT_EQ(pipeline::validate_schedule(crossed, links),
+            "stage 0's send of micro-batch 1 waits for ever");
+  EXPECT_TRUE(contains(pipeline::validate_schedule(
+                           {{{forward, 0}, {send, 0, 1}}, {{forward, 0}, {receive, 0, 0}}}, links),
+                       "too early"));
 }
 
 /// Tries every split.

@@ -14,7 +14,7 @@ class Simulated final : public device::Accelerator {
   c10::DeviceType type() const override { return c10::kPrivateUse1; }
   std::string version() const override { return "simulated"; }
   int count() const override { return 1; }
-  DeviceInfo card(c10::DeviceIndex /*index*/) const override {
+  DeviceInfo device_info(c10::DeviceIndex /*index*/) const override {
     return {"simulated", card_identity(), int64_t{1} << 30};
   }
   bool has_fp8(c10::DeviceIndex /*index*/) const override { return true; }

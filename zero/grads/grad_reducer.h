@@ -43,7 +43,7 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
   /// Returns AdaScale's statistics, after `join_stages`, as two rows like GradBuckets::squares. The
   /// first row adds up the squares of each pass, divided by its count. The second has the squares
   /// of the sum. In both, a tied parameter counts on each of its stages.
-  const at::Tensor& spread() const { return variance_stats_; }
+  const at::Tensor& variance_stats() const { return variance_stats_; }
 
   /// Whether a pass on this rank has reached the parameter.
   bool used(size_t param) const { return used_[param]; }

@@ -9,7 +9,7 @@ namespace deepshard::zero {
 
 Replica::Replica(std::string its_name, const at::Tensor& tensor)
     : name(std::move(its_name)),
-      fingerprint(torch_ext::fingerprint_in_place(torch_ext::element_bytes(tensor))) {}
+      fingerprint(torch_ext::fingerprint_on_device(torch_ext::element_bytes(tensor))) {}
 
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint) {
