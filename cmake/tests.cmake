@@ -100,7 +100,7 @@ deepshard_add_test(shared_memory_on_4 4 Ranks* --transport=shared_memory)
 deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint* --device=sim)
 
 # The other pairs of ranks and back end run the suites that depend on them most. `ctest -C full` runs all suites there.
-set(pipeline RanksPipeline.BoundariesCarry*:RanksPipeline.AnyNumberOfMicro*:RanksPipeline.RecomputeAdds*)
+set(pipeline RanksPipeline.BoundariesCarry*:RanksPipeline.AnyNumberOfMicro*:RanksPipeline.RecomputationAdds*)
 set(collectives RanksGroup*:RanksMesh*:RanksNccl*:RanksClipping*:${pipeline}-*.CarriesMoreThanTwoToThe*)
 foreach(layout shared_memory_on_2 shared_memory_on_3 mpi_on_2 mpi_on_4 simulated_on_1 simulated_on_3 simulated_on_4)
   string(REGEX MATCH "(.+)_on_(.)" unused ${layout})
@@ -113,7 +113,7 @@ endforeach()
 set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
 deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksLocalRank*:${pipeline} --hosts=0,1,0)
 deepshard_add_test(hosts_on_6 6 RanksGroup* --hosts=0,1,1,2,1,0)
-deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.WeightsThat*)
+deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.ParametersThat*)
 
 # The application starts MPI, and lends the tests half its ranks.
 set(embedded RanksEmbedded*:RanksAwkward.TwoEngines*:RanksPipeline.BoundariesCarry*:RanksPipelineFaults.AFault*)

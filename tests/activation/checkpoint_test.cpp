@@ -62,7 +62,7 @@ TEST(Checkpoint, TakesAndReturnsContainersAndPlainValues) {
       }));
 }
 
-TEST(Checkpoint, Nests) {
+TEST(Checkpoint, RegionsMayBeNested) {
   const auto twice = [](const Caller& call, const BlockHandle& block, const Tensor& x) {
     return call(block, call(block, x).sin()) * x;
   };
@@ -142,7 +142,7 @@ struct StockLayers : nn::Module {
       nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(8, 2).dim_feedforward(16)));
 };
 
-TEST(Checkpoint, HoldsForStockLayers) {
+TEST(Checkpoint, ChangesNoBitOfStockLayers) {
   EXPECT_TRUE(recompute_changes_nothing<StockLayers>([](const auto& layers, const Caller& call) {
     (call(layers, at::randint(9, {5, 3}).to(test_device())) * noise({8})).sum().backward();
   }));

@@ -29,7 +29,7 @@ inline std::vector<at::Tensor> traces_in(const torch::nn::Module& module) {
   return traces;
 }
 
-/// Whether `train(module, caller)` leaves the same bits with plain, full and selective recompute.
+/// Whether `train(module, caller)` leaves the same bits with no, full and selective recomputation.
 template <class Module, class Train>
 Verdict recompute_changes_nothing(const Train& train) {
   const auto outcome = [&](const Caller& caller) {

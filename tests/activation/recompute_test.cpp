@@ -1,4 +1,4 @@
-// A replay sees what the first pass saw and repeats no side effect, or else it fails.
+// A recomputation sees what the forward pass saw and repeats no side effect, or else it fails.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/autocast_mode.h>
 #include <deepshard/tests/activation/block.h>
@@ -31,7 +31,7 @@ struct Observer : NoisyBlock {
       torch::nn::InstanceNorm1d(torch::nn::InstanceNorm1dOptions(4).track_running_stats(true)));
 };
 
-TEST(CheckpointReplay, RepeatsNoWriteEvenInAModuleThatItWasNotGiven) {
+TEST(CheckpointRecomputation, RepeatsNoWriteEvenInAModuleThatItWasNotGiven) {
   EXPECT_TRUE(recompute_changes_nothing<Observer>([](const auto& module, const Caller& call) {
     const auto hidden =
         unchecked_captures([module](const Tensor& x) { return module->dispatch(x); });
@@ -39,7 +39,7 @@ TEST(CheckpointReplay, RepeatsNoWriteEvenInAModuleThatItWasNotGiven) {
   }));
 }
 
-TEST(CheckpointReplay, SeesTheModesFlagsAndStatisticsOfTheFirstPass) {
+TEST(CheckpointRecomputation, SeesTheModesFlagsAndStatisticsOfTheForwardPass) {
   EXPECT_TRUE(
       recompute_changes_nothing<NoisyBlock>([](const BlockHandle& block, const Caller& call) {
         const Tensor loss = call(block, call(block, noise({8, 16}))).square().mean();
@@ -51,7 +51,7 @@ TEST(CheckpointReplay, SeesTheModesFlagsAndStatisticsOfTheFirstPass) {
       }));
 }
 
-TEST(CheckpointReplay, SeesTheAutocastOfTheFirstPass) {
+TEST(CheckpointRecomputation, SeesTheAutocastOfTheForwardPass) {
   const auto cast = [](const BlockHandle& block, const Tensor& x) {
     return block->down(block->up(x).tanh());
   };
@@ -69,7 +69,7 @@ TEST(CheckpointReplay, SeesTheAutocastOfTheFirstPass) {
       }));
 }
 
-TEST(CheckpointReplay, RewindsGeneratorsThatAreNotTheDefault) {
+TEST(CheckpointRecomputation, RewindsGeneratorsThatAreNotTheDefault) {
   const auto jitter = [](const BlockHandle& block, const Tensor& x, const at::Generator& random) {
     return block->forward(x) * at::rand({16}, random).to(x.device());
   };
@@ -85,7 +85,7 @@ TEST(CheckpointReplay, RewindsGeneratorsThatAreNotTheDefault) {
       }));
 }
 
-TEST(CheckpointReplay, RestoresRegisteredState) {
+TEST(CheckpointRecomputation, RestoresRegisteredState) {
   EXPECT_TRUE(
       recompute_changes_nothing<NoisyBlock>([](const BlockHandle& block, const Caller& call) {
         int calls = 0;
@@ -97,7 +97,7 @@ TEST(CheckpointReplay, RestoresRegisteredState) {
       }));
 }
 
-TEST(CheckpointReplay, SeesWhatWasPutIntoATensorThroughRawMemory) {
+TEST(CheckpointRecomputation, SeesWhatWasPutIntoATensorThroughRawMemory) {
   EXPECT_TRUE(
       recompute_changes_nothing<NoisyBlock>([](const BlockHandle& block, const Caller& call) {
         std::vector<float> factors(16, 1);
@@ -110,7 +110,7 @@ TEST(CheckpointReplay, SeesWhatWasPutIntoATensorThroughRawMemory) {
       }));
 }
 
-TEST(CheckpointReplay, SurvivesAHandlerThatCatchesEverything) {
+TEST(CheckpointRecomputation, SurvivesAHandlerThatCatchesEverything) {
   EXPECT_TRUE(
       recompute_changes_nothing<NoisyBlock>([&](const BlockHandle& block, const Caller& call) {
         const auto count = unchecked_captures([block](const Tensor& x) {
@@ -136,7 +136,7 @@ Tensor region(const Callable& callable, const Args&... args) {
   return checkpoint({.name = "the region"}, unchecked_captures(callable), args...);
 }
 
-TEST(CheckpointRefusal, AnotherBranchShapeOrSetting) {
+TEST(CheckpointRefusal, RefusesAnotherBranchShapeOrSetting) {
   const Tensor x = noise({4}).requires_grad_();
   int calls = 0;
   const auto first = [&] { return calls++ == 0; };
@@ -157,17 +157,17 @@ TEST(CheckpointRefusal, AnotherBranchShapeOrSetting) {
       region([&](const Tensor& t) { return first() ? t.sin().sin() : t.sin(); }, x)));
 }
 
-TEST(CheckpointRefusal, ACaptureThatWasReassigned) {
+TEST(CheckpointRefusal, RefusesACaptureThatWasReassigned) {
   const BlockHandle block = new_block();
   for (const int64_t rows : {8, 2000}) {
     Tensor h = noise({rows, 16});
     const auto layer = [&] { return block->forward(h); };
     for (int i = 0; i < 2; ++i) h = region(layer);
-    EXPECT_TRUE(backward_refuses("that the first pass did not", h));
+    EXPECT_TRUE(backward_refuses("that the forward pass did not", h));
   }
 }
 
-TEST(CheckpointRefusal, AModeThatChangedInAModuleThatItWasNotGiven) {
+TEST(CheckpointRefusal, RefusesAModeThatChangedInAModuleThatItWasNotGiven) {
   const BlockHandle block = new_block();
   const Tensor y = region([block](const Tensor& x) { return block->drop(x).sin(); },
                           noise({8}).requires_grad_());
@@ -175,7 +175,7 @@ TEST(CheckpointRefusal, AModeThatChangedInAModuleThatItWasNotGiven) {
   EXPECT_TRUE(backward_refuses("aten::dropout", y));
 }
 
-TEST(CheckpointRefusal, EditsInPlace) {
+TEST(CheckpointRefusal, RefusesEditsInPlace) {
   const BlockHandle block = new_block();
   const Tensor x = noise({8, 16});
   const auto layer = [block](const Tensor& t) { return block->forward(t + 1).exp(); };
@@ -190,7 +190,7 @@ TEST(CheckpointRefusal, EditsInPlace) {
       region([](const Tensor& t) { return t.exp().add_(1); }, x.clone().requires_grad_())));
 }
 
-TEST(CheckpointRefusal, AnEditThroughDataOnTheCpu) {
+TEST(CheckpointRefusal, RefusesAnEditThroughDataOnTheCpu) {
   const Tensor codebook = at::randn({2048, 16});
   const Tensor x = at::randn({8, 16}).requires_grad_();
   for (const Tensor& edited : {codebook, x}) {
@@ -200,7 +200,7 @@ TEST(CheckpointRefusal, AnEditThroughDataOnTheCpu) {
   }
 }
 
-TEST(CheckpointRefusal, ABackwardFromATensorThatTheReplayAssigned) {
+TEST(CheckpointRefusal, RefusesABackwardFromATensorThatTheRecomputationAssigned) {
   Tensor extra;
   const Tensor y = region(
       [&](const Tensor& t) {
@@ -212,7 +212,7 @@ TEST(CheckpointRefusal, ABackwardFromATensorThatTheReplayAssigned) {
   EXPECT_TRUE(backward_refuses("return it from the region", extra));
 }
 
-TEST(CheckpointRefusal, ABackwardInsideTheRegion) {
+TEST(CheckpointRefusal, RefusesABackwardInsideTheRegion) {
   EXPECT_TRUE(fails_with("use torch::autograd::grad", [] {
     checkpoint([](const Tensor& t) { t.sin().sum().backward(); }, noise({4}).requires_grad_());
   }));

@@ -151,7 +151,7 @@ TEST(CheckpointReversible, GradientsMatchStoredActivations) {
     expect_plain_results(plan, 1e-4, one_pass);
 }
 
-TEST(CheckpointReversible, UnderAutocastWithBackwardOutsideIt) {
+TEST(CheckpointReversible, GradientsMatchUnderAutocastWithBackwardOutsideIt) {
   for (const auto& [type, tolerance] : {std::pair{at::kBFloat16, 5e-2}, {at::kHalf, 1e-2}}) {
     for (const int depth : {2, 32}) {
       expect_plain_results(
@@ -170,7 +170,7 @@ TEST(CheckpointReversible, UnderAutocastWithBackwardOutsideIt) {
   }
 }
 
-TEST(CheckpointReversible, ItSurvivesWhatAutogradAndRecomputeMayDo) {
+TEST(CheckpointReversible, ItSurvivesWhatAutogradAndRecomputationMayDo) {
   const auto expect = [](const std::function<void(Stack&, const Tensor&)>& train) {
     expect_plain_results("aema", 1e-4, train);
     expect_plain_results("maae", 1e-4, train, {.keep_every = 2});
@@ -193,7 +193,7 @@ TEST(CheckpointReversible, ItSurvivesWhatAutogradAndRecomputeMayDo) {
   });
 }
 
-TEST(CheckpointReversible, EachBranchRunsTwiceAndKeptInputsBoundTheDrift) {
+TEST(CheckpointReversible, EachBranchRunsTwiceAndCheckpointedInputsBoundTheDrift) {
   std::vector<double> drifts;
   for (const int64_t period : {0, 4, 1}) {
     const auto stack =

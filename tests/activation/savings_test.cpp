@@ -1,4 +1,4 @@
-// What recompute saves and what it skips, as the allocator and the dispatcher see it.
+// What activation checkpointing saves and skips, as the allocator and the dispatcher see it.
 #include <ATen/record_function.h>
 #include <deepshard/kernels/cpu_options.h>
 #include <deepshard/tests/activation/block.h>
@@ -12,7 +12,7 @@ using at::Tensor;
 
 size_t live_bytes() { return torch_ext::tensor_arena().take_usage().live; }
 
-TEST(Savings, OnlyTheOutermostArgumentsAreKept) {
+TEST(ActivationSavings, OnlyTheOutermostInputsAreStored) {
   const kernels::CpuOptionsGuard scope({.caching_allocator = true});
   const auto block = std::make_shared<NoisyBlock>();
   const Tensor x = at::randn({1024, 16});
@@ -32,7 +32,7 @@ TEST(Savings, OnlyTheOutermostArgumentsAreKept) {
   EXPECT_LE(held(y), 18 * x.nbytes()) << "a kept graph holds its activations";
 }
 
-TEST(Savings, AReplayStopsAtTheLastSavedTensor) {
+TEST(ActivationSavings, ARecomputationStopsAtTheLastSavedTensor) {
   int ends = 0;
   const auto counted = unchecked_captures([&](const Tensor& x) {
     Tensor y = x.sin().cos();
@@ -43,10 +43,10 @@ TEST(Savings, AReplayStopsAtTheLastSavedTensor) {
   EXPECT_EQ(ends, 1);
 }
 
-TEST(Savings, SelectiveRecomputeRepeatsNoProduct) {
+TEST(ActivationSavings, SelectiveRecomputationRepeatsNoMatmul) {
   static int products = 0;
   const auto count = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-    // The CPU's matrix product resolves its operands once it really runs.
+    // The CPU's matmul resolves its operands once it really runs.
     products += std::string_view(call.name()) == "aten::resolve_conj" ? 1 : 0;
     return nullptr;
   };

@@ -20,7 +20,7 @@ std::string option(std::string_view name, std::string_view value = "true") {
 
 std::string tensor_groups(int size) { return fmt::format("tensor_parallel.autotp_size={}", size); }
 
-/// Whatever really takes kept inputs off the test device.
+/// Whatever really takes checkpointed inputs off the test device.
 Settings offload(const Scratch& scratch) {
   if (!test_device().is_cpu()) return {option("cpu_checkpointing")};
   return {option("cpu_checkpointing"), "deepshard.activation_offload_path=" + scratch / "spill"};
@@ -101,7 +101,7 @@ struct Awkward : Model {
   Tensor weight = register_parameter("weight", at::randn({7, 7}) / 2);
 };
 
-/// Three updates. Returns the last gradients, the weights, the buffers and later random draws.
+/// Three steps. Returns the last gradients, the parameters, the buffers and later random draws.
 std::vector<Tensor> train(const ModelMaker& make, bool recompute, const Settings& settings) {
   at::manual_seed(1);
   const auto model = make(recompute);
@@ -144,7 +144,7 @@ TEST(RanksStore, NoMixOfOptionsChangesABit) {
   }
 }
 
-TEST(RanksStore, AWeightInManyRegionsIsReducedOnceAtEveryStage) {
+TEST(RanksStore, AParameterInManyRegionsIsReducedOnceAtEveryStage) {
   const ModelMaker make = std::make_shared<Awkward, bool>;
   for_each_stage([&](const Settings& stage) {
     const auto expected = train(make, false, stage);
@@ -214,7 +214,7 @@ class Column {
 
 constexpr int64_t kSlack = 4096;  // alignment, and scalars
 
-TEST(RanksStore, PartitioningKeepsOneShare) {
+TEST(RanksStore, PartitioningStoresOneShardPerRank) {
   for (const int size : group_sizes()) {
     Column column({tensor_groups(size), option("partition_activations")});
     const int64_t before = take_device_usage().live;
@@ -295,7 +295,7 @@ TEST(CheckpointArena, IsSizedByTheCountAndOtherwiseGrowsWithOneWarning) {
     for (const int64_t rows : {Column::kRows, Column::kRows / 3, Column::kRows}) {
       const int64_t before = take_device_usage().live;
       const Tensor loss = column.forward(rows);
-      EXPECT_LE(take_device_usage().live - before, kSlack) << "a kept input was allocated";
+      EXPECT_LE(take_device_usage().live - before, kSlack) << "a checkpointed input was allocated";
       column.engine.backward(loss);
       column.engine.step();
     }
@@ -310,10 +310,10 @@ TEST(CheckpointArena, IsSizedByTheCountAndOtherwiseGrowsWithOneWarning) {
 TEST(CheckpointProfile, LogsEachPassOfEachRegion) {
   Column column({option("profile")});
   column.step();
-  EXPECT_EQ(count_of(column.log, ": first pass "), Column::kRegions);
-  EXPECT_EQ(count_of(column.log, ": replay "), Column::kRegions);
-  EXPECT_TRUE(contains(column.log, "(region 12): replay"));
-  EXPECT_TRUE(contains(column.engine.memory_report().to_string(), "kept inputs    device"));
+  EXPECT_EQ(count_of(column.log, ": forward "), Column::kRegions);
+  EXPECT_EQ(count_of(column.log, ": recomputation "), Column::kRegions);
+  EXPECT_TRUE(contains(column.log, "(region 12): recomputation"));
+  EXPECT_TRUE(contains(column.engine.memory_report().to_string(), "checkpointed inputs   device"));
 }
 
 TEST(CheckpointStore, OutlivesItsEngine) {
@@ -344,13 +344,13 @@ TEST(Spill, AFullDiskIsAClearErrorAndNoFileIsEverSeen) {
   }));
 }
 
-TEST(SimStore, PinsOnce) {
+TEST(SimStore, AllocatesPinnedMemoryOnce) {
   Column column({option("cpu_checkpointing")});
   column.step();
   EXPECT_NEAR(sim::take_usage(true).live, Column::kRegions * Column::kInput, kSlack);
   column.step();
   const sim::Usage pinned = sim::take_usage(true);
-  EXPECT_EQ(pinned.allocations, 1);  // the few bytes of the update's figures
+  EXPECT_EQ(pinned.allocations, 1);  // the few bytes of the step's statistics
   EXPECT_NEAR(pinned.peak, Column::kRegions * Column::kInput, kSlack);
 }
 

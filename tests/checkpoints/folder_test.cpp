@@ -21,7 +21,7 @@ void replace_file(const std::filesystem::path& file, const std::string& bytes) {
   std::ofstream(file, std::ios::binary) << bytes;
 }
 
-TEST(RanksCheckpointFolder, DamageIsNamedWithTheLastGoodSave) {
+TEST(RanksCheckpointFolder, DamageIsNamedWithTheLastGoodCheckpoint) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, adamw() + stage_three());
   trainee.train(1, 1);
@@ -40,7 +40,8 @@ TEST(RanksCheckpointFolder, DamageIsNamedWithTheLastGoodSave) {
          {std::optional(altered), {bytes.substr(0, bytes.size() / 2)}, {""}, {}}) {
       on_first_rank(
           [&] { damaged ? replace_file(file, *damaged) : void(std::filesystem::remove(file)); });
-      for (const std::string& part : {file.string(), "The last good save is " + good.string()})
+      for (const std::string& part :
+           {file.string(), "The last good checkpoint is " + good.string()})
         EXPECT_TRUE(fails_with(part, [&] { trainee.engine.load(scratch / "run"); }));
     }
     on_first_rank([&] { replace_file(file, bytes); });
@@ -55,7 +56,7 @@ TEST(RanksCheckpointFolder, NothingFoundIsAnError) {
   Trainee trainee(make_mlp, {});
   on_first_rank([&] { std::filesystem::create_directories(scratch / "run/0001-step-5.partial"); });
   EXPECT_FALSE(has_save(scratch / "run"));
-  EXPECT_TRUE(fails_with("there is no save", [&] { trainee.engine.load(scratch / "run"); }));
+  EXPECT_TRUE(fails_with("there is no checkpoint", [&] { trainee.engine.load(scratch / "run"); }));
   EXPECT_TRUE(fails_with("does not exist", [&] { trainee.engine.load(scratch / "absent"); }));
   trainee.save(scratch / "run");
   EXPECT_EQ(names_in(scratch / "run"), Settings{"0001-step-0"});
@@ -94,7 +95,7 @@ TEST(RanksCheckpointFolder, KeepsTheLastFewAndOtherFiles) {
   EXPECT_EQ(names_in(scratch / "run"), (Settings{"0003-step-3", "0004-step-4", "notes"}));
 }
 
-TEST(RanksCheckpointFolder, ASaveThatGivesNoFiniteLossDisplacesNoOther) {
+TEST(RanksCheckpointFolder, ACheckpointThatGivesNoFiniteLossDisplacesNoOther) {
   const SharedScratch scratch;
   {
     Trainee trainee(make_mlp, adamw());
@@ -109,17 +110,17 @@ TEST(RanksCheckpointFolder, ASaveThatGivesNoFiniteLossDisplacesNoOther) {
   EXPECT_EQ(names_in(scratch / "run").front(), "0001-step-0");
 }
 
-TEST(RanksCheckpointFolder, WeightsWithNanAreNotSaved) {
+TEST(RanksCheckpointFolder, ParametersWithNanAreNotSaved) {
   const SharedScratch scratch;
   {
     Trainee trainee(make_mlp, adamw());
     trainee.save(scratch / "run", {.keep = 1});
     trainee.net->parameters()[2].detach()[66].fill_(NAN);
     trainee.engine.save(scratch / "run", {.keep = 1});
-    // Whichever ranks have heard of a failure, all or none throw in the next collective call.
+    // Whichever ranks know of a failure, all or none throw in the next collective call.
     if (world().rank() == 0) {
       EXPECT_TRUE(
-          fails_with("weight norm.weight holds NaN", [&] { trainee.engine.wait_for_save(); }));
+          fails_with("parameter norm.weight holds NaN", [&] { trainee.engine.wait_for_save(); }));
     }
     if (world().size() > 1) {
       EXPECT_TRUE(fails_with("holds NaN", [&] { trainee.engine.load(scratch / "run"); }));
@@ -129,7 +130,7 @@ TEST(RanksCheckpointFolder, WeightsWithNanAreNotSaved) {
   EXPECT_EQ(names_in(scratch / "run"), Settings{"0001-step-0"});
 }
 
-TEST(RanksCheckpointFolder, EachFolderKeepsItsOwnFewAndAbandonedSavesDoNotCount) {
+TEST(RanksCheckpointFolder, EachFolderKeepsItsOwnFewAndAbandonedCheckpointsDoNotCount) {
   const SharedScratch scratch;
   {
     Trainee trainee(make_mlp, adamw());
@@ -152,18 +153,18 @@ TEST(RanksCheckpointFolder, AnotherRunsFolderIsRefusedUnlessAsked) {
   Trainee(make_mlp, {}).save(scratch / "run");
   {
     Trainee second(make_mlp, {});
-    EXPECT_TRUE(fails_with("another run's saves", [&] { second.save(scratch / "run"); }));
+    EXPECT_TRUE(fails_with("another run's checkpoints", [&] { second.save(scratch / "run"); }));
     second.train(1, 1);
     second.save(scratch / "run", {.overwrite = true});
   }
   EXPECT_EQ(names_in(scratch / "run"), Settings{"0002-step-1"});
 }
 
-TEST(RanksCheckpointFolder, RefusesAnotherModelOrOptimizerAndAnOpenUpdate) {
+TEST(RanksCheckpointFolder, RefusesAnotherModelOrOptimizerAndAnUnfinishedStep) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, adamw());
   trainee.save(scratch / "run");
-  EXPECT_TRUE(fails_with("the save lacks mix.weight",
+  EXPECT_TRUE(fails_with("the checkpoint lacks mix.weight",
                          [&] { Trainee(make_tied, adamw()).engine.load(scratch / "run"); }));
   EXPECT_TRUE(fails_with("keep the optimizer",
                          [&] { Trainee(make_mlp, {}).engine.load(scratch / "run"); }));
@@ -172,7 +173,7 @@ TEST(RanksCheckpointFolder, RefusesAnotherModelOrOptimizerAndAnOpenUpdate) {
   EXPECT_TRUE(trainee.engine.flush());
 }
 
-TEST(Saves, TheChecksumIsCrc32cInAnyPieces) {
+TEST(Checksum, TheChecksumIsCrc32cInAnyPieces) {
   EXPECT_EQ(storage::checksum("123456789"), 0xE3069283);
   std::string bytes(100'000, 0);
   uint32_t slow = ~0U;

@@ -6,7 +6,7 @@
 namespace deepshard::testing {
 namespace {
 
-/// Weights, masters and moments, whole.
+/// The full parameters, master weights and moments.
 std::vector<at::Tensor> contents_of(const std::filesystem::path& save) {
   const checkpoints::Reader reader(save);
   std::vector<at::Tensor> all;
@@ -55,7 +55,7 @@ TEST(RanksResume, EqualsTheUnbrokenRunAtEachStageAndType) {
   });
 }
 
-TEST(RanksResume, KeepsOddTiedAndUnusedWeightsAndEachRanksBuffers) {
+TEST(RanksResume, KeepsOddTiedAndUnusedParametersAndEachRanksBuffers) {
   for_each_stage([&](const Settings& stage) {
     for (const auto make : {make_odd_sizes, make_tied})
       expect_seamless_resume(make, adamw() + stage);
@@ -83,7 +83,7 @@ TEST(RanksResume, HoldsForEveryOptimizerForOffloadAndWithoutABuffer) {
                          adamw() + stage_three() + Settings{"deepshard.save_buffer_bytes=0"});
 }
 
-TEST(RanksResume, HoldsForTheProgramsOptimizer) {
+TEST(RanksResume, HoldsForTheApplicationsOptimizer) {
   if (!test_device().is_cpu()) GTEST_SKIP();
   namespace optim = torch::optim;
   const std::vector<OptimizerFactory> factories{
@@ -154,12 +154,12 @@ TEST(RanksResume, AnotherPrecisionLosesNothing) {
     second.engine.load(save);
     EXPECT_TRUE(identical(contents_of(second.save(scratch / "run")), contents_of(save)));
     if (world().rank() == 0) {
-      EXPECT_TRUE(contains(log, "bf16.enabled was true in the save"));
+      EXPECT_TRUE(contains(log, "bf16.enabled was true in the checkpoint"));
     }
   }
 }
 
-TEST(RanksResume, LoadedWeightsSurviveAnUpdate) {
+TEST(RanksResume, LoadedWeightsSurviveAStep) {
   const SharedScratch scratch;
   Trainee first(make_mlp, adamw() + Settings{"bf16.enabled=true"});
   first.train(1, 2);
@@ -173,7 +173,7 @@ TEST(RanksResume, LoadedWeightsSurviveAnUpdate) {
   });
 }
 
-TEST(RanksResume, AnExportHoldsEveryTensorWhole) {
+TEST(RanksResume, AnExportHoldsEveryTensorUnsharded) {
   if (!test_device().is_cpu()) GTEST_SKIP();
   for (const auto make : {make_odd_sizes, make_tied, make_stateful}) {
     const SharedScratch scratch;
@@ -193,7 +193,7 @@ TEST(RanksResume, AnExportHoldsEveryTensorWhole) {
   }
 }
 
-TEST(RanksResume, AnEditAfterASaveStaysOutOfIt) {
+TEST(RanksResume, AnEditAfterSavingStaysOutOfTheCheckpoint) {
   for_each_stage([&](const Settings& stage) {
     const SharedScratch scratch;
     Trainee trainee(make_mlp, adamw() + stage + Settings{"bf16.enabled=true"});

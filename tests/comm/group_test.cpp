@@ -105,7 +105,7 @@ TEST(RanksGroup, SubGroupsAndOneWayMessagesInterleave) {
   EXPECT_TRUE(identical(received, at::full(received.sizes(), last + 1.0)));
 }
 
-TEST(RanksGroup, ASendThatMeetsNoSuchReceiveFailsOnAllRanks) {
+TEST(RanksGroup, ASendWithoutAMatchingReceiveFailsOnAllRanks) {
   const Group group = new_group();
   const Tensor values = at::zeros({4}, test_device());
   EXPECT_TRUE(fails_with("sends 4 Float to rank 0, but rank 0 expects 3 Float from", [&] {

@@ -107,7 +107,7 @@ TEST_F(RanksNccl, WorkThatNeverEndsIsAbortedAtTheDeadline) {
   EXPECT_TRUE(fails_with("NCCL did not finish", [&] { group.barrier(); }));
 }
 
-TEST_F(RanksNccl, NoFigureAndNoSaveComesFromAbortedWork) {
+TEST_F(RanksNccl, NoStatisticAndNoCheckpointComesFromAbortedWork) {
   const SharedScratch scratch;
   Trainee trainee(make_mlp, {"zero_optimization.stage=2"});
   trainee.train(1, 1);

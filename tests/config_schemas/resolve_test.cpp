@@ -74,7 +74,7 @@ TEST(Config, EveryKeyIsAppliedRefusedOrReported) {
   EXPECT_TRUE(resolved({"fp16.enabled=false", "amp.enabled=false"}).valid());
 }
 
-TEST(Config, Fp8AndAdaScaleSayWhenTheyAreIdle) {
+TEST(Config, Fp8AndAdaScaleReportWhenTheyHaveNoEffect) {
   EXPECT_TRUE(reports(resolved({"deepshard.fp8.format=e4m3"}), warning, idle,
                       "deepshard.fp8.format", "enabled"));
   EXPECT_TRUE(reports(resolved({"deepshard.fp8.enabled=true", "deepshard.fp8.scaling=current",
@@ -163,7 +163,7 @@ TEST(Config, WarnsOfWhatDeepSpeedWouldRefuseButNotInTraining) {
   }
 }
 
-TEST(Config, SaysWhatIsIdleWhatSurprisesAndWhichRanksFit) {
+TEST(Config, ReportsWhatHasNoEffectWhatSurprisesAndWhichRanksFit) {
   EXPECT_TRUE(reports(resolved({"activation_checkpointing.partition_activations=true"}), note, idle,
                       "activation_checkpointing.partition_activations", "autotp_size"));
   EXPECT_TRUE(reports(resolved({"optimizer.type=Adam", "optimizer.params.weight_decay=0.1"}), note,
@@ -245,7 +245,7 @@ TEST(Config, AFlagReachesAKeyInAnySpelling) {
   EXPECT_EQ(upper.config.gradient_clipping, 3);
 }
 
-TEST(Config, AMemoryBudgetIsASizeAndTurnsRecomputeOn) {
+TEST(Config, AMemoryBudgetIsASizeAndEnablesActivationCheckpointing) {
   const auto with = [](const std::string& size) {
     return resolved({"optimizer.type=Adam", "deepshard.memory_budget=" + size});
   };

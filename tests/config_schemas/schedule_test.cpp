@@ -26,11 +26,11 @@ double lr_at(const Config& c, int64_t update) {
 
 void expect_rates(const Config& config, const std::vector<double>& rates) {
   for (int64_t i = 0; i < std::ssize(rates); ++i) {
-    EXPECT_NEAR(lr_at(config, i + 1), rates[i], 1e-12) << "update " << i + 1;
+    EXPECT_NEAR(lr_at(config, i + 1), rates[i], 1e-12) << "step " << i + 1;
   }
 }
 
-TEST(Schedule, EqualsTheRatesRecordedFromDeepSpeed) {
+TEST(Schedule, EqualsTheLearningRatesRecordedFromDeepSpeed) {
   for (const auto& entry :
        std::filesystem::directory_iterator(source_file("tests/reference/cases"))) {
     const Config config = resolve(entry.path() / "ds_config.json", {.world_size = 2}).config;

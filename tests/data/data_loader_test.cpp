@@ -72,7 +72,7 @@ TEST(RanksDataLoader, AnEpochHasEverySampleOnceOnEquallyManyMicroBatches) {
   }
 }
 
-TEST(RanksDataLoader, AnUpdatesSamplesDoNotDependOnTheRanksEvenInTheTail) {
+TEST(RanksDataLoader, AStepsSamplesDoNotDependOnTheRanksEvenInTheTail) {
   const int64_t ranks = world().size();
   const Trainee spread(make_mlp, batches_of(3, 2));
   const Trainee alone(make_mlp, batches_of(3, 2 * ranks), 0, {.world = Group()});

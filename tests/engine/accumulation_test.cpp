@@ -25,7 +25,7 @@ void for_each_path(const std::function<void(const Settings&)>& test, bool ranks_
 
 std::vector<int64_t> each(int64_t size) { return std::vector(world().size(), size); }
 
-TEST(RanksAccumulation, OneGlobalBatchGivesOneUpdateHoweverItIsCut) {
+TEST(RanksAccumulation, OneGlobalBatchGivesOneStepHoweverItIsCut) {
   for (const int64_t cuts : {1, 2, 4}) {
     for_each_path([&](const Settings& path) {
       Twins twins(make_mlp, path + Settings{fmt::format("gradient_accumulation_steps={}", cuts)});
@@ -77,7 +77,7 @@ TEST(RanksAccumulation, AShortWindowIsFlushedWithItsOwnDivisor) {
   });
 }
 
-TEST(RanksAccumulation, TheProgramMayChooseTheBoundaries) {
+TEST(RanksAccumulation, TheApplicationMayChooseTheBoundaries) {
   for_each_path([](const Settings& path) {
     Twins twins(make_mlp, path + Settings{"gradient_accumulation_steps=2"});
     for (const int length : {1, 3}) {
@@ -125,7 +125,7 @@ TEST(RanksAccumulation, ARetainedGraphServesASecondBackward) {
   });
 }
 
-TEST(RanksAccumulation, ABadGradientOnOneRankSkipsTheUpdateOnAll) {
+TEST(RanksAccumulation, ABadGradientOnOneRankSkipsTheStepOnAll) {
   for_each_stage([](const Settings& stage) {
     Twins twins(
         make_mlp,

@@ -72,7 +72,7 @@ TEST(RanksAdaScale, IdenticalGradientsGainNothingHoweverSmall) {
                 1e-6);
 }
 
-TEST(AdaScale, TheScheduleAdvancesByTheGainAlsoForTheProgramsOptimizer) {
+TEST(AdaScale, TheScheduleAdvancesByTheGainAlsoForTheApplicationsOptimizer) {
   Options options = quiet();
   options.schedule = [](int64_t update) { return static_cast<double>(update); };
   Slope run(adascale(2), options);
@@ -92,7 +92,7 @@ TEST(AdaScale, TheScheduleAdvancesByTheGainAlsoForTheProgramsOptimizer) {
   EXPECT_TRUE(fails_with("add up the losses", [&] { own.engine.backward(own.weight.sum()); }));
 }
 
-/// From each micro-batch's whole gradient, in one plain process.
+/// From each micro-batch's full gradient, in one plain process.
 struct PlainGain {
   void add(const torch::nn::Module& model, const at::Tensor& loss, double count) {
     std::vector<at::Tensor> weights;
@@ -145,7 +145,7 @@ TEST(RanksAdaScale, TheGainIsThatOfPlainGradientsAtEveryStage) {
   }
 }
 
-TEST(RanksAdaScale, PipelinesAndTensorGroupsCountEachWeightOnce) {
+TEST(RanksAdaScale, PipelinesAndTensorGroupsCountEachParameterOnce) {
   const Chained model = normed_chain();
   PipelineTwins twins(model, adascale(3) + in_replicated_stages() + stage_three());
   PlainGain plain;

@@ -119,7 +119,7 @@ TEST_F(RanksAsyncStep, ASkipThatOnlyTheDeviceKnowsAdvancesNoCount) {
   }
 }
 
-TEST_F(RanksAsyncStep, AFailedLateCheckStopsItsUpdateAndIsReportedAtTheNext) {
+TEST_F(RanksAsyncStep, AFailedDeferredAssertStopsItsStepAndIsReportedAtTheNext) {
   if (world().size() % 2 != 0) GTEST_SKIP();
   for (const auto& [shift, complaint] :
        {std::pair{world().rank() == 1 ? 1 : 0, "differs between tensor-parallel ranks"},
@@ -136,7 +136,7 @@ TEST_F(RanksAsyncStep, AFailedLateCheckStopsItsUpdateAndIsReportedAtTheNext) {
   }
 }
 
-TEST_F(RanksAsyncStep, TheLastUpdateIsLoggedWhenTheEngineEnds) {
+TEST_F(RanksAsyncStep, TheLastStepIsLoggedWhenTheEngineEnds) {
   std::string log;
   {
     Trainee trainee(make_mlp, {"steps_per_print=1"}, 0, quiet(&log));

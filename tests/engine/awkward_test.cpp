@@ -42,7 +42,7 @@ struct Decoder : Net {
   bool repacks;
 };
 
-TEST(RanksAwkward, AReusedGruEqualsPlainTrainingEvenWithSparseGradientsOrMovedWeights) {
+TEST(RanksAwkward, AReusedGruEqualsPlainTrainingEvenWithSparseGradientsOrMovedParameters) {
   for (const auto& [sparse, moves] : {std::pair{false, false}, {true, true}}) {
     const bool in_place =
         !sparse || !test_device().is_cpu();  // the simulated device has no sparse tensors
@@ -74,7 +74,7 @@ struct Wayward : Net {
 
 std::shared_ptr<Net> make_wayward() { return std::make_shared<Wayward>(); }
 
-TEST(RanksAwkward, RanksMayUseOtherWeightsInOtherOrders) {
+TEST(RanksAwkward, RanksMayUseOtherParametersInOtherOrders) {
   for_each_stage(
       [](const Settings& stage) {
         std::string log;
@@ -103,15 +103,15 @@ TEST(RanksAwkward, TheOrderMayChangeFromStepToStepAtEveryStage) {
   });
 }
 
-TEST(RanksAwkward, WhatMessagesCannotServeFailsAtOnceAndNamesTheWeight) {
+TEST(RanksAwkward, WhatMessagesCannotServeFailsAtOnceAndNamesTheParameter) {
   if (!gathers_in_lockstep()) GTEST_SKIP();
   Twins diverging(make_wayward, stage_three());
-  EXPECT_TRUE(fails_with("gathering weight first.", [&] {
+  EXPECT_TRUE(fails_with("gathering parameter first.", [&] {
     diverging.engine.forward(&Net::loss, diverging.net,
                              at::full({2, kFeatures}, world().rank() - 0.5));
   }));
   Twins lonely(make_mlp, stage_three());
-  EXPECT_TRUE(fails_with("gathering weight in.", [&] {
+  EXPECT_TRUE(fails_with("gathering parameter in.", [&] {
     if (world().rank() == 0) lonely.engine.forward(&Net::loss, lonely.net, samples(2, 1));
     lonely.engine.mesh().world().barrier();
   }));
@@ -148,7 +148,7 @@ TEST(RanksAwkward, EvaluationLeavesTrainingAloneEvenOnOneRankOrInsideAWindow) {
   }
 }
 
-TEST(RanksAwkward, WeightsMayBeFrozenAndUnfrozenAndGetStateOnlyOnceTheyTrain) {
+TEST(RanksAwkward, ParametersMayBeFrozenAndUnfrozenAndGetStateOnlyOnceTheyTrain) {
   const auto set_trainable = [](Net& net, const std::string& module, bool on) {
     for (const Tensor& weight : net.named_children()[module]->parameters())
       weight.set_requires_grad(on);
@@ -199,7 +199,7 @@ TEST(RanksAwkward, ALeftoverZeroGradIsHarmlessAndGradIsReadThroughTheEngine) {
   });
 }
 
-TEST(RanksAwkward, TorchSaveWritesWholeWeightsOfAnOrdinarySizeOrIsRefused) {
+TEST(RanksAwkward, TorchSaveWritesFullParametersOfAnOrdinarySizeOrIsRefused) {
   const auto saved = [](const std::shared_ptr<nn::Module>& module) {
     std::ostringstream stream;
     torch::save(module, stream);
@@ -221,7 +221,7 @@ TEST(RanksAwkward, TorchSaveWritesWholeWeightsOfAnOrdinarySizeOrIsRefused) {
   });
 }
 
-TEST(RanksAwkward, AShardedWeightIsWholeOrNamedButNeverAPlaceholder) {
+TEST(RanksAwkward, AShardedParameterIsGatheredOrNamedButNeverAPlaceholder) {
   if (world().size() == 1) GTEST_SKIP();
   Twins twins(make_tied, stage_three() + Settings{"optimizer.params.lr=0.1"});
   const Tensor weight = twins.net->named_parameters()["mix.weight"];
@@ -230,8 +230,8 @@ TEST(RanksAwkward, AShardedWeightIsWholeOrNamedButNeverAPlaceholder) {
   twins.train(1);
   twins.engine.forward([&] { average.lerp_(weight.detach(), 1); });
   EXPECT_TRUE(close(average, plain, 1e-5));
-  EXPECT_TRUE(fails_with("weight mix.weight is sharded", [&] { average.add(weight); }));
-  EXPECT_TRUE(fails_with("weight mix.weight is sharded", [&] { weight.data_ptr(); }));
+  EXPECT_TRUE(fails_with("parameter mix.weight is sharded", [&] { average.add(weight); }));
+  EXPECT_TRUE(fails_with("parameter mix.weight is sharded", [&] { weight.data_ptr(); }));
   EXPECT_TRUE(fails_with("mix.weight is sharded by ZeRO stage 3, and cannot be edited",
                          [&] { twins.engine.forward([&] { weight.detach()[3].zero_(); }); }));
   twins.engine.with_whole_weights([&] { weight.data().fill_(0.5); }, {weight});
@@ -269,7 +269,7 @@ TEST(RanksAwkward, ReplicasThatDriftAreFoundByThePeriodicCheck) {
   if (world().size() == 1) GTEST_SKIP();
   Twins twins(make_mlp, {"deepshard.replica_check_interval=2", "optimizer.params.lr=0.1"});
   twins.train(1);
-  // Each update looks at a sample of the elements, and this one is not among them.
+  // Each step looks at a sample of the elements, and this one is not among them.
   twins.net->named_parameters()["out.weight"].data()[0][1].add_(world().rank());
   EXPECT_TRUE(fails_with("out.weight is no longer the same", [&] { twins.train(1); }));
 }

@@ -38,8 +38,8 @@ struct BlockStack : torch::nn::Module {
 
 struct BudgetedRun {
   std::vector<Tensor> results;
-  std::vector<int64_t> peaks;    ///< by update, of any rank, beyond what the process held before
-  std::vector<int64_t> replays;  ///< by update
+  std::vector<int64_t> peaks;    ///< by step, of any rank, beyond what the process held before
+  std::vector<int64_t> replays;  ///< by step
   std::string log;
 };
 
@@ -154,7 +154,7 @@ TEST_F(RanksBudget, LargerInputsOnOneRankAreMeasuredBeforeAnythingIsKept) {
   EXPECT_EQ(most_of_ranks(run.replays[4]), run.replays[4]);
 }
 
-TEST_F(RanksBudget, AnUpdateThatTurnsLeanHalfWayIsNotTakenForASurvey) {
+TEST_F(RanksBudget, AStepThatFallsBackToMinimumMemoryIsNotUsedAsAProfile) {
   const int64_t extra = between(0.6);
   const int64_t small = kStackRows / 8;
   std::vector<int64_t> rows(7, small);
@@ -186,7 +186,7 @@ TEST_F(RanksBudget, OneThatCannotBeMetNamesOneThatCan) {
   EXPECT_TRUE(fails_with("can be met", [&] { with(0.9 * std::stod(named[1])); }));
 }
 
-TEST_F(RanksBudget, MemoryThatTheProgramTakesLaterIsReportedAndMadeUpFor) {
+TEST_F(RanksBudget, MemoryThatTheApplicationTakesLaterIsReportedAndMadeUpFor) {
   device::MemoryProbe probe(test_device(), INT64_MAX);
   const int64_t extra = between(1.3);
   probe.read(0);

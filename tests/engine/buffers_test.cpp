@@ -25,7 +25,7 @@ struct Buffered {
   Trainee trainee;
 };
 
-TEST(RanksBuffers, AfterEachUpdateAllRanksHoldTheMeanOrRankZeros) {
+TEST(RanksBuffers, AfterEachStepAllRanksHoldTheMeanOrRankZeros) {
   const double mean_rank = (world().size() - 1) / 2.0;
   for_each_stage([&](const Settings& stage) {
     Buffered run(stage + Settings{"deepshard.local_buffers=cach*"});

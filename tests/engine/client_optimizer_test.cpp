@@ -27,7 +27,7 @@ std::shared_ptr<optim::Optimizer> grouped_rmsprop(const NamedTensors& tensors) {
       {matrices, options(0.01, 0.1)}, {others, options(0.02, 0)}});
 }
 
-/// Scales each weight's gradient to a norm of 1, and so needs it whole.
+/// Scales each parameter's gradient to a norm of 1, and so needs all of it.
 struct Normalising : optim::SGD {
   explicit Normalising(const NamedTensors& tensors) : SGD(tensors.values(), 0.1) {}
 
@@ -42,7 +42,8 @@ std::shared_ptr<optim::Optimizer> normalising(const NamedTensors& tensors) {
   return std::make_shared<Normalising>(tensors);
 }
 
-/// `rate` gives the first group's rate for each update, or leaves it to a StepLR on both sides.
+/// `rate` gives the first group's learning rate for each step, or leaves it to a StepLR on both
+/// sides.
 void expect_plain_optimizer(const NetMaker& make, const OptimizerFactory& factory,
                             const Settings& settings, const Options& base,
                             const std::function<double(int)>& rate) {
@@ -116,7 +117,7 @@ TEST(RanksClientOptimizer, WorksOnMasterWeights) {
   });
 }
 
-TEST(RanksClientOptimizer, OneThatNeedsWholeWeightsIsExactOrRefusedAtTheStart) {
+TEST(RanksClientOptimizer, OneThatNeedsFullParametersIsExactOrRefusedAtTheStart) {
   expect_plain_optimizer(make_mlp, normalising, {}, quiet(), nullptr);
   if (world().size() == 1) return;
   const OptimizerFactory lbfgs = [](const NamedTensors& tensors) {
@@ -141,7 +142,7 @@ TEST(ClientOptimizer, MustHoldExactlyTheTensorsThatItIsGiven) {
   EXPECT_TRUE(refuses("not on the model's parameters", [&](const NamedTensors&) {
     return std::make_shared<optim::SGD>(net->parameters(), 1);
   }));
-  EXPECT_TRUE(refuses("left out weight in.bias", [](const NamedTensors& all) {
+  EXPECT_TRUE(refuses("left out parameter in.bias", [](const NamedTensors& all) {
     return std::make_shared<optim::SGD>(std::vector{all["in.weight"]}, 1);
   }));
   std::shared_ptr<optim::Optimizer> kept;
@@ -150,7 +151,7 @@ TEST(ClientOptimizer, MustHoldExactlyTheTensorsThatItIsGiven) {
   }));
 }
 
-TEST(OwnSchedule, DrivesTheConfigsOptimizer) {
+TEST(ClientSchedule, DrivesTheConfigsOptimizer) {
   Options options = quiet();
   options.schedule = [](int64_t update) { return update == 1 ? 0.25 : -1; };
   const auto model = std::make_shared<torch::nn::Module>();
@@ -163,7 +164,7 @@ TEST(OwnSchedule, DrivesTheConfigsOptimizer) {
   EXPECT_TRUE(fails_with("must be 0 or more", [&] { engine.step(); }));
 }
 
-TEST(RanksClientOptimizer, ASchedulerThatIsSteppedUpAfterALoadGivesTheUnbrokenRates) {
+TEST(RanksClientOptimizer, ASchedulerThatIsSteppedUpAfterALoadGivesTheUnbrokenLearningRates) {
   constexpr int64_t kUpdates = 9;
   Options options = quiet();
   options.optimizer = grouped_rmsprop;
@@ -192,7 +193,7 @@ TEST(RanksClientOptimizer, ASchedulerThatIsSteppedUpAfterALoadGivesTheUnbrokenRa
       }
       EXPECT_TRUE(close(resumed.weights()[1], unbroken.weights()[1], 1e-6));
     }
-    // A change of the program's own is meant, even if it is by the same factor.
+    // A change by the application is intended, even if it is by the same factor.
     optim::OptimizerOptions& group = unbroken.engine.optimizer()->param_groups()[0].options();
     for (const double factor : {0.5, 0.3, 0.3 * 0.3}) {
       unbroken.engine.load(saves[3]);

@@ -9,7 +9,7 @@ namespace {
 using at::Tensor;
 using Objective = std::function<Tensor(Net&, const Tensor&)>;
 
-// Large enough for the matrix library to take the products.
+// Large enough for the matrix library to take the matmuls.
 constexpr int64_t kRows = 48;
 
 void expect_plain_results(const NetMaker& make, const std::function<void(Net&)>& prepare,
@@ -35,7 +35,7 @@ void expect_plain_results(const NetMaker& make, const std::function<void(Net&)>&
 
 void leave(Net& /*net*/) {}
 
-TEST(RanksCpuOptions, GradOnWeightsEqualsPlainAndAddsNothingToTheUpdate) {
+TEST(RanksCpuOptions, GradOnParametersEqualsPlainAndAddsNothingToTheUpdate) {
   for (const auto make : {make_mlp, make_tied}) {
     Twins twins(make, {"zero_optimization.stage=2"});
     const Tensor x = samples(kRows, 1);
@@ -54,7 +54,7 @@ TEST(RanksCpuOptions, GradOnWeightsEqualsPlainAndAddsNothingToTheUpdate) {
   }
 }
 
-TEST(RanksCpuOptions, APenaltyOnTheInputsGradient) {
+TEST(RanksCpuOptions, APenaltyOnTheInputsGradientEqualsPlain) {
   expect_plain_results(make_mlp, leave, [](Net& net, const Tensor& x) {
     const Tensor input = x.clone().requires_grad_();
     const Tensor loss = net.loss(input);
@@ -62,7 +62,7 @@ TEST(RanksCpuOptions, APenaltyOnTheInputsGradient) {
   });
 }
 
-TEST(RanksCpuOptions, APenaltyOnTheWeightsGradients) {
+TEST(RanksCpuOptions, APenaltyOnTheParametersGradientsEqualsPlain) {
   for (const auto make : {make_mlp, make_tied}) {
     expect_plain_results(make, leave, [](Net& net, const Tensor& x) {
       Tensor loss = net.loss(x);
@@ -75,7 +75,7 @@ TEST(RanksCpuOptions, APenaltyOnTheWeightsGradients) {
   }
 }
 
-TEST(RanksCpuOptions, AHookOnAWeightSeesAndChangesItsWholeGradient) {
+TEST(RanksCpuOptions, AHookOnAParameterSeesAndChangesItsFullGradient) {
   for (const auto make : {make_mlp, make_tied}) {
     expect_plain_results(
         make,
@@ -86,7 +86,7 @@ TEST(RanksCpuOptions, AHookOnAWeightSeesAndChangesItsWholeGradient) {
   }
 }
 
-TEST(RanksCpuOptions, AWeightReadInManyWays) {
+TEST(RanksCpuOptions, AParameterReadInManyWaysGetsThePlainGradient) {
   expect_plain_results(make_mlp, leave, [](Net& net, const Tensor& x) {
     const Tensor w = net.named_parameters()["in.weight"];
     const Tensor transposed = w.t();

@@ -1,4 +1,4 @@
-// With --host-mpi, these run on half the ranks of a program that has started MPI itself.
+// With --host-mpi, these run on half the ranks of an application that has started MPI itself.
 #include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
 #include <deepshard/data.h>
@@ -42,11 +42,11 @@ TEST(RanksEmbedded, TwentyEnginesLeaveNoMemoryNoFileAndNoThread) {
   EXPECT_EQ(entries_of("/proc/self/task"), before[1]);
   EXPECT_EQ(entries_of("/proc/self/map_files"), before[2]);
   EXPECT_EQ(take_device_usage().live, before[3]);
-  // A link's buffers alone are 512 KB.
+  // A channel's buffers alone are 512 KB.
   EXPECT_LT(heap() - heap_before, 400e3);
 }
 
-TEST(RanksEmbedded, OnlyTheLentRanksTrainAndTheyEqualPlainTraining) {
+TEST(RanksEmbedded, OnlyTheGivenRanksTrainAndTheyEqualPlainTraining) {
   for_each_stage([](const Settings& stage) {
     Twins(make_tied,
           stage + Settings{"optimizer.params.lr=0.1", "zero_optimization.overlap_comm=true"})
@@ -84,7 +84,7 @@ TEST(RanksEmbedded, SetsNoSignalHandlerAndPrintsNothingUnlessAsked) {
   }
 }
 
-TEST(RanksEmbedded, LeavesTheProgramsOwnLibTorchWorkAsItWas) {
+TEST(RanksEmbedded, LeavesTheApplicationsLibTorchWorkAsItWas) {
   const at::Tensor matrix = samples(300, 1);
   const auto own_work = [&] {
     const at::Tensor x = matrix.clone().requires_grad_();
@@ -139,10 +139,10 @@ TEST(RanksData, RanksShareEachEpochAsOneRankWouldTakeIt) {
       identical(epochs_of(engine, {.seed = 5, .start = 48}), {epochs[0].slice(0, 48), epochs[1]}));
   EXPECT_TRUE(identical(epochs_of(engine, {.seed = 5, .start = 72})[0], epochs[1]));
   EXPECT_TRUE(
-      fails_with("one update needs 24", [&] { RankSampler(23, engine, {.drop_last = true}); }));
+      fails_with("one step needs 24", [&] { RankSampler(23, engine, {.drop_last = true}); }));
 }
 
-TEST(Guest, WithoutALogAFailedSaveStillShowsOnStderr) {
+TEST(Embedded, WithoutALogAFailureToSaveStillShowsOnStderr) {
   const Scratch scratch;
   ::testing::internal::CaptureStderr();
   {

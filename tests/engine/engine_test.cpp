@@ -21,7 +21,7 @@ Verdict refuses(std::string_view part, const std::shared_ptr<torch::nn::Module>&
   return fails_with(part, [&] { const Engine engine(model, config_with(settings), quiet()); });
 }
 
-TEST(RanksEngine, RankZerosWeightsAndBuffersReachAllRanks) {
+TEST(RanksEngine, RankZerosParametersAndBuffersReachAllRanks) {
   const auto build = [](int seed) {
     at::manual_seed(seed);
     auto net = make_odd_sizes();
@@ -53,7 +53,7 @@ TEST(RanksEngine, RanksThatDisagreeAllStop) {
   EXPECT_TRUE(refuses("null", odd == 1 ? nullptr : make_mlp()));
 }
 
-TEST(RanksEngine, EditsOfWeightsBetweenUpdatesCount) {
+TEST(RanksEngine, EditsOfParametersBetweenStepsCount) {
   for (const char* precision : {"bf16.enabled=false", "bf16.enabled=true"}) {
     for_each_stage([&](const Settings& stage) {
       const auto model = holding({at::ones({200}, test_device()), at::ones({200}, test_device())});
@@ -81,7 +81,7 @@ TEST(RanksEngine, EditsThatDifferBetweenRanksAreRefused) {
   EXPECT_TRUE(fails_with("weight was edited differently", [&] { engine.step(); }));
 }
 
-TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrCannotBeUsed) {
+TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsParameterOrCannotBeUsed) {
   for_each_stage([](const Settings& stage) {
     const auto model = holding({at::ones({30, 2}, test_device())});
     const at::Tensor view = model->parameters()[0].t();
@@ -94,10 +94,10 @@ TEST(RanksEngine, AViewFromBeforeTheEngineFollowsItsWeightOrCannotBeUsed) {
   const auto model = holding({at::ones({3, 2}), at::ones({3, 2})});
   const at::Tensor view = model->parameters()[0].t();
   const Engine engine(model, config_with({"bf16.enabled=true"}), quiet());
-  EXPECT_TRUE(fails_with("a view of weight w0 from before", [&] { view.sum(); }));
+  EXPECT_TRUE(fails_with("a view of parameter w0 from before", [&] { view.sum(); }));
 }
 
-TEST(RanksEngine, ATensorThatAWeightWasPartOfCannotBeReadStale) {
+TEST(RanksEngine, ATensorThatAParameterWasPartOfCannotBeReadStale) {
   for_each_stage([](const Settings& stage) {
     const at::Tensor packed = at::ones({4, 60}, test_device());
     const auto model = holding({packed[0], packed[1].detach()});
@@ -105,7 +105,7 @@ TEST(RanksEngine, ATensorThatAWeightWasPartOfCannotBeReadStale) {
     const at::Tensor buffer = model->register_buffer("buffer", packed[3]);
     const std::vector<at::Tensor> weights = model->parameters();
     Engine engine(model, config_with(stage + Settings{"optimizer.params.lr=0.25"}), quiet());
-    // Both weights go from 1 to 1/2, as in plain SGD.
+    // Both parameters go from 1 to 1/2, as in plain SGD.
     for (const double expected : {240.0, 150.0}) {
       engine.backward(engine.forward(
           [&] { return (weights[0].square() + weights[1].square() + frozen + buffer).sum(); }));
@@ -120,7 +120,7 @@ TEST(Engine, RefusesWhatItWouldTrainWrongly) {
   EXPECT_TRUE(refuses("same memory",
                       holding({shared.slice(0, 0, 4).detach(), shared.slice(0, 2).detach()})));
   EXPECT_TRUE(refuses("complex", holding({at::ones({2}, at::kComplexFloat)})));
-  EXPECT_TRUE(refuses("no weight", holding({})));
+  EXPECT_TRUE(refuses("no parameter that needs a gradient", holding({})));
   EXPECT_TRUE(refuses("amp", make_mlp(), {"amp.enabled=true"}));
   EXPECT_TRUE(refuses("default_optimizer", make_mlp(), {"optimizer=null"}));
 }
@@ -139,15 +139,15 @@ TEST(Engine, RefusesCallsThatWouldLoseAGradient) {
   EXPECT_TRUE(fails_with("did not come through", [&] { engine.backward(net->loss(x)); }));
 }
 
-TEST(Engine, RefusesAWeightThatWasAddedLater) {
+TEST(Engine, RefusesAParameterThatWasAddedLater) {
   const auto net = make_mlp();
   Engine engine(net, config_with({}), quiet());
   net->register_parameter("late", at::ones({2}));
   engine.backward(net->loss(samples(4, 1)));
-  EXPECT_TRUE(fails_with("weight late was absent", [&] { engine.step(); }));
+  EXPECT_TRUE(fails_with("parameter late was absent", [&] { engine.step(); }));
 }
 
-TEST(Engine, AGraphFromBeforeAnUpdateIsRefusedAsInPlainLibTorch) {
+TEST(Engine, AGraphFromBeforeAStepIsRefusedAsInPlainLibTorch) {
   const auto net = make_mlp();
   Engine engine(net, config_with({}), quiet());
   const at::Tensor stale = net->loss(samples(4, 1));
@@ -175,7 +175,7 @@ TEST(Engine, LogsWhatTheConfigAsksFor) {
   EXPECT_FALSE(contains(log, "step 3"));
 }
 
-TEST(RanksEngine, AHookThatAReplayWouldAddAgainIsRefused) {
+TEST(RanksEngine, AHookThatARecomputationWouldAddAgainIsRefused) {
   const auto block = [](const std::shared_ptr<Net>& net, const at::Tensor& x, size_t hooked) {
     net->parameters()[hooked].register_hook([](const at::Tensor& gradient) { return -gradient; });
     return net->loss(x);

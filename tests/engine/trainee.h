@@ -25,7 +25,7 @@ struct Trainee {
     return made;
   }
 
-  /// Returns every figure of the updates.
+  /// Returns every statistic of the steps.
   std::vector<double> train(int64_t first, int64_t last, double dropout = 0) {
     const BatchSizes batch = engine.config().batch;
     const Group& data = engine.mesh().data();

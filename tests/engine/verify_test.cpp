@@ -12,7 +12,7 @@ Tensor noisy_loss(const std::shared_ptr<Net>& net, const Tensor& x) {
   return checkpoint(&Net::loss, net, at::dropout(x, 0.2, true));
 }
 
-/// Four updates, of which the first `verified` are. Returns the weights and the buffers.
+/// Takes four steps, and verifies the first `verified`. Returns the parameters and the buffers.
 std::vector<Tensor> train_verified(const NetMaker& make, const Settings& settings, int verified,
                                    const Loss& loss = noisy_loss,
                                    const Options& options = quiet()) {
@@ -78,7 +78,7 @@ TEST(RanksVerify, KnowsEveryOptimizer) {
 }
 
 TEST(RanksVerify, FindsAPlantedFault) {
-  // The replay counts again, through a pointer that nothing watches.
+  // The recomputation counts again, through a pointer that no dispatch mode sees.
   const Loss counting = [](const std::shared_ptr<Net>& net, const Tensor& x) {
     auto* const calls = net->named_buffers()["calls"].data_ptr<float>();
     return checkpoint(unchecked_captures([=](const Tensor& in) {
@@ -87,7 +87,7 @@ TEST(RanksVerify, FindsAPlantedFault) {
                       }),
                       x);
   };
-  // One rank's gradient is spoilt in the second update, and only for the engine.
+  // One rank's gradient is spoilt in the second step, and only for the engine.
   int passes = 0;
   const Loss spoilt = [&](const std::shared_ptr<Net>& net, const Tensor& x) {
     const Tensor bias = net->named_parameters()["out.bias"].sum();
@@ -104,16 +104,16 @@ TEST(RanksVerify, FindsAPlantedFault) {
   };
   for_each_stage([&](const Settings& stage) {
     passes = 0;
-    EXPECT_TRUE(fails_with("in update 1, buffer calls differs",
+    EXPECT_TRUE(fails_with("in step 1, buffer calls differs",
                            [&] { train_verified(make_mlp, stage, 2, counting); }));
-    EXPECT_TRUE(fails_with("in update 2, the gradient of out.bias differs",
+    EXPECT_TRUE(fails_with("in step 2, the gradient of out.bias differs",
                            [&] { train_verified(make_mlp, stage, 2, spoilt); }));
-    EXPECT_TRUE(fails_with("the update of weight in.weight differs",
+    EXPECT_TRUE(fails_with("the update of parameter in.weight differs",
                            [&] { train_verified(make_mlp, stage, 2, noisy_loss, fickle); }));
   });
 }
 
-TEST(Verify, CoversWholeUpdatesFromTheFirstOn) {
+TEST(Verify, CoversCompleteStepsFromTheFirstOn) {
   const auto net = make_mlp();
   Engine engine(net, config_with({"optimizer.params.lr=0.1"}), quiet());
   engine.verify(&Net::loss, net, samples(4, 1));
@@ -123,7 +123,7 @@ TEST(Verify, CoversWholeUpdatesFromTheFirstOn) {
   engine.backward(net->loss(samples(4, 1)));
   engine.step();
   EXPECT_TRUE(
-      fails_with("only the first updates", [&] { engine.verify(&Net::loss, net, samples(4, 1)); }));
+      fails_with("only the first steps", [&] { engine.verify(&Net::loss, net, samples(4, 1)); }));
 }
 
 }  // namespace

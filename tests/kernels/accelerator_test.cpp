@@ -108,7 +108,7 @@ TEST(AcceleratorKernels, UpdateAsTheCpuDoes) {
   }
 }
 
-TEST(AcceleratorKernels, AGateUnscalesAndClipsOrChangesNothing) {
+TEST(AcceleratorKernels, AStepDecisionUnscalesAndClipsOrChangesNothing) {
   const ClipOptions rule{0.25, 0.5, 8, 2, true};
   const auto number = [](double value) { return on_device(at::scalar_tensor(value, at::kDouble)); };
   for (const auto& [squares, faults, scale] : {std::tuple{64.0, 0.0, 0.125},

@@ -44,7 +44,7 @@ void expect_plain_results(const Layer& layer, const Tensors& inputs, double tole
   if (inputs[0].is_contiguous() && inputs[0].size(-1) >= 32 && !supported_row_kernels().empty()) {
     EXPECT_TRUE(identical(both_passes(layer, inputs, our_layers(3), our_layers(3)), ours));
   }
-  // A program may call backward outside the engine.
+  // An application may call backward outside the engine.
   for (const Tensors& found : {ours, both_passes(layer, inputs, our_layers(), {}),
                                both_passes(layer, inputs, {}, our_layers())}) {
     for (size_t i = 0; i < found.size(); ++i)

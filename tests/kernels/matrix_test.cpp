@@ -73,7 +73,7 @@ TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
 }
 
 /// Small whole numbers sum exactly in fp32, so one rounding leaves no choice of result.
-TEST(MatrixLibraries, Bf16ProductsAreSummedInFp32AndRoundedOnce) {
+TEST(MatrixLibraries, Bf16MatmulsAreSummedInFp32AndRoundedOnce) {
   if (bf16_gemm() == nullptr) GTEST_SKIP();
   const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin});
   at::manual_seed(1);

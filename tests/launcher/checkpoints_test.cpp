@@ -73,7 +73,7 @@ TEST_F(CommandCheckpoints, NothingIsOverwrittenOrRestartedUnasked) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(scratch / "run"), {}), 1);
 }
 
-TEST_F(CommandCheckpoints, ADivergedRunKeepsItsGoodSave) {
+TEST_F(CommandCheckpoints, ADivergedRunKeepsItsGoodCheckpoint) {
   train(1, command("run", 2));
   const std::string good = state_of("run");
   EXPECT_TRUE(

@@ -130,7 +130,7 @@ TEST_F(CommandTrain, ADivergedRunFails) {
   EXPECT_TRUE(contains(outcome.error, "diverged"));
 }
 
-TEST_F(CommandTrain, ARunThatEndsOnBadWeightsFails) {
+TEST_F(CommandTrain, ARunThatEndsOnBadParametersFails) {
   options["--steps"] = "1";
   const Outcome outcome =
       train(1, {"--set", R"(optimizer={"type": "Adam", "params": {"lr": 1e300}})"});
@@ -148,7 +148,7 @@ TEST_F(CommandTrain, FillsWhatATrainersConfigLeavesOpen) {
   EXPECT_NEAR(rows[2]["lr"], 2e-5, 1e-12);
 }
 
-TEST_F(CommandTrain, TensorParallelRecomputeGivesTheSameRun) {
+TEST_F(CommandTrain, TensorParallelRecomputationGivesTheSameRun) {
   if (!has_mpi()) GTEST_SKIP();
   options["--eval-fraction"] = "0.01";
   const auto alone = metrics(1);
@@ -168,7 +168,7 @@ TEST_F(CommandTrain, VerifiesStageThreeAndEvaluatesAnUnevenRemainder) {
       "--verify", "2",
       "--set",    "deepshard.transport=mpi",
       "--set",    R"(zero_optimization={"stage": 3, "stage3_param_persistence_threshold": 0})"};
-  EXPECT_TRUE(contains(train(several(), sharded).out, "verified: the first 2 updates"));
+  EXPECT_TRUE(contains(train(several(), sharded).out, "verified: the first 2 steps"));
   EXPECT_NEAR(read_json_lines(options.at("--metrics")).back().at("eval_loss"),
               alone.back().at("eval_loss"), 2e-5);
 }
@@ -270,7 +270,7 @@ TEST(CommandValidate, ExitsByItsVerdict) {
   EXPECT_EQ(answer["findings"][0]["line"], 2);
 }
 
-TEST(CommandExample, Learns) {
+TEST(CommandExample, TheRegressionLearns) {
   const Outcome outcome =
       run_program("deepshard_example", {source_file("examples/regression.json")}, several());
   EXPECT_EQ(outcome.status, 0);
@@ -335,7 +335,7 @@ TEST(CommandExample, TheRevNetLearnsAsItsResNetDoesInLessMemory) {
   EXPECT_LT(std::stoi(found[2]), std::stoi(found[4]));
 }
 
-TEST(CommandExample, TheUNetLearnsAlikeWithAndWithoutRecompute) {
+TEST(CommandExample, TheUNetLearnsAlikeWithAndWithoutRecomputation) {
   const Outcome outcome =
       run_program("deepshard_unet", {source_file("examples/unet/ds_config.json"), "30"});
   std::smatch found;

@@ -63,7 +63,7 @@ TEST_F(CommandCrash, KillsAtRandomMomentsLoseNothing) {
     for (int i = 0; i < kKillsPerRun; ++i) {
       const size_t rank = random() % 2;
       const std::chrono::microseconds delay(random() % 100'000);
-      // Every fourth may come during the job's first save.
+      // Every fourth may come during the job's first checkpoint.
       const Outcome outcome = interrupt(command(run, kEndless, saving), 2, rank, SIGKILL, delay,
                                         i % 4 == 0 ? "\nstep " : "\nsaved ");
       ASSERT_EQ(outcome.status, has_mpi() ? 128 + SIGKILL : -SIGKILL) << outcome.error;

@@ -7,7 +7,7 @@
 namespace deepshard::testing {
 namespace {
 
-/// In this process, so that the command's own loop also meets the simulated device.
+/// In this process, so that the command's own loop also runs on the simulated device.
 TEST(RanksCommandOnDevice, FollowsTheRecordedRunsThroughAResume) {
   if (test_device().is_cpu() || world().size() == 3) GTEST_SKIP();
   for (const char* name : {"z2_adamw_warmup_linear_accum", "z3_offload_adamw_cosine"}) {

@@ -8,7 +8,7 @@
 namespace deepshard::testing {
 namespace {
 
-TEST(CommandOldSaves, EveryVersionResumesAsItDid) {
+TEST(CommandOldCheckpoints, EveryVersionResumesAsItDid) {
   const std::filesystem::path folder = source_file("tests/saves");
   for (int64_t version = 1; version <= checkpoints::kFormatVersion; ++version) {
     const std::string save = folder / fmt::format("version-{}", version);

@@ -7,7 +7,7 @@
 namespace deepshard::testing {
 namespace {
 
-class CommandOwnModel : public ::testing::Test {
+class CommandCustomModel : public ::testing::Test {
  protected:
   using Words = std::vector<std::string>;
 
@@ -36,7 +36,7 @@ class CommandOwnModel : public ::testing::Test {
   const Scratch scratch;
 };
 
-TEST_F(CommandOwnModel, APluginTrainsAlikeWithEveryFeatureAndResumes) {
+TEST_F(CommandCustomModel, APluginTrainsAlikeWithEveryFeatureAndResumes) {
   succeed(spirals({"--steps=150", "--eval-fraction=0.1"}));
   EXPECT_LT(last_row()["eval_loss"], 0.1);
   const double expected = read_json_lines(scratch / "metrics")[7]["loss"];
@@ -57,7 +57,7 @@ TEST_F(CommandOwnModel, APluginTrainsAlikeWithEveryFeatureAndResumes) {
       contains(succeed({"export", scratch / "run", scratch / "export"}).out, "no config.json"));
 }
 
-TEST_F(CommandOwnModel, APluginsFaultsAreNamed) {
+TEST_F(CommandCustomModel, APluginsFaultsAreNamed) {
   const auto refuses = [&](const char* part, const Words& words) {
     const Outcome outcome = run_program("deepshard", words);
     return outcome.status == 1 ? contains(outcome.error, part)
@@ -73,7 +73,7 @@ TEST_F(CommandOwnModel, APluginsFaultsAreNamed) {
   EXPECT_TRUE(refuses("cannot load the plug-in", words));
 }
 
-TEST_F(CommandOwnModel, GreedyTextIsThatOfTransformers) {
+TEST_F(CommandCustomModel, GreedyTextIsThatOfTransformers) {
   const data::Tokenizer tokenizer("", read_file(small_llama() + "/tokenizer.json"));
   const Json recorded = recorded_llama();
   std::string expected;
@@ -84,7 +84,7 @@ TEST_F(CommandOwnModel, GreedyTextIsThatOfTransformers) {
       expected + "\n");
 }
 
-TEST_F(CommandOwnModel, TextAndItsTokensTrainAlike) {
+TEST_F(CommandCustomModel, TextAndItsTokensTrainAlike) {
   const Json recorded = recorded_llama();
   const std::string text = source_file("tests/reference/text.txt");
   succeed(
@@ -98,7 +98,7 @@ TEST_F(CommandOwnModel, TextAndItsTokensTrainAlike) {
   }
 }
 
-TEST_F(CommandOwnModel, AResumeOnTokensKeepsTheSavedTokenizer) {
+TEST_F(CommandCustomModel, AResumeOnTokensKeepsTheSavedTokenizer) {
   std::filesystem::create_directory(scratch / "bare");
   std::filesystem::copy(small_llama() + "/config.json", scratch / "bare");
   succeed({"tokenize", "--model", small_llama(), "--data", source_file("tests/reference/text.txt"),
@@ -113,7 +113,7 @@ TEST_F(CommandOwnModel, AResumeOnTokensKeepsTheSavedTokenizer) {
             read_file(small_llama() + "/tokenizer.json"));
 }
 
-TEST_F(CommandOwnModel, TheFineTuningExampleLeavesAFolderThatSpeaksAsItsSave) {
+TEST_F(CommandCustomModel, TheFineTuningExampleExportsAFolderThatGeneratesAsItsCheckpoint) {
   if (!has_mpi()) GTEST_SKIP();
   const std::string path =
       fmt::format("PATH={}:{}:{}", DEEPSHARD_PROGRAM_DIR,
@@ -134,7 +134,7 @@ TEST_F(CommandOwnModel, TheFineTuningExampleLeavesAFolderThatSpeaksAsItsSave) {
   }
 }
 
-TEST_F(CommandOwnModel, TheEmbeddingAndTheSimulationLearn) {
+TEST_F(CommandCustomModel, TheEmbeddingAndTheSimulationLearn) {
   EXPECT_TRUE(contains(run_program("deepshard_embedding", {}, pair()).out, "ranks, loss 0.000"));
   EXPECT_LT(std::ranges::count(read_file(source_file("examples/embedding/main.cpp")), '\n'), 40);
   if (!has_mpi()) return;
@@ -143,7 +143,7 @@ TEST_F(CommandOwnModel, TheEmbeddingAndTheSimulationLearn) {
   EXPECT_TRUE(contains(outcome.out, "2 of 4 ranks trained to a loss of 0.000"));
 }
 
-TEST_F(CommandOwnModel, TheVersionNamesWhatItIsBuiltOn) {
+TEST_F(CommandCustomModel, TheVersionNamesWhatItIsBuiltOn) {
   const std::string version = succeed({"--version"}).out;
   for (const char* part : {"deepshard 0.", "LibTorch: 2.", "MPI: ", "CUDA: ", "kernels: "})
     EXPECT_TRUE(contains(version, part));

@@ -41,7 +41,7 @@ TEST_F(CommandResuming, FlagsAreRestoredUnlessTheyAreGivenAgain) {
   EXPECT_EQ(train(1, command("run", 8, {"--resume"})).back()["lr"], 0.003);
 }
 
-TEST_F(CommandResuming, ASaveWithoutFlagsGivesTheValuesThatTheyLedTo) {
+TEST_F(CommandResuming, ACheckpointWithoutFlagsGivesTheValuesThatTheyLedTo) {
   scratch.write("config.json", "{}");
   const Words flags{"--lr",    "1e-3", "--bf16", "--weight-decay", "0.1",
                     "--betas", "0.8",  "0.9",    "--micro-batch",  "2"};
@@ -112,13 +112,13 @@ TEST_F(CommandResuming, APluginNeedsTheSameOptions) {
   EXPECT_EQ(train(1, resume).size(), 2);
 }
 
-TEST_F(CommandResuming, AnEmptiedSaveNamesTheLastGoodOne) {
+TEST_F(CommandResuming, AnEmptiedCheckpointNamesTheLastGoodOne) {
   train(1, command("run", 2, {"--save-every", "1"}));
   std::filesystem::remove_all(scratch / "run/0002-step-2");
   std::filesystem::create_directory(scratch / "run/0002-step-2");
   for (const Words& words :
        {command("run", 3, {"--resume"}), Words{"export", scratch / "run", scratch / "out"}})
-    EXPECT_TRUE(refuses("The last good save is " + scratch / "run/0001-step-1", words));
+    EXPECT_TRUE(refuses("The last good checkpoint is " + scratch / "run/0001-step-1", words));
 }
 
 TEST_F(CommandResuming, OtherRanksKeepTheGlobalBatch) {

@@ -63,7 +63,7 @@ class SavingRun : public ::testing::Test {
                               : ::testing::AssertionFailure() << "it ran: " << outcome.out;
   }
 
-  /// The bytes of the ranks' files in the newest save.
+  /// The bytes of the ranks' files in the newest checkpoint.
   std::string state_of(const std::string& output) const {
     std::set<std::filesystem::path> files;
     for (const auto& entry : std::filesystem::recursive_directory_iterator(scratch / output)) {

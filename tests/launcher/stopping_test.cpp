@@ -42,7 +42,7 @@ TEST_F(CommandStopping, WithRanksCtrlCSavesEvenWithoutAnOutput) {
   ASSERT_TRUE(terminal.await(R"(\] \d+/1000000  loss)")) << terminal.shown();
   EXPECT_TRUE(contains(terminal.shown(), fmt::format("ranks: {} ", ranks(2))));
   terminal.press_ctrl_c();
-  EXPECT_TRUE(terminal.await("--resume goes on")) << terminal.shown();
+  EXPECT_TRUE(terminal.await("--resume continues the run")) << terminal.shown();
   EXPECT_EQ(job.wait().status, 3);
 
   ASSERT_EQ(made_folders().size(), 1);
@@ -53,7 +53,7 @@ TEST_F(CommandStopping, WithRanksCtrlCSavesEvenWithoutAnOutput) {
   EXPECT_EQ(rows, train(2, command("whole", steps)));
 }
 
-TEST_F(CommandStopping, ClosingTheTerminalSaves) {
+TEST_F(CommandStopping, ClosingTheTerminalSavesACheckpoint) {
   for (const int count : {1, 2}) {
     Terminal terminal;
     const std::string output = fmt::format("run-{}", count);
@@ -85,7 +85,7 @@ TEST_F(CommandStopping, ALongRunSavesByTimeAndKeepsTheLastTwoOfThose) {
   EXPECT_EQ(steps_in(scratch / "few"), (std::vector<int64_t>{8, 9}));
 }
 
-TEST_F(CommandStopping, NoSaveMakesNoFolder) {
+TEST_F(CommandStopping, TheNoSaveFlagMakesNoFolder) {
   RunningProgram job("deepshard", unsaved(kEndless, {"--no-save"}), 1, {place / ""});
   ASSERT_TRUE(job.await_output("\nstep "));
   kill(job.id(), SIGTERM);

@@ -41,7 +41,7 @@ TEST_F(CommandTwoHosts, FollowTheRecordedRunsAtStagesTwoAndThree) {
   }
 }
 
-/// ZeRO's formulas: among N parties, each sends (N - 1) / N of the weights twice in an update, and
+/// ZeRO's formulas: among N parties, each sends (N - 1) / N of the parameters twice in a step, and
 /// three times at stage 3. The hierarchical transport makes each host one party.
 TEST_F(CommandTwoHosts, SendAtMostFivePercentMoreThanZerosFormulas) {
   constexpr double kBytes = 4 * 834'304;  // gpt2-nano in fp32
@@ -73,7 +73,7 @@ TEST_F(CommandTwoHosts, SendAtMostFivePercentMoreThanZerosFormulas) {
   }
 }
 
-TEST_F(CommandTwoHosts, ACutLinkEndsEveryRankWithAClearError) {
+TEST_F(CommandTwoHosts, ACutConnectionEndsEveryRankWithAClearError) {
   // Each rank notes its own status, because Open MPI 5's mpirun gives 0 once it has lost a host.
   const std::string noting = R"("$@"; echo $? >"$0$OMPI_COMM_WORLD_RANK"
     for tenth in $(seq 300); do [ $(cat "$0"? | wc -l) = 4 ] || sleep 0.1; done; exit 1)";

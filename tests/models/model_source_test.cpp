@@ -42,7 +42,7 @@ TEST(Gpt2, StartsNearTheUniformLoss) {
   EXPECT_NEAR(loss, std::log(256), 0.1);
 }
 
-TEST(Gpt2, RecomputeChangesNoGradientUnderDropout) {
+TEST(Gpt2, RecomputationChangesNoGradientUnderDropout) {
   const auto gradients = [](bool recompute) {
     at::manual_seed(1);
     const auto model =

@@ -20,7 +20,7 @@ Engine language_pipeline(const std::string& name, const Settings& settings) {
   return {make, config_with(in_replicated_stages() + split + settings), quiet()};
 }
 
-TEST(RanksPipelineModels, HaveTheWeightsLossesAndLogitsOfTheWholeOnes) {
+TEST(RanksPipelineModels, HaveTheParametersLossesAndLogitsOfTheUnsplitOnes) {
   const at::Tensor tokens = (at::arange(60).view({2, 3, 10}) * 7) % 200;
   for (const std::string& name :
        {std::string("gpt2-nano"), std::string("llama-nano"), small_llama()}) {

@@ -7,7 +7,7 @@ namespace {
 
 std::string setting(const std::string& key, const Json& value) { return key + "=" + value.dump(); }
 
-TEST(RanksMonitors, WriteEachUpdatesFiguresBySamples) {
+TEST(RanksMonitors, WriteEachStepsStatisticsBySamples) {
   const SharedScratch scratch;
   const Json block{{"enabled", true}, {"output_path", scratch / "logs"}, {"job_name", "a job"}};
   Trainee trainee(make_mlp,
@@ -86,7 +86,8 @@ TEST(RanksMonitors, TheCommsLoggerCountsTheChosenCalls) {
       trainee.engine.mesh().world().broadcast(at::zeros({250}), 0, {"a test"});
     trainee.engine.mesh().world().barrier();
   }
-  if (world().rank() != 0 || world().size() == 1) return;
+  if (world().size() == 1) GTEST_SKIP() << "one rank makes no collective calls";
+  if (world().rank() != 0) return;
   EXPECT_TRUE(contains(log, " 1000         3 "));
   EXPECT_TRUE(contains(log, "broadcast for a test"));
   EXPECT_FALSE(contains(log, "barrier"));

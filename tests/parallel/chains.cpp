@@ -78,7 +78,7 @@ struct Mixer : nn::Module {
   Tensor table = register_parameter("table", at::randn({4, 6}));
 };
 
-/// Of the seven that flow, the skip and the target.
+/// The loss, from the seven tensors that flow between stages, the skip and the target.
 Tensor mixed_loss(const Values& values) {
   return (values[0] * values.at(7) - values.at(8).mean()).square().mean();
 }

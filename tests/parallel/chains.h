@@ -12,7 +12,7 @@ struct Chained {
   NetMaker make_twin;
 };
 
-/// Five layers. The first and the last are tied, and one has no weights and edits its input.
+/// Five layers. The first and the last are tied, and one has no parameters and edits its input.
 Chained tied_chain();
 /// Its boundaries carry many kinds of tensor, whose lengths follow the number of samples. One
 /// result is never used, and one skips to the last layer.

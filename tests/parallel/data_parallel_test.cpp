@@ -31,7 +31,7 @@ TEST(RanksDataParallel, AContrastiveLossHasTheGradientOfTheGlobalBatch) {
     for (const bool all_rows : {true, false}) {
       Twins twins(make_encoder, stage);
       auto& net = dynamic_cast<Encoder&>(*twins.net);
-      // A group of the program's own follows the engine's mesh.
+      // A group that the application creates follows the engine's mesh.
       const Group ranks = all_rows ? twins.engine.mesh().data() : new_group();
       twins.engine.verify(
           [&](const Tensor& own) {

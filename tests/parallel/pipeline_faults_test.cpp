@@ -53,7 +53,7 @@ TEST(RanksPipelineFaults, ABadListIsRefused) {
       "adds up to", [](Pipeline& p) { add_squares(p, 9); },
       {"deepshard.pipeline.balance=" + Json(std::vector(world().size(), 2)).dump()}));
   EXPECT_TRUE(
-      refuses_layers("matches no weight", [](Pipeline& p) { add_squares(p, 4); },
+      refuses_layers("matches no parameter", [](Pipeline& p) { add_squares(p, 4); },
                      {R"(deepshard.parameter_groups=[{"match": ["square.3.*", "square.4.*"]}])"}));
   EXPECT_NO_THROW(pipeline_engine(
       [](Pipeline& p) { add_squares(p, 4); },
@@ -197,7 +197,7 @@ TEST(RanksPipelineFaults, WhatIsDoneBeforeTheEngineCountsOrIsRefused) {
         p.to(at::kDouble);
         p.eval();
         torch::serialize::InputArchive archive;
-        EXPECT_TRUE(fails_with("no weights until", [&] { p.load(archive); }));
+        EXPECT_TRUE(fails_with("no parameters until", [&] { p.load(archive); }));
         EXPECT_TRUE(fails_with("must be a layer", [&] { p.add_function("lost", square_layer()); }));
       },
       in_stages() + Settings{"pipeline.partition=memory"});
@@ -205,7 +205,7 @@ TEST(RanksPipelineFaults, WhatIsDoneBeforeTheEngineCountsOrIsRefused) {
   EXPECT_FALSE(engine.train_batch({{{samples(4, 1)}, {samples(4, 2)}}})->skipped);
 }
 
-TEST(RanksPipelineFaults, EvaluationDrawsFromTheProgramsSeedAndFillersLeaveNoStatistics) {
+TEST(RanksPipelineFaults, EvaluationDrawsFromTheApplicationsSeedAndFillersLeaveNoStatistics) {
   const auto make = [] {
     return pipeline_engine(
         [](Pipeline& p) {
@@ -238,7 +238,7 @@ TEST(RanksPipelineFaults, VerifyFindsAWrongGradientOnAnyStage) {
   if (weights.contains("square.2.bias"))
     weights["square.2.bias"].register_hook(
         [&](const at::Tensor& gradient) { return gradient * ++calls; });
-  EXPECT_TRUE(fails_with("verify: in update 1", [&] { engine.verify_batch(only_inputs(2)); }));
+  EXPECT_TRUE(fails_with("verify: in step 1", [&] { engine.verify_batch(only_inputs(2)); }));
 }
 
 TEST(RanksPipelineBalance, FollowsWhatItIsToldOrMeasures) {

@@ -46,7 +46,7 @@ TEST(RanksPipeline, AnyNumberOfMicroBatchesTrainsTiedLayersAlike) {
   });
 }
 
-TEST(RanksPipeline, RecomputeAddsOnlyItsForwardsAndSavesMemory) {
+TEST(RanksPipeline, RecomputationAddsOnlyItsForwardsAndSavesMemory) {
   constexpr int kMicro = 8;
   constexpr int64_t kRows = 2048;
   const int stage = world().rank();
@@ -189,7 +189,7 @@ TEST(RanksPipeline, ComposesWithZeroPrecisionAndVerify) {
   }
 }
 
-TEST(RanksPipeline, TakesTheProgramsOptimizerEvenOnAStageWithoutWeights) {
+TEST(RanksPipeline, TakesTheApplicationsOptimizerEvenOnAStageWithoutParameters) {
   Options options = quiet();
   options.optimizer = [](const NamedTensors& weights) {
     return std::make_shared<torch::optim::AdamW>(
@@ -215,7 +215,7 @@ TEST(RanksPipeline, FrozenFirstLayersNeedNoBackward) {
   twins.train({4, 4, 4});
 }
 
-TEST(RanksPipeline, AnOverflowOnOneStageSkipsTheUpdateOnAll) {
+TEST(RanksPipeline, AnOverflowOnOneStageSkipsTheStepOnAll) {
   PipelineTwins twins(tied_chain(),
                       in_stages() + Settings{"fp16.enabled=true", "fp16.initial_scale_power=4",
                                              "fp16.hysteresis=1"});
@@ -230,7 +230,7 @@ TEST(RanksPipeline, AnOverflowOnOneStageSkipsTheUpdateOnAll) {
     EXPECT_TRUE(identical(weight, before.at(name)));
 }
 
-TEST(RanksPipeline, ASaveResumesAtAnyDepthWithItsDropout) {
+TEST(RanksPipeline, ACheckpointResumesAtAnyDepthWithItsDropout) {
   const SharedScratch scratch;
   const auto layers = [](Pipeline& pipeline) {
     pipeline.add_function("dropout", [](const at::Tensor& x) { return at::dropout(x, 0.3, true); });

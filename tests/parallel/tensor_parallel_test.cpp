@@ -124,7 +124,7 @@ struct SplitRun {
     return *engine.step();
   }
 
-  /// Calls `visit(name, weight, owner)`; the owner is null unless the weight is split.
+  /// Calls `visit(name, weight, owner)`; the owner is null unless the parameter is split.
   void for_each_weight(const std::function<void(const std::string&, const Tensor&,
                                                 const parallel::SplitModule*)>& visit) {
     engine.with_whole_weights([&] {
@@ -206,7 +206,7 @@ TEST(RanksTensorParallel, LayersEqualPlainTrainingWithTheRightNorm) {
   }
 }
 
-TEST(RanksTensorParallel, FiftyStepsStayOnCourseWithAndWithoutRecompute) {
+TEST(RanksTensorParallel, FiftyStepsStayOnCourseWithAndWithoutRecomputation) {
   for (const bool recompute : {false, true}) {
     expect_plain_training(
         [&](const Group& ranks) { return std::make_shared<SplitNet>(ranks, 0, recompute); },
@@ -223,7 +223,7 @@ TEST(RanksTensorParallel, Gpt2WithAnOddVocabularyEqualsPlainTraining) {
   });
 }
 
-TEST(RanksTensorParallel, UnderDropoutReplicasStayIdenticalAndRecomputeChangesNoBit) {
+TEST(RanksTensorParallel, UnderDropoutReplicasStayIdenticalAndRecomputationChangesNoBit) {
   for (const bool gpt : {false, true}) {
     const auto train = [&](bool recompute) {
       const SplitMaker make = [&](const Group& ranks) -> std::shared_ptr<Net> {

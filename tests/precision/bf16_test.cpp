@@ -8,7 +8,7 @@ namespace {
 
 TEST(RanksBf16, Fp32AccumulationKeepsSmallTerms) {
   for_each_stage([](const Settings& stage) {
-    // A rate of 513 undoes the mean over the micro-batches.
+    // A learning rate of 513 undoes the mean over the micro-batches.
     Probe probe(stage + Settings{"bf16.enabled=true", "data_types.grad_accum_dtype=fp32",
                                  "gradient_accumulation_steps=513", "optimizer.params.lr=513"});
     probe.feed(1);

@@ -5,7 +5,7 @@
 namespace deepshard::testing {
 namespace {
 
-/// The scale before each update; 'x' is an overflow. 0 stands for the fatal one.
+/// The scale before each step; 'x' is an overflow. 0 stands for the fatal one.
 std::vector<double> scales(const LossScaleConfig& config, std::string_view updates) {
   precision::LossScaler scaler(config);
   std::vector<double> seen;
@@ -38,7 +38,7 @@ TEST(RanksFp16, EqualsPlainTrainingWithMasterWeights) {
   }
 }
 
-TEST(RanksFp16, TheScaleSavesAGradientThatWouldUnderflow) {
+TEST(RanksFp16, TheScalePreservesAGradientThatWouldUnderflow) {
   for_each_stage([](const Settings& stage) {
     for (const double scale : {1.0, 65536.0}) {
       Probe probe(stage + Settings{"fp16.enabled=true", fmt::format("fp16.loss_scale={}", scale),
@@ -49,7 +49,7 @@ TEST(RanksFp16, TheScaleSavesAGradientThatWouldUnderflow) {
   });
 }
 
-TEST(RanksOverflow, OneBadElementOnOneRankSkipsTheUpdateOnAllAndLeavesNoTrace) {
+TEST(RanksOverflow, OneBadElementOnOneRankSkipsTheStepOnAllAndLeavesNoTrace) {
   const Settings rest{R"(optimizer={"type": "Adam", "params": {"lr": 0.1}})",
                       R"(scheduler={"type": "WarmupLR", "params": {"warmup_num_steps": 5}})",
                       "gradient_accumulation_steps=2", "fp16.initial_scale_power=4"};

@@ -58,7 +58,7 @@ TEST(Fp8Arithmetic, ScalesFollowTheirHistory) {
       scales = fp8::Scales(config, scales.history_after(scales.seen()), 1);
       for (int role = 0; role < 3; ++role)
         ASSERT_EQ(scales.scales()[0][role].item<float>(), expected[role])
-            << trial << ", update " << update;
+            << trial << ", step " << update;
     }
   }
 }

@@ -20,7 +20,7 @@ struct ByteFormat {
                       exponent - mantissa_bits);
   }
 
-  /// The values as a product sees them, in fp64. Without a scale, they fill the range.
+  /// The values as a matmul sees them, in fp64. Without a scale, they fill the range.
   at::Tensor seen(const at::Tensor& values, float scale = 0) const {
     const at::Tensor copy = values.detach().to(at::kFloat).clone(at::MemoryFormat::Contiguous);
     if (scale == 0) scale = largest / copy.abs().max().item<float>();

@@ -136,7 +136,7 @@ TEST(Fp8, ARegionOfFiveLinearsChangesNoBit) {
   }
 }
 
-TEST(RanksFp8, NeitherTheStageNorRecomputeChangesABit) {
+TEST(RanksFp8, NeitherTheStageNorRecomputationChangesABit) {
   const Settings base{R"(torch_autocast={"enabled": true, "dtype": "bfloat16"})"};
   const std::vector<Tensor> expected = five_linears_after(3, base, Replay::none);
   for_each_stage([&](const Settings& stage) {
@@ -163,7 +163,7 @@ TEST(RanksFp8, TheHistoryHasTheLargestMagnitudeOfAllRanksAndMicroBatches) {
   EXPECT_EQ(state.scales[0].item<float>(), 448.0F / static_cast<float>(3 * world().size()));
 }
 
-TEST(RanksFp8, AnOverflowThatTheCastWouldHideSkipsTheUpdate) {
+TEST(RanksFp8, AnOverflowThatTheCastWouldHideSkipsTheStep) {
   for (const bool in_gradient : {false, true}) {
     torch::nn::Linear layer = seeded_linear(4, 4);
     layer->bias.set_requires_grad(false);  // its gradient would show it
@@ -211,7 +211,7 @@ TEST(Fp8, SavedInputsTakeOneByteForEachElement) {
   EXPECT_EQ(held(in_fp8()), 6 * kElements);
 }
 
-TEST(RanksFp8, ExceptionsKeepTheirPrecisionAndTheLogSaysWhatRuns) {
+TEST(RanksFp8, ExcludedLayersKeepTheirPrecisionAndTheLogReportsWhatRuns) {
   const auto trained = [](const Settings& settings, std::string* log) {
     Trainee run(make_five_linears, settings, 0, quiet(log));
     run.train(1, 1);
@@ -224,7 +224,7 @@ TEST(RanksFp8, ExceptionsKeepTheirPrecisionAndTheLogSaysWhatRuns) {
       3);
   EXPECT_TRUE(identical(trained(in_fp8() + Settings{R"(deepshard.fp8.exclude=["*"])"}, &log).first,
                         trained({}, nullptr).first));
-  EXPECT_TRUE(fails_with("deepshard.fp8.exclude: \"head\" matches no weight", [&] {
+  EXPECT_TRUE(fails_with("deepshard.fp8.exclude: \"head\" matches no parameter", [&] {
     trained(in_fp8() + Settings{R"(deepshard.fp8.exclude=["head"])"}, nullptr);
   }));
   if (world().rank() != 0) return;
@@ -266,7 +266,7 @@ TEST(Fp8, ItActsOnlyInsideForwardAndRefusesADoubleBackward) {
   EXPECT_EQ(engine.forward(layer, at::ones({0, 8})).size(0), 0);
 }
 
-TEST(RanksFp8, AResumeGoesOnBitForBitAndVerifyChangesNothing) {
+TEST(RanksFp8, AResumeContinuesBitForBitAndVerifyChangesNothing) {
   const Settings settings =
       adamw() + in_fp8() +
       Settings{"gradient_accumulation_steps=2",

@@ -46,7 +46,7 @@ void expect_plain_gradients(const Settings& settings, at::ScalarType type,
   EXPECT_FALSE(engine.step()->skipped);
 }
 
-TEST(RanksMixedTypes, UnixTimesKeepTheirBitsUntilTheyMeetAWeight) {
+TEST(RanksMixedTypes, UnixTimesKeepTheirBitsUntilUsedWithAParameter) {
   const auto times = [](int rank) {
     return samples(4, rank).slice(1, 0, 5).to(at::kDouble) + 1.7e9;
   };
@@ -77,7 +77,7 @@ TEST(RanksMixedTypes, TargetsAndBuffersStayFp32InABf16Model) {
   });
 }
 
-TEST(RanksMixedTypes, AReplayCastsAsItsFirstPassDid) {
+TEST(RanksMixedTypes, ARecomputationCastsAsItsForwardPassDid) {
   const auto block = [](TwoLayers* net, const Tensor& x) {
     return net->second(net->first(x.mm(net->frozen)).tanh());
   };
@@ -93,7 +93,7 @@ TEST(RanksMixedTypes, AReplayCastsAsItsFirstPassDid) {
   });
 }
 
-TEST(MixedTypes, OnlyAWeightNarrowsAnInput) {
+TEST(MixedTypes, OnlyAParameterNarrowsAnInput) {
   const auto net = TwoLayers::make(at::kCPU);
   const auto lstm = net->register_module("lstm", nn::LSTM(4, 3));
   const auto norm = net->register_module("norm", nn::LayerNorm(std::vector<int64_t>{4}));
@@ -138,7 +138,7 @@ TEST(MixedTypes, ACustomFunctionsBackwardTakesAnFp32Argument) {
   EXPECT_NEAR(engine.step()->grad_norm, 2 * std::sqrt(12), 1e-5);
 }
 
-TEST(RanksMixedTypes, KeptModulesTrainInFp32) {
+TEST(RanksMixedTypes, ModulesKeptInFp32TrainInFp32) {
   for_each_stage([](const Settings& stage) {
     std::string log;
     const auto net = TwoLayers::make(test_device());
@@ -149,7 +149,7 @@ TEST(RanksMixedTypes, KeptModulesTrainInFp32) {
         quiet(&log));
     EXPECT_EQ(net->first->weight.scalar_type(), at::kBFloat16);
     EXPECT_EQ(net->second->weight.scalar_type(), at::kFloat);
-    EXPECT_TRUE(world().rank() > 0 || contains(log, R"("absent" matches no weight)"));
+    EXPECT_TRUE(world().rank() > 0 || contains(log, R"("absent" matches no parameter)"));
     engine.verify([&](const Tensor& x) { return net->second(net->first(x)).square().mean(); },
                   samples(4, world().rank()).slice(1, 0, 4));
     EXPECT_FALSE(engine.step()->skipped);

@@ -5,7 +5,7 @@
 
 namespace deepshard::testing {
 
-/// A weight whose gradient the test dictates.
+/// A parameter whose gradient the test dictates.
 struct Probe {
   explicit Probe(const Settings& settings, double start = 0)
       : weight(model->register_parameter("weight", at::full({100}, start, test_device()))),

@@ -20,7 +20,7 @@ void install_accelerator(bool shared);
 
 /// A stand-in for NCCL, which reports any breach of its rules as a fault.
 device::Nccl& nccl_double();
-/// This process's card.
+/// This process's GPU.
 const std::string& card_identity();
 
 }  // namespace deepshard::testing::sim

@@ -7,7 +7,7 @@
 //   for each other need a group.
 // - Streams and events put the work of all communicators in one order.
 // - Buffers are device memory, and an all-gather is in place only at offset rank x count.
-// - No two ranks share a card, unless NCCL_HOSTID puts them on different hosts.
+// - No two ranks share a GPU, unless NCCL_HOSTID puts them on different hosts.
 // - After an error only abort will do. Otherwise finalize comes first, and then destroy, which
 //   blocks until the other ranks have let go too. After either the handle is gone.
 #include <deepshard/tests/sim/backend.h>
@@ -50,7 +50,7 @@ class Clique {
     const char* const host = std::getenv("NCCL_HOSTID");
     greet(card_identity() + (host != nullptr ? host : ""),
           [this](const std::set<std::string>& cards) {
-            return std::ssize(cards) == size ? Result::success : breach("two ranks share a card");
+            return std::ssize(cards) == size ? Result::success : breach("two ranks share a GPU");
           });
   }
 

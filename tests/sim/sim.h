@@ -12,7 +12,7 @@
 // poisoned, and any two accesses that no event orders are recorded as a fault.
 namespace deepshard::testing::sim {
 
-/// Once, before any backward pass. If `shared`, all processes claim to have the same card.
+/// Once, before any backward pass. If `shared`, all processes claim to have the same GPU.
 void install(bool shared);
 
 inline c10::Device device() { return {c10::kPrivateUse1, 0}; }
@@ -39,7 +39,7 @@ enum class Mishap { network_error, silence };
 void arrange(Mishap mishap);
 
 /// Streams are numbered, the default one 0. Waits that `dropped` picks are left out, as if the
-/// program had forgotten them. An empty function restores them.
+/// engine had forgotten them. An empty function restores them.
 void drop_waits(std::function<bool(int waiter, int awaited)> dropped);
 
 }  // namespace deepshard::testing::sim

@@ -57,7 +57,7 @@ class Timeline {
   void resume();
   void report(std::string fault);
   int64_t highest_usage();
-  /// Likewise, since the last call.
+  /// The highest usage since the last call.
   int64_t take_recent_peak();
 
  private:

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-// The tests as the guest of a program that owns MPI.
+// The tests, embedded in an application that owns MPI.
 namespace deepshard::testing {
 
 /// Starts MPI at that thread level, and runs `tests` on every other rank. Returns their status, or

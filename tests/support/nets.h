@@ -20,11 +20,11 @@ using NetMaker = std::function<std::shared_ptr<Net>()>;
 std::shared_ptr<Net> make_mlp();
 /// An embedding that is also the head, registered under both names.
 std::shared_ptr<Net> make_tied();
-/// Weights of 0, 1, 7 and 1,001 elements, a matrix, a scalar, a frozen one and one in fp64.
+/// Parameters of 0, 1, 7 and 1,001 elements, a matrix, a scalar, a frozen one and one in fp64.
 std::shared_ptr<Net> make_odd_sizes();
 /// Channels-last convolution, BatchNorm and an LSTM.
 std::shared_ptr<Net> make_stateful();
-/// Each sample picks a branch, so ranks use different weights. One weight is never used.
+/// Each sample picks a branch, so ranks use different parameters. One is never used.
 std::shared_ptr<Net> make_branching();
 
 /// The same samples on every rank, whatever the state of the default generator.

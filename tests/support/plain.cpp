@@ -30,7 +30,8 @@ void lion(const OptimizerConfig& o, const Tensor& w, Moments& m) {
   m.first = o.beta2 * m.first + (1 - o.beta2) * w.grad();
 }
 
-/// As in DeepSpeed, the bias correction scales the rate, and is not part of the trust ratio.
+/// As in DeepSpeed, the bias correction scales the learning rate, and is not part of the trust
+/// ratio.
 void lamb(const OptimizerConfig& o, const Tensor& w, Moments& m) {
   m.first = o.beta1 * m.first + (1 - o.beta1) * w.grad();
   m.second = o.beta2 * m.second + (1 - o.beta2) * w.grad().square();

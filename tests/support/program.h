@@ -21,7 +21,7 @@ struct Surroundings {
   std::string terminal{};  ///< which becomes the program's own, in the place of the captured output
 };
 
-/// A program of this build, or one given by its whole path, under mpiexec if `ranks` is above 1.
+/// A program of this build, or one given by its full path, under mpiexec if `ranks` is above 1.
 class RunningProgram {
  public:
   RunningProgram(const std::string& name, const std::vector<std::string>& arguments, int ranks = 1,

@@ -24,13 +24,15 @@ using Settings = std::vector<std::string>;
 
 Settings operator+(Settings first, const Settings& second);
 
-/// SGD at a rate of 1 without clipping, so that an update subtracts the gradient; then `settings`.
+/// SGD at a learning rate of 1 without clipping, so that a step subtracts the gradient; then
+/// `settings`.
 ConfigSource config_with(const Settings& settings);
 
-/// Stage 3, with all but the smallest weights sharded.
+/// Stage 3, with all but the smallest parameters sharded.
 Settings stage_three();
 
-/// Whether stage 3 gathers by messages in this run, and so needs all ranks to use the same weights.
+/// Whether stage 3 gathers by messages in this run, and so needs all ranks to use the same
+/// parameters.
 bool gathers_in_lockstep();
 
 /// Runs `test` with the settings of each stage. With `ranks_diverge`, not those that would refuse

@@ -76,12 +76,12 @@ void Twins::expect_update(const StepResult& update, double loss_sum, double divi
     twin->buffers()[i].copy_(all[0].is_floating_point() ? at::stack(all).mean(0) : all[0]);
   }
   const double tolerance = precision::model_type(engine.config().precision) ? 3e-2 : 1e-4;
-  if (!update) FAIL() << "the engine made no update";
+  if (!update) FAIL() << "the engine took no step";
   EXPECT_FALSE(update->skipped);
   EXPECT_NEAR(update->loss, loss_sum / divisor, tolerance * std::abs(loss_sum) / divisor);
   EXPECT_NEAR(update->grad_norm, norm, tolerance * norm);
 
-  // Changes are compared, because they are far smaller than the weights.
+  // Changes are compared, because they are far smaller than the parameters.
   const auto ours = net->named_parameters();
   std::vector<at::Tensor> values;
   engine.with_whole_weights([&] { values = copies(ours.values()); });

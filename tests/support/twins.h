@@ -21,10 +21,11 @@ class Twins {
   /// A forward of both on the same samples on every rank, which only changes buffers.
   void forward(const at::Tensor& x);
 
-  /// Updates the twin, and expects the engine's figures, weights and buffers to agree with it.
+  /// Updates the twin, and expects the engine's statistics, parameters and buffers to agree with
+  /// it.
   void expect_update(const StepResult& update, double loss_sum, double divisor);
 
-  /// Whole updates, as the config describes them.
+  /// Complete optimizer steps, as the config describes them.
   void train(int updates);
 
   const std::shared_ptr<Net> net;
@@ -38,7 +39,7 @@ class Twins {
 
   std::vector<at::Tensor> start_;
   uint64_t batches_ = 0;
-  std::vector<std::vector<at::Tensor>> buffers_;  // the twin's for each rank, within an update
+  std::vector<std::vector<at::Tensor>> buffers_;  // the twin's for each rank, within a step
 };
 
 /// The setting that puts "optimizer" or "param" into the scratch folder.

@@ -32,7 +32,7 @@ TEST(LibTorchHooks, AllPassTheirSelfTestUnderAnyModeOfTheCaller) {
   EXPECT_TRUE(at::detail::getDefaultCPUGenerator().get_state().equal(before));
 }
 
-TEST(DispatchModes, MeetACallInTheOrderOfTheirLevels) {
+TEST(DispatchModes, InterceptACallInTheOrderOfTheirLevels) {
   const at::Tensor x = torch::ones({2, 2});
   intercept_dtypes([](const c10::OperatorName& op) { return op.name == "aten::mm"; });
   Names log;

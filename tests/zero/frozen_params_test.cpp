@@ -82,7 +82,7 @@ TEST(RanksFrozenParams, UnderBf16ATeacherIsKeptInFp32OrItsEditsAreRefused) {
   });
 }
 
-TEST(RanksFrozenParams, SoAreThoseOfATeacherThatOnlyRunsWithoutGradients) {
+TEST(RanksFrozenParams, UnderBf16EditsOfATeacherThatRunsWithoutGradientsAreRefused) {
   for_each_stage([](const Settings& stage) {
     for (const bool is_frozen : {false, true}) {
       Trainee trainee(Distilled::with({}), stage + Settings{"bf16.enabled=true"});
@@ -116,7 +116,7 @@ TEST(RanksFrozenParams, OneEditAndALoadAreNoMovingAverage) {
   }
 }
 
-TEST(RanksFrozenParams, ACodebookThatFollowsEachRanksSamplesFailsInThatUpdate) {
+TEST(RanksFrozenParams, ACodebookThatFollowsEachRanksSamplesFailsInThatStep) {
   if (world().size() == 1) GTEST_SKIP();
   for_each_stage([](const Settings& stage) {
     for (const bool versioned : {true, false}) {
@@ -132,7 +132,7 @@ TEST(RanksFrozenParams, ACodebookThatFollowsEachRanksSamplesFailsInThatUpdate) {
   });
 }
 
-TEST(RanksFrozenParams, SoDoesATrainedWeightThatIsEditedThroughData) {
+TEST(RanksFrozenParams, ATrainedParameterEditedThroughDataOnEachRankFailsInThatStep) {
   if (world().size() == 1 || !test_device().is_cpu()) GTEST_SKIP();
   Trainee trainee(Distilled::with([](Distilled& net, const Tensor& x) {
                     net.student->weight.data().add_(x.mean());

@@ -1,4 +1,4 @@
-// Stage 3 where the ranks use the weights differently.
+// Stage 3 where the ranks use the parameters differently.
 #include <ATen/ATen.h>
 #include <deepshard/parallel/operators.h>
 #include <deepshard/tests/support/twins.h>
@@ -182,7 +182,7 @@ TEST(RanksLeafModule, WithoutOneTheErrorNamesTheKey) {
   world().barrier();
 }
 
-TEST(RanksPrefetch, AWeightLargerThanThePrefetchBucketIsGatheredAhead) {
+TEST(RanksPrefetch, AParameterLargerThanThePrefetchBucketIsGatheredAhead) {
   if (world().size() == 1) GTEST_SKIP();
   Twins twins(make_routed, by_messages() + without_reuse() +
                                Settings{"zero_optimization.stage3_prefetch_bucket_size=20",

@@ -1,4 +1,4 @@
-// The allocator is asked, not only the engine's own books.
+// These tests check the allocator's counts as well as the engine's.
 #include <deepshard/tests/zero/tower.h>
 
 namespace deepshard::testing {
@@ -19,7 +19,7 @@ Settings frugal() {
           zero_key("stage3_max_live_parameters", 2 * Tower::kLayer)};
 }
 
-TEST(RanksMemory, EachStageHoldsOnlyItsShare) {
+TEST(RanksMemory, EachStageHoldsOnlyItsShard) {
   for (const bool narrow : {false, true}) {
     for_each_stage([&](const Settings& stage) {
       const auto others = static_cast<double>(take_device_usage().live);
@@ -39,7 +39,7 @@ TEST(RanksMemory, EachStageHoldsOnlyItsShare) {
       EXPECT_NEAR(held(report, MemoryTier::device), state, state / 100);
       EXPECT_NEAR(report(gradients).now, bytes(own, 2), state / 100);
       EXPECT_LE(report(gradients).peak, report(gradients).now + 3.1 * kLayerBytes);
-      // Shared weights are in a mapping of their own, of which a rank's share is the formula's.
+      // Shared parameters are in a mapping of their own, of which a rank's share is the formula's.
       const bool mapped = number == 3 && world().size() > 1 && !gathers_in_lockstep();
       const double peak =
           static_cast<double>(take_device_usage().peak) - others + (mapped ? bytes(own, 3) : 0);
@@ -55,7 +55,7 @@ TEST(RanksMemory, AModelIsBuiltStraightIntoShardsOfRankZerosValues) {
   at::manual_seed(world().rank());
   const auto others = static_cast<double>(take_device_usage().live);
   TowerRun run(stage_three() + Settings{zero_key("stage3_max_live_parameters", Tower::kLayer)});
-  // Plain SGD has no state, which leaves the shards of the weights and of the gradients.
+  // Plain SGD has no state, which leaves the shards of the parameters and of the gradients.
   EXPECT_LE(static_cast<double>(take_device_usage().peak) - others,
             2 * kModelBytes / world().size() + 6 * kLayerBytes);
   run.engine.with_whole_weights(
@@ -111,7 +111,7 @@ TEST(RanksMemory, EachOfStageThreesLimitsActs) {
             6);
 }
 
-TEST(Memory, SubGroupsBoundTheUpdatesBuffers) {
+TEST(Memory, SubGroupsBoundTheOptimizerStepsBuffers) {
   const Scratch scratch;
   const auto peak_in_update = [&](int64_t size) {
     TowerRun run({R"(optimizer={"type": "AdamW"})", offload_to_disk("optimizer", scratch),

@@ -54,7 +54,7 @@ TEST(RanksParity, EveryModelEqualsPlainTraining) {
   }
 }
 
-TEST(RanksParity, WeightsThatNoRankUsedGetNoDecayAndNoStep) {
+TEST(RanksParity, ParametersThatNoRankUsedGetNoDecayAndNoStep) {
   for_each_stage(
       [](const Settings& stage) { Twins(make_branching, stage + Settings{adam()}).train(8); },
       true);
@@ -99,7 +99,7 @@ TEST(RanksClipping, AppliesIn16Bits) {
   }
 }
 
-TEST(RanksParameterGroups, SetRateAndDecayByName) {
+TEST(RanksParameterGroups, SetLearningRateAndWeightDecayByName) {
   for_each_stage([](const Settings& stage) {
     const auto net = make_mlp();
     net->to(test_device());
@@ -128,7 +128,7 @@ TEST(RanksParameterGroups, SetRateAndDecayByName) {
 }
 
 TEST(RanksParameterGroups, RefuseAPatternThatMatchesNothing) {
-  EXPECT_TRUE(fails_with("matches no weight", [] {
+  EXPECT_TRUE(fails_with("matches no parameter", [] {
     const Engine engine(
         make_mlp(), config_with({R"(deepshard.parameter_groups=[{"match": "*.bais"}])"}), quiet());
   }));

@@ -33,7 +33,7 @@ TEST(PrefetchTrace, PredictsARepeatedCycleAndRecoversFromAnyChange) {
   }
 }
 
-TEST(PrefetchTrace, GoesOnFromWhereASkipLands) {
+TEST(PrefetchTrace, ContinuesFromThePositionAfterASkip) {
   PrefetchTrace order({1, 1, 1, 1});
   for (const size_t bucket : {0, 1, 2, 3, 2, 1}) order.use(bucket);
   order.end_cycle();

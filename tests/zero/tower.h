@@ -6,7 +6,7 @@
 
 namespace deepshard::testing {
 
-/// Equal layers, whose weights dwarf their activations.
+/// Equal layers, whose parameters dwarf their activations.
 struct Tower : Net {
   static constexpr int64_t kWidth = 256;
   static constexpr int64_t kLayers = 48;
