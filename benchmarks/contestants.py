@@ -36,7 +36,7 @@ class Case:
     recompute: bool = False
 
     def __str__(self) -> str:
-        suffix = ", activation checkpointing" if self.recompute else ""
+        suffix = ", checkpointing" if self.recompute else ""
         return f"{self.workload}, {self.dtype}, stage {self.stage}{suffix}"
 
     def config(self) -> dict[str, object]:

@@ -28,6 +28,8 @@ function(deepshard_add_program name source)
 endfunction()
 
 deepshard_add_program(deepshard_example examples/regression.cpp)
+deepshard_add_program(plain_loop examples/tutorial/plain_loop.cpp)
+deepshard_add_program(engine_loop examples/tutorial/engine_loop.cpp)
 deepshard_add_program(deepshard_embedding examples/embedding/main.cpp)
 deepshard_add_program(deepshard_unet examples/unet/main.cpp)
 deepshard_add_program(deepshard_unet_pipeline examples/unet/pipeline.cpp)
@@ -97,7 +99,7 @@ deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
 deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
 deepshard_add_test(mpi_on_3 3 Ranks* --transport=mpi)
 deepshard_add_test(shared_memory_on_4 4 Ranks* --transport=shared_memory)
-deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint* --device=sim)
+deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint*:RanksOffload* --device=sim)
 
 # The other pairs of ranks and back end run the suites that depend on them most. `ctest -C full` runs all suites there.
 set(pipeline RanksPipeline.BoundariesCarry*:RanksPipeline.AnyNumberOfMicro*:RanksPipeline.RecomputationAdds*)
@@ -109,6 +111,9 @@ foreach(layout shared_memory_on_2 shared_memory_on_3 mpi_on_2 mpi_on_4 simulated
   deepshard_add_test(collectives_${layout} ${ranks} ${collectives} ${option})
   deepshard_add_test(${layout} ${ranks} Ranks* ${option} CONFIGURATIONS full)
 endforeach()
+
+# These are too slow or too large for more ranks.
+deepshard_add_test(large_on_2 2 *.CarriesMoreThanTwoToThe*:RanksHeadLoss*:RanksBudget.Composes* --transport=shared_memory)
 
 set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
 deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksLocalRank*:${pipeline} --hosts=0,1,0)

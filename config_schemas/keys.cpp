@@ -609,9 +609,11 @@ void add_deepshard_keys(Table& t) {
         "Memory limit per rank. To fit it, the engine keeps, recomputes or offloads the "
         "activations of each checkpointed region")
       .in({.lowest = 1e6});
+  t.taken_by("checkpoints");
   t.add("deepshard.save_buffer_bytes", integer, int64_t{1} << 30, INTO(save_buffer_bytes),
         "Maximum bytes that a rank copies so that training can continue while a checkpoint is "
         "written; 0 by default with a memory budget");
+  t.taken_by("monitors");
   t.block("deepshard.timeline");
   t.add("deepshard.timeline.path", folder, kNone, INTO(timeline.path),
         "Write a timeline for Perfetto to this file");

@@ -71,7 +71,7 @@ std::vector<std::string> FlopsProfile::report(const FlopsProfilerConfig& config,
   std::vector<std::string> lines{
       fmt::format("flops_profiler: step {} on rank 0, whose model has {:.0f} parameters", step,
                   totals.front().params),
-      describe("forward", forward_), describe("backward, with any recompute", backward_),
+      describe("forward", forward_), describe("backward, with any recomputation", backward_),
       describe("with the update", {forward_.flops + backward_.flops,
                                    forward_.seconds + backward_.seconds + update_seconds_})};
   std::erase_if(totals, [&](const Node& node) {

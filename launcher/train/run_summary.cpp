@@ -13,7 +13,8 @@ namespace {
 std::string describe_recompute(const ActivationConfig& config, const Workload& work) {
   if (!config.enabled || !work.shape) return "";
   const auto layers = static_cast<int64_t>(work.shape->layers);
-  return fmt::format(", {} in {} regions", config.budget > 0 ? "budgeted" : "recomputed",
+  return fmt::format(", activation checkpointing {} {} regions",
+                     config.budget > 0 ? "planned for" : "in",
                      config.regions > 0 ? std::min(config.regions, layers) : layers);
 }
 

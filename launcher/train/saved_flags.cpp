@@ -209,13 +209,19 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& manifest, in
     keys[config::kBatchKeys[0]] = {"a global batch of", values[config::kBatchKeys[0]]};
     keys[config::kBatchKeys[1]] = {"--micro-batch", values[config::kBatchKeys[1]]};
   }
+  std::string remark;
   for (const auto& [key, flag] : keys.items()) {
     const std::string name = flag.at(0);
     const std::string value = flag.at(1);
     if (key != config::kBatchKeys[0] && is_replaced(arguments, name)) continue;
     arguments.flags.given[key] = {name, value, /*restored=*/true};
-    restored.push_back(fmt::format("{} {}", name, value));
+    if (name.starts_with("--")) {
+      restored.push_back(fmt::format("{} {}", name, value));
+    } else {
+      remark = fmt::format("(keeping {} {})", name, value);
+    }
   }
+  if (!remark.empty()) restored.push_back(remark);
   return restored;
 }
 

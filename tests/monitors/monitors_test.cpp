@@ -104,7 +104,7 @@ TEST(RanksMonitors, TheProfilerCountsByModule) {
     const int in = 2 * 4 * 40 * 67;
     const int out = 2 * 4 * 67 * 35;
     EXPECT_TRUE(contains(log, fmt::format("forward: {} FLOPs", in + out)));
-    EXPECT_TRUE(contains(log, fmt::format("recompute: {} FLOPs", in + 2 * out)));
+    EXPECT_TRUE(contains(log, fmt::format("recomputation: {} FLOPs", in + 2 * out)));
     EXPECT_TRUE(contains(log, "step 2 on rank 0"));
     EXPECT_TRUE(contains(log, "costliest at depth 1: in (21.44k)"));
   });
