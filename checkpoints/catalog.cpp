@@ -4,7 +4,7 @@
 #include <deepshard/storage/safetensors.h>
 #include <deepshard/torch_ext/geometry.h>
 #include <deepshard/torch_ext/identity.h>
-#include <torch/csrc/jit/serialization/pickle.h>
+#include <torch/serialize.h>
 
 #include <numeric>
 
@@ -53,13 +53,13 @@ std::vector<Entry> catalog(const TrainingState& state) {
 
 at::Tensor encode(const Entry& entry) {
   if (!entry.record.pickled) return entry.tensor.detach().contiguous().view(-1);
-  const std::vector<char> bytes = torch::jit::pickle_save(entry.tensor.detach().cpu());
+  const std::vector<char> bytes = torch::pickle_save(entry.tensor.detach().cpu());
   return bytes_of({bytes.data(), bytes.size()});
 }
 
 at::Tensor unpickle(const at::Tensor& bytes) {
   const std::string text = text_of(bytes);
-  return torch::jit::pickle_load(std::vector<char>(text.begin(), text.end())).toTensor();
+  return torch::pickle_load(std::vector<char>(text.begin(), text.end())).toTensor();
 }
 
 at::Tensor bytes_of(std::string_view text) {

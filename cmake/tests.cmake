@@ -91,10 +91,12 @@ function(deepshard_add_test name ranks filter)
   set(environment DEEPSHARD_CACHE=${PROJECT_BINARY_DIR}/test-cache OMPI_MCA_pml=ob1 "OMPI_MCA_btl=^tcp,openib,uct,ofi"
                   OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
                   OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none)
+  # Threads that spin while they wait would slow the tests that run beside them.
+  list(APPEND environment OMP_WAIT_POLICY=PASSIVE)
   set_tests_properties(${name} PROPERTIES PROCESSORS ${ranks} SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
 endfunction()
 
-# Every Ranks* test meets each number of ranks from 1 to 4, and each of the three back ends.
+# Every Ranks* test runs on 1, 2, 3 and 4 ranks, and once each over MPI, shared memory and the simulated device.
 deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
 deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
 deepshard_add_test(mpi_on_3 3 Ranks* --transport=mpi)
@@ -127,28 +129,29 @@ deepshard_add_test(embedded_simulated_on_4 4 ${embedded} --host-mpi=funneled --t
 deepshard_add_test(embedded_serialized_on_4 4 ${embedded} --host-mpi=serialized)
 
 set(nccl RanksGroup*:RanksClipping*:RanksDataParallel.AContrastive*)
-deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksAsyncStep*:RanksCommand*:${pipeline} --device=sim --shared-card)
-deepshard_add_test(simulated_nccl_sharing_on_2 2 ${nccl} --device=sim --shared-card --nccl-on-any-cards)
+deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksAsyncStep*:RanksCommand*:${pipeline} --device=sim --shared-gpu)
+deepshard_add_test(simulated_nccl_sharing_on_2 2 ${nccl} --device=sim --shared-gpu --nccl-on-any-gpus)
 
 deepshard_add_test(command_train 1 CommandTrain*)
-deepshard_add_test(command_others 1 Command*-CommandTrain*:CommandCrash*)
+deepshard_add_test(command_examples 1 CommandExample*:CommandTutorial*:CommandTwoHosts*)
+deepshard_add_test(command_others 1 Command*-CommandTrain*:CommandExample*:CommandTutorial*:CommandTwoHosts*:CommandCrash*)
 # These check that nothing is left in /dev/shm, which all tests share.
 deepshard_add_test(command_crash 1 CommandCrash*)
 set_tests_properties(command_crash PROPERTIES RUN_SERIAL ON)
 
 # scripts/gpu_check.sh runs these, the most telling first.
 if(DEEPSHARD_HAS_CUDA)
-  # The other suites count on the simulated device's books, or on the CPU's very bits.
+  # The other suites rely on the simulated device's counters, or on the CPU's exact results.
   set(training RanksShardEdges*:RanksReference*:RanksParity*:RanksParameterGroups*:RanksAsyncStep*:RanksCommand*)
   set(features RanksOffload.Holds*:${pipeline}:RanksPipelineModels*:RanksFp8.NeitherTheStage*:RanksFp8.An*:RanksFp8.AResume*
                RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenParams*:RanksLeafModule*:RanksLlama.OnAGpu*)
   list(JOIN features : features)
   deepshard_add_test(cuda_kernels 1 Accelerator*:RanksReference* --device=cuda)
-  deepshard_add_test(cuda_nccl_on_2 2 ${nccl} --device=cuda --nccl-on-any-cards)
+  deepshard_add_test(cuda_nccl_on_2 2 ${nccl} --device=cuda --nccl-on-any-gpus)
   deepshard_add_test(cuda_training 1 ${training} --device=cuda)
   deepshard_add_test(cuda_features 1 Checkpoint*:${features}-CheckpointArena* --device=cuda)
-  deepshard_add_test(cuda_training_on_2 2 ${training} --device=cuda --nccl-on-any-cards)
-  deepshard_add_test(cuda_features_on_2 2 ${features}:RanksDataParallel* --device=cuda --nccl-on-any-cards)
-  deepshard_add_test(cuda_nccl_on_4 4 ${nccl} --device=cuda --nccl-on-any-cards)
+  deepshard_add_test(cuda_training_on_2 2 ${training} --device=cuda --nccl-on-any-gpus)
+  deepshard_add_test(cuda_features_on_2 2 ${features}:RanksDataParallel* --device=cuda --nccl-on-any-gpus)
+  deepshard_add_test(cuda_nccl_on_4 4 ${nccl} --device=cuda --nccl-on-any-gpus)
   deepshard_add_test(cuda_pinned_on_2 2 ${core} --device=cuda --transport=mpi)
 endif()

@@ -19,7 +19,12 @@ struct StringOutput {
 
 std::optional<DecodedText> decode_text(std::string_view bytes) {
   rapidjson::MemoryStream raw(bytes.data(), bytes.size());
-  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> units(raw);
+  // The library needs two ASCII characters, but a comment may have only its first.
+  const size_t zero = bytes.substr(0, 2).find('\0');
+  const auto otherwise = zero == 0   ? rapidjson::kUTF16BE
+                         : zero == 1 ? rapidjson::kUTF16LE
+                                     : rapidjson::kUTF8;
+  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> units(raw, otherwise);
   if (units.GetType() == rapidjson::kUTF8)
     return bytes.find('\0') == std::string_view::npos
                ? std::optional(DecodedText{std::string(bytes), {}})
@@ -33,7 +38,9 @@ std::optional<DecodedText> decode_text(std::string_view bytes) {
     if (!rapidjson::AutoUTF<unsigned>::Decode(units, &code) || code == 0) return std::nullopt;
     rapidjson::UTF8<>::Encode(out, code);
   }
-  return length == bytes.size() ? std::optional(decoded) : std::nullopt;
+  const bool is_valid =
+      length == bytes.size() && valid_utf8_length(decoded.text) == decoded.text.size();
+  return is_valid ? std::optional(decoded) : std::nullopt;
 }
 
 void append_utf8(std::string& text, char32_t code) {

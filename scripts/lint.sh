@@ -41,8 +41,19 @@ units() {
 
 # The conda compiler finds its environment's headers unasked, so the build does not name them.
 tidy() {
-  units | xargs --no-run-if-empty -d '\n' -n 1 -P "${JOBS:-2}" \
-    clang-tidy --quiet -p "$build_dir" "--extra-arg=-idirafter$(<"$build_dir/dependencies.txt")/include" --config-file=.clang-tidy
+  local dependencies database=$build_dir chosen
+  dependencies=$(<"$build_dir/dependencies.txt")
+  chosen=$(units)
+  [[ -n $chosen ]] || return 0
+  local flags=(-pthread "-idirafter$dependencies/include")
+  # Only conda's linters come with the compiler that precompiles headers for clang-tidy.
+  if [[ $DEEPSHARD_ROUTE == conda ]]; then
+    database=$build_dir/tidy
+    python3 scripts/tidy_database.py "$build_dir" "$database" "${flags[@]}" --no-default-config \
+      "--gcc-toolchain=$dependencies" "--sysroot=$("$dependencies/bin/g++" -print-sysroot)" || return
+  fi
+  xargs -d '\n' -n 1 -P "${JOBS:-2}" \
+    clang-tidy --quiet -p "$database" "${flags[@]/#/--extra-arg=}" --config-file=.clang-tidy <<<"$chosen"
 }
 
 # A folder includes only itself and those before it in DEEPSHARD_FOLDERS.
@@ -54,13 +65,13 @@ layering() {
     folders=("${folders[@]:1}")
     ! grep -rnE "#include <deepshard/($(IFS='|' && echo "${folders[*]}"))/" "$folder" || clean=1
   done
-  return $clean
+  return "$clean"
 }
 
 # Only torch_ext/ may use LibTorch's internals. The tests' simulated device is a back end of its own.
 internals() {
   ! files '*.h' '*.cpp' '*.cu' ':!torch_ext' ':!tests' |
-    xargs grep -nE 'unsafeGet|_unsafe_get|c10::impl|(Tensor|Storage)Impl|DispatchKey|torch::Library|torch/csrc/(autograd|api)|DebugInfo'
+    xargs grep -nE 'unsafeGet|_unsafe_get|c10::impl|(Tensor|Storage)Impl|DispatchKey|torch::Library|torch/csrc/|DebugInfo'
 }
 
 all=${2:-}

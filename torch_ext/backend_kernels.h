@@ -31,6 +31,7 @@ template <class Op, class Result, class... Args>
 struct Kernel<Op, Result(Args...)> {
   using Override = std::optional<std::remove_reference_t<Result>> (*)(Args...);
 
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the operator's schema fixes the types
   static Result call(c10::DispatchKeySet keys, Args... args) {
     if constexpr (std::is_same_v<Result, at::Tensor>) {
       if (is_matmul && current_pass().matmul_mode != nullptr)

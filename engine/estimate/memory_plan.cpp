@@ -1,3 +1,4 @@
+#include <deepshard/config_schemas/optimizers.h>
 #include <deepshard/engine/estimate/memory_plan.h>
 #include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/parallel/pipeline/balance.h>
@@ -21,15 +22,11 @@ double bytes_of(std::optional<DataType> type, double otherwise) {
   return !type ? otherwise : type == DataType::fp32 ? 4 : 2;
 }
 
-double moments_of(const OptimizerConfig& optimizer) {
-  if (optimizer.type == OptimizerType::sgd) return optimizer.momentum == 0 ? 0 : 1;
-  return optimizer.type == OptimizerType::adagrad || optimizer.type == OptimizerType::lion ? 1 : 2;
-}
-
-class Planner {
+class StageEstimator {
  public:
   /// `model` is the part of the model on pipeline stage `stage`.
-  Planner(const Config& config, const ModelShape& model, const Deployment& deployment, int stage)
+  StageEstimator(const Config& config, const ModelShape& model, const Deployment& deployment,
+                 int stage)
       : stage_(stage),
         stages_(config.pipeline.depth()),
         config_(config),
@@ -112,7 +109,7 @@ class Planner {
     const double gradient = all_ * bytes_of(config_.precision.accumulation, element_);
     add("gradients", shards_gradients() ? state_tier_ : MemoryTier::device,
         gradient / (shards_gradients() ? replicas_ : 1));
-    const double states = moments_of(config_.optimizer) + (element_ < 4 ? 1 : 0);
+    const double states = config::moments_of(config_.optimizer) + (element_ < 4 ? 1 : 0);
     add("optimizer", state_tier_, 4 * states * all_ / (zero_.stage >= 1 ? replicas_ : 1));
   }
 
@@ -285,12 +282,12 @@ std::vector<double> ModelShape::costs(int64_t sequence) const {
 
 std::vector<MemoryPlan> plan_stages(const Config& config, const ModelShape& model,
                                     const Deployment& deployment) {
-  if (config.pipeline.depth() == 1) return {Planner(config, model, deployment, 0).plan()};
+  if (config.pipeline.depth() == 1) return {StageEstimator(config, model, deployment, 0).plan()};
   std::vector<MemoryPlan> plans;
   int64_t begin = 0;
   for (const int64_t length : likely_balance(config.pipeline, model, deployment.sequence)) {
-    plans.push_back(Planner(config, part_of(model, begin, begin + length), deployment,
-                            static_cast<int>(plans.size()))
+    plans.push_back(StageEstimator(config, part_of(model, begin, begin + length), deployment,
+                                   static_cast<int>(plans.size()))
                         .plan());
     begin += length;
   }

@@ -127,17 +127,19 @@ void OptimizerStepper::commit(const Pending& pending) {
 }
 
 void OptimizerStepper::shut_down(bool commits) noexcept {
-  if (!pending_) return;
+  const std::optional<Pending> pending = std::exchange(pending_, std::nullopt);
+  if (!pending) return;
+  const Pending& last = *pending;
   try {
     try {
       if (commits) {
-        *StepResult(pending_->result);  // throws if a deferred assert has failed
-        commit(*pending_);
+        *StepResult(last.result);  // throws if a deferred assert has failed
+        commit(last);
       }
     } catch (const std::exception& fault) {
       environment_.log("warning: " + comm::message_of(fault));
     }
-    pending_->result->detach();
+    last.result->detach();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the log itself has failed
   }
 }

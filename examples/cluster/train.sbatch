@@ -13,7 +13,7 @@
 # Each rank sees all its node's GPUs, as NCCL's fastest paths need, and picks one by SLURM_LOCALID.
 srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   deepshard train --device cuda --config ds_config.json --model gpt2 --data text.txt \
-  --steps 100000 --output run --save-every 1000 --keep-last 3 --resume-if-present
+  --steps 100000 --output my-run --save-every 1000 --keep-last 3 --resume-if-present
 status=$?
 
 # 3 means that the run has stopped on request, with steps left.

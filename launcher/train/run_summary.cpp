@@ -1,6 +1,7 @@
 #include <ATen/Parallel.h>
 #include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/object_collectives.h>
+#include <deepshard/config_schemas/keys.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/ranks.h>
 #include <deepshard/launcher/train/run_summary.h>
@@ -26,9 +27,9 @@ std::string describe_pipeline(const PipelineConfig& config) {
 }
 
 std::string describe_optimizer(const Config& config) {
-  constexpr std::array kNames{"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"};
+  const auto& names = config::find_key("optimizer.type", {})->choices;
   return fmt::format("optimizer: {}, {}, weight decay {:g}, {}",
-                     kNames[static_cast<size_t>(config.optimizer.type)],
+                     names.at(static_cast<size_t>(config.optimizer.type)),
                      config.scheduler.type ? "with the scheduler's lr"
                                            : fmt::format("lr {:g}", config.optimizer.lr),
                      config.optimizer.weight_decay,

@@ -4,6 +4,7 @@
 #include <deepshard/activation/checkpoint_scope.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/config_schemas/optimizers.h>
 #include <deepshard/device/memory/pinned.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/model_view/module_view.h>
@@ -154,10 +155,7 @@ class LayerProfiler {
   /// Returns the bytes that backward needs for one micro-batch, plus those of each trained
   /// parameter with its gradient and optimizer state.
   double bytes(size_t layer) {
-    const OptimizerConfig& optimizer = config_.optimizer;
-    const double per_element = optimizer.type != OptimizerType::sgd ? 16
-                               : optimizer.momentum != 0            ? 12
-                                                                    : 8;
+    const double per_element = 4 * (2 + config::moments_of(config_.optimizer));
     std::map<const void*, double> storages;
     const auto size_of = [&](const at::Tensor& tensor) -> double& {
       return storages[torch_ext::storage_id(tensor)];

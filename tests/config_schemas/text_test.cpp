@@ -26,15 +26,15 @@ std::string as_units(const std::u32string& codes, int width, bool big_endian) {
 TEST(Text, RandomCharactersSurviveEveryEncoding) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {
-    std::u32string codes = U"{\"";
-    std::string utf8 = "{\"";
-    for (int i = 0; i < trial % 9; ++i) {
+    std::u32string codes = U"#";
+    std::string utf8 = "#";
+    for (int i = 0; i <= trial % 9; ++i) {
       const char32_t code = 1 + random() % (0x10FFFF >> random() % 14);
       if (code >= 0xD800 && code < 0xE000) continue;
       codes += code;
       append_utf8(utf8, code);
     }
-    EXPECT_EQ(valid_utf8_length(utf8 + "\xFF" + utf8), utf8.size());
+    EXPECT_EQ(valid_utf8_length(utf8 + "\xFF.."), utf8.size());
     const std::u32string marked = (trial % 2 == 0 ? U"\uFEFF" : U"") + codes;
     for (const int width : {2, 4}) {
       for (const bool big_endian : {false, true}) {

@@ -43,7 +43,7 @@ TEST(RanksModelView, AModelThatIsNoModuleTrainsAndResumesAsPlainTrainingDoes) {
 
   for_each_stage([&](const Settings& stage) {
     const SharedScratch scratch;
-    const auto trained = std::make_shared<LooseTensors>();
+    auto trained = std::make_shared<LooseTensors>();
     Engine engine =
         Engine::from_view([&](const Mesh&) { return trained; }, config_with(stage), quiet());
     EXPECT_EQ(engine.model(), nullptr);
@@ -55,7 +55,7 @@ TEST(RanksModelView, AModelThatIsNoModuleTrainsAndResumesAsPlainTrainingDoes) {
     engine.save(scratch / "run");
     engine.wait_for_save();
 
-    const auto resumed = std::make_shared<LooseTensors>();
+    auto resumed = std::make_shared<LooseTensors>();
     Engine other =
         Engine::from_view([&](const Mesh&) { return resumed; }, config_with({}), quiet());
     other.load(scratch / "run");

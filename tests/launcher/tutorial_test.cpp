@@ -1,5 +1,6 @@
 // Runs the tutorials. In a `console` block, "$ " starts a command, and the lines after it are what
 // it prints, where "..." stands for any lines.
+#include <deepshard/device/accelerator.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/program.h>
 #include <fmt/format.h>
@@ -87,7 +88,8 @@ bool matches(std::span<const std::string> shown, std::span<const std::string> pr
 }
 
 void follow(const std::string& name) {
-  if (!has_mpi()) GTEST_SKIP();
+  if (!has_mpi() || device::built_in_accelerator() != nullptr)
+    GTEST_SKIP() << "the pages show a CPU build with MPI";
   const std::string page = read_file(source_file("docs/tutorials/" + name));
   std::string sources;
   for (const auto& file :
@@ -101,8 +103,8 @@ void follow(const std::string& name) {
   }
 
   const Scratch scratch;
-  for (const char* folder : {"examples", "tests"})
-    std::filesystem::create_directory_symlink(source_file(folder), scratch / folder);
+  for (const char* entry : {"examples", "tests", "run"})
+    std::filesystem::create_symlink(source_file(entry), scratch / entry);
   const std::vector<Command> commands = commands_of(page);
   EXPECT_FALSE(commands.empty());
   for (const auto& [text, shown] : commands) {

@@ -7,7 +7,7 @@
 namespace deepshard::testing::sim {
 namespace {
 
-bool shares_card = false;
+bool shares_gpu = false;
 
 class Simulated final : public device::Accelerator {
  public:
@@ -15,7 +15,7 @@ class Simulated final : public device::Accelerator {
   std::string version() const override { return "simulated"; }
   int count() const override { return 1; }
   DeviceInfo device_info(c10::DeviceIndex /*index*/) const override {
-    return {"simulated", card_identity(), int64_t{1} << 30};
+    return {"simulated", gpu_identity(), int64_t{1} << 30};
   }
   bool has_fp8(c10::DeviceIndex /*index*/) const override { return true; }
   int64_t allocator_retries(c10::DeviceIndex /*index*/) const override { return 0; }
@@ -45,13 +45,13 @@ class Simulated final : public device::Accelerator {
 
 }  // namespace
 
-const std::string& card_identity() {
-  static const auto* const identity = new std::string(std::to_string(shares_card ? 0 : getpid()));
+const std::string& gpu_identity() {
+  static const auto* const identity = new std::string(std::to_string(shares_gpu ? 0 : getpid()));
   return *identity;
 }
 
 void install_accelerator(bool shared) {
-  shares_card = shared;
+  shares_gpu = shared;
   static const auto* const simulated = new Simulated;
   device::install_accelerator(*simulated);
 }

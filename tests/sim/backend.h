@@ -21,6 +21,6 @@ void install_accelerator(bool shared);
 /// A stand-in for NCCL, which reports any breach of its rules as a fault.
 device::Nccl& nccl_double();
 /// This process's GPU.
-const std::string& card_identity();
+const std::string& gpu_identity();
 
 }  // namespace deepshard::testing::sim

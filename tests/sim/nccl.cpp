@@ -48,7 +48,7 @@ class Clique {
   Clique(const std::string& name, int own, int count)
       : rank(own), size(count), wires_(name, own, count) {
     const char* const host = std::getenv("NCCL_HOSTID");
-    greet(card_identity() + (host != nullptr ? host : ""),
+    greet(gpu_identity() + (host != nullptr ? host : ""),
           [this](const std::set<std::string>& cards) {
             return std::ssize(cards) == size ? Result::success : breach("two ranks share a GPU");
           });

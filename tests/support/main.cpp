@@ -114,8 +114,8 @@ int main(int argc, char** argv) {
     if (word.starts_with("--transport=")) chosen_transport = value;
     if (word.starts_with("--device=")) where = value;
     if (word.starts_with("--host-mpi=")) host_mpi = value;
-    if (word == "--shared-card") shared_card = true;
-    if (word == "--nccl-on-any-cards") nccl_on_any_cards = true;
+    if (word == "--shared-gpu") shared_card = true;
+    if (word == "--nccl-on-any-gpus") nccl_on_any_cards = true;
     if (!word.starts_with("--hosts=")) continue;
     std::istringstream list(value);
     for (std::string host; std::getline(list, host, ',');) claimed_hosts.push_back(std::stoi(host));

@@ -172,8 +172,8 @@ void ParamGatherer::with_full(std::span<const size_t> buckets, bool keep_edits,
     const Bucket& record = flat_.buckets()[bucket];
     if (!record.gathered || is_writable(bucket)) continue;
     held_.erase(bucket);
-    opened.push_back(bucket);
     const at::Tensor& full = copies.emplace_back(gathered_.open_writable(bucket));
+    opened.push_back(bucket);
     const bool is_followed = keep_edits && full.element_size() == 2 && !changed_.contains(bucket);
     fingerprints.push_back(is_followed ? Replica("", full).fingerprint : at::Tensor());
   }

@@ -117,13 +117,8 @@ ClientOptimizer::ClientOptimizer(const FlatParams& params, const OptimizerFactor
   }
   optimizer_ = make_client_optimizer(factory, tensors);
   record_lr_changes(*optimizer_);
-  std::unordered_map<torch_ext::TensorId, size_t> groups;
-  for (const auto& group : optimizer_->param_groups()) {
-    for (const at::Tensor& tensor : group.params())
-      groups[torch_ext::tensor_id(tensor)] = initial_lrs_.size();
+  for (const auto& group : optimizer_->param_groups())
     initial_lrs_.push_back(group.options().get_lr());
-  }
-  for (Part& part : parts_) part.group = groups[torch_ext::tensor_id(part.parameter)];
 }
 
 void ClientOptimizer::set_lr(double lr) {

@@ -32,11 +32,10 @@ class ClientOptimizer final : public ShardedOptimizer {
     size_t param;
     Range range;  ///< within the bucket's owned range
     at::Tensor parameter;
-    size_t group = 0;
   };
 
-  OptimizerState::OfParam state_of(const Part& part) const;
-  void load_param(const Part& part, const OptimizerStateReader& saved) const;
+  OptimizerState::OfParam state_of(const Part& part, size_t group) const;
+  void load_param(const Part& part, size_t group, const OptimizerStateReader& saved) const;
   std::string archive() const;
   at::Tensor shaped(const Part& part, const at::Tensor& owned) const;
 

@@ -63,6 +63,16 @@ Members members_of(StatePointer& state, const optim::OptimizerOptions& options) 
   return {nullptr, {{"momentum_buffer", &made_as<optim::SGDParamState>(state).momentum_buffer()}}};
 }
 
+/// The application may regroup the parameters at any time.
+std::map<torch_ext::TensorId, size_t> groups_by_tensor(const optim::Optimizer& optimizer) {
+  std::map<torch_ext::TensorId, size_t> groups;
+  for (size_t group = 0; group < optimizer.param_groups().size(); ++group) {
+    for (const at::Tensor& tensor : optimizer.param_groups()[group].params())
+      groups[torch_ext::tensor_id(tensor)] = group;
+  }
+  return groups;
+}
+
 }  // namespace
 
 std::string_view ClientOptimizer::family() const {
@@ -91,17 +101,18 @@ OptimizerState ClientOptimizer::state() {
   if (family().empty()) {
     state.archive = archive();
   } else {
-    for (const Part& part : parts_) state.params[part.param] = state_of(part);
+    auto group_of = groups_by_tensor(*optimizer_);
+    for (const Part& part : parts_)
+      state.params[part.param] = state_of(part, group_of[torch_ext::tensor_id(part.parameter)]);
   }
   return state;
 }
 
-OptimizerState::OfParam ClientOptimizer::state_of(const Part& part) const {
+OptimizerState::OfParam ClientOptimizer::state_of(const Part& part, size_t group) const {
   const at::Tensor& parameter = part.parameter;
   const auto found = optimizer_->state().find(torch_ext::tensor_id(parameter));
   if (found == optimizer_->state().end()) return {};
-  const Members members =
-      members_of(found->second, optimizer_->param_groups()[part.group].options());
+  const Members members = members_of(found->second, optimizer_->param_groups()[group].options());
   const Param& param = flat_.params()[part.param];
   const int64_t start =
       std::min<int64_t>(0, param.range.begin - flat_.buckets()[param.bucket].owned.begin);
@@ -137,7 +148,9 @@ void ClientOptimizer::load_state(const OptimizerStateReader& saved) {
     in.load_from(saved.archive.data(), saved.archive.size(), flat_.device());
     optimizer_->load(in);
   } else {
-    for (const Part& part : parts_) load_param(part, saved);
+    auto group_of = groups_by_tensor(*optimizer_);
+    for (const Part& part : parts_)
+      load_param(part, group_of[torch_ext::tensor_id(part.parameter)], saved);
   }
   auto& groups = optimizer_->param_groups();
   if (saved.learning_rates.size() != groups.size()) return;
@@ -148,15 +161,16 @@ void ClientOptimizer::load_state(const OptimizerStateReader& saved) {
                              saved.learning_rates[i]);
 }
 
-void ClientOptimizer::load_param(const Part& part, const OptimizerStateReader& saved) const {
-  const torch_ext::TensorId id = torch_ext::tensor_id(part.parameter);
+void ClientOptimizer::load_param(const Part& part, size_t group,
+                                 const OptimizerStateReader& saved) const {
+  torch_ext::TensorId id = torch_ext::tensor_id(part.parameter);
   const int64_t steps = saved.steps(part.param);
   const std::vector<std::string> moments = saved.moments(part.param);
   optimizer_->state().erase(id);
   // Only Adagrad has state before a parameter's first step.
   if ((steps == 0 || moments.empty()) && family() != "Adagrad") return;
   const Members members =
-      members_of(optimizer_->state()[id], optimizer_->param_groups()[part.group].options());
+      members_of(optimizer_->state()[id], optimizer_->param_groups()[group].options());
   if (members.steps != nullptr) *members.steps = steps;
   for (const auto& [name, values] : members.moments) {
     *values = at::full_like(part.parameter.detach(), members.initial);
