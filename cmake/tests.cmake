@@ -117,10 +117,12 @@ endforeach()
 # These are too slow or too large for more ranks.
 deepshard_add_test(large_on_2 2 *.CarriesMoreThanTwoToThe*:RanksHeadLoss*:RanksBudget.Composes* --transport=shared_memory)
 
-set(core RanksGroup*:RanksClipping*:RanksShardEdges*:RanksReference*)
+set(core RanksGroup*:RanksClipping*:RanksShardEdges*)
 deepshard_add_test(hosts_on_3 3 ${core}:RanksFailure*:RanksLocalRank*:${pipeline} --hosts=0,1,0)
 deepshard_add_test(hosts_on_6 6 RanksGroup* --hosts=0,1,1,2,1,0)
 deepshard_add_test(shared_memory_on_16 16 RanksClipping.CoversTheWholeModelOnce:RanksParity.ParametersThat*)
+deepshard_add_test(reference_hosts_on_3 3 RanksReference* --hosts=0,1,0 CONFIGURATIONS full)
+deepshard_add_test(reference_sharing_on_2 2 RanksReference* --device=sim --shared-gpu CONFIGURATIONS full)
 
 # The application starts MPI, and lends the tests half its ranks.
 set(embedded RanksEmbedded*:RanksAwkward.TwoEngines*:RanksPipeline.BoundariesCarry*:RanksPipelineFaults.AFault*)
@@ -153,5 +155,5 @@ if(DEEPSHARD_HAS_CUDA)
   deepshard_add_test(cuda_training_on_2 2 ${training} --device=cuda --nccl-on-any-gpus)
   deepshard_add_test(cuda_features_on_2 2 ${features}:RanksDataParallel* --device=cuda --nccl-on-any-gpus)
   deepshard_add_test(cuda_nccl_on_4 4 ${nccl} --device=cuda --nccl-on-any-gpus)
-  deepshard_add_test(cuda_pinned_on_2 2 ${core} --device=cuda --transport=mpi)
+  deepshard_add_test(cuda_pinned_on_2 2 ${core}:RanksReference* --device=cuda --transport=mpi)
 endif()
