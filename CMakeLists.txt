@@ -81,6 +81,9 @@ deepshard_torch_target(deepshard_launcher)
 target_include_directories(deepshard_launcher SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR})
 target_link_libraries(deepshard_launcher PUBLIC deepshard_families deepshard_config_commands
                                          PRIVATE ${PCRE2_LIBRARY} ${CMAKE_DL_LIBS})
+# The command looks for `deepshard prepare` in ../share/deepshard, in the build tree as in an installed copy.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/deepshard)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/prepare ${PROJECT_BINARY_DIR}/share/deepshard/prepare SYMBOLIC)
 
 include(cmake/library.cmake)
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/randint.h>
 #include <deepshard/deepshard.h>
 #include <deepshard/models/architecture.h>
+#include <deepshard/models/presets.h>
 #include <fmt/format.h>
 
 #include <fstream>
@@ -26,9 +27,9 @@ void train(const std::string& folder) {
       "optimizer": {"type": "AdamW"}, "activation_checkpointing": {}, "tensorboard": {"enabled": true},
       "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}})");
   config.set("tensorboard.output_path=" + folder);
-  const auto model = deepshard::models::Architecture(
-                         deepshard::models::Gpt2Config{2, 64, 4, kLongest, 256, 0.1, 0, 0.1})
-                         .make({});
+  auto described = deepshard::models::gpt2_json({2, 64, 4, kLongest, 256, 0.1});
+  described["attn_pdrop"] = 0;
+  const auto model = deepshard::models::Architecture(described).make({});
   model->set_recompute(true);
   deepshard::Engine engine(model, config);
   const int rank = engine.mesh().world().rank();

@@ -102,6 +102,7 @@ void capture(const TrainingState& state, const StateDict& features, const Client
       [&] {
         Capture capture(state, snapshot);
         for (Entry& entry : catalog(state)) {
+          if (entry.frozen && !manifest.base.empty()) continue;
           if (entry.param) {
             capture.add_param(entry, *entry.param);
           } else if (const at::Tensor flat = encode(entry); entry.record.buffer) {

@@ -33,6 +33,7 @@ std::vector<Entry> catalog(const TrainingState& state) {
       record.parts = split ? group.size() : 1;
       record.split_dim = full.split.dim;
       record.split_pieces = full.split.pieces;
+      record.split_sections = full.split.sections;
       record.pickled = !torch_ext::has_plain_storage(tensor) ||
                        storage::stored_type_name(tensor.scalar_type()).empty();
       if (record.pickled && split)
@@ -43,6 +44,8 @@ std::vector<Entry> catalog(const TrainingState& state) {
         std::ranges::stable_sort(record.order, std::greater(),
                                  [&](int64_t dim) { return place.stride(dim); });
       }
+      entry.frozen = !record.buffer && !tensor.requires_grad() &&
+                     (!entry.param || flat.buckets()[flat.params()[*entry.param].bucket].frozen);
     }
   }
   if (!in_buckets.empty())

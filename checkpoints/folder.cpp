@@ -99,6 +99,17 @@ Path find(const Path& path) {
                                       : ", which does not exist");
 }
 
+std::optional<Path> find_best(const Path& folder) {
+  const std::vector<Path> dirs = list(folder);
+  std::string run;
+  for (size_t i = dirs.size(); i-- > 0;) {
+    const Manifest manifest = try_to_read(dirs[i]).value_or(Manifest());
+    if (run.empty()) run = manifest.counters.run;
+    if (manifest.best && manifest.counters.run == run) return dirs[i];
+  }
+  return std::nullopt;
+}
+
 void require_same_run(const Path& folder, const std::string& run) {
   const std::vector<Path> dirs = list(folder);
   if (dirs.empty() && is_checkpoint(folder))
@@ -151,6 +162,7 @@ void prune(const Path& folder, const std::string& run, int64_t keep, bool others
   const std::vector<Path> dirs = list(folder);
   int64_t kept = 0;
   int64_t temporary_kept = 0;
+  bool has_best = false;
   for (size_t i = dirs.size(); i-- > 0;) {
     // A checkpoint whose manifest cannot be read may come from a later version.
     const std::optional<Manifest> manifest = try_to_read(dirs[i]);
@@ -158,12 +170,15 @@ void prune(const Path& folder, const std::string& run, int64_t keep, bool others
       if (others) discard(dirs[i]);
       continue;
     }
-    const bool is_surplus = manifest->temporary
-                                ? temporary_kept == kTemporaryKept || (keep > 0 && kept > 0)
-                                : keep > 0 && kept == keep;
-    if (is_surplus) {
+    const bool is_surplus =
+        manifest->temporary
+            ? manifest->best || temporary_kept == kTemporaryKept || (keep > 0 && kept > 0)
+            : keep > 0 && kept == keep;
+    const bool is_best = manifest->best && !std::exchange(has_best, true);
+    if (is_best && manifest->temporary) continue;
+    if (is_surplus && !is_best) {
       discard(dirs[i]);
-    } else if (!abandoned.contains(dirs[i]) && has_its_files(dirs[i], *manifest)) {
+    } else if (!is_surplus && !abandoned.contains(dirs[i]) && has_its_files(dirs[i], *manifest)) {
       ++(manifest->temporary ? temporary_kept : kept);
     }
   }

@@ -21,6 +21,8 @@ std::vector<Path> list(const Path& folder);
 /// Returns `path` if it is a checkpoint, or else the newest checkpoint in it. Throws Error if there
 /// is none.
 Path find(const Path& path);
+/// Returns the newest checkpoint of the folder's run that was saved as the best, if there is one.
+std::optional<Path> find_best(const Path& folder);
 
 /// Throws Error if the folder is itself a checkpoint, or if its newest checkpoint belongs to
 /// another run.
@@ -35,7 +37,7 @@ void discard(const Path& checkpoint_dir);
 /// Removes all but the last `keep` of a run's checkpoints, where 0 keeps all. With `others`, it
 /// also removes those of other runs. Checkpoints that are `abandoned`, or lack a file, do not
 /// count. Temporary ones count separately: two stay, and with a `keep` they stay only until there
-/// is a later permanent one.
+/// is a later permanent one. The newest of those that were saved as the best always stays.
 void prune(const Path& folder, const std::string& run, int64_t keep, bool others,
            const std::set<Path>& abandoned);
 

@@ -4,6 +4,7 @@
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/hash.h>
+#include <deepshard/common/text.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/torch_ext/dispatch_mode.h>
 #include <deepshard/torch_ext/generators.h>
@@ -36,6 +37,11 @@ Loader::Loader(const Path& path, const TrainingState& state, const LoadOptions& 
   comm::fail_together(
       world,
       [&] {
+        if (!manifest().base.empty() && manifest().base != options.base)
+          fail(
+              "{} leaves out the frozen parameters of the base \"{}\", but this model's base is "
+              "\"{}\"; load it into the model that it was trained from",
+              checkpoint_dir_.string(), printable(manifest().base), printable(options.base));
         require_same_model(records);
         if (resumes_) require_same_optimizer();
       },
@@ -51,6 +57,7 @@ void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) 
   std::set<const TensorRecord*> matched;
   for (const TensorRecord& ours : of_all_stages) matched.insert(reader_->find(ours.name()));
   for (const Entry& entry : entries_) {
+    if (is_left_out(entry)) continue;
     const TensorRecord& ours = entry.record;
     const TensorRecord* theirs = reader_->find(ours.name());
 
@@ -138,7 +145,7 @@ Loaded Loader::apply(const std::function<void(const LoadedState&)>& load_feature
         for (const Entry& entry : entries_) {
           if (entry.param) {
             by_param[*entry.param] = &entry;
-          } else {
+          } else if (!is_left_out(entry)) {
             load_unbucketed(entry);
           }
         }
@@ -167,6 +174,7 @@ at::Tensor Loader::stage_tensor(const std::string& name) const {
 void Loader::load_bucket(size_t index, const std::vector<const Entry*>& by_param) const {
   const zero::Bucket& bucket = flat_.buckets()[index];
   if (!bucket.shard.defined()) return;
+  if (bucket.frozen && is_left_out(*by_param[bucket.layout.members.front().item])) return;
   const at::Tensor values =
       at::zeros({bucket.owned.size()}, precision::master_type(bucket.shard.type()));
   for (const auto& [param, range] : bucket.layout.members) {
@@ -187,9 +195,13 @@ void Loader::load_optimizer(const std::vector<const Entry*>& by_param) const {
     return reader_->read(saved(entry), moment, entry.record, entry.part,
                          zero::clip(flat_.buckets()[param.bucket].owned, param.range));
   };
+  const auto record = [&](size_t index) {
+    const Entry* entry = by_param[index];
+    return entry == nullptr || is_left_out(*entry) ? TensorRecord() : saved(*entry);
+  };
   state_.optimizer.load_state(
-      {.steps = [&](size_t index) { return saved(*by_param[index]).steps; },
-       .moments = [&](size_t index) { return saved(*by_param[index]).moments; },
+      {.steps = [&](size_t index) { return record(index).steps; },
+       .moments = [&](size_t index) { return record(index).moments; },
        .read = read,
        .learning_rates = manifest().rates,
        .archive = manifest().optimizer.empty()

@@ -10,8 +10,9 @@
 
 namespace deepshard::checkpoints {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorRecord, names, buffer, shape, order, parts, split_dim,
-                                   split_pieces, pickled, steps, moments)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TensorRecord, names, buffer, shape, order, parts,
+                                                split_dim, split_pieces, split_sections, pickled,
+                                                steps, moments)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FileRecord, name, bytes, crc32c)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counters, run, step, applied, samples, loss_scale,
                                    scale_patience, scale_clean_steps)
@@ -33,7 +34,9 @@ bool is_consistent(const TensorRecord& t) {
   std::iota(dimensions.begin(), dimensions.end(), 0);
   return !t.names.empty() && std::ranges::is_permutation(t.order, dimensions) && t.parts >= 1 &&
          t.split_pieces >= 1 &&
-         (t.parts == 1 || (t.split_dim >= 0 && t.split_dim < std::ssize(t.shape)));
+         (t.parts == 1 || (t.split_dim >= 0 && t.split_dim < std::ssize(t.shape) &&
+                           (t.split_sections.empty() ||
+                            c10::sum_integers(t.split_sections) == t.shape[t.split_dim])));
 }
 
 bool is_consistent(const Manifest& m) {
@@ -50,7 +53,17 @@ bool is_consistent(const Manifest& m) {
 
 std::string Manifest::text() const {
   nlohmann::json content = *this;
-  content["version"] = kFormatVersion;
+  // A checkpoint that uses nothing of version 2 stays readable for earlier releases.
+  content["version"] = base.empty() ? 1 : 2;
+  for (nlohmann::json& tensor : content["tensors"]) {
+    if (tensor["parts"] > 1 && !tensor["split_sections"].empty()) {
+      content["version"] = 2;
+    } else {
+      tensor.erase("split_sections");
+    }
+  }
+  if (!base.empty()) content["base"] = base;
+  if (best) content["best"] = true;
   if (pipeline_stages > 1) content["pipeline_stages"] = pipeline_stages;
   if (temporary) content["temporary"] = true;
   if (!metadata.empty()) content["metadata"] = metadata;
@@ -89,6 +102,8 @@ Manifest Manifest::read(const std::filesystem::path& checkpoint_dir) {
     auto manifest = content.get<Manifest>();
     manifest.pipeline_stages = content.value("pipeline_stages", int64_t{1});
     manifest.temporary = content.value("temporary", false);
+    manifest.best = content.value("best", false);
+    manifest.base = content.value("base", "");
     manifest.metadata = content.value("metadata", "");
     if (const auto found = content.find("adascale"); found != content.end()) {
       found->at("lead").get_to(manifest.counters.lead);

@@ -10,7 +10,7 @@
 // docs/reference/checkpoint-format.md describes these structures.
 namespace deepshard::checkpoints {
 
-inline constexpr int64_t kFormatVersion = 1;
+inline constexpr int64_t kFormatVersion = 2;
 inline constexpr const char* kManifestName = "manifest.json";
 
 struct TensorRecord {
@@ -21,12 +21,13 @@ struct TensorRecord {
   int64_t parts = 1;
   int64_t split_dim = 0;
   int64_t split_pieces = 1;
+  std::vector<int64_t> split_sections;
   bool pickled = false;
   int64_t steps = 0;
   std::vector<std::string> moments;
 
   const std::string& name() const { return names.front(); }
-  ShardSpec split() const { return {{split_dim, split_pieces}, shape}; }
+  ShardSpec split() const { return {{split_dim, split_pieces, false, split_sections}, shape}; }
 };
 
 struct FileRecord {
@@ -59,7 +60,10 @@ struct Manifest {
   std::string optimizer;      ///< the family; empty if its state is an opaque archive
   std::vector<double> rates;  ///< the learning rates of the client optimizer's groups
   std::vector<std::string> settings;
-  bool temporary = false;  ///< this and `metadata` come from SaveOptions
+  // These four come from SaveOptions.
+  bool temporary = false;
+  bool best = false;
+  std::string base;
   std::string metadata;
   std::vector<FileRecord> files;  ///< by rank
   std::vector<TensorRecord> tensors;

@@ -30,6 +30,13 @@ struct SaveOptions {
   /// UTF-8 text for the manifest, where it can be read without loading the checkpoint. Only rank
   /// 0's is stored.
   std::string metadata{};
+  /// Marks the best checkpoint so far. The run's newest such checkpoint is never removed. An older
+  /// one that is also `temporary` is removed at once.
+  bool best = false;
+  /// If this is not empty, the parameters that were frozen from the start are left out, as with
+  /// DeepSpeed's `exclude_frozen_parameters`. The text identifies their values, for instance by a
+  /// checksum of the pretrained weights. Only rank 0's is stored.
+  std::string base{};
 };
 
 struct LoadOptions {
@@ -38,6 +45,9 @@ struct LoadOptions {
   /// Loads everything, but the engine remains a separate run, which cannot save into the other
   /// run's folder.
   bool fork = false;
+  /// Identifies the values of the model's frozen parameters. If the checkpoint has left those out,
+  /// this must equal its `SaveOptions::base`, and they stay as they are.
+  std::string base{};
 };
 
 /// Describes the checkpoint that Engine::load has loaded.

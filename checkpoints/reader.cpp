@@ -59,7 +59,7 @@ at::Tensor Reader::full(const TensorRecord& saved, const std::string& kind) cons
 at::Tensor Reader::read(const TensorRecord& saved, const std::string& kind,
                         const TensorRecord& wanted, int64_t part, Range range) const {
   const auto layout = [](const TensorRecord& t) {
-    return std::tie(t.order, t.parts, t.split_dim, t.split_pieces);
+    return std::tie(t.order, t.parts, t.split_dim, t.split_pieces, t.split_sections);
   };
   if (range.size() == 0) return read_precise({saved.name(), kind, 0}, {});
   if (layout(saved) == layout(wanted)) return read_precise({saved.name(), kind, part}, range);

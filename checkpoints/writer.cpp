@@ -56,7 +56,7 @@ void CheckpointWriter::start(const TrainingState& state, const StateDict& featur
   steps_since_done_ = 0;
   // A run that keeps all its checkpoints is not pruned, as reading their manifests would take ever
   // longer.
-  if (options.keep > 0 || options.overwrite || options.temporary)
+  if (options.keep > 0 || options.overwrite || options.temporary || options.best)
     prunings_[place] = [result = result_, place, run, abandoned = abandoned_, keep = options.keep,
                         others = options.overwrite] {
       try {

@@ -28,6 +28,7 @@ set_target_properties(deepshard deepshard_command deepshard-config
 install(TARGETS deepshard deepshard_models EXPORT deepshard INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS deepshard_command deepshard-config)
 install(FILES config_schemas/ds_config.schema.json DESTINATION ${CMAKE_INSTALL_DATADIR}/deepshard)
+install(DIRECTORY prepare DESTINATION ${CMAKE_INSTALL_BINDIR}/../share/deepshard PATTERN __pycache__ EXCLUDE)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC USE_SOURCE_PERMISSIONS)
 

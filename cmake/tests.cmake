@@ -135,18 +135,24 @@ deepshard_add_test(simulated_sharing_on_2 2 ${core}:RanksAsyncStep*:RanksCommand
 deepshard_add_test(simulated_nccl_sharing_on_2 2 ${nccl} --device=sim --shared-gpu --nccl-on-any-gpus)
 
 deepshard_add_test(command_train 1 CommandTrain*)
+deepshard_add_test(command_fine_tuning 1 CommandFineTuning*)
 deepshard_add_test(command_examples 1 CommandExample*:CommandTutorial*:CommandTwoHosts*)
-deepshard_add_test(command_others 1 Command*-CommandTrain*:CommandExample*:CommandTutorial*:CommandTwoHosts*:CommandCrash*)
+deepshard_add_test(command_others 1 Command*-CommandTrain*:CommandFineTuning*:CommandExample*:CommandTutorial*:CommandTwoHosts*:CommandCrash*)
 # These check that nothing is left in /dev/shm, which all tests share.
 deepshard_add_test(command_crash 1 CommandCrash*)
 set_tests_properties(command_crash PROPERTIES RUN_SERIAL ON)
+
+set(python [[exec "${DEEPSHARD_PYTHON:-$0/share/deepshard/python/bin/python}" -B -m unittest discover -s "$1/tests/prepare"]])
+add_test(NAME prepare COMMAND sh -c ${python} ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
+set_tests_properties(prepare PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/prepare;TRANSFORMERS_VERBOSITY=error")
 
 # scripts/gpu_check.sh runs these, the most telling first.
 if(DEEPSHARD_HAS_CUDA)
   # The other suites rely on the simulated device's counters, or on the CPU's exact results.
   set(training RanksShardEdges*:RanksReference*:RanksParity*:RanksParameterGroups*:RanksAsyncStep*:RanksCommand*)
   set(features RanksOffload.Holds*:${pipeline}:RanksPipelineModels*:RanksFp8.NeitherTheStage*:RanksFp8.An*:RanksFp8.AResume*
-               RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenParams*:RanksLeafModule*:RanksLlama.OnAGpu*)
+               RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenParams*:RanksLeafModule*:RanksLlama.OnAGpu*
+               RanksFamilies.Train*:RanksLora*)
   list(JOIN features : features)
   deepshard_add_test(cuda_kernels 1 Accelerator*:RanksReference* --device=cuda)
   deepshard_add_test(cuda_nccl_on_2 2 ${nccl} --device=cuda --nccl-on-any-gpus)

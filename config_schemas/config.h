@@ -12,6 +12,7 @@ namespace deepshard {
 enum class DataType { fp32, bf16, fp16 };
 enum class OptimizerType { adam, adamw, sgd, adagrad, lion, lamb };
 enum class SchedulerType { warmup, warmup_decay, warmup_cosine, range_test, one_cycle };
+enum class TrainerSchedule { linear, cosine, constant, constant_with_warmup };
 enum class WarmupType { log, linear };
 enum class TransportType { automatic, shared_memory, mpi, nccl };
 enum class OffloadDevice { none, cpu, nvme };
@@ -79,6 +80,9 @@ struct SchedulerConfig {
   double min_momentum{};
   double max_momentum{};
   double decay_momentum_rate{};
+  /// One of the schedules of Hugging Face's Trainer, in the place of `type`. It uses `warmup_steps`
+  /// and `total_steps`.
+  std::optional<TrainerSchedule> trainer_type;
 
   bool operator==(const SchedulerConfig&) const = default;
 };
@@ -255,6 +259,7 @@ struct Config {
   BatchSizes batch;
   OptimizerConfig optimizer;
   std::vector<ParameterGroup> parameter_groups;
+  bool decay_biases_and_norms{};
   SchedulerConfig scheduler;
   double gradient_clipping{};
   PrecisionConfig precision;

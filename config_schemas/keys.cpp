@@ -623,6 +623,20 @@ void add_deepshard_keys(Table& t) {
   t.taken_by("zero");
   t.add("deepshard.parameter_groups", groups, Json::array(), {store_groups, "parameter_groups"},
         "Learning-rate scale and weight decay by parameter name; the first matching group applies");
+  t.add("deepshard.decay_biases_and_norms", boolean, true, INTO(decay_biases_and_norms),
+        "If false, parameters of fewer than two dimensions get no weight decay, unless their group "
+        "sets one");
+  t.taken_by("config_schemas");
+  t.block("deepshard.scheduler");
+  t.choice(
+      "deepshard.scheduler.name", {"linear", "cosine", "constant", "constant_with_warmup"}, kNone,
+      INTO(scheduler.trainer_type),
+      "A learning-rate schedule of Hugging Face's Trainer, in the place of a `scheduler` block");
+  t.add("deepshard.scheduler.warmup_steps", integer, kNone, INTO(scheduler.warmup_steps),
+        "Number of steps in which the learning rate rises linearly from 0; if absent, none");
+  t.add("deepshard.scheduler.total_steps", integer, kNone, INTO(scheduler.total_steps),
+        "Number of steps after which a `linear` or `cosine` schedule has reached 0")
+      .in(kPositive);
   t.taken_by("activation");
   t.add("deepshard.activation_offload_path", folder, kNone, INTO(activations.offload_path),
         "On a CPU device, offload checkpointed inputs to an unnamed file in this folder");

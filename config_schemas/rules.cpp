@@ -121,6 +121,26 @@ void optimizer_rules(Draft& d) {
   }
 }
 
+void trainer_schedule_rules(Draft& d) {
+  const auto path = [](std::string_view name) {
+    return fmt::format("deepshard.scheduler.{}", name);
+  };
+  const Json type = d[path("name")];
+  if (type.is_null()) {
+    if (!d[path("warmup_steps")].is_null() || !d[path("total_steps")].is_null())
+      d.report(error, invalid, "deepshard.scheduler", R"(has no name; add one, such as "linear")");
+    return;
+  }
+  if (!d["scheduler.type"].is_null() || d.options.client_schedule)
+    d.report(error, invalid, path("name"), "is a second schedule; remove it, or the other one");
+  if (type == "constant" && d[path("warmup_steps")] > 0)
+    d.report(error, invalid, path("warmup_steps"),
+             "has no effect on a constant schedule; choose constant_with_warmup");
+  if ((type == "linear" || type == "cosine") && d[path("total_steps")].is_null() &&
+      (d.options.for_training || !d.unfilled.contains(path("total_steps"))))
+    d.report(error, invalid, path("name"), "needs total_steps beside it");
+}
+
 void scheduler_rules(Draft& d) {
   const Json type = d["scheduler.type"];
   if (type.is_null()) return;
@@ -252,6 +272,10 @@ void zero_rules(Draft& d) {
     d.report(note, idle, key, "has no effect below stage 3");
   offload_rules(d, "offload_optimizer", true);
   offload_rules(d, "offload_param", stage == 3);
+  if (d.options.client_optimizer && d["deepshard.decay_biases_and_norms"] == false) {
+    d.report(error, invalid, "deepshard.decay_biases_and_norms",
+             "cannot be applied to the application's optimizer; make its groups there");
+  }
   if (d.options.client_optimizer && !d["deepshard.parameter_groups"].empty()) {
     d.report(error, invalid, "deepshard.parameter_groups",
              "cannot be applied to the application's optimizer; make its groups there");
@@ -376,9 +400,10 @@ void refused_values(Draft& d) {
 }  // namespace
 
 void apply_rules(Draft& draft) {
-  for (auto* rules : {batch_rules, optimizer_rules, scheduler_rules, precision_rules,
-                      loss_scale_rules, zero_rules, activation_rules, pipeline_rules, fp8_rules,
-                      adascale_rules, monitor_rules, refused_values, compare_combinations}) {
+  for (auto* rules :
+       {batch_rules, optimizer_rules, scheduler_rules, trainer_schedule_rules, precision_rules,
+        loss_scale_rules, zero_rules, activation_rules, pipeline_rules, fp8_rules, adascale_rules,
+        monitor_rules, refused_values, compare_combinations}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

@@ -30,6 +30,16 @@ double warmup_lr(const SchedulerConfig& s, double base, int64_t step) {
   return base * between(s.cos_min_ratio, 1, (1 + std::cos(std::numbers::pi * progress)) / 2);
 }
 
+/// Returns the factor of the learning rate after `done` steps.
+double trainer_factor(const SchedulerConfig& s, int64_t done) {
+  if (done < s.warmup_steps) return ratio(done, s.warmup_steps);
+  const double progress = std::min(
+      1.0, ratio(done - s.warmup_steps, std::max<int64_t>(1, s.total_steps - s.warmup_steps)));
+  if (s.trainer_type == TrainerSchedule::linear) return 1 - progress;
+  return s.trainer_type == TrainerSchedule::cosine ? (1 + std::cos(std::numbers::pi * progress)) / 2
+                                                   : 1;
+}
+
 double range_test_lr(const SchedulerConfig& s, int64_t step) {
   const double intervals = ratio(step - 1, s.step_size);
   return s.min_lr * (1 + s.step_rate * (s.staircase ? std::floor(intervals) : intervals));
@@ -67,6 +77,7 @@ Hyperparams one_cycle(const SchedulerConfig& s, Hyperparams hyperparams, int64_t
 Hyperparams hyperparams_at(const OptimizerConfig& optimizer, const SchedulerConfig& scheduler,
                            int64_t step) {
   Hyperparams hyperparams{optimizer.lr, optimizer.beta1, optimizer.beta2};
+  if (scheduler.trainer_type) hyperparams.lr *= trainer_factor(scheduler, step - 1);
   // A schedule that starts part of the way in sets nothing before its first advance.
   if (!scheduler.type || (step == 1 && scheduler.last_batch_iteration >= 0)) return hyperparams;
   step += scheduler.last_batch_iteration + 1;

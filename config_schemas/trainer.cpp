@@ -9,13 +9,16 @@ namespace deepshard::config {
 namespace {
 
 constexpr const char* kMicroBatch = kBatchKeys[1];
-constexpr const char* kWarmupSteps = "scheduler.params.warmup_num_steps";
+constexpr const char* kTrainerWarmup = "deepshard.scheduler.warmup_steps";
+constexpr const char* kTrainerTotal = "deepshard.scheduler.total_steps";
 
 std::map<std::string, std::string> trainer_defaults(const TrainerFlags& flags) {
   // The Trainer's warm-up of 0 steps would fail in DeepSpeed.
   std::map<std::string, std::string> values{
       {"optimizer.params.lr", "5e-5"}, {"optimizer.params.weight_decay", "0"}, {kWarmupSteps, "1"}};
-  if (flags.steps) values["scheduler.params.total_num_steps"] = std::to_string(*flags.steps);
+  for (const char* key : {"scheduler.params.total_num_steps", kTrainerTotal}) {
+    if (flags.steps) values[key] = std::to_string(*flags.steps);
+  }
   if (flags.model_width) {
     const auto width = static_cast<double>(*flags.model_width);
     const auto size = [](double elements) {
@@ -38,6 +41,9 @@ bool has_place_for(const Resolution& written, const std::string& key) {
   const Setting* setting = written.find(key);
   if (key == "optimizer.params.lr" && is_explicit(written.find("scheduler.params.warmup_max_lr")))
     return false;
+  if (key == kTrainerSchedule && written.find("scheduler.type") != nullptr) return false;
+  if (key == kWarmupSteps && written.find("scheduler.type") == nullptr)
+    return !is_explicit(written.find(kTrainerWarmup));
   if (key.ends_with("16.enabled")) {
     const Setting* other = written.find(key.starts_with("bf") ? "fp16.enabled" : "bf16.enabled");
     if (other != nullptr && other->value == "true") return false;
@@ -49,6 +55,47 @@ void require_agreement(const TrainerFlags::Flag& flag, const Setting* setting) {
   if (!is_explicit(setting) || Json::parse(setting->value) == Json::parse(flag.value)) return;
   fail(R"({} asks for {}, but the config's {} is {}; make that "auto", or drop the flag)",
        flag.name, flag.value, setting->key, setting->value);
+}
+
+/// Checks --lr-scheduler against the config's own `scheduler` block, which has the last word.
+void defer_to_scheduler_block(TrainerFlags& flags, const Setting& block) {
+  // DeepSpeed's shortest warm-up is one step.
+  if (const auto warmup = flags.given.find(kWarmupSteps);
+      warmup != flags.given.end() && warmup->second.value == "0")
+    warmup->second.value = "1";
+  const auto flag = flags.given.extract(kTrainerSchedule);
+  static const std::map<std::string, std::string> alike{
+      {R"("WarmupDecayLR")", R"("linear")"},
+      {R"("WarmupCosineLR")", R"("cosine")"},
+      {R"("WarmupLR")", R"("constant_with_warmup")"}};
+  if (!flag || (alike.contains(block.value) && alike.at(block.value) == flag.mapped().value))
+    return;
+  fail("{} asks for {}, but the config's scheduler is {}; remove that block, or drop the flag",
+       flag.mapped().name, flag.mapped().value, block.value);
+}
+
+/// Gives the Trainer's schedule and weight decay to a config that leaves them open.
+void apply_recipe(TrainerFlags& flags, const Resolution& written, ConfigSource& source,
+                  ResolveOptions& options) {
+  const auto supply = [&](const std::string& key, const std::optional<std::string>& value) {
+    if (is_explicit(written.find(key))) return;
+    source.set(key + "=auto");
+    if (value) options.auto_values[key] = *value;
+  };
+  const Setting* lr = written.find("optimizer.params.lr");
+  const bool for_trainer =
+      flags.recipe && (lr == nullptr || lr->origin == Setting::Origin::automatic);
+  if (for_trainer && !is_explicit(written.find("deepshard.parameter_groups")))
+    supply("deepshard.decay_biases_and_norms", "false");
+  if (const Setting* block = written.find("scheduler.type"))
+    return defer_to_scheduler_block(flags, *block);
+  if (!for_trainer && !flags.given.contains(kTrainerSchedule) &&
+      written.find(kTrainerSchedule) == nullptr)
+    return;
+  supply(kTrainerSchedule, R"("linear")");
+  supply(kTrainerTotal, std::nullopt);
+  if (auto warmup = flags.given.extract(kWarmupSteps))
+    flags.given[kTrainerWarmup] = warmup.mapped();
 }
 
 void apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
@@ -68,18 +115,23 @@ void apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& optio
   });
   if (flags.warmup_ratio && flags.steps &&
       (!flags.restored_ratio || has_place_for(written, kWarmupSteps))) {
-    const double steps =
-        std::max(1.0, std::ceil(*flags.warmup_ratio * static_cast<double>(*flags.steps)));
+    const double steps = std::ceil(*flags.warmup_ratio * static_cast<double>(*flags.steps));
     flags.given[kWarmupSteps] = {"--warmup-ratio", fmt::format("{:.0f}", steps)};
   }
+  apply_recipe(flags, written, source, options);
+  if (flags.gradient_checkpointing && !written.config.activations.enabled)
+    source.set("activation_checkpointing={}");
   bool has_optimizer = written.find("optimizer.type") != nullptr;
   for (const auto& [key, flag] : flags.given) {
     const Setting* setting = written.find(key);
     require_agreement(flag, setting);
     if (key == "optimizer.params.lr")
       require_agreement(flag, written.find("scheduler.params.warmup_max_lr"));
-    if (key.starts_with("scheduler.") && setting == nullptr)
-      fail("{} needs a scheduler with a warm-up in the config, such as WarmupLR", flag.name);
+    if (key == kWarmupSteps && setting == nullptr) {
+      if (flag.restored || (flag.name == "--warmup-ratio" && flags.restored_ratio)) continue;
+      fail("{} needs a scheduler with a warm-up in the config, such as WarmupLR, or --lr-scheduler",
+           flag.name);
+    }
     if (key.starts_with("optimizer.") && !std::exchange(has_optimizer, true))
       source.set("optimizer=" + options.default_optimizer);
     if (!is_explicit(setting)) source.set(key + "=auto");

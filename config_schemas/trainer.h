@@ -9,6 +9,9 @@ namespace deepshard::config {
 inline constexpr std::array kBatchKeys{"train_batch_size", "train_micro_batch_size_per_gpu",
                                        "gradient_accumulation_steps"};
 
+inline constexpr const char* kWarmupSteps = "scheduler.params.warmup_num_steps";
+inline constexpr const char* kTrainerSchedule = "deepshard.scheduler.name";
+
 /// The command-line flags that correspond to Hugging Face's TrainingArguments.
 struct TrainerFlags {
   struct Flag {
@@ -21,10 +24,16 @@ struct TrainerFlags {
   std::optional<double> warmup_ratio{};
   std::optional<int64_t> model_width{};
   bool restored_ratio = false;  ///< as Flag::restored
+  bool gradient_checkpointing = false;
+  /// Whether a config that was written for the Trainer gets its schedule and its exceptions from
+  /// weight decay. A run that began without them resumes without them.
+  bool recipe = true;
 };
 
 /// Fills "auto" as Hugging Face's Trainer would: from the flags, else from its defaults and the
-/// model. A flag also supplies a key that is absent. Throws Error if a flag contradicts the config.
+/// model. A flag also supplies a key that is absent. If the config's `lr` is "auto", or it has no
+/// optimizer, what it leaves open follows the Trainer's recipe. Throws Error if a flag contradicts
+/// the config.
 void apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options);
 
 }  // namespace deepshard::config

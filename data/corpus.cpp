@@ -16,36 +16,58 @@ namespace {
 
 std::string format_of(const DataArguments& arguments) {
   if (arguments.format != "auto") return arguments.format;
-  std::string ending = std::filesystem::path(arguments.file).extension();
+  std::string ending = std::filesystem::path(arguments.file()).extension();
   for (char& c : ending) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   if (ending == ".jsonl" || ending == ".ndjson" || ending == ".json") return "jsonl";
   return ending == ".bin" || ending == ".npy" ? ending.substr(1) : "text";
 }
 
-std::filesystem::path cache_folder() {
-  for (const auto& [variable, below] : {std::pair{"DEEPSHARD_CACHE", "tokens"},
-                                        {"XDG_CACHE_HOME", "deepshard/tokens"},
-                                        {"HOME", ".cache/deepshard/tokens"}}) {
+}  // namespace
+
+std::filesystem::path cache_folder(const std::string& kind) {
+  for (const auto& [variable, below] : {std::pair{"DEEPSHARD_CACHE", ""},
+                                        {"XDG_CACHE_HOME", "deepshard"},
+                                        {"HOME", ".cache/deepshard"}}) {
     if (const char* folder = std::getenv(variable); folder != nullptr && *folder != 0)
-      return std::filesystem::path(folder) / below;
+      return std::filesystem::path(folder) / below / kind;
   }
   fail("there is no folder for the data's tokens; set DEEPSHARD_CACHE");
 }
 
-}  // namespace
+bool Corpus::holds_tokens(const DataArguments& arguments) {
+  const std::string format = format_of(arguments);
+  return arguments.files.size() == 1 && (format == "bin" || format == "npy");
+}
+
+bool Corpus::holds_plain_text(const DataArguments& arguments) {
+  const std::string format = format_of(arguments);
+  const std::string file = arguments.file();
+  if (arguments.files.size() != 1 || !std::filesystem::is_regular_file(file) ||
+      (format != "text" && format != "jsonl"))
+    return false;
+  if (is_compressed(file) || (arguments.format == "auto" && is_table(file))) return false;
+  return format == "text" ||
+         starts_with_text_record(storage::MappedFile(file).bytes(), arguments.text_field);
+}
 
 Corpus::Corpus(DataArguments arguments, const models::Architecture& model, TokenizerFiles tokenizer,
                bool resumes)
     : arguments_(std::move(arguments)),
       format_(format_of(arguments_)),
-      vocabulary_(model.sizes().vocabulary),
+      vocabulary_(model.config().vocabulary),
       files_(std::move(tokenizer)) {
+  if (arguments_.files.size() > 1 || std::filesystem::is_directory(arguments_.file()) ||
+      format_ == "json" || format_ == "csv" || format_ == "parquet")
+    fail(
+        "a folder, a table or several files need deepshard prepare, and so a model with a "
+        "tokenizer; otherwise, name one "
+        "file of text, JSON Lines or tokens");
   if (arguments_.text_field && format_ != "jsonl")
-    fail("--text-field is for JSON Lines, but {} is read as {}; see --data-format", arguments_.file,
-         format_);
+    fail("--text-field is for JSON Lines, but {} is read as {}; see --data-format",
+         arguments_.file(), format_);
   if (!arguments_.token_type.empty() && format_ != "bin")
-    fail("--token-type is for .bin files, but {} is read as {}; see --data-format", arguments_.file,
-         format_);
+    fail("--token-type is for .bin files, but {} is read as {}; see --data-format",
+         arguments_.file(), format_);
   if (format_ == "text" || format_ == "jsonl" || !arguments_.tokenizer.empty())
     tokenizer_ = files_.open(vocabulary_);
   if (const std::vector<int64_t> ends = model.end_tokens(); tokenizer_ && !ends.empty())
@@ -54,14 +76,14 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
   if (tokenizer_ && arguments_.drop_unknown_bytes) tokenizer_->drop_unknown_bytes();
   if (resumes) return;
   if (arguments_.format == "auto" && format_ == "text")
-    refuse_records(arguments_.file, storage::MappedFile(arguments_.file).bytes());
+    refuse_records(arguments_.file(), storage::MappedFile(arguments_.file()).bytes());
   if (tokenizer_ && (format_ == "text" || format_ == "jsonl"))
     files_.require_applied_settings(*tokenizer_);
   if (format_ == "jsonl" && !separator_ && tokenizer_->encode("").empty())
     fail(
         "the model has no eos_token_id, so nothing would separate the texts of {}; add it to "
         "config.json",
-        arguments_.file);
+        arguments_.file());
 }
 
 void Corpus::refuse_unasked_bytes(const std::string& model) const {
@@ -73,7 +95,7 @@ void Corpus::refuse_unasked_bytes(const std::string& model) const {
 }
 
 TokenFile Corpus::open(const Print& print) const {
-  const std::string& file = arguments_.file;
+  const std::string file = arguments_.file();
   if (format_ == "npy") return TokenFile::of_npy(file);
   if (format_ == "bin") {
     const std::map<std::string, int> widths{{"", 0}, {"uint16", 2}, {"uint32", 4}, {"int64", 8}};
@@ -115,9 +137,9 @@ TokenFile Corpus::open(const Print& print) const {
 }
 
 int64_t Corpus::write(const std::filesystem::path& output) const {
-  if (format_ != "text" && format_ != "jsonl") fail("{} holds tokens already", arguments_.file);
+  if (format_ != "text" && format_ != "jsonl") fail("{} holds tokens already", arguments_.file());
   const bool lines = format_ == "jsonl";
-  return encode_file(arguments_.file,
+  return encode_file(arguments_.file(),
                      {tokenizer_.get(),
                       lines ? std::optional(arguments_.text_field.value_or("text")) : std::nullopt,
                       separator_, TokenFile::width_for(vocabulary_)},
@@ -126,7 +148,7 @@ int64_t Corpus::write(const std::filesystem::path& output) const {
 
 /// The name is a hash of everything that determines the file's contents.
 std::filesystem::path Corpus::cache_file() const {
-  const std::string& file = arguments_.file;
+  const std::string file = arguments_.file();
   const std::string sampled = TokenFile::of_bytes(file).fingerprint();
   // The key uses ctime because, unlike mtime, no program can set it back.
   struct stat info{};
@@ -137,7 +159,7 @@ std::filesystem::path Corpus::cache_file() const {
                   format_, separator_.value_or(UINT32_MAX), TokenFile::width_for(vocabulary_),
                   arguments_.text_field.value_or("text"),
                   tokenizer_ ? files_.contents.at("tokenizer.json") : "");
-  return cache_folder() / fmt::format("{:016x}.npy", std::hash<std::string>()(recipe));
+  return cache_folder("tokens") / fmt::format("{:016x}.npy", std::hash<std::string>()(recipe));
 }
 
 }  // namespace deepshard::data

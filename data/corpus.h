@@ -7,10 +7,19 @@
 
 namespace deepshard::data {
 
-/// Provides the file of --data, in any of its formats, as the tokens of one model.
+/// Returns the folder in which data of one kind is cached.
+std::filesystem::path cache_folder(const std::string& kind);
+
+/// Provides a file of text, JSON Lines or tokens as the tokens of one model.
 class Corpus {
  public:
   using Print = std::function<void(const std::string&)>;
+
+  /// Returns whether --data is one file of token ids.
+  static bool holds_tokens(const DataArguments& arguments);
+  /// Returns whether --data is one uncompressed file of text, or of JSON Lines with only plain
+  /// texts. Apart from tokens, this class reads nothing else.
+  static bool holds_plain_text(const DataArguments& arguments);
 
   /// Throws Error for flags that do not fit the format. A run that `resumes` may continue with its
   /// data even if a new run would refuse it.

@@ -4,7 +4,7 @@
 
 namespace deepshard::data {
 
-Dataset::Dataset(std::string name, TokenFile tokens, int64_t length, int64_t vocabulary)
+TokenStream::TokenStream(std::string name, TokenFile tokens, int64_t length, int64_t vocabulary)
     : name_(std::move(name)), tokens_(std::move(tokens)), length_(length), vocabulary_(vocabulary) {
   constexpr int64_t kPiece = 4096;
   std::vector<int64_t> piece;
@@ -14,7 +14,7 @@ Dataset::Dataset(std::string name, TokenFile tokens, int64_t length, int64_t voc
   }
 }
 
-Batch Dataset::read(std::span<const int64_t> samples) const {
+Batch TokenStream::read(std::span<const int64_t> samples) const {
   const at::Tensor tokens = at::empty({std::ssize(samples), length_ + 1}, at::kLong);
   auto* out = tokens.mutable_data_ptr<int64_t>();
   for (const int64_t sample : samples) {
@@ -24,7 +24,7 @@ Batch Dataset::read(std::span<const int64_t> samples) const {
   return {tokens.slice(1, 0, length_).contiguous(), tokens.slice(1, 1).contiguous()};
 }
 
-void Dataset::read_checked(int64_t first, std::span<int64_t> tokens) const {
+void TokenStream::read_checked(int64_t first, std::span<int64_t> tokens) const {
   tokens_.read(first, tokens);
   for (int64_t i = 0; i < std::ssize(tokens); ++i) {
     if (tokens[i] >= 0 && tokens[i] < vocabulary_) continue;

@@ -2,12 +2,52 @@
 #include <deepshard/common/text.h>
 #include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/data/format_detection.h>
+#include <deepshard/data/tokenizer/json.h>
 
 #include <array>
 #include <cctype>
 #include <filesystem>
 
 namespace deepshard::data {
+namespace {
+
+std::string ending_of(const std::string& name) {
+  return lower_case(std::filesystem::path(name).extension().string());
+}
+
+std::string_view first_line(std::string_view bytes, size_t longest) {
+  std::string_view head = without_byte_order_mark(bytes).substr(0, longest);
+  head.remove_prefix(std::min(head.size(), head.find_first_not_of(" \t\r\n")));
+  return head.substr(0, head.find_first_of("\r\n"));
+}
+
+}  // namespace
+
+bool is_compressed(const std::string& name) {
+  return std::ranges::count(std::array{".gz", ".bz2", ".xz", ".zst"}, ending_of(name)) > 0;
+}
+
+bool is_table(const std::string& name) {
+  return std::ranges::count(std::array{".csv", ".tsv", ".parquet", ".arrow"}, ending_of(name)) > 0;
+}
+
+bool starts_with_text_record(std::string_view bytes, const std::optional<std::string>& text_field) {
+  const std::string_view line = first_line(bytes, size_t{256} << 20);
+  if (!line.starts_with('{')) return false;
+  config::Json record;
+  try {
+    record = parse_json(line);
+  } catch (const Error&) {
+    return false;
+  }
+  if (text_field) return record.contains(*text_field);
+  // prepare/records.py knows the same fields.
+  constexpr std::array kStructured{"messages",   "conversations", "conversation", "prompt",
+                                   "completion", "instruction",   "output",       "response",
+                                   "question",   "answer",        "input"};
+  return record.contains("text") &&
+         std::ranges::none_of(kStructured, [&](const char* key) { return !record[key].empty(); });
+}
 
 void refuse_containers(const std::string& name, std::string_view bytes) {
   using namespace std::string_view_literals;
@@ -31,20 +71,17 @@ void refuse_containers(const std::string& name, std::string_view bytes) {
 }
 
 void refuse_records(const std::string& name, std::string_view bytes) {
-  const std::string ending = lower_case(std::filesystem::path(name).extension().string());
-  if (ending == ".csv" || ending == ".tsv" || ending == ".arrow") {
+  const std::string ending = ending_of(name);
+  if (is_table(name) && ending != ".parquet") {
     fail(
         "the data file {} is a table ({}), and a model would learn its separators and quotes; "
-        "convert it to JSON Lines, and name the column with --text-field. --data-format text "
+        "deepshard prepare reads tables, for a model with a tokenizer. --data-format text "
         "trains on it as it is",
         name, ending);
   }
   if (ending == ".safetensors")
     fail("the data file {} holds tensors; save its tokens as a .npy file", name);
-  constexpr size_t kLongestLine = size_t{1} << 20;
-  std::string_view head = without_byte_order_mark(bytes).substr(0, kLongestLine);
-  head.remove_prefix(std::min(head.size(), head.find_first_not_of(" \t\r\n")));
-  const std::string_view line = head.substr(0, head.find_first_of("\r\n"));
+  const std::string_view line = first_line(bytes, size_t{1} << 20);
   if (line.starts_with("{\"") && config::Json::accept(line))
     fail(
         "the data file {} looks like JSON Lines; pass --data-format jsonl, or --data-format text "

@@ -1,11 +1,20 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
 // These checks detect files that a model would train on without complaint, but without learning the
 // text inside. Their errors say what to do instead.
 namespace deepshard::data {
+
+/// These two go by the file's ending.
+bool is_compressed(const std::string& name);
+bool is_table(const std::string& name);
+
+/// Returns whether the first line is a JSON object with `text_field`. By default, that is a `text`
+/// field, beside which there must be no conversation or prompt.
+bool starts_with_text_record(std::string_view bytes, const std::optional<std::string>& text_field);
 
 /// Throws Error for archives, compressed data, binary tables, PDFs and Git LFS pointers.
 void refuse_containers(const std::string& name, std::string_view bytes);

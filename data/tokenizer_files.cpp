@@ -2,6 +2,7 @@
 #include <deepshard/common/text.h>
 #include <deepshard/data/tokenizer/json.h>
 #include <deepshard/data/tokenizer_files.h>
+#include <deepshard/storage/checksum.h>
 #include <deepshard/storage/mapped_file.h>
 
 namespace deepshard::data {
@@ -17,6 +18,16 @@ std::string read_tokenizer_file(const std::filesystem::path& path) {
   const storage::MappedFile file(path);
   if (file.bytes().size() > kLargest) fail("{} is larger than 128 MiB", path.string());
   return std::string(file.bytes());
+}
+
+config::Json settings_in(const std::map<std::string, std::string>& contents,
+                         const std::string& name) {
+  try {
+    return contents.contains(name) ? parse_json(without_byte_order_mark(contents.at(name)))
+                                   : config::Json::object();
+  } catch (const Error& fault) {
+    fail("{}: {}", name, fault.what());
+  }
 }
 
 }  // namespace
@@ -35,20 +46,34 @@ TokenizerFiles TokenizerFiles::find(const std::string& model, const std::string&
   };
   if (files::is_directory(folder)) take(kCompanions);
   if (files::is_directory(folder) && !found.contents.contains("tokenizer.json")) take(kOlderForms);
-  if (!tokenizer.empty() && !found.contents.contains("tokenizer.json"))
-    fail("{} is absent", found.origin);
+  if (!tokenizer.empty() && !found.has_vocabulary()) fail("{} is absent", found.origin);
   return found;
 }
 
-void TokenizerFiles::require_applied_settings(Tokenizer& tokenizer) const {
-  const auto file = contents.find("tokenizer_config.json");
-  if (file == contents.end()) return;
-  config::Json settings;
-  try {
-    settings = parse_json(without_byte_order_mark(file->second));
-  } catch (const Error& fault) {
-    fail("tokenizer_config.json: {}", fault.what());
+bool TokenizerFiles::has_vocabulary() const { return !checksum().empty(); }
+
+std::string TokenizerFiles::checksum() const {
+  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
+    if (contents.contains(name)) return fmt::format("{:08x}", storage::checksum(contents.at(name)));
   }
+  return "";
+}
+
+config::Json TokenizerFiles::generation_config() const {
+  return settings_in(contents, "generation_config.json");
+}
+
+std::vector<int64_t> TokenizerFiles::generation_end_tokens() const {
+  const config::Json settings = generation_config();
+  std::vector<int64_t> tokens;
+  for (const config::Json& token : config::lookup(settings, "eos_token_id")) {
+    if (token.is_number_integer()) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+void TokenizerFiles::require_applied_settings(Tokenizer& tokenizer) const {
+  const config::Json settings = settings_in(contents, "tokenizer_config.json");
   const bool adds_tokens = !tokenizer.encode("").empty();
   for (const auto& [key, applies] :
        {std::pair{"add_prefix_space", tokenizer.encode("a") == tokenizer.encode(" a")},
@@ -56,8 +81,8 @@ void TokenizerFiles::require_applied_settings(Tokenizer& tokenizer) const {
         {"add_eos_token", adds_tokens}}) {
     if (applies || config::lookup(settings, key) != true) continue;
     fail(
-        "tokenizer_config.json sets {}, which {} does not apply; tokenize with Transformers into a "
-        ".npy file, or name that file with --tokenizer to use it alone",
+        "tokenizer_config.json sets {}, which {} does not apply; use deepshard prepare, "
+        "or name that file with --tokenizer to use it alone",
         key, origin);
   }
 }
@@ -71,8 +96,9 @@ std::unique_ptr<Tokenizer> TokenizerFiles::open(int64_t vocabulary) const {
     for (const char* name : kOlderForms) {
       if (contents.contains(name))
         fail(
-            "{} is absent, and a tokenizer in the form of {} is not supported; convert it, or pass "
-            "--tokenizer, tokenized data or --byte-tokens",
+            "{} is absent, and a tokenizer in the form of {} needs deepshard prepare; use that, or "
+            "pass "
+            "--tokenizer or --byte-tokens",
             origin, name);
     }
     return nullptr;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/data/tokenizer/tokenizer.h>
 
 #include <filesystem>
@@ -22,6 +23,15 @@ struct TokenizerFiles {
 
   /// Throws Error if tokenizer_config.json makes Transformers encode differently from `tokenizer`.
   void require_applied_settings(Tokenizer& tokenizer) const;
+
+  /// Returns whether the files define a tokenizer, even one that `open` does not support.
+  bool has_vocabulary() const;
+  /// Returns a checksum of the file that holds the vocabulary.
+  std::string checksum() const;
+  /// Returns generation_config.json, or an empty object.
+  config::Json generation_config() const;
+  /// Returns the `eos_token_id`s of that file.
+  std::vector<int64_t> generation_end_tokens() const;
 
   std::string origin;
   std::map<std::string, std::string> contents;  ///< by name

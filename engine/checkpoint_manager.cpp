@@ -68,6 +68,8 @@ void CheckpointManager::save(const std::filesystem::path& folder, const SaveOpti
     manifest.counters = state.counters;
     manifest.settings = environment_.settings;
     manifest.temporary = options.temporary;
+    manifest.best = options.best;
+    manifest.base = comm::gather_text(world, options.base, "save: the base").front();
     manifest.metadata = options.metadata;
     writer_.start(training_state(), state, std::move(manifest), folder, options);
   });

@@ -19,12 +19,18 @@ at::ScalarType linear_compute_type(const at::Tensor& operand) {
                                                   : operand.scalar_type();
 }
 
+/// Returns the derivative of `soft_cap`, from its result.
+at::Tensor soft_cap_slope(const at::Tensor& capped, double cap) {
+  return 1 - capped.div(cap).square();
+}
+
 struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
   struct Plan {
     int64_t classes;
     int64_t rows;
     bool for_hidden;
     bool for_weight;
+    double cap;
   };
 
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
@@ -41,12 +47,15 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
     if (plan.for_weight) of_weight = at::zeros(weight.sizes(), counted.options());
     for (int64_t at = 0; at < hidden.size(0); at += plan.rows) {
       const auto part = [&](const at::Tensor& all) { return all.slice(0, at, at + plan.rows); };
-      const Predictions rows{at::linear(part(hidden), matrix), plan.classes, part(targets)};
+      const Predictions rows{soft_cap(at::linear(part(hidden), matrix), plan.cap), plan.classes,
+                             part(targets)};
       const at::Tensor sums = log_sum_exps(rows);
       losses.push_back(sums.sub(rows.logits.gather(1, rows.targets.unsqueeze(1)).squeeze(1)));
       if (!plan.for_hidden && !plan.for_weight) continue;
       const at::Tensor& gradient = rows.logits;
+      const at::Tensor slope = plan.cap > 0 ? soft_cap_slope(rows.logits, plan.cap) : at::Tensor();
       write_loss_gradient(rows, sums, part(counted), gradient);
+      if (slope.defined()) gradient.mul_(slope);
       if (plan.for_hidden) of_hidden.push_back(gradient.mm(matrix));
       if (plan.for_weight && weight.scalar_type() == at::kFloat) {
         of_weight.addmm_(gradient.t(), part(hidden));
@@ -57,6 +66,7 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
     context->save_for_backward({hidden, weight, targets, counted,
                                 plan.for_hidden ? at::cat(of_hidden) : at::Tensor(), of_weight});
     context->saved_data["classes"] = plan.classes;
+    context->saved_data["cap"] = plan.cap;
     return at::cat(losses).masked_fill(ignored, 0).sum();
   }
 
@@ -66,9 +76,12 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
     const at::Tensor& hidden = saved[0];
     const at::Tensor& weight = saved[1];
     if (at::GradMode::is_enabled()) {
-      const at::Tensor gradient = differentiable_loss_gradient(
-          {at::linear(hidden, weight), context->saved_data["classes"].toInt(), saved[2]},
+      const double cap = context->saved_data["cap"].toDouble();
+      const at::Tensor logits = soft_cap(at::linear(hidden, weight), cap);
+      at::Tensor gradient = differentiable_loss_gradient(
+          {logits, context->saved_data["classes"].toInt(), saved[2]},
           gradients[0].expand_as(saved[3]).masked_fill(saved[3].eq(0), 0));
+      if (cap > 0) gradient = gradient * soft_cap_slope(logits, cap);
       return {gradient.mm(weight), gradient.t().mm(hidden), {}, {}, {}};
     }
     if (saved[4].defined() && torch_ext::is_sharded(weight)) weight.slice(0, 0, 1).clone();
@@ -84,6 +97,10 @@ struct BlockwiseLoss : torch::autograd::Function<BlockwiseLoss> {
 
 }  // namespace
 
+at::Tensor soft_cap(const at::Tensor& logits, double cap) {
+  return cap > 0 ? logits.div(cap).tanh_().mul(cap) : logits;
+}
+
 bool fits_head_loss(const at::Tensor& hidden, const at::Tensor& weight) {
   return fits_loss_kernels(weight) && hidden.device() == weight.device() &&
          hidden.is_floating_point() && hidden.element_size() <= 4 && hidden.numel() > 0 &&
@@ -97,7 +114,7 @@ int64_t head_block_rows(int64_t classes, bool on_accelerator) {
 }
 
 at::Tensor head_loss(const Head& head, std::optional<int64_t> rows_per_block) {
-  const auto& [hidden, weight, classes, targets, ignored] = head;
+  const auto& [hidden, weight, classes, targets, ignored, cap] = head;
   const at::ScalarType type = linear_compute_type(weight);
   if (!rows_per_block) {
     const int64_t block = head_block_rows(weight.size(0), !weight.is_cpu());
@@ -109,7 +126,7 @@ at::Tensor head_loss(const Head& head, std::optional<int64_t> rows_per_block) {
   }
   // In fp16, a gradient that is computed before the loss scale is known would underflow.
   if (!rows_per_block || type == at::kHalf) {
-    return row_losses({at::linear(hidden, weight), classes, targets}, true)
+    return row_losses({soft_cap(at::linear(hidden, weight), cap), classes, targets}, true)
         .masked_fill(ignored, 0)
         .sum();
   }
@@ -119,7 +136,7 @@ at::Tensor head_loss(const Head& head, std::optional<int64_t> rows_per_block) {
   return BlockwiseLoss::apply(
       cast(hidden), cast(weight), targets.contiguous(), ignored,
       BlockwiseLoss::Plan{classes, *rows_per_block, learns && hidden.requires_grad(),
-                          learns && weight.requires_grad()});
+                          learns && weight.requires_grad(), cap});
 }
 
 }  // namespace deepshard::kernels

@@ -11,7 +11,11 @@ struct Head {
   int64_t classes;
   at::Tensor targets;  ///< by row, each below `classes`
   at::Tensor ignored;  ///< by row
+  double cap = 0;      ///< as in `soft_cap`
 };
+
+/// Returns `cap * tanh(logits / cap)`, or the logits themselves if `cap` is 0.
+at::Tensor soft_cap(const at::Tensor& logits, double cap);
 
 /// Whether `head_loss` can take these types, also under the current autocast.
 bool fits_head_loss(const at::Tensor& hidden, const at::Tensor& weight);

@@ -30,18 +30,41 @@ struct CheckpointArguments {
   bool ignore_changes = false;
 };
 
+struct LoraArguments {
+  std::optional<int64_t> rank;
+  std::optional<double> alpha;
+  std::optional<double> dropout;
+  std::vector<std::string> targets;
+  std::string adapter;
+};
+
+struct EvaluationArguments {
+  std::vector<std::string> files;
+  double fraction = 0;
+  int64_t every = 0;     ///< in steps
+  std::string strategy;  ///< the Trainer's "no", "steps" or "epoch"; empty if it is not given
+  bool load_best = false;
+
+  bool has_data() const { return !files.empty() || fraction > 0; }
+};
+
 struct TrainArguments : RunArguments {
   std::string model;
   std::vector<std::string> model_options;
   bool from_scratch = false;
+  LoraArguments lora;
   data::DataArguments data;
   std::string device = "auto";
 
+  std::optional<double> epochs;
+  bool packing = false;  ///< asked for; examples are also packed without it
+  bool no_packing = false;
+  bool drop_long_examples = false;
   std::optional<int64_t> seq_len;
   int64_t verify = 0;
   int64_t seed = 0;
   bool no_shuffle = false;
-  double eval_fraction = 0;
+  EvaluationArguments eval;
   std::optional<std::string> metrics;
   CheckpointArguments saves;
   bool ignore_estimate = false;
@@ -49,8 +72,6 @@ struct TrainArguments : RunArguments {
   int64_t ranks = 0;  ///< how many ranks the command starts itself
   /// Returns whether the named flag is on the command line.
   std::function<bool(const std::string&)> is_given = [](const std::string&) { return true; };
-
-  int64_t steps() const { return flags.steps.value_or(0); }
 };
 
 int train(TrainArguments arguments);
@@ -60,6 +81,15 @@ void print_on_first_rank(const std::string& out, const std::string& error);
 
 int list_devices();
 std::string describe_version();
+
+struct PrepareArguments {
+  std::string model;
+  data::DataArguments data;
+  std::string output;
+  ProgressStyle progress = ProgressStyle::automatic;
+};
+
+int prepare(const PrepareArguments& arguments);
 
 struct TokenizeArguments {
   std::string model;
@@ -71,11 +101,14 @@ int tokenize(const TokenizeArguments& arguments);
 
 struct GenerateArguments {
   std::string model;
+  std::string base;
   std::string prompt;
+  bool chat = false;
+  std::optional<std::string> system;
   std::string tokenizer;
   bool byte_tokens = false;
   std::string device = "auto";
-  int64_t tokens = 64;
+  std::optional<int64_t> tokens;
   double temperature = 1;
   int64_t top_k = 0;
   double top_p = 1;
@@ -87,6 +120,7 @@ int generate(const GenerateArguments& arguments);
 struct EstimateArguments : RunArguments {
   std::string model;
   std::optional<double> parameters;
+  LoraArguments lora;
   std::optional<int64_t> seq_len;
   int64_t world_size = 1;
   int64_t hosts = 1;
@@ -101,6 +135,9 @@ struct ExportArguments {
   std::string checkpoint;
   std::string output;
   std::string dtype;
+  std::string base;
+  bool adapter = false;
+  bool best = false;
 };
 
 int export_checkpoint(const ExportArguments& arguments);

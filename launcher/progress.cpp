@@ -70,28 +70,45 @@ void Progress::print_from_any_rank(const std::string& line) {
   write(fmt::format("{}{}\n", std::exchange(bar_showing_, false) ? kEraseLine : "", line));
 }
 
-void Progress::advance(int64_t step, double loss, int64_t tokens, double seconds,
-                       std::optional<int64_t> gpu_bytes) {
+void Progress::advance(const Step& step) {
   // The first step also warms up the allocator, and says little about the rest.
   const double weight = ++seen_ == 1 ? 1 : std::max(0.05, 1 / static_cast<double>(seen_ - 1));
-  step_seconds_ += (seconds - step_seconds_) * weight;
+  step_seconds_ += (step.seconds - step_seconds_) * weight;
+  step_tokens_ += (static_cast<double>(step.tokens) - step_tokens_) * weight;
+  if (!is_due(seen_ == 1 || step.number == steps_)) return;
+  const std::string metrics =
+      fmt::format("{}/{}{}  loss {:.4f}  {:.0f} {}/s  {} MiB  {} left", step.number, steps_,
+                  step.epoch ? fmt::format("  epoch {:.2f}/{:.3g}", *step.epoch, epochs_) : "",
+                  step.loss, step_tokens_ / step_seconds_, unit_,
+                  step.gpu_bytes ? *step.gpu_bytes >> 20 : status_field(getpid(), "VmRSS:") / 1024,
+                  clock_time(step_seconds_ * static_cast<double>(steps_ - step.number)));
+  if (style_ == ProgressStyle::lines) return print("step " + metrics);
+  draw_bar(step.epoch ? 4 : 12, static_cast<double>(step.number) / static_cast<double>(steps_),
+           metrics);
+}
+
+void Progress::show_task(const std::string& task, double fraction) {
+  if (!is_due(fraction == 0 || fraction == 1)) return;
+  const std::string text = fmt::format("{}: {:.0f}%", task, 100 * fraction);
+  if (style_ == ProgressStyle::lines) return print(text);
+  draw_bar(12, fraction, text);
+}
+
+bool Progress::is_due(bool needed) {
   const auto now = std::chrono::steady_clock::now();
   const std::chrono::milliseconds pause(style_ == ProgressStyle::bar ? 100 : 2000);
-  if (style_ == ProgressStyle::silent || (seen_ > 1 && step < steps_ && now - shown_ < pause))
-    return;
+  if (style_ == ProgressStyle::silent || (!needed && now - shown_ < pause)) return false;
   shown_ = now;
+  return true;
+}
 
-  const std::string metrics =
-      fmt::format("{}/{}  loss {:.4f}  {:.0f} {}/s  {} MiB  {} left", step, steps_, loss,
-                  static_cast<double>(tokens) / step_seconds_, unit_,
-                  gpu_bytes ? *gpu_bytes >> 20 : status_field(getpid(), "VmRSS:") / 1024,
-                  clock_time(step_seconds_ * static_cast<double>(steps_ - step)));
-  if (style_ == ProgressStyle::lines) return print("step " + metrics);
-  constexpr int64_t kWidth = 12;  // the whole line fits 80 columns
-  write(fmt::format("{}[{:<{}}] {}{}", kEraseLine, std::string(kWidth * step / steps_, '='), kWidth,
-                    metrics, comm::detect_launch() ? kEndLineInPlace : ""));
+void Progress::draw_bar(int width, double fraction, const std::string& text) {
+  // A line that wraps could not be redrawn.
+  const std::string line = fmt::format(
+      "[{:<{}}] {}", std::string(static_cast<size_t>(width * fraction), '='), width, text);
+  write(fmt::format("{}{:.79}{}", kEraseLine, line, comm::detect_launch() ? kEndLineInPlace : ""));
   bar_showing_ = true;
-  if (step == steps_) end_bar();
+  if (fraction == 1) end_bar();
 }
 
 void Progress::end_bar() {

@@ -17,6 +17,9 @@ struct Split {
   int64_t pieces = 1;
   /// Pads the end with zeros, rather than refusing a length that the group does not divide.
   bool pad = false;
+  /// If it is not empty, it replaces `pieces` by pieces of these lengths, as grouped queries need.
+  /// The number of ranks must divide each.
+  std::vector<int64_t> sections{};
 };
 
 }  // namespace parallel
@@ -26,6 +29,8 @@ struct ShardSpec {
   parallel::Split split;
   std::vector<int64_t> sizes;  ///< of the full tensor
 
+  /// Returns the full length of each piece.
+  std::vector<int64_t> piece_lengths() const;
   /// Returns the shape of each of `parts` shards.
   std::vector<int64_t> shard_sizes(int64_t parts) const;
   /// Returns a copy of shard number `part` of `parts`.

@@ -1,52 +1,25 @@
 #pragma once
 
-// A family describes its model once, as a DecoderSpec. The module and the pipeline are both made
-// from that, so their parameters have the same names and the same initial values.
-#include <deepshard/models/layers.h>
-#include <deepshard/models/pipeline_builder.h>
+// The module and the pipeline are made from the same layers, so their parameters have the same
+// names and the same initial values.
+#include <deepshard/models/decoder_config.h>
+#include <deepshard/models/language_model.h>
 
 namespace deepshard::models {
 
-/// One transformer block. Its activations are [tokens, width]; only attention needs to know where
-/// the samples end.
-class DecoderBlock : public torch::nn::Module {
- public:
-  using Module::Module;
+/// A callback that receives each layer once it is made, to load its weights.
+using FinishLayer = std::function<void(const std::string& name, torch::nn::Module& layer)>;
 
-  /// Runs the block. `rope` is undefined in a family without rotary embeddings. `cache` is the
-  /// block's KV cache, or null.
-  virtual at::Tensor run(at::Tensor x, int64_t samples, const at::Tensor& rope,
-                         KVCache::Layer* cache) const = 0;
-  at::Tensor forward(at::Tensor x, int64_t samples, const at::Tensor& rope) const {
-    return run(std::move(x), samples, rope, nullptr);
-  }
-};
+/// Builds the model as one module. `ranks` split the heads, the inner width and the vocabulary.
+std::shared_ptr<LanguageModel> make_module(const DecoderConfig& c, const Group& ranks,
+                                           const FinishLayer& finish);
 
-/// The layers of a decoder-only language model, in order, with their names in Hugging Face's files.
-struct DecoderSpec {
-  template <class Module>
-  struct Layer {
-    std::string name;
-    std::function<std::shared_ptr<Module>()> make;
-  };
+/// Builds the model as a pipeline, balanced for samples of `sequence` tokens. Its inputs are the
+/// token ids, and perhaps the lengths that `LanguageModel::loss_of_examples` takes.
+std::shared_ptr<Pipeline> make_pipeline(const DecoderConfig& c, const Group& ranks,
+                                        int64_t sequence, const FinishLayer& finish);
 
-  std::string family;
-  std::string prefix;  ///< what the files put before every name but the head's
-  int64_t positions;
-  Layer<parallel::VocabularyImpl> embedding;
-  /// A family has one of these two. `rope` gives the cosines and sines of `count` positions.
-  std::optional<Layer<PositionEmbedding>> position_embedding{};
-  std::function<at::Tensor(int64_t first, int64_t count, at::Device where)> rope{};
-  std::string blocks_name;
-  int64_t blocks;
-  std::function<std::shared_ptr<DecoderBlock>(int64_t index)> make_block;
-  Layer<Norm> norm;
-  Layer<parallel::VocabularyImpl> head;  ///< tied if it has the embedding's name
-};
-
-/// Builds the model as one module.
-std::shared_ptr<LanguageModel> make_module(const DecoderSpec& spec);
-/// Adds the model's layers to a pipeline.
-void add_pipeline_layers(const DecoderSpec& spec, PipelineBuilder& layers);
+/// Returns the names of the layers, in order. A tied head has the embedding's name.
+std::vector<std::string> layer_names(const DecoderConfig& c);
 
 }  // namespace deepshard::models

@@ -12,6 +12,7 @@ struct KVCache {
     at::Tensor values;
   };
   std::vector<Layer> layers;
+  at::Tensor tokens;
   int64_t length = 0;
 };
 
@@ -20,6 +21,11 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
  public:
   /// Returns the mean cross-entropy, ignoring targets of -100.
   at::Tensor loss(const at::Tensor& inputs, const at::Tensor& targets);
+  /// Returns that loss for examples of unequal `lengths`, which do not attend to each other. They
+  /// are either packed into one row, where each starts again at position 0, or each is at the start
+  /// of a row of its own, where the targets of the padding must be -100.
+  at::Tensor loss_of_examples(const at::Tensor& inputs, const at::Tensor& lengths,
+                              const at::Tensor& targets);
   /// Returns the logits, as [samples, length, vocabulary].
   at::Tensor logits(const at::Tensor& inputs);
   /// Returns the logits of each sample's last token, as [samples, vocabulary]. The inputs follow
@@ -36,23 +42,24 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
   bool recomputes() const { return recompute_; }
 
  protected:
-  LanguageModel(std::string name, int64_t layers, int64_t positions)
-      : Module(std::move(name)), layers_(layers), positions_(positions) {}
+  LanguageModel(std::string name, int64_t positions)
+      : Module(std::move(name)), positions_(positions) {}
 
-  /// Returns the hidden states after the last norm, as [tokens, width]. `cache` may be null.
-  virtual at::Tensor hidden(const at::Tensor& inputs, KVCache* cache) = 0;
+  /// Returns the hidden states after the last norm, as [tokens, width]. `lengths` may be undefined,
+  /// and `cache` null. With a cache, the states may start with those of earlier tokens.
+  virtual at::Tensor hidden(const at::Tensor& inputs, const at::Tensor& lengths,
+                            KVCache* cache) = 0;
 
   std::shared_ptr<parallel::VocabularyImpl> head_;
 
  private:
   at::Tensor full_logits(const at::Tensor& states);
 
-  int64_t layers_;
   int64_t positions_;
   bool recompute_ = false;
 };
 
-/// Builds a preset, or the GPT-2 or Llama of a Hugging Face folder, in fp32 on the CPU. In an
+/// Builds a preset, or the model of a Hugging Face folder, in fp32 on the CPU. In an
 /// engine's factory, pass `mesh.tensor()`. Throws Error for anything that it would read wrongly.
 DEEPSHARD_API std::shared_ptr<LanguageModel> load(const std::string& name,
                                                   const Group& tensor_group = {});

@@ -1,86 +1,128 @@
-#include <ATen/autocast_mode.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/layer_norm.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/rms_norm.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/zeros.h>
-#include <deepshard/common/fail.h>
 #include <deepshard/models/layers.h>
+#include <deepshard/parallel/operators.h>
 #include <deepshard/parallel/tensor/random.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
+
+#include <cmath>
 
 namespace deepshard::models {
+namespace {
 
-at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
-                  const AttentionOptions& options, KVCache::Layer* cache) {
-  const bool continues =
-      cache != nullptr && cache->keys.defined();  // with one token, which sees all
-  if (continues) {
-    keys = at::cat({cache->keys, keys}, 2);
-    values = at::cat({cache->values, values}, 2);
+using Layout = parallel::ParallelLinear::Layout;
+
+Layout layout_of(const LinearShape& shape, bool transposed) {
+  Layout layout{shape.writes_residual ? Layout::inputs : Layout::outputs, transposed};
+  if (std::ranges::count(shape.outputs, shape.outputs[0]) == std::ssize(shape.outputs)) {
+    layout.pieces = std::ssize(shape.outputs);
+  } else {
+    layout.sections = shape.outputs;
   }
-  if (cache != nullptr) *cache = {keys, values};
-  // On a GPU, the only fused kernel that takes fp32 does not take grouped queries, and the fallback
-  // materializes the full attention matrix.
-  const bool is_fp32 = queries.scalar_type() == at::kFloat &&
-                       !at::autocast::is_autocast_enabled(queries.device().type());
-  if (const int64_t group = queries.size(1) / keys.size(1);
-      group > 1 && is_fp32 && !queries.is_cpu()) {
-    const auto repeated = [group](const at::Tensor& heads) {
-      return heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
-    };
-    keys = repeated(keys);
-    values = repeated(values);
-  }
-  std::optional<parallel::ShardRandomness> per_rank_rng;
-  if (options.dropout > 0) per_rank_rng.emplace(options.ranks, queries.device());
-  return at::scaled_dot_product_attention(queries, keys, values, {}, options.dropout, !continues,
-                                          options.scale, keys.size(1) != queries.size(1))
-      .transpose(1, 2)
-      .reshape({queries.size(0) * queries.size(2), queries.size(1) * queries.size(3)});
+  return layout;
 }
 
-void require_token_ids(const at::Tensor& inputs, int64_t before, int64_t positions) {
-  if (inputs.dim() != 2)
-    fail("token ids must be [samples, length], not of {} dimensions", inputs.dim());
-  if (before + inputs.size(1) > positions)
-    fail("{} tokens do not fit the model's {} positions", before + inputs.size(1), positions);
+at::Tensor initial_weight(const DecoderConfig& c, const LinearShape& shape) {
+  const int64_t outputs = c10::sum_integers(shape.outputs);
+  const bool shrinks = shape.writes_residual && c.training.shrinks_residual_weights;
+  const double deviation = c.training.initializer_range / (shrinks ? std::sqrt(2 * c.layers()) : 1);
+  return (c.transposed ? random_matrix(shape.inputs, outputs, deviation)
+                       : random_matrix(outputs, shape.inputs, deviation))
+      .requires_grad_();
 }
+
+}  // namespace
 
 at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
   return at::empty({rows, columns}, at::kFloat).normal_(0, deviation);
 }
 
-std::shared_ptr<parallel::ParallelLinear> random_linear(int64_t inputs, int64_t outputs,
-                                                        double deviation, bool has_bias,
-                                                        const Group& ranks,
-                                                        parallel::ParallelLinear::Layout layout) {
-  const at::Tensor weight = layout.transposed ? random_matrix(inputs, outputs, deviation)
-                                              : random_matrix(outputs, inputs, deviation);
-  return std::make_shared<parallel::ParallelLinear>(
-      weight.requires_grad_(), has_bias ? at::zeros({outputs}).requires_grad_() : at::Tensor(),
-      ranks, layout);
+Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const LoraConfig* lora,
+                       const Group& ranks)
+    : ParallelLinear(initial_weight(c, shape),
+                     shape.has_bias ? at::zeros({c10::sum_integers(shape.outputs)}).requires_grad_()
+                                    : at::Tensor(),
+                     ranks, layout_of(shape, c.transposed)) {
+  if (lora == nullptr) return;
+  lora_scale_ = lora->scale();
+  lora_dropout_ = lora->dropout;
+  // As in PEFT, A starts as a torch.nn.Linear does, and B at 0.
+  const double bound = 1 / std::sqrt(shape.inputs);
+  const at::Tensor a = at::empty({lora->rank, shape.inputs}, at::kFloat).uniform_(-bound, bound);
+  const at::Tensor b = at::zeros({c10::sum_integers(shape.outputs), lora->rank}, at::kFloat);
+  const bool splits_a = shape.writes_residual;
+  lora_split_ = register_module(
+      splits_a ? "lora_A" : "lora_B",
+      std::make_shared<ParallelLinear>((splits_a ? a : b).requires_grad_(), at::Tensor(), ranks,
+                                       layout_of(shape, false)));
+  lora_replicated_ = register_module(splits_a ? "lora_B" : "lora_A",
+                                     std::make_shared<Replicated>(splits_a ? b : a));
 }
 
-Norm::Norm(Kind kind, int64_t width, double its_epsilon)
-    : weight(register_parameter("weight", at::ones({width}))), epsilon(its_epsilon) {
-  if (kind == layer) bias = register_parameter("bias", at::zeros({width}));
+at::Tensor Projection::project(const at::Tensor& input) {
+  return add_lora(forward(input), input, true);
 }
 
-at::Tensor Norm::forward(const at::Tensor& x) const {
-  if (bias.defined()) return at::layer_norm(x, weight.sizes(), weight, bias, epsilon);
-  return at::rms_norm(x, weight.sizes(), weight, epsilon);
+at::Tensor Projection::project(const at::Tensor& input, const at::Tensor& shared) {
+  return add_lora(multiply(shared), input, false);
+}
+
+at::Tensor Projection::add_lora(const at::Tensor& base, const at::Tensor& input,
+                                bool is_input_split) {
+  if (!lora_split_) return base;
+  at::Tensor x = input;
+  if (lora_dropout_ > 0 && is_training()) {
+    std::optional<parallel::ShardRandomness> per_rank_rng;
+    if (is_input_split) per_rank_rng.emplace(group(), x.device());
+    x = at::dropout(x, lora_dropout_, true);
+  }
+  // The matrices are too thin to gain from FP8.
+  const torch_ext::DispatchModeGuard no_fp8(torch_ext::DispatchLevel::linear, nullptr);
+  const at::Tensor& replicated = lora_replicated_->weight;
+  return base + (is_input_split ? at::linear(lora_split_->forward(x) * lora_scale_, replicated)
+                                : lora_split_->forward(at::linear(x, replicated) * lora_scale_));
+}
+
+Norm::Norm(const DecoderConfig& c, int64_t width)
+    : weight(register_parameter(
+          "weight", at::full({width}, c.norm == NormKind::rms_from_zero ? 0 : 1, at::kFloat))),
+      kind(c.norm),
+      epsilon(c.norm_epsilon) {
+  if (kind == NormKind::layer) bias = register_parameter("bias", at::zeros({width}));
+}
+
+at::Tensor Norm::forward(const at::Tensor& x, const Group* ranks) const {
+  if (kind == NormKind::layer) return at::layer_norm(x, weight.sizes(), weight, bias, epsilon);
+  const at::Tensor gain = ranks != nullptr ? parallel::share(weight, *ranks) : weight;
+  if (kind == NormKind::rms) return at::rms_norm(x, weight.sizes(), gain, epsilon);
+  // In 16 bits, adding 1 would round a small weight away.
+  const at::ScalarType wide = c10::promoteTypes(x.scalar_type(), at::kFloat);
+  return at::rms_norm(x.to(wide), weight.sizes(), gain.to(wide) + 1, epsilon).to(x.dtype());
+}
+
+SplitRmsNorm::SplitRmsNorm(int64_t width, double epsilon, const Group& ranks)
+    : SplitModule(ranks),
+      weight_(register_split("weight", at::ones({width}), {})),
+      epsilon_(epsilon) {}
+
+at::Tensor SplitRmsNorm::forward(const at::Tensor& x) const {
+  const at::Tensor wide = x.to(c10::promoteTypes(x.scalar_type(), at::kFloat));
+  const at::Tensor mean = parallel::sum(wide.square().mean(-1, true), group()) / group().size();
+  return (wide * parallel::share((mean + epsilon_).rsqrt(), group()) * weight_.to(wide.dtype()))
+      .to(x.dtype());
 }
 
 PositionEmbedding::PositionEmbedding(const at::Tensor& table, double its_dropout)
     : weight(register_parameter("weight", table)), dropout(its_dropout) {}
 
-at::Tensor PositionEmbedding::forward(const at::Tensor& x, int64_t first) const {
-  const at::Tensor positions = at::arange(first, first + x.size(1), x.options().dtype(at::kLong));
+at::Tensor PositionEmbedding::forward(const at::Tensor& x, const at::Tensor& positions) const {
   return at::dropout(x + at::embedding(weight, positions), dropout, is_training());
 }
 

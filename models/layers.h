@@ -1,51 +1,69 @@
 #pragma once
 
-#include <deepshard/models/language_model.h>
+#include <deepshard/models/decoder_config.h>
 #include <deepshard/parallel/tensor/linear.h>
 
 namespace deepshard::models {
 
-struct AttentionOptions {
-  double dropout;
-  double scale;
-  const Group& ranks;  ///< the ranks that split the heads
-};
-
-/// Computes causal attention over [samples, heads, length, size], where several query heads may
-/// share a key head. Returns [tokens, heads x size]. `cache` may be null.
-at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
-                  const AttentionOptions& options, KVCache::Layer* cache);
-
-/// Throws Error unless `inputs` is [samples, length] and fits into `positions` after `before`
-/// earlier tokens.
-void require_token_ids(const at::Tensor& inputs, int64_t before, int64_t positions);
-
 /// Returns a matrix of normally distributed values with a mean of 0.
 at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation);
 
-/// Makes a trainable linear layer with a random weight. Its bias, if it has one, starts at 0.
-std::shared_ptr<parallel::ParallelLinear> random_linear(int64_t inputs, int64_t outputs,
-                                                        double deviation, bool has_bias,
-                                                        const Group& ranks,
-                                                        parallel::ParallelLinear::Layout layout);
+/// One of a block's linear layers, with LoRA's matrices if it is a target. It starts with a random
+/// weight, and with a bias of 0.
+class Projection : public parallel::ParallelLinear {
+ public:
+  /// `lora` is null unless the layer is a target.
+  Projection(const DecoderConfig& c, const LinearShape& shape, const LoraConfig* lora,
+             const Group& ranks);
+
+  /// Applies a layer that writes the residual.
+  at::Tensor project(const at::Tensor& input);
+  /// Applies any other layer. `shared` is `share_input(input)`, from any layer with that input.
+  at::Tensor project(const at::Tensor& input, const at::Tensor& shared);
+
+ private:
+  /// Of LoRA's matrices, the one on the layer's split side is split too, and the other replicated.
+  struct Replicated : torch::nn::Module {
+    explicit Replicated(const at::Tensor& values) : weight(register_parameter("weight", values)) {}
+    at::Tensor weight;
+  };
+
+  at::Tensor add_lora(const at::Tensor& base, const at::Tensor& input, bool is_input_split);
+
+  std::shared_ptr<ParallelLinear> lora_split_;
+  std::shared_ptr<Replicated> lora_replicated_;
+  double lora_scale_ = 0;
+  double lora_dropout_ = 0;
+};
 
 /// A LayerNorm or an RMSNorm over the last dimension.
 struct Norm : torch::nn::Module {
-  enum Kind { layer, rms };
-
-  Norm(Kind kind, int64_t width, double its_epsilon);
-  at::Tensor forward(const at::Tensor& x) const;
+  Norm(const DecoderConfig& c, int64_t width);
+  /// If `x` differs between tensor-parallel ranks, then `ranks` names them.
+  at::Tensor forward(const at::Tensor& x, const Group* ranks = nullptr) const;
 
   at::Tensor weight;
   at::Tensor bias;  ///< only in a layer norm
+  NormKind kind;
   double epsilon;
+};
+
+/// An RMSNorm over features that tensor parallelism splits.
+class SplitRmsNorm : public parallel::SplitModule {
+ public:
+  SplitRmsNorm(int64_t width, double epsilon, const Group& ranks);
+  at::Tensor forward(const at::Tensor& x) const;
+
+ private:
+  at::Tensor weight_;
+  double epsilon_;
 };
 
 /// Adds a learnt vector for each position, and then applies dropout.
 struct PositionEmbedding : torch::nn::Module {
   PositionEmbedding(const at::Tensor& table, double its_dropout);
-  /// `x` is [samples, length, width], from the position `first` on.
-  at::Tensor forward(const at::Tensor& x, int64_t first = 0) const;
+  /// `x` is [rows, length, width], and `positions` is [1, length].
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& positions) const;
 
   at::Tensor weight;
   double dropout;

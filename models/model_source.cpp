@@ -1,7 +1,11 @@
 #include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/models/model_source.h>
+#include <deepshard/models/presets.h>
 #include <deepshard/parallel/tensor/split_module.h>
+#include <deepshard/precision/casts.h>
+#include <deepshard/storage/checksum.h>
 #include <deepshard/storage/safetensors.h>
 #include <fmt/ranges.h>
 
@@ -53,8 +57,9 @@ void refuse_adapter(const fs::path& folder) {
        {"adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"}) {
     if (!is_listed(folder / name)) continue;
     fail(
-        "{} is part of an adapter, which would not be applied; merge it into the weights first, as "
-        "PEFT's merge_and_unload does, or move the adapter's files away to use the base model",
+        "{} is part of an adapter, which would not be applied; give the adapter a folder of its "
+        "own, and "
+        "pass that as --adapter, with the base model as --model",
         (folder / name).string());
   }
 }
@@ -63,11 +68,11 @@ Architecture architecture_of(const std::string& name) {
   if (fs::is_directory(name)) {
     const fs::path file = fs::path(name) / "config.json";
     if (!is_listed(file)) refuse_adapter(name);
-    return Architecture::read({file.string(), config::read_object(file)});
+    return Architecture(config::read_object(file), file);
   }
-  if (Architecture::presets().contains(name)) return Architecture::presets().at(name);
+  if (presets().contains(name)) return Architecture(presets().at(name));
   fail("the model {} is neither a folder with a config.json nor a preset ({})", name,
-       fmt::join(std::views::keys(Architecture::presets()), ", "));
+       fmt::join(std::views::keys(presets()), ", "));
 }
 
 }  // namespace
@@ -78,12 +83,11 @@ std::shared_ptr<LanguageModel> load(const std::string& name, const Group& tensor
 
 std::shared_ptr<Pipeline> load_pipeline(const std::string& name, const Group& tensor_group) {
   ModelSource source(name);
-  const int64_t sequence = source.architecture().sizes().positions;
+  const int64_t sequence = source.architecture().config().positions;
   return std::move(source).build_pipeline(tensor_group, sequence);
 }
 
-ModelSource::ModelSource(Architecture architecture, std::map<std::string, at::Tensor> weights,
-                         std::string origin)
+ModelSource::ModelSource(Architecture architecture, storage::Tensors weights, std::string origin)
     : architecture_(std::move(architecture)),
       weights_file_(std::move(origin)),
       stored_(std::move(weights)) {}
@@ -95,108 +99,136 @@ ModelSource::ModelSource(const std::string& name, Weights weights)
   refuse_adapter(folder);
   if (is_listed(folder / "model.safetensors")) {
     weights_file_ = folder / "model.safetensors";
-    stored_ = storage::read_safetensors(weights_file_);
+    take(storage::read_safetensors(weights_file_));
   } else if (is_listed(folder / "model.safetensors.index.json")) {
     weights_file_ = folder / "model.safetensors.index.json";
-    stored_ = storage::read_sharded_safetensors(weights_file_);
+    take(storage::read_sharded_safetensors(weights_file_));
   } else {
     refuse_unread_weights(folder);
     refuse_missing_weights(folder);
   }
 }
 
+void ModelSource::take(const storage::Tensors& published) {
+  for (const auto& [name, value] : published) {
+    // Older files store the causal mask or the rotary frequencies.
+    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+        name.ends_with(".rotary_emb.inv_freq"))
+      continue;
+    if (!stored_.emplace(architecture_.param_name(name), value).second) refuse_surplus(name);
+  }
+  // A file may keep tied weights under either name, or under both.
+  const DecoderConfig& c = architecture_.config();
+  const auto head = stored_.find("lm_head.weight");
+  if (!c.tied || head == stored_.end()) return;
+  const auto [embedding, added] = stored_.emplace(c.names.embedding + ".weight", head->second);
+  if (added || head->second.to(embedding->second.dtype()).equal(embedding->second))
+    stored_.erase(head);
+}
+
+std::string ModelSource::checksum() const {
+  uint64_t sum = 0;
+  for (const auto& [name, value] : stored_) {
+    const std::string_view bytes(static_cast<const char*>(value.const_data_ptr()), value.nbytes());
+    sum += mix(storage::checksum(name), storage::checksum(bytes));
+    if (mapped_) storage::release_pages(value);
+  }
+  return fmt::format("{:016x}", sum);
+}
+
+void ModelSource::add_adapter(Adapter adapter) {
+  adapter_file_ = adapter.file;
+  for (const auto& [name, value] : adapter.tensors)
+    adapter_[architecture_.param_name(name)] = value;
+  // PEFT passes over a target that names no module, as long as another names one.
+  const std::vector<LinearShape> linears = architecture_.config().all_linears();
+  LoraConfig fitting = adapter.config;
+  std::erase_if(fitting.targets, [&](const std::string& target) {
+    const LoraConfig alone{.targets = {target}};
+    return std::ranges::none_of(
+        linears, [&](const LinearShape& linear) { return alone.adapts(linear.name); });
+  });
+  add_lora(fitting.targets.empty() ? adapter.config : fitting);
+}
+
 std::shared_ptr<LanguageModel> ModelSource::build(const Group& tensor_group) && {
-  std::shared_ptr<LanguageModel> model = architecture_.make(tensor_group);
-  if (!has_weights()) return model;
-  const Names read = load_into(*model, "");
-  refuse_surplus([&](const std::string& name) { return read.contains(name); });
-  stored_.clear();
-  return model;
+  const Architecture architecture = architecture_;
+  return architecture.make(tensor_group, std::move(*this).loader());
 }
 
 std::shared_ptr<Pipeline> ModelSource::build_pipeline(const Group& tensor_group,
                                                       int64_t sequence) && {
-  const auto source = std::make_shared<const ModelSource>(std::move(*this));
-  const PipelineBuilder layers = source->architecture_.assemble(
-      tensor_group, sequence, [source](const std::string& layer, torch::nn::Module& module) {
-        if (!source->has_weights()) return;
-        const Names read = source->load_into(module, layer);
-        source->refuse_surplus([&](const std::string& name) {
-          return read.contains(name) || !source->belongs_to(name, layer);
-        });
-      });
-  source->refuse_surplus([&](const std::string& name) {
-    return name == source->stored_name(source->architecture_.tied_weight()) ||
-           std::ranges::any_of(layers.names(), [&](const std::string& layer) {
-             return source->belongs_to(name, layer);
-           });
-  });
-  return layers.pipeline();
+  architecture_.require_splits(tensor_group.size());
+  const DecoderConfig c = architecture_.config();
+  return make_pipeline(c, tensor_group, sequence, std::move(*this).loader());
 }
 
-std::string ModelSource::stored_name(const std::string& param) const {
-  if (param.empty()) return "";
-  for (const std::string& name : {architecture_.published_name(param), param}) {
-    if (stored_.contains(name)) return name;
-  }
-  // A file may keep tied weights under either name.
-  return param == architecture_.tied_weight() && stored_.contains("lm_head.weight")
-             ? "lm_head.weight"
-             : "";
-}
-
-bool ModelSource::belongs_to(const std::string& stored, const std::string& layer) const {
-  return stored.starts_with(layer + ".") ||
-         stored.starts_with(architecture_.published_name(layer + "."));
-}
-
-ModelSource::Names ModelSource::load_into(torch::nn::Module& module,
-                                          const std::string& prefix) const {
-  const at::NoGradGuard no_grad;
-  const std::string file = weights_file_.string();
-  Names read;
-  for (const auto& owner : module.named_modules(prefix)) {
-    const auto* splitter = owner.value()->as<parallel::SplitModule>();
-    for (const auto& param : owner.value()->named_parameters(false)) {
-      const std::string name = owner.key() + "." + param.key();
-      const std::string stored = stored_name(name);
-      if (stored.empty()) fail("{} lacks {}, which config.json calls for", file, name);
-      const at::Tensor& value = stored_.at(stored);
-      const bool split = splitter != nullptr && splitter->is_split(param.key());
-      const at::IntArrayRef sizes = split ? splitter->full_sizes(param.key()) : param->sizes();
-      if (value.sizes() != sizes || !value.is_floating_point()) {
-        fail("{}: {} is {} [{}], but config.json calls for floats [{}]", file, name,
-             c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "),
-             fmt::join(sizes, ", "));
-      }
-      if (!param->copy_(split ? splitter->shard(param.key(), value) : value)
-               .isfinite()
-               .all()
-               .item<bool>()) {
-        fail("{} is damaged: {} has values that are not finite", file, name);
-      }
-      if (mapped_) storage::release_pages(value);
-      read.insert(stored);
+FinishLayer ModelSource::loader() && {
+  if (!adapter_file_.empty() && !has_weights())
+    fail("{} needs the weights that it was trained for, but this model has random ones",
+         adapter_file_);
+  const std::vector<std::string> layers = layer_names(architecture_.config());
+  for (const storage::Tensors* tensors : {&stored_, &adapter_}) {
+    for (const std::string& name : std::views::keys(*tensors)) {
+      if (std::ranges::none_of(
+              layers, [&](const std::string& layer) { return name.starts_with(layer + "."); }))
+        refuse_surplus(name);
     }
   }
-  return read;
+  return [source = std::make_shared<const ModelSource>(std::move(*this))](
+             const std::string& layer, torch::nn::Module& module) {
+    source->load_layer(layer, module);
+  };
 }
 
-void ModelSource::refuse_surplus(const std::function<bool(const std::string&)>& is_expected) const {
-  const std::string tied = stored_name(architecture_.tied_weight());
-  for (const auto& [name, value] : stored_) {
-    if (is_expected(name)) continue;
-    // Older files store the causal mask or the rotary frequencies, and some store a second copy of
-    // the tied head.
-    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-        name.ends_with(".rotary_emb.inv_freq"))
-      continue;
-    if (name == "lm_head.weight" && !tied.empty() &&
-        value.to(at::kFloat).equal(stored_.at(tied).to(at::kFloat)))
-      continue;
-    fail("{} holds {}, for which config.json has no place", weights_file_.string(),
-         config::show(name));
+void ModelSource::load_layer(const std::string& layer, torch::nn::Module& module) const {
+  const at::NoGradGuard no_grad;
+  const std::optional<at::ScalarType> narrow = precision::model_type(precision_);
+  std::set<std::string> known;
+  for (const auto& owner : module.named_modules(layer)) {
+    for (const auto& param : owner.value()->named_parameters(false)) {
+      const std::string& name = *known.insert(owner.key() + "." + param.key()).first;
+      load_param(name, *owner.value(), param.key(), param.value());
+      if (narrow && !param->requires_grad() && param->dim() == 2 &&
+          !precision::is_kept_in_fp32(precision_, name))
+        param->set_data(param->to(*narrow));
+    }
   }
+  for (const storage::Tensors* tensors : {&stored_, &adapter_}) {
+    for (auto at = tensors->lower_bound(layer + ".");
+         at != tensors->end() && at->first.starts_with(layer + "."); ++at) {
+      if (!known.contains(at->first)) refuse_surplus(at->first);
+    }
+  }
+}
+
+void ModelSource::load_param(const std::string& name, const torch::nn::Module& owner,
+                             const std::string& key, const at::Tensor& param) const {
+  const bool is_lora = is_lora_parameter(name);
+  const std::string& file = is_lora ? adapter_file_ : weights_file_;
+  if (file.empty()) return;
+  const storage::Tensors& tensors = is_lora ? adapter_ : stored_;
+  const char* const described_by = is_lora ? "adapter_config.json with this model" : "config.json";
+  if (!tensors.contains(name)) fail("{} lacks {}, which {} calls for", file, name, described_by);
+  const at::Tensor& value = tensors.at(name);
+  const auto* splitter = owner.as<parallel::SplitModule>();
+  const bool split = splitter != nullptr && splitter->is_split(key);
+  const at::IntArrayRef sizes = split ? splitter->full_sizes(key) : param.sizes();
+  if (value.sizes() != sizes || !value.is_floating_point()) {
+    fail("{}: {} is {} [{}], but {} calls for floats [{}]", file, name,
+         c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "), described_by,
+         fmt::join(sizes, ", "));
+  }
+  if (!param.copy_(split ? splitter->shard(key, value) : value).isfinite().all().item<bool>())
+    fail("{} is damaged: {} has values that are not finite", file, name);
+  if (mapped_) storage::release_pages(value);
+}
+
+void ModelSource::refuse_surplus(const std::string& name) const {
+  if (adapter_.contains(name))
+    fail("{} holds {}, which is not a target among the linear layers of this model's blocks",
+         adapter_file_, config::show(name));
+  fail("{} holds {}, for which config.json has no place", weights_file_, config::show(name));
 }
 
 }  // namespace deepshard::models

@@ -1,10 +1,7 @@
 #pragma once
 
 #include <deepshard/models/architecture.h>
-
-#include <filesystem>
-#include <map>
-#include <set>
+#include <deepshard/storage/safetensors.h>
 
 namespace deepshard::models {
 
@@ -20,11 +17,22 @@ class ModelSource {
   /// if a file is damaged.
   explicit ModelSource(const std::string& name, Weights weights = Weights::stored);
   /// Takes weights that are already loaded. `origin` names them in messages.
-  ModelSource(Architecture architecture, std::map<std::string, at::Tensor> weights,
-              std::string origin);
+  ModelSource(Architecture architecture, storage::Tensors weights, std::string origin);
 
   const Architecture& architecture() const { return architecture_; }
   bool has_weights() const { return !weights_file_.empty(); }
+  /// Returns the stored weights, by the parameters' names.
+  const storage::Tensors& weights() const { return stored_; }
+  /// Returns a checksum of the stored weights, which does not depend on how files divide them.
+  std::string checksum() const;
+
+  /// Adds a new LoRA adapter, as Architecture::add_lora does.
+  void add_lora(LoraConfig lora) { architecture_.add_lora(std::move(lora)); }
+  /// Adds a trained adapter. Throws Error, at the latest in `build`, unless it fits the model.
+  void add_adapter(Adapter adapter);
+  /// Makes `build` cast each layer's frozen matrices as an engine would, so that the whole model is
+  /// never in fp32.
+  void cast_frozen_for(const PrecisionConfig& precision) { precision_ = precision; }
 
   /// Builds the model and loads its weights. Throws Error unless the stored weights are exactly
   /// those that the config describes.
@@ -35,19 +43,21 @@ class ModelSource {
   std::shared_ptr<Pipeline> build_pipeline(const Group& tensor_group, int64_t sequence) &&;
 
  private:
-  using Names = std::set<std::string>;
-
-  /// Returns the name under which the file stores a parameter, or "" if the file lacks it.
-  std::string stored_name(const std::string& param) const;
-  /// Loads a module's parameters, and returns the stored names that it has read.
-  Names load_into(torch::nn::Module& module, const std::string& prefix) const;
-  bool belongs_to(const std::string& stored, const std::string& layer) const;
-  void refuse_surplus(const std::function<bool(const std::string&)>& is_expected) const;
+  void take(const storage::Tensors& published);
+  /// Checks that each stored tensor belongs to a layer, and returns the function that loads one.
+  FinishLayer loader() &&;
+  void load_layer(const std::string& layer, torch::nn::Module& module) const;
+  void load_param(const std::string& name, const torch::nn::Module& owner, const std::string& key,
+                  const at::Tensor& param) const;
+  [[noreturn]] void refuse_surplus(const std::string& name) const;
 
   Architecture architecture_;
-  std::filesystem::path weights_file_;
-  std::map<std::string, at::Tensor> stored_;
+  std::string weights_file_;
+  std::string adapter_file_;
+  storage::Tensors stored_;
+  storage::Tensors adapter_;
   bool mapped_ = false;
+  PrecisionConfig precision_;
 };
 
 }  // namespace deepshard::models

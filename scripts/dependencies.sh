@@ -125,6 +125,23 @@ use_build_dependencies() {
   allow_root
 }
 
+install_prepare() {
+  if [[ $DEEPSHARD_ROUTE == conda ]]; then
+    create_conda_environment "$1" "$root/scripts/python.yml"
+    logged "$1/bin/python" -m pip install --requirement "$2"
+  else
+    create_python_environment "$1" "$2"
+  fi
+}
+
+# link_python BUILD_DIR gives that build the Python of `deepshard prepare`, unless the user names one.
+link_python() {
+  [[ -z ${DEEPSHARD_PYTHON:-} ]] || return 0
+  install_once prepare install_prepare "$root/prepare/requirements.txt"
+  mkdir -p "$1/share/deepshard"
+  ln -sfn "$prefix" "$1/share/deepshard/python"
+}
+
 use_linters() {
   if [[ $DEEPSHARD_ROUTE == conda ]]; then
     install_once linters create_conda_environment "$root/scripts/linters.yml"

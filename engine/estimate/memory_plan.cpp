@@ -41,17 +41,24 @@ class StageEstimator {
         state_tier_(tier_of(zero_.offload_optimizer)) {
     const bool gathers = zero_.stage == 3 && (replicas_ > 1 || param_tier_ != MemoryTier::device);
     double small = 0;
-    for (const auto& [elements, count, split, layer] : model.weights) {
+    double small_trained = 0;
+    for (const auto& [elements, count, split, layer, frozen] : model.weights) {
       if (count == 0) continue;
       const double local = elements / (split ? group_ : 1);
       all_ += local * count;
       largest_ = std::max(largest_, local);
-      if (local <= static_cast<double>(zero_.param_persistence_threshold)) small += local * count;
+      const bool is_small = local <= static_cast<double>(zero_.param_persistence_threshold);
+      if (is_small) small += local * count;
+      if (frozen) continue;
+      trained_ += local * count;
+      largest_trained_ = std::max(largest_trained_, local);
+      if (is_small) small_trained += local * count;
     }
     gathered_ =
         gathers ? all_ - std::min(small, static_cast<double>(
                                              zero_.model_persistence_threshold.value_or(INT64_MAX)))
                 : 0;
+    replicated_trained_ = gathers ? std::min(small_trained, all_ - gathered_) : trained_;
     in_place_ = !deployment.accelerator && deployment.hosts == 1 &&
                 config.transport != TransportType::mpi && param_tier_ == MemoryTier::device;
   }
@@ -65,8 +72,11 @@ class StageEstimator {
         kPrivateRuntime + kSharedRuntime / per_host);
     if (deployment_.verified) {
       // This covers all of plain training's state, and what is compared with it.
-      constexpr double kBytesPerParam = 40;
-      add("verify", MemoryTier::device, kBytesPerParam * model_.total() / group_);
+      constexpr double kBytesPerTrained = 40;
+      constexpr double kBytesPerFrozen = 12;
+      const double frozen = model_.total() - model_.trained();
+      add("verify", MemoryTier::device,
+          (kBytesPerTrained * model_.trained() + kBytesPerFrozen * frozen) / group_);
     }
     plan_.sent_per_step = traffic();
     return std::move(plan_);
@@ -106,11 +116,11 @@ class StageEstimator {
     add("weights", MemoryTier::device, (all_ - gathered_) * element_);
     add("weights", param_tier_, gathered_ / replicas_ * element_);
     add("gathered weights", MemoryTier::device, live_gathered() * element_);
-    const double gradient = all_ * bytes_of(config_.precision.accumulation, element_);
+    const double gradient = trained_ * bytes_of(config_.precision.accumulation, element_);
     add("gradients", shards_gradients() ? state_tier_ : MemoryTier::device,
         gradient / (shards_gradients() ? replicas_ : 1));
     const double states = config::moments_of(config_.optimizer) + (element_ < 4 ? 1 : 0);
-    add("optimizer", state_tier_, 4 * states * all_ / (zero_.stage >= 1 ? replicas_ : 1));
+    add("optimizer", state_tier_, 4 * states * trained_ / (zero_.stage >= 1 ? replicas_ : 1));
   }
 
   bool recomputes() const {
@@ -127,6 +137,9 @@ class StageEstimator {
                                    : std::min<int64_t>(all, stages_ - stage_));
   }
 
+  /// If anything is frozen, then so are the embedding and the head.
+  bool is_all_trained() const { return trained_ == all_; }
+
   bool fuses_head() const { return config_.cpu.fused_kernels && group_ == 1; }
 
   /// Returns the bytes that the head holds for backward: all logits, or one block of them and the
@@ -135,9 +148,10 @@ class StageEstimator {
     if (!fuses_head() || model_.logits == 0) return tokens_ * model_.logits / group_ * 4;
     const auto block = static_cast<double>(
         kernels::head_block_rows(std::llround(model_.logits), deployment_.accelerator));
-    const double blockwise = block * element + model_.width * (element == 4 ? 4 : 6);
+    const double width = is_all_trained() ? model_.width : 0;
+    const double blockwise = block * element + width * (element == 4 ? 4 : 6);
     const bool all_logits =
-        config_.precision.fp16 || tokens_ <= block + model_.width * (element == 4 ? 1 : 3);
+        config_.precision.fp16 || tokens_ <= block + width * (element == 4 ? 1 : 3);
     return model_.logits * (all_logits ? tokens_ * element : blockwise);
   }
 
@@ -148,8 +162,10 @@ class StageEstimator {
     const double attention = !deployment_.accelerator ? model_.attention_weights
                              : element == 4           ? model_.repeated_heads
                                                       : 0;
-    const double layer =
-        tokens_ * (model_.saved_replicated + (model_.saved_split + attention) / group_) * element;
+    const double layer = tokens_ *
+                         (model_.saved_replicated +
+                          (model_.saved_split + model_.unfused_attention + attention) / group_) *
+                         element;
     const double logits = head_bytes(element);
     double held = live() * model_.layers * layer + (live() - 1) * logits;
     double recomputed = 0;
@@ -177,9 +193,10 @@ class StageEstimator {
     double buckets = 0;
     if (shards_gradients()) {
       const double bucket = std::min(
-          all_, static_cast<double>(std::min(zero::kLargestBucket, zero_.reduce_bucket_size)));
-      buckets = (std::max(model_.tied / group_, largest_) + bucket * (zero_.overlap_comm ? 3 : 1)) *
-                element_;
+          trained_, static_cast<double>(std::min(zero::kLargestBucket, zero_.reduce_bucket_size)));
+      const double tied = is_all_trained() ? model_.tied / group_ : 0;
+      buckets =
+          (std::max(tied, largest_trained_) + bucket * (zero_.overlap_comm ? 3 : 1)) * element_;
     }
     if (config_.precision.autocast && !recomputes())
       held += live() * all_ * 2;  // the parameters' casts
@@ -193,15 +210,17 @@ class StageEstimator {
 
   double traffic() const {
     const auto passes = static_cast<double>(config_.batch.accumulation);
-    const double reductions = all_ * bytes_of(config_.precision.communication, element_) *
+    const double reductions = trained_ * bytes_of(config_.precision.communication, element_) *
                               (zero_.stage >= 2 ? passes : 1);
     const double kept = gathered_ == 0 ? 0 : live_gathered() / gathered_;  // need no second gather
     const double gathers =
-        (all_ - gathered_ + (in_place_ ? 0 : gathered_ * passes * (2 - kept))) * element_;
+        (replicated_trained_ + (in_place_ ? 0 : gathered_ * passes * (2 - kept))) * element_;
     const double sums = passes * (model_.layers * (recomputes() ? 5 : 4) + 2);
     const int neighbours = (stage_ > 0 ? 1 : 0) + (stage_ + 1 < stages_ ? 1 : 0);
     const double boundaries = neighbours * passes * tokens_ * model_.width;
-    const double ties = stages_ == 1 ? 0 : model_.tied / group_ / (zero_.stage > 0 ? replicas_ : 1);
+    const double ties = stages_ == 1 || !is_all_trained()
+                            ? 0
+                            : model_.tied / group_ / (zero_.stage > 0 ? replicas_ : 1);
     return (boundaries + ties) * element_ + (reductions + gathers) * (replicas_ - 1) / replicas_ +
            sums * 2 * tokens_ * model_.width * element_ * (group_ - 1) / group_;
   }
@@ -219,7 +238,10 @@ class StageEstimator {
   MemoryTier param_tier_;
   MemoryTier state_tier_;
   double all_ = 0;  // elements of this rank's part of the model
+  double trained_ = 0;
+  double replicated_trained_ = 0;  // all-gathered after each update
   double largest_ = 0;
+  double largest_trained_ = 0;
   double gathered_ = 0;
   bool in_place_;
   MemoryPlan plan_;
@@ -231,11 +253,12 @@ ModelShape part_of(ModelShape model, int64_t begin, int64_t end) {
   const int64_t length = after_blocks + 2;
   const auto blocks = static_cast<double>(std::clamp(end, model.front, after_blocks) -
                                           std::clamp(begin, model.front, after_blocks));
-  for (auto& [elements, count, split, layer] : model.weights) {
+  for (auto& [elements, count, split, layer, frozen] : model.weights) {
     const int64_t place = (layer.value_or(0) + length) % length;
     count = !layer ? count / model.layers * blocks : begin <= place && place < end ? count : 0;
   }
-  if (begin > 0 && end == length && model.tied > 0) model.weights.push_back({model.tied, 1, true});
+  if (begin > 0 && end == length && model.tied > 0)
+    model.weights.push_back({model.tied, 1, true, {}, model.weights.front().frozen});
   if (begin > 0 && end < length) model.tied = 0;
   if (end < length) model.logits = 0;
   model.layers = blocks;
@@ -262,6 +285,12 @@ std::vector<int64_t> likely_balance(const PipelineConfig& config, const ModelSha
 double ModelShape::total() const {
   double sum = 0;
   for (const Params& each : weights) sum += each.elements * each.count;
+  return sum;
+}
+
+double ModelShape::trained() const {
+  double sum = 0;
+  for (const Params& each : weights) sum += each.frozen ? 0 : each.elements * each.count;
   return sum;
 }
 

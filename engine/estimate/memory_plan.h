@@ -20,6 +20,7 @@ struct ModelShape {
     /// Their index among a pipeline's layers, where -1 is the last. Without an index, they are
     /// spread over the blocks.
     std::optional<int64_t> layer{};
+    bool frozen = false;  ///< it has no gradient, master weights or optimizer state
   };
   std::vector<Params> weights;
   /// The size of a parameter that both ends of the model use. Its gradient stays unreduced
@@ -37,11 +38,15 @@ struct ModelShape {
   double attention_weights = 0;
   /// These are split too, and are saved only on a GPU in fp32, whose kernel has no grouped queries.
   double repeated_heads = 0;
+  /// These are split too, and are saved on every device, where no fused kernel fits the attention.
+  double unfused_attention = 0;
   double matmuls_replicated = 0;  ///< the matmul outputs that selective checkpointing saves
   double matmuls_split = 0;
   double logits = 0;
 
   double total() const;
+  /// Returns the number of elements that are not frozen.
+  double trained() const;
   /// Returns the multiplications per token of each of a pipeline's layers.
   std::vector<double> costs(int64_t sequence) const;
 };

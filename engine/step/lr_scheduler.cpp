@@ -38,7 +38,7 @@ config::Hyperparams LRScheduler::prepare(int64_t step) const {
          hyperparams.lr, step);
   }
   if (optimizer_.client() == nullptr) return hyperparams;
-  if (client_schedule_ || scheduler_.type) {
+  if (client_schedule_ || scheduler_.type || scheduler_.trainer_type) {
     optimizer_.set_lr(hyperparams.lr);
   } else {
     hyperparams.lr = optimizer_.client()->param_groups().front().options().get_lr();

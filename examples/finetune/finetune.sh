@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fine-tunes GPT-2 or a Llama on 2 ranks, writes a Hugging Face folder, and samples from it:
+# Fine-tunes a model on a text, on 2 ranks, writes a Hugging Face folder, and samples from it:
 #   hf download openai-community/gpt2 config.json tokenizer.json model.safetensors --local-dir gpt2
 #   finetune.sh gpt2 text.txt tuned
 set -euo pipefail

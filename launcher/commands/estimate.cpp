@@ -2,9 +2,12 @@
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/prepare/requests.h>
+#include <deepshard/launcher/train/lora_setup.h>
 #include <deepshard/launcher/train/memory_check.h>
 #include <deepshard/launcher/train/workload.h>
 #include <deepshard/models/model_source.h>
+#include <deepshard/models/presets.h>
 
 #include <cmath>
 #include <map>
@@ -68,6 +71,19 @@ std::optional<double> available_memory(const EstimateArguments& arguments) {
   return accelerator->device_info(0).bytes;
 }
 
+models::Architecture model_to_estimate(const EstimateArguments& arguments) {
+  Progress silent(ProgressStyle::silent);
+  PythonProcess python(silent);
+  models::ModelSource source =
+      arguments.parameters
+          ? models::ModelSource(models::Architecture(models::gpt2_like(*arguments.parameters)), {},
+                                "")
+          : models::ModelSource(locate_model(arguments.model, ModelPart::config, python),
+                                models::ModelSource::Weights::random);
+  set_up_lora(arguments.lora, locate_adapter(arguments.lora.adapter, python), nullptr, source);
+  return source.architecture();
+}
+
 struct Verdict {
   std::optional<bool> fits;
   std::string text;
@@ -110,12 +126,8 @@ int estimate(EstimateArguments arguments) {
     fail("--hosts is {}, which is more than --world-size", arguments.hosts);
   if (names_a_plugin(arguments.model))
     fail("estimate does not know a plug-in's model; give its size with --parameters");
-  const models::Architecture model =
-      arguments.parameters
-          ? models::Architecture(models::gpt2_like(*arguments.parameters))
-          : models::ModelSource(arguments.model, models::ModelSource::Weights::random)
-                .architecture();
-  const models::Architecture::Sizes sizes = model.sizes();
+  const models::Architecture model = model_to_estimate(arguments);
+  const models::DecoderConfig& sizes = model.config();
   arguments.flags.model_width = sizes.width;
   const auto [source, options] = prepare_config(arguments.config, arguments, arguments.world_size);
   Resolution resolution = resolve(source, options);
@@ -128,9 +140,9 @@ int estimate(EstimateArguments arguments) {
   if (!resolution.valid()) return kFailed;
 
   const Config& config = resolution.config;
-  const engine::Deployment deployment{arguments.world_size, arguments.hosts,
-                                      arguments.seq_len.value_or(sizes.positions),
-                                      arguments.accelerator};
+  const engine::Deployment deployment{
+      arguments.world_size, arguments.hosts,
+      arguments.seq_len.value_or(default_text_length(sizes.positions)), arguments.accelerator};
   if (!arguments.parameters && deployment.sequence > sizes.positions)
     fail("--seq-len is {}, but the model has only {} positions", deployment.sequence,
          sizes.positions);
@@ -140,7 +152,7 @@ int estimate(EstimateArguments arguments) {
   const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
   const Verdict verdict = check_fit(config, model, deployment, available_memory(arguments));
   if (arguments.json) {
-    nlohmann::ordered_json answer{{"weights", shape.total()}};
+    nlohmann::ordered_json answer{{"weights", shape.total()}, {"trained_weights", shape.trained()}};
     answer.update(plan_as_json(plan));
     for (size_t i = 0; stages.size() > 1 && i < stages.size(); ++i)
       answer["stages"].push_back(plan_as_json(stages[i]));
@@ -152,8 +164,9 @@ int estimate(EstimateArguments arguments) {
   fmt::print(
       "{:.1f}M parameters in {} layers of width {}; ranks: {}, ZeRO stage {}, micro-batch {} of {} "
       "tokens\n",
-      shape.total() / 1e6, sizes.layers, sizes.width, deployment.ranks, config.zero.stage,
+      shape.total() / 1e6, sizes.layers(), sizes.width, deployment.ranks, config.zero.stage,
       config.batch.micro, deployment.sequence);
+  if (model.lora()) fmt::print("LoRA trains {:.2f}M of those parameters\n", shape.trained() / 1e6);
   for (size_t i = 0; i < stages.size(); ++i) {
     if (stages.size() > 1) fmt::print("\npipeline stage {}\n", i);
     print_bars(stages[i]);

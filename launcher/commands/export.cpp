@@ -5,34 +5,92 @@
 #include <deepshard/common/text.h>
 #include <deepshard/launcher/commands.h>
 #include <deepshard/launcher/commands/saved_model.h>
+#include <deepshard/storage/safetensors_writer.h>
 #include <unistd.h>
 
 namespace deepshard::launcher {
 namespace {
 
+using OptionalType = std::optional<at::ScalarType>;
+
+void write_all_tensors(const checkpoints::Reader& checkpoint, const std::filesystem::path& file,
+                       OptionalType type,
+                       const std::function<std::string(const std::string&)>& rename) {
+  for (const std::string& name : checkpoints::export_tensors(checkpoint, file, type, rename))
+    fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
+               printable(name));
+}
+
+void write_adapter(const checkpoints::Reader& checkpoint, const SavedModel& model,
+                   const models::LoraConfig& lora, const std::filesystem::path& folder,
+                   OptionalType type) {
+  if (model.base.checksum.empty())
+    fail("the adapter was trained on random weights, which nothing else has; drop --adapter");
+  write_all_tensors(
+      checkpoint, folder / "adapter_model.safetensors", type, [&](const std::string& name) {
+        return std::string(models::kPeftPrefix) + model.architecture.published_name(name);
+      });
+  config::Json json = lora.json();
+  json.update({{"base_model_name_or_path", model.base.name},
+               {"fan_in_fan_out", model.architecture.config().transposed},
+               {"inference_mode", true}});
+  storage::write_file(folder / "adapter_config.json", json.dump(2) + "\n");
+}
+
+void write_merged(const checkpoints::Reader& checkpoint, const SavedModel& model,
+                  const std::filesystem::path& file, const ExportArguments& arguments,
+                  at::ScalarType type) {
+  Progress progress(ProgressStyle::automatic);
+  PythonProcess python(progress);
+  MergedWeights weights(model, checkpoint, model.open_base(arguments.base, "--base", python));
+  std::vector<storage::LazyTensor> tensors;
+  for (const auto& entry : weights.shapes()) {
+    tensors.push_back({model.architecture.published_name(entry.first), type, entry.second,
+                       [&weights, name = entry.first, type] { return weights.get(name, type); }});
+  }
+  storage::write_safetensors(file, std::move(tensors));
+  constexpr double kLeastRetained = 0.9;
+  if (weights.retained() < kLeastRetained)
+    fail(
+        "rounding to {} would erase {:.0f}% of the adapter's change to the weights; export in "
+        "fp32, which is the default, or with --adapter",
+        arguments.dtype, 100 * (1 - weights.retained()));
+}
+
 void write_folder(const checkpoints::Reader& checkpoint, const std::filesystem::path& folder,
-                  const std::string& dtype) {
-  const std::map<std::string, std::pair<std::optional<at::ScalarType>, const char*>> types{
+                  const ExportArguments& arguments) {
+  const std::map<std::string, std::pair<OptionalType, const char*>> types{
       {"", {std::nullopt, "float32"}},
       {"fp32", {at::kFloat, "float32"}},
       {"bf16", {at::kBFloat16, "bfloat16"}},
       {"fp16", {at::kHalf, "float16"}}};
-  const auto& [type, type_name] = types.at(dtype);
+  const auto& [type, type_name] = types.at(arguments.dtype);
   const std::optional<SavedModel> model = SavedModel::of(checkpoint, "the checkpoint");
-  const auto rename = [&](const std::string& name) {
-    return model ? model->architecture.published_name(name) : name;
-  };
-  for (const std::string& name :
-       checkpoints::export_tensors(checkpoint, folder / "model.safetensors", type, rename))
-    fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
-               printable(name));
-  if (!model)
+  if ((arguments.adapter || !arguments.base.empty()) && !(model && model->lora))
+    fail("--adapter and --base are for a run with LoRA, but the checkpoint has no adapter");
+  const std::filesystem::path weights = folder / "model.safetensors";
+  if (!model) {
+    write_all_tensors(checkpoint, weights, type, std::identity());
+    if (!checkpoint.manifest().base.empty())
+      fmt::print(
+          "warning: the frozen parameters are absent, because the checkpoint leaves them out\n");
     return fmt::print("note: there is no config.json, because the model is not a built-in one\n");
-  config::Json json = model->architecture.json();
-  json["torch_dtype"] = type_name;
-  storage::write_file(folder / "config.json", json.dump(2) + "\n");
+  }
   for (const auto& [name, bytes] : model->tokenizer.contents)
     storage::write_file(folder / name, bytes);
+  if (model->lora && arguments.adapter)
+    return write_adapter(checkpoint, *model, *model->lora, folder, type);
+  if (model->lora) {
+    write_merged(checkpoint, *model, weights, arguments, type.value_or(at::kFloat));
+  } else {
+    write_all_tensors(checkpoint, weights, type,
+                      std::bind_front(&models::Architecture::published_name, &model->architecture));
+  }
+  config::Json json = model->architecture.json();
+  // Transformers 5 has renamed the key.
+  if (json.contains("dtype")) json["dtype"] = type_name;
+  if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = type_name;
+  storage::write_file(folder / "config.json", json.dump(2) + "\n");
 }
 
 }  // namespace
@@ -45,7 +103,7 @@ int export_checkpoint(const ExportArguments& arguments) {
   const files::path output = arguments.output;
   if (files::exists(output) && !(files::is_directory(output) && files::is_empty(output)))
     fail("{} exists, and is not an empty folder; name another", arguments.output);
-  const files::path checkpoint = checkpoints::find(arguments.checkpoint);
+  const files::path checkpoint = choose_checkpoint(arguments.checkpoint, arguments.best);
   const checkpoints::Reader reader = [&] {
     try {
       checkpoints::require_intact(checkpoint, Group());
@@ -61,7 +119,7 @@ int export_checkpoint(const ExportArguments& arguments) {
   const bool existed = files::exists(output);
   try {
     storage::make_folder(unfinished);
-    write_folder(reader, unfinished, arguments.dtype);
+    write_folder(reader, unfinished, arguments);
     // A config.json without weights would read as a model that starts from random values.
     std::vector<files::path> written(files::directory_iterator(unfinished), {});
     std::ranges::partition(

@@ -5,76 +5,48 @@
 #include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
-#include <deepshard/data/tokenizer/json.h>
 #include <deepshard/launcher/commands/sampling.h>
 #include <deepshard/launcher/commands/saved_model.h>
+#include <deepshard/launcher/commands/text_codec.h>
 #include <deepshard/launcher/devices.h>
+#include <deepshard/launcher/prepare/requests.h>
 #include <deepshard/launcher/train/saved_flags.h>
 #include <deepshard/models/model_source.h>
+#include <unistd.h>
+
+#include <iostream>
 
 namespace deepshard::launcher {
 namespace {
 
-std::pair<models::ModelSource, data::TokenizerFiles> open_for_generation(const std::string& name) {
-  if (!has_save(name)) {
-    models::ModelSource source(name);
+struct TrainedModel {
+  models::ModelSource source;
+  data::TokenizerFiles files;
+  bool took_bytes = false;
+};
+
+TrainedModel open_for_generation(const GenerateArguments& arguments, PythonProcess& python) {
+  if (!has_save(arguments.model)) {
+    if (!arguments.base.empty())
+      fail("--base is for a checkpoint of a run with LoRA, and {} is not one", arguments.model);
+    const std::string folder = locate_model(arguments.model, ModelPart::weights, python);
+    models::ModelSource source(folder);
     if (!source.has_weights())
-      fail("{} has no weights; name a folder that has them, or a checkpoint", name);
-    return {std::move(source), data::TokenizerFiles::find(name, "")};
+      fail("{} has no weights; name a folder that has them, or a checkpoint", arguments.model);
+    return {std::move(source), data::TokenizerFiles::find(folder, "")};
   }
-  const std::filesystem::path checkpoint = checkpoints::find(name);
+  const std::filesystem::path checkpoint = choose_checkpoint(arguments.model, false);
   checkpoints::require_intact(checkpoint, Group());
   const checkpoints::Reader reader(checkpoint);
   const std::optional<SavedModel> saved = SavedModel::of(reader, checkpoint);
   if (!saved)
     fail("{} is a checkpoint of a plug-in or of another application, not of a built-in model",
          checkpoint.string());
+  MergedWeights weights(*saved, reader, saved->open_base(arguments.base, "--base", python));
   storage::Tensors tensors;
-  for (const checkpoints::TensorRecord& record : reader.manifest().tensors)
-    tensors[record.name()] = reader.full(record, "value");
+  for (const auto& entry : weights.shapes()) tensors[entry.first] = weights.get(entry.first);
   return {models::ModelSource(saved->architecture, std::move(tensors), checkpoint),
-          saved->tokenizer};
-}
-
-bool was_trained_on_bytes(const std::string& name) {
-  return has_save(name) && metadata_of(checkpoints::Manifest::read(checkpoints::find(name)))
-                               .value("byte_tokens", false);
-}
-
-std::vector<int64_t> prompt_tokens(const std::string& prompt, data::Tokenizer* tokenizer,
-                                   const models::Architecture& model) {
-  std::vector<int64_t> tokens;
-  if (tokenizer == nullptr) {
-    for (const char byte : prompt.empty() ? "\n" : prompt)
-      tokens.push_back(static_cast<unsigned char>(byte));
-    if (std::ranges::max(tokens) >= model.sizes().vocabulary)
-      fail("--prompt has a byte beyond the model's {} tokens", model.sizes().vocabulary);
-    return tokens;
-  }
-  if (valid_utf8_length(prompt) < prompt.size()) fail("--prompt is not UTF-8");
-  for (const data::Token token : tokenizer->encode(prompt)) tokens.push_back(token);
-  // A new text starts where another has ended.
-  if (tokens.empty() && !model.end_tokens().empty()) tokens.push_back(model.end_tokens().front());
-  if (tokens.empty()) fail("--prompt is needed, because the model has no token to start from");
-  return tokens;
-}
-
-/// Returns the model's end tokens, including those that chat models add in generation_config.json.
-std::vector<int64_t> all_end_tokens(const models::Architecture& model,
-                                    const data::TokenizerFiles& files) {
-  std::vector<int64_t> tokens = model.end_tokens();
-  const auto file = files.contents.find("generation_config.json");
-  if (file == files.contents.end()) return tokens;
-  config::Json settings;
-  try {
-    settings = data::parse_json(without_byte_order_mark(file->second));
-  } catch (const Error& fault) {
-    fail("generation_config.json: {}", fault.what());
-  }
-  for (const config::Json& token : config::lookup(settings, "eos_token_id")) {
-    if (token.is_number_integer()) tokens.push_back(token);
-  }
-  return tokens;
+          saved->tokenizer, metadata_of(reader.manifest()).value("byte_tokens", false)};
 }
 
 void show_text(std::string_view bytes) {
@@ -82,56 +54,121 @@ void show_text(std::string_view bytes) {
   std::fflush(stdout);
 }
 
+class TextGenerator {
+ public:
+  TextGenerator(const GenerateArguments& arguments, TrainedModel trained, at::Device where,
+                PythonProcess& python)
+      : arguments_(arguments), where_(where) {
+    const models::Architecture architecture = trained.source.architecture();
+    const int64_t vocabulary = architecture.config().vocabulary;
+    if (!arguments.tokenizer.empty())
+      trained.files = data::TokenizerFiles::find("", arguments.tokenizer);
+    const bool takes_bytes =
+        arguments.byte_tokens || (arguments.tokenizer.empty() && trained.took_bytes);
+    if (!takes_bytes && trained.files.has_vocabulary()) {
+      codec_ = TextCodec::of_tokenizer(trained.files, architecture, arguments.chat, python);
+      ends_ = architecture.end_tokens();
+      std::ranges::copy(trained.files.generation_end_tokens(), std::back_inserter(ends_));
+    } else if (takes_bytes || vocabulary <= 256) {
+      codec_ = TextCodec::of_bytes(vocabulary);
+    } else {
+      fail(
+          "the model has {} tokens but no tokenizer.json; pass --tokenizer, or --byte-tokens if it "
+          "was trained on bytes",
+          vocabulary);
+    }
+    model_ = std::move(trained.source).build();
+    model_->to(where);
+    model_->eval();
+    at::manual_seed(arguments.seed);
+  }
+
+  void continue_text() {
+    TextCodec::Tokens tokens = codec_->encode(arguments_.prompt);
+    // A new text starts where another has ended.
+    if (tokens.empty() && !ends_.empty()) tokens.push_back(ends_.front());
+    if (tokens.empty()) fail("--prompt is needed, because the model has no token to start from");
+    extend(tokens, arguments_.prompt);
+  }
+
+  /// Answers --prompt, or else each line of standard input.
+  void chat() {
+    config::Json messages = config::Json::array();
+    const auto add = [&](const char* role, const std::string& text) {
+      messages.push_back({{"role", role}, {"content", text}});
+    };
+    const auto answer = [&](const std::string& text) {
+      add("user", text);
+      add("assistant", extend(codec_->encode_chat(messages), ""));
+    };
+    if (arguments_.system) add("system", *arguments_.system);
+    if (!arguments_.prompt.empty()) return answer(arguments_.prompt);
+    for (std::string line;;) {
+      if (isatty(STDIN_FILENO) != 0) show_text("> ");
+      if (!std::getline(std::cin, line)) return;
+      if (line.ends_with('\r')) line.pop_back();
+      if (!trimmed(line).empty()) answer(line);
+    }
+  }
+
+ private:
+  /// Prints `prompt` and what the model writes after its `tokens`, and returns the latter.
+  std::string extend(TextCodec::Tokens tokens, std::string_view prompt) {
+    const int64_t given = std::ssize(tokens);
+    if (given > model_->positions())
+      fail("the prompt has {} tokens, but the model has only {} positions", given,
+           model_->positions());
+    if (const int64_t highest = std::ranges::max(tokens); highest >= model_->vocabulary())
+      fail("the prompt has the token {}, but the model has only {} tokens", highest,
+           model_->vocabulary());
+    const int64_t wanted = arguments_.tokens.value_or(arguments_.chat ? 512 : 64);
+    const int64_t capacity = model_->positions() + 1 - given;
+    models::KVCache cache;
+    std::string text;
+    show_text(prompt);
+    while (std::ssize(tokens) - given < std::min(wanted, capacity)) {
+      const at::Tensor unseen = at::tensor(tokens).slice(0, cache.length).unsqueeze(0).to(where_);
+      // Only tokens that stand for some text are sampled.
+      const at::Tensor logits = model_->next_logits(unseen, cache)[0].slice(0, 0, codec_->size());
+      if (!logits.isfinite().all().item<bool>()) fail("the model's logits are not finite");
+      const auto token = token_probabilities(logits, arguments_).multinomial(1).item<int64_t>();
+      if (std::ranges::count(ends_, token) > 0) break;
+      tokens.push_back(token);
+      const std::string longer = codec_->decode(tokens, given);
+      if (longer.size() <= text.size()) continue;
+      show_text(std::string_view(longer).substr(text.size()));
+      text = longer;
+    }
+    show_text("\n");
+    if (std::ssize(tokens) - given == capacity && capacity < wanted)
+      fmt::print(stderr, "deepshard: note: the text has filled the model's {} positions\n",
+                 model_->positions());
+    return text;
+  }
+
+  const GenerateArguments& arguments_;
+  at::Device where_;
+  std::unique_ptr<TextCodec> codec_;
+  std::vector<int64_t> ends_;
+  std::shared_ptr<models::LanguageModel> model_;
+};
+
 }  // namespace
 
 int generate(const GenerateArguments& arguments) {
   if (const auto launch = comm::detect_launch(); launch && launch->size > 1)
     fail("generate needs only one process; start it without mpirun");
   const at::Device where = choose_device(arguments.device, Group());
-  auto [source, files] = open_for_generation(arguments.model);
-  if (!arguments.tokenizer.empty()) files = data::TokenizerFiles::find("", arguments.tokenizer);
-  const models::Architecture architecture = source.architecture();
-  const bool takes_bytes = arguments.byte_tokens ||
-                           (arguments.tokenizer.empty() && was_trained_on_bytes(arguments.model));
-  const auto tokenizer = takes_bytes ? nullptr : files.open(architecture.sizes().vocabulary);
-  if (!tokenizer && !takes_bytes && architecture.sizes().vocabulary > 256) {
-    fail(
-        "the model has {} tokens but no tokenizer.json; pass --tokenizer, or --byte-tokens if it "
-        "was trained on bytes",
-        architecture.sizes().vocabulary);
-  }
-  std::vector<int64_t> new_tokens = prompt_tokens(arguments.prompt, tokenizer.get(), architecture);
-  const int64_t positions = architecture.sizes().positions;
-  if (std::ssize(new_tokens) > positions)
-    fail("--prompt has {} tokens, but the model has only {} positions", new_tokens.size(),
-         positions);
-
+  // The text is all that goes to a pipe.
+  Progress progress(isatty(STDOUT_FILENO) != 0 ? ProgressStyle::automatic : ProgressStyle::silent);
+  PythonProcess python(progress);
   const at::NoGradGuard no_grad;
-  const auto model = std::move(source).build();
-  model->to(where);
-  model->eval();
-  at::manual_seed(arguments.seed);
-  const std::vector<int64_t> ends =
-      tokenizer ? all_end_tokens(architecture, files) : std::vector<int64_t>();
-  const int64_t capacity = positions + 1 - std::ssize(new_tokens);
-  models::KVCache cache;
-  show_text(arguments.prompt);
-  int64_t generated = 0;
-  for (; generated < std::min(arguments.tokens, capacity); ++generated) {
-    // Only tokens that stand for some text are sampled.
-    const at::Tensor logits =
-        model->next_logits(at::tensor(new_tokens).unsqueeze(0).to(where), cache)[0].slice(
-            0, 0, tokenizer ? tokenizer->size() : 256);
-    if (!logits.isfinite().all().item<bool>()) fail("the model's logits are not finite");
-    new_tokens = {token_probabilities(logits, arguments).multinomial(1).item<int64_t>()};
-    if (std::ranges::count(ends, new_tokens[0]) > 0) break;
-    show_text(tokenizer ? std::string(tokenizer->decode(new_tokens[0]))
-                        : std::string(1, static_cast<char>(new_tokens[0])));
+  TextGenerator generator(arguments, open_for_generation(arguments, python), where, python);
+  if (arguments.chat) {
+    generator.chat();
+  } else {
+    generator.continue_text();
   }
-  show_text("\n");
-  if (generated == capacity && capacity < arguments.tokens)
-    fmt::print(stderr, "deepshard: note: the text has filled the model's {} positions\n",
-               positions);
   return 0;
 }
 

@@ -35,6 +35,8 @@ Listing list_contents(const checkpoints::Reader& reader) {
           {"optimizer", manifest.optimizer.empty() ? "custom" : manifest.optimizer},
           {"bytes", bytes},
           {"run", manifest.counters.run},
+          {"best", manifest.best},
+          {"base", manifest.base.empty() ? Listing() : Listing(manifest.base)},
           {"settings", manifest.settings},
           {"tensors", tensors}};
 }
@@ -63,6 +65,9 @@ void print_listing(const Listing& checkpoint, bool tensors) {
              text("path"), number("step"), number("samples"), number("weights"), text("optimizer"),
              config::in_binary_units(checkpoint["bytes"]), number("ranks"),
              number("ranks") == 1 ? "" : "s");
+  if (checkpoint["best"] == true) fmt::print("  it was the run's best so far\n");
+  if (!checkpoint["base"].is_null())
+    fmt::print("  it leaves out the frozen parameters, whose checksum is {}\n", text("base"));
   if (!tensors) return;
   for (const Listing& tensor : checkpoint["tensors"]) {
     fmt::print("  {}  {} [{}]{}\n",

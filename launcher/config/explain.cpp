@@ -89,8 +89,10 @@ int explain(const RunArguments& arguments, int64_t world_size) {
   print_settings(resolution, resolve(written, {}));
   const SchedulerConfig& scheduler = resolution.config.scheduler;
   const bool decays = scheduler.type == SchedulerType::warmup_decay ||
-                      scheduler.type == SchedulerType::warmup_cosine;
-  if (decays && resolution.find("scheduler.params.total_num_steps") == nullptr) {
+                      scheduler.type == SchedulerType::warmup_cosine ||
+                      scheduler.trainer_type == TrainerSchedule::linear ||
+                      scheduler.trainer_type == TrainerSchedule::cosine;
+  if (decays && scheduler.total_steps == 0) {
     fmt::print("\nThe schedule's length is \"auto\"; pass --steps to see it.\n");
   } else {
     plot_learning_rate(resolution.config,

@@ -48,6 +48,14 @@ CLI::Option* whole_number(CLI::Option* option, int64_t lowest, int64_t highest) 
   return option->transform(as_decimal)->check(CLI::Range(lowest, highest).description(""));
 }
 
+CLI::Option* switch_option(CLI::App& command, const std::string& names, bool& to,
+                           const std::string& help) {
+  return command.add_option(names, to, help)
+      ->expected(0, 1)
+      ->default_str("true")
+      ->type_name("[BOOL]");
+}
+
 void add_run_options(CLI::App& command, RunArguments& to) {
   add_overrides(command, to.overrides);
   add_verbose(command, to.verbose);
@@ -73,11 +81,21 @@ void add_run_options(CLI::App& command, RunArguments& to) {
       ->check(real_number(1));
   flag("--eps,--adam_epsilon", "optimizer.params.eps", 0.0)->check(real_number(1e30));
   flag("--max-grad-norm,--max_grad_norm", "gradient_clipping", 0.0)->check(real_number(1e30));
-  // A warm-up of one step is DeepSpeed's shortest.
+  const auto& schedules = config::find_key(config::kTrainerSchedule, {})->choices;
   CLI::Option* steps =
-      whole_number(
-          flag("--warmup-steps,--warmup_steps", "scheduler.params.warmup_num_steps", int64_t{}))
-          ->transform([](const std::string& text) { return text == "0" ? "1" : text; });
+      whole_number(flag("--warmup-steps,--warmup_steps", config::kWarmupSteps, int64_t{}), 0);
+  command
+      .add_option_function<std::string>(
+          "--lr-scheduler,--lr_scheduler_type",
+          [&to](const std::string& type) {
+            to.flags.given[config::kTrainerSchedule] = {"--lr-scheduler", '"' + type + '"'};
+          },
+          "The Trainer's schedule, for a config without a scheduler")
+      ->check(CLI::IsMember(std::vector<std::string>(schedules.begin(), schedules.end())))
+      ->group(steps->get_group());
+  switch_option(command, "--gradient-checkpointing,--gradient_checkpointing",
+                to.flags.gradient_checkpointing, "Turn activation checkpointing on")
+      ->group(steps->get_group());
   command
       .add_option("--warmup-ratio,--warmup_ratio", to.flags.warmup_ratio,
                   "The warm-up, as a fraction of --steps")

@@ -15,6 +15,10 @@ CLI::Option* whole_number(CLI::Option* option, int64_t lowest = 1, int64_t highe
 /// Returns a validator that accepts a real number from 0 to `highest`.
 CLI::Validator real_number(double highest);
 
+/// Adds a flag that may be followed by a value, as in the Trainer's `--flag True`.
+CLI::Option* switch_option(CLI::App& command, const std::string& names, bool& to,
+                           const std::string& help);
+
 /// Adds --set, --steps, and the flags that supply values for "auto" keys.
 void add_run_options(CLI::App& command, RunArguments& to);
 

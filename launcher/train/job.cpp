@@ -33,40 +33,95 @@ ConfigSource read_config(const std::string& file, const Group& world) {
   return ConfigSource::from_text(std::move(text), file);
 }
 
-void require_room_here(const Config& config, const engine::ModelShape& model, int64_t sequence,
-                       bool accelerator, bool verified, const std::vector<std::string>& hosts,
-                       int rank) {
+/// Returns the length for which a micro-batch of equal samples needs as much memory as the largest
+/// that is to be expected. Packing gives the longest example few companions.
+int64_t planning_length(const Job& job, int64_t micro) {
+  if (job.work.layout != Workload::Layout::packed) return job.work.length;
+  int64_t tokens = 0;
+  for (int64_t sample = 0; sample < job.training_samples; ++sample)
+    tokens += job.work.length_of(sample);
+  return std::min(job.work.length, tokens / job.training_samples + job.work.length / micro);
+}
+
+void require_room_here(const Job& job, const Config& config, bool verified,
+                       const std::vector<std::string>& hosts, int rank) {
+  const int64_t sequence = planning_length(job, config.batch.micro);
   const engine::Deployment deployment{std::ssize(hosts),
                                       std::ssize(std::set(hosts.begin(), hosts.end())), sequence,
-                                      accelerator, verified};
-  require_memory(config, model, deployment, std::ranges::count(hosts, hosts[rank]), memory_limit());
+                                      !job.device.is_cpu(), verified};
+  require_memory(config, job.work.shape(sequence), deployment,
+                 std::ranges::count(hosts, hosts[rank]), memory_limit());
+}
+
+void check_evaluation_flags(const TrainArguments& arguments) {
+  const EvaluationArguments& eval = arguments.eval;
+  if (!eval.has_data() &&
+      (eval.every > 0 || eval.load_best || eval.strategy == "steps" || eval.strategy == "epoch"))
+    fail("there is nothing to evaluate on; pass --eval-data or --eval-fraction");
+  if (eval.strategy == "steps" && eval.every == 0) fail("--eval_strategy steps needs --eval_steps");
+  if (eval.load_best && (!arguments.saves.output || eval.strategy == "no"))
+    fail("--load-best needs --output, and evaluations during the run");
 }
 
 void hold_out(Job& job, double fraction) {
   const int64_t samples = std::max<int64_t>(0, job.work.plugin->samples());
-  job.held_out_samples = std::llround(fraction * static_cast<double>(samples));
+  job.held_out_samples =
+      job.work.eval_samples + std::llround(fraction * static_cast<double>(samples));
   if (fraction > 0 && samples > 0)
     job.held_out_samples = std::max<int64_t>(1, job.held_out_samples);
   job.training_samples = samples - job.held_out_samples;
+  if (fraction > 0)
+    job.work.eval_data = fmt::format("the last {} of {}", job.held_out_samples, samples);
 }
 
-void require_samples(const Job& job, const TrainArguments& arguments, int64_t batch) {
-  if (job.training_samples >= batch) return;
+void require_samples(const Job& job, const TrainArguments& arguments, int64_t needed) {
+  if (job.training_samples >= needed) return;
+  const bool is_text = job.work.is_language_model();
   fail(
       "{} is too short: it gives {} training {}, and one step needs {}; use more data, or lower "
       "{}{}train_batch_size",
-      job.work.unit.empty() ? "the plug-in's data" : "the data file " + arguments.data.file,
-      job.training_samples, describe_samples(job), batch,
-      job.work.unit.empty() ? "" : "--seq-len or ",
-      job.held_out_samples > 0 ? "--eval-fraction or " : "");
+      is_text ? "the data file " + arguments.data.file() : "the plug-in's data",
+      job.training_samples, describe_samples(job), needed, is_text ? "--seq-len or " : "",
+      arguments.eval.fraction > 0 ? "--eval-fraction or " : "");
+}
+
+/// Finds the run's length, and returns the config with that length filled in.
+PreparedConfig plan_steps(Job& job, const TrainArguments& arguments, const Resumption& from,
+                          const ConfigSource& written, int ranks) {
+  RunArguments run = static_cast<const RunArguments&>(arguments);
+  if (job.work.shape)
+    run.flags.model_width = static_cast<int64_t>(job.work.shape(job.work.length).width);
+  job.step = from.step;
+  job.position = from.record ? from.record->position.value_or(0) : 0;
+  // The batch size does not depend on the number of steps.
+  job.steps = run.flags.steps.emplace(arguments.flags.steps.value_or(1));
+  PreparedConfig prepared = prepare_config(written, run, ranks);
+  const Resolution resolution = resolve(prepared.source, prepared.options);
+  if (!resolution.valid()) return prepared;
+  const int64_t batch = resolution.config.batch.global;
+  const bool ends_epochs = arguments.epochs || job.work.layout != Workload::Layout::uniform;
+  require_samples(job, arguments, ends_epochs ? 1 : batch);
+  if (ends_epochs) job.epochs = {job.training_samples, batch};
+  if (!arguments.epochs) return prepared;
+  run.flags.steps = job.steps =
+      job.step + Epochs{job.training_samples, batch}.steps_until(*arguments.epochs, job.position);
+  return prepare_config(written, run, ranks);
 }
 
 void refuse_overwriting_inputs(const TrainArguments& arguments, std::string_view setting,
                                const fs::path& output) {
   if (output.empty()) return;
-  std::vector<fs::path> inputs{arguments.config, arguments.model, arguments.data.file,
-                               arguments.data.tokenizer};
+  std::vector<fs::path> inputs{arguments.config, arguments.model, arguments.data.tokenizer,
+                               arguments.data.chat_template};
   std::error_code absent;
+  for (const auto& names : {arguments.data.files, arguments.eval.files, {arguments.lora.adapter}}) {
+    for (const std::string& name : names) {
+      inputs.emplace_back(name);
+      if (names_a_plugin(arguments.model)) continue;
+      for (const auto& entry : fs::recursive_directory_iterator(name, absent))
+        inputs.push_back(entry.path());
+    }
+  }
   for (const auto& entry : fs::directory_iterator(arguments.model, absent)) {
     const fs::path& file = entry.path();
     if (file.extension() == ".safetensors" || file.filename() == "config.json" ||
@@ -84,11 +139,15 @@ void refuse_overwriting_inputs(const TrainArguments& arguments, std::string_view
     fail("{} lies inside a checkpoint; name another file", setting);
 }
 
-std::string describe_job(const TrainArguments& arguments, const RunRecord& record) {
+std::string describe_job(const TrainArguments& arguments, const Job& job) {
+  const RunRecord& record = job.work.record;
   std::string text =
       fmt::format("--steps {}\n--verify {}\n--save-every {}\n{} --output\n--no-save {}\n",
-                  arguments.steps(), arguments.verify, arguments.saves.every,
+                  job.steps, arguments.verify, arguments.saves.every,
                   arguments.saves.output ? "an" : "no", arguments.saves.never);
+  text += fmt::format("--eval-data {}\n--eval-every {} {}\n--no-packing {}\nLoRA {} on {}\n",
+                      job.work.eval_data, arguments.eval.every, arguments.eval.strategy,
+                      arguments.no_packing, record.lora.dump(), record.base.checksum);
   for (const std::string& option : arguments.model_options)
     text += fmt::format("--model-option {}\n", option);
   for (const nlohmann::json* part : {&record.data, &record.model}) {
@@ -108,44 +167,42 @@ void with_resume_hint(const std::function<void()>& read_checkpoint) {
   }
 }
 
-void resume(Job& job, const TrainArguments& arguments, const Origin& origin) {
-  const std::string& checkpoint = origin.checkpoint;
+void resume(Job& job, const TrainArguments& arguments, const Resumption& from,
+            const RunRecord& saved) {
+  const std::string& checkpoint = from.checkpoint;
+  RunRecord& record = job.work.record;
   Loaded loaded{};
-  with_resume_hint([&] { loaded = job.engine->load(checkpoint, {.fork = origin.fork}); });
-  job.step = loaded.step;
-  job.samples = loaded.samples;
+  with_resume_hint([&] {
+    loaded = job.engine->load(checkpoint, {.fork = from.fork, .base = record.base.checksum});
+  });
   comm::fail_together(job.engine->mesh().world(), [&] {
-    const std::optional<RunRecord> saved = RunRecord::parse(loaded.state.text);
-    if (!saved)
-      fail(
-          "{} was written by another application, so its position in the data is unknown; export "
-          "it, and pass that as --model",
-          checkpoint);
-    job.work.record.require_model_of(*saved, checkpoint);
-    if (!arguments.saves.ignore_changes) job.work.record.require_data_of(*saved, checkpoint);
-    job.work.record.bad_steps = saved->bad_steps;
+    record.require_model_of(saved, checkpoint);
+    if (!arguments.saves.ignore_changes) record.require_data_of(saved, checkpoint);
+    record.bad_steps = saved.bad_steps;
+    if (!from.fork && saved.best && saved.best->data == job.work.eval_data)
+      record.best = saved.best;
     // Tokenized data needs no --tokenizer, but the run's later checkpoints should still have it.
     for (const auto& [name, bytes] : loaded.state.tensors) {
       if (name.starts_with(RunRecord::kFile) && arguments.data.tokenizer.empty())
         job.work.files.try_emplace(name.substr(std::strlen(RunRecord::kFile)),
                                    checkpoints::text_of(bytes));
     }
-    if (job.step > arguments.steps())
+    if (job.step > job.steps)
       fail("{} is already at step {}, beyond --steps {}, which counts from the run's start",
-           checkpoint, job.step, arguments.steps());
+           checkpoint, job.step, job.steps);
   });
 }
 
 const char* missing_flag(const TrainArguments& arguments) {
   if (arguments.config.empty()) return "--config";
   if (arguments.model.empty()) return "--model";
-  return arguments.steps() > 0 ? nullptr : "--steps";
+  return arguments.flags.steps || arguments.epochs ? nullptr : "--steps or --epochs";
 }
 
 }  // namespace
 
 Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
-  Resumption from{Origin::find(arguments.saves, world), {}, {}, {}};
+  Resumption from{Origin::find(arguments.saves, world), {}, {}, {}, {}};
   if (from.checkpoint.empty()) {
     if (const char* flag = missing_flag(arguments))
       fail<comm::AllRanksError>("{} is required, because there is no checkpoint to resume", flag);
@@ -153,7 +210,17 @@ Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
   }
   checkpoints::Manifest manifest;
   try {
-    comm::fail_together(world, [&] { manifest = checkpoints::Manifest::read(from.checkpoint); });
+    comm::fail_together(world, [&] {
+      const checkpoints::Reader reader(from.checkpoint);
+      manifest = reader.manifest();
+      from.record = RunRecord::of(reader);
+      from.step = manifest.counters.step;
+      if (!from.record)
+        fail(
+            "{} was written by another application, so its position in the data is unknown; export "
+            "it, and pass that as --model",
+            from.checkpoint);
+    });
   } catch (const comm::AllRanksError&) {
     with_resume_hint([&] { checkpoints::require_intact(from.checkpoint, world); });
     throw;
@@ -182,34 +249,39 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
   const std::vector<std::string> hosts = comm::gather_text(world, comm::host_name(), "the hosts");
   std::optional<PreparedConfig> prepared;
   Config config;
+  comm::fail_together(world, [&] { check_evaluation_flags(arguments); });
+  const bool is_plugin = names_a_plugin(arguments.model);
+  // Ranks that disagree on this would wait for each other.
+  comm::require_same(world, is_plugin ? "--model is a plug-in" : "--model is not a plug-in",
+                     "the job");
+  const Inputs inputs =
+      is_plugin ? Inputs() : locate_inputs(arguments, from.run(), world, progress);
   at::manual_seed(arguments.seed);  // a plug-in may draw its data
   comm::fail_together(world, [&] {
-    job.work = names_a_plugin(arguments.model)
+    job.work = is_plugin
                    ? open_plugin(arguments)
-                   : open_language_model(arguments, resumes, from.took_bytes, progress);
+                   : open_language_model(arguments, inputs, from.run(), from.took_bytes, progress);
     job.work.record.data.update({{"--seed", arguments.seed},
                                  {"--no-shuffle", arguments.no_shuffle},
-                                 {"--eval-fraction", arguments.eval_fraction}});
-    hold_out(job, arguments.eval_fraction);
-    RunArguments run = static_cast<const RunArguments&>(arguments);
-    if (job.work.shape) run.flags.model_width = static_cast<int64_t>(job.work.shape->width);
-    prepared = prepare_config(written, run, world.size());
+                                 {"--eval-fraction", arguments.eval.fraction}});
+    hold_out(job, arguments.eval.fraction);
+    prepared = plan_steps(job, arguments, from, written, world.size());
     const Resolution resolution = resolve(prepared->source, prepared->options);
     if (!resolution.valid()) return;  // the engine will report why
     config = resolution.config;
-    require_samples(job, arguments, config.batch.global);
     refuse_overwriting_inputs(arguments, "--metrics", arguments.metrics.value_or(""));
     refuse_overwriting_inputs(arguments, "deepshard.timeline.path",
                               resolution.config.timeline.path);
     refuse_overwriting_inputs(arguments, "flops_profiler.output_file",
                               resolution.config.flops_profiler.output_file);
     if (!arguments.ignore_estimate && job.work.shape)
-      require_room_here(config, *job.work.shape, job.work.length, !job.device.is_cpu(),
-                        arguments.verify > 0, hosts, world.rank());
+      require_room_here(job, config, arguments.verify > 0, hosts, world.rank());
   });
-  comm::require_same(world, describe_job(arguments, job.work.record), "the job");
-  for (data::WatchedFile& file : job.work.data)
-    job.work.record.data["--data's checksum"] = file.measure(world);
+  comm::require_same(world, describe_job(arguments, job), "the job");
+  for (data::WatchedFile& file : job.work.sources) file.measure(world);
+  std::string checksum;
+  for (data::WatchedFile& file : job.work.data) checksum += file.measure(world);
+  if (!checksum.empty()) job.work.record.data["--data's checksum"] = checksum;
   job.folder = std::make_unique<RunFolder>(arguments.saves, from, world);
 
   // NOLINTBEGIN(bugprone-unchecked-optional-access): fail_together has filled them, or thrown
@@ -223,7 +295,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
         const PipelinePartition measure = config.pipeline.partition;
         if (layers != nullptr && !layers->has_sample() &&
             (measure == PipelinePartition::time || measure == PipelinePartition::memory)) {
-          std::vector<int64_t> samples(config.batch.micro);
+          Samples samples(std::min(config.batch.micro, job.training_samples));
           std::iota(samples.begin(), samples.end(), 0);
           layers->set_sample(micro_batch_of(*job.work.plugin, samples));
         }
@@ -240,7 +312,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
   // 32 bits.
   at::manual_seed(arguments.seed + uint64_t{0x9E3779B9} * (job.engine->mesh().data().rank() + 1));
 
-  if (resumes) resume(job, arguments, from);
+  if (from.record) resume(job, arguments, from, *from.record);
 
   comm::fail_together(world, [&] {
     if (arguments.metrics && world.rank() == 0)
@@ -249,7 +321,9 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
   if (job.metrics && !job.metrics->copy().empty())
     progress.print(fmt::format("the earlier lines of {} are kept in {}",
                                arguments.metrics.value_or(""), job.metrics->copy()));
-  if (job.work.unit.empty()) progress.count_in("samples");
+  if (!job.work.is_language_model()) progress.count_in("samples");
+  progress.count_to(job.steps);
+  if (job.epochs) progress.count_epochs_to(job.epochs->reached(job.position, job.steps - job.step));
   print_run_summary(job, arguments, resumes, progress);
   if (resumes) {
     progress.print(fmt::format("resumed {} after step {}", from.checkpoint, job.step));

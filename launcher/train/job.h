@@ -2,9 +2,9 @@
 
 #include <deepshard/engine/engine.h>
 #include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/train/batches.h>
 #include <deepshard/launcher/train/metrics.h>
 #include <deepshard/launcher/train/run_folder.h>
-#include <deepshard/launcher/train/workload.h>
 
 #include <memory>
 #include <optional>
@@ -21,7 +21,10 @@ struct Job {
   std::unique_ptr<Engine> engine;
   std::optional<MetricsFile> metrics;  ///< on rank 0
   int64_t step = 0;                    ///< the last completed step
-  int64_t samples = 0;                 ///< the position in the sample order
+  int64_t steps = 0;                   ///< the run's last step
+  int64_t position = 0;                ///< in the sample order
+  /// With --epochs, and for examples, no step spans two epochs.
+  std::optional<Epochs> epochs;
 
   bool is_pipeline() const { return engine->model()->as<Pipeline>() != nullptr; }
 };
@@ -31,6 +34,11 @@ struct Resumption : Origin {
   std::vector<std::string> restored_flags;
   std::string metrics_line;        ///< the start of the checkpoint's line in --metrics
   std::optional<bool> took_bytes;  ///< whether the run read text without a tokenizer
+  std::optional<RunRecord> record;
+  int64_t step = 0;
+
+  /// Returns the record, or null for a new run.
+  const RunRecord* run() const { return record ? &*record : nullptr; }
 };
 
 /// Collective. If the run resumes, it completes `arguments` from the checkpoint. Throws

@@ -39,17 +39,19 @@ void MetricsFile::cut_after(const std::string& line_start) {
   fs::resize_file(path_, kept);
 }
 
-void MetricsFile::write(const Update& stats, double seconds, std::optional<double> eval_loss,
-                        std::optional<int64_t> gpu_bytes) {
+void MetricsFile::write(const Update& stats, const Extras& extras) {
+  const auto& [seconds, epoch, gpu_bytes, baseline, eval_loss] = extras;
   nlohmann::ordered_json line{{"step", stats.step},
                               {"loss", stats.loss},
                               {"lr", stats.lr},
                               {"grad_norm", stats.grad_norm},
                               {"seconds", seconds}};
+  if (epoch) line["epoch"] = *epoch;
   if (stats.loss_scale) line["loss_scale"] = *stats.loss_scale;
   if (stats.skipped || stats.loss_scale) line["skipped"] = stats.skipped;
   if (stats.gain) line["gain"] = *stats.gain;
   if (gpu_bytes) line["gpu_peak_bytes"] = *gpu_bytes;
+  if (baseline) line["baseline_eval_loss"] = *baseline;
   if (eval_loss) line["eval_loss"] = *eval_loss;
   last_line_ = line.dump();
   if (std::fputs((last_line_ + '\n').c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0)

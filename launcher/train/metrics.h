@@ -18,8 +18,15 @@ class MetricsFile {
   /// run is writing it.
   MetricsFile(std::string path, const std::string& resumed_line);
 
-  void write(const Update& stats, double seconds, std::optional<double> eval_loss,
-             std::optional<int64_t> gpu_bytes);
+  /// What a line has beside the engine's statistics.
+  struct Extras {
+    double seconds = 0;
+    std::optional<double> epoch{};
+    std::optional<int64_t> gpu_bytes{};
+    std::optional<double> baseline_eval_loss{};
+    std::optional<double> eval_loss{};
+  };
+  void write(const Update& stats, const Extras& extras);
 
   /// Returns the last line, which distinguishes this run's file from those of other runs.
   const std::string& last_line() const { return last_line_; }

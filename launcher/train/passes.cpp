@@ -1,5 +1,6 @@
 #include <ATen/ops/from_blob.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/data/dataset.h>
 #include <deepshard/launcher/train/passes.h>
 
 #include <cmath>
@@ -8,41 +9,70 @@
 namespace deepshard::launcher {
 namespace {
 
-using Samples = std::vector<int64_t>;
+/// One of this rank's micro-batches.
+struct Share {
+  Samples samples;
+  bool counts = true;
+};
 
-at::Tensor loss_of(Job& job, const Samples& samples) {
-  return job.engine->forward(&Plugin::loss, job.work.plugin.get(), job.work.plugin->batch(samples));
+/// Returns this rank's micro-batches of `samples`. Stage 3 needs every rank in every pass, so a
+/// rank that has no sample left repeats one, which does not count.
+std::vector<Share> shares_of(const Job& job, const Samples& samples) {
+  const Group& data = job.engine->mesh().data();
+  const int64_t micro = job.engine->config().batch.micro;
+  const int64_t rounds = (std::ssize(samples) - 1) / (micro * data.size()) + 1;
+  const std::vector<Samples> slots = divide_samples(samples, rounds * data.size(), micro, job.work);
+  std::vector<Share> shares;
+  for (int64_t round = 0; round < rounds; ++round) {
+    const Samples& own = slots[round * data.size() + data.rank()];
+    shares.push_back(own.empty() ? Share{{samples.back()}, false} : Share{own});
+  }
+  return shares;
+}
+
+/// Returns the number of items that a micro-batch's loss is the mean of.
+int64_t count_of(const Job& job, const Share& share, const std::vector<at::Tensor>& batch) {
+  if (!share.counts) return 0;
+  return job.work.is_language_model() ? batch.back().ne(data::kIgnored).sum().item<int64_t>()
+                                      : std::ssize(share.samples);
 }
 
 /// Only the first and the last pipeline stage read data.
-MicroBatch for_this_stage(Job& job, const Samples& samples) {
+std::vector<MicroBatch> for_this_stage(Job& job, const std::vector<Share>& shares, bool counted) {
   const Group& stages = job.engine->mesh().pipeline();
-  const bool reads = stages.rank() == 0 || stages.rank() + 1 == stages.size();
-  return reads ? micro_batch_of(*job.work.plugin, samples) : MicroBatch();
+  std::vector<MicroBatch> batches(shares.size());
+  if (stages.rank() > 0 && stages.rank() + 1 < stages.size()) return batches;
+  for (size_t i = 0; i < shares.size(); ++i) {
+    batches[i] = micro_batch_of(*job.work.plugin, shares[i].samples);
+    if (counted) batches[i].count = count_of(job, shares[i], batches[i].targets);
+  }
+  return batches;
 }
 
-/// Returns the sum over all ranks of these micro-batches' losses, each multiplied by its count.
-double total_loss(Job& job, const std::vector<std::pair<Samples, int64_t>>& counted) {
-  double total = 0;
+/// Returns two sums over all ranks: of the losses, each multiplied by its count, and of the counts.
+std::array<double, 2> total_loss(Job& job, const std::vector<Share>& shares) {
+  const Mesh& mesh = job.engine->mesh();
+  std::array<double, 2> sums{};
   if (job.is_pipeline()) {
-    std::vector<MicroBatch> batch;
-    for (const auto& [samples, count] : counted) {
-      batch.emplace_back(for_this_stage(job, samples)).count = count;
-      total += static_cast<double>(count);
-    }
-    total *= job.engine->eval_batch(batch);
+    const std::vector<MicroBatch> batches = for_this_stage(job, shares, true);
+    for (const MicroBatch& batch : batches) sums[1] += static_cast<double>(batch.count.value_or(0));
+    sums[0] = job.engine->eval_batch(batches) * sums[1];
   } else {
     const at::NoGradGuard no_grad;
     job.engine->model()->eval();
-    for (const auto& [samples, count] : counted)
-      total += loss_of(job, samples).item<double>() * static_cast<double>(count);
+    for (const Share& share : shares) {
+      const std::vector<at::Tensor> batch = job.work.plugin->batch(share.samples);
+      const auto count = static_cast<double>(count_of(job, share, batch));
+      sums[0] +=
+          job.engine->forward(&Plugin::loss, job.work.plugin.get(), batch).item<double>() * count;
+      sums[1] += count;
+    }
     job.engine->model()->train();
-    job.engine->mesh().check();
+    mesh.check();
   }
-  job.engine->mesh().world().all_reduce(at::from_blob(&total, {1}, at::kDouble),
-                                        {"the loss in eval mode"});
-  const Mesh& mesh = job.engine->mesh();
-  return total / mesh.tensor().size() / mesh.pipeline().size();
+  if (mesh.tensor().rank() > 0 || mesh.pipeline().rank() > 0) sums = {};
+  mesh.world().all_reduce(at::from_blob(sums.data(), {2}, at::kDouble), {"the loss in eval mode"});
+  return sums;
 }
 
 }  // namespace
@@ -54,50 +84,48 @@ MicroBatch micro_batch_of(Plugin& plugin, std::span<const int64_t> samples) {
   return {{all.begin(), all.end() - 1}, {all.back()}};
 }
 
-/// A global batch is laid out as [micro-batch, rank, sample].
-StepResult train_one_step(Job& job, const data::SampleOrder& order, bool verified) {
-  const BatchSizes& sizes = job.engine->config().batch;
-  const Group& data = job.engine->mesh().data();
-  Samples samples(sizes.micro);
-  std::vector<MicroBatch> batch;
-  for (int64_t micro = 0; micro < sizes.accumulation; ++micro) {
-    int64_t position = job.samples + (micro * data.size() + data.rank()) * sizes.micro;
-    for (int64_t& sample : samples) sample = order[position++];
-    if (job.is_pipeline()) {
-      batch.push_back(for_this_stage(job, samples));
-      continue;
-    }
-    if (verified) {
-      job.engine->verify(&Plugin::loss, job.work.plugin.get(), job.work.plugin->batch(samples));
-    } else {
-      job.engine->backward(loss_of(job, samples));
-    }
-    if (StepResult result = job.engine->step()) return result;
+StepResult train_one_step(Job& job, const Samples& samples, bool verified) {
+  const std::vector<Share> shares = shares_of(job, samples);
+  // Otherwise all micro-batches weigh the same.
+  const bool counted = job.work.layout != Workload::Layout::uniform ||
+                       std::ssize(samples) < job.engine->config().batch.global;
+  if (job.is_pipeline()) {
+    const std::vector<MicroBatch> batches = for_this_stage(job, shares, counted);
+    return verified ? job.engine->verify_batch(batches) : job.engine->train_batch(batches);
   }
-  return verified ? job.engine->verify_batch(batch) : job.engine->train_batch(batch);
+  Plugin* const plugin = job.work.plugin.get();
+  for (const Share& share : shares) {
+    const std::vector<at::Tensor> batch = plugin->batch(share.samples);
+    const BackwardOptions options{counted ? std::optional(count_of(job, share, batch))
+                                          : std::nullopt};
+    if (verified) {
+      job.engine->verify(options, &Plugin::loss, plugin, batch);
+    } else {
+      job.engine->backward(job.engine->forward(&Plugin::loss, plugin, batch), options);
+    }
+    job.engine->step(false);
+  }
+  return job.engine->flush();
 }
 
 double evaluate(Job& job) {
-  constexpr size_t kMostAtOnce = 64;
-  const Group& data = job.engine->mesh().data();
-  const int64_t micro = job.engine->config().batch.micro;
-  const int64_t count = job.held_out_samples;
-  std::vector<std::pair<Samples, int64_t>> counted;
-  double total = 0;
-  for (int64_t round = 0; round < count; round += data.size() * micro) {
-    if (counted.size() == kMostAtOnce) total += total_loss(job, std::exchange(counted, {}));
-    // Stage 3 needs every rank in every pass, so one that has no sample left repeats the last.
-    const int64_t first = round + data.rank() * micro;
-    const int64_t local_count = std::clamp<int64_t>(count - first, 0, micro);
-    Samples& samples =
-        counted.emplace_back(Samples(std::max<int64_t>(local_count, 1)), local_count).first;
-    std::iota(samples.begin(), samples.end(), job.training_samples + std::min(first, count - 1));
+  constexpr int64_t kRoundsAtOnce = 64;
+  const int64_t at_once =
+      kRoundsAtOnce * job.engine->mesh().data().size() * job.engine->config().batch.micro;
+  double sum = 0;
+  double count = 0;
+  for (int64_t first = 0; first < job.held_out_samples; first += at_once) {
+    Samples samples(std::min(at_once, job.held_out_samples - first));
+    std::iota(samples.begin(), samples.end(), job.training_samples + first);
+    const auto [part_sum, part_count] = total_loss(job, shares_of(job, samples));
+    sum += part_sum;
+    count += part_count;
   }
-  return (total + total_loss(job, counted)) / static_cast<double>(count);
+  return sum / count;
 }
 
 bool gives_finite_loss(Job& job, int64_t sample) {
-  return std::isfinite(total_loss(job, {{{sample}, 1}}));
+  return std::isfinite(total_loss(job, {Share{{sample}}})[0]);
 }
 
 }  // namespace deepshard::launcher

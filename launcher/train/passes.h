@@ -1,15 +1,15 @@
 #pragma once
 
-#include <deepshard/data/sample_order.h>
 #include <deepshard/launcher/train/job.h>
 
 // These functions feed a job's samples to its engine, whether the model is one module or a
 // pipeline. All but `micro_batch_of` are collective.
 namespace deepshard::launcher {
 
-StepResult train_one_step(Job& job, const data::SampleOrder& order, bool verified);
+/// Takes an optimizer step with these samples, which all ranks pass.
+StepResult train_one_step(Job& job, const Samples& samples, bool verified);
 
-/// Returns the mean loss of the held-out samples.
+/// Returns the mean loss of the held-out samples, or for a language model of their trained tokens.
 double evaluate(Job& job);
 /// Returns whether the loss of one sample is finite. It draws no random number.
 bool gives_finite_loss(Job& job, int64_t sample);

@@ -8,14 +8,26 @@ namespace {
 
 void refuse_language_flags(const TrainArguments& arguments) {
   const data::DataArguments& data = arguments.data;
-  for (const auto& [flag, given] : {std::pair{"--seq-len", arguments.seq_len.has_value()},
-                                    {"--data-format", data.format != "auto"},
-                                    {"--text-field", data.text_field.has_value()},
-                                    {"--token-type", !data.token_type.empty()},
-                                    {"--tokenizer", !data.tokenizer.empty()},
-                                    {"--byte-tokens", data.byte_tokens},
-                                    {"--drop-unknown-bytes", data.drop_unknown_bytes},
-                                    {"--from-scratch", arguments.from_scratch}}) {
+  const LoraArguments& lora = arguments.lora;
+  for (const auto& [flag, given] :
+       {std::pair{"--seq-len", arguments.seq_len.has_value()},
+        {"--data-format", data.format != "auto"},
+        {"--text-field", data.text_field.has_value()},
+        {"--token-type", !data.token_type.empty()},
+        {"--tokenizer", !data.tokenizer.empty()},
+        {"--byte-tokens", data.byte_tokens},
+        {"--drop-unknown-bytes", data.drop_unknown_bytes},
+        {"A second --data", data.files.size() > 1},
+        {"--chat-template", !data.chat_template.empty()},
+        {"--eos-token", data.eos_token.has_value()},
+        {"--skip-bad-records", data.skip_bad_records},
+        {"--packing", arguments.packing},
+        {"--no-packing", arguments.no_packing},
+        {"--drop-long-examples", arguments.drop_long_examples},
+        {"--eval-data", !arguments.eval.files.empty()},
+        {"LoRA", lora.rank || lora.alpha || lora.dropout || !lora.targets.empty()},
+        {"--adapter", !lora.adapter.empty()},
+        {"--from-scratch", arguments.from_scratch}}) {
     if (given)
       fail("{} is for the built-in models; pass a plug-in its settings with --model-option", flag);
   }
@@ -46,7 +58,7 @@ bool names_a_plugin(const std::string& model) {
 
 Workload open_plugin(const TrainArguments& arguments) {
   refuse_language_flags(arguments);
-  PluginArguments given{arguments.data.file, {}};
+  PluginArguments given{arguments.data.file(), {}};
   RunRecord record{{{"model_type", RunRecord::kPlugin}}, {}};
   for (const std::string& option : arguments.model_options) {
     const size_t sign = option.find('=');
@@ -62,7 +74,7 @@ Workload open_plugin(const TrainArguments& arguments) {
                  {"--model-option", nlohmann::json::object()}};
   for (const auto& [key, value] : given.options)
     record.data["--model-option"][printable(key)] = printable(value);
-  return {.plugin = std::move(plugin), .record = record, .weights = "", .data = std::move(data)};
+  return {.plugin = std::move(plugin), .record = record, .data = std::move(data)};
 }
 
 }  // namespace deepshard::launcher

@@ -11,9 +11,10 @@ bool RunCheckpointer::is_overdue() const {
   return minutes.count() > 0 && std::chrono::steady_clock::now() - last_ >= minutes;
 }
 
-void RunCheckpointer::save(bool temporary) {
+void RunCheckpointer::save(bool temporary, bool best) {
   finish();
-  temporary_ = temporary;
+  temporary_ = temporary && !best;
+  job_.work.record.position = job_.position;
   const Group& world = job_.engine->mesh().world();
   ClientState state{job_.work.record.text()};
   for (const auto& [name, bytes] : job_.work.files) {
@@ -26,7 +27,8 @@ void RunCheckpointer::save(bool temporary) {
     if (job_.folder->path().empty()) job_.folder->create(world);
     job_.engine->save(job_.folder->path(),
                       {state, arguments_.saves.keep_last, arguments_.saves.overwrite, temporary,
-                       metadata.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)});
+                       metadata.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
+                       best, job_.work.record.base.checksum});
   });
   last_ = std::chrono::steady_clock::now();
 }

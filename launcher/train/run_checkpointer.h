@@ -19,8 +19,8 @@ class RunCheckpointer {
   bool has_folder() const { return arguments_.saves.output || has_saved_; }
 
   /// Collective. Starts writing a checkpoint, in a new folder if the run has none. If a `temporary`
-  /// checkpoint fails, training continues.
-  void save(bool temporary);
+  /// checkpoint fails, training continues, unless it is the `best` so far.
+  void save(bool temporary, bool best = false);
 
   /// Collective. Waits for the checkpoint that is being written, and prints its path.
   void finish();

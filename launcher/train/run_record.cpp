@@ -1,18 +1,46 @@
+#include <deepshard/checkpoints/catalog.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/launcher/train/run_record.h>
+#include <deepshard/models/families.h>
 
 namespace deepshard::launcher {
+namespace {
 
-std::string RunRecord::text() const {
-  return nlohmann::json{
-      {"deepshard_train", 1}, {"model", model}, {"data", data}, {"bad_updates", bad_steps}}
-      .dump();
+bool changes_model(nlohmann::json json, const std::string& key, const nlohmann::json& value,
+                   const models::DecoderConfig& before) {
+  json[key] = value;
+  try {
+    return models::read_family("", json) != before;
+  } catch (const Error&) {
+    return true;
+  }
 }
 
-std::optional<RunRecord> RunRecord::parse(const std::string& text) {
-  const auto all = nlohmann::json::parse(text, nullptr, false);
+}  // namespace
+
+std::string RunRecord::text() const {
+  nlohmann::json all{
+      {"deepshard_train", 1}, {"model", model}, {"data", data}, {"bad_updates", bad_steps}};
+  if (!lora.is_null()) all["lora"] = lora;
+  if (!base.checksum.empty())
+    all["base"] = {{"name", base.name}, {"folder", base.folder}, {"checksum", base.checksum}};
+  if (position) all["position"] = *position;
+  if (best) all["best"] = {{"loss", best->loss}, {"step", best->step}, {"data", best->data}};
+  return all.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::optional<RunRecord> RunRecord::of(const checkpoints::Reader& checkpoint) {
+  const auto all =
+      nlohmann::json::parse(checkpoints::text_of(checkpoint.of_rank(0, "text")), nullptr, false);
   if (!all.is_object() || !all.contains("deepshard_train")) return std::nullopt;
-  return RunRecord{all.at("model"), all.at("data"), all.at("bad_updates")};
+  RunRecord record{all.at("model"), all.at("data"), all.at("bad_updates"),
+                   all.value("lora", nlohmann::json())};
+  record.position = all.value("position", checkpoint.manifest().counters.samples);
+  if (const auto found = all.find("base"); found != all.end())
+    record.base = {found->at("name"), found->at("folder"), found->at("checksum")};
+  if (const auto found = all.find("best"); found != all.end())
+    record.best = {found->at("loss"), found->at("step"), found->at("data")};
+  return record;
 }
 
 void RunRecord::require_model_of(const RunRecord& saved, const std::string& path) const {
@@ -21,13 +49,20 @@ void RunRecord::require_model_of(const RunRecord& saved, const std::string& path
   if (saved.model["model_type"] != model["model_type"])
     fail("{} is a checkpoint of a {} model, not of a {} one; {}", path,
          saved.model["model_type"].dump(), model["model_type"].dump(), kRemedy);
-  for (const auto& [key, value] : saved.model.items()) {
-    if (key.ends_with("_pdrop") || key.ends_with("_dropout") || key.ends_with("_token_id") ||
-        key == "initializer_range" || model.value(key, value) == value)
-      continue;
-    fail("{} is a checkpoint of a model whose {} is {}, not {}; {}", path, key, value.dump(),
-         model[key].dump(), kRemedy);
+  if (model["model_type"] == kPlugin) return;
+  // Two config.json files may spell the same model in different ways.
+  const models::DecoderConfig trained = models::read_family(path, saved.model);
+  if (models::read_family("config.json", model) == trained) return;
+  nlohmann::json keys = model;
+  keys.update(saved.model);
+  for (const auto& entry : keys.items()) {
+    const nlohmann::json was = saved.model.value(entry.key(), nlohmann::json());
+    const nlohmann::json is = model.value(entry.key(), nlohmann::json());
+    if (was != is && changes_model(saved.model, entry.key(), is, trained))
+      fail("{} is a checkpoint of a model whose {} is {}, not {}; {}", path, entry.key(),
+           config::show(was), config::show(is), kRemedy);
   }
+  fail("{} is a checkpoint of a model with another config.json; {}", path, kRemedy);
 }
 
 void RunRecord::require_data_of(const RunRecord& saved, const std::string& path) const {

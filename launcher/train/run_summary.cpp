@@ -1,11 +1,13 @@
 #include <ATen/Parallel.h>
 #include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/object_collectives.h>
+#include <deepshard/common/text.h>
 #include <deepshard/config_schemas/keys.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/ranks.h>
 #include <deepshard/launcher/train/run_summary.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 namespace deepshard::launcher {
@@ -13,7 +15,7 @@ namespace {
 
 std::string describe_recompute(const ActivationConfig& config, const Workload& work) {
   if (!config.enabled || !work.shape) return "";
-  const auto layers = static_cast<int64_t>(work.shape->layers);
+  const auto layers = static_cast<int64_t>(work.shape(1).layers);
   return fmt::format(", activation checkpointing {} {} regions",
                      config.budget > 0 ? "planned for" : "in",
                      config.regions > 0 ? std::min(config.regions, layers) : layers);
@@ -26,13 +28,36 @@ std::string describe_pipeline(const PipelineConfig& config) {
                      kModes[static_cast<size_t>(config.checkpoint)]);
 }
 
+std::string describe_lr(const Config& config) {
+  const SchedulerConfig& s = config.scheduler;
+  if (s.type) return "with the scheduler's lr";
+  std::string text = fmt::format("lr {:g}", config.optimizer.lr);
+  if (s.trainer_type && s.warmup_steps > 0)
+    text += fmt::format(" after {} steps of warm-up", s.warmup_steps);
+  if (s.trainer_type == TrainerSchedule::linear) text += " with a linear decay";
+  if (s.trainer_type == TrainerSchedule::cosine) text += " with a cosine decay";
+  return text;
+}
+
+std::string describe_lora(const Workload& work) {
+  const nlohmann::json& lora = work.record.lora;
+  const auto targets = lora["target_modules"].get<std::vector<std::string>>();
+  return fmt::format(
+      "LoRA: {:.2f}M parameters train, with rank {}, alpha {:g} and dropout {:g}, on {}",
+      work.shape(1).trained() / 1e6, lora["r"].dump(), lora["lora_alpha"].get<double>(),
+      lora["lora_dropout"].get<double>(),
+      targets.size() > 8 ? fmt::format("{} layers", targets.size())
+                         : printable(fmt::format("{}", fmt::join(targets, ", "))));
+}
+
 std::string describe_optimizer(const Config& config) {
   const auto& names = config::find_key("optimizer.type", {})->choices;
-  return fmt::format("optimizer: {}, {}, weight decay {:g}, {}",
-                     names.at(static_cast<size_t>(config.optimizer.type)),
-                     config.scheduler.type ? "with the scheduler's lr"
-                                           : fmt::format("lr {:g}", config.optimizer.lr),
+  return fmt::format("optimizer: {}, {}, weight decay {:g}{}, {}",
+                     names.at(static_cast<size_t>(config.optimizer.type)), describe_lr(config),
                      config.optimizer.weight_decay,
+                     config.optimizer.weight_decay > 0 && !config.decay_biases_and_norms
+                         ? " but not on biases and norms"
+                         : "",
                      config.gradient_clipping > 0
                          ? fmt::format("gradients clipped at {:g}", config.gradient_clipping)
                          : "no clipping");
@@ -55,8 +80,12 @@ std::string describe_checkpoints(const CheckpointArguments& wanted) {
 }  // namespace
 
 std::string describe_samples(const Job& job) {
-  return job.work.unit.empty() ? "samples"
-                               : fmt::format("samples of {} {}", job.work.length, job.work.unit);
+  const Workload& work = job.work;
+  if (!work.is_language_model()) return "samples";
+  if (work.layout == Workload::Layout::uniform)
+    return fmt::format("samples of {} {}", work.length, work.unit);
+  return fmt::format("{} samples of up to {} tokens",
+                     work.layout == Workload::Layout::packed ? "packed" : "padded", work.length);
 }
 
 void print_run_summary(const Job& job, const TrainArguments& arguments, bool resumes,
@@ -78,8 +107,11 @@ void print_run_summary(const Job& job, const TrainArguments& arguments, bool res
                   : config.precision.fp16 ? "fp16"
                                           : "fp32",
                   job.is_pipeline() ? "" : describe_recompute(config.activations, job.work)));
+  if (!job.work.record.lora.is_null()) progress.print(describe_lora(job.work));
   progress.print(fmt::format("data: {}, {} {}, and {} held out",
-                             arguments.data.file.empty() ? "the plug-in's" : arguments.data.file,
+                             arguments.data.files.empty()
+                                 ? "the plug-in's"
+                                 : fmt::format("{}", fmt::join(arguments.data.files, " ")),
                              job.training_samples, describe_samples(job), job.held_out_samples));
   if (!job.device.is_cpu()) progress.print("rank 0's device: " + describe_device(job.device));
   const Group& busiest = job.device.is_cpu()      ? ranks

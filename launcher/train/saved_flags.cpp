@@ -24,18 +24,30 @@ void for_each_flag(Arguments& a, const Visit& visit) {
   using enum FlagKind;
   visit("--config", a.config, path);
   visit("--model", a.model, path);
-  visit("--data", a.data.file, path);
+  visit("--data", a.data.files, path);
   visit("--data-format", a.data.format, of_data);
   visit("--text-field", a.data.text_field, of_data);
   visit("--token-type", a.data.token_type, of_data);
   visit("--tokenizer", a.data.tokenizer, path);
   visit("--byte-tokens", a.data.byte_tokens, setting);
   visit("--drop-unknown-bytes", a.data.drop_unknown_bytes, setting);
+  visit("--chat-template", a.data.chat_template, path);
+  visit("--eos-token", a.data.eos_token, setting);
+  visit("--skip-bad-records", a.data.skip_bad_records, setting);
+  visit("--drop-long-examples", a.drop_long_examples, setting);
+  visit("--packing", a.packing, setting);
+  visit("--no-packing", a.no_packing, setting);
+  visit("--epochs", a.epochs, setting);
   visit("--steps", a.flags.steps, setting);
   visit("--seq-len", a.seq_len, setting);
   visit("--seed", a.seed, setting);
   visit("--no-shuffle", a.no_shuffle, setting);
-  visit("--eval-fraction", a.eval_fraction, setting);
+  visit("--eval-fraction", a.eval.fraction, setting);
+  visit("--eval-data", a.eval.files, path);
+  visit("--eval-every", a.eval.every, setting);
+  visit("--eval_strategy", a.eval.strategy, setting);
+  visit("--load-best", a.eval.load_best, of_output);
+  visit("--gradient-checkpointing", a.flags.gradient_checkpointing, setting);
   visit("--warmup-ratio", a.flags.warmup_ratio, setting);
   visit("--metrics", a.metrics, of_output);
   visit("--save-every", a.saves.every, of_output);
@@ -53,6 +65,15 @@ json flag_value(const std::optional<Value>& value) {
   return value ? json(*value) : json();
 }
 
+/// One file is saved as a string, and several as a list.
+json flag_value(const std::vector<std::string>& files) {
+  return files.empty() ? json() : files.size() == 1 ? json(files.front()) : json(files);
+}
+
+void set_flag(std::vector<std::string>& files, const json& value) {
+  files.assign(value.begin(), value.end());
+}
+
 template <class Value>
 void set_flag(Value& field, const json& value) {
   value.get_to(field);
@@ -63,17 +84,21 @@ void set_flag(std::optional<Value>& field, const json& value) {
   field = value.get<Value>();
 }
 
+bool is_pattern(const std::string& name) { return name.find_first_of("*?[") != std::string::npos; }
+
 /// Makes a path absolute, because the run may resume from another working directory. A preset's
 /// name is not a path, and is left as it is.
 std::string absolute_if_present(const std::string& name) {
   std::error_code absent;
-  return std::filesystem::exists(name, absent)
+  return std::filesystem::exists(name, absent) || is_pattern(name)
              ? std::filesystem::absolute(name).lexically_normal().string()
              : name;
 }
 
 void require_saved_path(const std::string& flag, const std::filesystem::path& path) {
-  if (std::error_code absent; !path.is_absolute() || std::filesystem::exists(path, absent)) return;
+  if (std::error_code absent;
+      !path.is_absolute() || is_pattern(path) || std::filesystem::exists(path, absent))
+    return;
   fail("the checkpoint's {} is {}, which is gone; give {} again{}", flag, path.string(), flag,
        flag == "--model" || flag == "--tokenizer"
            ? ". deepshard export makes such a folder from the checkpoint of a language model"
@@ -118,7 +143,11 @@ json flags_from_settings(const std::vector<std::string>& settings, bool same_ran
 bool is_replaced(const TrainArguments& arguments, const std::string& flag) {
   for (const auto& [one, other] : {std::pair{"--tokenizer", "--byte-tokens"},
                                    {"--warmup-steps", "--warmup-ratio"},
-                                   {"--bf16", "--fp16"}}) {
+                                   {"--bf16", "--fp16"},
+                                   {"--steps", "--epochs"},
+                                   {"--packing", "--no-packing"},
+                                   {"--eval-data", "--eval-fraction"},
+                                   {"--eval-every", "--eval_strategy"}}) {
     if (flag == one || flag == other) return arguments.is_given(one) || arguments.is_given(other);
   }
   return arguments.is_given(flag);
@@ -127,11 +156,14 @@ bool is_replaced(const TrainArguments& arguments, const std::string& flag) {
 }  // namespace
 
 json flags_to_json(const TrainArguments& arguments) {
-  json flags{{"--set", arguments.overrides}, {"--model-option", arguments.model_options}};
+  json flags{{"--set", arguments.overrides},
+             {"--model-option", arguments.model_options},
+             {"recipe", arguments.flags.recipe}};
   for_each_flag(arguments, [&](const std::string& name, const auto& field, FlagKind kind) {
     json value = flag_value(field);
-    if (value.is_string() && (kind == FlagKind::path || name == "--metrics"))
-      value = absolute_if_present(value);
+    for (json& each : value) {  // a string reads as a list of one
+      if (kind == FlagKind::path || name == "--metrics") each = absolute_if_present(each);
+    }
     if (!value.is_null() && value != "-") flags[name] = value;
   });
   for (const auto& [key, flag] : arguments.flags.given)
@@ -152,15 +184,19 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& manifest, in
   const auto ending = [](const std::string& file) {
     return std::filesystem::path(file).extension();
   };
-  const bool same_data = arguments.data.file.empty() ||
-                         ending(arguments.data.file) == ending(saved.value("--data", ""));
+  const json saved_data = saved.value("--data", json(""));
+  const bool same_data =
+      arguments.data.files.empty() || ending(arguments.data.file()) == ending(saved_data.front());
+  arguments.flags.recipe = saved.value("recipe", false);
   std::vector<std::string> restored;
 
   for_each_flag(arguments, [&](const std::string& name, auto& field, FlagKind kind) {
     if (!saved.contains(name) || saved[name] == flag_value(field) || is_replaced(arguments, name) ||
         (kind == FlagKind::of_data && !same_data) || (kind == FlagKind::of_output && fork))
       return;
-    if (kind == FlagKind::path) require_saved_path(name, saved[name]);
+    for (const json& each : saved[name]) {
+      if (kind == FlagKind::path) require_saved_path(name, each);
+    }
     set_flag(field, saved[name]);
     restored.push_back(saved[name].is_boolean() ? name
                                                 : fmt::format("{} {}", name, saved[name].dump()));

@@ -4,8 +4,10 @@
 #include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/data/sample_order.h>
 #include <deepshard/launcher/devices.h>
 #include <deepshard/launcher/ranks.h>
+#include <deepshard/launcher/train/evaluator.h>
 #include <deepshard/launcher/train/job.h>
 #include <deepshard/launcher/train/passes.h>
 #include <deepshard/launcher/train/run_checkpointer.h>
@@ -43,6 +45,7 @@ class Run {
         progress_(progress),
         world_(job.engine->mesh().world()),
         checkpointer_(job, arguments, progress),
+        evaluator_(job, arguments, progress),
         order_(job.training_samples,
                arguments.no_shuffle ? std::nullopt : std::optional<uint64_t>(arguments.seed)),
         to_verify_(job.step == 0 ? arguments.verify : 0) {}
@@ -50,14 +53,16 @@ class Run {
   int finish() {
     if (to_verify_ < arguments_.verify)
       progress_.print("note: --verify covers only a run's first steps, so it is skipped");
-    if (job_.step == arguments_.steps()) {
-      progress_.print("nothing is left to train; raise --steps to continue");
+    if (job_.step == job_.steps) {
+      progress_.print(fmt::format("nothing is left to train; raise {} to continue",
+                                  arguments_.epochs ? "--epochs" : "--steps"));
       if (arguments_.saves.output && checkpoints::list(*arguments_.saves.output).empty())
         checkpointer_.save(false);
     }
+    baseline_ = evaluator_.baseline();
     bool stops = false;
     const int64_t first = job_.step + 1;
-    while (job_.step < arguments_.steps() && !stops) {
+    while (job_.step < job_.steps && !stops) {
       if (job_.is_pipeline() && job_.step == first)
         job_.engine->pipeline_report();  // discards the warm-up step's times
       stops = advance();
@@ -65,9 +70,10 @@ class Run {
     if (job_.is_pipeline() && job_.step >= first)
       progress_.print(job_.engine->pipeline_report().to_string());
     checkpointer_.finish();
+    evaluator_.conclude();
     if (!checkpointer_.has_folder() && !arguments_.saves.never)
       progress_.print("the model was not saved; a short run saves only with --output");
-    if (job_.step == arguments_.steps()) return 0;
+    if (job_.step == job_.steps) return 0;
     progress_.print(
         fmt::format("stopped on request after step {}; deepshard train {}--output {} --resume "
                     "continues the run",
@@ -79,29 +85,48 @@ class Run {
  private:
   using Clock = std::chrono::steady_clock;
 
+  /// A step whose statistics may be yet to read.
+  struct Taken {
+    StepResult result;
+    int64_t tokens = 0;
+    std::optional<double> epoch{};
+  };
+
+  Taken take_step(bool verifies) {
+    Samples samples(job_.epochs ? job_.epochs->step_size(job_.position)
+                                : job_.engine->config().batch.global);
+    for (int64_t& sample : samples) sample = order_[job_.position++];
+    Taken taken{train_one_step(job_, samples, verifies)};
+    ++job_.step;
+    for (const int64_t sample : samples) taken.tokens += job_.work.length_of(sample);
+    if (job_.epochs) taken.epoch = job_.epochs->reached(job_.position, 0);
+    return taken;
+  }
+
   /// Trains one step, and saves a checkpoint if one is due. Returns whether a rank has been asked
   /// to stop.
   bool advance() {
-    if (!pending_) clock_ = Clock::now();
+    if (!pending_.result) clock_ = Clock::now();
     const bool verifies = verified_ < to_verify_;
-    const StepResult result = train_one_step(job_, order_, verifies);
-    ++job_.step;
-    job_.samples += job_.engine->config().batch.global;
-    if (pending_) record(*std::exchange(pending_, {}));
+    const Taken taken = take_step(verifies);
+    if (pending_.result) record(std::exchange(pending_, {}), false);
 
     job_.folder->renew_lock();
     const auto [stops, is_saving, is_overdue] = ask_all_ranks();
-    const bool last = job_.step == arguments_.steps();
+    const bool last = job_.step == job_.steps;
     const bool is_due = arguments_.saves.every > 0 && job_.step % arguments_.saves.every == 0;
-    const bool pauses = last || stops || is_due || is_overdue;
+    const bool evaluates = evaluator_.is_due();
+    const bool may_save = last || stops || is_due || is_overdue;
     // A GPU would run out of work while the host waited for it, so its statistics are read a step
     // late.
-    if (!job_.device.is_cpu() && !pauses && !verifies) pending_ = result;
-    const std::optional<double> eval_loss = pending_ ? std::nullopt : record(*result);
+    if (!job_.device.is_cpu() && !may_save && !verifies && !evaluates) pending_ = taken;
+    const std::optional<double> eval_loss =
+        pending_.result ? std::nullopt : record(taken, evaluates);
+    const bool is_best = evaluator_.is_best() && checkpointer_.has_folder();
     if (!is_saving) checkpointer_.finish();
-    if (!pauses) return false;
+    if (!may_save && !is_best) return false;
 
-    const Update stats = *result;
+    const Update stats = *taken.result;
     const bool finite = std::isfinite(stats.loss + eval_loss.value_or(0));
     // With fp16, an overflow in the forward pass may be transient.
     if (!finite && !last && !stops) return false;
@@ -110,9 +135,9 @@ class Run {
     checkpointer_.finish();
     if (!stops && !is_overdue && !checkpointer_.has_folder()) return false;
     // No step will follow to show that these parameters work.
-    if ((last || stops) && !stats.skipped && !gives_finite_loss(job_, order_[job_.samples - 1]))
+    if ((last || stops) && !stats.skipped && !gives_finite_loss(job_, order_[job_.position - 1]))
       diverge("the last parameters give no finite loss");
-    checkpointer_.save(/*temporary=*/!last && !stops && !is_due);
+    checkpointer_.save(/*temporary=*/!last && !stops && !is_due, evaluator_.is_best());
     return stops;
   }
 
@@ -126,30 +151,28 @@ class Run {
     return {counts[0] > 0, counts[1] > 0, counts[2] > 0};
   }
 
-  /// Reports and checks a step's statistics. After the last step, it returns the held-out loss.
-  std::optional<double> record(const Update& stats) {
+  /// Reports and checks a step's statistics. If it `evaluates`, it returns the held-out loss.
+  std::optional<double> record(const Taken& taken, bool evaluates) {
+    const Update stats = *taken.result;
     const Clock::time_point start = std::exchange(clock_, Clock::now());
-    const double seconds = std::chrono::duration<double>(clock_ - start).count();
-    const std::optional<int64_t> gpu_bytes = peak_bytes(job_.device);
-    progress_.advance(stats.step, stats.loss, job_.engine->config().batch.global * job_.work.length,
-                      seconds, gpu_bytes);
-    const bool last = stats.step == arguments_.steps();
+    MetricsFile::Extras extras{std::chrono::duration<double>(clock_ - start).count(), taken.epoch,
+                               peak_bytes(job_.device), std::exchange(baseline_, {})};
+    progress_.advance(
+        {stats.step, stats.loss, taken.tokens, extras.seconds, taken.epoch, extras.gpu_bytes});
+    const bool last = stats.step == job_.steps;
     count_verified(stats, last);
-    std::optional<double> eval_loss;
-    if (last && job_.held_out_samples > 0) {
-      eval_loss = evaluate(job_);
-      progress_.print(fmt::format("held-out loss {:.4f}", *eval_loss));
-    }
+    if (evaluates) extras.eval_loss = evaluator_.evaluate();
     comm::fail_together(
         world_,
         [&] {
           // This precedes every checkpoint, so none includes a step on changed data.
           for (data::WatchedFile& file : job_.work.data) file.check();
-          if (job_.metrics) job_.metrics->write(stats, seconds, eval_loss, gpu_bytes);
+          for (data::WatchedFile& file : job_.work.sources) file.check();
+          if (job_.metrics) job_.metrics->write(stats, extras);
         },
         "the metrics");
     count_bad_steps(stats, last);
-    return eval_loss;
+    return extras.eval_loss;
   }
 
   void count_verified(const Update& stats, bool last) {
@@ -183,10 +206,12 @@ class Run {
   Progress& progress_;
   Group world_;
   RunCheckpointer checkpointer_;
+  Evaluator evaluator_;
   data::SampleOrder order_;
   int64_t to_verify_;
   int64_t verified_ = 0;
-  StepResult pending_;
+  Taken pending_;
+  std::optional<double> baseline_;  // until the first step has been recorded
   Clock::time_point clock_;  // when the step began, or when the previous step's result was read
 };
 
@@ -226,7 +251,6 @@ int train(TrainArguments arguments) {
   int status = kFailed;
   try {
     const Resumption from = prepare_resumption(arguments, world);
-    progress.count_to(arguments.steps());
     Job job = set_up(arguments, from, world, progress);
     try {
       status = Run(job, arguments, progress).finish();

@@ -6,17 +6,16 @@
 namespace deepshard::parallel {
 
 ParallelLinear::ParallelLinear(const at::Tensor& full_weight, const at::Tensor& full_bias,
-                               Group group, Layout layout)
+                               Group group, const Layout& layout)
     : SplitModule(std::move(group)), layout_(layout) {
   const bool by_outputs = layout.split == Layout::outputs;
-  weight = register_split("weight", full_weight,
-                          {.dim = by_outputs != layout.transposed ? 0 : 1, .pieces = layout.pieces},
+  const auto along = [&](int64_t dim) { return Split{dim, layout.pieces, false, layout.sections}; };
+  weight = register_split("weight", full_weight, along(by_outputs != layout.transposed ? 0 : 1),
                           full_weight.requires_grad());
   if (!full_bias.defined()) return;
-  bias =
-      by_outputs
-          ? register_split("bias", full_bias, {.pieces = layout.pieces}, full_bias.requires_grad())
-          : register_parameter("bias", full_bias.detach().clone(), full_bias.requires_grad());
+  bias = by_outputs
+             ? register_split("bias", full_bias, along(0), full_bias.requires_grad())
+             : register_parameter("bias", full_bias.detach().clone(), full_bias.requires_grad());
 }
 
 at::Tensor ParallelLinear::forward(const at::Tensor& input) {

@@ -23,12 +23,13 @@ class DEEPSHARD_API ParallelLinear : public SplitModule {
     int64_t pieces = 1;       ///< as in ColumnOptions
     /// Gathers the output, or scatters the input, so that both are replicated.
     bool replicated_ends = false;
+    std::vector<int64_t> sections{};  ///< as in Split; not with `replicated_ends`
   };
 
   /// `full_bias` may be undefined. Each parameter is frozen if the tensor that it comes from needs
   /// no gradient.
   ParallelLinear(const at::Tensor& full_weight, const at::Tensor& full_bias, Group group,
-                 Layout layout);
+                 const Layout& layout);
 
   at::Tensor forward(const at::Tensor& input);
 

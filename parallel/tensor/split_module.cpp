@@ -19,12 +19,12 @@ const std::vector<int64_t>& SplitModule::full_sizes(const std::string& name) con
 
 at::Tensor SplitModule::register_split(const std::string& name, const at::Tensor& full, Split split,
                                        bool requires_grad) {
-  return register_parameter(name, declare(name, full, split), requires_grad);
+  return register_parameter(name, declare(name, full, std::move(split)), requires_grad);
 }
 
 at::Tensor SplitModule::register_split_buffer(const std::string& name, const at::Tensor& full,
                                               Split split) {
-  return register_buffer(name, declare(name, full, split));
+  return register_buffer(name, declare(name, full, std::move(split)));
 }
 
 void SplitModule::require_replicated(const at::Tensor& input) {
@@ -47,6 +47,14 @@ at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& full,
         "cannot split {} [{}] among {} ranks: {} is not a multiple of {}; change the layer's size, "
         "or tensor_parallel.autotp_size",
         name, fmt::join(full.sizes(), ", "), group_.size(), length, split.pieces * group_.size());
+  }
+  const auto fits = [&](int64_t section) { return section > 0 && section % group_.size() == 0; };
+  if (!split.sections.empty() &&
+      (c10::sum_integers(split.sections) != length || !std::ranges::all_of(split.sections, fits))) {
+    fail(
+        "cannot split {} among {} ranks: they must divide its sections [{}], which must add up to "
+        "{}",
+        name, group_.size(), fmt::join(split.sections, ", "), length);
   }
   splits_[name] = {split, full.sizes().vec()};
   return shard(name, full);

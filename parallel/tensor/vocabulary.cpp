@@ -75,7 +75,7 @@ at::Tensor VocabularyImpl::logits(const at::Tensor& hidden) {
   require_replicated(hidden);
   const torch_ext::DispatchModeGuard no_fp8(torch_ext::DispatchLevel::linear,
                                             nullptr);  // the softmax would magnify its error
-  return at::linear(share(hidden, group()), weight);
+  return kernels::soft_cap(at::linear(share(hidden, group()), weight), logit_cap);
 }
 
 at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targets,
@@ -95,7 +95,7 @@ at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targ
   const at::Tensor padded = padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
   const torch_ext::DispatchModeGuard no_fp8(torch_ext::DispatchLevel::linear, nullptr);
   return kernels::head_loss({hidden.reshape({targets.numel(), weight.size(1)}), padded, size_,
-                             ids.clamp(0, size_ - 1), ignored})
+                             ids.clamp(0, size_ - 1), ignored, logit_cap})
       .div(ignored.logical_not().sum());
 }
 

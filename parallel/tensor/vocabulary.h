@@ -33,6 +33,8 @@ class DEEPSHARD_API VocabularyImpl : public SplitModule {
   int64_t size() const { return size_; }
 
   at::Tensor weight;
+  /// If it is above 0, each logit x becomes `logit_cap * tanh(x / logit_cap)`, as in Gemma 2.
+  double logit_cap = 0;
 
  private:
   int64_t size_;

@@ -1,5 +1,6 @@
 // On an accelerator, the host queues a step while the one before is still running.
 #include <deepshard/models/architecture.h>
+#include <deepshard/models/presets.h>
 #include <deepshard/tests/engine/trainee.h>
 #include <deepshard/tests/sim/sim.h>
 #include <fmt/ranges.h>
@@ -23,13 +24,8 @@ struct SmallGpt {
       : engine(
             [this](const Mesh& mesh) {
               at::manual_seed(1);
-              models::Gpt2Config shape;
-              shape.vocab_size = 50;
-              shape.n_positions = 8;
-              shape.n_embd = 16;
-              shape.n_layer = shape.n_head = 2;
-              shape.resid_pdrop = 0.1;
-              model = models::Architecture(shape).make(mesh.tensor());
+              model = models::Architecture(models::gpt2_json({2, 16, 2, 8, 50, 0.1}))
+                          .make(mesh.tensor());
               model->to(test_device());
               return model;
             },

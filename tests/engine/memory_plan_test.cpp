@@ -1,6 +1,8 @@
 #include <deepshard/config_schemas/resolve.h>
 #include <deepshard/launcher/train/memory_check.h>
 #include <deepshard/models/architecture.h>
+#include <deepshard/models/presets.h>
+#include <deepshard/tests/support/files.h>
 #include <deepshard/tests/support/twins.h>
 
 namespace deepshard::testing {
@@ -13,18 +15,22 @@ double planned(const engine::MemoryPlan& plan, std::string_view kind) {
 }
 
 TEST(RanksMemoryPlan, AgreesWithTheEngine) {
-  const models::Gpt2Config shape{4, 128, 4, 128, 500, 0, 0, 0};
-  for (const char* option : {"bf16.enabled=false", "bf16.enabled=true"}) {
+  for (const auto& [option, has_lora] : {std::pair{"bf16.enabled=false", false},
+                                         {"bf16.enabled=true", false},
+                                         {"bf16.enabled=true", true}}) {
+    models::Architecture shape(models::gpt2_json({4, 128, 4, 128, 500}));
+    if (has_lora) shape.add_lora({.rank = 64});
     for_each_stage([&](const Settings& stage) {
-      const auto model = models::Architecture(shape).make({});
+      const auto model = shape.make({});
       Engine engine(model, config_with(stage + Settings{option, R"(optimizer={"type": "AdamW"})"}),
                     quiet());
-      const auto plan = engine::plan_memory(engine.config(), models::shape_of(shape, 128),
-                                            {world().size(), 1, 128});
+      const auto plan =
+          engine::plan_memory(engine.config(), shape.shape(128), {world().size(), 1, 128});
       const MemoryReport report = engine.memory_report();
       for (const auto& [name, kind] : {std::pair{"weights", MemoryKind::weights},
                                        {"gradients", MemoryKind::gradients},
                                        {"optimizer", MemoryKind::optimizer}}) {
+        if (has_lora && kind == MemoryKind::weights) continue;  // the report omits frozen ones
         EXPECT_NEAR(planned(plan, name), report(kind).now, 0.01 * report(kind).now) << name;
       }
     });
@@ -33,8 +39,9 @@ TEST(RanksMemoryPlan, AgreesWithTheEngine) {
 
 TEST(MemoryPlan, ScalesToAnyModelAndSuggestsWhatWouldFit) {
   for (const double weights : {1e6, 1.24e8, 7e9, 1e12, 1e15})
-    EXPECT_NEAR(models::shape_of(models::gpt2_like(weights), 1).total(), weights, weights / 100);
-  const auto shape = models::shape_of(models::gpt2_like(7.5e9), 1024);
+    EXPECT_NEAR(models::Architecture(models::gpt2_like(weights)).shape(1).total(), weights,
+                weights / 100);
+  const auto shape = models::Architecture(models::gpt2_like(7.5e9)).shape(1024);
   const auto config = [](int stage) {
     return resolve(config_with({"bf16.enabled=true", R"(optimizer={"type": "Adam"})",
                                 "zero_optimization.stage=" + std::to_string(stage)}),
@@ -59,9 +66,10 @@ TEST(MemoryPlan, ChargesAttentionAsEachDevicesKernelHoldsIt) {
                                        {1, 1, 1024, accelerator}),
                    "activations");
   };
-  const auto plain = models::shape_of(models::Gpt2Config{12, 768, 12, 1024, 256, 0, 0, 0}, 1024);
-  const auto dropping =
-      models::shape_of(models::Gpt2Config{12, 768, 12, 1024, 256, 0, 0.1, 0}, 1024);
+  Json described = models::gpt2_json({12, 768, 12, 1024, 256});
+  const auto plain = models::Architecture(described).shape(1024);
+  described["attn_pdrop"] = 0.1;
+  const auto dropping = models::Architecture(described).shape(1024);
   EXPECT_GT(activations(dropping, false), 3 * activations(plain, false));
   EXPECT_EQ(activations(dropping, true), activations(plain, true));
 }

@@ -60,7 +60,7 @@ class Corpus : public ::testing::Test {
 
   Ids read(const std::string& name, std::string_view bytes,
            const std::string& model = "gpt2-nano") {
-    arguments.file = scratch.write(name, bytes);
+    arguments.files = {scratch.write(name, bytes)};
     return open(model);
   }
 
@@ -199,14 +199,14 @@ TEST_F(Corpus, ReadsBinAndNpyOfEveryWidth) {
 TEST(Dataset, SamplesOverlapByOneToken) {
   const Scratch scratch;
   const auto open = [&](std::string_view bytes, int64_t vocabulary) {
-    return data::Dataset("text", data::TokenFile::of_bytes(scratch.write("text", bytes)), 3,
-                         vocabulary);
+    return data::TokenStream("text", data::TokenFile::of_bytes(scratch.write("text", bytes)), 3,
+                             vocabulary);
   };
   EXPECT_TRUE(fails_with("token 122 at position 2", [&] { open("abzab", 100); }));
   EXPECT_TRUE(fails_with("position 2000001", [&] {
     open(std::string(2'000'001, 'a') + "zaaa", 100).read(Ids{666'667});
   }));
-  const data::Dataset data = open("abcdefghijk\xC3\xA9z", 256);
+  const data::TokenStream data = open("abcdefghijk\xC3\xA9z", 256);
   EXPECT_EQ(data.samples(), 4);
   const data::Batch batch = data.read(Ids{1, 3});
   const auto tokens = [](const at::Tensor& t) {

@@ -17,7 +17,7 @@ TEST(RanksCommandOnDevice, FollowsTheRecordedRunsThroughAResume) {
     launcher::TrainArguments arguments;
     arguments.config = run.file("ds_config.json");
     arguments.model = source_file("tests/reference/model");
-    arguments.data.file = source_file("tests/reference/text.txt");
+    arguments.data.files = {source_file("tests/reference/text.txt")};
     arguments.seq_len = 32;
     arguments.no_shuffle = true;
     arguments.metrics = scratch / "metrics";

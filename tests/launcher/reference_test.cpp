@@ -24,7 +24,7 @@ void expect_recorded_run(const fs::path& folder) {
   model->to(test_device());
   Engine engine(model, source, quiet());
   model->set_recompute(engine.config().activations.enabled);
-  const data::Dataset data(
+  const data::TokenStream data(
       "text", data::TokenFile::of_bytes(source_file("tests/reference/text.txt")), 32, 256);
   const double loss_tolerance = std::stod(read_file(folder / "tolerance.txt"));
   const double norm_tolerance = engine.config().precision.bf16 ? 0.2 : 3e-3;

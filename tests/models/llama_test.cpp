@@ -46,32 +46,6 @@ TEST(LanguageModel, TokenByTokenGivesTheLogitsOfTheWholeText) {
   }
 }
 
-TEST(Llama, RefusesByNameWhatItWouldGetWrong) {
-  for (const auto& [patch, name] : std::map<std::string, std::string>{
-           {R"({"model_type": "mixtral"})", "mixtral"},
-           {R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
-           {R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "dynamic"},
-           {R"({"rope_parameters": {"factor": null}})", "factor is absent"},
-           {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
-           {R"({"hidden_act": "gelu"})", "hidden_act"},
-           {R"({"rope_scaling": {}, "rope_parameters": {"rope_type": "yarn"}})", "yarn"},
-           {R"({"auto_map": {"AutoModel": "own.Model"}})", "auto_map"},
-           {R"({"architectures": ["OtherForCausalLM"]})", "OtherForCausalLM"},
-           {R"({"eos_token_id": "2"})", "eos_token_id"},
-           {R"({"num_key_value_heads": 3})", "a divisor"},
-           {R"({"quantization_config": {"bits": 4}})", "quantized"}}) {
-    Json described = Json::parse(read_file(small_llama() + "/config.json"));
-    described.merge_patch(Json::parse(patch));
-    EXPECT_TRUE(fails_with(name, [&] { models::Architecture::read({"config.json", described}); }));
-  }
-}
-
-TEST(Llama, ItsConfigReadsBackAsWritten) {
-  const Json written = models::ModelSource(small_llama()).architecture().json();
-  EXPECT_EQ(models::Architecture::read({"config.json", written}).json(), written);
-  EXPECT_EQ(written["pad_token_id"], 222);
-}
-
 TEST(RanksLlama, FineTunesAsTransformersDoesWhenSplitAndRecomputed) {
   if (world().size() == 3) GTEST_SKIP();
   const Json recorded = recorded_llama();

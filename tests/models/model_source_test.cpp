@@ -2,6 +2,7 @@
 #include <ATen/ops/randint.h>
 #include <deepshard/models/architecture.h>
 #include <deepshard/models/model_source.h>
+#include <deepshard/models/presets.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/files.h>
 
@@ -45,8 +46,7 @@ TEST(Gpt2, StartsNearTheUniformLoss) {
 TEST(Gpt2, RecomputationChangesNoGradientUnderDropout) {
   const auto gradients = [](bool recompute) {
     at::manual_seed(1);
-    const auto model =
-        models::Architecture(models::Gpt2Config{2, 32, 4, 16, 50, 0.2, 0.2, 0.2}).make({});
+    const auto model = models::Architecture(models::gpt2_json({2, 32, 4, 16, 50, 0.2})).make({});
     model->set_recompute(recompute);
     const at::Tensor tokens = at::randint(50, {3, 16});
     model->loss(tokens, tokens.roll(1)).backward();

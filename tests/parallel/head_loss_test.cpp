@@ -55,6 +55,24 @@ TEST(RanksHeadLoss, BlocksOfAnySizeGiveThePlainLossAndGradients) {
   }
 }
 
+TEST(HeadLoss, ASoftCapAppliesInsideEachBlock) {
+  at::manual_seed(1);
+  const Tensor hidden = at::randn({70, 24}).requires_grad_();
+  const Tensor weight = at::randn({101, 24}).requires_grad_();
+  const Tensor targets = at::randint(101, {70}, at::kLong);
+  const Tensor plain = at::cross_entropy_loss((at::linear(hidden, weight) / 3).tanh() * 3, targets,
+                                              {}, at::Reduction::Sum);
+  const auto expected = grad({plain}, {hidden, weight});
+  for (const std::optional<int64_t> rows : {std::optional<int64_t>(), {16}}) {
+    for (const bool differentiable : {false, true}) {
+      const Tensor loss = kernels::head_loss({hidden, weight, 101, targets, targets < 0, 3}, rows);
+      EXPECT_TRUE(close(loss, plain, 1e-6));
+      const auto found = grad({loss}, {hidden, weight}, {}, differentiable, differentiable);
+      for (const size_t i : {0, 1}) EXPECT_TRUE(close(found[i], expected[i], 1e-5));
+    }
+  }
+}
+
 struct Predictor : torch::nn::Module {
   static constexpr int64_t kWords = 30'000;
   static constexpr int64_t kWidth = 8;

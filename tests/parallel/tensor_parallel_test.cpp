@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 #include <deepshard/models/architecture.h>
+#include <deepshard/models/presets.h>
 #include <deepshard/tests/support/twins.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/embedding.h>
@@ -87,8 +88,7 @@ struct TinyGpt : Net {
   TinyGpt(const Group& ranks, double dropout, bool recompute)
       : gpt(register_module(
             "gpt",
-            models::Architecture(models::Gpt2Config{2, 24, 12, 8, 13, dropout, dropout, dropout})
-                .make(ranks))) {
+            models::Architecture(models::gpt2_json({2, 24, 12, 8, 13, dropout})).make(ranks))) {
     gpt->set_recompute(recompute);
   }
 

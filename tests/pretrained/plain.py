@@ -17,19 +17,46 @@ def logits_of(model, ids):
 
 
 def fine_tune(model, ids):
-    """Returns each step's loss and gradient norm."""
-    optimizer = torch.optim.AdamW(model.parameters(), **CONFIG["optimizer"]["params"])
-    samples = torch.tensor(ids).unfold(0, LENGTH + 1, LENGTH)
+    """Trains on a stream of tokens."""
+    samples = torch.tensor(ids).unfold(0, LENGTH + 1, LENGTH)[: STEPS * BATCH].tolist()
+    return fine_tune_on(model, [(sample, sample) for sample in samples], CONFIG)
+
+
+def summed_loss(model, ids, labels):
+    # In fp32, the softmax's sum over a large vocabulary loses the unlikely tokens.
+    logits = model(torch.tensor([ids[:-1]])).logits[0].double()
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
+
+
+def fine_tune_on(model, examples, config):
+    """Trains on pairs of ids and labels, one at a time. Returns each step's loss and gradient norm."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, **config["optimizer"]["params"])
     rows = []
-    for batch in samples[: STEPS * BATCH].split(BATCH):
-        # In fp32, the softmax's sum over a large vocabulary loses the unlikely tokens.
-        logits = model(batch[:, :-1]).logits.double()
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+    for first in range(0, len(examples), config["train_batch_size"]):
+        batch = examples[first : first + config["train_batch_size"]]
+        count = sum(label != -100 for _, labels in batch for label in labels[1:])
+        loss = sum(summed_loss(model, *example) for example in batch) / count
         loss.backward()
         # In fp32, the norm of a large embedding's gradient is off by more than the tests allow.
-        norm = torch.stack([p.grad.double().norm() for p in model.parameters()]).norm()
-        torch.nn.utils.clip_grads_with_norm_(model.parameters(), CONFIG["gradient_clipping"], norm.float())
+        norm = torch.stack([weight.grad.double().norm() for weight in weights]).norm()
+        torch.nn.utils.clip_grads_with_norm_(weights, config["gradient_clipping"], norm.float())
         optimizer.step()
         optimizer.zero_grad()
         rows.append({"loss": loss.item(), "grad_norm": norm.item()})
     return rows
+
+
+def chat_example(tokenizer, messages):
+    """Labels a conversation in ChatML from its ids alone, which is not how deepshard does it."""
+    ids = tokenizer.apply_chat_template(messages, return_dict=False)
+    labels = [-100] * len(ids)
+    for turn, message in enumerate(messages):
+        if message["role"] == "assistant":
+            prompt = tokenizer.apply_chat_template(
+                messages[:turn], add_generation_prompt=True, return_dict=False
+            )
+            assert ids[: len(prompt)] == prompt
+            end = ids.index(tokenizer.eos_token_id, len(prompt)) + 1
+            labels[len(prompt) : end] = ids[len(prompt) : end]
+    return ids, labels

@@ -42,9 +42,10 @@ void require_matches(const std::vector<std::string>& names, const std::vector<st
 }
 
 std::vector<ParamSettings> assign_groups(const ParamList& param_list, const Config& config) {
-  const double decay = config.optimizer.weight_decay;
   std::vector<ParamSettings> settings;
   for (const NamedTensor& param : param_list.params) {
+    const bool decays = config.decay_biases_and_norms || param.tensor.dim() >= 2;
+    const double decay = decays ? config.optimizer.weight_decay : 0;
     const auto group = std::ranges::find_if(config.parameter_groups, [&](const ParameterGroup& g) {
       return fits_any(g.match, param.names);
     });

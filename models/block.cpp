@@ -1,0 +1,133 @@
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/silu.h>
+#include <deepshard/models/block.h>
+
+namespace deepshard::models {
+
+/// The linear layers of the attention or of the MLP.
+class DecoderBlock::Branch : public torch::nn::Module {
+ public:
+  Branch(const DecoderConfig& c, int64_t block, const std::string& name,
+         const std::vector<LinearShape>& linears, const Group& ranks) {
+    const std::optional<LoraConfig>& lora = c.training.lora;
+    for (const LinearShape& shape : linears) {
+      const bool adapts = lora && lora->adapts(c.module_name(block, name, shape.name));
+      const auto layer = register_module(
+          shape.name, std::make_shared<Projection>(c, shape, adapts ? &*lora : nullptr, ranks));
+      (shape.writes_residual ? out_ : in_.emplace_back()) = layer;
+    }
+    for (const int64_t outputs : linears.front().outputs) fused_.push_back(outputs / ranks.size());
+  }
+
+ protected:
+  /// Returns this rank's part of each projection of `x`, whether or not they are fused.
+  std::vector<at::Tensor> project_in(const at::Tensor& x) const {
+    const at::Tensor shared = in_.front()->share_input(x);
+    if (fused_.size() > 1) return in_.front()->project(x, shared).split_with_sizes(fused_, -1);
+    std::vector<at::Tensor> parts;
+    parts.reserve(in_.size());
+    for (const auto& layer : in_) parts.push_back(layer->project(x, shared));
+    return parts;
+  }
+  at::Tensor project_out(const at::Tensor& x) const { return out_->project(x); }
+  const Group& ranks() const { return out_->group(); }
+
+ private:
+  std::vector<std::shared_ptr<Projection>> in_;
+  std::shared_ptr<Projection> out_;
+  std::vector<int64_t> fused_;  // this rank's outputs of the first layer
+};
+
+class DecoderBlock::Attention : public Branch {
+ public:
+  Attention(const DecoderConfig& c, int64_t block, const Group& group)
+      : Branch(c, block, c.names.attention, c.attention_linears(), group),
+        settings_(c.blocks[block]),
+        head_dim_(c.head_dim),
+        dropout_(c.training.attention_dropout),
+        scale_(c.attention_scale / static_cast<double>(c.scales_by_layer ? block + 1 : 1)),
+        cap_(c.attention_cap) {
+    for (const auto& [name, heads] : {std::pair{"q_norm", c.heads}, {"k_norm", c.key_heads}}) {
+      if (c.qk_norm == QkNorm::per_head)
+        head_norms_.push_back(register_module(name, std::make_shared<Norm>(c, c.head_dim)));
+      if (c.qk_norm == QkNorm::whole)
+        whole_norms_.push_back(register_module(
+            name, std::make_shared<SplitRmsNorm>(heads * c.head_dim, c.norm_epsilon, group)));
+    }
+  }
+
+  at::Tensor forward(const at::Tensor& x, const ExampleLayout& layout,
+                     const std::vector<at::Tensor>& ropes, KVCache::Layer* cache) const {
+    std::vector<at::Tensor> qkv = project_in(x);
+    for (size_t i = 0; at::Tensor& part : qkv) {
+      if (i < whole_norms_.size()) part = whole_norms_[i]->forward(part);
+      part = part.view({layout.rows, layout.length, part.size(-1) / head_dim_, head_dim_});
+      if (i < head_norms_.size()) part = head_norms_[i]->forward(part, &ranks());
+      part = part.transpose(1, 2);
+      if (i++ < 2 && settings_.rope >= 0) part = apply_rope(part, ropes[settings_.rope]);
+    }
+    const AttentionOptions how{is_training() ? dropout_ : 0, scale_, settings_.window, cap_,
+                               ranks()};
+    return project_out(attend(qkv[0], qkv[1], qkv[2], layout, how, cache));
+  }
+
+ private:
+  DecoderConfig::Block settings_;
+  int64_t head_dim_;
+  double dropout_;
+  double scale_;
+  double cap_;
+  // Each is empty, or has the norms of the queries and of the keys.
+  std::vector<std::shared_ptr<Norm>> head_norms_;
+  std::vector<std::shared_ptr<SplitRmsNorm>> whole_norms_;
+};
+
+class DecoderBlock::Mlp : public Branch {
+ public:
+  Mlp(const DecoderConfig& c, int64_t block, const Group& group)
+      : Branch(c, block, "mlp", c.mlp_linears(), group), activation_(c.activation) {}
+
+  at::Tensor forward(const at::Tensor& x) const {
+    const std::vector<at::Tensor> parts = project_in(x);
+    const at::Tensor active = activate(parts[0]);
+    return project_out(parts.size() > 1 ? active * parts[1] : active);
+  }
+
+ private:
+  at::Tensor activate(const at::Tensor& x) const {
+    if (activation_ == Activation::relu) return x.relu();
+    if (activation_ == Activation::silu) return at::silu(x);
+    return at::gelu(x, activation_ == Activation::gelu_tanh ? "tanh" : "none");
+  }
+
+  Activation activation_;
+};
+
+DecoderBlock::DecoderBlock(const DecoderConfig& c, int64_t index, const Group& ranks)
+    : Module(c.family + " block " + std::to_string(index)), dropout_(c.training.residual_dropout) {
+  const auto norm = [&](const std::string& name) {
+    return name.empty() ? nullptr : register_module(name, std::make_shared<Norm>(c, c.width));
+  };
+  before_attention_ = norm(c.names.norm_before_attention);
+  attention_ = register_module(c.names.attention, std::make_shared<Attention>(c, index, ranks));
+  after_attention_ = norm(c.names.norm_after_attention);
+  before_mlp_ = norm(c.names.norm_before_mlp);
+  mlp_ = register_module("mlp", std::make_shared<Mlp>(c, index, ranks));
+  after_mlp_ = norm(c.names.norm_after_mlp);
+}
+
+at::Tensor DecoderBlock::run(at::Tensor x, const ExampleLayout& layout,
+                             const std::vector<at::Tensor>& ropes, KVCache::Layer* cache) const {
+  const auto normed = [](const std::shared_ptr<Norm>& norm, const at::Tensor& t) {
+    return norm ? norm->forward(t) : t;
+  };
+  const auto add = [&](const std::shared_ptr<Norm>& norm, const at::Tensor& branch) {
+    return x + at::dropout(normed(norm, branch), dropout_, is_training());
+  };
+  x = add(after_attention_,
+          attention_->forward(normed(before_attention_, x), layout, ropes, cache));
+  return add(after_mlp_, mlp_->forward(normed(before_mlp_, x)));
+}
+
+}  // namespace deepshard::models
