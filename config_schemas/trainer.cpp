@@ -74,6 +74,11 @@ void defer_to_scheduler_block(TrainerFlags& flags, const Setting& block) {
        flag.mapped().name, flag.mapped().value, block.value);
 }
 
+bool follows_recipe(const TrainerFlags& flags, const Resolution& written) {
+  const Setting* lr = written.find("optimizer.params.lr");
+  return flags.recipe && (lr == nullptr || lr->origin == Setting::Origin::automatic);
+}
+
 /// Gives the Trainer's schedule and weight decay to a config that leaves them open.
 void apply_recipe(TrainerFlags& flags, const Resolution& written, ConfigSource& source,
                   ResolveOptions& options) {
@@ -82,9 +87,7 @@ void apply_recipe(TrainerFlags& flags, const Resolution& written, ConfigSource& 
     source.set(key + "=auto");
     if (value) options.auto_values[key] = *value;
   };
-  const Setting* lr = written.find("optimizer.params.lr");
-  const bool for_trainer =
-      flags.recipe && (lr == nullptr || lr->origin == Setting::Origin::automatic);
+  const bool for_trainer = follows_recipe(flags, written);
   if (for_trainer && !is_explicit(written.find("deepshard.parameter_groups")))
     supply("deepshard.decay_biases_and_norms", "false");
   if (const Setting* block = written.find("scheduler.type"))
@@ -98,17 +101,18 @@ void apply_recipe(TrainerFlags& flags, const Resolution& written, ConfigSource& 
     flags.given[kTrainerWarmup] = warmup.mapped();
 }
 
-void apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
+bool apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
   options.default_optimizer = R"({"type": "AdamW", "params": {"lr": "auto"}})";
   options.auto_values = trainer_defaults(flags);
   const Resolution written = resolve(source, {.optional_batch = true});
-  if (written.settings.empty()) return;  // the caller's own resolve reports why it is unreadable
+  if (written.settings.empty())
+    return false;  // the caller's own resolve reports why it is unreadable
   // A flag must not hide a fault in the file.
   for (const Finding& finding : written.findings) {
     if (finding.severity == Finding::Severity::error &&
         (finding.key == "optimizer" || finding.key == "optimizer.type" ||
          flags.given.contains(finding.key)))
-      return;
+      return false;
   }
   std::erase_if(flags.given, [&](const auto& entry) {
     return entry.second.restored && !has_place_for(written, entry.first);
@@ -145,11 +149,12 @@ void apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& optio
     source.set(std::string(kMicroBatch) + "=auto");
     options.auto_values[kMicroBatch] = "8";
   }
+  return follows_recipe(flags, written);
 }
 
 }  // namespace
 
-void apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
+bool apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {
   const auto is_restored = [&](const char* key) {
     return flags.given.contains(key) && flags.given[key].restored;
   };
@@ -167,7 +172,7 @@ void apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOption
     flags = std::move(fewer);
     break;
   }
-  apply_flags(std::move(flags), source, options);
+  return apply_flags(std::move(flags), source, options);
 }
 
 }  // namespace deepshard::config

@@ -32,8 +32,8 @@ struct TrainerFlags {
 
 /// Fills "auto" as Hugging Face's Trainer would: from the flags, else from its defaults and the
 /// model. A flag also supplies a key that is absent. If the config's `lr` is "auto", or it has no
-/// optimizer, what it leaves open follows the Trainer's recipe. Throws Error if a flag contradicts
-/// the config.
-void apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options);
+/// optimizer, what it leaves open follows the Trainer's recipe, and it returns true. Throws Error
+/// if a flag contradicts the config.
+bool apply_trainer_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options);
 
 }  // namespace deepshard::config

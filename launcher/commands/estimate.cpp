@@ -129,7 +129,8 @@ int estimate(EstimateArguments arguments) {
   const models::Architecture model = model_to_estimate(arguments);
   const models::DecoderConfig& sizes = model.config();
   arguments.flags.model_width = sizes.width;
-  const auto [source, options] = prepare_config(arguments.config, arguments, arguments.world_size);
+  const auto [source, options, follows_recipe] =
+      prepare_config(arguments.config, arguments, arguments.world_size);
   Resolution resolution = resolve(source, options);
   std::erase_if(resolution.findings, [&](const Finding& finding) {
     return arguments.accelerator &&

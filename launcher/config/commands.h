@@ -36,6 +36,7 @@ struct RunArguments {
 struct PreparedConfig {
   ConfigSource source;
   ResolveOptions options;
+  bool follows_recipe = false;  ///< the Trainer's
 };
 
 /// Applies the overrides and the flags. Throws Error if they contradict the config.

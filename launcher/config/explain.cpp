@@ -75,13 +75,14 @@ PreparedConfig prepare_config(ConfigSource source, const RunArguments& arguments
   for (const std::string& assignment : arguments.overrides) prepared.source.set(assignment);
   if (arguments.flags.warmup_ratio && !arguments.flags.steps)
     fail("--warmup-ratio requires --steps");
-  config::apply_trainer_flags(arguments.flags, prepared.source, prepared.options);
+  prepared.follows_recipe =
+      config::apply_trainer_flags(arguments.flags, prepared.source, prepared.options);
   return prepared;
 }
 
 int explain(const RunArguments& arguments, int64_t world_size) {
   ConfigSource written(arguments.config);
-  const auto [source, options] = prepare_config(written, arguments, world_size);
+  const auto [source, options, follows_recipe] = prepare_config(written, arguments, world_size);
   for (const std::string& assignment : arguments.overrides) written.set(assignment);
   const Resolution resolution = resolve(source, options);
   if (!print_findings(resolution, source.name(), arguments.verbose)) return kFailed;

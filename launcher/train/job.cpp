@@ -1,5 +1,4 @@
 #include <ATen/Context.h>
-#include <deepshard/checkpoints/catalog.h>
 #include <deepshard/checkpoints/folder.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
@@ -10,8 +9,8 @@
 #include <deepshard/launcher/train/job.h>
 #include <deepshard/launcher/train/memory_check.h>
 #include <deepshard/launcher/train/passes.h>
+#include <deepshard/launcher/train/resumption.h>
 #include <deepshard/launcher/train/run_summary.h>
-#include <deepshard/launcher/train/saved_flags.h>
 #include <fmt/ranges.h>
 
 #include <cmath>
@@ -157,85 +156,7 @@ std::string describe_job(const TrainArguments& arguments, const Job& job) {
   return text;
 }
 
-void with_resume_hint(const std::function<void()>& read_checkpoint) {
-  try {
-    read_checkpoint();
-  } catch (const comm::AllRanksError& fault) {
-    if (std::string_view(fault.what()).find("The last good ") == std::string_view::npos) throw;
-    fail<comm::AllRanksError>("{}, with --resume-from instead of any other resume flag",
-                              fault.what());
-  }
-}
-
-void resume(Job& job, const TrainArguments& arguments, const Resumption& from,
-            const RunRecord& saved) {
-  const std::string& checkpoint = from.checkpoint;
-  RunRecord& record = job.work.record;
-  Loaded loaded{};
-  with_resume_hint([&] {
-    loaded = job.engine->load(checkpoint, {.fork = from.fork, .base = record.base.checksum});
-  });
-  comm::fail_together(job.engine->mesh().world(), [&] {
-    record.require_model_of(saved, checkpoint);
-    if (!arguments.saves.ignore_changes) record.require_data_of(saved, checkpoint);
-    record.bad_steps = saved.bad_steps;
-    if (!from.fork && saved.best && saved.best->data == job.work.eval_data)
-      record.best = saved.best;
-    // Tokenized data needs no --tokenizer, but the run's later checkpoints should still have it.
-    for (const auto& [name, bytes] : loaded.state.tensors) {
-      if (name.starts_with(RunRecord::kFile) && arguments.data.tokenizer.empty())
-        job.work.files.try_emplace(name.substr(std::strlen(RunRecord::kFile)),
-                                   checkpoints::text_of(bytes));
-    }
-    if (job.step > job.steps)
-      fail("{} is already at step {}, beyond --steps {}, which counts from the run's start",
-           checkpoint, job.step, job.steps);
-  });
-}
-
-const char* missing_flag(const TrainArguments& arguments) {
-  if (arguments.config.empty()) return "--config";
-  if (arguments.model.empty()) return "--model";
-  return arguments.flags.steps || arguments.epochs ? nullptr : "--steps or --epochs";
-}
-
 }  // namespace
-
-Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
-  Resumption from{Origin::find(arguments.saves, world), {}, {}, {}, {}};
-  if (from.checkpoint.empty()) {
-    if (const char* flag = missing_flag(arguments))
-      fail<comm::AllRanksError>("{} is required, because there is no checkpoint to resume", flag);
-    return from;
-  }
-  checkpoints::Manifest manifest;
-  try {
-    comm::fail_together(world, [&] {
-      const checkpoints::Reader reader(from.checkpoint);
-      manifest = reader.manifest();
-      from.record = RunRecord::of(reader);
-      from.step = manifest.counters.step;
-      if (!from.record)
-        fail(
-            "{} was written by another application, so its position in the data is unknown; export "
-            "it, and pass that as --model",
-            from.checkpoint);
-    });
-  } catch (const comm::AllRanksError&) {
-    with_resume_hint([&] { checkpoints::require_intact(from.checkpoint, world); });
-    throw;
-  }
-  comm::fail_together(world, [&] {
-    from.restored_flags = restore_flags(manifest, world.size(), from.fork, arguments);
-    if (const char* flag = missing_flag(arguments))
-      fail("{} is required, because {} does not record it", flag, from.checkpoint);
-    if (const nlohmann::json metadata = metadata_of(manifest); metadata.contains("byte_tokens"))
-      from.took_bytes = metadata["byte_tokens"] == true;
-    from.metrics_line = metadata_of(manifest).value(
-        "metrics", fmt::format(R"({{"step":{},)", manifest.counters.step));
-  });
-  return from;
-}
 
 Job set_up(const TrainArguments& arguments, const Resumption& from, const Group& world,
            Progress& progress) {
@@ -269,6 +190,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
     const Resolution resolution = resolve(prepared->source, prepared->options);
     if (!resolution.valid()) return;  // the engine will report why
     config = resolution.config;
+    job.follows_recipe = prepared->follows_recipe;
     refuse_overwriting_inputs(arguments, "--metrics", arguments.metrics.value_or(""));
     refuse_overwriting_inputs(arguments, "deepshard.timeline.path",
                               resolution.config.timeline.path);

@@ -11,6 +11,8 @@
 
 namespace deepshard::launcher {
 
+struct Resumption;
+
 /// A job holds everything that a training run needs, after validation.
 struct Job {
   at::Device device = at::kCPU;
@@ -25,25 +27,10 @@ struct Job {
   int64_t position = 0;                ///< in the sample order
   /// With --epochs, and for examples, no step spans two epochs.
   std::optional<Epochs> epochs;
+  bool follows_recipe = false;  ///< the Trainer's
 
   bool is_pipeline() const { return engine->model()->as<Pipeline>() != nullptr; }
 };
-
-/// The settings that a resumed run takes from its checkpoint, before the engine loads it.
-struct Resumption : Origin {
-  std::vector<std::string> restored_flags;
-  std::string metrics_line;        ///< the start of the checkpoint's line in --metrics
-  std::optional<bool> took_bytes;  ///< whether the run read text without a tokenizer
-  std::optional<RunRecord> record;
-  int64_t step = 0;
-
-  /// Returns the record, or null for a new run.
-  const RunRecord* run() const { return record ? &*record : nullptr; }
-};
-
-/// Collective. If the run resumes, it completes `arguments` from the checkpoint. Throws
-/// comm::AllRanksError on failure.
-Resumption prepare_resumption(TrainArguments& arguments, const Group& world);
 
 /// Collective. Opens the model and the data, creates the engine, and loads the checkpoint if the
 /// run resumes. Bad input on any rank throws comm::AllRanksError on all ranks.

@@ -20,7 +20,7 @@ void RunCheckpointer::save(bool temporary, bool best) {
   for (const auto& [name, bytes] : job_.work.files) {
     if (world.rank() == 0) state.tensors[RunRecord::kFile + name] = checkpoints::bytes_of(bytes);
   }
-  const nlohmann::json metadata{{"flags", flags_to_json(arguments_)},
+  const nlohmann::json metadata{{"flags", flags_to_json(arguments_, job_.follows_recipe)},
                                 {"byte_tokens", job_.work.byte_tokens},
                                 {"metrics", job_.metrics ? job_.metrics->last_line() : ""}};
   warn_if_temporary_fails([&] {

@@ -155,10 +155,10 @@ bool is_replaced(const TrainArguments& arguments, const std::string& flag) {
 
 }  // namespace
 
-json flags_to_json(const TrainArguments& arguments) {
+json flags_to_json(const TrainArguments& arguments, bool follows_recipe) {
   json flags{{"--set", arguments.overrides},
              {"--model-option", arguments.model_options},
-             {"recipe", arguments.flags.recipe}};
+             {"recipe", follows_recipe}};
   for_each_flag(arguments, [&](const std::string& name, const auto& field, FlagKind kind) {
     json value = flag_value(field);
     for (json& each : value) {  // a string reads as a list of one

@@ -8,7 +8,7 @@
 // A run's flags go into the metadata of its checkpoints, so that a resume need not repeat them.
 namespace deepshard::launcher {
 
-nlohmann::json flags_to_json(const TrainArguments& arguments);
+nlohmann::json flags_to_json(const TrainArguments& arguments, bool follows_recipe);
 
 /// Gives `arguments` the checkpoint's value of each flag that the command line lacks, and returns
 /// the flags that it changed. A `fork` does not restore the flags that control the run's output.

@@ -10,6 +10,7 @@
 #include <deepshard/launcher/train/evaluator.h>
 #include <deepshard/launcher/train/job.h>
 #include <deepshard/launcher/train/passes.h>
+#include <deepshard/launcher/train/resumption.h>
 #include <deepshard/launcher/train/run_checkpointer.h>
 #include <deepshard/launcher/train/stop_request.h>
 #include <sys/mman.h>

@@ -1,6 +1,6 @@
-// Each folder of tests/saves was written by `deepshard train` in 6 steps on 4 ranks, with fp16,
-// stage 3 and tensor groups of 2. Beside it are the metrics with which that version went on in
-// fp32, on one rank. Never write these files anew.
+// Each version in tests/saves was written by `deepshard train` in 6 steps on 4 ranks, with fp16,
+// stage 3 and tensor groups of 2. Version 2 is LoRA on a Phi-3. Beside each are the metrics with
+// which that version went on in fp32, on one rank. Never write these files anew.
 #include <deepshard/checkpoints/manifest.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/program.h>
@@ -12,13 +12,13 @@ TEST(CommandOldCheckpoints, EveryVersionResumesAsItDid) {
   const std::filesystem::path folder = source_file("tests/saves");
   for (int64_t version = 1; version <= checkpoints::kFormatVersion; ++version) {
     const std::string save = folder / fmt::format("version-{}", version);
+    const std::string model = folder / (version == 1 ? "model" : "phi3");
     const Scratch scratch;
     const auto resume = [&](const char* precision) {
       const Outcome outcome = run_program(
-          "deepshard",
-          {"train", "--config", folder / "ds_config.json", "--model", folder / "model", "--data",
-           source_file("tests/reference/text.txt"), "--steps", "10", "--resume-from", save,
-           "--metrics", scratch / "metrics", "--set", precision});
+          "deepshard", {"train", "--config", folder / "ds_config.json", "--model", model, "--data",
+                        source_file("tests/reference/text.txt"), "--steps", "10", "--resume-from",
+                        save, "--metrics", scratch / "metrics", "--set", precision});
       EXPECT_EQ(outcome.status, 0) << outcome.error;
       return read_json_lines(scratch / "metrics");
     };
@@ -30,7 +30,9 @@ TEST(CommandOldCheckpoints, EveryVersionResumesAsItDid) {
         EXPECT_NEAR(rows[i][key], expected[i][key], 3e-5 * expected[i][key].get<double>()) << key;
     }
     EXPECT_EQ(resume("fp16.enabled=true").at(0)["loss_scale"], 1024);
-    EXPECT_EQ(run_program("deepshard", {"export", save, scratch / "model"}).status, 0);
+    std::vector<std::string> exporting{"export", save, scratch / "model"};
+    if (version > 1) exporting.push_back("--base=" + model);
+    EXPECT_EQ(run_program("deepshard", exporting).status, 0);
   }
 }
 

@@ -27,7 +27,8 @@ TEST_F(CommandResuming, FlagsAreRestoredUnlessTheyAreGivenAgain) {
                     "--micro-batch",  "2",
                     "--seed",         "3",
                     "--seq-len",      "8",
-                    "--set",          "gradient_clipping=0.01"};
+                    "--set",          "gradient_clipping=0.01",
+                    "--lr-scheduler", "constant"};
   const auto expected = train(1, command("whole", 5, flags));
   train(1, command("run", 2, flags));
   EXPECT_EQ(train(1, command("run", 5, {"--resume"})), expected);
@@ -42,7 +43,10 @@ TEST_F(CommandResuming, FlagsAreRestoredUnlessTheyAreGivenAgain) {
 }
 
 TEST_F(CommandResuming, ACheckpointWithoutFlagsGivesTheValuesThatTheyLedTo) {
-  scratch.write("config.json", "{}");
+  // Such checkpoints are older than the Trainer's recipe, which a written `lr` would also avoid.
+  scratch.write(
+      "config.json",
+      R"({"deepshard": {"decay_biases_and_norms": true, "scheduler": {"name": "constant"}}})");
   const Words flags{"--lr",    "1e-3", "--bf16", "--weight-decay", "0.1",
                     "--betas", "0.8",  "0.9",    "--micro-batch",  "2"};
   const auto expected = train(1, command("whole", 4, flags));

@@ -125,7 +125,9 @@ TEST(CommandTutorial, ConvertingALoopPrintsWhatItShows) {
   tutorial::follow("convert-a-libtorch-loop.md");
 }
 // It downloads a model, so only `./run test-pretrained` runs it.
-TEST(CommandTutorial, DISABLED_FineTuningPrintsWhatItShows) { tutorial::follow("fine-tune-a-chat-model.md"); }
+TEST(CommandTutorial, DISABLED_FineTuningPrintsWhatItShows) {
+  tutorial::follow("fine-tune-a-chat-model.md");
+}
 TEST(CommandTutorial, FittingAModelPrintsWhatItShows) {
   tutorial::follow("fit-a-model-into-memory.md");
 }
