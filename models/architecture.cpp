@@ -74,10 +74,9 @@ std::string Architecture::param_name(const std::string& published) const {
                                                                       : 0);
 }
 
-std::shared_ptr<LanguageModel> Architecture::make(const Group& tensor_group,
-                                                  const FinishLayer& finish) const {
+std::shared_ptr<LanguageModel> Architecture::make(const Group& tensor_group) const {
   require_splits(tensor_group.size());
-  return make_module(config_, tensor_group, finish);
+  return make_module(config_, tensor_group, {});
 }
 
 }  // namespace deepshard::models

@@ -31,9 +31,8 @@ class Architecture {
   /// Returns the parameter that Hugging Face's files store under this name.
   std::string param_name(const std::string& published) const;
 
-  /// Builds the model with random initial weights, which `finish` may replace.
-  std::shared_ptr<LanguageModel> make(const Group& tensor_group,
-                                      const FinishLayer& finish = {}) const;
+  /// Builds the model with random initial weights.
+  std::shared_ptr<LanguageModel> make(const Group& tensor_group) const;
 
  private:
   config::Json json_;

@@ -41,7 +41,8 @@ at::Tensor initial_weight(const DecoderConfig& c, const LinearShape& shape) {
 }  // namespace
 
 at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
-  return at::empty({rows, columns}, at::kFloat).normal_(0, deviation);
+  const at::Tensor matrix = at::empty({rows, columns}, at::kFloat);
+  return deviation == 0 ? matrix.zero_() : matrix.normal_(0, deviation);
 }
 
 Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const LoraConfig* lora,

@@ -152,15 +152,22 @@ void ModelSource::add_adapter(Adapter adapter) {
 }
 
 std::shared_ptr<LanguageModel> ModelSource::build(const Group& tensor_group) && {
-  const Architecture architecture = architecture_;
-  return architecture.make(tensor_group, std::move(*this).loader());
+  const DecoderConfig c = config_for(tensor_group);
+  return make_module(c, tensor_group, std::move(*this).loader());
 }
 
 std::shared_ptr<Pipeline> ModelSource::build_pipeline(const Group& tensor_group,
                                                       int64_t sequence) && {
-  architecture_.require_splits(tensor_group.size());
-  const DecoderConfig c = architecture_.config();
+  const DecoderConfig c = config_for(tensor_group);
   return make_pipeline(c, tensor_group, sequence, std::move(*this).loader());
+}
+
+DecoderConfig ModelSource::config_for(const Group& tensor_group) const {
+  architecture_.require_splits(tensor_group.size());
+  DecoderConfig c = architecture_.config();
+  // Drawing weights takes longer than loading those that replace them.
+  if (has_weights()) c.training.initializer_range = 0;
+  return c;
 }
 
 FinishLayer ModelSource::loader() && {

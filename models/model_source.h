@@ -46,6 +46,7 @@ class ModelSource {
   void take(const storage::Tensors& published);
   /// Checks that each stored tensor belongs to a layer, and returns the function that loads one.
   FinishLayer loader() &&;
+  DecoderConfig config_for(const Group& tensor_group) const;
   void load_layer(const std::string& layer, torch::nn::Module& module) const;
   void load_param(const std::string& name, const torch::nn::Module& owner, const std::string& key,
                   const at::Tensor& param) const;
