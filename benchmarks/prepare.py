@@ -30,6 +30,7 @@ def records(megabytes: int, turn_length: int, kind: str) -> Iterator[tuple[str, 
     written = 0
     while written < megabytes * 1e6:
         turns = [("user", turn_length // 2), ("assistant", 3 * turn_length // 2)] * draw.randint(1, 3)
+        turns.insert(0, ("system", 60))  # without one, the template would add its own
         messages = [{"role": role, "content": excerpt(length)} for role, length in turns]
         text = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
         line = json.dumps({"messages": messages} if kind == "messages" else {"text": text}) + "\n"
@@ -48,12 +49,12 @@ def tokenizers_alone(model: str, texts: Iterator[str]) -> float:
 
 
 def prepare(model: str, file: Path) -> tuple[float, float]:
-    """Returns the seconds and the peak MiB of the whole command."""
+    """Returns the seconds of the whole command, and the peak MiB of its Python process."""
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         start = time.perf_counter()
         command = ["deepshard", "prepare", f"--model={model}", f"--data={file}", f"--output={folder}"]
-        job = execute(command, dict(os.environ))
-        return time.perf_counter() - start, job.peak_mib
+        job = execute(command, dict(os.environ), weigh=False)
+        return time.perf_counter() - start, job.rank_mib
 
 
 def main() -> None:
@@ -63,7 +64,9 @@ def main() -> None:
     parser.add_argument("--turn-length", type=int, default=400, help="a typical message's characters")
     parser.add_argument("--kind", choices=["messages", "text"], default="messages")
     options = parser.parse_args()
-    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*config.json", "token*"])
+    model = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*config.json", "token*"]
+    )
     with tempfile.TemporaryDirectory() as folder:
         small, large = Path(folder, "small.jsonl"), Path(folder, "large.jsonl")
         for file, size in ((small, options.megabytes // 10), (large, options.megabytes)):

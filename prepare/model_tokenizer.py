@@ -1,12 +1,14 @@
 """Loads a model's tokenizer with Transformers, and encodes texts with it."""
 
 import re
+from array import array
 from pathlib import Path
 from typing import Any
 
 from channel import InputError
 from records import BadRecord
-from tokenizers import Encoding, Tokenizer, decoders, pre_tokenizers
+from token_positions import byte_letters
+from tokenizers import Tokenizer, decoders
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 
@@ -23,7 +25,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 class Encoder:
-    """Encodes texts with exact offsets, and without adding any token."""
+    """Holds a tokenizer that adds no token, pads nothing and cuts nothing."""
 
     def __init__(self, tokenizer: Any, drop_unknown_bytes: bool) -> None:
         self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -32,8 +34,8 @@ class Encoder:
         sample = self.backend.encode("a")
         own = [index for index, word in enumerate(sample.word_ids) if word is not None] or [0]
         # What the tokenizer puts around a text, such as a BOS token.
-        self.prefix: list[int] = sample.ids[: own[0]]
-        self.suffix: list[int] = sample.ids[own[-1] + 1 :]
+        self.prefix = array("i", sample.ids[: own[0]])
+        self.suffix = array("i", sample.ids[own[-1] + 1 :])
         self.backend.post_processor = None  # it would also trim the offsets
         self.unknown_byte = None if drop_unknown_bytes else self._unknown_bytes()
 
@@ -41,11 +43,7 @@ class Encoder:
         """A byte-level tokenizer silently drops the bytes that its vocabulary lacks."""
         if not isinstance(self.backend.decoder, decoders.ByteLevel):
             return None
-        # The alphabet spells a visible byte as itself, and numbers the others from 256 on.
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        visible = [ord(letter) for letter in alphabet if ord(letter) < 256]
-        values = visible + [byte for byte in range(256) if byte not in visible]
-        absent = [byte for byte, letter in zip(values, alphabet) if self.backend.token_to_id(letter) is None]
+        absent = [byte for byte, letter in byte_letters().items() if self.backend.token_to_id(letter) is None]
         return re.compile(b"[" + re.escape(bytes(absent)) + b"]") if absent else None
 
     def check(self, text: str) -> None:
@@ -60,17 +58,16 @@ class Encoder:
                 "characters, or pass --drop-unknown-bytes to leave them out"
             )
 
-    def encode(self, texts: list[str]) -> list[Encoding]:
-        return self.backend.encode_batch(texts, add_special_tokens=False)
+    def encode(self, text: str) -> "array[int]":
+        return array("i", self.backend.encode(text, add_special_tokens=False).ids)
 
-    def prefix_for(self, ids: list[int]) -> list[int]:
-        """Returns the tokens to put before a text that is not from a template, unless it has them."""
-        return [] if ids[: len(self.prefix)] == self.prefix else self.prefix
+    def with_prefix(self, ids: "array[int]") -> "array[int]":
+        """Starts a text that is not from a template as the tokenizer would, unless it already starts so."""
+        return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
 
     def encode_text(self, text: str) -> list[int]:
         try:
             self.check(text)
         except BadRecord as fault:
             raise InputError(f"the prompt: {fault}") from None
-        ids = self.encode([text])[0].ids
-        return self.prefix_for(ids) + ids
+        return self.with_prefix(self.encode(text)).tolist()

@@ -1,7 +1,7 @@
 """Turns records into tokens and labels. Each example is rendered once, and tokenized once."""
 
-import bisect
 import contextlib
+from array import array
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from prepared_folder import FolderWriter
 from readers import Reader, TextPiece
 from records import BadRecord
 from request import TASK, Request
-from tokenizers import Encoding
+from token_positions import Encoded, PositionEncoder
 
 BATCH_CHARACTERS = 1 << 20
 
@@ -32,6 +32,12 @@ class Example:
 
     def place(self) -> str:
         return self.reader.place(self.line)
+
+    def characters(self) -> list[int]:
+        """Returns those at which its tokens are to be found."""
+        if self.piece is not None:
+            return [self.piece.begin, self.piece.end]
+        return [character for start, end in self.spans for character in (start, end - 1)]
 
 
 class Preparation:
@@ -57,20 +63,22 @@ class Preparation:
         """The first is the one that ends a completion."""
         stops = list(self.request.stop_tokens)
         if self.request.eos_token is not None:
-            ids = self.encoder.encode([self.request.eos_token])[0].ids
+            ids = self.encoder.encode(self.request.eos_token).tolist()
             if len(ids) != 1:
                 raise InputError(f"--eos-token {self.request.eos_token!r} is not one token of the tokenizer")
             return list(dict.fromkeys(ids + stops))
         return sorted(stops, key=lambda token: token != self.tokenizer.eos_token_id)
 
     def write(self, files: list[Path], folder: Path) -> None:
+        encode = PositionEncoder(self.encoder.backend).encode
         with contextlib.closing(FolderWriter(folder, self.request.vocabulary)) as writer:
             # While the tokenizer's threads work on one batch, this thread stores the one before it and
             # renders the next.
             with ThreadPoolExecutor(2) as pool:
                 pending = []
                 for batch in self._batches(files):
-                    pending.append((batch, pool.submit(self.encoder.encode, [e.text for e in batch])))
+                    texts, characters = [e.text for e in batch], [e.characters() for e in batch]
+                    pending.append((batch, pool.submit(encode, texts, characters)))
                     if len(pending) > 2:
                         batch, encodings = pending.pop(0)
                         self._store(batch, encodings.result(), writer)
@@ -137,7 +145,7 @@ class Preparation:
         self.encoder.check(example.text)
         return example
 
-    def _store(self, batch: list[Example], encodings: list[Encoding], writer: FolderWriter) -> None:
+    def _store(self, batch: list[Example], encodings: list[Encoded], writer: FolderWriter) -> None:
         for example, encoding in zip(batch, encodings):
             ids, spans = (self._label_turns if example.spans else self._label_text)(example, encoding)
             if self.beyond_vocabulary and max(ids, default=0) >= self.request.vocabulary:
@@ -146,7 +154,7 @@ class Preparation:
                     f"{max(ids)}, but the model has only {self.request.vocabulary} rows for tokens; resize "
                     "its embeddings with Transformers, or use the tokenizer that it was trained with"
                 )
-            self.shown = self.shown or self._marked(ids, spans)
+            self.shown = self.shown or self._marked(ids.tolist(), spans)
             self.kinds.add("turns" if example.spans else "text")
             writer.add(ids, spans)
             if example.piece is None or example.piece.is_last:
@@ -155,43 +163,40 @@ class Preparation:
                     self.longest = (length, str(example.reader.file) if example.piece else example.place())
         writer.flush()
 
-    def _label_turns(self, example: Example, encoding: Encoding) -> tuple[list[int], list[Span]]:
+    def _label_turns(self, example: Example, encoded: Encoded) -> tuple["array[int]", list[Span]]:
         """A token is trained if any of its characters is."""
-        ids = encoding.ids
-        spans = []
-        for start, end in example.spans:
-            first = encoding.char_to_token(start)
-            if first is None:
-                first = _first_token_from(encoding, start)
-            last = encoding.char_to_token(end - 1) if example.is_templated else len(ids) - 1
-            if last is None or first > last or (example.is_templated and ids[last] not in self.stops):
+        ids, positions = encoded
+        spans = [(first, last + 1) for first, last in zip(positions[::2], positions[1::2])]
+        for first, end in spans:
+            if first >= len(ids) or (
+                example.is_templated and (end > len(ids) or ids[end - 1] not in self.stops)
+            ):
                 raise InputError(
                     f"{example.place()}: the tokens of an answer do not end with one at which generation "
                     "stops; check that the tokenizer has that token among its added tokens"
                 )
-            spans.append((first, last + 1))
         if example.is_templated:
             return ids, spans
-        prefix = self.encoder.prefix_for(ids)
-        ids = prefix + ids + self._ending(ids, self.stops)
-        return ids, [(len(prefix) + spans[0][0], len(ids))]
+        started = self.encoder.with_prefix(ids)
+        whole = started + self._ending(ids, self.stops)
+        return whole, [(len(started) - len(ids) + spans[0][0], len(whole))]
 
-    def _label_text(self, example: Example, encoding: Encoding) -> tuple[list[int], list[Span]]:
-        ids, piece = encoding.ids, example.piece
+    def _label_text(self, example: Example, encoded: Encoded) -> tuple["array[int]", list[Span]]:
+        ids, piece = encoded.ids, example.piece
         if piece is not None:
-            end = len(ids) if piece.is_last else _first_token_from(encoding, piece.end)
-            ids = ids[_first_token_from(encoding, piece.begin) : end]
+            begin, end = encoded.positions
+            ids = ids[0 if piece.is_first else begin : None if piece.is_last else end]
         if piece is None or piece.is_first:
-            ids = self.encoder.prefix_for(ids) + ids
+            ids = self.encoder.with_prefix(ids)
         if piece is None or piece.is_last:
             ends = self.stops if self.request.eos_token else self.request.end_tokens + self.stops
             ids = ids + (self.encoder.suffix or self._ending(ids, ends))
         return ids, [(0, len(ids))]
 
-    def _ending(self, ids: list[int], choices: list[int]) -> list[int]:
+    def _ending(self, ids: "array[int]", choices: list[int]) -> "array[int]":
         if not choices:
             raise InputError("the model has no eos_token_id to end an example with; pass --eos-token")
-        return [] if len(ids) > 1 and ids[-1] in choices else choices[:1]
+        return array("i", [] if len(ids) > 1 and ids[-1] in choices else choices[:1])
 
     def _marked(self, ids: list[int], spans: list[Span]) -> list[tuple[str, bool]]:
         """Decodes an example in parts, each with whether it is trained."""
@@ -224,7 +229,3 @@ class Preparation:
                 for i, text in used.items()
             ],
         }
-
-
-def _first_token_from(encoding: Encoding, character: int) -> int:
-    return bisect.bisect_left(range(len(encoding)), character, key=lambda i: encoding.token_to_chars(i)[0])

@@ -1,4 +1,4 @@
-"""Writes the folder that docs/reference/data.md describes, a few examples at a time."""
+"""Writes the folder that docs/reference/prepared-data.md describes, a few examples at a time."""
 
 import json
 import os
@@ -57,13 +57,13 @@ class FolderWriter:
         self._spans: list[tuple[int, int]] = []
         self._offsets = [0]
 
-    def add(self, ids: list[int], spans: list[tuple[int, int]]) -> None:
+    def add(self, ids: "array[int]", spans: list[tuple[int, int]]) -> None:
         """Adds tokens to the current example. `spans` are those to train on."""
         at = len(self._ids)
         # Nothing predicts an example's first token.
         least = 1 if self.tokens == self.example_start else 0
         self._spans += [(at + max(first, least), at + end) for first, end in spans]
-        self._ids.fromlist(ids)
+        self._ids += ids
         self.tokens += len(ids)
 
     def end_example(self) -> int:
