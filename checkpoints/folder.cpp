@@ -99,17 +99,6 @@ Path find(const Path& path) {
                                       : ", which does not exist");
 }
 
-std::optional<Path> find_best(const Path& folder) {
-  const std::vector<Path> dirs = list(folder);
-  std::string run;
-  for (size_t i = dirs.size(); i-- > 0;) {
-    const Manifest manifest = try_to_read(dirs[i]).value_or(Manifest());
-    if (run.empty()) run = manifest.counters.run;
-    if (manifest.best && manifest.counters.run == run) return dirs[i];
-  }
-  return std::nullopt;
-}
-
 void require_same_run(const Path& folder, const std::string& run) {
   const std::vector<Path> dirs = list(folder);
   if (dirs.empty() && is_checkpoint(folder))
@@ -170,6 +159,8 @@ void prune(const Path& folder, const std::string& run, int64_t keep, bool others
       if (others) discard(dirs[i]);
       continue;
     }
+    // The best of a branch that the run has left does not replace the best before that branch.
+    if (manifest->best && abandoned.contains(dirs[i])) continue;
     const bool is_surplus =
         manifest->temporary
             ? manifest->best || temporary_kept == kTemporaryKept || (keep > 0 && kept > 0)

@@ -21,8 +21,6 @@ std::vector<Path> list(const Path& folder);
 /// Returns `path` if it is a checkpoint, or else the newest checkpoint in it. Throws Error if there
 /// is none.
 Path find(const Path& path);
-/// Returns the newest checkpoint of the folder's run that was saved as the best, if there is one.
-std::optional<Path> find_best(const Path& folder);
 
 /// Throws Error if the folder is itself a checkpoint, or if its newest checkpoint belongs to
 /// another run.

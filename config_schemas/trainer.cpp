@@ -97,8 +97,14 @@ void apply_recipe(TrainerFlags& flags, const Resolution& written, ConfigSource& 
     return;
   supply(kTrainerSchedule, R"("linear")");
   supply(kTrainerTotal, std::nullopt);
-  if (auto warmup = flags.given.extract(kWarmupSteps))
-    flags.given[kTrainerWarmup] = warmup.mapped();
+  const auto warmup = flags.given.extract(kWarmupSteps);
+  if (!warmup) return;
+  const auto schedule = flags.given.find(kTrainerSchedule);
+  if (schedule != flags.given.end() && schedule->second.value == R"("constant")" &&
+      warmup.mapped().value != "0")
+    fail("{} has no effect on a constant schedule; drop it, or pass {} constant_with_warmup",
+         warmup.mapped().name, schedule->second.name);
+  flags.given[kTrainerWarmup] = warmup.mapped();
 }
 
 bool apply_flags(TrainerFlags flags, ConfigSource& source, ResolveOptions& options) {

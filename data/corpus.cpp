@@ -86,6 +86,12 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
         arguments_.file());
 }
 
+bool Corpus::has_carriage_returns() const {
+  if (format_ != "text" || !tokenizer_) return false;
+  const storage::MappedFile file(arguments_.file());
+  return file.bytes().substr(0, size_t{1} << 20).find('\r') != std::string_view::npos;
+}
+
 void Corpus::refuse_unasked_bytes(const std::string& model) const {
   if (!takes_bytes() || vocabulary_ <= 256 || arguments_.byte_tokens) return;
   fail(

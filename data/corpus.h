@@ -35,6 +35,11 @@ class Corpus {
   bool takes_bytes() const { return (format_ == "text" || format_ == "jsonl") && !tokenizer_; }
   bool has_tokenizer() const { return tokenizer_ != nullptr; }
 
+  /// Returns whether a tokenizer encodes several texts, which then follow each other.
+  bool joins_texts() const { return format_ == "jsonl" && tokenizer_; }
+  /// Returns whether the tokenizer would get carriage returns, in the first MiB of a text file.
+  bool has_carriage_returns() const;
+
   /// Throws Error if a pretrained model would get bytes in place of its tokens, unless
   /// --byte-tokens asks for that.
   void refuse_unasked_bytes(const std::string& model) const;

@@ -45,8 +45,11 @@ bool starts_with_text_record(std::string_view bytes, const std::optional<std::st
   constexpr std::array kStructured{"messages",   "conversations", "conversation", "prompt",
                                    "completion", "instruction",   "output",       "response",
                                    "question",   "answer",        "input"};
-  return record.contains("text") &&
-         std::ranges::none_of(kStructured, [&](const char* key) { return !record[key].empty(); });
+  for (const auto& [key, value] : record.items()) {
+    if (!value.empty() && std::ranges::count(kStructured, lower_case(trimmed(key))) > 0)
+      return false;
+  }
+  return record.contains("text");
 }
 
 void refuse_containers(const std::string& name, std::string_view bytes) {

@@ -1,6 +1,8 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
 #include <deepshard/data/prepared_data.h>
+#include <deepshard/storage/checksum.h>
+#include <fmt/ranges.h>
 
 #include <sstream>
 
@@ -77,6 +79,11 @@ std::vector<std::string> PreparedData::summary(const std::string& name, bool wit
     lines.push_back(fmt::format("warning: {} bad records are left out; the first is {}",
                                 field("skipped.records").dump(),
                                 text_or_empty(field("skipped.first"))));
+  if (field("dropped_reasoning") > 0)
+    lines.push_back(
+        fmt::format("note: the chat template leaves out the reasoning of {} answers "
+                    "before the last turns",
+                    field("dropped_reasoning").dump()));
   std::string marked;
   for (const config::Json& part : field("first_example"))
     marked += part.at("trained") == true ? "[[" + text_or_empty(part.at("text")) + "]]"
@@ -89,21 +96,40 @@ std::vector<std::string> PreparedData::summary(const std::string& name, bool wit
   return lines;
 }
 
-void PreparedData::check_and_amend(TokenizerFiles& files) const {
-  const config::Json& checksum = field("tokenizer_checksum");
-  if (!checksum.is_null() && files.has_vocabulary() && checksum != files.checksum())
+config::Json PreparedData::checksums_of(const TokenizerFiles& files,
+                                        const std::vector<int64_t>& end_tokens) {
+  if (!files.has_vocabulary()) return config::Json::object();
+  const std::vector<int64_t> stops = files.generation_end_tokens();
+  const std::string framing =
+      fmt::format("{}\n{}\n{}", fmt::join(end_tokens, " "),
+                  fmt::join(stops.empty() ? end_tokens : stops, " "), files.chat_template());
+  return {{"tokenizer_checksum", files.checksum()},
+          {"template_checksum", fmt::format("{:08x}", storage::checksum(framing))}};
+}
+
+void PreparedData::require_model(const config::Json& checksums) const {
+  for (const auto& [key, what] : {std::pair{"tokenizer_checksum", "tokenizer"},
+                                  {"template_checksum", "chat template or eos_token_id"}}) {
+    if (!field(key).is_null() && checksums.contains(key) && field(key) != checksums[key])
+      fail(
+          "{} was prepared with another {} than this model's; prepare the data again for this "
+          "model",
+          folder_.string(), what);
+  }
+}
+
+void PreparedData::require_flags_of(const PreparedData& training) const {
+  if (field("chat_template") != training.field("chat_template") ||
+      field("stop_tokens") != training.field("stop_tokens"))
     fail(
-        "{} was prepared with another tokenizer than this model's; prepare the data again, or pass "
-        "its --tokenizer",
-        folder_.string());
-  if (const std::string text = text_or_empty(field("chat_template")); !text.empty())
-    files.contents["chat_template.jinja"] = text;
-  if (field("stop_tokens").empty()) return;
-  config::Json settings = files.generation_config();
-  settings["eos_token_id"] = field("stop_tokens");
-  settings.erase(
-      "_from_model_config");  // with which Transformers might rebuild it from config.json
-  files.contents["generation_config.json"] = settings.dump(2) + "\n";
+        "--data and --eval-data were prepared with different --chat-template or --eos-token; give "
+        "both the same");
+}
+
+void PreparedData::amend(TokenizerFiles& files) const {
+  if (const config::Json& text = field("chat_template"); text.is_string())
+    files.set_chat_template(text);
+  if (!field("stop_tokens").empty()) files.set_generation_end_tokens(field("stop_tokens"));
 }
 
 }  // namespace deepshard::data

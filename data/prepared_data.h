@@ -40,9 +40,15 @@ class PreparedData {
   /// Returns the lines that tell the user what will be trained. `name` stands for the data.
   std::vector<std::string> summary(const std::string& name, bool with_example = true) const;
 
-  /// Throws Error if the data was made with another tokenizer. Otherwise, it puts the chat template
-  /// and the stop tokens that replaced the model's own into `files`.
-  void check_and_amend(TokenizerFiles& files) const;
+  /// Returns what prepared.json records of a model that has these files and `eos_token_id`s.
+  static config::Json checksums_of(const TokenizerFiles& files,
+                                   const std::vector<int64_t>& end_tokens);
+  /// Throws Error if the data was prepared for a model with other `checksums_of`.
+  void require_model(const config::Json& checksums) const;
+  /// Throws Error if --chat-template or --eos-token made this data differ from `training`.
+  void require_flags_of(const PreparedData& training) const;
+  /// Puts the chat template and the stop tokens that replaced the model's own into `files`.
+  void amend(TokenizerFiles& files) const;
 
  private:
   const config::Json& field(std::string_view key) const {

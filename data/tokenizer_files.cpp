@@ -8,10 +8,12 @@
 namespace deepshard::data {
 namespace {
 
+constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr std::array kOlderForms{"vocab.json", "merges.txt", "tokenizer.model"};
 constexpr std::array kCompanions{"tokenizer.json",          "tokenizer_config.json",
                                  "special_tokens_map.json", "added_tokens.json",
-                                 "generation_config.json",  "chat_template.jinja"};
+                                 kGenerationConfig,         kTemplateFile};
 
 std::string read_tokenizer_file(const std::filesystem::path& path) {
   constexpr size_t kLargest = size_t{128} << 20;
@@ -34,18 +36,21 @@ config::Json settings_in(const std::map<std::string, std::string>& contents,
 
 TokenizerFiles TokenizerFiles::find(const std::string& model, const std::string& tokenizer) {
   namespace files = std::filesystem;
-  if (!tokenizer.empty() && !files::is_directory(tokenizer))
-    return {tokenizer, {{"tokenizer.json", read_tokenizer_file(tokenizer)}}};
   const files::path folder = tokenizer.empty() ? model : tokenizer;
   TokenizerFiles found{folder / "tokenizer.json", {}};
-  const auto take = [&](std::span<const char* const> names) {
+  const auto take = [&](const files::path& from, std::span<const char* const> names) {
     for (const char* name : names) {
-      if (files::exists(files::symlink_status(folder / name)))
-        found.contents[name] = read_tokenizer_file(folder / name);
+      if (files::is_directory(from) && files::exists(files::symlink_status(from / name)))
+        found.contents[name] = read_tokenizer_file(from / name);
     }
   };
-  if (files::is_directory(folder)) take(kCompanions);
-  if (files::is_directory(folder) && !found.contents.contains("tokenizer.json")) take(kOlderForms);
+  take(model, std::array{kGenerationConfig});
+  if (!tokenizer.empty() && !files::is_directory(tokenizer)) {
+    found.origin = tokenizer;
+    found.contents["tokenizer.json"] = read_tokenizer_file(tokenizer);
+  }
+  take(folder, kCompanions);
+  if (!found.contents.contains("tokenizer.json")) take(folder, kOlderForms);
   if (!tokenizer.empty() && !found.has_vocabulary()) fail("{} is absent", found.origin);
   return found;
 }
@@ -60,7 +65,7 @@ std::string TokenizerFiles::checksum() const {
 }
 
 config::Json TokenizerFiles::generation_config() const {
-  return settings_in(contents, "generation_config.json");
+  return settings_in(contents, kGenerationConfig);
 }
 
 std::vector<int64_t> TokenizerFiles::generation_end_tokens() const {
@@ -70,6 +75,34 @@ std::vector<int64_t> TokenizerFiles::generation_end_tokens() const {
     if (token.is_number_integer()) tokens.push_back(token);
   }
   return tokens;
+}
+
+void TokenizerFiles::set_generation_end_tokens(const config::Json& tokens) {
+  config::Json settings = generation_config();
+  settings["eos_token_id"] = tokens;
+  // With this mark, Transformers might rebuild the settings from config.json.
+  settings.erase("_from_model_config");
+  contents[kGenerationConfig] = settings.dump(2) + "\n";
+}
+
+std::string TokenizerFiles::chat_template() const {
+  if (contents.contains(kTemplateFile)) return contents.at(kTemplateFile);
+  const config::Json settings = settings_in(contents, "tokenizer_config.json");
+  // It is a text, or a list of named templates.
+  for (const config::Json& entry : config::lookup(settings, "chat_template")) {
+    const config::Json& text =
+        config::lookup(entry, "name") == "default" ? config::lookup(entry, "template") : entry;
+    if (text.is_string()) return text;
+  }
+  return "";
+}
+
+void TokenizerFiles::set_chat_template(const std::string& text) {
+  contents[kTemplateFile] = text;
+  if (text.empty()) contents.erase(kTemplateFile);
+  if (config::Json settings = settings_in(contents, "tokenizer_config.json");
+      settings.erase("chat_template") > 0)
+    contents["tokenizer_config.json"] = settings.dump(2) + "\n";
 }
 
 void TokenizerFiles::require_applied_settings(Tokenizer& tokenizer) const {

@@ -12,7 +12,7 @@ namespace deepshard::data {
 /// and an export writes them back.
 struct TokenizerFiles {
   /// Reads the files from the model's folder, or from `tokenizer` if that is given. It may be a
-  /// tokenizer.json or its folder.
+  /// tokenizer.json or its folder. Unless it has a generation_config.json, the model's stays.
   static TokenizerFiles find(const std::string& model, const std::string& tokenizer);
   /// Returns whether `name` is the name of one of these files.
   static bool is_one(const std::string& name);
@@ -32,6 +32,11 @@ struct TokenizerFiles {
   config::Json generation_config() const;
   /// Returns the `eos_token_id`s of that file.
   std::vector<int64_t> generation_end_tokens() const;
+  void set_generation_end_tokens(const config::Json& tokens);
+  /// Returns the default chat template, or an empty string.
+  std::string chat_template() const;
+  /// An empty text removes the template.
+  void set_chat_template(const std::string& text);
 
   std::string origin;
   std::map<std::string, std::string> contents;  ///< by name

@@ -103,6 +103,11 @@ void read_blocks(const ConfigReader& in, DecoderConfig& c, const char* activatio
 void read_one_rope(const ConfigReader& in, DecoderConfig& c, bool is_phi3 = false) {
   const char* const block = in["rope_scaling"].empty() ? "rope_parameters" : "rope_scaling";
   c.ropes = {read_rope(in, {block, "rope_theta", c.head_dim, c.positions, is_phi3})};
+  // Qwen's instructions add yarn to a config.json, and leave max_position_embeddings as it is.
+  if (const RopeConfig& rope = c.ropes[0]; rope.scaling == RopeConfig::Scaling::yarn) {
+    const double extended = rope.factor * static_cast<double>(rope.original_positions);
+    c.positions = std::max(c.positions, static_cast<int64_t>(std::min(extended, 1e9)));
+  }
 }
 
 void read_attention_bias(const ConfigReader& in, DecoderConfig& c) {
@@ -266,7 +271,7 @@ struct Family {
   std::string_view model_type;
   std::string_view name;  ///< as the names of Transformers' classes start
   void (*read)(const ConfigReader&, DecoderConfig&);
-  std::vector<std::string_view> defaults;  ///< JSON objects, of which the later ones win
+  std::array<std::string_view, 3> defaults;  ///< JSON objects, of which the later ones win
 };
 
 constexpr std::string_view kLlama =
@@ -280,7 +285,7 @@ constexpr std::string_view kGemma =
     "num_key_value_heads": 4, "head_dim": 256, "intermediate_size": 9216, "query_pre_attn_scalar": 256,
     "hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096, "tie_word_embeddings": true, "pad_token_id": 0})";
 
-const std::array kFamilies{
+constexpr std::array kFamilies{
     Family{"gpt2",
            "GPT2",
            read_gpt2,
@@ -328,7 +333,9 @@ Json with_defaults(const Family& family, const Json& given) {
                                               "pad_token_id", "attn_logit_softcapping",
                                               "final_logit_softcapping"};
   Json all = Json::object();
-  for (const std::string_view defaults : family.defaults) all.update(Json::parse(defaults));
+  for (const std::string_view defaults : family.defaults) {
+    if (!defaults.empty()) all.update(Json::parse(defaults));
+  }
   for (const auto& [key, value] : given.items()) {
     if (!value.is_null() || nullable.contains(key)) all[key] = value;
   }
@@ -348,8 +355,9 @@ void refuse_other_models(const ConfigReader& in, const Family& family) {
     in.refuse("architectures",
               fmt::format("a class of {}; any other needs a plug-in", family.name));
   // Phi-3's folders still carry the code that Transformers has since taken over.
-  if (!in["auto_map"].is_null() &&
-      (family.model_type != "phi3" || !are_own_classes(in["auto_map"])))
+  Json classes = in["auto_map"];
+  if (classes.is_object()) classes.erase("AutoTokenizer");
+  if (!classes.empty() && (family.model_type != "phi3" || !are_own_classes(classes)))
     in.refuse("auto_map", "absent, as a model's own Python code cannot run");
   if (!in["quantization_config"].is_null())
     in.refuse("quantization_config", "absent, as quantized weights cannot be trained");

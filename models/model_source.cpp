@@ -136,7 +136,7 @@ std::string ModelSource::checksum() const {
   return fmt::format("{:016x}", sum);
 }
 
-void ModelSource::add_adapter(Adapter adapter) {
+void ModelSource::add_adapter(const Adapter& adapter) {
   adapter_file_ = adapter.file;
   for (const auto& [name, value] : adapter.tensors)
     adapter_[architecture_.param_name(name)] = value;

@@ -29,7 +29,7 @@ class ModelSource {
   /// Adds a new LoRA adapter, as Architecture::add_lora does.
   void add_lora(LoraConfig lora) { architecture_.add_lora(std::move(lora)); }
   /// Adds a trained adapter. Throws Error, at the latest in `build`, unless it fits the model.
-  void add_adapter(Adapter adapter);
+  void add_adapter(const Adapter& adapter);
   /// Makes `build` cast each layer's frozen matrices as an engine would, so that the whole model is
   /// never in fp32.
   void cast_frozen_for(const PrecisionConfig& precision) { precision_ = precision; }

@@ -45,8 +45,6 @@ class Session:
 
 
 def main() -> None:
-    # mpirun may have bound the rank to one core, and the other ranks only wait.
-    os.sched_setaffinity(0, range(os.cpu_count() or 1))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     channel.take_stdout()

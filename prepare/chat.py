@@ -14,6 +14,7 @@ from channel import InputError
 from records import BadRecord, Conversation, Message
 
 MARKER = "\ue000marker\ue001"
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 Span = tuple[int, int]  # characters, from the first to past the last
 
 
@@ -30,6 +31,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.stop_texts = stop_texts
         self.stop = re.compile("|".join(map(re.escape, stop_texts)) or "(?!)")
+        self.dropped_reasoning = 0  # the answers that the template has written without theirs
         self.frame_of = functools.lru_cache(1024)(self._frame)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         delimiters = {*stop_texts, *(text for text in special if text in sample_text(tokenizer))}
@@ -136,7 +138,22 @@ class ChatTemplate:
         stop = next((found for found in nearby if found.end() >= end), None)
         if stop is None or text[end : stop.start()].strip():
             self._refuse_ending(messages[:index], options)
+        self._check_reasoning(conversation, index, text[start:end])
         return start, stop.end() if stop else end
+
+    def _check_reasoning(self, conversation: Conversation, index: int, written: str) -> None:
+        """A template may drop the reasoning of earlier turns, as the model will not see it in a chat either."""
+        message = conversation.messages[index]
+        parts = [message["content"].rpartition("</think>")[0].rpartition("<think>")[2]]
+        parts += [str(message.get(name, "")) for name in REASONING_FIELDS]
+        if all(part.strip() in written for part in parts):
+            return
+        if index == conversation.trained[-1]:
+            raise BadRecord(
+                f"the chat template leaves out the reasoning of message {index + 1}, so it would not be "
+                "trained; remove the reasoning, or pass a --chat-template that keeps it"
+            )
+        self.dropped_reasoning += 1
 
     def _refuse_ending(self, before: list[Message], options: dict[str, Any]) -> None:
         text = self._apply([*before, {"role": "assistant", "content": MARKER}], options)

@@ -215,9 +215,10 @@ class Preparation:
             "plain_text": self.kinds == {"text"},
             "longest": dict(zip(("tokens", "place"), self.longest)),
             "skipped": {"records": self.skipped, "first": self.first_skipped},
+            "dropped_reasoning": self.template.dropped_reasoning if self.template else 0,
             "first_example": [{"text": text, "trained": trained} for text, trained in self.shown],
             "sources": [str(file.resolve()) for file in files],
-            "tokenizer_checksum": self.request.tokenizer_checksum,
+            **self.request.checksums,
             "chat_template": self.request.chat_template,
             "stop_tokens": self.stops if self.request.eos_token else None,
             "added_tokens": [

@@ -96,7 +96,7 @@ class Reader:
         for row in rows:
             number += 1
             if any(value not in (None, "") for value in row.values()):
-                yield number, row
+                yield number, _without_absent_fields(row, rows.features)
 
     def _json(self, stream: IO[str]) -> Records:
         """Reads JSON Lines, an array of records, or any sequence of the two."""
@@ -137,8 +137,9 @@ class Reader:
 
     def _csv(self, stream: IO[str]) -> Records:
         csv.field_size_limit(LONGEST_RECORD)
-        header_line, delimiter, header = self._csv_header(stream)
-        rows = csv.reader(stream, delimiter=delimiter, strict=True)
+        header_line, separator, header = self._csv_header(stream)
+        delimiter = separator[0]
+        rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=separator != delimiter, strict=True)
         while True:
             line = header_line + rows.line_num + 1
             try:
@@ -160,7 +161,7 @@ class Reader:
             yield line, dict(zip(header, row))
 
     def _csv_header(self, stream: IO[str]) -> tuple[int, str, list[str]]:
-        """Finds the first line that names a known column, which also shows the separator."""
+        """Finds the first line that names a known column, which shows the separator and any space after it."""
         first = ""
         delimiters = "\t,;|" if ".tsv" in self.file.name.lower() else ",;\t|"
         for number, line in enumerate(itertools.islice(iter(lambda: stream.readline(1 << 16), ""), 20), 1):
@@ -174,7 +175,7 @@ class Reader:
                 if len(set(known)) < len(known):
                     raise InputError(f"{self.place(number)}: the header names a column twice")
                 if known:
-                    return number, delimiter, header
+                    return number, delimiter + " " * (delimiter + " " in line.strip()), header
         raise InputError(
             f"{self.place(1)}: there is no header with known columns, such as prompt and completion, or "
             f"text; the file starts with {first[:80]!r}. Rename the columns, or name one with --text-field"
@@ -197,3 +198,12 @@ class Reader:
                 return
             line += text.count("\n", begin, end)
             text, begin, is_first = text[end - margin :], margin, False
+
+
+def _without_absent_fields(value: Any, feature: Any) -> Any:
+    """Arrow gives each object of a column, such as a tool's arguments, the fields that any of them has."""
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {k: _without_absent_fields(v, feature[k]) for k, v in value.items() if v is not None}
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_without_absent_fields(item, feature.feature) for item in value]
+    return value

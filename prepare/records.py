@@ -127,19 +127,19 @@ def _message(item: object, number: int) -> Message:
         raise BadRecord(f"message {number} is {_shown(item)}, not an object")
     if len(item) == 2 and item.get("role") in ("user", "assistant") and type(item.get("content")) is str:
         return item
-    # A table gives every message the fields that any message has.
     message = {key: value for key, value in item.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
     if not isinstance(role, str) or role.strip().lower() not in ROLES:
         raise BadRecord(f"message {number} has the role {_shown(role)}; use system, user, assistant or tool")
     content = message.pop("content", message.pop("value", "" if message.get("tool_calls") else None))
+    name = f"content in message {number}"
     if isinstance(content, list):
         if any(not isinstance(part, dict) or part.get("type") != "text" for part in content):
             raise BadRecord(f"message {number} has a part that is not text")
-        content = "".join(_string(part.get("text"), f"message {number}") for part in content)
+        content = "".join(_string(part.get("text"), name) for part in content)
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
-    return {"role": ROLES[role.strip().lower()], "content": _string(content, f"message {number}"), **message}
+    return {"role": ROLES[role.strip().lower()], "content": _string(content, name), **message}
 
 
 def _conversation(messages: list[Message], first_trained: int, fields: dict[str, Any]) -> Conversation:

@@ -13,7 +13,7 @@ TOKENIZER_FILES = [
 class Request:
     data: list[str]  # files, folders or patterns
     tokenizer: str  # a folder with the tokenizer's files
-    tokenizer_checksum: str
+    checksums: dict[str, str]  # they identify the model, and go into prepared.json
     vocabulary: int
     end_tokens: list[int]  # the config's, of which the first follows each plain text
     stop_tokens: list[int]  # where Transformers' generate stops

@@ -49,12 +49,12 @@ void write_merged(const checkpoints::Reader& checkpoint, const SavedModel& model
                        [&weights, name = entry.first, type] { return weights.get(name, type); }});
   }
   storage::write_safetensors(file, std::move(tensors));
-  constexpr double kLeastRetained = 0.9;
-  if (weights.retained() < kLeastRetained)
+  if (weights.rounding_error() > 1.0 / 3)
     fail(
-        "rounding to {} would erase {:.0f}% of the adapter's change to the weights; export in "
-        "fp32, which is the default, or with --adapter",
-        arguments.dtype, 100 * (1 - weights.retained()));
+        "rounding to {} would erase or blur the adapter's change to the weights, as its error is "
+        "{:.0f}% of "
+        "that change; export in fp32, which is the default, or with --adapter",
+        arguments.dtype, 100 * weights.rounding_error());
 }
 
 void write_folder(const checkpoints::Reader& checkpoint, const std::filesystem::path& folder,

@@ -10,7 +10,7 @@ namespace deepshard::launcher {
 
 std::filesystem::path choose_checkpoint(const std::filesystem::path& path, bool best) {
   std::filesystem::path newest = checkpoints::find(path);
-  const std::optional<std::filesystem::path> lowest = checkpoints::find_best(path);
+  const std::optional<std::filesystem::path> lowest = find_best(path);
   if (best && !lowest)
     fail(
         "{} is not the folder of a run that has kept its best checkpoint; train with --eval-data "
@@ -93,14 +93,13 @@ at::Tensor MergedWeights::get(const std::string& name, at::ScalarType type) {
       is_adapted ? stored(module + ".lora_B.weight").mm(stored(module + ".lora_A.weight")) * scale_
                  : at::Tensor();
   if (is_adapted && transposed_) change = change.t();
-  at::Tensor merged = (is_adapted ? weight + change : weight).to(type).contiguous();
+  const at::Tensor exact = is_adapted ? weight + change : weight;
+  at::Tensor merged = exact.to(type).contiguous();
   if (!merged.isfinite().all().item<bool>())
     fail("{} has values beyond the range of {}; choose a wider type", name, c10::toString(type));
   if (is_adapted) {
-    intended_ += change.square().sum(at::kDouble).item<double>();
-    achieved_ += ((merged.to(at::kFloat) - weight.to(type).to(at::kFloat)) * change)
-                     .sum(at::kDouble)
-                     .item<double>();
+    changes_ += change.square().sum(at::kDouble).item<double>();
+    errors_ += (merged - exact).square().sum(at::kDouble).item<double>();
   }
   return merged;
 }

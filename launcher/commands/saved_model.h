@@ -5,6 +5,8 @@
 #include <deepshard/launcher/train/run_record.h>
 #include <deepshard/models/architecture.h>
 
+#include <cmath>
+
 namespace deepshard::launcher {
 
 /// Returns `path` if it is a checkpoint. In a run's folder, it returns the one with the lowest
@@ -38,8 +40,9 @@ class MergedWeights {
   const std::map<std::string, std::vector<int64_t>>& shapes() const { return shapes_; }
   /// Returns a parameter in the given type.
   at::Tensor get(const std::string& name, at::ScalarType type = at::kFloat);
-  /// Returns the share of the adapter's change that has survived the rounding in `get`.
-  double retained() const { return intended_ > 0 ? achieved_ / intended_ : 1; }
+  /// Returns the norm of the rounding errors in `get`, relative to that of the adapter's change. It
+  /// is 1 if the rounding has restored the base weights.
+  double rounding_error() const { return changes_ > 0 ? std::sqrt(errors_ / changes_) : 0; }
 
  private:
   at::Tensor stored(const std::string& name) const;
@@ -49,8 +52,8 @@ class MergedWeights {
   double scale_;
   bool transposed_;
   std::map<std::string, std::vector<int64_t>> shapes_;
-  double intended_ = 0;  // the change's square
-  double achieved_ = 0;  // its product with the change after rounding
+  double changes_ = 0;  // as sums of squares, over the adapted weights
+  double errors_ = 0;
 };
 
 }  // namespace deepshard::launcher

@@ -1,9 +1,11 @@
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
 #include <deepshard/launcher/prepare/python_process.h>
 #include <deepshard/launcher/train/stop_request.h>
 #include <deepshard/storage/durable.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -58,8 +60,14 @@ void PythonProcess::start() {
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     fail("cannot start Python: {}", last_system_error());
   socket_ = ends[0];
+  // mpirun may have bound this rank to one core. The other ranks only wait, so Python gets theirs
+  // too.
+  cpu_set_t cores;
+  const bool has_cores =
+      comm::detect_launch() && sched_getaffinity(getppid(), sizeof cores, &cores) == 0;
   child_ = fork();
   if (child_ == 0) {
+    if (has_cores) sched_setaffinity(0, sizeof cores, &cores);
     std::signal(SIGINT, SIG_DFL);
     prctl(PR_SET_PDEATHSIG, SIGINT);
     dup2(ends[1], STDIN_FILENO);

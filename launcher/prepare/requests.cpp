@@ -1,6 +1,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
 #include <deepshard/data/corpus.h>
+#include <deepshard/data/prepared_data.h>
 #include <deepshard/launcher/prepare/requests.h>
 #include <deepshard/models/model_source.h>
 
@@ -25,7 +26,7 @@ std::string fetch_from_hub(const std::string& name, const char* part, PythonProc
 config::Json read_chat_template(const std::string& name) {
   if (name.empty()) return nullptr;
   if (name == "none") return "";
-  const std::string text(without_byte_order_mark(config::read_text(name)));
+  std::string text(without_byte_order_mark(config::read_text(name)));
   if (valid_utf8_length(text) < text.size() || text.find("messages") == std::string::npos ||
       config::Json::accept(text))
     fail(
@@ -79,7 +80,6 @@ std::string prepare_data(const data::DataArguments& arguments, const models::Arc
   const auto or_null = [](const std::optional<std::string>& text) {
     return text ? config::Json(*text) : config::Json();
   };
-  // Transformers' generate reads config.json only if generation_config.json names no token.
   std::vector<int64_t> stops = files.generation_end_tokens();
   if (stops.empty()) stops = model.end_tokens();
   std::erase_if(stops,
@@ -87,7 +87,7 @@ std::string prepare_data(const data::DataArguments& arguments, const models::Arc
   return python.call({{"do", "prepare"},
                       {"data", arguments.files},
                       {"tokenizer", python.stage(files, model.json())},
-                      {"tokenizer_checksum", files.checksum()},
+                      {"checksums", data::PreparedData::checksums_of(files, model.end_tokens())},
                       {"vocabulary", model.config().vocabulary},
                       {"end_tokens", model.end_tokens()},
                       {"stop_tokens", stops},

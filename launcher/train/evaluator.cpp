@@ -1,4 +1,3 @@
-#include <deepshard/checkpoints/folder.h>
 #include <deepshard/launcher/train/evaluator.h>
 #include <deepshard/launcher/train/passes.h>
 #include <fmt/format.h>
@@ -19,7 +18,7 @@ std::optional<double> Evaluator::baseline() {
   if (!is_regular_ || job_.step > 0) return std::nullopt;
   const double loss = launcher::evaluate(job_);
   progress_.print(fmt::format("held-out loss {:.4f} before training", loss));
-  return loss;
+  return baseline_ = loss;
 }
 
 bool Evaluator::is_due() const {
@@ -43,11 +42,15 @@ double Evaluator::evaluate() {
 
 void Evaluator::conclude() const {
   const std::optional<RunRecord::Best>& best = job_.work.record.best;
+  if (best && baseline_ && best->loss >= *baseline_)
+    progress_.print(fmt::format(
+        "warning: the held-out loss never fell below the {:.4f} that it had before training",
+        *baseline_));
   if (!best || best->step == job_.step) return;
   const char* const use = arguments_.load_best ? "; export and generate take that checkpoint"
                                                : "; deepshard export --best takes that checkpoint";
   const bool is_saved = job_.engine->mesh().world().rank() == 0 && !job_.folder->path().empty() &&
-                        checkpoints::find_best(job_.folder->path());
+                        find_best(job_.folder->path());
   progress_.print(fmt::format("the lowest held-out loss was {:.4f}, after step {}{}", best->loss,
                               best->step, is_saved ? use : ""));
 }

@@ -24,6 +24,7 @@ class Evaluator {
   Job& job_;
   const EvaluationArguments& arguments_;
   Progress& progress_;
+  std::optional<double> baseline_;
   bool is_regular_;  // otherwise, only the last step is evaluated
 };
 

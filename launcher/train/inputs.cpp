@@ -29,6 +29,10 @@ void wait_for_work(const Group& world, bool has_work, const std::function<void()
   });
 }
 
+bool is_prepared(const std::vector<std::string>& files) {
+  return files.size() == 1 && data::PreparedData::is_one(files.front());
+}
+
 class InputLocator {
  public:
   InputLocator(const TrainArguments& arguments, const RunRecord* resumed, Progress& progress)
@@ -39,6 +43,7 @@ class InputLocator {
     const models::ModelSource source(inputs.model, models::ModelSource::Weights::random);
     if (arguments_.data.files.empty()) fail("--data is required, except for a plug-in");
     const data::TokenizerFiles files = tokenizer_files(inputs.model, arguments_.data);
+    require_template_of_adapter(inputs.adapter, files);
     // A run goes on reading its data in the way that it began.
     std::optional<bool> as_examples;
     if (resumed_ != nullptr && !arguments_.saves.ignore_changes)
@@ -63,19 +68,44 @@ class InputLocator {
                         python_);
   }
 
+  /// An adapter's folder may have the template that it was trained with.
+  void require_template_of_adapter(const std::string& adapter,
+                                   const data::TokenizerFiles& files) const {
+    const data::DataArguments& data = arguments_.data;
+    if (adapter.empty() || resumed_ != nullptr || !data.tokenizer.empty() ||
+        !data.chat_template.empty())
+      return;
+    const std::string own = data::TokenizerFiles::find(adapter, "").chat_template();
+    if (!own.empty() && own != files.chat_template())
+      fail(
+          "the adapter {} has another chat template than the model; choose one, by passing its "
+          "folder as --tokenizer",
+          arguments_.lora.adapter);
+  }
+
+  /// Returns whether the run is a fine-tune, for which even a plain text is read as examples.
+  bool wants_examples() const {
+    return arguments_.epochs || arguments_.lora.rank || !arguments_.lora.adapter.empty() ||
+           (resumed_ != nullptr && !resumed_->lora.is_null());
+  }
+
   std::string folder_for(const data::DataArguments& data, std::optional<bool> as_examples,
                          const models::Architecture& model, const data::TokenizerFiles& files) {
     const bool asks = !data.chat_template.empty() || data.eos_token || data.skip_bad_records;
-    if (data.files.size() == 1 && data::PreparedData::is_one(data.file())) {
-      if (&data == &arguments_.data && arguments_.eval.files.empty() && (asks || data.text_field))
+    if (is_prepared(data.files)) {
+      const bool prepares_none =
+          is_prepared(arguments_.data.files) &&
+          (arguments_.eval.files.empty() || is_prepared(arguments_.eval.files));
+      if (prepares_none && (asks || data.text_field))
         fail("{} is prepared already; give the flags for reading its records to deepshard prepare",
              data.file());
       return data.file();
     }
     if (data::Corpus::holds_tokens(data) || as_examples == false) return "";
-    const bool is_stream = !as_examples && !asks && !arguments_.packing && !arguments_.no_packing &&
-                           (!files.has_vocabulary() || (data::Corpus::holds_plain_text(data) &&
-                                                        is_native_tokenizer(files, model)));
+    const bool is_stream =
+        !as_examples && !asks && !arguments_.packing && !arguments_.no_packing &&
+        (!files.has_vocabulary() || (!wants_examples() && data::Corpus::holds_plain_text(data) &&
+                                     is_native_tokenizer(files, model)));
     if (is_stream) return "";
     if (std::error_code absent; data.files.size() == 1 &&
                                 data.file().find_first_of("*?[") == std::string::npos &&

@@ -100,6 +100,7 @@ class WorkloadBuilder {
     const data::DataArguments eval_data = evaluation_data(arguments_);
     const std::optional<data::PreparedData> evaluation =
         open_prepared(inputs_.evaluation, eval_data);
+    if (training && evaluation) evaluation->require_flags_of(*training);
     work_.length = choose_length(training, evaluation);
     Split trained =
         training ? open_examples(*training, arguments_.data) : open_stream(arguments_.data);
@@ -110,6 +111,7 @@ class WorkloadBuilder {
       describe_evaluation(held_out, eval_data);
     }
     if (training && evaluation) warn_of_overlap(*training, *evaluation);
+    if (training) describe_export(*training);
 
     auto plugin = std::make_unique<NextToken>(std::move(source_), std::move(trained.samples),
                                               std::move(held_out.samples), work_.length);
@@ -142,7 +144,7 @@ class WorkloadBuilder {
                                                   const data::DataArguments& data) {
     if (folder.empty()) return std::nullopt;
     data::PreparedData prepared(folder);
-    prepared.check_and_amend(files_);
+    prepared.require_model(data::PreparedData::checksums_of(files_, model().end_tokens()));
     const bool is_training = &data == &arguments_.data;
     for (const std::string& line : prepared.summary(name_of(data), /*with_example=*/is_training))
       progress_.print(line);
@@ -199,6 +201,17 @@ class WorkloadBuilder {
           "the checkpoint was trained on bytes, but {} now has a tokenizer; pass --byte-tokens to "
           "continue as before, or --tokenizer to use it",
           arguments_.model);
+    if (corpus.joins_texts() && &data == &arguments_.data)
+      progress_.print(
+          fmt::format("note: the texts of {} are joined into one stream, so they attend to each "
+                      "other; --packing keeps them apart",
+                      printable(data.file())));
+    // In a corpus, of source code for one, they may be meant.
+    if (corpus.has_carriage_returns())
+      progress_.print(
+          fmt::format("warning: {} has Windows line ends, whose carriage returns count as text; "
+                      "convert them, or pass --packing, which drops them",
+                      printable(data.file())));
     if (&data == &arguments_.data) {
       work_.unit = corpus.unit();
       work_.byte_tokens = corpus.takes_bytes();
@@ -241,6 +254,15 @@ class WorkloadBuilder {
            name_of(data), work_.length);
     work_.eval_data = fmt::format("{} {}", split.fingerprint, work_.eval_samples);
     work_.sources.insert(work_.sources.end(), split.files.begin(), split.files.end());
+  }
+
+  /// Makes the export write turns as the data has them, and stop where they end.
+  void describe_export(const data::PreparedData& training) {
+    training.amend(files_);
+    // If there is such a file, Transformers does not look into config.json.
+    if (!files_.generation_config().empty() && files_.generation_end_tokens().empty() &&
+        !model().end_tokens().empty())
+      files_.set_generation_end_tokens(model().end_tokens());
   }
 
   void warn_of_overlap(const data::PreparedData& training,

@@ -77,14 +77,14 @@ void set_up_lora(const LoraArguments& arguments, const std::string& adapter,
   } else {
     models::Adapter trained = models::Adapter::open(adapter);
     trained.config = with_flags(trained.config, arguments, model, "the adapter");
-    source.add_adapter(std::move(trained));
+    source.add_adapter(trained);
   }
 }
 
 void refuse_untrained_tokens(const models::ModelSource& source, const data::PreparedData& data) {
   const models::DecoderConfig& c = source.architecture().config();
   std::vector<data::PreparedData::AddedToken> tokens = data.added_tokens();
-  // Not even a full fine-tune would train the padding token's embedding.
+  // The padding token's embedding may be 0 by design, also where that token ends the turns.
   std::erase_if(tokens, [&](const auto& token) {
     return token.id == c.training.padding_id || token.id < 0 || token.id >= c.vocabulary;
   });

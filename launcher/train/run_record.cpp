@@ -1,7 +1,10 @@
 #include <deepshard/checkpoints/catalog.h>
+#include <deepshard/checkpoints/folder.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/launcher/train/run_record.h>
 #include <deepshard/models/families.h>
+
+#include <ranges>
 
 namespace deepshard::launcher {
 namespace {
@@ -16,7 +19,29 @@ bool changes_model(nlohmann::json json, const std::string& key, const nlohmann::
   }
 }
 
+std::optional<RunRecord::Best> best_until(const std::filesystem::path& checkpoint) {
+  try {
+    const std::optional<RunRecord> record = RunRecord::of(checkpoints::Reader(checkpoint));
+    return record ? record->best : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;  // whoever opens it will report the damage
+  }
+}
+
 }  // namespace
+
+std::optional<std::filesystem::path> find_best(const std::filesystem::path& folder) {
+  const std::vector<std::filesystem::path> all = checkpoints::list(folder);
+  const std::optional<RunRecord::Best> best = all.empty() ? std::nullopt : best_until(all.back());
+  if (!best) return std::nullopt;
+  // A run that went back to an earlier checkpoint may have taken that step twice.
+  for (const std::filesystem::path& checkpoint : std::views::reverse(all)) {
+    if (checkpoint.string().ends_with(fmt::format("-step-{}", best->step)) &&
+        best_until(checkpoint) == best)
+      return checkpoint;
+  }
+  return std::nullopt;
+}
 
 std::string RunRecord::text() const {
   nlohmann::json all{

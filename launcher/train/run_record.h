@@ -22,6 +22,8 @@ struct RunRecord {
     double loss;
     int64_t step;
     std::string data;  ///< identifies the held-out samples
+
+    bool operator==(const Best&) const = default;
   };
 
   nlohmann::json model;  ///< the model's config.json
@@ -44,5 +46,8 @@ struct RunRecord {
   /// Throws Error unless this run has the same data and sample order as `saved`.
   void require_data_of(const RunRecord& saved, const std::string& path) const;
 };
+
+/// Returns the checkpoint that the folder's newest names as the best, if it is still there.
+std::optional<std::filesystem::path> find_best(const std::filesystem::path& folder);
 
 }  // namespace deepshard::launcher

@@ -52,6 +52,8 @@ TEST(TrainerRecipe, HasTheTrainersSchedules) {
   expect_factors(for_trainer("{}", named("cosine")), {0, 0.5, 1, 0.8535534, 0.5, 0.1464466});
   expect_factors(for_trainer(R"({"optimizer": {"type": "AdamW"}})", named("constant_with_warmup")),
                  {0, 0.5, 1, 1});
+  EXPECT_TRUE(
+      fails_with("--warmup-ratio has no effect", [&] { for_trainer("{}", named("constant")); }));
   EXPECT_TRUE(fails_with("the config's scheduler is", [&] {
     for_trainer(R"({"scheduler": {"type": "WarmupLR"}})", named("cosine"));
   }));

@@ -155,6 +155,71 @@ TEST_F(CommandFineTuning, TheBestCheckpointOutlivesKeepLast) {
   EXPECT_EQ(Json::parse(read_file(scratch / "best/config.json")), config);
 }
 
+// F5
+TEST_F(CommandFineTuning, EpochsOfPlainTextsKeepThemApartAndWhole) {
+  std::string lines;
+  for (int i = 0; i < 30; ++i) lines += fmt::format("{{\"text\": \"The fox sees {}.\"}}\n", i);
+  data = scratch.write("texts.jsonl", lines);
+  EXPECT_TRUE(contains(output_of(tuning("run")), ", 30 packed samples"));
+  EXPECT_TRUE(contains(output_of(tuning("stream", {"--steps=1", "--seq-len=8"})),
+                       "they attend to each other"));
+}
+
+// F2
+TEST_F(CommandFineTuning, TheExportHasTheTemplateAndTheStopTokensOfTheTrainingData) {
+  const auto exported = [&](const std::string& name, const Words& flags) {
+    train(1, tuning(name, flags));
+    output_of({"export", scratch / name, scratch / (name + "-export")});
+    return data::TokenizerFiles::find(scratch / (name + "-export"), "");
+  };
+  scratch.write("model/generation_config.json", R"({"top_k": 3})");
+  data = scratch.write("a.csv", "prompt,completion\nHi,Hello\n");
+  const auto files =
+      exported("plain", {"--chat-template=none", "--tokenizer", scratch / "model/tokenizer.json"});
+  EXPECT_EQ(files.generation_config(), Json::parse(R"({"top_k": 3, "eos_token_id": [2]})"));
+  EXPECT_EQ(exported("bare", {"--chat-template=none"}).chat_template(), "");
+
+  output_of({"prepare", "--model", scratch / "model", "--data", data, "--chat-template=none",
+             "--output", scratch / "ready"});
+  EXPECT_TRUE(refuses("give both the same", tuning("run", {"--eval-data", scratch / "ready"})));
+  data = scratch / "ready";
+  EXPECT_TRUE(
+      refuses("is prepared already", tuning("run", {"--eval-data", data, "--eos-token=<s>"})));
+  patch("model/generation_config.json", {{"eos_token_id", 0}});
+  EXPECT_TRUE(refuses("another chat template or eos_token_id", tuning("run")));
+}
+
+TEST_F(CommandFineTuning, TheBestCheckpointIsOneThatTheNewestDescendsFrom) {
+  train(1, tuning("run", {"--eval-data", data, "--steps=4", "--eval-every=2", "--save-every=2"}));
+  const Words again{"train",
+                    "--output",
+                    scratch / "run",
+                    "--resume-from",
+                    scratch / "run/0001-step-2",
+                    "--set=optimizer.params.lr=3",
+                    "--keep-last=1"};
+  EXPECT_TRUE(contains(output_of(again), "after step 2; deepshard export --best"));
+  EXPECT_TRUE(
+      contains(output_of({"export", scratch / "run", scratch / "best", "--best"}), "step 2 of"));
+  EXPECT_TRUE(
+      contains(output_of(tuning("worse", {"--eval-data", data, "--set=optimizer.params.lr=3"})),
+               "never fell below"));
+}
+
+TEST_F(CommandFineTuning, AStreamNamesTheLineEndsThatExamplesDrop) {
+  const auto trained = [&](const std::string& text, const std::string& flag) {
+    data = scratch.write("text.txt", text);
+    std::filesystem::remove_all(scratch / "run");
+    return output_of(tuning("run", {"--seq-len=2", "--steps=1", flag}));
+  };
+  EXPECT_TRUE(contains(trained("one\r\ntwo\r\nthree", "--seed=0"), "has Windows line ends"));
+  EXPECT_FALSE(contains(trained("one\ntwo\nthree", "--seed=0"), "has Windows line ends"));
+  trained("one\r\ntwo\r\nthree", "--packing");
+  const std::string state = state_of("run");
+  trained("one\ntwo\nthree", "--packing");
+  EXPECT_TRUE(state_of("run") == state);
+}
+
 TEST_F(CommandFineTuning, AnEpochOfTextLeavesNoSampleOut) {
   // Without learning, an epoch's steps and an evaluation of the same samples have one mean.
   data = scratch.write("a.txt", read_file(source_file("tests/reference/text.txt")).substr(0, 300));
@@ -167,7 +232,7 @@ TEST_F(CommandFineTuning, AnEpochOfTextLeavesNoSampleOut) {
                 "--set=train_batch_size=64",
                 "--micro-batch=4",
                 "--overwrite"};
-    if (as_examples) flags.emplace_back("--packing");
+    if (!as_examples) flags.emplace_back("--byte-tokens");
     const std::vector<Json> rows = train(2, tuning("run", flags));
     ASSERT_EQ(rows.size(), 1);
     EXPECT_NEAR(rows[0]["loss"], rows[0]["eval_loss"], 1e-5);

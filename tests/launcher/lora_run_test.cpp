@@ -45,6 +45,10 @@ TEST_F(CommandFineTuningLora, AMergeThatRoundingWouldEraseIsRefused) {
   EXPECT_TRUE(
       refuses("would erase", {"export", scratch / "run", scratch / "merged", "--dtype=bf16"}));
   EXPECT_FALSE(std::filesystem::exists(scratch / "merged"));
+  // Weights that 16 bits cannot hold are rounded by more than such an adapter changes them.
+  train(1, tuning("random", {"--lora-rank=2", "--from-scratch", "--set=optimizer.params.lr=1e-5"}));
+  EXPECT_TRUE(
+      refuses("would erase", {"export", scratch / "random", scratch / "merged", "--dtype=bf16"}));
   train(1, tuning("larger", from_adapter));
   output_of({"export", scratch / "larger", scratch / "merged", "--dtype=bf16"});
 }
@@ -52,6 +56,9 @@ TEST_F(CommandFineTuningLora, AMergeThatRoundingWouldEraseIsRefused) {
 // F11
 TEST_F(CommandFineTuningLora, TokensThatWouldStayUntrainedAreRefused) {
   const std::string own = read_file(chat_file("model/chat_template.jinja"));
+  std::filesystem::copy(chat_file("adapter"), scratch / "adapter");
+  scratch.write("adapter/chat_template.jinja", "<|spare|>" + own);
+  EXPECT_TRUE(refuses("another chat template", tuning("run", {"--adapter", scratch / "adapter"})));
   scratch.write("model/chat_template.jinja", "<|spare|>" + own);
   EXPECT_TRUE(refuses(R"(has not learnt ("<|spare|>"))", tuning("run", {"--lora-rank=2"})));
   train(1, tuning("run"));

@@ -224,7 +224,7 @@ TEST(Families, ReadTheSpellingsOfTransformers4Alike) {
           {"phi3",
            R"({"rope_parameters": null, "rope_theta": 100, "partial_rotary_factor": 0.5, "rope_scaling":
                         {"type": "su", "short_factor": [1.1, 1.5], "long_factor": [2, 5]},
-                        "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}})"},
+                        "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config", "AutoTokenizer": "a/b"}})"},
           {"gemma2",
            R"({"layer_types": null, "rope_parameters": null, "hidden_activation": null})"},
           {"gemma3_text",

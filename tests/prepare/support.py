@@ -39,7 +39,7 @@ class PrepareCase(unittest.TestCase):
         settings = {"vocabulary": 320, "end_tokens": [END], "stop_tokens": [END]} | options
         data = [str(path) for path in paths]
         return cache.prepare(
-            Request(data, str(self.model), "", cache=str(self.scratch / "cache"), **settings)
+            Request(data, str(self.model), {}, cache=str(self.scratch / "cache"), **settings)
         )
 
     def examples(self, *paths, **options):

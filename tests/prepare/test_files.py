@@ -67,7 +67,7 @@ class Files(PrepareCase):
         self.expect_clean("a.csv", [
             *as_saved(plain), table(";"), table("|"), table(quoting=csv.QUOTE_ALL), "sep=;\n" + table(";"),
             "\nMy data,\n" + plain, plain + ",\n\n", plain.replace("NA,", ",\n\nprompt,completion\nNA,"),
-            table(header=(" Prompt", "COMPLETION ", "")),
+            table(header=(" Prompt", "COMPLETION ", "")), table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
         ])  # fmt: skip
         self.expect_clean("a.tsv", as_saved(table("\t")))
 
@@ -79,6 +79,17 @@ class Files(PrepareCase):
         datasets.disable_progress_bars()
         datasets.Dataset.from_list(RECORDS).save_to_disk(self.scratch / "saved")
         self.assertEqual(self.examples(self.scratch / "saved"), self.clean)
+
+    def test_parquet_adds_no_fields_to_a_tools_arguments(self):
+        calls = [
+            {"role": "assistant", "content": "", "tool_calls": [{"arguments": {key: 1}}]} for key in "ab"
+        ]
+        records = [{"messages": [*said("Go"), call]} for call in calls]
+        template = "{% for m in messages %}{{ m.content }}{{ m.get('tool_calls', 0) | tojson }}<|im_end|>{% endfor %}"
+        self.assertEqual(
+            self.examples(self.write("a.parquet", parquet(records)), chat_template=template),
+            self.examples(self.write("a.jsonl", json_lines(records)), chat_template=template),
+        )
 
     def test_compressed(self):
         for ending, compress in ((".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress)):

@@ -5,7 +5,7 @@ import random
 from unittest import mock
 
 from chat import ChatTemplate
-from support import BOS, CHAT, END, PrepareCase, said
+from support import BOS, CHAT, END, PrepareCase, json_lines, said
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 
@@ -98,6 +98,18 @@ class Labels(PrepareCase):
             self.marked({"messages": said(" a ", " a\n", "a", "[/INST]")}, chat_template=INSTRUCT),
             ["<s>[INST] a [/INST][ a <|im_end|>][INST] a [/INST][ [/INST] <|im_end|>]"],
         )
+
+    def test_reasoning_that_a_template_drops_is_counted_or_if_it_is_the_last_refused(self):  # F8
+        chat = self.write("a.jsonl", json_lines([{"messages": said("a", "<think>x</think>b", "c", "d")}]))
+        folder = self.prepare(chat, chat_template=THINKING)
+        self.assertEqual(json.loads((folder / "prepared.json").read_text())["dropped_reasoning"], 1)
+        forgetful = template("{{ m.content.split('</think>')[-1] }}")
+        for answered in ({"content": "<think>why</think>b"}, {"content": "b", "reasoning_content": "why"}):
+            record = {"messages": [*said("a"), {"role": "assistant"} | answered]}
+            with self.refused("leaves out the reasoning of message 2"):
+                self.marked(record, chat_template=forgetful)
+        keeping = template("{{ m.reasoning_content }}{{ m.content }}")
+        self.assertEqual(self.marked(record, chat_template=keeping), [turn("user", "a") + answer("whyb")])
 
     def test_what_a_template_loses_is_refused(self):  # F8
         with self.refused(r"leaves out message 1 \(system\)"):
