@@ -55,7 +55,8 @@ Corpus::Corpus(DataArguments arguments, const models::Architecture& model, Token
     : arguments_(std::move(arguments)),
       format_(format_of(arguments_)),
       vocabulary_(model.config().vocabulary),
-      files_(std::move(tokenizer)) {
+      files_(std::move(tokenizer)),
+      resumes_(resumes) {
   if (arguments_.files.size() > 1 || std::filesystem::is_directory(arguments_.file()) ||
       format_ == "json" || format_ == "csv" || format_ == "parquet")
     fail(
@@ -90,6 +91,18 @@ bool Corpus::has_carriage_returns() const {
   if (format_ != "text" || !tokenizer_) return false;
   const storage::MappedFile file(arguments_.file());
   return file.bytes().substr(0, size_t{1} << 20).find('\r') != std::string_view::npos;
+}
+
+void Corpus::refuse_second_bos(const TokenFile& tokens) const {
+  if (resumes_ || !tokenizer_ || holds_tokens(arguments_) || tokens.size() < 2) return;
+  const std::vector<Token> added = tokenizer_->encode("");
+  std::array<int64_t, 2> first{};
+  tokens.read(0, first);
+  if (!added.empty() && first[0] == added.front() && first[1] == added.front())
+    fail(
+        "the text of {} starts with the BOS token, and the tokenizer would add a second; pass "
+        "--packing, which adds none then",
+        arguments_.file());
 }
 
 void Corpus::refuse_unasked_bytes(const std::string& model) const {
@@ -145,11 +158,12 @@ TokenFile Corpus::open(const Print& print) const {
 int64_t Corpus::write(const std::filesystem::path& output) const {
   if (format_ != "text" && format_ != "jsonl") fail("{} holds tokens already", arguments_.file());
   const bool lines = format_ == "jsonl";
-  return encode_file(arguments_.file(),
-                     {tokenizer_.get(),
-                      lines ? std::optional(arguments_.text_field.value_or("text")) : std::nullopt,
-                      separator_, TokenFile::width_for(vocabulary_)},
-                     output);
+  return encode_file(
+      arguments_.file(),
+      {tokenizer_.get(),
+       lines ? std::optional(arguments_.text_field.value_or("text")) : std::nullopt, separator_,
+       TokenFile::width_for(vocabulary_), !resumes_ && !arguments_.text_field},
+      output);
 }
 
 /// The name is a hash of everything that determines the file's contents.

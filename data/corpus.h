@@ -40,6 +40,9 @@ class Corpus {
   /// Returns whether the tokenizer would get carriage returns, in the first MiB of a text file.
   bool has_carriage_returns() const;
 
+  /// Throws Error if a new run's text spells the BOS token that the tokenizer adds too.
+  void refuse_second_bos(const TokenFile& tokens) const;
+
   /// Throws Error if a pretrained model would get bytes in place of its tokens, unless
   /// --byte-tokens asks for that.
   void refuse_unasked_bytes(const std::string& model) const;
@@ -54,6 +57,7 @@ class Corpus {
   std::string format_;
   int64_t vocabulary_;
   TokenizerFiles files_;
+  bool resumes_;
   std::unique_ptr<Tokenizer> tokenizer_;
   std::optional<Token> separator_;
 };

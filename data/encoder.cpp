@@ -2,6 +2,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
 #include <deepshard/data/encoder.h>
+#include <deepshard/data/format_detection.h>
 #include <deepshard/data/token_file.h>
 #include <deepshard/data/tokenizer/json.h>
 #include <deepshard/storage/durable.h>
@@ -22,7 +23,7 @@ void encode_text(std::string_view content, c10::function_ref<std::string()> plac
   for (const char byte : content) sink(std::array<Token, 1>{static_cast<unsigned char>(byte)});
 }
 
-std::string text_of_line(std::string_view line, const std::string& field) {
+std::string text_of_line(std::string_view line, const std::string& field, bool refuses_turns) {
   constexpr size_t kLongestLine = size_t{256} << 20;
   if (line.size() > kLongestLine) fail("it is longer than 256 MiB");
   config::Json object = parse_json(line);
@@ -31,6 +32,10 @@ std::string text_of_line(std::string_view line, const std::string& field) {
     fail("it has no {}{}; name the field with --text-field", config::show(field),
          object.empty() ? "" : ", but has " + config::show(object.begin().key()));
   }
+  if (refuses_turns && has_turns(object))
+    fail(
+        "it has a conversation or a prompt beside its text; pass --packing to train on that, or "
+        "--text-field text");
   if (!object[field].is_string())
     fail("its {} is {}, not text", config::show(field), config::show(object[field]));
   return std::move(object[field].get_ref<std::string&>());
@@ -47,7 +52,7 @@ void encode_lines(const std::string& file, std::string_view rest, const std::str
     if (trimmed(line).empty()) continue;
     std::string content;
     try {
-      content = text_of_line(line, field);
+      content = text_of_line(line, field, how.refuses_turns);
     } catch (const Error& fault) {
       fail(
           "{}:{}: {}. JSON Lines has one object on each line; --data-format text trains on the "

@@ -12,6 +12,7 @@ struct Encoding {
   std::optional<std::string> text_field;  ///< for JSON Lines; otherwise the file is one text
   std::optional<Token> separator;         ///< after each line's text
   int width;                              ///< bytes per token
+  bool refuses_turns = false;             ///< beside a line's text
 };
 
 /// Streams a file's tokens into a new file: a .npy, or else a bare .bin. The output appears only

@@ -1,6 +1,5 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/common/text.h>
-#include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/data/format_detection.h>
 #include <deepshard/data/tokenizer/json.h>
 
@@ -40,16 +39,19 @@ bool starts_with_text_record(std::string_view bytes, const std::optional<std::st
   } catch (const Error&) {
     return false;
   }
-  if (text_field) return record.contains(*text_field);
+  return text_field ? record.contains(*text_field) : record.contains("text") && !has_turns(record);
+}
+
+bool has_turns(const config::Json& record) {
   // prepare/records.py knows the same fields.
   constexpr std::array kStructured{"messages",   "conversations", "conversation", "prompt",
                                    "completion", "instruction",   "output",       "response",
                                    "question",   "answer",        "input"};
   for (const auto& [key, value] : record.items()) {
     if (!value.empty() && std::ranges::count(kStructured, lower_case(trimmed(key))) > 0)
-      return false;
+      return true;
   }
-  return record.contains("text");
+  return false;
 }
 
 void refuse_containers(const std::string& name, std::string_view bytes) {

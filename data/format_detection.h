@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deepshard/config_schemas/parsing/document.h>
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +17,8 @@ bool is_table(const std::string& name);
 /// Returns whether the first line is a JSON object with `text_field`. By default, that is a `text`
 /// field, beside which there must be no conversation or prompt.
 bool starts_with_text_record(std::string_view bytes, const std::optional<std::string>& text_field);
+/// Returns whether a record has a conversation, a prompt or an answer.
+bool has_turns(const config::Json& record);
 
 /// Throws Error for archives, compressed data, binary tables, PDFs and Git LFS pointers.
 void refuse_containers(const std::string& name, std::string_view bytes);

@@ -79,6 +79,9 @@ std::vector<std::string> PreparedData::summary(const std::string& name, bool wit
     lines.push_back(fmt::format("warning: {} bad records are left out; the first is {}",
                                 field("skipped.records").dump(),
                                 text_or_empty(field("skipped.first"))));
+  if (!field("unused_fields").empty())
+    lines.push_back("note: these fields of the records are not used: " +
+                    field("unused_fields").dump());
   if (field("dropped_reasoning") > 0)
     lines.push_back(
         fmt::format("note: the chat template leaves out the reasoning of {} answers "

@@ -1,3 +1,4 @@
+#include <deepshard/checkpoints/folder.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/hash.h>
 #include <deepshard/config_schemas/parsing/document.h>
@@ -57,9 +58,9 @@ void refuse_adapter(const fs::path& folder) {
        {"adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"}) {
     if (!is_listed(folder / name)) continue;
     fail(
-        "{} is part of an adapter, which would not be applied; give the adapter a folder of its "
-        "own, and "
-        "pass that as --adapter, with the base model as --model",
+        "{} is part of an adapter, which would not be applied; deepshard train takes an adapter as "
+        "--adapter, in a "
+        "folder without the base model, and deepshard export merges the two",
         (folder / name).string());
   }
 }
@@ -67,7 +68,13 @@ void refuse_adapter(const fs::path& folder) {
 Architecture architecture_of(const std::string& name) {
   if (fs::is_directory(name)) {
     const fs::path file = fs::path(name) / "config.json";
-    if (!is_listed(file)) refuse_adapter(name);
+    if (!is_listed(file)) {
+      refuse_adapter(name);
+      if (!checkpoints::list(name).empty() ||
+          is_listed(fs::path(name) / checkpoints::kManifestName))
+        fail("{} holds checkpoints, and no config.json; deepshard export makes a model of them",
+             name);
+    }
     return Architecture(config::read_object(file), file);
   }
   if (presets().contains(name)) return Architecture(presets().at(name));

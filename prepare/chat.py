@@ -142,7 +142,7 @@ class ChatTemplate:
         return start, stop.end() if stop else end
 
     def _check_reasoning(self, conversation: Conversation, index: int, written: str) -> None:
-        """A template may drop the reasoning of earlier turns, as the model will not see it in a chat either."""
+        """A template may drop the reasoning of earlier turns, as it would in a chat."""
         message = conversation.messages[index]
         parts = [message["content"].rpartition("</think>")[0].rpartition("<think>")[2]]
         parts += [str(message.get(name, "")) for name in REASONING_FIELDS]

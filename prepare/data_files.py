@@ -12,7 +12,9 @@ FORMATS = {
     ".parquet": "parquet", ".arrow": "arrow", ".txt": "text", ".text": "text", ".md": "text",
 }  # fmt: skip
 # What accompanies a data set, and is not part of it.
-COMPANION = re.compile(r"[._].*|(readme|license)(\..*)?|(dataset_infos?|dataset_dict|state)\.json", re.I)
+COMPANION = re.compile(
+    r"[._].*|(readme|license)(\..*)?|(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow", re.I
+)
 HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.I)
 
 

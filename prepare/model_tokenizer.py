@@ -51,7 +51,13 @@ class Encoder:
             encoded = text.encode()
         except UnicodeEncodeError as fault:
             near = text[max(0, fault.start - 20) : fault.start]
-            raise BadRecord(f"the text after {near!r} is not UTF-8; save the file as UTF-8") from None
+            is_byte = (
+                "\udc80" <= text[fault.start] <= "\udcff"
+            )  # as the reader keeps one that it cannot decode
+            cause = (
+                "not UTF-8; save the file as UTF-8" if is_byte else "half of a pair of \\u escapes; remove it"
+            )
+            raise BadRecord(f"the text after {near!r} is {cause}") from None
         if self.unknown_byte and (found := self.unknown_byte.search(encoded)):
             raise BadRecord(
                 f"the tokenizer has no token for the byte 0x{found[0].hex().upper()}; remove such "

@@ -54,6 +54,7 @@ class Preparation:
         texts = [self.tokenizer.decode([token]) for token in self.stops]
         self.template = ChatTemplate(self.tokenizer, texts) if self.tokenizer.chat_template else None
         self.kinds: set[str] = set()
+        self.unused_fields: set[str] = set()
         self.skipped = 0
         self.first_skipped = ""
         self.longest = (0, "")
@@ -65,7 +66,10 @@ class Preparation:
         if self.request.eos_token is not None:
             ids = self.encoder.encode(self.request.eos_token).tolist()
             if len(ids) != 1:
-                raise InputError(f"--eos-token {self.request.eos_token!r} is not one token of the tokenizer")
+                raise InputError(
+                    f"--eos-token {self.request.eos_token!r} is not one token of the tokenizer; name one "
+                    "that it has, with a template that writes it"
+                )
             return list(dict.fromkeys(ids + stops))
         return sorted(stops, key=lambda token: token != self.tokenizer.eos_token_id)
 
@@ -127,7 +131,9 @@ class Preparation:
                 raise InputError(f"{reader.file} looks like JSON; pass --data-format jsonl, or text")
             example = Example(reader, line, record.text, [], piece=record)
         else:
-            parsed = records.parse(record, self.request.text_field, self.template is not None)
+            parsed = records.parse(
+                record, self.request.text_field, self.template is not None, self.unused_fields
+            )
             if isinstance(parsed, str):
                 if not parsed.strip():
                     return None
@@ -167,7 +173,7 @@ class Preparation:
         """A token is trained if any of its characters is."""
         ids, positions = encoded
         spans = [(first, last + 1) for first, last in zip(positions[::2], positions[1::2])]
-        for first, end in spans:
+        for index, (first, end) in enumerate(spans):
             if first >= len(ids) or (
                 example.is_templated and (end > len(ids) or ids[end - 1] not in self.stops)
             ):
@@ -175,6 +181,11 @@ class Preparation:
                     f"{example.place()}: the tokens of an answer do not end with one at which generation "
                     "stops; check that the tokenizer has that token among its added tokens"
                 )
+            # The token that starts the turn may have swallowed the answer's leading space, as Phi-3's does.
+            if added := self.texts_of_added.get(ids[first], "").strip():
+                answer = example.text[slice(*example.spans[index])]
+                if answer[0].isspace() and not answer.lstrip().startswith(added):
+                    spans[index] = (first + 1, end)
         if example.is_templated:
             return ids, spans
         started = self.encoder.with_prefix(ids)
@@ -215,6 +226,7 @@ class Preparation:
             "plain_text": self.kinds == {"text"},
             "longest": dict(zip(("tokens", "place"), self.longest)),
             "skipped": {"records": self.skipped, "first": self.first_skipped},
+            "unused_fields": sorted(name[:40] for name in self.unused_fields)[:20],
             "dropped_reasoning": self.template.dropped_reasoning if self.template else 0,
             "first_example": [{"text": text, "trained": trained} for text, trained in self.shown],
             "sources": [str(file.resolve()) for file in files],

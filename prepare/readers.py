@@ -161,7 +161,7 @@ class Reader:
             yield line, dict(zip(header, row))
 
     def _csv_header(self, stream: IO[str]) -> tuple[int, str, list[str]]:
-        """Finds the first line that names a known column, which shows the separator and any space after it."""
+        """Finds the first line that names a known column, and the separator with any space after it."""
         first = ""
         delimiters = "\t,;|" if ".tsv" in self.file.name.lower() else ",;\t|"
         for number, line in enumerate(itertools.islice(iter(lambda: stream.readline(1 << 16), ""), 20), 1):

@@ -14,10 +14,14 @@ ROLES = {
 CONVERSATIONS = ("messages", "conversations", "conversation")
 PAIRS = (
     ("prompt", "completion"), ("instruction", "output"), ("instruction", "response"),
-    ("prompt", "response"), ("question", "answer"), ("input", "output"),
+    ("prompt", "response"), ("question", "answer"), ("question", "response"), ("input", "output"),
 )  # fmt: skip
 # These add to the prompt.
 CONTEXTS = ("input", "context")
+# These go with a conversation or a pair.
+SETTINGS = ("system", "system_prompt", "tools", "chat_template_kwargs")
+# Other tools' ways to say that a message is not to be trained.
+WEIGHTS = ("weight", "train", "training", "loss")
 FIELDS = {"text", "system", "history", *CONVERSATIONS, *CONTEXTS, *(name for pair in PAIRS for name in pair)}
 
 
@@ -40,24 +44,52 @@ class Completion:
     completion: str
 
 
-def parse(record: object, text_field: str | None, has_template: bool) -> Conversation | Completion | str:
+def parse(
+    record: object, text_field: str | None, has_template: bool, unused: set[str]
+) -> Conversation | Completion | str:
+    """Adds the names of the fields that it passes over to `unused`."""
     if not isinstance(record, dict):
         raise BadRecord(f"the record is {_shown(record)}, not an object with fields")
-    fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    # NaN is how pandas writes an empty cell.
+    fields = {
+        key.strip().lower(): value for key, value in record.items() if value is not None and value == value
+    }
+
+    def uses(*names: str) -> None:
+        if len(fields) > 1 and len(unused) < 20:
+            unused.update(name for name in fields if name not in names and fields[name] != "")
+
+    if fields and all(isinstance(value, dict) and "0" in value for value in fields.values()):
+        raise BadRecord('the record holds whole columns; in pandas, save it with orient="records"')
     if text_field is not None:
         return _text(fields, text_field.lower(), record)
     for name in CONVERSATIONS:
         if fields.get(name, "") != "":
+            uses(name, *SETTINGS)
             return _conversation(_messages(fields[name], name), 0, fields)
     for prompt, answer in PAIRS:
         if fields.get(prompt, "") != "" and answer in fields:
+            uses(
+                prompt,
+                answer,
+                *SETTINGS,
+                *(() if isinstance(fields[prompt], list) else ("history", *CONTEXTS)),
+            )
             return _pair(fields, prompt, answer, has_template)
     if "text" in fields and not any(fields.get(name) for pair in PAIRS for name in pair):
+        uses("text")
         return _text(fields, "text", record)
+    _refuse_wrapper(record)
     raise BadRecord(
         f"the record has {_filled(record)}, but needs messages, conversations, prompt and completion, "
         "instruction and output, or only text; rename or fill its fields, or name one with --text-field"
     )
+
+
+def _refuse_wrapper(record: dict[str, object]) -> None:
+    for name, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and FIELDS & value[0].keys():
+            raise BadRecord(f"the records seem to be inside the field {_shown(name)}; save that list alone")
 
 
 def _filled(record: dict[str, object]) -> str:
@@ -89,7 +121,10 @@ def _structured(value: Any, name: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        raise BadRecord(f"its {name} must be a list or its JSON, but is {_shown(value)}") from None
+        advice = (
+            "; that is Python's notation, so save the data as JSON Lines" if value.startswith("[{'") else ""
+        )
+        raise BadRecord(f"its {name} must be a list or its JSON, but is {_shown(value)}{advice}") from None
 
 
 def _pair(fields: dict[str, Any], prompt: str, answer: str, has_template: bool) -> Conversation | Completion:
@@ -98,7 +133,7 @@ def _pair(fields: dict[str, Any], prompt: str, answer: str, has_template: bool) 
         extras = [_string(fields[name], name) for name in CONTEXTS if name != prompt and name in fields]
         asked = "\n\n".join([_string(asked, prompt), *(extra for extra in extras if extra.strip())])
         if not has_template and not isinstance(answered, list):
-            if not fields.get("system") and not fields.get("history"):
+            if not any(fields.get(name) for name in (*SETTINGS, "history")):
                 if not _string(answered, answer).strip():
                     raise BadRecord(f"its {answer} is empty")
                 return Completion(asked if prompt == "prompt" else asked + "\n\n", _string(answered, answer))
@@ -143,7 +178,7 @@ def _message(item: object, number: int) -> Message:
 
 
 def _conversation(messages: list[Message], first_trained: int, fields: dict[str, Any]) -> Conversation:
-    system = _string(fields.get("system", ""), "system")
+    system = _string(fields.get("system") or fields.get("system_prompt", ""), "system")
     if system.strip() and messages and messages[0] != {"role": "system", "content": system}:
         if messages[0]["role"] == "system":
             raise BadRecord("it has a system message, and another in its system field; keep one")
@@ -151,7 +186,8 @@ def _conversation(messages: list[Message], first_trained: int, fields: dict[str,
         first_trained += 1
     trained = []
     for index, message in enumerate(messages):
-        weight = message.pop("weight", 1)
+        weights = [message.pop(name) for name in WEIGHTS if name in message] if len(message) > 2 else []
+        weight = weights[0] if weights else 1
         if message["role"] != "assistant" or index < first_trained or weight == 0:
             continue
         if weight != 1:

@@ -42,6 +42,7 @@ CLI::Option* whole_number(CLI::Option* option, int64_t lowest, int64_t highest) 
   const auto as_decimal = [](const std::string& text) {
     if (text.find(',') != std::string::npos)
       throw CLI::ValidationError("must be a whole number, without commas");
+    if (text.find('.') != std::string::npos) throw CLI::ValidationError("must be a whole number");
     return text.empty() ? text
                         : text.substr(std::min(text.find_first_not_of('0'), text.size() - 1));
   };

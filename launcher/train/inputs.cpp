@@ -110,7 +110,10 @@ class InputLocator {
     if (std::error_code absent; data.files.size() == 1 &&
                                 data.file().find_first_of("*?[") == std::string::npos &&
                                 !std::filesystem::exists(data.file(), absent))
-      fail("cannot read {}: it does not exist", data.file());
+      fail("cannot read {}: it does not exist{}", data.file(),
+           std::filesystem::path(data.file()).has_extension()
+               ? ""
+               : ". A data set on the Hub must be downloaded first");
     return prepare_data(data, model, files, "", python_);
   }
 

@@ -220,6 +220,7 @@ class WorkloadBuilder {
     // Any rank may be the one that tokenizes the data.
     const data::TokenFile tokens =
         corpus.open([&](const std::string& line) { progress_.print_from_any_rank(line); });
+    corpus.refuse_second_bos(tokens);
     if (tokens.name() != data.file()) work_.sources.push_back(text);
     return {std::make_unique<data::TokenStream>(data.file(), tokens, work_.length,
                                                 model().config().vocabulary),

@@ -74,8 +74,15 @@ void resume(Job& job, const TrainArguments& arguments, const Resumption& from,
     record.require_model_of(saved, checkpoint);
     if (!arguments.saves.ignore_changes) record.require_data_of(saved, checkpoint);
     record.bad_steps = saved.bad_steps;
-    if (!from.fork && saved.best && saved.best->data == job.work.eval_data)
+    if (!from.fork && saved.best && saved.best->data == job.work.eval_data) {
       record.best = saved.best;
+    } else if (!from.fork && saved.best && !arguments.saves.ignore_changes) {
+      fail(
+          "the run's best checkpoint, of step {}, was chosen on other held-out data; resume with "
+          "the same, "
+          "or export it and pass --ignore-changes, with which a new best one replaces it",
+          saved.best->step);
+    }
     // Tokenized data needs no --tokenizer, but the run's later checkpoints should still have it.
     for (const auto& [name, bytes] : loaded.state.tensors) {
       if (name.starts_with(RunRecord::kFile) && arguments.data.tokenizer.empty())

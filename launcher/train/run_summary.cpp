@@ -39,15 +39,19 @@ std::string describe_lr(const Config& config) {
   return text;
 }
 
+std::string describe_count(double count, int decimals) {
+  return count < 1e5 ? fmt::format("{:.0f}", count)
+                     : fmt::format("{:.{}f}M", count / 1e6, decimals);
+}
+
 std::string describe_lora(const Workload& work) {
   const nlohmann::json& lora = work.record.lora;
   const auto targets = lora["target_modules"].get<std::vector<std::string>>();
-  return fmt::format(
-      "LoRA: {:.2f}M parameters train, with rank {}, alpha {:g} and dropout {:g}, on {}",
-      work.shape(1).trained() / 1e6, lora["r"].dump(), lora["lora_alpha"].get<double>(),
-      lora["lora_dropout"].get<double>(),
-      targets.size() > 8 ? fmt::format("{} layers", targets.size())
-                         : printable(fmt::format("{}", fmt::join(targets, ", "))));
+  return fmt::format("LoRA: {} parameters train, with rank {}, alpha {:g} and dropout {:g}, on {}",
+                     describe_count(work.shape(1).trained(), 2), lora["r"].dump(),
+                     lora["lora_alpha"].get<double>(), lora["lora_dropout"].get<double>(),
+                     targets.size() > 8 ? fmt::format("{} layers", targets.size())
+                                        : printable(fmt::format("{}", fmt::join(targets, ", "))));
 }
 
 std::string describe_optimizer(const Config& config) {
@@ -97,16 +101,16 @@ void print_run_summary(const Job& job, const TrainArguments& arguments, bool res
   int64_t parameters = 0;
   for (const at::Tensor& parameter : job.engine->model()->parameters())
     parameters += parameter.numel();
-  progress.print(
-      fmt::format("model: {}, {:.1f}M {}parameters{} in {}{}", arguments.model,
-                  static_cast<double>(parameters) / 1e6, resumes ? "loaded " : job.work.weights,
-                  mesh.pipeline().size() > 1 ? " on rank 0"
-                  : split                    ? " per rank"
-                                             : "",
-                  config.precision.bf16   ? "bf16"
-                  : config.precision.fp16 ? "fp16"
-                                          : "fp32",
-                  job.is_pipeline() ? "" : describe_recompute(config.activations, job.work)));
+  progress.print(fmt::format(
+      "model: {}, {} {}parameters{} in {}{}", arguments.model,
+      describe_count(static_cast<double>(parameters), 1), resumes ? "loaded " : job.work.weights,
+      mesh.pipeline().size() > 1 ? " on rank 0"
+      : split                    ? " per rank"
+                                 : "",
+      config.precision.bf16   ? "bf16"
+      : config.precision.fp16 ? "fp16"
+                              : "fp32",
+      job.is_pipeline() ? "" : describe_recompute(config.activations, job.work)));
   if (!job.work.record.lora.is_null()) progress.print(describe_lora(job.work));
   progress.print(fmt::format("data: {}, {} {}, and {} held out",
                              arguments.data.files.empty()

@@ -101,12 +101,17 @@ void require_saved_path(const std::string& flag, const std::filesystem::path& pa
     return;
   fail("the checkpoint's {} is {}, which is gone; give {} again{}", flag, path.string(), flag,
        flag == "--model" || flag == "--tokenizer"
-           ? ". deepshard export makes such a folder from the checkpoint of a language model"
+           ? ". Unless the run uses LoRA, deepshard export makes such a folder from the checkpoint"
            : "");
 }
 
 std::string key_of(const std::string& assignment) {
   return assignment.substr(0, assignment.find('='));
+}
+
+bool divides_ranks(const std::string& key) {
+  return key.starts_with("tensor_parallel") || key.starts_with("pipeline") ||
+         key == "deepshard.pipeline.balance";
 }
 
 std::map<std::string, std::string> values_by_key(const std::vector<std::string>& settings) {
@@ -217,9 +222,7 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& manifest, in
   const std::vector<std::string> given_overrides = arguments.overrides;
   restore_list("--model-option", arguments.model_options, [](const std::string&) { return true; });
   restore_list("--set", arguments.overrides, [&](const std::string& key) {
-    const bool divides_ranks = key.starts_with("tensor_parallel") || key.starts_with("pipeline") ||
-                               key == "deepshard.pipeline.balance";
-    return !arguments.flags.given.contains(key) && (same_ranks || !divides_ranks);
+    return !arguments.flags.given.contains(key) && (same_ranks || !divides_ranks(key));
   });
 
   for (const auto& [key, flag] : arguments.flags.given) {
@@ -240,7 +243,8 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& manifest, in
   if (std::ranges::any_of(arguments.flags.given | std::views::keys, is_batch) ||
       std::ranges::any_of(given_overrides, is_batch, key_of)) {
     keys.erase(config::kBatchKeys[0]);
-  } else if (!same_ranks) {  // keep the global batch size despite the new world size
+  } else if (!same_ranks || std::ranges::any_of(given_overrides, divides_ranks, key_of)) {
+    // The global batch size stays, despite another number of data-parallel ranks.
     std::map<std::string, std::string> values = values_by_key(manifest.settings);
     keys[config::kBatchKeys[0]] = {"a global batch of", values[config::kBatchKeys[0]]};
     keys[config::kBatchKeys[1]] = {"--micro-batch", values[config::kBatchKeys[1]]};
@@ -254,7 +258,7 @@ std::vector<std::string> restore_flags(const checkpoints::Manifest& manifest, in
     if (name.starts_with("--")) {
       restored.push_back(fmt::format("{} {}", name, value));
     } else {
-      remark = fmt::format("(keeping {} {})", name, value);
+      remark = fmt::format("(keeping {} {} where possible)", name, value);
     }
   }
   if (!remark.empty()) restored.push_back(remark);

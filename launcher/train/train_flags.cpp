@@ -82,7 +82,7 @@ void add_checkpoint_options(CLI::App& command, CheckpointArguments& to) {
       ->check(not_empty())
       ->excludes(resume);
   group
-      .add_flag("--overwrite", to.overwrite,
+      .add_flag("--overwrite,--overwrite_output_dir", to.overwrite,
                 "Remove another run's checkpoints from --output, once this run has one")
       ->needs(output)
       ->excludes(resume)
@@ -102,6 +102,11 @@ void add_train(CommandLine& cli, TrainArguments& to, char** argv) {
   to.is_given = [&command](const std::string& flag) { return command.count(flag) > 0; };
   // These flags are required unless the run resumes, because a checkpoint records them.
   command.final_callback([&to] {
+    if (to.saves.resume_from == "True") {  // the Trainer's way to say --resume
+      if (!to.saves.output) throw CLI::RequiresError("--resume_from_checkpoint True", "--output");
+      to.saves.resume_from.reset();
+      to.saves.resume = true;
+    }
     if (to.saves.resume || to.saves.resume_from || to.saves.resume_if_present) return;
     for (const char* flag : {"--config", "--model"}) {
       if (!to.is_given(flag)) throw CLI::RequiredError(flag);

@@ -146,8 +146,11 @@ TEST_F(CommandFineTuning, TheBestCheckpointOutlivesKeepLast) {
   EXPECT_TRUE(contains(output_of({"export", scratch / "run", scratch / "best", "--best"}),
                        fmt::format("step {} of", best)));
   EXPECT_TRUE(contains(output_of({"export", scratch / "run", scratch / "last"}), "step 60 of"));
-  output_of({"train", "--output", scratch / "run", "--resume", "--epochs=13",
-             "--load_best_model_at_end", "True"});
+  EXPECT_TRUE(refuses(
+      "chosen on other held-out data",
+      {"train", "--output", scratch / "run", "--resume", "--epochs=13", "--eval-data", data}));
+  output_of({"train", "--output", scratch / "run", "--resume_from_checkpoint", "True",
+             "--epochs=13", "--load_best_model_at_end", "True"});
   EXPECT_TRUE(contains(output_of({"export", scratch / "run", scratch / "chosen"}),
                        fmt::format("step {} of", best)));
   Json config = Json::parse(read_file(scratch / "model/config.json"));
@@ -163,6 +166,10 @@ TEST_F(CommandFineTuning, EpochsOfPlainTextsKeepThemApartAndWhole) {
   EXPECT_TRUE(contains(output_of(tuning("run")), ", 30 packed samples"));
   EXPECT_TRUE(contains(output_of(tuning("stream", {"--steps=1", "--seq-len=8"})),
                        "they attend to each other"));
+  data = scratch.write("rendered.jsonl", R"({"text": "<s>Hi"})" + lines.insert(0, "\n"));
+  EXPECT_TRUE(refuses("would add a second", tuning("twice", {"--steps=1", "--seq-len=8"})));  // F7
+  data = scratch.write("mixed.jsonl", lines + R"({"text": "a", "Prompt": "b", "completion": "c"})");
+  EXPECT_TRUE(refuses("mixed.jsonl:32: it has a conversation", tuning("mixed", {"--steps=1"})));
 }
 
 // F2

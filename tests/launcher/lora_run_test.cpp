@@ -21,6 +21,7 @@ class CommandFineTuningLora : public ChatRun {
 TEST_F(CommandFineTuningLora, AtStageThreeBothExportsGiveTheLogitsOfPeft) {
   expect_losses(train(2, tuning("run", from_adapter)), recorded["lora"]);
   const at::Tensor expected = at::tensor(recorded["lora_logits"].get<std::vector<float>>());
+  EXPECT_TRUE(fails_with("deepshard export makes", [&] { models::load(scratch / "run"); }));
   output_of({"export", scratch / "run", scratch / "merged"});
   EXPECT_TRUE(close(last_logits(models::ModelSource(scratch / "merged")), expected, 1e-5));
 

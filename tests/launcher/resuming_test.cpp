@@ -142,6 +142,15 @@ TEST_F(CommandResuming, OtherRanksKeepTheGlobalBatch) {
   EXPECT_TRUE(contains(batch(), "train_batch_size = 3\n"));
 }
 
+TEST_F(CommandResuming, TensorParallelismOnTheSameRanksKeepsTheGlobalBatch) {
+  if (!has_mpi()) GTEST_SKIP();
+  scratch.write("config.json", "{}");
+  train(2, command("run", 1, {"--micro-batch=4"}));
+  const Outcome outcome = run_program(
+      "deepshard", command("run", 2, {"--resume", "--set=tensor_parallel.autotp_size=2"}), 2);
+  EXPECT_TRUE(contains(outcome.out, "batch: 8 = micro-batch 4 x accumulation 2"));
+}
+
 TEST_F(CommandResuming, WhatIsRestoredGivesWayToWhatIsGiven) {
   scratch.write("config.json", R"({"train_batch_size": 8})");
   train(1, command("run", 1,

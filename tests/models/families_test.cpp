@@ -235,6 +235,11 @@ TEST(Families, ReadTheSpellingsOfTransformers4Alike) {
         << family;
 }
 
+TEST(Families, YarnExtendsThePositions) {
+  EXPECT_EQ(families::patched("llama", R"({"max_position_embeddings": 16})").config().positions,
+            4 * 16);
+}
+
 TEST(Families, TheEstimateCountsEveryParameter) {
   for (const auto& entry : families::recorded()["full"].items()) {
     models::Architecture described = families::patched(entry.key(), "{}");

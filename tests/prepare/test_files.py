@@ -78,6 +78,7 @@ class Files(PrepareCase):
         self.expect_clean("b.parquet", [parquet([{"messages": said(*pair)} for pair in PAIRS])])
         datasets.disable_progress_bars()
         datasets.Dataset.from_list(RECORDS).save_to_disk(self.scratch / "saved")
+        datasets.load_from_disk(self.scratch / "saved").map(lambda _: {"n": 1})  # which caches there
         self.assertEqual(self.examples(self.scratch / "saved"), self.clean)
 
     def test_parquet_adds_no_fields_to_a_tools_arguments(self):
@@ -85,7 +86,7 @@ class Files(PrepareCase):
             {"role": "assistant", "content": "", "tool_calls": [{"arguments": {key: 1}}]} for key in "ab"
         ]
         records = [{"messages": [*said("Go"), call]} for call in calls]
-        template = "{% for m in messages %}{{ m.content }}{{ m.get('tool_calls', 0) | tojson }}<|im_end|>{% endfor %}"
+        template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls }}<|im_end|>{% endfor %}"
         self.assertEqual(
             self.examples(self.write("a.parquet", parquet(records)), chat_template=template),
             self.examples(self.write("a.jsonl", json_lines(records)), chat_template=template),

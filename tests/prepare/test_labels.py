@@ -111,6 +111,38 @@ class Labels(PrepareCase):
         keeping = template("{{ m.reasoning_content }}{{ m.content }}")
         self.assertEqual(self.marked(record, chat_template=keeping), [turn("user", "a") + answer("whyb")])
 
+    def test_a_role_token_that_swallows_the_answers_space_is_not_trained(self):  # F3
+        described = json.loads((self.model / "tokenizer.json").read_text())
+        next(t for t in described["added_tokens"] if t["content"] == "<|spare|>")["rstrip"] = True
+        (self.model / "tokenizer.json").write_text(json.dumps(described))
+        phi = "{% for m in messages %}<|spare|>\n{{ m.content }}<|im_end|>{% endfor %}"
+        for reply in ("b", " b"):
+            texts = self.marked({"messages": said("a", reply)}, chat_template=phi)
+            self.assertEqual(texts, ["<|spare|>a<|im_end|><|spare|>[b<|im_end|>]"])
+
+    def test_fields_are_used_or_named(self):
+        skipped = {"role": "assistant", "content": "x", "train": False}
+        records = [
+            {"system_prompt": "S", "question": "a", "response": "b", "id": 1, "input": float("nan")},
+            {"messages": [*said("a"), skipped, *said("c", "d")], "context": "C", "empty": ""},
+        ]
+        self.assertEqual(
+            self.marked(*records, chat_template=template()),
+            [
+                turn("system", "S") + turn("user", "a") + answer("b"),
+                turn("user", "a") + turn("assistant", "x") + turn("user", "c") + answer("d"),
+            ],
+        )
+        description = json.loads((self.prepare(self.scratch / "records.jsonl") / "prepared.json").read_text())
+        self.assertEqual(description["unused_fields"], ["context", "id"])
+        for record, advice in (
+            ({"data": records}, "save that list alone"),
+            ({"prompt": {"0": "a"}, "completion": {"0": "b"}}, "orient="),
+            ({"messages": str(said("a", "b"))}, "Python's notation"),
+        ):
+            with self.refused(advice):
+                self.marked(record)
+
     def test_what_a_template_loses_is_refused(self):  # F8
         with self.refused(r"leaves out message 1 \(system\)"):
             self.marked({"messages": said("a", "b"), "system": "be brief"}, chat_template=INSTRUCT)
@@ -164,9 +196,11 @@ class Labels(PrepareCase):
 
         records = [{"messages": said(*(text() for _ in range(draw.randint(2, 6))))} for _ in range(150)]
         for chosen in (template(), template("{{ m.content | trim }}"), THINKING, INSTRUCT):
-            quick = self.marked(*records, chat_template=chosen)
+            # THINKING drops the last answer's reasoning if a user's message follows, which is refused.
+            usable = [r for r in records if chosen != THINKING or len(r["messages"]) % 2 == 0]
+            quick = self.marked(*usable, chat_template=chosen)
             with mock.patch.object(ChatTemplate, "_spans_by_frame", return_value=None):
-                self.assertEqual(self.marked(*records, chat_template=chosen), quick)
+                self.assertEqual(self.marked(*usable, chat_template=chosen), quick)
 
     def test_a_tokenizer_in_the_manner_of_sentencepiece_works_too(self):
         tokenizer = Tokenizer(models.BPE(unk_token="<|spare|>"))
