@@ -98,7 +98,7 @@ void Corpus::refuse_second_bos(const TokenFile& tokens) const {
   const std::vector<Token> added = tokenizer_->encode("");
   std::array<int64_t, 2> first{};
   tokens.read(0, first);
-  if (!added.empty() && first[0] == added.front() && first[1] == added.front())
+  if (!added.empty() && std::cmp_equal(first[0], added.front()) && first[1] == first[0])
     fail(
         "the text of {} starts with the BOS token, and the tokenizer would add a second; pass "
         "--packing, which adds none then",
