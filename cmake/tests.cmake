@@ -97,7 +97,7 @@ function(deepshard_add_test name ranks filter)
 endfunction()
 
 # Every Ranks* test runs on 1, 2, 3 and 4 ranks, and once each over MPI, shared memory and the simulated device.
-deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*)
+deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*:Download*)
 deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
 deepshard_add_test(mpi_on_3 3 Ranks* --transport=mpi)
 deepshard_add_test(shared_memory_on_4 4 Ranks* --transport=shared_memory)

@@ -125,7 +125,7 @@ TEST(CommandTutorial, ConvertingALoopPrintsWhatItShows) {
   tutorial::follow("convert-a-libtorch-loop.md");
 }
 // It downloads a model, so only `./run test-pretrained` runs it.
-TEST(CommandTutorial, DISABLED_FineTuningPrintsWhatItShows) {
+TEST(DownloadTutorial, FineTuningPrintsWhatItShows) {
   tutorial::follow("fine-tune-a-chat-model.md");
 }
 TEST(CommandTutorial, FittingAModelPrintsWhatItShows) {
