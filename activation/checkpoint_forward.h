@@ -13,6 +13,8 @@
 
 namespace deepshard {
 
+class TrainModes;
+
 struct CheckpointOptions {
   /// Names the region in errors and in the profile. The default is the name of the first module, or
   /// else the callable's type.
@@ -32,6 +34,8 @@ struct CheckpointedCall {
   std::vector<torch::nn::Module*> modules{};
   /// Repeats the call, with the given tensors in place of `tensors`.
   std::function<void(std::span<const at::Tensor>)> recompute{};
+  /// The modes of the modules that are not C++ ones. It may be null.
+  std::shared_ptr<const TrainModes> other_modes{};
 };
 
 /// While one is alive, this thread's work is recorded as the forward pass of a checkpointed region.

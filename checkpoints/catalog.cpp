@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <deepshard/checkpoints/catalog.h>
+#include <deepshard/checkpoints/tensor_codec.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/storage/safetensors.h>
 #include <deepshard/torch_ext/geometry.h>
@@ -18,9 +19,13 @@ std::vector<Entry> catalog(const TrainingState& state) {
     if (flat.params()[i].place.defined()) in_buckets[torch_ext::tensor_id(flat.tensors()[i])] = i;
   }
   const zero::ParamList param_list = zero::list_tensors(state.model, state.config.precision, group);
+  const std::set<std::string> unsaved = state.model.non_persistent_buffers();
   std::vector<Entry> entries;
   for (const auto* list : {&param_list.params, &param_list.buffers}) {
     for (const auto& [names, tensor, type, placement, full] : *list) {
+      if (std::ranges::all_of(names,
+                              [&](const std::string& name) { return unsaved.contains(name); }))
+        continue;
       const bool split = placement.is_sharded();
       Entry& entry =
           entries.emplace_back(Entry{{}, tensor, std::nullopt, split ? group.rank() : 0});
@@ -34,9 +39,9 @@ std::vector<Entry> catalog(const TrainingState& state) {
       record.split_dim = full.split.dim;
       record.split_pieces = full.split.pieces;
       record.split_sections = full.split.sections;
-      record.pickled = !torch_ext::has_plain_storage(tensor) ||
+      record.encoded = !torch_ext::has_plain_storage(tensor) ||
                        storage::stored_type_name(tensor.scalar_type()).empty();
-      if (record.pickled && split)
+      if (record.encoded && split)
         fail("{} cannot be saved: it is split, and not dense and real", record.name());
       if (const auto found = in_buckets.extract(torch_ext::tensor_id(tensor))) {
         entry.param = found.mapped();
@@ -55,13 +60,13 @@ std::vector<Entry> catalog(const TrainingState& state) {
 }
 
 at::Tensor encode(const Entry& entry) {
-  if (!entry.record.pickled) return entry.tensor.detach().contiguous().view(-1);
-  const std::vector<char> bytes = torch::pickle_save(entry.tensor.detach().cpu());
-  return bytes_of({bytes.data(), bytes.size()});
+  if (!entry.record.encoded) return entry.tensor.detach().contiguous().view(-1);
+  return bytes_of(encode_tensor(entry.tensor));
 }
 
-at::Tensor unpickle(const at::Tensor& bytes) {
+at::Tensor decode(const TensorRecord& saved, const at::Tensor& bytes) {
   const std::string text = text_of(bytes);
+  if (!saved.pickled) return decode_tensor(text);
   return torch::pickle_load(std::vector<char>(text.begin(), text.end())).toTensor();
 }
 

@@ -18,9 +18,9 @@ struct Entry {
 std::vector<Entry> catalog(const TrainingState& state);
 
 /// Returns the flattened values of an entry that no bucket holds. What safetensors cannot store is
-/// pickled.
+/// encoded as bytes, which `decode` reads.
 at::Tensor encode(const Entry& entry);
-at::Tensor unpickle(const at::Tensor& bytes);
+at::Tensor decode(const TensorRecord& saved, const at::Tensor& bytes);
 
 at::Tensor bytes_of(std::string_view text);
 std::string text_of(const at::Tensor& bytes);

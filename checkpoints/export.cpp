@@ -10,7 +10,7 @@ std::vector<std::string> export_tensors(
   std::vector<std::string> left_out;
   std::vector<storage::LazyTensor> tensors;
   for (const TensorRecord& record : reader.manifest().tensors) {
-    if (record.pickled) {
+    if (record.is_opaque()) {
       left_out.push_back(record.name());
       continue;
     }

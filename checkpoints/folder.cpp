@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <charconv>
+#include <fstream>
 
 namespace deepshard {
 namespace checkpoints {
@@ -34,6 +35,16 @@ std::vector<Path> entries_of(const Path& folder) {
   if (fault && fault != std::errc::no_such_file_or_directory && fault != std::errc::not_a_directory)
     fail("cannot read the folder {}: {}", folder.string(), fault.message());
   return {fs::begin(entries), fs::end(entries)};
+}
+
+/// Returns the folder that the file `latest` names, as in DeepSpeed's layout, or an empty path.
+Path latest_tag(const Path& folder) {
+  std::error_code absent;
+  std::string tag;
+  if (fs::is_regular_file(folder / "latest", absent))
+    std::getline(std::ifstream(folder / "latest"), tag);
+  tag.erase(tag.find_last_not_of(" \t\r") + 1);
+  return tag.empty() ? Path() : folder / tag;
 }
 
 Path without_last_slash(const Path& path) {
@@ -92,6 +103,10 @@ std::vector<Path> list(const Path& folder) {
 Path find(const Path& path) {
   if (const std::vector<Path> dirs = list(path); !dirs.empty()) return dirs.back();
   if (is_checkpoint(path)) return without_last_slash(path);
+  if (const Path tag = latest_tag(path); !tag.empty()) {
+    if (const std::vector<Path> dirs = list(tag); !dirs.empty()) return dirs.back();
+    fail("there is no checkpoint in {}, which the file \"latest\" names", tag.string());
+  }
   std::error_code absent;
   fail("there is no checkpoint in {}{}", path.string(),
        fs::is_directory(path, absent) ? ""
@@ -222,7 +237,8 @@ void require_intact(const Path& checkpoint_dir, const Group& readers) {
 }  // namespace checkpoints
 
 bool has_save(const std::filesystem::path& folder) {
-  return !checkpoints::list(folder).empty() || checkpoints::is_checkpoint(folder);
+  return !checkpoints::list(folder).empty() || checkpoints::is_checkpoint(folder) ||
+         !checkpoints::latest_tag(folder).empty();
 }
 
 }  // namespace deepshard

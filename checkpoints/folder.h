@@ -18,8 +18,8 @@ bool has_serial(const Path& checkpoint_dir);
 /// Lists the checkpoints in a run's folder, oldest first.
 std::vector<Path> list(const Path& folder);
 
-/// Returns `path` if it is a checkpoint, or else the newest checkpoint in it. Throws Error if there
-/// is none.
+/// Returns `path` if it is a checkpoint, or else the newest checkpoint in it, or in the subfolder
+/// that its file `latest` names. Throws Error if there is none.
 Path find(const Path& path);
 
 /// Throws Error if the folder is itself a checkpoint, or if its newest checkpoint belongs to

@@ -16,7 +16,11 @@
 namespace deepshard::checkpoints {
 
 Loader::Loader(const Path& path, const TrainingState& state, const LoadOptions& options)
-    : state_(state), flat_(state.params), mesh_(flat_.mesh()), resumes_(!options.weights_only) {
+    : state_(state),
+      flat_(state.params),
+      mesh_(flat_.mesh()),
+      resumes_(!options.weights_only),
+      loads_optimizer_(resumes_ && options.optimizer_state) {
   const Group& world = mesh_.world();
   comm::fail_together(world, [&] { checkpoint_dir_ = find(path); }, "load: finding the checkpoint");
   comm::require_same(world,
@@ -43,7 +47,7 @@ Loader::Loader(const Path& path, const TrainingState& state, const LoadOptions& 
               "\"{}\"; load it into the model that it was trained from",
               checkpoint_dir_.string(), printable(manifest().base), printable(options.base));
         require_same_model(records);
-        if (resumes_) require_same_optimizer();
+        if (loads_optimizer_) require_same_optimizer();
       },
       "load: comparing the model");
 }
@@ -70,8 +74,8 @@ void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) 
     } else if (theirs->shape != ours.shape) {
       faults.push_back(fmt::format("{} is [{}], but [{}] in the checkpoint", ours.name(),
                                    fmt::join(ours.shape, ", "), fmt::join(theirs->shape, ", ")));
-    } else if (theirs->pickled != ours.pickled ||
-               (!ours.pickled && at::isFloatingType(reader_->type_of(*theirs)) !=
+    } else if (theirs->is_opaque() != ours.encoded ||
+               (!ours.encoded && at::isFloatingType(reader_->type_of(*theirs)) !=
                                      entry.tensor.is_floating_point())) {
       faults.push_back(
           fmt::format("{} holds another kind of number in the checkpoint", ours.name()));
@@ -151,7 +155,7 @@ Loaded Loader::apply(const std::function<void(const LoadedState&)>& load_feature
         }
         for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket)
           load_bucket(bucket, by_param);
-        if (resumes_) load_optimizer(by_param);
+        if (loads_optimizer_) load_optimizer(by_param);
         load_features({resumes_, manifest().counters,
                        [&](const std::string& name) { return stage_tensor(name); }});
         const int rank = has_same_mesh() ? mesh_.world().rank() : 0;
@@ -214,8 +218,8 @@ void Loader::load_unbucketed(const Entry& entry) const {
   at::Tensor values = has_same_mesh()
                           ? reader_->of_rank(mesh_.world().rank(), "buffer/" + saved(entry).name())
                           : at::Tensor();
-  if (entry.record.pickled) {
-    values = values.defined() ? unpickle(values) : reader_->full(saved(entry), "value");
+  if (entry.record.encoded) {
+    values = values.defined() ? decode(saved(entry), values) : reader_->full(saved(entry), "value");
   } else {
     if (!values.defined())
       values = reader_->read(saved(entry), "value", entry.record, entry.part, {0, tensor.numel()});

@@ -43,6 +43,7 @@ class Loader {
   const zero::FlatParams& flat_;
   const Mesh& mesh_;
   bool resumes_;
+  bool loads_optimizer_;
   std::filesystem::path checkpoint_dir_;
   std::unique_ptr<Reader> reader_;
   std::vector<Entry> entries_;

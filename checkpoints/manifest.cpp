@@ -11,8 +11,8 @@
 namespace deepshard::checkpoints {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TensorRecord, names, buffer, shape, order, parts,
-                                                split_dim, split_pieces, split_sections, pickled,
-                                                steps, moments)
+                                                split_dim, split_pieces, split_sections, encoded,
+                                                pickled, steps, moments)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FileRecord, name, bytes, crc32c)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counters, run, step, applied, samples, loss_scale,
                                    scale_patience, scale_clean_steps)
@@ -53,15 +53,21 @@ bool is_consistent(const Manifest& m) {
 
 std::string Manifest::text() const {
   nlohmann::json content = *this;
-  // A checkpoint that uses nothing of version 2 stays readable for earlier releases.
-  content["version"] = base.empty() ? 1 : 2;
+  // A checkpoint has the lowest version that can describe it, so that earlier releases can read it.
+  int version = base.empty() ? 1 : 2;
   for (nlohmann::json& tensor : content["tensors"]) {
     if (tensor["parts"] > 1 && !tensor["split_sections"].empty()) {
-      content["version"] = 2;
+      version = std::max(version, 2);
     } else {
       tensor.erase("split_sections");
     }
+    if (tensor["encoded"] == true) {
+      version = 3;
+    } else {
+      tensor.erase("encoded");
+    }
   }
+  content["version"] = version;
   if (!base.empty()) content["base"] = base;
   if (best) content["best"] = true;
   if (pipeline_stages > 1) content["pipeline_stages"] = pipeline_stages;

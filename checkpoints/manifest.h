@@ -10,7 +10,7 @@
 // docs/reference/checkpoint-format.md describes these structures.
 namespace deepshard::checkpoints {
 
-inline constexpr int64_t kFormatVersion = 2;
+inline constexpr int64_t kFormatVersion = 3;
 inline constexpr const char* kManifestName = "manifest.json";
 
 struct TensorRecord {
@@ -22,11 +22,14 @@ struct TensorRecord {
   int64_t split_dim = 0;
   int64_t split_pieces = 1;
   std::vector<int64_t> split_sections;
-  bool pickled = false;
+  bool encoded = false;  ///< by `encode_tensor`, since safetensors cannot hold it
+  bool pickled = false;  ///< as versions 1 and 2 stored such a tensor
   int64_t steps = 0;
   std::vector<std::string> moments;
 
   const std::string& name() const { return names.front(); }
+  /// Returns whether the tensor is stored as bytes, rather than as its elements.
+  bool is_opaque() const { return encoded || pickled; }
   ShardSpec split() const { return {{split_dim, split_pieces, false, split_sections}, shape}; }
 };
 

@@ -48,6 +48,8 @@ struct LoadOptions {
   /// Identifies the values of the model's frozen parameters. If the checkpoint has left those out,
   /// this must equal its `SaveOptions::base`, and they stay as they are.
   std::string base{};
+  /// If this is false, the optimizer keeps the state that it has, and may be of another kind.
+  bool optimizer_state = true;
 };
 
 /// Describes the checkpoint that Engine::load has loaded.

@@ -35,10 +35,10 @@ const TensorRecord* Reader::find(const std::string& name) const {
 }
 
 at::Tensor Reader::full(const TensorRecord& saved, const std::string& kind) const {
-  if (saved.pickled) {
+  if (saved.is_opaque()) {
     const Key key{saved.name(), kind, 0};
     const auto& [begin, last] = *pieces(key).rbegin();
-    return unpickle(read_range(key, {0, begin + last.numel()}));
+    return decode(saved, read_range(key, {0, begin + last.numel()}));
   }
   const std::vector<int64_t> sizes =
       saved.parts > 1 ? saved.split().shard_sizes(saved.parts) : saved.shape;

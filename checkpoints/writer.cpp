@@ -143,7 +143,10 @@ bool CheckpointWriter::is_busy() const {
 
 Path CheckpointWriter::wait() {
   snapshot_.reset();
-  return result_.valid() ? std::exchange(result_, {}).get() : Path();
+  if (!result_.valid()) return {};
+  wait_interruptibly(
+      [this](auto time) { return result_.wait_for(time) == std::future_status::ready; });
+  return std::exchange(result_, {}).get();
 }
 
 void CheckpointWriter::warn_of_failure() {

@@ -1,5 +1,6 @@
 #include <c10/core/StreamGuard.h>
 #include <deepshard/comm/work.h>
+#include <deepshard/common/host_language.h>
 
 namespace deepshard::comm {
 
@@ -11,7 +12,7 @@ void WorkImpl::Turn::await() const {
   if (is_over()) return;
   const std::shared_ptr<CollectiveMonitor> awaited = monitor.lock();
   const CollectiveMonitor::Blocked blocked(awaited.get());
-  ended.wait();
+  wait_interruptibly([&](auto time) { return ended.wait_for(time) == std::future_status::ready; });
 }
 
 WorkImpl::WorkImpl(std::shared_ptr<CollectiveMonitor> monitor, at::Device where,

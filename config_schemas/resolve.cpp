@@ -1,3 +1,4 @@
+#include <deepshard/common/error.h>
 #include <deepshard/common/text.h>
 #include <deepshard/config_schemas/draft.h>
 #include <deepshard/config_schemas/suggestions.h>
@@ -262,6 +263,17 @@ std::vector<Setting> list_settings(const Draft& draft) {
 
 }  // namespace
 }  // namespace config
+
+void Resolution::require_valid(const std::string& source_name) const {
+  if (valid()) return;
+  std::string errors;
+  for (const Finding& finding : findings) {
+    // A misspelt key is often the cause of an error, so warnings go with it.
+    if (finding.severity != Finding::Severity::note)
+      errors += "\n" + illustrate(finding, source_name);
+  }
+  throw Error("the config is not valid:" + errors);
+}
 
 bool Resolution::valid() const {
   return std::ranges::count(findings, Finding::Severity::error, &Finding::severity) == 0;

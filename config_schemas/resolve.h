@@ -47,6 +47,8 @@ struct Resolution {
   std::vector<Setting> settings{};
 
   bool valid() const;
+  /// Throws an Error that shows the errors and warnings, unless the config is valid.
+  void require_valid(const std::string& source_name) const;
   /// Returns the setting of a key, or null if the key has no value.
   const Setting* find(std::string_view key) const;
 };

@@ -1,3 +1,4 @@
+#include <deepshard/common/host_language.h>
 #include <deepshard/device/worker.h>
 #include <deepshard/torch_ext/threads.h>
 
@@ -24,8 +25,10 @@ void Worker::post(std::function<void()> job) {
 }
 
 void Worker::wait_until_idle() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return jobs_.empty(); });
+  wait_interruptibly([this](auto time) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, time, [this] { return jobs_.empty(); });
+  });
 }
 
 void Worker::serve() {

@@ -87,7 +87,7 @@ Loaded CheckpointManager::load(const std::filesystem::path& path, const LoadOpti
   });
   Loaded loaded{};
   guard_.run(Phase::load, [&] {
-    if (!options.weights_only && stepper_.optimizer().can_unfreeze())
+    if (!options.weights_only && options.optimizer_state && stepper_.optimizer().can_unfreeze())
       stepper_.unfreeze(loader->trained_params());
     loaded = loader->apply([&](const checkpoints::LoadedState& state) {
       features_.call(&Feature::load_state, state);
@@ -110,7 +110,8 @@ checkpoints::TrainingState CheckpointManager::training_state() const {
 void CheckpointManager::quiesce(Phase phase) {
   guard_.check_not_failed();
   const std::string_view name = phase_name(phase);
-  if (!accumulator_.is_empty())
+  if (!accumulator_.is_empty() &&
+      !(phase == Phase::save && environment_.binding.saves_while_accumulating))
     fail(
         "{} was called while gradients wait for an optimizer step; call it after a step, or flush "
         "first",

@@ -19,20 +19,21 @@ void log_to_stderr(const std::string& line) {
   std::fputs(fmt::format("deepshard: {}\n", line).c_str(), stderr);
 }
 
-Engine::Engine(const ConfigSource& config, const ViewFactory& factory, const Options& options) {
+Engine::Engine(const ConfigSource& config, const ViewFactory& factory, const Options& options,
+               engine::BindingOptions binding) {
   auto environment = std::make_unique<const engine::Environment>(
-      config, options, options.world ? *options.world : Group::world());
+      config, options, std::move(binding), options.world ? *options.world : Group::world());
   const kernels::CpuOptionsGuard cpu_options(environment->cpu_options);
   impl_ = std::make_unique<Impl>(std::move(environment), factory, options);
 }
 
 Engine Engine::from_view(const ViewFactory& factory, const ConfigSource& config,
                          const Options& options) {
-  return {config, factory, options};
+  return {config, factory, options, {}};
 }
 
 Engine::Engine(const Options& options, const Factory& factory, const ConfigSource& config)
-    : Engine(config, as_view_factory(factory), options) {}
+    : Engine(config, as_view_factory(factory), options, {}) {}
 
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, const ConfigSource& config,
                const Options& options)
@@ -55,12 +56,12 @@ void Engine::backward(const at::Tensor& loss, const BackwardOptions& options) {
 void Engine::verify_call(const std::function<at::Tensor()>& loss_of,
                          const BackwardOptions& options) {
   impl_->refuse_pipeline("verify");
-  passes().check_backward(options.count);
+  passes().check_backward(options);
   engine::Verifier& verifier = impl_->verify->start(impl_->accumulator);
   at::Tensor loss;
   impl_->guard.run(engine::Phase::verify, [&] {
     verifier.run_plain(loss_of, static_cast<double>(options.count.value_or(1)),
-                       passes().loss_factor());
+                       passes().loss_factor(options));
     loss = forward(loss_of);
   });
   impl_->add_gradient(loss, options);

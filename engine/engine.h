@@ -24,6 +24,11 @@ namespace deepshard {
 
 class ModelView;
 
+namespace engine {
+class BoundEngine;
+struct BindingOptions;
+}  // namespace engine
+
 /// The engine's settings that a config file cannot express.
 struct Options {
   /// The ranks that train together. By default, these are all ranks that were launched together.
@@ -54,6 +59,10 @@ struct BackwardOptions {
   /// ranks. A count of 0 makes the engine ignore the loss.
   std::optional<int64_t> count{};
   bool retain_graph = false;
+  /// If this is false, the step uses the sum over the micro-batches instead of their mean, and
+  /// still the mean over the ranks. It must be the same in every `backward` of an accumulation
+  /// window, and cannot be combined with a count.
+  bool scale_wrt_gas = true;
 };
 
 /// Trains an unmodified model as a ds_config.json specifies, like the engine that
@@ -192,10 +201,12 @@ class DEEPSHARD_API Engine {
   std::map<std::string, Fp8Scales> fp8_scales() const;
 
  private:
+  friend class engine::BoundEngine;
   struct DEEPSHARD_INTERNAL Impl;
 
   Engine(const Options& options, const Factory& factory, const ConfigSource& config);
-  Engine(const ConfigSource& config, const ViewFactory& factory, const Options& options);
+  DEEPSHARD_INTERNAL Engine(const ConfigSource& config, const ViewFactory& factory,
+                            const Options& options, engine::BindingOptions binding);
 
   at::Device device() const;
   engine::Passes& passes() const;

@@ -58,23 +58,18 @@ void self_test_hooks(const Config& config, const Group& world) {
 }
 
 ResolvedConfig resolve_config(const ConfigSource& source, const Options& options,
-                              const Group& world) {
+                              const BindingOptions& binding, const Group& world) {
   Resolution resolution;
   Log log;
   comm::fail_together(world, [&] {
     resolution = resolve(source, {world.size(), options.auto_values, options.default_optimizer,
-                                  true, options.optimizer != nullptr, options.schedule != nullptr});
+                                  true, options.optimizer || binding.client_optimizer,
+                                  options.schedule || binding.client_schedule});
     log = log_for(options, resolution.config, world);
-    std::string errors;
+    resolution.require_valid(source.name());
     for (const Finding& finding : resolution.findings) {
-      // A misspelt key is often the cause of an error, so warnings go with it.
-      if (resolution.valid()) {
-        if (options.verbose || finding.matters()) log(describe(finding, source.name()));
-      } else if (finding.severity != Finding::Severity::note) {
-        errors += "\n" + illustrate(finding, source.name());
-      }
+      if (options.verbose || finding.matters()) log(describe(finding, source.name()));
     }
-    if (!errors.empty()) throw Error("the config is not valid:" + errors);
   });
   ResolvedConfig resolved{resolution.config, list_settings(resolution.resolved_json), log};
   comm::require_same(world, fmt::format("{}\n", fmt::join(resolved.settings, "\n")), "the config");
@@ -83,8 +78,10 @@ ResolvedConfig resolve_config(const ConfigSource& source, const Options& options
 
 }  // namespace
 
-Environment::Environment(const ConfigSource& source, const Options& options, const Group& world)
-    : ResolvedConfig(resolve_config(source, options, world)),
+Environment::Environment(const ConfigSource& source, const Options& options,
+                         BindingOptions of_binding, const Group& world)
+    : ResolvedConfig(resolve_config(source, options, of_binding, world)),
+      binding(std::move(of_binding)),
       mesh(world,
            {.tensor = std::max(1, static_cast<int>(config.tensor_parallel)),
             .pipeline = config.pipeline.depth()},

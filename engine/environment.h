@@ -2,6 +2,7 @@
 
 #include <deepshard/comm/mesh.h>
 #include <deepshard/common/log.h>
+#include <deepshard/engine/binding_options.h>
 #include <deepshard/engine/engine.h>
 #include <deepshard/torch_ext/execution_context.h>
 
@@ -18,7 +19,8 @@ struct ResolvedConfig {
 struct Environment : ResolvedConfig {
   /// Collective. Logs the config's findings, and tests the LibTorch hooks that the config needs.
   /// Throws on all ranks if a finding is an error, or if the ranks' configs differ.
-  Environment(const ConfigSource& source, const Options& options, const Group& world);
+  Environment(const ConfigSource& source, const Options& options, BindingOptions of_binding,
+              const Group& world);
   /// Frees the allocator's cache.
   ~Environment();
   Environment(const Environment&) = delete;
@@ -28,6 +30,7 @@ struct Environment : ResolvedConfig {
   /// Frees the cached memory that has not been used for `unused_steps` steps.
   void trim_cache(int64_t unused_steps) const;
 
+  BindingOptions binding;
   Mesh mesh;
   torch_ext::CpuOptions cpu_options;
   std::shared_ptr<const void> determinism;  ///< null without `deterministic_mode`

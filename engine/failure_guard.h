@@ -22,6 +22,7 @@ class FailureGuard {
   /// Marks the engine as failed, and tells the other ranks that this one has failed in `where`.
   void abort(const std::exception& fault, std::string_view where);
 
+  bool has_failed() const { return failure_.has_value(); }
   /// Throws Error if the engine has failed.
   void check_not_failed() const;
 

@@ -79,7 +79,7 @@ Engine::Impl::~Impl() {
 }
 
 void Engine::Impl::add_gradient(const at::Tensor& loss, const BackwardOptions& options) {
-  passes->check_backward(options.count);
+  passes->check_backward(options);
   if (options.count != 0 && (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()))
     fail("backward needs a loss of one element that was computed with gradients enabled");
   // A rank without samples may still have to take part in the others' gathers and statistics.

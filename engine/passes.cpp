@@ -36,9 +36,9 @@ void Passes::forward(const std::function<void()>& work) {
   }
 }
 
-void Passes::check_backward(std::optional<int64_t> count) const {
+void Passes::check_backward(const BackwardOptions& options) const {
   guard_.check_not_failed();
-  accumulator_.check(count);
+  accumulator_.check(options);
   features_.call(&Feature::check_backward, accumulator_);
 }
 
@@ -51,7 +51,7 @@ void Passes::backward(const at::Tensor& loss, const BackwardOptions& options, bo
     const bool through_fp16 =
         types.fp16 || types.communication == DataType::fp16 || types.accumulation == DataType::fp16;
     if (accumulator_.is_empty())
-      accumulator_.start(loss_factor(), through_fp16, options.count, mesh);
+      accumulator_.start(loss_factor(options), through_fp16, options, mesh);
     const auto factors = accumulator_.add_loss(loss, options.count);
     {
       const zero::GatherGuard gathering(model_.gatherer(), false);

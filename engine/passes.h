@@ -22,14 +22,16 @@ class Passes {
   /// Runs `work` inside a ForwardPass.
   void forward(const std::function<void()>& work);
 
-  /// Throws Error if a backward pass with this count may not follow the accumulated ones.
-  void check_backward(std::optional<int64_t> count) const;
+  /// Throws Error if a backward pass with these options may not follow the accumulated ones.
+  void check_backward(const BackwardOptions& options) const;
   /// Collective. Adds the gradient of a loss, which may be undefined. Stages 0 and 1 reduce the
   /// gradients only in the `last` pass of a step.
   void backward(const at::Tensor& loss, const BackwardOptions& options, bool last);
   void end_micro_batch();
 
-  double loss_factor() const { return loss_scaling_.factor(); }
+  double loss_factor(const BackwardOptions& options) const {
+    return options.scale_wrt_gas ? loss_scaling_.factor() : loss_scaling_.scale();
+  }
   activation::ActivationStore& store() const { return *store_; }
 
  private:

@@ -141,7 +141,7 @@ at::Tensor PipelineExecutor::run_reference(const pipeline::Batch& batch, Verifie
   const Backward backward = [&](const at::Tensor& root, int64_t i) {
     if (root.defined() && batch.counts[i] != 0)
       verifier.plain_backward(root, static_cast<double>(batch.counts[i].value_or(1)),
-                              passes_.loss_factor(), runner_.source());
+                              passes_.loss_factor({}), runner_.source());
   };
   at::Tensor losses;
   guard_.run(Phase::verify, [&] {

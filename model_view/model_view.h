@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -41,6 +42,9 @@ class ModelView {
     std::vector<Tensor> parameters{};
     std::vector<Tensor> buffers{};
     const Group* shard_group = nullptr;  ///< the ranks that hold the other shards, if it has any
+    /// Names the buffers that are caches or constants, as with PyTorch's `persistent=False`. They
+    /// start with rank 0's values, but are neither averaged nor saved.
+    std::vector<std::string> non_persistent{};
   };
 
   virtual ~ModelView() = default;
@@ -54,6 +58,14 @@ class ModelView {
   /// These return the tensors of all modules. A tied tensor appears once for each of its names.
   std::vector<Tensor> parameters() const { return collect(&Module::parameters); }
   std::vector<Tensor> buffers() const { return collect(&Module::buffers); }
+
+  /// Returns the names of all modules' non-persistent buffers.
+  std::set<std::string> non_persistent_buffers() const {
+    std::set<std::string> names;
+    for (const Module& module : modules())
+      names.insert(module.non_persistent.begin(), module.non_persistent.end());
+    return names;
+  }
 
  private:
   std::vector<Tensor> collect(std::vector<Tensor> Module::* kind) const {

@@ -4,6 +4,7 @@
 #include <deepshard/torch_ext/backward_pass.h>
 #include <deepshard/torch_ext/execution_context.h>
 #include <deepshard/torch_ext/graph_collectives.h>
+#include <deepshard/torch_ext/saved_tensor_hooks.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
@@ -50,6 +51,7 @@ void add_matmul(const Tensor& a, const Tensor& b, Slot& slot) {
 /// Returns the writer for the left or right operand of a matmul, where that operand is the
 /// parameter or its transpose.
 Writer matmul_writer(const ag::SavedVariable& other_operand, bool left, bool transposed) {
+  if (saved_tensor_backend().has_foreign_hooks(other_operand)) return {};
   return [&other_operand, left, transposed](const Tensor& gradient, Slot slot) {
     const Tensor other = other_operand.unpack().t();
     const Tensor& a = left ? gradient : other;
@@ -63,6 +65,7 @@ Writer matmul_writer(const ag::SavedVariable& other_operand, bool left, bool tra
 }
 
 Writer embedding_writer(const ag::SavedVariable& indices, int64_t padding) {
+  if (saved_tensor_backend().has_foreign_hooks(indices)) return {};
   return [&indices, padding](const Tensor& gradient, const Slot& slot) {
     const Tensor rows = indices.unpack().reshape(-1);
     Tensor terms = gradient.reshape({rows.numel(), slot.tensor.size(1)});
@@ -110,10 +113,16 @@ BackwardThreadGuard::~BackwardThreadGuard() {
 
 class BackwardPass::Graph {
  public:
-  Graph(Tensor loss, std::span<const Tensor> params, GradientSink& sink)
-      : loss_(std::move(loss)), params_(params), sink_(sink), progress_(params.size()) {
+  Graph(Tensor loss, std::span<const Tensor> params, GradientSink& sink, NestedGradients* nested)
+      : loss_(std::move(loss)),
+        params_(params),
+        sink_(sink),
+        nested_(nested),
+        progress_(params.size()) {
     for (size_t i = 0; i < params.size(); ++i) index_[params[i].unsafeGetTensorImpl()] = i;
     if (loss_.defined() && loss_.requires_grad()) walk();
+    if (nested_ != nullptr && loss_.defined() && (has_checkpoint_node_ || nested_->are_known))
+      expect_nested_gradients();
   }
 
   ~Graph() {
@@ -126,7 +135,11 @@ class BackwardPass::Graph {
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
 
-  std::optional<uint64_t> priority(size_t param) const { return progress_[param].priority; }
+  std::optional<uint64_t> priority(size_t param) const {
+    // The graph does not show when a nested pass reads a parameter. Later ones are usually read
+    // later.
+    return nests() ? param : progress_[param].priority;
+  }
 
   void run(Factors factors, bool retain_graph) {
     scale_ = factors.delivered;
@@ -143,17 +156,21 @@ class BackwardPass::Graph {
       });
     }
     for (const auto& [node, param] : accumulators_) {
-      after(*node, [this, param](const Tensor&) { arrived(param); });
+      after(*node, [this, param](const Tensor&) {
+        if (!nests() || BackwardState::current().id == id_) return arrived(param);
+        ++progress_[param].nested;
+        finish_if_complete(param);
+      });
     }
-    for (size_t param = 0; param < params_.size(); ++param) {
-      if (progress_[param].pending == 0) finish(param);
-    }
+    for (size_t param = 0; param < params_.size(); ++param) finish_if_complete(param);
     if (!loss_.defined()) return;
     const ContextGuard weighted(
         [&](ExecutionContext& context) { context.loss_weight = factors.delivered; });
     // A factor that the loss's type cannot hold becomes an overflow, rather than an error.
     const at::ScalarType wide = c10::promoteTypes(loss_.scalar_type(), at::kFloat);
-    loss_.backward(at::ones_like(loss_, wide).mul_(factors.loss).to(loss_.dtype()), retain_graph);
+    const Tensor start = at::ones_like(loss_, wide).mul_(factors.loss).to(loss_.dtype());
+    if (!nests()) return loss_.backward(start, retain_graph);
+    run_with_nested_passes(start, retain_graph);
   }
 
  private:
@@ -168,6 +185,9 @@ class BackwardPass::Graph {
   struct Progress {
     int64_t pending = 0;
     std::optional<uint64_t> priority;
+    int64_t nested = 0;  // the gradients that nested passes have delivered
+    int64_t expected_nested = 0;
+    bool is_finished = false;
   };
 
   std::optional<size_t> param_index_of(ag::Node* node) const {
@@ -213,6 +233,8 @@ class BackwardPass::Graph {
       ag::Node* node = stack.back();
       stack.pop_back();
       if (collective_ranks(*node) == sink_.ranks()) collectives_.push_back(node);
+      if (nested_ != nullptr && node->name().starts_with("CheckpointFunction"))
+        has_checkpoint_node_ = true;
       if (const auto param = param_index_of(node)) {
         accumulators_.emplace_back(node, *param);
         ++progress_[*param].pending;
@@ -226,6 +248,37 @@ class BackwardPass::Graph {
     }
   }
 
+  bool nests() const { return !watched_.empty(); }
+
+  /// Without an earlier pass to go by, a parameter that the graph does not show is expected once.
+  void expect_nested_gradients() {
+    nested_->counts.resize(params_.size());
+    accumulators_.clear();
+    for (size_t param = 0; param < params_.size(); ++param) {
+      if (!params_[param].requires_grad()) continue;
+      Progress& progress = progress_[param];
+      progress.expected_nested = nested_->are_known      ? nested_->counts[param]
+                                 : progress.pending == 0 ? 1
+                                                         : 0;
+      watched_.push_back(ag::impl::gradient_edge(params_[param]));
+      accumulators_.emplace_back(watched_.back().function.get(), param);
+    }
+  }
+
+  void run_with_nested_passes(const Tensor& start, bool retain_graph) {
+    const Tensor root = [&] {
+      const at::AutoGradMode with_gradients(true);
+      return loss_.clone();
+    }();
+    root.register_hook([this](const Tensor&) { id_ = BackwardState::current().id; });
+    root.backward(start, retain_graph);
+    nested_->are_known = true;
+    for (size_t param = 0; param < params_.size(); ++param) {
+      nested_->counts[param] = progress_[param].expected_nested = progress_[param].nested;
+      finish_if_complete(param);
+    }
+  }
+
   void after(ag::Node& node, std::function<void(const Tensor&)> action) {
     auto hook = std::make_unique<ag::utils::LambdaPostHook>(
         [action = std::move(action)](const ag::variable_list& results,
@@ -236,10 +289,18 @@ class BackwardPass::Graph {
     hooks_.emplace_back(&node, node.add_post_hook(std::move(hook)));
   }
 
-  /// A nested backward may deliver more than was counted. That stays in `.grad`, where the caller
-  /// can find it.
   void arrived(size_t param) {
-    if (--progress_[param].pending == 0) finish(param);
+    --progress_[param].pending;
+    finish_if_complete(param);
+  }
+
+  /// A nested pass may deliver more than was expected. That stays in `.grad`, where the caller can
+  /// find it.
+  void finish_if_complete(size_t param) {
+    Progress& progress = progress_[param];
+    if (progress.pending == 0 && progress.nested >= progress.expected_nested &&
+        !std::exchange(progress.is_finished, true))
+      finish(param);
   }
 
   Tensor scaled(const Tensor& gradient) const {
@@ -258,6 +319,10 @@ class BackwardPass::Graph {
   ag::Edge root_;  // keeps every node alive
   std::span<const Tensor> params_;
   GradientSink& sink_;
+  NestedGradients* nested_;
+  bool has_checkpoint_node_ = false;
+  std::vector<ag::Edge> watched_;  // keeps alive the accumulators that nested passes will use
+  int id_ = -1;                    // of this pass, once it runs
   std::unordered_map<const c10::TensorImpl*, size_t> index_;
   std::vector<Progress> progress_;
   std::vector<Cut> cuts_;
@@ -267,8 +332,9 @@ class BackwardPass::Graph {
   std::vector<std::pair<ag::Node*, uintptr_t>> hooks_;
 };
 
-BackwardPass::BackwardPass(const Tensor& loss, std::span<const Tensor> params, GradientSink& sink)
-    : graph_(std::make_unique<Graph>(loss, params, sink)) {}
+BackwardPass::BackwardPass(const Tensor& loss, std::span<const Tensor> params, GradientSink& sink,
+                           NestedGradients* nested)
+    : graph_(std::make_unique<Graph>(loss, params, sink, nested)) {}
 
 BackwardPass::~BackwardPass() = default;
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 namespace deepshard::torch_ext {
 
@@ -50,6 +51,13 @@ class BackwardThreadGuard {
 /// Returns how many hooks `register_hook` has added to the tensor, removed ones included.
 size_t hook_count(const at::Tensor& tensor);
 
+/// A node may run a backward pass of its own, as reentrant checkpointing does, and the graph does
+/// not show which parameters that reaches. This remembers it from one pass to the next.
+struct NestedGradients {
+  bool are_known = false;
+  std::vector<int64_t> counts{};  ///< by parameter: how many gradients nested passes delivered
+};
+
 /// One backward pass that delivers the parameters' gradients to a sink rather than to `.grad`.
 ///
 /// Gradients in place: where a matmul or an embedding reads a parameter, the pass cuts that edge of
@@ -58,8 +66,10 @@ size_t hook_count(const at::Tensor& tensor);
 /// `autograd::grad` and double backward only ever see LibTorch's own.
 class BackwardPass {
  public:
-  /// Walks the graph. An undefined loss reaches nothing.
-  BackwardPass(const at::Tensor& loss, std::span<const at::Tensor> params, GradientSink& sink);
+  /// Walks the graph. An undefined loss reaches nothing. With `nested`, a parameter also waits for
+  /// the gradients that nested passes are expected to deliver.
+  BackwardPass(const at::Tensor& loss, std::span<const at::Tensor> params, GradientSink& sink,
+               NestedGradients* nested = nullptr);
   ~BackwardPass();
   BackwardPass(const BackwardPass&) = delete;
   BackwardPass& operator=(const BackwardPass&) = delete;

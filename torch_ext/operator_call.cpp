@@ -9,7 +9,20 @@
 namespace deepshard::torch_ext {
 namespace {
 
+/// Python passes a number to most operators as a tensor, which still promotes as a number does.
+bool is_wrapped_number(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined() &&
+         value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+}
+
 uint64_t mix_value(uint64_t digest, const c10::IValue& value) {
+  if (is_wrapped_number(value)) {
+    const at::Tensor& number = value.toTensor();
+    const std::string_view bytes(static_cast<const char*>(number.const_data_ptr()),
+                                 number.nbytes());
+    return mix(mix(digest, static_cast<uint64_t>(number.scalar_type())),
+               std::hash<std::string_view>{}(bytes));
+  }
   if (value.isInt()) return mix(digest, value.toInt());
   if (value.isDouble()) return mix(digest, std::bit_cast<uint64_t>(value.toDouble()));
   if (value.isBool()) return mix(digest, value.toBool() ? 1 : 0);
@@ -33,7 +46,7 @@ bool is_written(const c10::Argument& argument) {
 
 void visit_tensors(c10::IValue& value, c10::function_ref<void(at::Tensor&)> visit) {
   if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
+    if (value.toTensor().defined() && !is_wrapped_number(value)) visit(value.toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
     const c10::List<c10::IValue> list = value.toList().copy();  // the caller may share the list
     for (size_t i = 0; i < list.size(); ++i) {

@@ -74,6 +74,8 @@ SavedTensorBackend& autograd_engine_backend() {
   return *backend;
 }
 
+SavedTensorBackend& saved_tensor_backend() { return *active_backend(); }
+
 SavedTensorBackend& set_saved_tensor_backend(SavedTensorBackend& backend) {
   return *active_backend().exchange(&backend);
 }

@@ -5,6 +5,10 @@
 
 #include <memory>
 
+namespace torch::autograd {
+class SavedVariable;
+}
+
 namespace deepshard::torch_ext {
 
 /// A back end makes autograd call a PackHook. LibTorch's own stack of hooks holds only Python
@@ -17,11 +21,23 @@ class SavedTensorBackend {
   /// Calls nest. Throws Error if this process does not allow it.
   virtual void push(const PackHook& pack) = 0;
   virtual void pop() noexcept = 0;
+
+  /// Returns whether the tensor's hooks are other than this back end's. Those may allow only one
+  /// unpacking, as those of `torch.utils.checkpoint` do.
+  virtual bool has_foreign_hooks(const torch::autograd::SavedVariable& /*saved*/) const {
+    return false;
+  }
+
+  /// A recomputation ends early by an exception. If the C++ one could not cross the frames of the
+  /// model's language, this throws one that can.
+  virtual void unwind() const {}
 };
 
 /// Returns the default back end, for a C++ process. It replaces LibTorch's default autograd engine
 /// by one that supplies hooks.
 SavedTensorBackend& autograd_engine_backend();
+SavedTensorBackend& saved_tensor_backend();
+
 /// Sets the process's back end, which must outlive its use, and returns the previous one.
 SavedTensorBackend& set_saved_tensor_backend(SavedTensorBackend& backend);
 

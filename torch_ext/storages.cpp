@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/strides.h>
+#include <deepshard/common/host_language.h>
 #include <deepshard/torch_ext/geometry.h>
 #include <deepshard/torch_ext/storages.h>
 
@@ -36,7 +37,7 @@ void rebind_storage_permanently(const c10::Storage& storage, const at::Tensor& m
 void free_storage(const c10::Storage& storage, const std::string& why) {
   c10::StorageImpl& target = *storage.unsafeGetStorageImpl();
   target.set_data_ptr_noswap({nullptr, storage.device()});
-  target.release_data_and_set_meta_custom_data_ptr_error_msg_(why);
+  target.release_data_and_set_meta_custom_data_ptr_error_msg_(with_api_names(why));
 }
 
 bool is_freed(const at::Tensor& tensor) {

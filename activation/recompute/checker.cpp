@@ -65,6 +65,8 @@ void RecomputeChecker::stop_soon() {
 void RecomputeChecker::stop_if_due() {
   if (!stopping_ || ended_ || steps_ < trace_.needed_steps || !is_region_code()) return;
   end();
+  has_stopped_ = true;
+  torch_ext::saved_tensor_backend().unwind();
   throw Done{};  // NOLINT(bugprone-std-exception-baseclass)
 }
 

@@ -44,6 +44,8 @@ class RecomputeChecker final : public TracingMode {
   void stop_soon();
   bool is_stopping() const { return stopping_ || ended_; }
 
+  /// Returns whether it has thrown to end the recomputation.
+  bool has_stopped() const { return has_stopped_; }
   /// Stops checking, so that nothing throws out of a destructor. Writes still go to the copies.
   void end() { ended_ = true; }
 
@@ -66,6 +68,7 @@ class RecomputeChecker final : public TracingMode {
   bool in_step_ = false;
   bool stopping_ = false;
   bool ended_ = false;
+  bool has_stopped_ = false;
 };
 
 }  // namespace deepshard::activation

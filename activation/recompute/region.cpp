@@ -24,8 +24,9 @@ std::vector<at::Device> devices_of(const CheckpointedCall& call, const Checkpoin
 }
 
 std::vector<RecomputeState::Modes> modes_for(const CheckpointedCall& call, CheckpointScope* scope) {
-  if (scope == nullptr) return {modes_of(call.modules)};
-  return {scope->modes(), modes_of(call.modules)};
+  const RecomputeState::Modes own = call.other_modes ? call.other_modes : modes_of(call.modules);
+  if (scope == nullptr) return {own};
+  return {scope->modes(), own};
 }
 
 }  // namespace
@@ -275,6 +276,8 @@ std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
     const torch_ext::DispatchModeGuard mode_guard(checker);
     call_(tensors);
   } catch (const RecomputeChecker::Done&) {  // NOLINT(bugprone-empty-catch): the usual way out
+  } catch (const std::exception&) {
+    if (!checker.has_stopped()) throw;  // otherwise it is SavedTensorBackend::unwind's
   }
 
   if (!saved_.match(values)) {

@@ -1,11 +1,13 @@
 #include <deepshard/comm/bootstrap/channel.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/common/host_language.h>
 
 #include <algorithm>
 
 namespace deepshard::comm {
 
 void Channel::check_stall(Stall& stall) const {
+  if (is_interrupted()) fail("it was interrupted while it waited for another rank");
   const auto now = std::chrono::steady_clock::now();
   stall.waited += std::min<Seconds>(now - stall.checked, std::chrono::seconds(1));
   stall.checked = now;

@@ -380,8 +380,10 @@ std::unique_ptr<Bootstrap> MpiRendezvous::connect(Seconds timeout) {
   MPI_Comm copy = MPI_COMM_NULL;
   MPI_Request request = MPI_REQUEST_NULL;
   call(MPI_Comm_idup, given, &copy, &request);
-  if (!poll(request, Clock::now(), timeout)) {
-    fail("not every rank created its engine within {:g} s", timeout.count());
+  for (const auto start = Clock::now(); !poll(request, Clock::now(), Seconds(0.05));) {
+    if (is_interrupted()) fail("interrupted while waiting for the other ranks to start");
+    if (Clock::now() - start > timeout)
+      fail("not every rank created its engine within {:g} s", timeout.count());
   }
   return std::make_unique<MpiChannel>(copy, timeout);
 }

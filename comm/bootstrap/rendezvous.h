@@ -6,9 +6,9 @@
 
 namespace deepshard::comm {
 
-/// The interface through which a job's processes find each other. MPI is the only back end so far.
-/// A new back end implements this class and Bootstrap, from which all groups and transports are
-/// made.
+/// The interface through which a job's processes find each other. C++ programs use MPI, and Python
+/// may use Gloo. A back end implements this class and Bootstrap, from which all groups and
+/// transports are made.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;

@@ -21,7 +21,10 @@ AdaScale::GradVariance AdaScale::measure_variance(const HostStats& totals) const
   const at::Tensor read = stats.cpu();
   const auto* stat = read.const_data_ptr<double>();
   const double unit = totals.unit * totals.unit;
-  return {stat[2], stat[0] * unit / totals.count, stat[1] * unit / (totals.count * totals.count)};
+  // In a sum over the micro-batches, each loss is already divided by their number.
+  const double each = totals.is_mean ? 1 : static_cast<double>(totals.micro_batches);
+  return {stat[2], stat[0] * unit * each / totals.count,
+          stat[1] * unit / (totals.count * totals.count)};
 }
 
 AdaScale::AdaScale(const Environment& environment, const zero::GradReducer& gradients)

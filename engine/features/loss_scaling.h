@@ -13,6 +13,7 @@ class LossScaling final : public Feature {
   /// Returns the factor by which backward multiplies the loss. As in DeepSpeed, the scale applies
   /// to the mean over the micro-batches.
   double factor() const { return scaler_ ? scaler_->scale() / accumulation_ : 1; }
+  double scale() const { return scaler_ ? scaler_->scale() : 1; }
 
   bool needs_host_sync() const override { return scaler_.has_value(); }
   void after_reduce(Step& step) override;

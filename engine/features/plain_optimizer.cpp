@@ -14,53 +14,54 @@ double norm_across(const at::Tensor& part, const Group& shard_group) {
 }
 
 at::Tensor PlainOptimizer::step(const at::Tensor& param, const at::Tensor& gradient,
-                                const config::Hyperparams& hyperparams) {
+                                const OptimizerConfig& options) {
   if (steps_++ == 0) first_ = second_ = at::zeros_like(param);
-  const double lr = hyperparams.lr * settings_.lr_scale;
-  const double decay = settings_.weight_decay;
-  if (config_.type == OptimizerType::sgd)
-    return param - lr * sgd_direction(gradient + decay * param);
-  if (config_.type == OptimizerType::adagrad) {
+  const double lr = options.lr;
+  const double decay = options.weight_decay;
+  if (options.type == OptimizerType::sgd)
+    return param - lr * sgd_direction(gradient + decay * param, options);
+  if (options.type == OptimizerType::adagrad) {
     const at::Tensor g = gradient + decay * param;
     second_ = second_ + g.square();
-    return param - lr / (1 + (steps_ - 1) * config_.lr_decay) * g /
-                       ((second_ + config_.initial_accumulator_value).sqrt() + config_.eps);
+    return param - lr / (1 + (steps_ - 1) * options.lr_decay) * g /
+                       ((second_ + options.initial_accumulator_value).sqrt() + options.eps);
   }
-  if (config_.type == OptimizerType::lion) {
-    const at::Tensor direction =
-        (hyperparams.beta1 * first_ + (1 - hyperparams.beta1) * gradient).sign();
-    first_ = hyperparams.beta2 * first_ + (1 - hyperparams.beta2) * gradient;
+  if (options.type == OptimizerType::lion) {
+    const at::Tensor direction = (options.beta1 * first_ + (1 - options.beta1) * gradient).sign();
+    first_ = options.beta2 * first_ + (1 - options.beta2) * gradient;
     return param - lr * (direction + decay * param);
   }
-  return adam_or_lamb(param, gradient, hyperparams, lr);
+  return adam_or_lamb(param, gradient, options);
 }
 
-at::Tensor PlainOptimizer::sgd_direction(const at::Tensor& gradient) {
-  if (config_.momentum == 0) return gradient;
-  first_ = steps_ == 1 ? gradient : config_.momentum * first_ + (1 - config_.dampening) * gradient;
-  return config_.nesterov ? gradient + config_.momentum * first_ : first_;
+at::Tensor PlainOptimizer::sgd_direction(const at::Tensor& gradient,
+                                         const OptimizerConfig& options) {
+  if (options.momentum == 0) return gradient;
+  first_ = steps_ == 1 ? gradient : options.momentum * first_ + (1 - options.dampening) * gradient;
+  return options.nesterov ? gradient + options.momentum * first_ : first_;
 }
 
 at::Tensor PlainOptimizer::adam_or_lamb(const at::Tensor& param, const at::Tensor& gradient,
-                                        const config::Hyperparams& hyperparams, double lr) {
-  const at::Tensor decay = settings_.weight_decay * param;
-  const bool coupled = config_.type == OptimizerType::adam && !config_.adam_w_mode;
+                                        const OptimizerConfig& options) {
+  const double lr = options.lr;
+  const at::Tensor decay = options.weight_decay * param;
+  const bool coupled = options.type == OptimizerType::adam && !options.adam_w_mode;
   const at::Tensor g = coupled ? gradient + decay : gradient;
-  first_ = hyperparams.beta1 * first_ + (1 - hyperparams.beta1) * g;
-  second_ = hyperparams.beta2 * second_ + (1 - hyperparams.beta2) * g.square();
-  const double bias1 = config_.bias_correction ? 1 - std::pow(hyperparams.beta1, steps_) : 1;
-  const double bias2 = config_.bias_correction ? 1 - std::pow(hyperparams.beta2, steps_) : 1;
-  if (config_.type != OptimizerType::lamb) {
-    const at::Tensor direction = first_ / bias1 / ((second_ / bias2).sqrt() + config_.eps);
+  first_ = options.beta1 * first_ + (1 - options.beta1) * g;
+  second_ = options.beta2 * second_ + (1 - options.beta2) * g.square();
+  const double bias1 = options.bias_correction ? 1 - std::pow(options.beta1, steps_) : 1;
+  const double bias2 = options.bias_correction ? 1 - std::pow(options.beta2, steps_) : 1;
+  if (options.type != OptimizerType::lamb) {
+    const at::Tensor direction = first_ / bias1 / ((second_ / bias2).sqrt() + options.eps);
     return param - lr * (coupled ? direction : direction + decay);
   }
   const at::Tensor root =
-      config_.eps_inside_sqrt ? (second_ + config_.eps).sqrt() : second_.sqrt() + config_.eps;
+      options.eps_inside_sqrt ? (second_ + options.eps).sqrt() : second_.sqrt() + options.eps;
   const at::Tensor direction = first_ / root + decay;
   const double size = norm_across(param, shard_group_);
   const double length = norm_across(direction, shard_group_);
   const double trust =
-      size > 0 && length > 0 ? std::clamp(size / length, config_.min_coeff, config_.max_coeff) : 1;
+      size > 0 && length > 0 ? std::clamp(size / length, options.min_coeff, options.max_coeff) : 1;
   return param - lr * trust * std::sqrt(bias2) / bias1 * direction;
 }
 

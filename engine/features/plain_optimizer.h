@@ -10,20 +10,17 @@ namespace deepshard::engine {
 class PlainOptimizer {
  public:
   /// The ranks of `shard_group` hold the other shards of a tensor-parallel parameter.
-  PlainOptimizer(const OptimizerConfig& config, zero::ParamSettings settings, Group shard_group)
-      : config_(config), settings_(settings), shard_group_(std::move(shard_group)) {}
+  explicit PlainOptimizer(Group shard_group) : shard_group_(std::move(shard_group)) {}
 
   /// Returns the parameter's new value.
   at::Tensor step(const at::Tensor& param, const at::Tensor& gradient,
-                  const config::Hyperparams& hyperparams);
+                  const OptimizerConfig& options);
 
  private:
-  at::Tensor sgd_direction(const at::Tensor& gradient);
+  at::Tensor sgd_direction(const at::Tensor& gradient, const OptimizerConfig& options);
   at::Tensor adam_or_lamb(const at::Tensor& param, const at::Tensor& gradient,
-                          const config::Hyperparams& hyperparams, double lr);
+                          const OptimizerConfig& options);
 
-  OptimizerConfig config_;
-  zero::ParamSettings settings_;
   Group shard_group_;
   at::Tensor first_;
   at::Tensor second_;

@@ -70,11 +70,7 @@ Verifier::Verifier(ShardedModel& model, const Config& config, const Features& fe
       std::ranges::any_of(flat_.tensors(), [](const Tensor& t) { return t.element_size() < 4; });
   tolerance_ = narrow ? kNarrowTolerance : kWideTolerance;
   for (size_t i = 0; i < flat_.params().size(); ++i) {
-    plains_.push_back(
-        {{},
-         {},
-         {},
-         PlainOptimizer(config.optimizer, model.built().settings[i], shard_group_of(i))});
+    plains_.push_back({{}, {}, {}, PlainOptimizer(shard_group_of(i))});
   }
   if (!make_client) return;
   NamedTensors tensors;
@@ -256,13 +252,13 @@ void Verifier::check_gradients(const HostStats& totals, const Update& update) {
   if (skipped) ++step_;
 }
 
-void Verifier::check_update(const config::Hyperparams& hyperparams) {
+void Verifier::check_update(std::span<const OptimizerConfig> options) {
   const at::NoGradGuard no_grad;
   std::vector<Tensor> before;
   before.reserve(plains_.size());
   for (const Plain& plain : plains_)
     before.push_back(plain.gradient.defined() ? plain.master.clone() : Tensor());
-  const std::vector<Tensor> expected = plain_update(hyperparams);
+  const std::vector<Tensor> expected = plain_update(options);
   const std::vector<Tensor> actual = masters();
   model_.gatherer().with_full(model_.buckets_of({}), false, [&] {
     for (size_t i = 0; i < plains_.size(); ++i) {
@@ -284,7 +280,7 @@ void Verifier::check_update(const config::Hyperparams& hyperparams) {
   ++step_;
 }
 
-std::vector<Tensor> Verifier::plain_update(const config::Hyperparams& hyperparams) {
+std::vector<Tensor> Verifier::plain_update(std::span<const OptimizerConfig> options) {
   const double norm = full_norm(&Plain::gradient);
   const double limit = config_.gradient_clipping;
   const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
@@ -295,7 +291,7 @@ std::vector<Tensor> Verifier::plain_update(const config::Hyperparams& hyperparam
     if (plain_client_ && plain.master.defined())
       (results[i] = plain.master).mutable_grad() = clipped;
     if (!plain_client_ && clipped.defined())
-      results[i] = plain.optimizer.step(plain.master, clipped, hyperparams);
+      results[i] = plain.optimizer.step(plain.master, clipped, options[i]);
   }
   if (!plain_client_) return results;
   const auto& groups = client_->param_groups();
@@ -332,17 +328,8 @@ std::vector<Tensor> Verifier::assemble(
   return values;
 }
 
-/// Gathers the master weights. Where the application has edited a 16-bit parameter, the edited
-/// value replaces its master weight.
 std::vector<Tensor> Verifier::masters() const {
-  const auto& buckets = flat_.buckets();
-  return assemble([&](size_t bucket) {
-    if (!buckets[bucket].master.defined()) return buckets[bucket].shard;
-    const Tensor master = buckets[bucket].master.read(flat_.device());
-    const Tensor narrow = buckets[bucket].shard.read(flat_.device());
-    return storage::OffloadedTensor(
-        master.where(master.to(narrow.dtype()).eq(narrow), narrow.to(master.dtype())));
-  });
+  return assemble([&](size_t bucket) { return flat_.master_weights(bucket); });
 }
 
 void Verifier::compare(const std::string& what, const Tensor& ours, const Tensor& plain,

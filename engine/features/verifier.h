@@ -40,7 +40,7 @@ class Verifier {
   /// Compares the gradients and their norm. Call it before the parameters are updated.
   void check_gradients(const HostStats& totals, const Update& update);
   /// Compares the updated parameters. Call it after the update, unless the step was skipped.
-  void check_update(const config::Hyperparams& hyperparams);
+  void check_update(std::span<const OptimizerConfig> options);
 
  private:
   struct Plain {
@@ -63,7 +63,7 @@ class Verifier {
   std::vector<at::Tensor> assemble(
       const std::function<storage::OffloadedTensor(size_t bucket)>& owned) const;
   std::vector<at::Tensor> masters() const;
-  std::vector<at::Tensor> plain_update(const config::Hyperparams& hyperparams);
+  std::vector<at::Tensor> plain_update(std::span<const OptimizerConfig> options);
   void compare(const std::string& what, const at::Tensor& ours, const at::Tensor& plain,
                double allowed);
   void conclude();

@@ -30,7 +30,7 @@ void Verify::before_update(const Step& step) {
 }
 
 void Verify::after_update(const Step& step) {
-  if (verifier_ && !step.result->update().skipped) verifier_->check_update(step.hyperparams);
+  if (verifier_ && !step.result->update().skipped) verifier_->check_update(step.param_options);
 }
 
 }  // namespace deepshard::engine

@@ -25,10 +25,13 @@ std::vector<SharedBuffer> shared_buffers(const ModelView& model,
                                          const std::vector<std::string>& local) {
   std::vector<SharedBuffer> all;
   std::unordered_map<const void*, size_t> places;
-  for (const ModelView::Tensor& item : model.buffers()) {
-    const auto [place, added] = places.try_emplace(torch_ext::tensor_id(item.tensor), all.size());
-    if (added) all.push_back({{}, item.tensor});
-    all[place->second].names.push_back(item.name);
+  for (const ModelView::Module& module : model.modules()) {
+    for (const ModelView::Tensor& item : module.buffers) {
+      if (std::ranges::count(module.non_persistent, item.name) > 0) continue;
+      const auto [place, added] = places.try_emplace(torch_ext::tensor_id(item.tensor), all.size());
+      if (added) all.push_back({{}, item.tensor});
+      all[place->second].names.push_back(item.name);
+    }
   }
   std::erase_if(all,
                 [&](const SharedBuffer& buffer) { return zero::fits_any(local, buffer.names); });

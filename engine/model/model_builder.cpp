@@ -17,7 +17,9 @@ std::vector<std::string> names_of(const std::vector<ModelView::Tensor>& tensors)
 
 /// Makes the checks that no pipeline stage can make alone.
 void check_all_stages(const BuiltModel& model, const zero::ParamList& param_list,
-                      const Config& config, const Mesh& mesh) {
+                      const Environment& environment) {
+  const Mesh& mesh = environment.mesh;
+  const auto& param_groups = environment.binding.param_groups;
   std::vector<std::string> names;
   int64_t trained = 0;
   for (const auto* list : {&param_list.constants, &param_list.params}) {
@@ -35,11 +37,11 @@ void check_all_stages(const BuiltModel& model, const zero::ParamList& param_list
   trained = std::ranges::max(each(trained));
   const std::vector<int64_t> devices = each(static_cast<int64_t>(param_list.device.type()));
   comm::fail_together(mesh.world(), [&] {
-    if (trained == 0)
+    if (trained == 0 && (!param_groups || !param_groups().empty()))
       fail("the model has no parameter that needs a gradient; register its modules and parameters");
     if (std::ranges::min(devices) != std::ranges::max(devices))
       fail("the stages are on different kinds of device; move the whole pipeline with to()");
-    zero::require_matches(names, buffers, config);
+    zero::require_matches(names, buffers, environment.config);
   });
 }
 
@@ -67,7 +69,9 @@ void run_factory(const Engine::ViewFactory& factory, const Config& config, const
                                                     sharded_init);
 }
 
-zero::ParamList list_and_check(BuiltModel& model, const Config& config, const Mesh& mesh) {
+zero::ParamList list_and_check(BuiltModel& model, const Environment& environment) {
+  const Config& config = environment.config;
+  const Mesh& mesh = environment.mesh;
   zero::ParamList param_list;
   comm::fail_together(mesh.world(), [&] {
     param_list = zero::list_params(*model.view, config.precision, mesh.tensor(),
@@ -79,7 +83,7 @@ zero::ParamList list_and_check(BuiltModel& model, const Config& config, const Me
     }
     model.settings = zero::assign_groups(param_list, config);
   });
-  check_all_stages(model, param_list, config, mesh);
+  check_all_stages(model, param_list, environment);
   comm::across_stages(
       mesh, [&] { comm::require_same(mesh.stage(), param_list.describe(), "the model"); });
   return param_list;
@@ -100,16 +104,19 @@ BuiltModel build_model(const Engine::ViewFactory& factory, const Environment& en
   const Mesh& mesh = environment.mesh;
   BuiltModel model;
   std::unique_ptr<zero::ShardedInit> sharded_init;
+  const BindingOptions& binding = environment.binding;
   comm::fail_together(mesh.world(), [&] {
     model.allocators = std::make_unique<zero::OffloadAllocators>(config.zero);
-    if (zero::gathers_params(config.zero, mesh.data()))
+    if (!binding.sharded_init && zero::gathers_params(config.zero, mesh.data()))
       sharded_init = std::make_unique<zero::ShardedInit>(config.zero, mesh.data());
   });
   run_factory(factory, config, mesh, sharded_init.get(), model);
-  zero::ParamList param_list = list_and_check(model, config, mesh);
+  zero::ParamList param_list = list_and_check(model, environment);
   comm::across_stages(mesh, [&] {
-    model.params = std::make_unique<zero::FlatParams>(std::move(param_list), config.zero, mesh,
-                                                      *model.allocators, sharded_init.get());
+    model.params = std::make_unique<zero::FlatParams>(
+        std::move(param_list), config.zero, mesh, *model.allocators,
+        binding.sharded_init ? binding.sharded_init.get() : sharded_init.get());
+    if (sharded_init) sharded_init->finish(mesh.stage());
   });
   zero::require_equal_ties(*model.params,
                            "starts differently on different stages; let its layer draw only from "

@@ -29,6 +29,7 @@ ShardedModel::ShardedModel(const Engine::ViewFactory& factory, const Environment
     gradients_ = std::make_unique<zero::GradReducer>(params(), gatherer_, environment.config,
                                                      built_.allocators->optimizer);
   });
+  if (environment.binding.nested_backward) gradients_->allow_nested_passes();
   report_model(built_, environment, verbose);
 }
 

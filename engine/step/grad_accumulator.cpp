@@ -105,17 +105,22 @@ DeviceStats measure(const HostStats& totals, const zero::GradReducer& gradients,
           std::move(local_checks)};
 }
 
-void GradAccumulator::check(std::optional<int64_t> count) const {
+void GradAccumulator::check(const BackwardOptions& options) const {
+  const std::optional<int64_t> count = options.count;
+  if (count && !options.scale_wrt_gas) fail("backward takes a count only if scale_wrt_gas is true");
+  if (!is_empty() && options.scale_wrt_gas != is_mean_)
+    fail("scale_wrt_gas must be the same in every backward of an optimizer step");
   if (count && *count < 0) fail("backward: the count is {}, but must be 0 or more", *count);
   if (!is_empty() && count.has_value() != count_.has_value()) fail("{}", kAllOrNone);
 }
 
-void GradAccumulator::start(double loss_factor, bool through_fp16, std::optional<int64_t> count,
+void GradAccumulator::start(double loss_factor, bool through_fp16, const BackwardOptions& options,
                             const Mesh& mesh) {
   loss_factor_ = loss_factor;
+  is_mean_ = options.scale_wrt_gas;
   if (!through_fp16) return;
-  const auto counts =
-      comm::gather_numbers(mesh.stage(), std::array{count.value_or(1)}, "backward: the counts");
+  const auto counts = comm::gather_numbers(mesh.stage(), std::array{options.count.value_or(1)},
+                                           "backward: the counts");
   // A power of two changes no rounding.
   unit_ = static_cast<double>(
       std::bit_ceil(static_cast<uint64_t>(std::ranges::max(counts) * mesh.data().size())));
@@ -130,8 +135,12 @@ torch_ext::BackwardPass::Factors GradAccumulator::add_loss(const at::Tensor& los
   return {loss_factor_, static_cast<double>(count.value_or(1)) / unit_};
 }
 
+int64_t GradAccumulator::local_count() const {
+  return is_mean_ ? count_.value_or(micro_batches_ + (open_ ? 1 : 0)) : 1;
+}
+
 double GradAccumulator::divisor_so_far(const Group& data) const {
-  std::vector<double> count{static_cast<double>(count_.value_or(micro_batches_ + (open_ ? 1 : 0)))};
+  std::vector<double> count{static_cast<double>(local_count())};
   data.all_reduce(view_of(count), {"gradient: the counts"});
   return count[0] * loss_factor_ / unit_;
 }
@@ -154,7 +163,7 @@ HostStats GradAccumulator::reduce(ShardedModel& model) {
   const at::Tensor loss = at::zeros({}, at::device(params.device()).dtype(at::kDouble));
   for (const auto& [value, scale] : losses_)
     loss.add_(device::move_to(value, loss.device(), at::kDouble).reshape({}).mul(scale));
-  sums[Field::divisor] = static_cast<double>(count_.value_or(micro_batches_));
+  sums[Field::divisor] = static_cast<double>(local_count());
   sums[Field::counted] = count_ ? 1 : 0;
   sums[Field::edited] = edited ? 1 : 0;
   for (size_t i = 0; i < params.params().size(); ++i)
@@ -175,7 +184,8 @@ HostStats GradAccumulator::reduce(ShardedModel& model) {
           sums[Field::edited] != 0,
           loss,
           ended.passes_,
-          ended.micro_batches_};
+          ended.micro_batches_,
+          ended.is_mean_};
 }
 
 }  // namespace deepshard::engine

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/device/deferred_asserts.h>
+#include <deepshard/engine/engine.h>
 #include <deepshard/engine/model/sharded_model.h>
 #include <deepshard/kernels/optimizer_math.h>
 #include <deepshard/zero/grads/grad_reducer.h>
@@ -20,6 +21,8 @@ struct HostStats {
   int64_t local_passes;    ///< of this rank, without those whose count was 0
 
   int64_t micro_batches;  ///< of each rank
+
+  bool is_mean;  ///< as BackwardOptions::scale_wrt_gas
 
   /// Returns the divisor that turns the summed gradient into the mean.
   double divisor() const { return count / unit; }
@@ -42,12 +45,13 @@ DeviceStats measure(const HostStats& totals, const zero::GradReducer& gradients,
 /// Tracks the accumulation window: the micro-batches since the last optimizer step.
 class GradAccumulator {
  public:
-  /// Throws Error if a backward pass with this count may not follow the earlier ones.
-  void check(std::optional<int64_t> count) const;
+  /// Throws Error if a backward pass with these options may not follow the earlier ones.
+  void check(const BackwardOptions& options) const;
   /// Starts a window, before its first loss. Backward multiplies each loss by `loss_factor`. If
   /// gradients pass through fp16, this is collective, and chooses a unit that keeps their sum in
   /// range.
-  void start(double loss_factor, bool through_fp16, std::optional<int64_t> count, const Mesh& mesh);
+  void start(double loss_factor, bool through_fp16, const BackwardOptions& options,
+             const Mesh& mesh);
   torch_ext::BackwardPass::Factors add_loss(const at::Tensor& loss, std::optional<int64_t> count);
   /// Ends a micro-batch. Throws Error if there has been no loss since the last call.
   void end_micro_batch();
@@ -63,7 +67,11 @@ class GradAccumulator {
   HostStats reduce(ShardedModel& model);
 
  private:
+  /// Returns how many items or micro-batches this rank's mean is over.
+  int64_t local_count() const;
+
   int64_t micro_batches_ = 0;
+  bool is_mean_ = true;  // over the micro-batches, rather than their sum
   bool open_ = false;
   int64_t passes_ = 0;
   std::optional<int64_t> count_;

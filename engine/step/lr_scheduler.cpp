@@ -1,14 +1,18 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/engine/step/lr_scheduler.h>
+#include <deepshard/torch_ext/identity.h>
 
 #include <cmath>
 
 namespace deepshard::engine {
 
-LRScheduler::LRScheduler(const Config& config, std::function<double(int64_t)> client_schedule,
+LRScheduler::LRScheduler(const Environment& environment, const ShardedModel& model,
+                         std::function<double(int64_t)> client_schedule,
                          zero::ShardedOptimizer& optimizer)
-    : base_(config.optimizer),
-      scheduler_(config.scheduler),
+    : binding_(environment.binding),
+      model_(model),
+      base_(environment.config.optimizer),
+      scheduler_(environment.config.scheduler),
       client_schedule_(std::move(client_schedule)),
       optimizer_(optimizer) {
   if (optimizer.client() == nullptr) return;
@@ -16,9 +20,16 @@ LRScheduler::LRScheduler(const Config& config, std::function<double(int64_t)> cl
   if (scheduler_.max_lr_from_optimizer) scheduler_.max_lr = base_.lr;
 }
 
-LRScheduler::LRGuard::LRGuard(const LRScheduler& schedule, int64_t step, double gain)
-    : hyperparams_(schedule.prepare(step)) {
-  hyperparams_.lr *= gain;
+LRScheduler::LRGuard::LRGuard(const LRScheduler& schedule, int64_t step, double gain,
+                              const std::vector<bool>& used)
+    : by_param_(used.size(), schedule.base_) {
+  lr_ = gain * (schedule.binding_.param_groups ? schedule.follow_groups(used, by_param_)
+                                               : schedule.follow_schedule(step, by_param_));
+  for (size_t i = 0; const zero::ParamSettings& settings : schedule.model_.built().settings) {
+    OptimizerConfig& options = by_param_[i++];
+    options.lr = options.lr * gain * settings.lr_scale;
+    options.weight_decay = settings.weight_decay.value_or(options.weight_decay);
+  }
   if (schedule.optimizer_.client() == nullptr || gain == 1) return;
   for (auto& group : schedule.optimizer_.client()->param_groups()) {
     before_.emplace_back(&group.options(), group.options().get_lr());
@@ -30,20 +41,52 @@ LRScheduler::LRGuard::~LRGuard() {
   for (const auto& [options, lr] : before_) options->set_lr(lr);
 }
 
-config::Hyperparams LRScheduler::prepare(int64_t step) const {
+double LRScheduler::follow_schedule(int64_t step, std::vector<OptimizerConfig>& by_param) const {
   config::Hyperparams hyperparams = config::hyperparams_at(base_, scheduler_, step);
   if (client_schedule_) hyperparams.lr = client_schedule_(step);
   if (client_schedule_ && (!std::isfinite(hyperparams.lr) || hyperparams.lr < 0)) {
     fail("Options::schedule gave {} for step {}, but a learning rate must be 0 or more",
          hyperparams.lr, step);
   }
-  if (optimizer_.client() == nullptr) return hyperparams;
+  for (OptimizerConfig& options : by_param) {
+    options.lr = hyperparams.lr;
+    options.beta1 = hyperparams.beta1;
+    options.beta2 = hyperparams.beta2;
+  }
+  if (optimizer_.client() == nullptr) return hyperparams.lr;
   if (client_schedule_ || scheduler_.type || scheduler_.trainer_type) {
     optimizer_.set_lr(hyperparams.lr);
   } else {
     hyperparams.lr = optimizer_.client()->param_groups().front().options().get_lr();
   }
-  return hyperparams;
+  return hyperparams.lr;
+}
+
+double LRScheduler::follow_groups(const std::vector<bool>& used,
+                                  std::vector<OptimizerConfig>& by_param) const {
+  const std::vector<ParamGroup> groups = binding_.param_groups();
+  std::unordered_map<torch_ext::TensorId, const OptimizerConfig*> options_of;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const auto& [params, options] = groups[i];
+    if (!std::isfinite(options.lr) || options.lr < 0)
+      fail("parameter group {} has the learning rate {}, but it must be 0 or more", i, options.lr);
+    if (optimizer_.client() != nullptr)
+      optimizer_.client()->param_groups().at(i).options().set_lr(options.lr);
+    for (const at::Tensor& param : params) options_of[torch_ext::tensor_id(param)] = &options;
+  }
+  const zero::FlatParams& flat = model_.params();
+  for (size_t i = 0; i < by_param.size(); ++i) {
+    if (const auto found = options_of.find(torch_ext::tensor_id(flat.tensors()[i]));
+        found != options_of.end()) {
+      by_param[i] = *found->second;
+    } else if (used[i]) {
+      fail(
+          "parameter {} has a gradient, but is in none of the optimizer's groups; add it to one, "
+          "or freeze it",
+          flat.params()[i].name());
+    }
+  }
+  return groups.empty() ? 0 : groups.front().options.lr;
 }
 
 }  // namespace deepshard::engine

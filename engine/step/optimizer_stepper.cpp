@@ -14,6 +14,16 @@ constexpr int64_t kUnusedSteps = 4;
 // points at the call that made them.
 constexpr int64_t kEagerAssertSteps = 2;
 
+/// Returns the options that decide the optimizer's rule and its state.
+OptimizerConfig kind_of_optimizer(const Environment& environment) {
+  if (!environment.binding.param_groups) return environment.config.optimizer;
+  const std::vector<ParamGroup> groups = environment.binding.param_groups();
+  if (groups.empty()) return {.type = OptimizerType::sgd};
+  return std::ranges::max_element(groups, {},
+                                  [](const ParamGroup& group) { return group.options.momentum; })
+      ->options;
+}
+
 std::unique_ptr<zero::ShardedOptimizer> make_optimizer(const Environment& environment,
                                                        const ShardedModel& model,
                                                        const OptimizerFactory& client) {
@@ -21,8 +31,8 @@ std::unique_ptr<zero::ShardedOptimizer> make_optimizer(const Environment& enviro
   std::unique_ptr<zero::ShardedOptimizer> optimizer;
   comm::fail_together(environment.mesh.world(), [&] {
     if (!client) {
-      optimizer = std::make_unique<zero::FusedOptimizer>(model.params(), model.built().settings,
-                                                         environment.config, allocators.optimizer);
+      optimizer = std::make_unique<zero::FusedOptimizer>(
+          model.params(), kind_of_optimizer(environment), environment.config, allocators.optimizer);
       return;
     }
     if (allocators.optimizer.offloads(model.device()) || allocators.params.offloads(model.device()))
@@ -65,7 +75,7 @@ OptimizerStepper::OptimizerStepper(const Environment& environment, ShardedModel&
       optimizer_(make_optimizer(environment, model, options.optimizer)),
       supports_device_skip_(
           holds_on_all(environment.mesh.pipeline(), optimizer_->supports_device_skip())),
-      scheduler_(environment.config, options.schedule, *optimizer_) {}
+      scheduler_(environment, model, options.schedule, *optimizer_) {}
 
 void OptimizerStepper::begin(Step& step) {
   settle_loaded_lr();
@@ -80,12 +90,12 @@ void OptimizerStepper::begin(Step& step) {
 void OptimizerStepper::prepare(Step& step) {
   const DeviceStats stats = measure(step.totals, model_.gradients(), model_.params(), *asserts_);
   const kernels::ClipOptions clipping = clip_options(environment_.config, step.totals);
-  step.hyperparams =
-      step.lr_guard.emplace(scheduler_, counters_.position() + 1, step.lr_gain.value_or(1))
-          .hyperparams();
+  const LRScheduler::LRGuard& scheduled = step.lr_guard.emplace(
+      scheduler_, counters_.position() + 1, step.lr_gain.value_or(1), step.totals.used);
+  step.param_options = scheduled.by_param();
   step.result = std::make_shared<PendingStep>(
-      Update{counters_.step, 0, step.hyperparams.lr, 0, false, step.loss_scale, step.lr_gain},
-      clipping, stats, environment_.mesh);
+      Update{counters_.step, 0, scheduled.lr(), 0, false, step.loss_scale, step.lr_gain}, clipping,
+      stats, environment_.mesh);
   if (step.is_async) {
     step.decision = kernels::decide_step_on_device(clipping, stats.squares, stats.faults);
   } else {
@@ -96,7 +106,7 @@ void OptimizerStepper::prepare(Step& step) {
 void OptimizerStepper::apply(Step& step) {
   const std::vector<bool>& used = step.totals.used;
   if (step.is_async || !step.result->update().skipped) {
-    optimizer_->step({model_.gradients().buckets(), used, step.hyperparams,
+    optimizer_->step({model_.gradients().buckets(), used, step.param_options,
                       step.is_async ? 0 : step.result->decision().gradient_scale, step.decision});
     model_.all_gather_params(used);
   } else if (optimizer_->client() != nullptr && counters_.applied == 0) {

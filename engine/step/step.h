@@ -21,9 +21,9 @@ struct Step {
   bool is_typical = true;  ///< whether later steps will use as much memory
 
   // These are valid from `before_update` on.
-  config::Hyperparams hyperparams{};
-  std::shared_ptr<PendingStep> result{};  ///< reading it waits for the device
-  at::Tensor decision{};                  ///< on the device; only for an asynchronous step
+  std::vector<OptimizerConfig> param_options{};  ///< by parameter
+  std::shared_ptr<PendingStep> result{};         ///< reading it waits for the device
+  at::Tensor decision{};                         ///< on the device; only for an asynchronous step
   std::optional<LRScheduler::LRGuard> lr_guard{};
 };
 

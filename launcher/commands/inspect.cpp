@@ -24,7 +24,9 @@ Listing list_contents(const checkpoints::Reader& reader) {
     tensors.push_back(
         {{"names", record.names},
          {"shape", record.shape},
-         {"dtype", record.pickled ? "pickled" : storage::stored_type_name(reader.type_of(record))},
+         {"dtype", record.pickled   ? "pickled"
+                   : record.encoded ? "encoded"
+                                    : storage::stored_type_name(reader.type_of(record))},
          {"buffer", record.buffer},
          {"moments", record.moments}});
   }

@@ -119,7 +119,7 @@ std::shared_ptr<torch::nn::Module> LayerList::make(size_t layer, uint64_t seed) 
   if (!module) fail("layer {} was made null", first.name);
   // No rank could tell whether another stage has the same tensor, and trains it separately.
   for (const auto& param : module->named_parameters()) {
-    if (param->requires_grad() && !allocations.has(param.value())) {
+    if (!first.is_built && param->requires_grad() && !allocations.has(param.value())) {
       fail(
           "parameter {}.{} was made outside its layer's function; make the module in there, and "
           "tie layers by giving them one name",

@@ -40,6 +40,9 @@ struct Layer {
   const std::type_info* type;
   Call call;
   LayerOptions options;
+  /// Whether `make` returns a module that exists already. Its owner must then check for shared
+  /// tensors.
+  bool is_built = false;
 };
 
 }  // namespace pipeline
@@ -99,11 +102,13 @@ class DEEPSHARD_API Pipeline : public torch::nn::Module {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
+ protected:
+  void append(pipeline::Layer layer);
+
  private:
   friend class pipeline::LayerList;
   friend class pipeline::Stage;
 
-  void append(pipeline::Layer layer);
   void require_built() const;
 
   std::vector<pipeline::Layer> layers_;

@@ -42,6 +42,22 @@ TEST(RanksAccumulation, OneGlobalBatchGivesOneStepHoweverItIsCut) {
   }
 }
 
+TEST(RanksAccumulation, WithoutScaleWrtGasTheMicroBatchesAddUp) {
+  for_each_stage([&](const Settings& stage) {
+    Twins twins(make_mlp, stage + Settings{"gradient_accumulation_steps=4"});
+    const at::Tensor batch = samples(int64_t{6} * world().size(), 7);
+    for (const at::Tensor& micro : batch.chunk(world().size())[world().rank()].chunk(3)) {
+      const at::Tensor loss = twins.engine.forward(&Net::loss, twins.net, micro) / 3;
+      twins.engine.backward(loss, {.scale_wrt_gas = false});
+      EXPECT_TRUE(fails_with("must be the same", [&] { twins.engine.backward(loss); }));
+      twins.engine.step();
+    }
+    const at::Tensor loss = twins.twin->loss(batch);
+    twins.plain.backward(loss);
+    twins.expect_update(twins.engine.flush(), loss.item<double>(), 1);
+  });
+}
+
 TEST(RanksAccumulation, TwoBackwardCallsBeforeAStepAddUp) {
   for (const int micro_batches : {1, 2}) {
     for_each_path(

@@ -1,6 +1,7 @@
 // Each version in tests/saves was written by `deepshard train` in 6 steps on 4 ranks, with fp16,
 // stage 3 and tensor groups of 2. Version 2 is LoRA on a Phi-3. Beside each are the metrics with
-// which that version went on in fp32, on one rank. Never write these files anew.
+// which that version went on in fp32, on one rank. Never write these files anew. Version 3 is
+// in tests/checkpoints/tensor_codec_test.cpp.
 #include <deepshard/checkpoints/manifest.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/program.h>
@@ -8,9 +9,11 @@
 namespace deepshard::testing {
 namespace {
 
+static_assert(checkpoints::kFormatVersion == 3, "a new version needs a fixture");
+
 TEST(CommandOldCheckpoints, EveryVersionResumesAsItDid) {
   const std::filesystem::path folder = source_file("tests/saves");
-  for (int64_t version = 1; version <= checkpoints::kFormatVersion; ++version) {
+  for (int64_t version = 1; version <= 2; ++version) {
     const std::string save = folder / fmt::format("version-{}", version);
     const std::string model = folder / (version == 1 ? "model" : "phi3");
     const Scratch scratch;

@@ -157,43 +157,55 @@ void ParamGatherer::end_cycle() {
 
 void ParamGatherer::with_full(std::span<const size_t> buckets, bool keep_edits,
                               const std::function<void()>& work) {
-  std::vector<size_t> opened;
-  std::vector<at::Tensor> copies;
-  std::vector<at::Tensor> fingerprints;  // of those whose changes FrozenParams asks for
-  ++scopes_;
-  const auto close = c10::make_scope_exit([&] {
-    const std::scoped_lock lock(mutex_);
-    --scopes_;
-    for (const size_t bucket : opened) gathered_.close_writable(bucket);
-  });
-  for (const size_t bucket : buckets) {
-    const std::scoped_lock lock(mutex_);
-    const torch_ext::NoDispatchGuard no_dispatch;
-    const Bucket& record = flat_.buckets()[bucket];
-    if (!record.gathered || is_writable(bucket)) continue;
-    held_.erase(bucket);
-    const at::Tensor& full = copies.emplace_back(gathered_.open_writable(bucket));
-    opened.push_back(bucket);
-    const bool is_followed = keep_edits && full.element_size() == 2 && !changed_.contains(bucket);
-    fingerprints.push_back(is_followed ? Replica("", full).fingerprint : at::Tensor());
-  }
+  FullScope scope(*this, buckets, keep_edits);
   work();
-  if (!keep_edits || opened.empty()) return;
+  scope.write_back();
+}
 
-  const torch_ext::NoDispatchGuard no_dispatch;
-  const Mesh& mesh = flat_.mesh();
-  std::vector<Replica> replicas;
-  replicas.reserve(opened.size());
-  for (size_t i = 0; i < opened.size(); ++i)
-    replicas.emplace_back(gathered_.param_in(opened[i]).name(), copies[i]);
-  require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
-  for (size_t i = 0; const size_t bucket : opened) {
-    const Bucket& record = flat_.buckets()[bucket];
-    if (fingerprints[i].defined() && !fingerprints[i].equal(replicas[i].fingerprint))
-      changed_.insert(bucket);
-    record.shard.write(copies[i++].slice(0, record.owned.begin, record.owned.end));
+ParamGatherer::FullScope::FullScope(ParamGatherer& gatherer, bool keep_edits)
+    : gatherer_(gatherer), keep_edits_(keep_edits) {
+  ++gatherer_.scopes_;
+}
+
+// It delegates, so that the destructor runs if a collective throws.
+ParamGatherer::FullScope::FullScope(ParamGatherer& gatherer, std::span<const size_t> buckets,
+                                    bool keep_edits)
+    : FullScope(gatherer, keep_edits) {
+  for (const size_t bucket : buckets) {
+    const std::scoped_lock lock(gatherer_.mutex_);
+    const torch_ext::NoDispatchGuard no_dispatch;
+    if (!gatherer_.flat_.buckets()[bucket].gathered || gatherer_.is_writable(bucket)) continue;
+    gatherer_.held_.erase(bucket);
+    Opened& opened =
+        opened_.emplace_back(Opened{bucket, gatherer_.gathered_.open_writable(bucket)});
+    if (keep_edits && opened.full.element_size() == 2 && !gatherer_.changed_.contains(bucket))
+      opened.fingerprint = Replica("", opened.full).fingerprint;
   }
-  if (flat_.shares_memory()) mesh.data().barrier("the end of with_whole_weights");
+}
+
+ParamGatherer::FullScope::~FullScope() {
+  const std::scoped_lock lock(gatherer_.mutex_);
+  --gatherer_.scopes_;
+  for (const Opened& opened : opened_) gatherer_.gathered_.close_writable(opened.bucket);
+}
+
+void ParamGatherer::FullScope::write_back() {
+  if (!keep_edits_ || opened_.empty()) return;
+  const torch_ext::NoDispatchGuard no_dispatch;
+  const FlatParams& flat = gatherer_.flat_;
+  const Mesh& mesh = flat.mesh();
+  std::vector<Replica> replicas;
+  replicas.reserve(opened_.size());
+  for (const Opened& opened : opened_)
+    replicas.emplace_back(gatherer_.gathered_.param_in(opened.bucket).name(), opened.full);
+  require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
+  for (size_t i = 0; const auto& [bucket, full, fingerprint] : opened_) {
+    const Bucket& record = flat.buckets()[bucket];
+    const at::Tensor& now = replicas[i++].fingerprint;
+    if (fingerprint.defined() && !fingerprint.equal(now)) gatherer_.changed_.insert(bucket);
+    record.shard.write(full.slice(0, record.owned.begin, record.owned.end));
+  }
+  if (flat.shares_memory()) mesh.data().barrier("the end of with_whole_weights");
 }
 
 }  // namespace deepshard::zero

@@ -78,6 +78,31 @@ class ParamGatherer {
   /// they are then written back to the shards, and it is an error if they differ between ranks.
   void with_full(std::span<const size_t> buckets, bool keep_edits,
                  const std::function<void()>& work);
+
+  /// Does `with_full` for as long as it lives. Edits are kept only by a call of `write_back`.
+  class FullScope {
+   public:
+    FullScope(ParamGatherer& gatherer, std::span<const size_t> buckets, bool keep_edits);
+    ~FullScope();
+    FullScope(const FullScope&) = delete;
+    FullScope& operator=(const FullScope&) = delete;
+
+    void write_back();
+
+   private:
+    struct Opened {
+      size_t bucket;
+      at::Tensor full;
+      at::Tensor fingerprint{};  // if FrozenParams asks for its changes
+    };
+
+    FullScope(ParamGatherer& gatherer, bool keep_edits);
+
+    ParamGatherer& gatherer_;
+    bool keep_edits_;
+    std::vector<Opened> opened_;
+  };
+
   /// Whether a pass needs all ranks.
   bool is_collective() const { return is_collective_; }
   bool has_open_scope() const { return scopes_ > 0; }

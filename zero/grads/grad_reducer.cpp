@@ -39,8 +39,25 @@ void GradReducer::add(const at::Tensor& loss, torch_ext::BackwardPass::Factors f
   count_ = count;
   require_no_stray_gradient();
   fence_.take();
-  torch_ext::BackwardPass pass(loss, flat_.tensors(), *this);
   reducing_ = buckets_.is_transient() || last_pass;
+  add_pass(loss, factors, retain_graph);
+  if (!nested_ || !has_late_gradients()) return;
+  nested_->are_known = true;
+  add_pass({}, factors, false);  // which takes what is in `.grad`
+}
+
+/// Returns whether a nested pass has left a gradient in `.grad`. If buckets are being reduced, all
+/// ranks must add another pass together.
+bool GradReducer::has_late_gradients() const {
+  const bool here = std::ranges::any_of(
+      flat_.tensors(), [](const at::Tensor& param) { return param.grad().defined(); });
+  if (!reducing_) return here;
+  return comm::max_numbers<1>(group_, {here ? 1 : 0}, "backward: the late gradients")[0] != 0;
+}
+
+void GradReducer::add_pass(const at::Tensor& loss, torch_ext::BackwardPass::Factors factors,
+                           bool retain_graph) {
+  torch_ext::BackwardPass pass(loss, flat_.tensors(), *this, nested_ ? &*nested_ : nullptr);
   if (reducing_ && !order_chosen_) choose_order(pass);
   launched_ = 0;
   collectives_left_ = 0;

@@ -27,6 +27,10 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
   /// Makes room for a bucket that was frozen.
   void unfreeze(size_t bucket);
 
+  /// Accepts the gradients of nested backward passes from now on. It costs one small collective
+  /// in each pass that reduces.
+  void allow_nested_passes() { nested_.emplace(); }
+
   /// Adds the gradient of a loss. An undefined loss adds nothing, but takes part in the
   /// collectives, which have all finished when this returns. The loss counts `count` times in the
   /// mean.
@@ -62,6 +66,9 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
   size_t ready() const override;
   void launch_first(size_t count) override;
 
+  void add_pass(const at::Tensor& loss, torch_ext::BackwardPass::Factors factors,
+                bool retain_graph);
+  bool has_late_gradients() const;
   void measure_pass(size_t param);
   void choose_order(const torch_ext::BackwardPass& pass);
   void require_no_stray_gradient() const;
@@ -81,6 +88,7 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
   /// Holds the gradients of this pass that have yet to be measured, and whether each is stored
   /// apart from the sum of the earlier passes.
   std::map<size_t, std::pair<at::Tensor, bool>> unmeasured_;
+  std::optional<torch_ext::NestedGradients> nested_;
   std::vector<size_t> order_;
   bool order_chosen_ = false;
   bool reducing_ = false;

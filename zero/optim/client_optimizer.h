@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/zero/optim/external_optimizer.h>
 #include <deepshard/zero/optim/loaded_lr.h>
 #include <deepshard/zero/optim/optimizer.h>
 #include <deepshard/zero/optim/optimizer_factory.h>
@@ -37,6 +38,8 @@ class ClientOptimizer final : public ShardedOptimizer {
   OptimizerState::OfParam state_of(const Part& part, size_t group) const;
   void load_param(const Part& part, size_t group, const OptimizerStateReader& saved) const;
   std::string archive() const;
+  /// Returns null unless the optimizer is an ExternalOptimizer.
+  ExternalOptimizer* external() const { return dynamic_cast<ExternalOptimizer*>(optimizer_.get()); }
   at::Tensor shaped(const Part& part, const at::Tensor& owned) const;
 
   const FlatParams& flat_;

@@ -76,6 +76,7 @@ std::map<torch_ext::TensorId, size_t> groups_by_tensor(const optim::Optimizer& o
 }  // namespace
 
 std::string_view ClientOptimizer::family() const {
+  if (external() != nullptr) return external()->family();
   const optim::Optimizer& optimizer = *optimizer_;
   const std::type_info& type = typeid(optimizer);
   if (type == typeid(optim::Adam) || type == typeid(optim::AdamW)) return "Adam";
@@ -110,16 +111,22 @@ OptimizerState ClientOptimizer::state() {
 
 OptimizerState::OfParam ClientOptimizer::state_of(const Part& part, size_t group) const {
   const at::Tensor& parameter = part.parameter;
-  const auto found = optimizer_->state().find(torch_ext::tensor_id(parameter));
-  if (found == optimizer_->state().end()) return {};
-  const Members members = members_of(found->second, optimizer_->param_groups()[group].options());
+  ExternalOptimizer::ParamState held;
+  if (external() != nullptr) {
+    held = external()->state_of(parameter);
+  } else if (const auto found = optimizer_->state().find(torch_ext::tensor_id(parameter));
+             found != optimizer_->state().end()) {
+    const Members members = members_of(found->second, optimizer_->param_groups()[group].options());
+    held.steps = members.steps != nullptr ? *members.steps : 1;
+    for (const auto& [name, values] : members.moments) held.moments[name] = *values;
+  }
   const Param& param = flat_.params()[part.param];
   const int64_t start =
       std::min<int64_t>(0, param.range.begin - flat_.buckets()[param.bucket].owned.begin);
-  OptimizerState::OfParam state{members.steps != nullptr ? *members.steps : 1};
-  for (const auto& [name, values] : members.moments) {
-    if (!values->defined()) continue;
-    at::Tensor dense = values->detach();
+  OptimizerState::OfParam state{held.steps};
+  for (const auto& [name, values] : held.moments) {
+    if (!values.defined()) continue;
+    at::Tensor dense = values.detach();
     if (dense.strides() != parameter.strides())
       dense = dense.new_empty_strided(parameter.sizes(), parameter.strides()).copy_(dense);
     state.moments.push_back(
@@ -129,6 +136,7 @@ OptimizerState::OfParam ClientOptimizer::state_of(const Part& part, size_t group
 }
 
 std::string ClientOptimizer::archive() const {
+  if (external() != nullptr) return external()->archive();
   torch::serialize::OutputArchive out;
   optimizer_->save(out);
   std::stringstream bytes;
@@ -143,7 +151,9 @@ std::string ClientOptimizer::archive() const {
 }
 
 void ClientOptimizer::load_state(const OptimizerStateReader& saved) {
-  if (family().empty()) {
+  if (family().empty() && external() != nullptr) {
+    external()->load_archive(saved.archive);
+  } else if (family().empty()) {
     torch::serialize::InputArchive in;
     in.load_from(saved.archive.data(), saved.archive.size(), flat_.device());
     optimizer_->load(in);
@@ -153,7 +163,8 @@ void ClientOptimizer::load_state(const OptimizerStateReader& saved) {
       load_param(part, group_of[torch_ext::tensor_id(part.parameter)], saved);
   }
   auto& groups = optimizer_->param_groups();
-  if (saved.learning_rates.size() != groups.size()) return;
+  // A binding restores the learning rates itself, with its scheduler.
+  if (saved.learning_rates.size() != groups.size() || external() != nullptr) return;
   loaded_lrs_.clear();
   for (size_t i = 0; i < groups.size(); ++i)
     loaded_lrs_.emplace_back(groups[i].options(),
@@ -166,17 +177,24 @@ void ClientOptimizer::load_param(const Part& part, size_t group,
   torch_ext::TensorId id = torch_ext::tensor_id(part.parameter);
   const int64_t steps = saved.steps(part.param);
   const std::vector<std::string> moments = saved.moments(part.param);
+  const auto read = [&](const std::string& name, double initial) {
+    at::Tensor values = at::full_like(part.parameter.detach(), initial);
+    if (std::ranges::count(moments, name) > 0)
+      values.as_strided({values.numel()}, {1}).copy_(saved.read(part.param, name));
+    return values;
+  };
+  if (external() != nullptr) {
+    ExternalOptimizer::ParamState state{steps};
+    for (const std::string& name : moments) state.moments[name] = read(name, 0);
+    return external()->load_state_of(part.parameter, state);
+  }
   optimizer_->state().erase(id);
   // Only Adagrad has state before a parameter's first step.
   if ((steps == 0 || moments.empty()) && family() != "Adagrad") return;
   const Members members =
       members_of(optimizer_->state()[id], optimizer_->param_groups()[group].options());
   if (members.steps != nullptr) *members.steps = steps;
-  for (const auto& [name, values] : members.moments) {
-    *values = at::full_like(part.parameter.detach(), members.initial);
-    if (std::ranges::count(moments, name) > 0)
-      values->as_strided({values->numel()}, {1}).copy_(saved.read(part.param, name));
-  }
+  for (const auto& [name, values] : members.moments) *values = read(name, members.initial);
 }
 
 }  // namespace deepshard::zero

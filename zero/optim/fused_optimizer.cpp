@@ -1,6 +1,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <deepshard/common/fail.h>
 #include <deepshard/kernels/gpu/launch.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/zero/optim/fused_optimizer.h>
@@ -44,17 +45,16 @@ struct FusedOptimizer::Piece {
   std::array<std::shared_ptr<storage::StagedView>, 4> state{};
 };
 
-FusedOptimizer::FusedOptimizer(const FlatParams& params, std::vector<ParamSettings> settings,
+FusedOptimizer::FusedOptimizer(const FlatParams& params, const OptimizerConfig& kind,
                                const Config& config, storage::OffloadAllocator& allocator)
     : flat_(params),
       allocator_(allocator),
-      settings_(std::move(settings)),
-      config_(config.optimizer),
+      config_(kind),
       fused_(config.cpu.fused_kernels),
       piece_size_(std::max(kAlignment, config.zero.sub_group_size / kAlignment * kAlignment)),
       where_(allocator.offloads(params.device()) ? at::kCPU : params.device()),
       rule_(rule_for(config_)),
-      steps_(settings_.size()),
+      steps_(params.params().size()),
       moments_(params.buckets().size()) {
   if (allocator.offloads(params.device()) ||
       config.zero.offload_param.device == OffloadDevice::nvme) {
@@ -143,12 +143,12 @@ void FusedOptimizer::load_state(const OptimizerStateReader& saved) {
 }
 
 void FusedOptimizer::step(const OptimizerStep& step) {
-  const auto& [gradients, used, hyperparams, gradient_scale, decision] = step;
+  const auto& [gradients, used, options, gradient_scale, decision] = step;
   Plan plan(steps_.size());
   for (size_t param = 0; param < plan.size(); ++param) {
     if (!used[param]) continue;
     ++steps_[param];
-    plan[param].emplace(coefficients(param, hyperparams)).gradient_scale = gradient_scale;
+    plan[param].emplace(coefficients(param, options[param])).gradient_scale = gradient_scale;
   }
   run(rule_, gradients, plan,
       {decision,
@@ -156,36 +156,41 @@ void FusedOptimizer::step(const OptimizerStep& step) {
        {}});
 }
 
-kernels::Coefficients<double> FusedOptimizer::coefficients(
-    size_t param, const config::Hyperparams& hyperparams) const {
+kernels::Coefficients<double> FusedOptimizer::coefficients(size_t param,
+                                                           const OptimizerConfig& options) const {
   const auto step = static_cast<double>(steps_[param]);
-  const double decay = settings_[param].weight_decay;
-  const double lr = hyperparams.lr * settings_[param].lr_scale;
-  kernels::Coefficients<double> c{.l2 = decay, .rate = lr, .eps = config_.eps};
-  if (config_.type == OptimizerType::sgd) {
-    c.beta1 = config_.momentum;
-    c.gain1 = steps_[param] == 1 ? 1 : 1 - config_.dampening;
-    c.nesterov = config_.nesterov;
+  const double decay = options.weight_decay;
+  const double lr = options.lr;
+  kernels::Coefficients<double> c{.l2 = decay, .rate = lr, .eps = options.eps};
+  if (options.type == OptimizerType::sgd) {
+    if (rule_ == Rule::sgd && options.momentum != 0)
+      fail(
+          "SGD had no momentum when the engine was created, and now has {}; give it momentum from "
+          "the start",
+          options.momentum);
+    c.beta1 = options.momentum;
+    c.gain1 = steps_[param] == 1 || options.momentum == 0 ? 1 : 1 - options.dampening;
+    c.nesterov = options.nesterov;
     return c;
   }
-  if (config_.type == OptimizerType::adagrad) {
-    c.rate = lr / (1 + (step - 1) * config_.lr_decay);
+  if (options.type == OptimizerType::adagrad) {
+    c.rate = lr / (1 + (step - 1) * options.lr_decay);
     return c;
   }
-  c.beta1 = hyperparams.beta1;
-  c.gain1 = 1 - hyperparams.beta1;
-  c.beta2 = hyperparams.beta2;
-  c.gain2 = 1 - hyperparams.beta2;
-  const bool lamb = config_.type == OptimizerType::lamb;
-  if (!lamb && (config_.type != OptimizerType::adam || config_.adam_w_mode)) {
+  c.beta1 = options.beta1;
+  c.gain1 = 1 - options.beta1;
+  c.beta2 = options.beta2;
+  c.gain2 = 1 - options.beta2;
+  const bool lamb = options.type == OptimizerType::lamb;
+  if (!lamb && (options.type != OptimizerType::adam || options.adam_w_mode)) {
     c.l2 = 0;
     c.keep = 1 - lr * decay;
   }
-  if (config_.type != OptimizerType::lion && config_.bias_correction) {
-    c.root_scale = 1 / std::sqrt(1 - std::pow(hyperparams.beta2, step));
-    c.rate = lr / (1 - std::pow(hyperparams.beta1, step)) / (lamb ? c.root_scale : 1);
+  if (options.type != OptimizerType::lion && options.bias_correction) {
+    c.root_scale = 1 / std::sqrt(1 - std::pow(options.beta2, step));
+    c.rate = lr / (1 - std::pow(options.beta1, step)) / (lamb ? c.root_scale : 1);
   }
-  if (lamb && config_.eps_inside_sqrt) std::swap(c.eps, c.eps_inside);
+  if (lamb && options.eps_inside_sqrt) std::swap(c.eps, c.eps_inside);
   return c;
 }
 

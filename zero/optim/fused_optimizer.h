@@ -14,8 +14,9 @@ namespace deepshard::zero {
 /// owns.
 class FusedOptimizer final : public ShardedOptimizer {
  public:
-  FusedOptimizer(const FlatParams& params, std::vector<ParamSettings> settings,
-                 const Config& config, storage::OffloadAllocator& allocator);
+  /// `kind` decides the rule and the state. Each step brings its own hyperparameters.
+  FusedOptimizer(const FlatParams& params, const OptimizerConfig& kind, const Config& config,
+                 storage::OffloadAllocator& allocator);
 
   void step(const OptimizerStep& step) override;
   bool supports_device_skip() const override;
@@ -38,8 +39,7 @@ class FusedOptimizer final : public ShardedOptimizer {
   struct Piece;
 
   std::vector<Moment> moments(size_t bucket) const;
-  kernels::Coefficients<double> coefficients(size_t param,
-                                             const config::Hyperparams& hyperparams) const;
+  kernels::Coefficients<double> coefficients(size_t param, const OptimizerConfig& options) const;
   at::Tensor trust_ratios(const GradBuckets& gradients, const Plan& plan,
                           const at::Tensor& decision);
   void run(kernels::Rule rule, const GradBuckets& gradients, const Plan& plan,
@@ -49,7 +49,7 @@ class FusedOptimizer final : public ShardedOptimizer {
 
   const FlatParams& flat_;
   storage::OffloadAllocator& allocator_;
-  std::vector<ParamSettings> settings_;
+
   OptimizerConfig config_;
   bool fused_;
   int64_t piece_size_;

@@ -11,8 +11,8 @@ struct OptimizerStep {
   /// Says for each parameter whether any rank has used it. The others get no decay and no momentum
   /// step.
   const std::vector<bool>& used;
-  config::Hyperparams hyperparams;
-  double gradient_scale;  ///< unscales, averages and clips
+  std::span<const OptimizerConfig> options;  ///< by parameter
+  double gradient_scale;                     ///< unscales, averages and clips
   /// If it is defined, this kernels::StepDecision on the device replaces `gradient_scale`, and may
   /// skip the step. It is only for an optimizer that `supports_device_skip`.
   at::Tensor decision{};

@@ -45,13 +45,14 @@ std::vector<ParamSettings> assign_groups(const ParamList& param_list, const Conf
   std::vector<ParamSettings> settings;
   for (const NamedTensor& param : param_list.params) {
     const bool decays = config.decay_biases_and_norms || param.tensor.dim() >= 2;
-    const double decay = decays ? config.optimizer.weight_decay : 0;
+    const std::optional<double> decay = decays ? std::nullopt : std::optional(0.0);
     const auto group = std::ranges::find_if(config.parameter_groups, [&](const ParameterGroup& g) {
       return fits_any(g.match, param.names);
     });
-    settings.push_back(group == config.parameter_groups.end()
-                           ? ParamSettings{1, decay}
-                           : ParamSettings{group->lr_scale, group->weight_decay.value_or(decay)});
+    settings.push_back(
+        group == config.parameter_groups.end()
+            ? ParamSettings{1, decay}
+            : ParamSettings{group->lr_scale, group->weight_decay ? group->weight_decay : decay});
   }
   return settings;
 }

@@ -6,9 +6,10 @@
 
 namespace deepshard::zero {
 
+/// Says how the config makes one parameter differ from the optimizer's hyperparameters.
 struct ParamSettings {
   double lr_scale = 1;
-  double weight_decay = 0;
+  std::optional<double> weight_decay{};
 };
 
 /// Whether one of a parameter's names matches one of the wildcard patterns.

@@ -78,7 +78,7 @@ FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, Mesh mesh
       constants_and_buffers_.push_back(entry.tensor);
     }
   }
-  if (sharded_init != nullptr) sharded_init->finish(mesh_.stage());
+
   free_former_storages();
   if (shares_memory()) mesh_.data().barrier("the initial weights");
   const std::scoped_lock lock(owned_params().mutex);
@@ -275,6 +275,15 @@ std::vector<size_t> FlatParams::unfreeze(const std::vector<bool>& also) {
     unfrozen.push_back(i);
   }
   return unfrozen;
+}
+
+storage::OffloadedTensor FlatParams::master_weights(size_t bucket) const {
+  const Bucket& record = buckets_[bucket];
+  if (!record.master.defined()) return record.shard;
+  const at::Tensor master = record.master.read(device());
+  const at::Tensor narrow = record.shard.read(device());
+  return storage::OffloadedTensor(
+      master.where(master.to(narrow.dtype()).eq(narrow), narrow.to(master.dtype())));
 }
 
 at::Tensor FlatParams::assemble(size_t bucket, const storage::OffloadedTensor& owned,

@@ -59,6 +59,10 @@ class FlatParams {
   /// which is indexed by parameter. Returns their buckets. It is collective if there are any.
   std::vector<size_t> unfreeze(const std::vector<bool>& also);
 
+  /// Returns the bucket's `owned` range in its most precise type. Where the application has edited
+  /// a 16-bit parameter, the edited value replaces its master weight.
+  storage::OffloadedTensor master_weights(size_t bucket) const;
+
   /// Collective. Returns a new tensor with the bucket's layout, gathered from each rank's `owned`
   /// part.
   at::Tensor assemble(size_t bucket, const storage::OffloadedTensor& owned,

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_set>
 
 namespace deepshard::zero {
 namespace {
@@ -58,15 +59,32 @@ void ShardedInit::restore(const at::Tensor& tensor) {
   entries_.erase(entry);
 }
 
-void ShardedInit::finish(const Group& world) {
-  bool lost = false;
-  for (Entry& entry : entries_) {
-    if (entry.storage.expired()) continue;
-    if (!entry.full) join(entry);
-    lost = lost || entry.overwritten;
+void ShardedInit::gather(const std::vector<at::Tensor>& tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    const auto entry = find(tensor);
+    if (entry == entries_.end()) continue;
+    if (!entry->full) join(*entry);
+    entries_.splice(entries_.end(), entries_, entry);
   }
-  index_.clear();
-  entries_.clear();
+}
+
+void ShardedInit::finish(const Group& world, const std::vector<at::Tensor>& kept) {
+  std::unordered_set<torch_ext::StorageId> stay;
+  for (const at::Tensor& tensor : kept) stay.insert(torch_ext::storage_id(tensor));
+  bool lost = false;
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    const torch_ext::StorageId storage = torch_ext::storage_id(entry->storage);
+    if (stay.contains(storage)) {
+      ++entry;
+      continue;
+    }
+    if (!entry->storage.expired()) {
+      if (!entry->full) join(*entry);
+      lost = lost || entry->overwritten;
+    }
+    index_.erase(storage);
+    entry = entries_.erase(entry);
+  }
   comm::fail_together(world, [&] {
     if (lost)
       fail(

@@ -23,9 +23,14 @@ class ShardedInit final : public torch_ext::DispatchMode {
 
   /// Collective. Gathers one of the model's tensors permanently.
   void restore(const at::Tensor& tensor);
-  /// Collective. Gathers all remaining tensors. Throws Error if rank 0's values have replaced
-  /// different ones in any of them.
-  void finish(const Group& world);
+  /// Collective. Gathers some tensors, until the next operator under this mode, or `shard`.
+  void gather(const std::vector<at::Tensor>& tensors);
+  /// Collective. Shards the least recently used tensors until the rest fit the budget.
+  void shard() { shard_until_within_budget(0); }
+
+  /// Collective. Gathers all remaining tensors permanently, except for `kept`. Throws Error if rank
+  /// 0's values have replaced different ones in any of them.
+  void finish(const Group& world, const std::vector<at::Tensor>& kept = {});
 
  private:
   struct Entry {
