@@ -8,6 +8,7 @@ set(DEEPSHARD_CUDA AUTO CACHE STRING "Build for GPUs: ON, OFF, or AUTO for whene
 option(DEEPSHARD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(DEEPSHARD_INSTALL "Add the rules for cmake --install and CPack" ${PROJECT_IS_TOP_LEVEL})
 option(DEEPSHARD_CONFIG_ONLY "Build only deepshard-config, which needs neither LibTorch nor MPI" OFF)
+option(DEEPSHARD_PYTHON_PACKAGE "Build the Python package too, for the PyTorch of Python_EXECUTABLE" OFF)
 option(DEEPSHARD_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -25,6 +26,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # The hot loops ask for -O3 themselves; elsewhere it only slows the build.
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
+if(DEEPSHARD_PYTHON_PACKAGE)
+  include(cmake/python_torch.cmake)
+endif()
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
@@ -93,6 +97,9 @@ deepshard_own_target(deepshard_command)
 target_link_libraries(deepshard_command PRIVATE deepshard)
 add_dependencies(deepshard_command deepshard-config)
 
+if(DEEPSHARD_PYTHON_PACKAGE)
+  include(cmake/python.cmake)
+endif()
 if(DEEPSHARD_INSTALL)
   include(cmake/install.cmake)
 endif()

@@ -1,6 +1,11 @@
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(CLI11 2.1 REQUIRED)
-find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED)  # for its Unicode encodings
+find_package(nlohmann_json 3.11 QUIET)
+find_package(CLI11 2.1 QUIET)
+find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h)  # for its Unicode encodings
+if(NOT nlohmann_json_FOUND OR NOT CLI11_FOUND OR NOT RAPIDJSON_INCLUDE_DIR)
+  message(FATAL_ERROR "deepshard needs nlohmann_json 3.11, CLI11 2.1, RapidJSON and PCRE2. Install them with one of:\n"
+                      "  apt-get install nlohmann-json3-dev libcli11-dev rapidjson-dev libpcre2-dev\n"
+                      "  conda install -c conda-forge nlohmann_json cli11 rapidjson pcre2")
+endif()
 add_library(deepshard_fmt INTERFACE)
 if(DEEPSHARD_CONFIG_ONLY)
   find_package(fmt 9 REQUIRED)

@@ -142,6 +142,25 @@ link_python() {
   ln -sfn "$prefix" "$1/share/deepshard/python"
 }
 
+install_python_tests() {
+  if [[ $DEEPSHARD_ROUTE == conda ]]; then
+    create_conda_environment "$1" "$2"
+    logged "$1/bin/python" -m pip install --requirement "$3"
+  else
+    install_system_packages python3-dev
+    create_python_environment "$1" "$3" "$(grep '^torch==' "$2")"
+  fi
+}
+
+# Sets $test_python to a Python with the PyTorch of the build's LibTorch, and with Transformers.
+use_python_tests() {
+  route
+  local torch=$root/scripts/libtorch-wheels.txt
+  [[ $DEEPSHARD_ROUTE != conda ]] || torch=$root/tests/python/environment.yml
+  install_once python-tests install_python_tests "$torch" "$root/tests/python/requirements.txt"
+  test_python=$prefix/bin/python
+}
+
 use_linters() {
   if [[ $DEEPSHARD_ROUTE == conda ]]; then
     install_once linters create_conda_environment "$root/scripts/linters.yml"

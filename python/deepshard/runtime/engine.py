@@ -1,0 +1,431 @@
+"""The engine that `initialize` returns."""
+
+import atexit
+import contextlib
+import json
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn, optim
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset
+
+from .. import _C, _checkpoints, _config, _setup, _sharding, _world, comm
+from .._client_optimizer import hyperparameters
+from .._forward_pass import ForwardPasses
+from .._logging import log_engine_line
+from .._optimizer import OptimizerAdapter
+from .._unsupported import refuse, refuse_other_names
+from ..accelerator import get_accelerator
+from .dataloader import DeepSpeedDataLoader
+from .lr_schedules import ConfigScheduler
+
+__all__ = ["DeepSpeedEngine"]
+
+
+class DeepSpeedEngine(nn.Module):
+    """Trains `module` as a ds_config.json specifies. Attributes that it lacks are looked up in `module`.
+
+    All ranks must make the same calls to `backward` and `step`, and to each method that is marked
+    "Collective".
+    """
+
+    module: Any
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: _config.ConfigLike,
+        optimizer: optim.Optimizer | Callable[..., optim.Optimizer] | None = None,
+        model_parameters: Iterable[Any] | None = None,
+        lr_scheduler: Any = None,
+    ) -> None:
+        super().__init__()
+        world = _world.world()
+        _world.require_same_ranks_in_accelerate(world)
+        self.module = model
+        self.training = model.training
+        self.global_rank, self.world_size, self.local_rank = world.rank, world.size, comm.get_local_rank()
+        self.device = torch.device(get_accelerator().current_device_name())
+        with _world.fail_together(world, "initialize: the config"):
+            source = _config.source_of(config)
+            self.config = _config.as_dict(config, source)
+            for key, value in self._overrides().items():
+                source.set(f"{key}={json.dumps(value)}")
+            # Without any optimizer the engine is for inference, and the config needs none.
+            has_own = optimizer is not None or not self.config.get("optimizer")
+            resolution = source.resolve(world.size, has_own, lr_scheduler is not None)
+            self._settings = json.loads(resolution.json)
+            _setup.require_supported(model, self._setting)
+        _setup.take_model(model, self.device)
+        with _world.fail_together(world, "initialize: the optimizer"):
+            self.optimizer: Any = _setup.make_optimizer(
+                model, optimizer, model_parameters, None if has_own else resolution
+            )
+            self.lr_scheduler: Any = _setup.make_scheduler(lr_scheduler, self.optimizer)
+            self._optimizer = OptimizerAdapter(self.optimizer, model)
+        self._config_hyperparameters = (
+            [] if has_own else [hyperparameters(group) for group in self._optimizer.groups]
+        )
+
+        with _setup.freezing(self._optimizer, model):
+            self._native = _C.Engine(
+                model=model,
+                is_pipeline=self.is_pipe_parallel,
+                config=source,
+                world=world,
+                param_groups=self._optimizer.param_groups,
+                make_optimizer=self._optimizer.factory,
+                client_optimizer=has_own,
+                client_schedule=lr_scheduler is not None,
+                sharded_init=_sharding.current_sharded_init(),
+                log=log_engine_line,
+            )
+        self._optimizer.take_over()
+        if self.optimizer is not None and lr_scheduler is None and resolution.has_scheduler:
+            self.lr_scheduler = ConfigScheduler(self.optimizer, resolution, self._native)
+        self._passes = ForwardPasses(self)
+        self._param_ids = {id(param) for param in model.parameters()}
+        self._never_trained = [param for param in model.parameters() if not param.requires_grad]
+        self._boundary: bool | None = None
+        self._last_update: _C.Update | None = None
+        self._was_step_applied = False
+        self.dp_world_size = self._native.data_group.size
+        self.micro_steps = 0
+        self.training_dataloader: DeepSpeedDataLoader | None = None
+        self.collate_fn: Callable[..., Any] | None = None
+        if self.zero_optimization_stage() == 3:
+            _sharding.mark_as_zero_params(model.parameters())
+        self._key = _sharding.add_engine(self)
+        _close_at_exit(self._native, self)
+
+    def _overrides(self) -> dict[str, Any]:
+        """Returns the settings that the script has made outside the config, by dotted key."""
+        return _setup.overrides_for(self.module, self.config)
+
+    def _setting(self, dotted_key: str, default: Any = None) -> Any:
+        return _config.lookup(self._settings, dotted_key, default)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = vars(self).get("_modules", {}).get("module")
+            if not hasattr(module, name):
+                raise AttributeError(
+                    f"neither deepshard's engine nor its module has the attribute {name}"
+                ) from None
+            return getattr(module, name)
+
+    # Training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._passes.run(self.module, *args, **kwargs)
+
+    def _run_in_forward_pass(self, function: Callable[[], Any]) -> Any:
+        return self._passes.run(function)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Accumulates the gradient of a loss in the engine's buffers, not in `.grad`.
+
+        Unless `scale_wrt_gas` is False, the loss counts as divided by `gradient_accumulation_steps`. That is
+        also what the call returns.
+        """
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"backward needs the loss as a tensor, but got a {type(loss).__name__}")
+        factor, is_mean = self._begin_backward(scale_wrt_gas)
+        with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+            self._native.backward(loss if factor == 1 else loss.float() * factor, retain_graph, is_mean)
+            return loss.detach() / (self.gradient_accumulation_steps() if scale_wrt_gas else 1)
+
+    def verify(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        """Does `backward(function(*args, **kwargs))`, and returns the loss. It also runs the function as
+        plain PyTorch would, and the optimizer step raises an error that names the first tensor that differs.
+
+        Use it for all micro-batches of the first few steps.
+        """
+        factor, is_mean = self._begin_backward(True)
+        losses: list[Tensor] = []
+
+        def loss_of() -> Tensor:
+            losses.append(function(*args, **kwargs))
+            return losses[-1] if factor == 1 else losses[-1].float() * factor
+
+        with self._passes.running():
+            self._native.verify(loss_of, is_mean)
+        return losses[-1].detach()
+
+    def _begin_backward(self, scale_wrt_gas: bool) -> tuple[float, bool]:
+        """Returns the loss's factor, and whether the engine takes the mean over the micro-batches."""
+        self._require_optimizer()
+        if self._boundary is None:
+            return 1, scale_wrt_gas
+        # A script that sets the boundaries itself calls `step` only at them.
+        if self._native.has_open_micro_batch:
+            self._step(False)
+        return 1 / self.gradient_accumulation_steps() if scale_wrt_gas else 1, False
+
+    def _require_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise _C.Error(
+                'this engine has no optimizer; pass one to initialize, or add "optimizer" to the config'
+            )
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Ends a micro-batch.
+
+        At a boundary, it clips the gradients, and steps the optimizer and the scheduler.
+        """
+        self._require_optimizer()
+        if not self._native.has_open_micro_batch and any(
+            param.grad is not None for param in self.parameters()
+        ):
+            raise _C.Error(
+                "the engine has not seen this loss.backward(), because the loss was not computed from the "
+                "outputs of the model; call engine.backward(loss) instead"
+            )
+        self._step(self.is_gradient_accumulation_boundary(), lr_kwargs)
+
+    def _step(self, is_boundary: bool, lr_kwargs: dict[str, Any] | None = None) -> None:
+        update = self._native.step(is_boundary)
+        self.micro_steps += 1
+        self._finish_step(update, lr_kwargs)
+
+    def _finish_step(self, update: _C.Update | None, lr_kwargs: dict[str, Any] | None = None) -> None:
+        self._was_step_applied = update is not None and not update.skipped
+        if update is None:
+            return
+        self._last_update = update
+        self._never_trained = [param for param in self._never_trained if not param.requires_grad]
+        self.optimizer.overflow = update.skipped
+        if self.lr_scheduler is not None and not update.skipped:
+            self.lr_scheduler.step(**(lr_kwargs or {}))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients of a `backward` that no `step` has followed.
+
+        It is never needed after `step`.
+        """
+        if self._native.has_open_micro_batch:
+            if self._native.micro_batches > 0 and self._boundary is None:
+                raise _C.Error(
+                    "zero_grad was called between backward and step, but the gradient is already part of "
+                    "the sum of earlier micro-batches; to skip a micro-batch, skip its backward on all "
+                    "ranks"
+                )
+            self._native.discard_gradients()
+        self.module.zero_grad()
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Returns the loss itself, because `loss.backward()` applies fp16's loss scale too."""
+        return loss
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Changes nothing. Stages 0 and 1 reduce the gradients only in a step's last micro-batch anyway."""
+        yield
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Returns whether the next `step` is an optimizer step."""
+        if self._boundary is not None:
+            return self._boundary
+        return self._native.micro_batches + 1 >= self.gradient_accumulation_steps()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decides whether `step` is an optimizer step, from now on. None lets the engine count again."""
+        self._boundary = is_boundary
+
+    def deepspeed_io(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int | None = None,
+        *,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DeepSpeedDataLoader:
+        """Returns a loader of this rank's share of the dataset, in micro-batches."""
+        if isinstance(dataset, IterableDataset):
+            refuse(
+                "an IterableDataset as training_data", "divide it among the ranks in a DataLoader of your own"
+            )
+        group = self._native.data_group
+        return DeepSpeedDataLoader(
+            dataset,
+            batch_size or self.train_micro_batch_size_per_gpu(),
+            sampler=data_sampler or DistributedSampler(dataset, group.size, group.rank),
+            collate_fn=collate_fn or self.collate_fn,
+            num_workers=num_local_io_workers or 0,
+            pin_memory=self.device.type == "cuda",
+            drop_last=self._setting("dataloader_drop_last", False),
+        )
+
+    def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("engine.compile", "train without it")
+
+    def destroy(self) -> None:
+        """Frees the engine. At stage 3 it is collective, and leaves the model as `zero.Init` would."""
+        if _sharding.engines.get(self._key) is not self:
+            return
+        # While an exception propagates, the other ranks may not come.
+        can_gather = not self._native.has_failed and sys.exc_info()[0] is None
+        with _setup.keeping_parameters(self) if can_gather else contextlib.nullcontext():
+            del _sharding.engines[self._key]
+            self._passes.remove_wrappers()
+            self._optimizer.release()
+            self._native.close()
+
+    # Checkpoints
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Collective. Writes a checkpoint to `save_dir/tag`, and returns when it is complete."""
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        state = {} if client_state is None else client_state
+        _checkpoints.save(self, Path(save_dir), name, state, save_latest, exclude_frozen_parameters)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Any = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Collective. Loads a checkpoint, whatever layout wrote it, and returns its path and its client
+        state.
+
+        If `load_dir` holds no checkpoint, it returns (None, None).
+        """
+        if custom_load_fn is not None:
+            refuse(
+                "load_checkpoint(custom_load_fn=...)",
+                "edit the weights afterwards, in zero.GatheredParameters",
+            )
+        name = None if tag is None else str(tag)
+        return _checkpoints.load(
+            self, Path(load_dir), name, load_optimizer_states, load_lr_scheduler_states, load_module_only
+        )
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Collective. Writes the module's whole `state_dict`, in the dtypes that it trains in, at any stage."""
+        state = self._consolidated_16bit_state_dict(exclude_frozen_parameters)
+        _checkpoints.save_state_dict(self, Path(save_dir, save_filename), state)
+        return True
+
+    def _consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        return _checkpoints.consolidated_state_dict(self, exclude_frozen_parameters)
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """accelerate saves a model at stage 3 only if this is true, which it is unless the config says
+        otherwise.
+        """
+        return bool(
+            _config.lookup(self.config, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True)
+        )
+
+    # Accessors
+
+    is_pipe_parallel = False
+
+    @property
+    def global_steps(self) -> int:
+        """The number of optimizer steps, including the skipped ones."""
+        return self._native.counters.step
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.global_steps - self._native.counters.applied
+
+    @property
+    def global_samples(self) -> int:
+        return self._native.counters.samples
+
+    def was_step_applied(self) -> bool:
+        return self._was_step_applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """Returns the norm of the last optimizer step's gradient, before clipping."""
+        return None if self._last_update is None else self._last_update.grad_norm
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._optimizer.groups]
+
+    def loss_scale(self) -> float:
+        return self._native.loss_scale
+
+    def train_batch_size(self) -> int:
+        return int(self._setting("train_batch_size"))
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return int(self._setting("train_micro_batch_size_per_gpu"))
+
+    def gradient_accumulation_steps(self) -> int:
+        return int(self._setting("gradient_accumulation_steps"))
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return (
+            self.train_batch_size(),
+            self.train_micro_batch_size_per_gpu(),
+            self.gradient_accumulation_steps(),
+        )
+
+    def gradient_clipping(self) -> float:
+        return float(self._setting("gradient_clipping"))
+
+    def steps_per_print(self) -> int | None:
+        return self._setting("steps_per_print")
+
+    def zero_optimization_stage(self) -> int:
+        return int(self._setting("zero_optimization.stage", 0))
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
+    def fp16_enabled(self) -> bool:
+        return bool(self._setting("fp16.enabled"))
+
+    def bfloat16_enabled(self) -> bool:
+        return bool(self._setting("bf16.enabled"))
+
+
+def _close_at_exit(native: _C.Engine, engine: DeepSpeedEngine) -> None:
+    """The engine's logs must be written, and its threads ended, while the interpreter is still whole."""
+    process = os.getpid()
+
+    def close() -> None:
+        if os.getpid() == process:  # a DataLoader's worker has only a copy
+            native.close()
+
+    atexit.register(weakref.finalize(engine, close))
+
+
+__getattr__ = refuse_other_names(__name__)
