@@ -1,11 +1,27 @@
-find_package(nlohmann_json 3.11 QUIET)
-find_package(CLI11 2.1 QUIET)
-find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h)  # for its Unicode encodings
-if(NOT nlohmann_json_FOUND OR NOT CLI11_FOUND OR NOT RAPIDJSON_INCLUDE_DIR)
+macro(deepshard_find_headers)
+  find_package(nlohmann_json 3.11 QUIET PATHS ${ARGN})
+  find_package(CLI11 2.1 QUIET PATHS ${ARGN})
+  # RapidJSON is there for its Unicode encodings.
+  find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h PATHS ${ARGN} PATH_SUFFIXES include)
+  find_path(PCRE2_INCLUDE_DIR pcre2.h PATHS ${ARGN} PATH_SUFFIXES include)
+  set(has_headers OFF)
+  if(nlohmann_json_FOUND AND CLI11_FOUND AND RAPIDJSON_INCLUDE_DIR AND (PCRE2_INCLUDE_DIR OR DEEPSHARD_CONFIG_ONLY))
+    set(has_headers ON)
+  endif()
+endmacro()
+
+deepshard_find_headers()
+if(SKBUILD AND NOT has_headers)
+  execute_process(COMMAND bash ${PROJECT_SOURCE_DIR}/scripts/fetch_headers.sh OUTPUT_VARIABLE fetched
+                  OUTPUT_STRIP_TRAILING_WHITESPACE)
+  deepshard_find_headers(${fetched})
+endif()
+if(NOT has_headers)
   message(FATAL_ERROR "deepshard needs nlohmann_json 3.11, CLI11 2.1, RapidJSON and PCRE2. Install them with one of:\n"
                       "  apt-get install nlohmann-json3-dev libcli11-dev rapidjson-dev libpcre2-dev\n"
                       "  conda install -c conda-forge nlohmann_json cli11 rapidjson pcre2")
 endif()
+
 add_library(deepshard_fmt INTERFACE)
 if(DEEPSHARD_CONFIG_ONLY)
   find_package(fmt 9 REQUIRED)
@@ -16,8 +32,8 @@ endif()
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
-find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
+# A system has the library even without its headers, since grep needs it.
+find_library(PCRE2_LIBRARY NAMES pcre2-8 libpcre2-8.so.0 REQUIRED)
 
 include(${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake)
 if(NOT TARGET deepshard_libtorch)

@@ -68,9 +68,9 @@ layering() {
   return "$clean"
 }
 
-# Only torch_ext/ may use LibTorch's internals. The tests' simulated device is a back end of its own.
+# Only torch_ext/ and the Python binding may use LibTorch's internals. The tests' simulated device is a back end of its own.
 internals() {
-  ! files '*.h' '*.cpp' '*.cu' ':!torch_ext' ':!tests' |
+  ! files '*.h' '*.cpp' '*.cu' ':!torch_ext' ':!python' ':!tests' |
     xargs grep -nE 'unsafeGet|_unsafe_get|c10::impl|(Tensor|Storage)Impl|DispatchKey|torch::Library|torch/csrc/|DebugInfo'
 }
 

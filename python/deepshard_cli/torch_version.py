@@ -6,7 +6,7 @@ PACKAGE = Path(__file__).parent.with_name("deepshard")
 
 
 def describe_mismatch(installed: str) -> str | None:
-    """PyTorch's C++ interface changes with every version, and differs between builds for CPUs and for GPUs."""
+    """PyTorch's C++ interface changes with every version, and differs between CPU and GPU builds."""
     record = PACKAGE / "torch_version.txt"
     if not record.exists():
         return f"{PACKAGE} is deepshard's source, which has not been compiled; install it with pip"

@@ -339,9 +339,7 @@ class DeepSpeedEngine(nn.Module):
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        """accelerate saves a model at stage 3 only if this is true, which it is unless the config says
-        otherwise.
-        """
+        """accelerate saves a model at stage 3 only if this is true, which is the default here."""
         return bool(
             _config.lookup(self.config, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True)
         )
