@@ -416,7 +416,8 @@ void add_zero(Table& t) {
                    {"zero_optimization.parameter_alignment",
                     "zero_optimization.retain_gpu_grad_partition_until_step"});
   t.without_effect(
-      idle, "every checkpoint has all the parameters; only the Trainer and accelerate read this key",
+      idle,
+      "every checkpoint has all the parameters; only the Trainer and accelerate read this key",
       {"zero_optimization.stage3_gather_16bit_weights_on_model_save"});
   t.without_effect(idle, "unused parameters are always allowed",
                    {"zero_optimization.ignore_unused_parameters"});
@@ -563,7 +564,8 @@ void add_other_deepspeed_keys(Table& t) {
       idle, "the model decides, and the built-in ones always split their vocabulary",
       {"tensor_parallel.vocab_parallel_lm_head", "tensor_parallel.vocab_parallel_ce_backend",
        "tensor_parallel.vocab_parallel_embedding"});
-  t.without_effect(idle, "the engine leaves Python's garbage collector alone", {"disable_python_gc"});
+  t.without_effect(idle, "the engine leaves Python's garbage collector alone",
+                   {"disable_python_gc"});
 
   t.opaque("wandb", ignored, {"enabled", "group", "team", "project"});
   t.opaque("comet", ignored,

@@ -14,9 +14,14 @@ bool BoundEngine::has_open_micro_batch() const { return impl_->accumulator.has_o
 double BoundEngine::loss_scale() const { return impl_->loss_scaling->scale(); }
 bool BoundEngine::has_failed() const { return impl_->guard.has_failed(); }
 
+std::map<std::string, bool> BoundEngine::cleared_gradients() const {
+  return impl_->model.grad_guard().cleared_by_name();
+}
+
 void BoundEngine::discard_gradients() {
   impl_->guard.check_not_failed();
   impl_->guard.run(Phase::update, [&] {
+    mesh().world().barrier("dropping the gradients");
     impl_->verify->stop(true);
     impl_->accumulator = {};
     impl_->model.gradients().clear();

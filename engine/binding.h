@@ -23,7 +23,9 @@ class BoundEngine : public Engine {
   double loss_scale() const;
   bool has_failed() const;
 
-  /// Forgets the gradients since the last optimizer step. All ranks must do the same.
+  /// As GradGuard::cleared_by_name, since the last backward pass.
+  std::map<std::string, bool> cleared_gradients() const;
+  /// Collective. Forgets the gradients since the last optimizer step.
   void discard_gradients();
 
   /// Runs `work` with the forward pass's FP8 layers, for a recomputation that the host language has

@@ -22,7 +22,11 @@ class EngineHandle {
   template <class Function>
   auto run(const Function& function) const {
     std::shared_ptr<BoundEngine> shared = engine_;
-    if (!shared) throw Error("the engine has been destroyed; call initialize to create another");
+    if (!shared)
+      throw Error(
+          "the engine has been destroyed; call initialize to create another. A Trainer destroys "
+          "its engine at the start of train(), so make a new Trainer to train after evaluate(), or "
+          "to train again");
     return without_gil([&] { return function(*std::exchange(shared, nullptr)); });
   }
 
@@ -102,6 +106,7 @@ std::vector<MicroBatch> as_micro_batches(const py::list& pairs) {
   return batches;
 }
 
+/// Python divides each loss by the accumulation steps itself, as DeepSpeed does.
 void bind_passes(py::class_<EngineHandle, Holder<EngineHandle>>& engine_class) {
   engine_class
       .def("forward",
@@ -121,25 +126,29 @@ void bind_passes(py::class_<EngineHandle, Holder<EngineHandle>>& engine_class) {
              return result;
            })
       .def("backward",
-           [](const EngineHandle& handle, const at::Tensor& loss, bool retain_graph,
-              bool scale_wrt_gas) {
+           [](const EngineHandle& handle, const at::Tensor& loss, bool retain_graph) {
              handle.run([&](BoundEngine& engine) {
-               engine.backward(loss, {{}, retain_graph, scale_wrt_gas});
+               engine.backward(loss, {.retain_graph = retain_graph, .scale_wrt_gas = false});
              });
            })
       .def("verify",
-           [](const EngineHandle& handle, const py::function& loss_of, bool scale_wrt_gas) {
+           [](const EngineHandle& handle, const py::function& loss_of) {
              handle.run([&](BoundEngine& engine) {
-               engine.verify({.scale_wrt_gas = scale_wrt_gas}, [&] {
+               engine.verify({.scale_wrt_gas = false}, [&] {
                  return with_gil([&] { return loss_of().cast<at::Tensor>(); });
                });
              });
            })
-      .def("step",
-           [](const EngineHandle& handle, bool boundary) {
-             return handle.run(
-                 [&](BoundEngine& engine) { return finish_step(engine, engine.step(boundary)); });
+      .def("end_micro_batch",
+           [](const EngineHandle& handle) {
+             handle.run([](BoundEngine& engine) { engine.step(false); });
            })
+      .def("step",
+           [](const EngineHandle& handle) {
+             return handle.run(
+                 [](BoundEngine& engine) { return finish_step(engine, engine.flush()); });
+           })
+      .def("cleared_gradients", forwarded(&BoundEngine::cleared_gradients))
       .def("discard_gradients", forwarded(&BoundEngine::discard_gradients))
       .def("train_batch",
            [](const EngineHandle& handle, const py::list& pairs, bool verified) {
@@ -159,6 +168,14 @@ void bind_passes(py::class_<EngineHandle, Holder<EngineHandle>>& engine_class) {
         return handle.run([&](BoundEngine& engine) { return engine.predict_batch(batches); });
       });
 }
+
+struct FoundCheckpoint {
+  explicit FoundCheckpoint(const std::filesystem::path& path)
+      : folder(path), manifest(checkpoints::Manifest::read(path)) {}
+
+  std::string folder;
+  checkpoints::Manifest manifest;
+};
 
 void bind_checkpoints(py::module_& module,
                       py::class_<EngineHandle, Holder<EngineHandle>>& engine_class) {
@@ -186,15 +203,19 @@ void bind_checkpoints(py::module_& module,
       });
   module.def("has_checkpoint",
              [](const std::string& path) { return without_gil([&] { return has_save(path); }); });
-  module.def("describe_checkpoint", [](const std::string& path) {
-    const auto [folder, manifest] = without_gil([&] {
-      const std::filesystem::path found = checkpoints::find(path);
-      return std::pair(found.string(), checkpoints::Manifest::read(found));
-    });
-    return py::make_tuple(
-        py::bytes(folder), !manifest.base.empty(), manifest.rates,
-        std::ranges::any_of(manifest.tensors, &checkpoints::TensorRecord::pickled));
-  });
+  py::class_<FoundCheckpoint>(module, "Checkpoint")
+      .def(py::init([](const std::string& path) {
+        return without_gil([&] { return FoundCheckpoint(checkpoints::find(path)); });
+      }))
+      .def_property_readonly("folder",
+                             [](const FoundCheckpoint& found) { return py::bytes(found.folder); })
+      .def_property_readonly(
+          "has_base", [](const FoundCheckpoint& found) { return !found.manifest.base.empty(); })
+      .def_property_readonly("learning_rates",
+                             [](const FoundCheckpoint& found) { return found.manifest.rates; })
+      .def_property_readonly("has_pickle", [](const FoundCheckpoint& found) {
+        return std::ranges::any_of(found.manifest.tensors, &checkpoints::TensorRecord::pickled);
+      });
 }
 
 /// The scope must end before its engine.

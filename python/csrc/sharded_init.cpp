@@ -1,4 +1,6 @@
+#include <ATen/ops/from_blob.h>
 #include <deepshard/python/csrc/bindings.h>
+#include <deepshard/torch_ext/storages.h>
 #include <deepshard/zero/params/sharded_init.h>
 
 namespace deepshard::python {
@@ -9,6 +11,18 @@ struct Scope {
   std::shared_ptr<const void> guard;
 };
 
+/// Returns a tensor that keeps the present memory of `tensor` alive, whatever its storage gets
+/// next.
+at::Tensor share_memory_of(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  const auto owner = std::make_shared<c10::DataPtr>(std::move(storage.mutable_data_ptr()));
+  const at::Tensor bytes = at::from_blob(
+      owner->get(), {static_cast<int64_t>(storage.nbytes())}, [owner](void*) {}, at::kByte);
+  torch_ext::rebind_storage(storage, bytes);
+  if (storage.allocator() != nullptr) storage.unsafeGetStorageImpl()->set_resizable(true);
+  return bytes;
+}
+
 }  // namespace
 
 void bind_sharded_init(py::module_& module) {
@@ -17,6 +31,7 @@ void bind_sharded_init(py::module_& module) {
   py::class_<Scope>(module, "Scope").def("close", [](Scope& scope) {
     without_gil([&] { scope.guard.reset(); });
   });
+  module.def("share_memory_of", share_memory_of);
   module.def("no_dispatch", [] { return Scope{std::make_shared<torch_ext::NoDispatchGuard>()}; });
 
   py::class_<ShardedInit, std::shared_ptr<ShardedInit>>(module, "ShardedInit")

@@ -4,6 +4,7 @@ The folder of a tag holds an ordinary checkpoint. What only Python knows is in t
 """
 
 import hashlib
+import itertools
 import json
 import os
 from pathlib import Path
@@ -94,13 +95,11 @@ def load(
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     native = engine._native
     with fail_together(native.world, "load_checkpoint: finding it"):
-        found = _find(folder, tag)
-        path, has_base, rates, has_pickle = (
-            _C.describe_checkpoint(os.fsencode(found)) if found else (b"", 0, [], 0)
-        )
-        if has_pickle:
+        path = _find(folder, tag)
+        found = None if path is None else _C.Checkpoint(os.fsencode(path))
+        if found and found.has_pickle:
             raise _C.Error(
-                f"{found} is from an earlier release, which pickled sparse and complex tensors; load it and "
+                f"{path} is from an earlier release, which pickled sparse and complex tensors; load it and "
                 "save it again with the C++ program that wrote it"
             )
     if len(set(native.world.gather_text("found" if found else "", "load_checkpoint: the outcome"))) > 1:
@@ -113,20 +112,20 @@ def load(
     native.discard_gradients()
     with_optimizer = optimizer and engine.optimizer is not None
     text, tensors = native.load(
-        path, module_only, with_optimizer, _identify_frozen(engine) if has_base else ""
+        found.folder, module_only, with_optimizer, _identify_frozen(engine) if found.has_base else ""
     )
     if text.startswith(_HEADER.encode()):
         state = _state_codec.decode(text[len(_HEADER) :].decode(), tensors)
     else:
         client_state = {key: value for key, value in (("text", text), ("tensors", tensors)) if value}
-        groups = [{"lr": rate} for rate in rates] if engine.lr_scheduler is None else []
+        groups = [{"lr": rate} for rate in found.learning_rates] if engine.lr_scheduler is None else []
         state = {"client_state": client_state, "param_groups": groups, "scheduler": None, "extra_state": {}}
     for name, module in _with_extra_state(engine.module).items():
         if name in state["extra_state"]:
             module.set_extra_state(state["extra_state"][name])
     if not module_only:
         _restore_schedule(engine, state, with_optimizer, scheduler)
-    return os.fsdecode(path), state["client_state"]
+    return os.fsdecode(found.folder), state["client_state"]
 
 
 def _find(folder: Path, tag: str | None) -> Path | None:
@@ -159,13 +158,15 @@ def _restore_schedule(
             "build it as it was, or pass load_optimizer_states=False"
         )
     # A scheduler computes the next learning rate from the present one, so that belongs to its state.
-    follows_saved_lr = (
-        schedule and (is_same_scheduler or scheduler is None) and not isinstance(scheduler, ConfigScheduler)
-    )
-    for group, values in zip(groups, saved if len(saved) == len(groups) else []):
-        for key, value in values.items():
+    if scheduler is None:
+        restores_lr = schedule and optimizer
+    else:
+        restores_lr = schedule and is_same_scheduler and not isinstance(scheduler, ConfigScheduler)
+    defaults = itertools.chain(engine._config_hyperparameters, itertools.repeat({}))
+    for group, values, default in zip(groups, saved if len(saved) == len(groups) else [], defaults):
+        for key, value in (default | values).items():
             is_of_schedule = key == "lr" or key.endswith(("_lr", "_momentum"))
-            if follows_saved_lr and (optimizer or scheduler is not None) if is_of_schedule else optimizer:
+            if (restores_lr and is_of_schedule) or (optimizer and not is_of_schedule):
                 group[key] = value
 
     if isinstance(scheduler, ConfigScheduler):

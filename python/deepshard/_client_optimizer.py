@@ -8,9 +8,13 @@ import torch
 from torch import Tensor, nn, optim
 
 from . import _state_codec
+from ._unsupported import refuse
 
 # The engine's trial must move the parameters, even if a warm-up starts from a learning rate of 0.
 _TRIAL_LR = 1e-2
+_PROBE_SHAPE = (2, 3, 4, 2, 2, 2)
+# It is small, so that even a tiny learning rate changes it.
+_PROBE_VALUE = 2.0**-20
 
 
 class ClientOptimizerFactory:
@@ -19,13 +23,19 @@ class ClientOptimizerFactory:
     def __init__(self, optimizer: optim.Optimizer, model: nn.Module) -> None:
         self.original = optimizer
         self._names = {id(param): name for name, param in model.named_parameters()}
-        # It is copied now, before the engine adds its hooks. A scheduler's wrapper of `step` steps the
-        # original.
-        self._attributes = {
-            name: copy.copy(value) if isinstance(value, dict | list) else value
-            for name, value in vars(optimizer).items()
-            if name not in ("state", "param_groups", "step")
-        }
+        # They are copied now, before the engine adds its hooks.
+        self.attributes = _copied(_attributes_of(optimizer))
+        if any(isinstance(value, optim.Optimizer) for value in self.attributes.values()):
+            refuse(f"{type(optimizer).__name__}, which wraps another optimizer", "pass the inner one")
+        # An optimizer such as Adagrad fills its state with a constant in its constructor.
+        first_states = (
+            optimizer.state.get(group["params"][0], {}) if group["params"] else {}
+            for group in optimizer.param_groups
+        )
+        self._initial_states = [
+            {key: torch.as_tensor(value).flatten()[0].clone() for key, value in state.items()}
+            for state in first_states
+        ]
         self.family, self.first_step = self._probe()
 
     def __call__(self, tensors: dict[str, Tensor]) -> "ClientOptimizer":
@@ -38,14 +48,11 @@ class ClientOptimizerFactory:
 
     def copy_for(self, tensors_by_group: list[list[Tensor]]) -> optim.Optimizer:
         optimizer = object.__new__(type(self.original))
-        vars(optimizer).update(self._attributes, state=collections.defaultdict(dict))
-        optimizer.param_groups = [
-            {**hyperparameters(group), "params": tensors}
-            for group, tensors in zip(self.original.param_groups, tensors_by_group)
-        ]
-        # An optimizer such as Adagrad creates its state in its constructor.
-        for group, tensors in zip(self.original.param_groups, tensors_by_group):
-            initial = self._initial_state.get(id(group), {})
+        vars(optimizer).update(_copied(self.attributes), state=collections.defaultdict(dict), param_groups=[])
+        for group, tensors, initial in zip(
+            self.original.param_groups, tensors_by_group, self._initial_states
+        ):
+            optimizer.param_groups.append({**_copied(hyperparameters(group)), "params": tensors})
             for tensor in tensors if initial else []:
                 optimizer.state[tensor] = {
                     key: value.clone() if key == "step" else torch.full_like(tensor, value.item())
@@ -54,35 +61,40 @@ class ClientOptimizerFactory:
         return optimizer
 
     def _probe(self) -> tuple[str, Any]:
-        """Takes a step on a small matrix.
+        """Steps a copy on small tensors. Returns the optimizer's family, and its "step" if it counts steps.
 
-        If all state is shaped like that, any number of ranks can load it.
+        It has a family if all its state is shaped like the parameters, since any ranks can then load that.
         """
-        self._initial_state = {
-            id(group): {key: torch.as_tensor(value).flatten()[0].clone() for key, value in state.items()}
-            for group in self.original.param_groups
-            if group["params"] and (state := self.original.state.get(group["params"][0]))
-        }
         groups = self.original.param_groups
         tensors = [
-            [torch.ones([2, 3, 4, 5, 6][: param.dim()]) for param in group["params"][:1]] for group in groups
+            [torch.ones(_PROBE_SHAPE[: param.dim()]) for param in group["params"][:1]] for group in groups
         ]
-        for tensor in (tensor for group in tensors for tensor in group):
-            tensor.requires_grad_().grad = torch.ones_like(tensor)
         optimizer = self.copy_for(tensors)
+        for group in optimizer.param_groups:
+            group["lr"] = _TRIAL_LR if group.get("lr") == 0 else group.get("lr")
+        before = repr((_attributes_of(optimizer), list(map(hyperparameters, optimizer.param_groups))))
+        flat = [tensor.requires_grad_() for group in tensors for tensor in group]
         with torch.random.fork_rng(devices=[]):
-            optimizer.step()
-        first_step = None
-        for tensor, state in optimizer.state.items():
-            first_step = state.get("step", first_step)
-            for key, value in state.items():
-                is_moment = isinstance(value, Tensor) and (value.shape, value.dtype) == (
-                    tensor.shape,
-                    tensor.dtype,
-                )
-                if key != "step" and not (is_moment and tensor.dim() > 0 and key.isidentifier()):
-                    return "", None
+            for _ in range(3):
+                for tensor in flat:
+                    tensor.data.fill_(_PROBE_VALUE)
+                    tensor.grad = torch.ones_like(tensor)
+                optimizer.step()
         kind = type(self.original)
+        if flat and all(tensor.eq(_PROBE_VALUE).all() for tensor in flat):
+            refuse(f"{kind.__name__}, whose step does not update the tensors in its param_groups")
+
+        has_other_state = before != repr(
+            (_attributes_of(optimizer), list(map(hyperparameters, optimizer.param_groups)))
+        )
+        entries = [
+            (tensor, key, value) for tensor, state in optimizer.state.items() for key, value in state.items()
+        ]
+        if has_other_state or not all(
+            key == "step" or _is_moment(tensor, key, value) for tensor, key, value in entries
+        ):
+            return "", None
+        first_step = next((value for _, key, value in entries if key == "step"), None)
         return "Adam" if kind is optim.AdamW else kind.__name__, first_step
 
 
@@ -129,16 +141,52 @@ class ClientOptimizer:
         self._optimizer.state[param] = state
 
     def archive(self) -> tuple[str, dict[str, Tensor]]:
-        return _state_codec.encode(
-            {"class": type(self._optimizer).__name__, "state": self._optimizer.state_dict()}
-        )
+        first = self._factory.attributes
+        changed = {
+            name: value
+            for name, value in _attributes_of(self._optimizer).items()
+            if repr(value) != repr(first.get(name))
+        }
+        saved = {
+            "class": type(self._optimizer).__name__,
+            "state": self._optimizer.state_dict(),
+            "attributes": changed,
+        }
+        return _state_codec.encode(saved, "the optimizer")
 
     def load_archive(self, text: str, tensors: dict[str, Tensor]) -> None:
         saved = _state_codec.decode(text, tensors)
         if saved["class"] != (name := type(self._optimizer).__name__):
             raise ValueError(f"the checkpoint has the state of {saved['class']}, which {name} cannot use")
         self._optimizer.load_state_dict(saved["state"])
+        vars(self._optimizer).update(saved["attributes"])
 
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _attributes_of(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """An attribute `step` is a scheduler's wrapper, which would step the original."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in ("state", "param_groups", "step")
+    }
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    mutable = (dict, list, set, collections.deque)
+    return {
+        name: value.detach().clone()
+        if isinstance(value, Tensor)
+        else copy.copy(value)
+        if isinstance(value, mutable)
+        else value
+        for name, value in values.items()
+    }
+
+
+def _is_moment(param: Tensor, key: str, value: Any) -> bool:
+    is_alike = isinstance(value, Tensor) and (value.shape, value.dtype) == (param.shape, param.dtype)
+    return is_alike and param.dim() > 0 and key.isidentifier() and key not in ("value", "master")

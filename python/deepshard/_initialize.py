@@ -47,6 +47,8 @@ def initialize(
             "--deepspeed_config in args"
         )
     comm.init_distributed(distributed_port=distributed_port)
+    if hasattr(args, "local_rank"):
+        args.local_rank = comm.get_local_rank()
     kind = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
     engine = kind(model, configs[0], optimizer, model_parameters, lr_scheduler)
     engine.collate_fn = collate_fn

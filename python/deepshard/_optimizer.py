@@ -3,6 +3,7 @@
 Its `param_groups` stay the source of the hyperparameters.
 """
 
+import collections
 import weakref
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -52,6 +53,17 @@ def optimizer_of_config(params: Iterable[Any], options: _C.OptimizerOptions) -> 
     return FusedOptimizer(params, options.type, {key: getattr(options, key) for key in keys})
 
 
+class _StateInEngine(dict[Any, Any]):
+    """Takes the place of `optimizer.state`, in which a lookup would silently find nothing."""
+
+    def __missing__(self, param: Any, default: Any = None) -> NoReturn:
+        raise _C.Error(
+            "the engine has this optimizer's state; read it with utils.safe_get_full_optimizer_state"
+        )
+
+    get = __missing__
+
+
 class OptimizerAdapter:
     """Answers the engine's questions about an optimizer, which may be None for inference."""
 
@@ -61,6 +73,7 @@ class OptimizerAdapter:
         self._kind = _fused_kind(optimizer) if optimizer is not None else None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._group_count = len(self.groups)
+        self.has_stepped = False
         self.factory: ClientOptimizerFactory | None = None
         if optimizer is not None:
             _require_no_state(optimizer)
@@ -101,13 +114,15 @@ class OptimizerAdapter:
                 _refusal("load_state_dict", "engine.load_checkpoint")
             ),
         ]
-        self.optimizer.state.clear()
+        self.optimizer.state = _StateInEngine()
         # Schedulers read the first, and accelerate reads the second.
         vars(self.optimizer).update(_opt_called=True, overflow=False)
 
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        if self._hooks and self.optimizer is not None and not self.has_stepped:
+            self.optimizer.state = collections.defaultdict(dict)
         for param in self.left_out:
             param.requires_grad_(True)
 
@@ -149,7 +164,8 @@ def _fused_kind(optimizer: optim.Optimizer) -> _C.OptimizerType | None:
 
 def _require_no_state(optimizer: optim.Optimizer) -> None:
     """Adagrad creates its state at once, but counts no step yet."""
-    if any(state and float(state.get("step", 1)) != 0 for state in optimizer.state.values()):
+    has_state = any(state and float(state.get("step", 1)) != 0 for state in optimizer.state.values())
+    if has_state or isinstance(optimizer.state, _StateInEngine):
         raise _C.Error(
             "the optimizer has taken steps or loaded a state, which the engine would lose; pass a new one, "
             "and resume with engine.load_checkpoint"

@@ -45,15 +45,14 @@ class EngineOutput(Tensor):
         if is_outermost and func is torch.autograd.backward:
             return _backward(alive, args[0], kwargs.pop("grad_tensors", None), **kwargs)
 
+        # Another subclass must get its turn, so for that our own tensors become plain ones.
         has_others = not all(kind is Tensor or issubclass(kind, EngineOutput) for kind in types)
-        plain = _as_plain_tensors((args, kwargs)) if has_others or func in _NEED_PLAIN_CLASS else None
-        with plain or torch._C.DisableTorchFunctionSubclass():
-            call = functools.partial(func, *args, **kwargs)
-            result = (
-                alive[0]._run_in_forward_pass(call)
-                if is_outermost and func is torch.autograd.grad
-                else call()
-            )
+        needs_plain = has_others or func in _NEED_PLAIN_CLASS
+        with _as_plain_tensors((args, kwargs)) if needs_plain else torch._C.DisableTorchFunctionSubclass():
+            if is_outermost and func is torch.autograd.grad:
+                result = alive[0]._run_in_forward_pass(lambda: func(*args, **kwargs))
+            else:
+                result = func(*args, **kwargs)
         # A custom autograd function runs without either kind of gradient, and its results join the graph
         # later.
         in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

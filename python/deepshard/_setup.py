@@ -53,7 +53,7 @@ def take_model(model: nn.Module, device: torch.device) -> None:
     params = {id(param) for param in model.parameters()}
     for engine in list(_sharding.engines.values()):
         if engine._param_ids == params:
-            engine.destroy()
+            engine._close()
         elif not params.isdisjoint(engine._param_ids):
             raise _C.Error(
                 "another engine has some of this model's parameters; destroy that one first, or leave the "

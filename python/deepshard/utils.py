@@ -43,6 +43,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
 def _engine_of(param: Tensor) -> _C.Engine:
     if (engine := _sharding.owner_of(param)) is None:
         raise _C.Error("the tensor is not a parameter of any engine's model; call initialize first")
+    engine._follow_cleared_gradients()
     return engine._native
 
 

@@ -149,6 +149,7 @@ class GatheredParameters(_ContextManager):
                     self._outside_engines(params) if owner is None else self._in(owner, params)
                 )
                 stack.enter_context(_marked_as_available(params))
+                stack.enter_context(_keeping_numpy_arrays_valid(params))
             yield
 
     @contextlib.contextmanager
@@ -194,6 +195,35 @@ def _marked_as_available(params: list[Any]) -> Iterator[None]:
     finally:
         for param, status in before:
             param.ds_status = status
+
+
+@contextlib.contextmanager
+def _keeping_numpy_arrays_valid(params: list[Tensor]) -> Iterator[None]:
+    """An array from `Tensor.numpy` points at the gathered memory, which the end of the block would free.
+
+    That call marks the storage as not resizable, and the array holds a tensor, which can hold the memory.
+    """
+    storages = [
+        (param, param.untyped_storage())
+        for param in params
+        if param.is_cpu and hasattr(param, "ds_id") and param.layout == torch.strided
+    ]
+    users_before = [torch._C._storage_Use_Count(storage._cdata) for _, storage in storages]
+    try:
+        yield
+    finally:
+        memory = {
+            storage._cdata: _C.share_memory_of(param)
+            for (param, storage), users in zip(storages, users_before)
+            if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > users
+        }
+        for item in gc.get_objects() if memory else ():
+            if (
+                type(item) is Tensor
+                and torch._C._has_storage(item)
+                and item.untyped_storage()._cdata in memory
+            ):
+                vars(item).setdefault("_gathered_memory", memory[item.untyped_storage()._cdata])
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -40,6 +41,8 @@ def run(words: list[str]) -> None:
             os.environ["MASTER_ADDR"] = address
             os.environ.setdefault("MASTER_PORT", str(launch.default_port()))
     sys.argv = [options.script, *options.arguments]
+    if launch.size > 1 and not options.module and (flag := _local_rank_flag(Path(options.script))):
+        sys.argv.insert(1, f"{flag}={os.environ.get('LOCAL_RANK', launch.rank)}")
     sys.path[:1] = [
         str(_ALIAS),
         os.getcwd() if options.module else str(Path(options.script).resolve().parent),
@@ -48,6 +51,17 @@ def run(words: list[str]) -> None:
         runpy.run_module(options.script, run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(options.script, run_name="__main__")
+
+
+def _local_rank_flag(script: Path) -> str | None:
+    """DeepSpeed's launcher passes --local_rank, and without it a script may take itself for the only rank.
+
+    A script that was written for torchrun would refuse the flag, so only one that declares it gets it.
+    """
+    found = script.is_file() and re.search(
+        rb"""add_argument\(\s*["'](--local[_-]rank)["']""", script.read_bytes()
+    )
+    return found[1].decode() if found else None
 
 
 def _start_ranks(ranks: int, words: list[str]) -> None:

@@ -20,11 +20,21 @@ GradGuard::GradGuard(const FlatParams& params) : flat_(params) {
 void GradGuard::arm() {
   for (size_t i = 0; i < sentinels_.size(); ++i) {
     const at::Tensor& param = flat_.tensors()[i];
-    if (param.requires_grad() && !param.grad().defined()) param.mutable_grad() = sentinels_[i];
+    if (!param.requires_grad() || param.grad().defined()) continue;
+    param.mutable_grad() = sentinels_[i];
+    armed_.push_back(i);
   }
 }
 
+std::map<std::string, bool> GradGuard::cleared_by_name() const {
+  std::map<std::string, bool> cleared;
+  for (const size_t i : armed_)
+    cleared[flat_.params()[i].name()] = !flat_.tensors()[i].grad().defined();
+  return cleared;
+}
+
 void GradGuard::disarm() {
+  armed_.clear();
   for (size_t i = 0; i < sentinels_.size(); ++i) {
     at::Tensor& gradient = flat_.tensors()[i].mutable_grad();
     if (gradient.defined() && torch_ext::shares_storage(gradient, sentinels_[i])) gradient.reset();

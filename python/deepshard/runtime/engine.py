@@ -92,6 +92,7 @@ class DeepSpeedEngine(nn.Module):
         self._param_ids = {id(param) for param in model.parameters()}
         self._never_trained = [param for param in model.parameters() if not param.requires_grad]
         self._boundary: bool | None = None
+        self._may_step_without_backward = False
         self._last_update: _C.Update | None = None
         self._was_step_applied = False
         self.dp_world_size = self._native.data_group.size
@@ -137,10 +138,12 @@ class DeepSpeedEngine(nn.Module):
         """
         if not isinstance(loss, Tensor):
             raise TypeError(f"backward needs the loss as a tensor, but got a {type(loss).__name__}")
-        factor, is_mean = self._begin_backward(scale_wrt_gas)
+        self._begin_backward()
         with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
-            self._native.backward(loss if factor == 1 else loss.float() * factor, retain_graph, is_mean)
-            return loss.detach() / (self.gradient_accumulation_steps() if scale_wrt_gas else 1)
+            scaled = self._scaled(loss) if scale_wrt_gas else loss
+            self._native.backward(scaled, retain_graph)
+            self._end_backward()
+            return scaled.detach()
 
     def verify(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Does `backward(function(*args, **kwargs))`, and returns the loss. It also runs the function as
@@ -148,31 +151,52 @@ class DeepSpeedEngine(nn.Module):
 
         Use it for all micro-batches of the first few steps.
         """
-        factor, is_mean = self._begin_backward(True)
+        self._begin_backward()
         losses: list[Tensor] = []
 
         def loss_of() -> Tensor:
             losses.append(function(*args, **kwargs))
-            return losses[-1] if factor == 1 else losses[-1].float() * factor
+            return self._scaled(losses[-1])
 
         with self._passes.running():
-            self._native.verify(loss_of, is_mean)
+            self._native.verify(loss_of)
+        self._end_backward()
         return losses[-1].detach()
 
-    def _begin_backward(self, scale_wrt_gas: bool) -> tuple[float, bool]:
-        """Returns the loss's factor, and whether the engine takes the mean over the micro-batches."""
+    def _scaled(self, loss: Tensor) -> Tensor:
+        steps = self.gradient_accumulation_steps()
+        return loss if steps == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) / steps
+
+    def _begin_backward(self) -> None:
         self._require_optimizer()
-        if self._boundary is None:
-            return 1, scale_wrt_gas
-        # A script that sets the boundaries itself calls `step` only at them.
-        if self._native.has_open_micro_batch:
-            self._step(False)
-        return 1 / self.gradient_accumulation_steps() if scale_wrt_gas else 1, False
+        self._follow_cleared_gradients()
+        self._may_step_without_backward = False
+
+    def _end_backward(self) -> None:
+        # A script that sets the boundaries itself need not call `step` between them.
+        if self._boundary is False:
+            self._end_micro_batch()
+            self._may_step_without_backward = True
+
+    def _end_micro_batch(self) -> None:
+        self._native.end_micro_batch()
+        self.micro_steps += 1
 
     def _require_optimizer(self) -> None:
         if self.optimizer is None:
             raise _C.Error(
                 'this engine has no optimizer; pass one to initialize, or add "optimizer" to the config'
+            )
+
+    def _follow_cleared_gradients(self) -> None:
+        """The optimizer's or the model's `zero_grad` leaves a trace in the placeholders in `.grad`."""
+        cleared = self._native.cleared_gradients()
+        if cleared and all(cleared.values()):
+            self.zero_grad()
+        elif name := next((name for name, is_cleared in cleared.items() if is_cleared), None):
+            raise _C.Error(
+                f"the .grad of {name} was set to None, but the engine cannot drop the gradients of only "
+                "some parameters; call requires_grad_(False) on those before the forward pass instead"
             )
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -181,25 +205,25 @@ class DeepSpeedEngine(nn.Module):
         At a boundary, it clips the gradients, and steps the optimizer and the scheduler.
         """
         self._require_optimizer()
-        if not self._native.has_open_micro_batch and any(
-            param.grad is not None for param in self.parameters()
-        ):
+        self._follow_cleared_gradients()
+        is_boundary = self.is_gradient_accumulation_boundary()
+        has_backward = self._native.has_open_micro_batch
+        if not has_backward and any(param.grad is not None for param in self.parameters()):
             raise _C.Error(
                 "the engine has not seen this loss.backward(), because the loss was not computed from the "
                 "outputs of the model; call engine.backward(loss) instead"
             )
-        self._step(self.is_gradient_accumulation_boundary(), lr_kwargs)
-
-    def _step(self, is_boundary: bool, lr_kwargs: dict[str, Any] | None = None) -> None:
-        update = self._native.step(is_boundary)
-        self.micro_steps += 1
-        self._finish_step(update, lr_kwargs)
+        if has_backward or not self._may_step_without_backward:
+            self._end_micro_batch()
+        self._finish_step(self._native.step() if is_boundary else None, lr_kwargs)
 
     def _finish_step(self, update: _C.Update | None, lr_kwargs: dict[str, Any] | None = None) -> None:
         self._was_step_applied = update is not None and not update.skipped
         if update is None:
             return
         self._last_update = update
+        self._may_step_without_backward = False
+        self._optimizer.has_stepped = True
         self._never_trained = [param for param in self._never_trained if not param.requires_grad]
         self.optimizer.overflow = update.skipped
         if self.lr_scheduler is not None and not update.skipped:
@@ -211,13 +235,14 @@ class DeepSpeedEngine(nn.Module):
         It is never needed after `step`.
         """
         if self._native.has_open_micro_batch:
-            if self._native.micro_batches > 0 and self._boundary is None:
+            if self._native.micro_batches > 0:
                 raise _C.Error(
                     "zero_grad was called between backward and step, but the gradient is already part of "
                     "the sum of earlier micro-batches; to skip a micro-batch, skip its backward on all "
                     "ranks"
                 )
             self._native.discard_gradients()
+            self._may_step_without_backward = True
         self.module.zero_grad()
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -269,11 +294,16 @@ class DeepSpeedEngine(nn.Module):
 
     def destroy(self) -> None:
         """Frees the engine. At stage 3 it is collective, and leaves the model as `zero.Init` would."""
+        # The other ranks may not have this exception, and so may not come. The engine has the only copy of
+        # the weights, so it stays until the model goes.
+        may_be_alone = sys.exc_info()[0] is not None and self.world_size > 1
+        if not (may_be_alone and self.zero_optimization_stage() == 3):
+            self._close()
+
+    def _close(self) -> None:
         if _sharding.engines.get(self._key) is not self:
             return
-        # While an exception propagates, the other ranks may not come.
-        can_gather = not self._native.has_failed and sys.exc_info()[0] is None
-        with _setup.keeping_parameters(self) if can_gather else contextlib.nullcontext():
+        with contextlib.nullcontext() if self._native.has_failed else _setup.keeping_parameters(self):
             del _sharding.engines[self._key]
             self._passes.remove_wrappers()
             self._optimizer.release()
@@ -326,7 +356,7 @@ class DeepSpeedEngine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Collective. Writes the module's whole `state_dict`, in the dtypes that it trains in, at any stage."""
+        """Collective. Writes the module's whole `state_dict`, in the dtypes that it trains in."""
         state = self._consolidated_16bit_state_dict(exclude_frozen_parameters)
         _checkpoints.save_state_dict(self, Path(save_dir, save_filename), state)
         return True

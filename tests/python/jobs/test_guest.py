@@ -39,3 +39,11 @@ def test_run_gives_the_name_deepspeed_to_that_process_only():
     output = run("python", "-m", "deepshard_cli", "run", SCRIPTS / "alias.py", "--ranks", "x", succeeds=False)
     assert output.splitlines()[:3] == ["['--ranks', 'x'] 0.19.6 {'deepshard'}", "worker True", "program 1"]
     assert "deepshard does not have deepspeed.moe" in output
+
+
+def test_run_passes_local_rank_to_a_script_that_declares_it(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import argparse\nparser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--local_rank', default=-1)\nprint(parser.parse_args().local_rank)\n"
+    )
+    assert run("srun", "-m", "deepshard_cli", "run", tmp_path / "script.py").split() == ["0", "1"]

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from architectures import llama, with_lora
+from test_optimizers import Counting
 from torch import optim
 from torch.optim import lr_scheduler
 from twins import config_for, mlp, regression, sgd, start, train, whole_state
@@ -40,6 +41,7 @@ def assert_same(first, second):
         (optim.RMSprop, (0, 3)),
         (optim.Adamax, (2, 0)),
         (optim.NAdam, (2, 2)),
+        (Counting, (1, 1)),
         (None, (1, 2)),
     ],
 )
@@ -57,6 +59,19 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, stages, scheduler, shared_fo
     assert resumed.get_lr() == unbroken.get_lr()
     assert train(resumed, 3) == pytest.approx(train(unbroken, 3), rel=1e-5)
     assert_same(resumed, unbroken)
+
+
+def test_a_scheduler_that_the_script_steps_and_saves_resumes_with_the_configs_optimizer(shared_folder):
+    engines = [
+        start(mlp(), config_for(1, optimizer={"type": "Adam", "params": {"lr": 0.01}}), None)
+        for _ in range(2)
+    ]
+    schedulers = [lr_scheduler.ConstantLR(engine.optimizer, 0.25, 1) for engine in engines]
+    train(engines[0], 1)
+    schedulers[0].step()
+    engines[0].save_checkpoint(shared_folder, client_state=schedulers[0].state_dict())
+    schedulers[1].load_state_dict(engines[1].load_checkpoint(shared_folder)[1])
+    assert engines[1].get_lr() == engines[0].get_lr() == [0.01]
 
 
 def test_client_state_comes_back_without_pickle(shared_folder, monkeypatch):

@@ -123,14 +123,62 @@ def test_full_gradients_weights_and_moments_can_be_read(stage):
 
 
 @every_stage
-def test_zero_grad_drops_a_backward_but_not_the_accumulated_micro_batches(stage):
+@pytest.mark.parametrize(
+    "owner", [lambda engine: engine, lambda engine: engine.module, lambda engine: engine.optimizer]
+)
+def test_zero_grad_drops_a_backward_but_not_the_accumulated_micro_batches(stage, owner):
     twins = Twins(mlp(), config_for(stage, 2))
-    engine = twins.engine
-    engine.backward(regression(engine) * 100)
-    engine.zero_grad()
-    twins.train(
-        backward=lambda loss: engine.zero_grad() or engine.optimizer.zero_grad() or engine.backward(loss)
-    )
+    engine, zero_grad = twins.engine, owner(twins.engine).zero_grad
+    for skips_step in (False, True):
+        engine.backward(regression(engine) * 100)
+        zero_grad()
+        if not skips_step:
+            engine.step()
+    twins.train(backward=lambda loss: zero_grad() or engine.backward(loss))
+
+
+def test_dropping_gradients_that_the_engine_cannot_separate_is_an_error():
+    engine = start(mlp(), config_for(2, 2))
+    train(engine, 1)
+    engine.backward(regression(engine))
+    engine.step()
+    engine.backward(regression(engine))
+    with pytest.raises(deepshard.Error, match="already part of the sum"):
+        engine.zero_grad()
+    engine.module[2].bias.grad = None
+    with pytest.raises(deepshard.Error, match="2.bias was set to None"):
+        engine.step()
+
+
+def test_a_boundary_may_end_a_window_that_the_engine_has_counted():
+    twins = Twins(mlp(), config_for(2, 4))
+    twins.plain_gradients(2)
+    for micro in range(2):
+        seed_micro_batch(0, micro)
+        twins.engine.set_gradient_accumulation_boundary(True if micro == 1 else None)
+        twins.engine.backward(regression(twins.engine) * 2)
+        twins.engine.step()
+    twins.plain_update()
+    twins.compare()
+
+
+def test_a_tensor_outside_the_model_gets_the_gradient_of_the_divided_loss():
+    engine = start(mlp(), config_for(2, 4))
+    weight, loss = torch.ones((), requires_grad=True), regression(engine)
+    engine.backward(loss * weight)
+    assert weight.grad.item() == pytest.approx(loss.item() / 4)
+
+
+@pytest.mark.parametrize("call", ["destroy", "initialize"])
+def test_stage_3s_weights_survive_the_handling_of_an_exception(call):
+    model = mlp()
+    engine = start(model, config_for(3))
+    try:
+        raise MemoryError
+    except MemoryError:
+        engine = engine.destroy() if call == "destroy" else start(model, config_for(3))
+    gc.collect()
+    torch.testing.assert_close(whole_state(model), dict(mlp().state_dict()))
 
 
 def test_two_engines_train_a_gan():
@@ -237,7 +285,9 @@ def test_the_config_may_come_from_arguments_and_a_file_as_people_save_it(shared_
     args = deepshard.add_config_arguments(argparse.ArgumentParser()).parse_args(
         ["--deepspeed_config", str(file)]
     )
-    engine, optimizer, _, _ = deepshard.initialize(args, mlp())
+    args.local_rank = -1
+    engine, *_ = deepshard.initialize(args, mlp())
+    assert args.local_rank == dist.get_rank()
     assert engine.get_batch_info() == (8 * dist.get_world_size(), 2, 4)
     assert engine.config["zero_optimization"]["stage"] == engine.zero_optimization_stage() == 1
     lines = []

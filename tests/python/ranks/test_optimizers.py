@@ -21,6 +21,22 @@ class SignSGD(optim.SGD):
                     param.data -= group["lr"] * param.grad.sign()
 
 
+class Counting(optim.SGD):
+    """It keeps state in its groups and in its attributes."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.history = []
+
+    def step(self):
+        self.history.append(1)
+        for group in self.param_groups:
+            group["k"] = group.get("k", 0) + 2
+            for param in group["params"]:
+                if param.grad is not None:
+                    param.data -= group["lr"] * param.grad * len(self.history) / (1 + group["k"])
+
+
 def in_two_groups(kind, **second):
     def make(model):
         matrices, vectors = ([param for param in model.parameters() if param.dim() == dim] for dim in (2, 1))
@@ -47,6 +63,7 @@ OTHERS = {
     ),
     "RMSprop": in_two_groups(optim.RMSprop, momentum=0.5, centered=True),
     "NAdam": in_two_groups(optim.NAdam),
+    "with counters": in_two_groups(Counting),
     "a subclass": in_two_groups(SignSGD),
 }
 
@@ -143,3 +160,23 @@ def test_calls_that_would_silently_do_nothing_are_errors():
     optimizer.step()
     with pytest.raises(deepshard.Error, match="has taken steps"):
         start(model, config_for(1), optimizer)
+    train(engine, 1)
+    with pytest.raises(deepshard.Error, match="safe_get_full_optimizer_state"):
+        engine.optimizer.state[engine.module[0].weight]
+    with pytest.raises(deepshard.Error, match="has taken steps"):
+        start(engine.module, config_for(1), engine.optimizer)
+
+
+@pytest.mark.parametrize("holder", [lambda inner: inner, lambda inner: [inner]])
+def test_an_optimizer_that_steps_another_is_refused(holder):
+    class Wrapper(optim.SGD):
+        def __init__(self, params):
+            super().__init__(params)
+            self.inner = holder(inner := sgd(params))
+            self.run = inner.step
+
+        def step(self):
+            self.run()
+
+    with pytest.raises(NotImplementedError, match="Wrapper"):
+        start(mlp(), config_for(0), Wrapper)

@@ -85,6 +85,15 @@ def test_different_edits_without_a_modifier_rank_are_an_error():
         weight.data.fill_(dist.get_rank())
 
 
+def test_a_numpy_array_from_inside_the_block_keeps_its_values():
+    engine = start(wide(), config_for(3))
+    weight, arrays = engine.module[3].weight, []
+    for value in range(3):
+        with GatheredParameters(weight):
+            arrays.append(weight.detach().fill_(value).cpu().numpy())
+    assert [set(array.flat) for array in arrays] == [{0}, {1}, {2}]
+
+
 def test_saving_a_sharded_parameter_is_an_error(shared_folder):
     engine = start(mlp(), config_for(3))
     with pytest.raises(RuntimeError, match="zero.GatheredParameters"):
