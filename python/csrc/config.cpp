@@ -75,7 +75,9 @@ void bind_config(py::module_& module) {
           "from_file",
           [](const std::string& path) { return without_gil([&] { return ConfigSource(path); }); })
       .def_static("from_text",
-                  [](std::string text) { return ConfigSource::from_text(std::move(text)); })
+                  [](std::string text) {
+                    return ConfigSource::from_text(std::move(text), "the config as JSON");
+                  })
       .def("set",
            [](ConfigSource& source, std::string assignment) { source.set(std::move(assignment)); })
       .def("parse", parse_config)

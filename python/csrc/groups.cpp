@@ -1,5 +1,7 @@
 #include <deepshard/comm/bootstrap/mpi.h>
+#include <deepshard/comm/failure.h>
 #include <deepshard/comm/object_collectives.h>
+#include <deepshard/engine/engine.h>
 #include <deepshard/python/csrc/bindings.h>
 #include <deepshard/python/csrc/gloo.h>
 
@@ -24,6 +26,7 @@ Holder<Group> connect_gloo(const py::object& store, py::object make_backend, int
 }  // namespace
 
 void bind_groups(py::module_& module) {
+  comm::set_long_wait_listener([](const std::string& text) { log_to_stderr("warning: " + text); });
   py::class_<Group, Holder<Group>>(module, "Group")
       .def(py::init())
       .def_static(

@@ -13,6 +13,13 @@ _C.set_api_names(
         ("deepshard::Pipeline", "PipelineModule"),
         ("torch::autograd::grad", "torch.autograd.grad"),
         ("set Options::default_optimizer", "pass one to initialize"),
+        ("stage 0 without tensor parallelism", "stage 0"),
+        (
+            "was absent when the engine was created, or frozen and not dense floats of its own, so it "
+            "cannot be trained; create the engine with it trainable",
+            "has been added or replaced since initialize, so it cannot be trained; change the model before "
+            "initialize",
+        ),
         ("the factory made", "the code under zero.Init made"),
         ("outside the factory", "outside zero.Init"),
         (

@@ -22,6 +22,14 @@ def as_dict(config: ConfigLike, source: _C.ConfigSource) -> dict[str, Any]:
     return config if isinstance(config, dict) else json.loads(source.parse())
 
 
+def require_batch_size(config: Mapping[str, Any]) -> None:
+    sizes = [config.get("train_batch_size"), config.get("train_micro_batch_size_per_gpu")]
+    if "auto" in sizes and all(size in ("auto", None) for size in sizes):
+        raise _C.Error(
+            'the batch size is "auto", which only the Trainer and accelerate fill in; give a number'
+        )
+
+
 def lookup(config: Mapping[str, Any], dotted_key: str, default: Any = None) -> Any:
     value: Any = config
     for key in dotted_key.split("."):

@@ -25,7 +25,7 @@ class ForwardPasses:
     def __init__(self, engine: "DeepSpeedEngine") -> None:
         self._native = engine._native
         self._optimizer = engine._optimizer
-        self._trainer: _plain_backward.Engines = frozenset([weakref.ref(engine)] if engine.optimizer else [])
+        self._engine = weakref.ref(engine)
         self._has_fp8 = engine._setting("deepshard.fp8.enabled", False)
         self._is_running = False
         # At stage 3 the engine has the only copy of the weights, so it must live as long as they are used.
@@ -50,8 +50,9 @@ class ForwardPasses:
             return function(*args, **kwargs)
         with self.running():
             result = self._native.forward(functools.partial(function, *args, **kwargs))
-        if self._trainer and torch.is_grad_enabled():
-            _plain_backward.mark(result, self._trainer)
+        engine = self._engine()
+        if engine is not None and engine.optimizer is not None and torch.is_grad_enabled():
+            _plain_backward.watch(engine, result)
         return result
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,6 +55,13 @@ class Accelerator:
         if self._is_gpu:
             torch.cuda.empty_cache()
 
+    def memory_allocated(self, device_index: int | None = None) -> int:
+        """On CPUs, this and `max_memory_allocated` count the bytes of the whole process."""
+        return torch.cuda.memory_allocated(device_index) if self._is_gpu else _process_bytes("VmRSS")
+
+    def max_memory_allocated(self, device_index: int | None = None) -> int:
+        return torch.cuda.max_memory_allocated(device_index) if self._is_gpu else _process_bytes("VmHWM")
+
     def manual_seed(self, seed: int) -> None:
         (torch.cuda.manual_seed if self._is_gpu else torch.manual_seed)(seed)
 
@@ -69,6 +77,10 @@ class Accelerator:
     @property
     def Stream(self) -> type | None:
         return torch.cuda.Stream if self._is_gpu else None
+
+
+def _process_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 @functools.cache

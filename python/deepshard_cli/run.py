@@ -9,8 +9,9 @@ from pathlib import Path
 
 from .launch import detect_launch
 
-# It holds a package `deepspeed`, and the metadata that accelerate looks for. Being on `sys.path` rather than
-# in the environment, it reaches the workers of `multiprocessing`, but no program that the script starts.
+# It holds a package `deepspeed`, and the metadata that accelerate looks for, in the older format because a
+# wheel drops a second .dist-info. Being on `sys.path` rather than in the environment, it reaches the workers
+# of `multiprocessing`, but no program that the script starts.
 _ALIAS = Path(__file__).parent / "alias"
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-from .. import _C, _checkpoints, _config, _setup, _sharding, _world, comm
+from .. import _C, _checkpoints, _config, _plain_backward, _setup, _sharding, _world, comm
 from .._client_optimizer import hyperparameters
 from .._forward_pass import ForwardPasses
 from .._logging import log_engine_line
@@ -58,6 +58,7 @@ class DeepSpeedEngine(nn.Module):
                 source.set(f"{key}={json.dumps(value)}")
             # Without any optimizer the engine is for inference, and the config needs none.
             has_own = optimizer is not None or not self.config.get("optimizer")
+            _config.require_batch_size(self.config)
             resolution = source.resolve(world.size, has_own, lr_scheduler is not None)
             self._settings = json.loads(resolution.json)
             _setup.require_supported(model, self._setting)
@@ -127,9 +128,6 @@ class DeepSpeedEngine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._passes.run(self.module, *args, **kwargs)
 
-    def _run_in_forward_pass(self, function: Callable[[], Any]) -> Any:
-        return self._passes.run(function)
-
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Accumulates the gradient of a loss in the engine's buffers, not in `.grad`.
 
@@ -139,7 +137,7 @@ class DeepSpeedEngine(nn.Module):
         if not isinstance(loss, Tensor):
             raise TypeError(f"backward needs the loss as a tensor, but got a {type(loss).__name__}")
         self._begin_backward()
-        with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+        with torch.enable_grad():
             scaled = self._scaled(loss) if scale_wrt_gas else loss
             self._native.backward(scaled, retain_graph)
             self._end_backward()
@@ -210,8 +208,8 @@ class DeepSpeedEngine(nn.Module):
         has_backward = self._native.has_open_micro_batch
         if not has_backward and any(param.grad is not None for param in self.parameters()):
             raise _C.Error(
-                "the engine has not seen this loss.backward(), because the loss was not computed from the "
-                "outputs of the model; call engine.backward(loss) instead"
+                "the engine has not seen this loss.backward(), because no forward pass of the model came "
+                "before it; call engine.backward(loss) instead"
             )
         if has_backward or not self._may_step_without_backward:
             self._end_micro_batch()
@@ -221,6 +219,7 @@ class DeepSpeedEngine(nn.Module):
         self._was_step_applied = update is not None and not update.skipped
         if update is None:
             return
+        _plain_backward.stop_watching(self)
         self._last_update = update
         self._may_step_without_backward = False
         self._optimizer.has_stepped = True
@@ -290,7 +289,7 @@ class DeepSpeedEngine(nn.Module):
         )
 
     def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse("engine.compile", "train without it")
+        refuse("engine.compile", "apply torch.compile to the model before initialize")
 
     def destroy(self) -> None:
         """Frees the engine. At stage 3 it is collective, and leaves the model as `zero.Init` would."""
@@ -305,6 +304,7 @@ class DeepSpeedEngine(nn.Module):
             return
         with contextlib.nullcontext() if self._native.has_failed else _setup.keeping_parameters(self):
             del _sharding.engines[self._key]
+            _plain_backward.stop_watching(self)
             self._passes.remove_wrappers()
             self._optimizer.release()
             self._native.close()

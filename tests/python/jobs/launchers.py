@@ -8,7 +8,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 SCRIPTS = Path(__file__).parent / "scripts"
-LAUNCHERS = ["torchrun", "mpirun", "srun"]
 
 
 def free_port():
@@ -16,8 +15,9 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def start(launcher, words, ranks=2, cwd=None):
+def start(launcher, words, hosts="aa", cwd=None):
     """Returns the processes that run `python *words`. srun is imitated by the variables that it sets."""
+    ranks = len(hosts)
     environment = {
         **os.environ,
         "OMP_NUM_THREADS": "1",
@@ -32,7 +32,16 @@ def start(launcher, words, ranks=2, cwd=None):
         "torchrun": [([*torchrun, f"--nproc-per-node={ranks}", "--no-python", *python], {})],
         "mpirun": [(["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(ranks), *python], {})],
         "srun": [
-            (python, {**step, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}) for rank in range(ranks)
+            (
+                python,
+                {
+                    **step,
+                    "SLURM_PROCID": str(rank),
+                    "SLURM_LOCALID": str(rank),
+                    "DEEPSHARD_HOST": hosts[rank],
+                },
+            )
+            for rank in range(ranks)
         ],
     }
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
@@ -52,5 +61,5 @@ def finish(processes, succeeds=True):
     return output
 
 
-def run(launcher, *words, ranks=2, cwd=None, succeeds=True):
-    return finish(start(launcher, words, ranks, cwd), succeeds)
+def run(launcher, *words, cwd=None, succeeds=True):
+    return finish(start(launcher, words, cwd=cwd), succeeds)

@@ -51,6 +51,16 @@ def test_gradient_checkpointing_enable_equals_plain_training(name, reentrant, st
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+def test_a_plain_backward_reaches_adapters_that_reentrant_checkpoints_hide(stage):
+    model, loss_of = build("llama")
+    model = architectures.with_lora(model)
+    plain = copy.deepcopy(model)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.enable_input_require_grads()
+    Twins(model, config_of(stage, "mpi"), loss_of, plain=plain).train(backward=torch.Tensor.backward)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers_can_use_the_engines_checkpoint(name, stage):
     model, loss_of = build(name)

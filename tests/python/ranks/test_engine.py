@@ -3,7 +3,6 @@ import copy
 import gc
 import json
 import logging
-import pickle
 import random
 import weakref
 
@@ -69,19 +68,43 @@ def test_a_gradient_penalty_equals_plain_training(stage):
     Twins(mlp(), config_for(stage), loss_of).train()
 
 
-def test_outputs_print_and_pickle_as_tensors_do():
-    engine = start(mlp(), config_for())
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_compiled_model_and_a_compiled_loss_equal_plain_training(stage):
+    criterion = torch.compile(lambda y: y.square().mean(), backend="aot_eager", fullgraph=True)
+    model = mlp()
+    model.compile(backend="aot_eager")
+    Twins(model, config_for(stage), lambda net: criterion(net(torch.randn(2, 6)))).train(
+        backward=torch.Tensor.backward
+    )
+
+
+def test_pytorch_is_itself_again_after_a_step_and_other_graphs_are_left_alone():
+    for other in list(deepshard._plain_backward._watching):  # engines of earlier tests
+        deepshard._plain_backward.stop_watching(other)
+    before = dict(vars(torch.autograd))
+    engine, bystander = start(mlp(), config_for()), mlp()
     loss = regression(engine)
-    assert f"{loss:.3f}" == f"{loss.item():.3f}"
-    assert repr(loss).startswith("tensor(")
-    assert type(pickle.loads(pickle.dumps(loss))) is type(loss.detach()) is torch.Tensor
-    assert type(copy.deepcopy(engine.module)(torch.ones(6))) is torch.Tensor
+    regression(bystander).backward()
+    assert type(loss) is torch.Tensor and bystander[0].weight.grad.any()
+    loss.backward()
+    engine.step()
+    assert vars(torch.autograd) == before
+
+
+def test_the_gradient_of_an_input_alone_leaves_the_parameters_out():
+    twins = Twins(mlp(), config_for(3, deepshard={"transport": "mpi"}))
+    inputs = [torch.ones(6, requires_grad=True) for _ in range(2)]
+    for net, x in zip((twins.engine, twins.plain), inputs):
+        net(x).sum().backward(inputs=[x])
+    torch.testing.assert_close(inputs[0].grad, inputs[1].grad)
+    twins.train()
 
 
 def test_a_backward_that_the_engine_cannot_follow_is_an_error():
     first, second = start(mlp(), config_for()), start(mlp(), config_for())
     with pytest.raises(deepshard.Error, match="several engines"):
         (regression(first) + regression(second)).backward()
+    first = start(mlp(), config_for())
     first.module[0].weight.sum().backward()
     with pytest.raises(deepshard.Error, match=r"call engine.backward\(loss\)"):
         first.step()
@@ -304,6 +327,7 @@ def test_the_config_may_come_from_arguments_and_a_file_as_people_save_it(shared_
     [
         ({"config": {**config_for(), "zero_optimization": {"stage": 4}}}, "zero_optimization.stage"),
         ({"config": "absent.json"}, "absent.json"),
+        ({"config": {"train_batch_size": "auto"}}, "only the Trainer"),
         ({"config": None}, "needs one config"),
         ({"config": config_for(tensor_parallel={"autotp_size": 2})}, "autotp_size"),
         ({"mpu": object()}, "mpu"),
