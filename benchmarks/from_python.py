@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import sys
 from functools import partial
@@ -22,6 +23,11 @@ def run_script(peer: str, workload: str, stage: int, steps: int) -> Result:
     return Result(report["step_s"], report["peak_pss_mib"])
 
 
+def run_command(stage: int, steps: int) -> Result:
+    """Measuring the command's memory would slow it, so that is left out."""
+    return Result(run_deepshard(Case("gpt2", stage), [], steps, weigh=False).step_seconds, math.nan)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
@@ -32,7 +38,7 @@ def main() -> None:
         steps = 2 if workload.endswith("long") else 8
         ours = partial(run_script, "deepshard", workload, args.stage, steps)
         if workload == "gpt2":
-            command = partial(run_deepshard, Case(workload, args.stage), [], steps, False)
+            command = partial(run_command, args.stage, steps)
             contestants = {"the command": command, "from Python": ours}
         else:
             contestants = {

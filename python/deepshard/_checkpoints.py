@@ -36,7 +36,7 @@ def save(
         raise _C.Error(
             f"all ranks must save under the same tag, but they have {', '.join(sorted(set(tags)))}"
         )
-    if tag != tag.strip() or "\n" in tag or tag in ("", "latest") or Path(tag).is_absolute():
+    if tag != tag.strip() or "\n" in tag or tag in ("", ".", "..", "latest") or Path(tag).is_absolute():
         raise ValueError(f"{tag!r} cannot be a tag; choose the name of a folder, such as global_step100")
     with fail_together(world, "save_checkpoint: the client state"):
         _state_codec.encode(state, "client_state")  # so that an error names the script's own entry

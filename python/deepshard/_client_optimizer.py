@@ -67,7 +67,8 @@ class ClientOptimizerFactory:
         """
         groups = self.original.param_groups
         tensors = [
-            [torch.ones(_PROBE_SHAPE[: param.dim()]) for param in group["params"][:1]] for group in groups
+            [torch.ones(_PROBE_SHAPE[: param.dim()], device=param.device) for param in group["params"][:1]]
+            for group in groups
         ]
         optimizer = self.copy_for(tensors)
         for group in optimizer.param_groups:

@@ -21,13 +21,14 @@ from .._logging import log_engine_line
 from .._optimizer import OptimizerAdapter
 from .._unsupported import refuse, refuse_other_names
 from ..accelerator import get_accelerator
+from ._config_accessors import ConfigAccessors
 from .dataloader import DeepSpeedDataLoader
 from .lr_schedules import ConfigScheduler
 
 __all__ = ["DeepSpeedEngine"]
 
 
-class DeepSpeedEngine(nn.Module):
+class DeepSpeedEngine(nn.Module, ConfigAccessors):
     """Trains `module` as a ds_config.json specifies. Attributes that it lacks are looked up in `module`.
 
     All ranks must make the same calls to `backward` and `step`, and to each method that is marked
@@ -108,9 +109,6 @@ class DeepSpeedEngine(nn.Module):
     def _overrides(self) -> dict[str, Any]:
         """Returns the settings that the script has made outside the config, by dotted key."""
         return _setup.overrides_for(self.module, self.config)
-
-    def _setting(self, dotted_key: str, default: Any = None) -> Any:
-        return _config.lookup(self._settings, dotted_key, default)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -403,46 +401,6 @@ class DeepSpeedEngine(nn.Module):
 
     def loss_scale(self) -> float:
         return self._native.loss_scale
-
-    def train_batch_size(self) -> int:
-        return int(self._setting("train_batch_size"))
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return int(self._setting("train_micro_batch_size_per_gpu"))
-
-    def gradient_accumulation_steps(self) -> int:
-        return int(self._setting("gradient_accumulation_steps"))
-
-    def get_batch_info(self) -> tuple[int, int, int]:
-        return (
-            self.train_batch_size(),
-            self.train_micro_batch_size_per_gpu(),
-            self.gradient_accumulation_steps(),
-        )
-
-    def gradient_clipping(self) -> float:
-        return float(self._setting("gradient_clipping"))
-
-    def steps_per_print(self) -> int | None:
-        return self._setting("steps_per_print")
-
-    def zero_optimization_stage(self) -> int:
-        return int(self._setting("zero_optimization.stage", 0))
-
-    def zero_optimization(self) -> bool:
-        return self.zero_optimization_stage() > 0
-
-    def zero_optimization_partition_gradients(self) -> bool:
-        return self.zero_optimization_stage() >= 2
-
-    def zero_optimization_partition_weights(self) -> bool:
-        return self.zero_optimization_stage() == 3
-
-    def fp16_enabled(self) -> bool:
-        return bool(self._setting("fp16.enabled"))
-
-    def bfloat16_enabled(self) -> bool:
-        return bool(self._setting("bf16.enabled"))
 
 
 def _close_at_exit(native: _C.Engine, engine: DeepSpeedEngine) -> None:
