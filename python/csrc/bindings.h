@@ -7,6 +7,8 @@
 // Each function adds one part of `deepshard._C`, which python/deepshard/_C.pyi describes.
 namespace deepshard::python {
 
+using Tensors = std::vector<at::Tensor>;
+
 void bind_groups(py::module_& module);
 void bind_config(py::module_& module);
 void bind_activation_checkpointing(py::module_& module);

@@ -9,7 +9,6 @@ namespace deepshard::python {
 namespace {
 
 using engine::BoundEngine;
-using Tensors = std::vector<at::Tensor>;
 using FullScope = zero::ParamGatherer::FullScope;
 
 /// Python may still refer to an engine that it has closed. A call that is running shares it, so it
@@ -79,7 +78,7 @@ Holder<EngineHandle> create(const py::object& model, bool is_pipeline, const Con
                                                  is_pipeline ? pipeline_of(model) : nullptr);
   return without_gil([&] {
     return Holder<EngineHandle>(new EngineHandle(std::make_shared<BoundEngine>(
-        [&](const Mesh&) { return view; }, config, options,
+        [&](const Mesh&) { return std::shared_ptr<const ModelView>(view); }, config, options,
         engine::BindingOptions{groups, client_optimizer, client_schedule, /*nested_backward=*/true,
                                /*saves_while_accumulating=*/true, std::move(sharded_init)})));
   });

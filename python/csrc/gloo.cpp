@@ -172,7 +172,8 @@ class GlooChannel final : public comm::Bootstrap {
   /// Gloo's waits cannot be polled, so a thread waits in them while this one watches for stalls.
   void transfer(std::span<const P2POp> sends, std::span<const P2POp> receives,
                 std::shared_ptr<const void> memory, int tag) {
-    const std::shared_ptr<Transfer> state(new Transfer{std::move(memory)});
+    const auto state = std::make_shared<Transfer>();
+    state->memory = std::move(memory);
     std::future<bool> succeeded = state->succeeded.get_future();
     try {
       start(*state, receives, &c10d::Backend::recv, tag);

@@ -42,10 +42,9 @@ class PythonPipeline final : public Pipeline {
   explicit PythonPipeline(py::handle model) {
     for (const py::handle layer : model.attr("_layers")) {
       const py::object module = layer.attr("module");
-      const auto mirror =
-          module.is_none() ? std::make_shared<torch::nn::Module>() : mirror_of(module);
+      auto mirror = module.is_none() ? std::make_shared<torch::nn::Module>() : mirror_of(module);
       append({.name = layer.attr("name").cast<std::string>(),
-              .make = [mirror] { return mirror; },
+              .make = [held = std::move(mirror)]() mutable { return held; },
               .type = &typeid(torch::nn::Module),
               .call = as_call(layer.attr("run")),
               .options = {},

@@ -27,7 +27,6 @@ at::Tensor share_memory_of(const at::Tensor& tensor) {
 
 void bind_sharded_init(py::module_& module) {
   using zero::ShardedInit;
-  using Tensors = std::vector<at::Tensor>;
   py::class_<Scope>(module, "Scope").def("close", [](Scope& scope) {
     without_gil([&] { scope.guard.reset(); });
   });
