@@ -239,6 +239,9 @@ void report_failure(const std::exception& fault, const Group& world) {
   print_error(of_group != nullptr || world.size() == 1
                   ? comm::message_of(fault)
                   : fmt::format("on rank {}: {}", world.rank(), comm::message_of(fault)));
+  // The others need a moment to learn of the failure. Open MPI aborts a rank that is still waiting
+  // when a peer's socket closes, with a message that would hide this one.
+  if (world.size() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(500));
 }
 
 }  // namespace
