@@ -19,11 +19,28 @@ std::string block_type(const Draft& draft, std::string_view path) {
   return type.is_string() ? type.get<std::string>() : "";
 }
 
-void report_unknown(Draft& draft, const std::string& path) {
+/// Lists the parameters of the optimizer or scheduler that contains `path`.
+std::string parameters_of(const Draft& draft, std::string_view path) {
+  const std::string prefix = fmt::format("{}.params.", top_block(path));
+  std::vector<std::string_view> names;
+  for (const Key& key : keys()) {
+    if (key.path.starts_with(prefix) && find_key(key.path, block_type(draft, path)) == &key)
+      names.push_back(last_name(key.path));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+void report_unknown(Draft& draft, const std::string& path, const Json& value) {
   const char* const elsewhere = deepspeed_is_strict(path) ? " (DeepSpeed refuses it)" : "";
   if (std::ranges::count(keys(), path, &Key::path) > 0) {
     draft.report(warning, unknown, path, "is not a parameter of {}, and is ignored{}; remove it",
                  block_type(draft, path), elsewhere);
+  } else if (!value.is_null() &&
+             (path.starts_with("optimizer.params.") || path.starts_with("scheduler.params."))) {
+    // Ignoring a misspelled hyperparameter would train with its default.
+    const std::string hint = hint_for_unknown(path);
+    draft.report(error, unknown, path, "is not a parameter of {}{}", block_type(draft, path),
+                 hint.empty() ? fmt::format("; it has {}", parameters_of(draft, path)) : hint);
   } else {
     draft.report(warning, unknown, path, "is not a known key, and is ignored{}{}", elsewhere,
                  hint_for_unknown(path));
@@ -164,7 +181,7 @@ void read_block(Draft& draft, const Json& block, const std::string& prefix) {
     } else if (key != nullptr) {
       read_value(draft, *key, value);
     } else {
-      report_unknown(draft, path);
+      report_unknown(draft, path, value);
     }
   }
 }

@@ -53,6 +53,7 @@ std::string hint_for_unknown(std::string_view given) {
   if (last_name(path) == "max_grad_norm") return "; use gradient_clipping";
   if (path == "zero") return "; did you mean zero_optimization?";
   if (last_name(path) == "learning_rate") return "; did you mean optimizer.params.lr?";
+  if (path == "scheduler.params.warmup_steps") return "; did you mean warmup_num_steps?";
   if (path.starts_with("optimizer.") || path.starts_with("scheduler.")) {
     const std::string inner = fmt::format("{}.params.{}", top_block(path), last_name(path));
     if (std::ranges::count(keys(), inner, &Key::path) > 0)

@@ -144,6 +144,20 @@ TEST(Config, AllFindingsComeAtOnceWithTheirPlaceAndAFix) {
       illustrate(of_text("{\"\033[2J\": 1, \"train_batch_size\": 1}").findings[0], "c"), "\033"));
 }
 
+TEST(Config, AMisspelledHyperparameterIsAnErrorBecauseItsDefaultWouldTrain) {
+  for (const auto& [key, hint] : std::vector<std::pair<std::string, std::string>>{
+           {"optimizer.params.learning_rate", "optimizer.params.lr"},
+           {"optimizer.params.wd", "weight_decay"},
+           {"optimizer.params.max_grad_norm", "gradient_clipping"},
+           {"scheduler.params.warmup_steps", "warmup_num_steps"}}) {
+    const auto with = [&key](const std::string& assignment) {
+      return resolved({"optimizer.type=AdamW", "scheduler.type=WarmupLR", key + assignment});
+    };
+    EXPECT_TRUE(reports(with("=0.1"), error, unknown, key, hint));
+    EXPECT_NO_THROW(with("=null").require_valid("c.json"));
+  }
+}
+
 TEST(Config, WarnsOfWhatDeepSpeedWouldRefuseButNotInTraining) {
   for (const auto& [setting, key] : std::vector<std::pair<std::string, std::string>>{
            {R"(train_batch_size="8")", "train_batch_size"},
