@@ -64,6 +64,28 @@ class _StateInEngine(dict[Any, Any]):
     get = __missing__
 
 
+class _NoModuleHooks(nn.Module):
+    """Takes the place of `optimizer.parameter_offload`, where DeepSpeed keeps stage 3's module hooks.
+
+    TRL removes those while it generates from gathered parameters. Here there are none to remove.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.forward_hooks: list[Any] = []
+        self.backward_hooks: list[Any] = []
+
+    @property
+    def module(self) -> nn.Module:
+        return self
+
+    def ds_external_parameters(self) -> list[tuple[str, Tensor]]:
+        return []
+
+    def _register_deepspeed_module(self, module: nn.Module) -> None:
+        pass
+
+
 class OptimizerAdapter:
     """Answers the engine's questions about an optimizer, which may be None for inference."""
 
@@ -115,8 +137,8 @@ class OptimizerAdapter:
             ),
         ]
         self.optimizer.state = _StateInEngine()
-        # Schedulers read the first, and accelerate reads the second.
-        vars(self.optimizer).update(_opt_called=True, overflow=False)
+        # These are read by schedulers, by accelerate and by TRL.
+        vars(self.optimizer).update(_opt_called=True, overflow=False, parameter_offload=_NoModuleHooks())
 
     def release(self) -> None:
         for hook in self._hooks:

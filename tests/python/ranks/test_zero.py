@@ -109,3 +109,17 @@ def test_ranks_may_use_different_experts_of_a_leaf_module():
     model = nn.Sequential(nn.Linear(6, 5), Experts(nn.Linear(5, 3) for _ in range(3)))
     deepshard.utils.set_z3_leaf_modules(model, [Experts])
     Twins(model, config_for(3, deepshard={"transport": "mpi"})).train(5)
+
+
+@pytest.mark.parametrize("transport", ["auto", "mpi"])
+def test_ranks_may_generate_different_lengths_from_gathered_parameters(transport):
+    twins = Twins(mlp(), config_for(3, deepshard={"transport": transport, "timeout_seconds": 10}))
+    model, hooks = twins.engine.module, twins.engine.optimizer.parameter_offload
+    for _ in range(3):
+        with GatheredParameters(model.parameters()), torch.no_grad():
+            # TRL reads these to take DeepSpeed's hooks off the model, and to put them back.
+            assert not [*hooks.module.ds_external_parameters(), *hooks.forward_hooks, *hooks.backward_hooks]
+            for x in torch.randn(3 * dist.get_rank(), 2, 6):
+                torch.testing.assert_close(model(x), twins.plain(x))
+            hooks._register_deepspeed_module(hooks.module)
+        twins.train(1)
