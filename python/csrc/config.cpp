@@ -55,6 +55,9 @@ std::string parse_config(const ConfigSource& source) {
   return document.root.dump();
 }
 
+/// Returns the values that the engine would use, as JSON. Faulty ones are left out, not reported.
+std::string preview_config(const ConfigSource& source) { return resolve(source, {}).resolved_json; }
+
 /// Returns the learning rate of a step, and its betas if the schedule sets them.
 auto scheduled(const Resolution& resolution, int64_t step, double base_lr) {
   OptimizerConfig optimizer = resolution.config.optimizer;
@@ -81,6 +84,7 @@ void bind_config(py::module_& module) {
       .def("set",
            [](ConfigSource& source, std::string assignment) { source.set(std::move(assignment)); })
       .def("parse", parse_config)
+      .def("preview", preview_config)
       .def("resolve", resolve_for_training);
   py::class_<Resolution>(module, "Resolution")
       .def_readonly("json", &Resolution::resolved_json)

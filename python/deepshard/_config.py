@@ -22,6 +22,15 @@ def as_dict(config: ConfigLike, source: _C.ConfigSource) -> dict[str, Any]:
     return config if isinstance(config, dict) else json.loads(source.parse())
 
 
+def preview(source: _C.ConfigSource) -> dict[str, Any]:
+    """Returns the config as the engine reads it, in the usual spelling and with its defaults.
+
+    Only syntax errors are raised here. `initialize` reports the other faults.
+    """
+    source.parse()
+    return dict(json.loads(source.preview()))
+
+
 def require_batch_size(config: Mapping[str, Any]) -> None:
     sizes = [config.get("train_batch_size"), config.get("train_micro_batch_size_per_gpu")]
     if "auto" in sizes and all(size in ("auto", None) for size in sizes):

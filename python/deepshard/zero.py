@@ -60,16 +60,19 @@ class Init(_ContextManager):
         if data_parallel_group not in (None, torch.distributed.group.WORLD):
             refuse("zero.Init(data_parallel_group=...)", "leave it out to shard over all ranks")
         given = config_dict_or_path if config_dict_or_path is not None else config
-        self._config = {} if given is None else _config.as_dict(given, _config.source_of(given))
+        self._config = {} if given is None else _config.preview(_config.source_of(given))
         self._enabled = enabled
 
     def _holder(self) -> _C.ShardedInit | None:
-        live = _config.lookup(self._config, "zero_optimization.stage3_max_live_parameters")
+        limit = _config.lookup(
+            self._config,
+            "zero_optimization.stage3_max_live_parameters",
+            _sharding.DEFAULT_MAX_LIVE_PARAMETERS,
+        )
         offload = _config.lookup(self._config, "zero_optimization.offload_param", {})
         nvme_path = str(offload.get("nvme_path") or "") if offload.get("device") == "nvme" else ""
         if _world.world().size == 1 and not nvme_path:
             return None
-        limit = int(live) if isinstance(live, int | float) else _sharding.DEFAULT_MAX_LIVE_PARAMETERS
         return _sharding.sharded_init(limit, nvme_path)
 
     @contextlib.contextmanager

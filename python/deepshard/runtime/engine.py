@@ -58,7 +58,8 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
             for key, value in self._overrides().items():
                 source.set(f"{key}={json.dumps(value)}")
             # Without any optimizer the engine is for inference, and the config needs none.
-            has_own = optimizer is not None or not self.config.get("optimizer")
+            names_one = self.config.get("optimizer") or "optimizer" in _config.preview(source)
+            has_own = optimizer is not None or not names_one
             _config.require_batch_size(self.config)
             resolution = source.resolve(world.size, has_own, lr_scheduler is not None)
             self._settings = json.loads(resolution.json)
@@ -368,9 +369,7 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         """accelerate saves a model at stage 3 only if this is true, which is the default here."""
-        return bool(
-            _config.lookup(self.config, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True)
-        )
+        return bool(self._setting("zero_optimization.stage3_gather_16bit_weights_on_model_save", True))
 
     # Accessors
 

@@ -322,6 +322,15 @@ def test_the_config_may_come_from_arguments_and_a_file_as_people_save_it(shared_
     assert [line[:12] for line in lines] == ["step 1: loss"] * (dist.get_rank() == 0)
 
 
+def test_other_spellings_of_a_key_reach_the_package():
+    config = config_for(
+        3, zero={"stage3_gather_fp16_weights_on_model_save": False}, Optimizer={"type": "SGD"}
+    )
+    engine, optimizer, _, _ = deepshard.initialize(model=mlp(), config=config)
+    assert optimizer.param_groups[0]["nesterov"] is False
+    assert not engine.zero_gather_16bit_weights_on_model_save()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

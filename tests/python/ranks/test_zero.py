@@ -41,6 +41,32 @@ def test_init_shards_two_models_and_changes_no_value(stage):
         Twins(model, config_for(stage), plain=wide()).train()
 
 
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"stage3_max_live_parameters": "1"},
+        {"stage3_max_live_parameters": 1.0},
+        {"max_live_parameters": 1},
+        {"Stage3_Max_Live_Parameters": 1, "reduce_bucket_size": "auto"},
+    ],
+)
+def test_init_reads_its_config_as_the_engine_does(zero):
+    with Init(config_dict_or_path={"train_batch_size": "auto", "zero_optimization": {"stage": 3, **zero}}):
+        model = wide()
+    with pytest.raises(RuntimeError, match="inside zero.GatheredParameters"):
+        model[2][0].weight.sum()
+
+
+@pytest.mark.parametrize("device", ["nvme", "NVMe"])
+def test_init_passes_on_the_settings_for_nvme(device, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(deepshard._sharding, "sharded_init", lambda *settings: seen.append(settings))
+    offload = {"device": device, "nvme_path": str(tmp_path)}
+    with Init(config_dict_or_path=config_for(3, zero={"offload_param": offload})):
+        pass
+    assert seen == [(25_000_000, str(tmp_path))]
+
+
 def test_init_takes_rank_0s_values_when_the_seeds_differ():
     with Init(config_dict_or_path=TIGHT):
         torch.manual_seed(dist.get_rank())
