@@ -31,6 +31,11 @@ def preview(source: _C.ConfigSource) -> dict[str, Any]:
     return dict(json.loads(source.preview()))
 
 
+def has_optimizer(config: Mapping[str, Any], source: _C.ConfigSource) -> bool:
+    """A faulty block, which `preview` leaves out, counts too, so that its error is reported."""
+    return bool(config.get("optimizer")) or "optimizer" in preview(source)
+
+
 def require_batch_size(config: Mapping[str, Any]) -> None:
     sizes = [config.get("train_batch_size"), config.get("train_micro_batch_size_per_gpu")]
     if "auto" in sizes and all(size in ("auto", None) for size in sizes):

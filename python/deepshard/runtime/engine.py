@@ -58,8 +58,7 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
             for key, value in self._overrides().items():
                 source.set(f"{key}={json.dumps(value)}")
             # Without any optimizer the engine is for inference, and the config needs none.
-            names_one = self.config.get("optimizer") or "optimizer" in _config.preview(source)
-            has_own = optimizer is not None or not names_one
+            has_own = optimizer is not None or not _config.has_optimizer(self.config, source)
             _config.require_batch_size(self.config)
             resolution = source.resolve(world.size, has_own, lr_scheduler is not None)
             self._settings = json.loads(resolution.json)

@@ -335,6 +335,7 @@ def test_other_spellings_of_a_key_reach_the_package():
     ("arguments", "message"),
     [
         ({"config": {**config_for(), "zero_optimization": {"stage": 4}}}, "zero_optimization.stage"),
+        ({"config": config_for(optimizer="Adam"), "optimizer": None}, 'optimizer: is "Adam"'),
         ({"config": "absent.json"}, "absent.json"),
         ({"config": {"train_batch_size": "auto"}}, "only the Trainer"),
         ({"config": None}, "needs one config"),
