@@ -53,7 +53,7 @@ auto call_with_copies(Callable callable, Args... args) {
 
 template <class Callable, class... Args>
 CheckpointedCall extract_call(const Callable& callable, const Args&... args) {
-  CheckpointedCall call{&typeid(Callable)};
+  CheckpointedCall call{.callable = &typeid(Callable), .has_captures = kIsUnchecked<Callable>};
   std::tuple<Callable, Args...> skeleton(callable, args...);
   visit_arguments(
       skeleton, [&](at::Tensor& slot) { call.tensors.push_back(std::exchange(slot, {})); },

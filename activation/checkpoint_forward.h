@@ -36,6 +36,7 @@ struct CheckpointedCall {
   std::function<void(std::span<const at::Tensor>)> recompute{};
   /// The modes of the modules that are not C++ ones. It may be null.
   std::shared_ptr<const TrainModes> other_modes{};
+  bool has_captures = false;  ///< the callable is wrapped in `unchecked_captures`
 };
 
 /// While one is alive, this thread's work is recorded as the forward pass of a checkpointed region.

@@ -20,6 +20,11 @@ RecomputeState::Modes CheckpointScope::modes() {
   return modes_ = modes_ ? modes_->present() : model_->modes();
 }
 
+const std::shared_ptr<PassModes>& CheckpointScope::pass_modes() {
+  if (!pass_modes_) pass_modes_ = std::make_shared<PassModes>(modes());
+  return pass_modes_;
+}
+
 Boundary::Boundary(ActivationStore* store, std::string_view region, Pass pass)
     : store_(store),
       region_(region),

@@ -35,6 +35,8 @@ class CheckpointScope {
   Planner* planner() const { return planner_; }
   /// Returns the model's current train/eval modes.
   RecomputeState::Modes modes();
+  /// Returns those that it had at the first call.
+  const std::shared_ptr<PassModes>& pass_modes();
 
   /// Whether a region that keeps its activations is running. The planner does not handle the
   /// regions nested in it.
@@ -47,6 +49,7 @@ class CheckpointScope {
   int64_t regions_ = 0;
   Planner* planner_;
   RecomputeState::Modes modes_;
+  std::shared_ptr<PassModes> pass_modes_;
   bool keeping_ = false;
   torch_ext::ContextGuard context_;
 };

@@ -643,7 +643,8 @@ void add_deepshard_keys(Table& t) {
   t.add("deepshard.activation_offload_path", folder, kNone, INTO(activations.offload_path),
         "On a CPU device, offload checkpointed inputs to an unnamed file in this folder");
   t.add("deepshard.selective_recompute", boolean, false, INTO(activations.selective),
-        "Selective activation checkpointing: save the outputs of matmuls and convolutions, and "
+        "Selective activation checkpointing: save the outputs of matmuls, convolutions and "
+        "attention, and "
         "recompute only the rest");
   t.taken_by("parallel");
   t.block("deepshard.pipeline");
@@ -701,12 +702,13 @@ void add_deepshard_keys(Table& t) {
   t.taken_by("zero");
   t.add("deepshard.cpu.fused_kernels", boolean, true, INTO(cpu.fused_kernels),
         "Use deepshard's kernels for the optimizer and the loss (also on a GPU), and for norms, "
-        "GELU and attention; false uses LibTorch's");
+        "activations, dropout and attention; false uses LibTorch's");
   t.add("deepshard.cpu.gradients_in_place", boolean, true, INTO(cpu.gradients_in_place),
         "Write matrix and embedding gradients straight into their bucket");
   t.taken_by("engine");
   t.choice("deepshard.cpu.matrix_library", {"auto", "libtorch", "builtin"}, "auto",
-           INTO(cpu.matrix_library), "The library for fp32 and bf16 matrix multiplication");
+           INTO(cpu.matrix_library),
+           "The library for fp32 and bf16 matrix multiplication and convolution");
 }
 
 #undef INTO

@@ -87,7 +87,7 @@ Environment::Environment(const ConfigSource& source, const Options& options,
             .pipeline = config.pipeline.depth()},
            group_options(config)),
       cpu_options{config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels,
-                  thread_count(config.cpu, mesh.world())},
+                  thread_count(config.cpu, mesh.world()), config.activations.budget > 0},
       determinism(config.deterministic ? device::require_determinism() : nullptr) {
   self_test_hooks(config, mesh.world());
 }

@@ -2,9 +2,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <deepshard/kernels/cpu/layers.h>
-#include <deepshard/kernels/cpu/parallel.h>
 #include <deepshard/kernels/cross_entropy.h>
 #include <deepshard/kernels/gpu/launch.h>
+#include <deepshard/torch_ext/backend_kernels.h>
 #include <deepshard/torch_ext/saved_tensor_hooks.h>
 #include <torch/autograd.h>
 
@@ -22,9 +22,8 @@ void for_each_prediction(const at::Tensor& logits, const Work& work) {
   const int64_t width = logits.size(1);
   cpu::with_row_kernels(logits, [&]<class Element>(const auto& kernels, Element) {
     const auto* values = static_cast<const Element*>(logits.const_data_ptr());
-    cpu::parallel_parts(logits.size(0), cpu::rows_per_task(width), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) work(kernels, values + row * width, row);
-    });
+    cpu::for_each_row(logits.size(0), width,
+                      [&](int64_t row) { work(kernels, values + row * width, row); });
   });
 }
 
@@ -64,6 +63,19 @@ at::Tensor row_losses(const Predictions& rows, bool expendable) {
   return RowLosses::apply(rows.logits, rows.classes, rows.targets.contiguous(), expendable);
 }
 
+std::optional<at::Tensor> sum_of_cross_entropies(const at::Tensor& logits,
+                                                 const at::Tensor& targets, int64_t ignore_index) {
+  if (!cpu::uses_fused_kernels() || !torch_ext::are_ordinary({logits, targets}) ||
+      !cpu::is_packed(logits) || logits.dim() == 0 || !targets.is_cpu() ||
+      targets.scalar_type() != at::kLong || targets.numel() * logits.size(-1) != logits.numel())
+    return std::nullopt;
+  const int64_t classes = logits.size(-1);
+  const at::Tensor ignored = targets.flatten().eq(ignore_index);
+  const at::Tensor ids = targets.flatten().masked_fill(ignored, 0);
+  if (ids.lt(0).logical_or(ids.ge(classes)).any().item<bool>()) return std::nullopt;
+  return row_losses({logits.view({-1, classes}), classes, ids}).masked_fill(ignored, 0).sum();
+}
+
 at::Tensor log_sum_exps(const Predictions& rows) {
   at::Tensor sums = at::empty({rows.logits.size(0)}, rows.logits.options().dtype(at::kFloat));
   auto* results = sums.mutable_data_ptr<float>();
@@ -87,9 +99,10 @@ void write_loss_gradient(const Predictions& rows, const at::Tensor& log_sums,
         gpu::LossGradient{describe_logits(rows), sums, targets, scales, out.mutable_data_ptr()},
         out.size(0), {{rows.logits, log_sums, rows.targets, factors}, {out}});
   }
+  void* const first_row = out.mutable_data_ptr();
   for_each_prediction(
       rows.logits, [&]<class Element>(const auto& kernels, const Element* logits, int64_t row) {
-        Element* out_row = static_cast<Element*>(out.mutable_data_ptr()) + row * out.size(1);
+        Element* out_row = static_cast<Element*>(first_row) + row * out.size(1);
         kernels.loss_gradient(logits, sums[row], targets[row], scales[row], out_row, rows.classes);
         std::fill(out_row + rows.classes, out_row + out.size(1), Element{});
       });

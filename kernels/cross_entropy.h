@@ -21,9 +21,14 @@ struct Predictions {
 /// logits with their gradient.
 at::Tensor row_losses(const Predictions& rows, bool expendable = false);
 
-/// Returns the log-sum-exp of each row, outside autograd.
+/// Returns the sum of the cross-entropies of the targets that are not ignored, in fp32. `logits` is
+/// [..., classes]. Returns nothing unless this thread's fused CPU kernels take the call.
+std::optional<at::Tensor> sum_of_cross_entropies(const at::Tensor& logits,
+                                                 const at::Tensor& targets, int64_t ignore_index);
 
+/// Returns the log-sum-exp of each row, outside autograd.
 at::Tensor log_sum_exps(const Predictions& rows);
+
 /// Writes to `out` the logits' gradient for the sum of the rows' losses, each times its factor,
 /// outside autograd. `out` may be the logits.
 void write_loss_gradient(const Predictions& rows, const at::Tensor& log_sums,

@@ -20,8 +20,8 @@ at::Tensor soft_cap(const at::Tensor& logits, double cap);
 /// Whether `head_loss` can take these types, also under the current autocast.
 bool fits_head_loss(const at::Tensor& hidden, const at::Tensor& weight);
 
-/// Returns how many rows of logits `head_loss` computes at a time.
-int64_t head_block_rows(int64_t classes, bool on_accelerator);
+/// Returns the most rows of logits that `head_loss` computes at a time.
+int64_t head_block_rows(int64_t classes, int64_t element_size, bool on_accelerator);
 
 /// Returns the sum of the cross-entropies of the rows that are not ignored, in fp32.
 ///

@@ -8,6 +8,7 @@
 #include <ATen/ops/tensor.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/device/memory/pinned.h>
+#include <deepshard/kernels/fused_attention.h>
 #include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/models/attention.h>
 #include <deepshard/parallel/tensor/random.h>
@@ -35,7 +36,7 @@ at::Tensor attend_rows(const at::Tensor& queries, const at::Tensor& keys, const 
                        const AttentionOptions& options) {
   const int64_t length = queries.size(2);
   const bool is_causal = length == keys.size(2);
-  if (options.cap > 0) {  // no fused kernel has the cap
+  if (options.cap > 0) {  // none of LibTorch's fused kernels has the cap
     at::Tensor scores =
         kernels::soft_cap(queries.matmul(keys.transpose(2, 3)) * options.scale, options.cap);
     if (is_causal)
@@ -115,13 +116,28 @@ at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
     values = at::cat({cache->values, values}, 2).slice(2, first);
   }
   if (cache != nullptr) *cache = {keys, values};
+  std::optional<parallel::ShardRandomness> per_rank_rng;
+  if (options.dropout > 0) per_rank_rng.emplace(options.ranks, queries.device());
+  const std::array shape{layout.rows * layout.length, queries.size(1) * queries.size(3)};
+  if (cache == nullptr) {
+    const kernels::cpu::Attention call{
+        .queries = queries,
+        .keys = keys,
+        .values = values,
+        .mask = {},
+        .lengths = layout.is_packed() ? at::IntArrayRef(layout.lengths) : at::IntArrayRef(),
+        .causal = true,
+        .window = options.window < layout.length ? options.window : 0,
+        .scale = options.scale,
+        .cap = options.cap,
+        .dropout = options.dropout};
+    if (kernels::fits_fused_attention(call))
+      return kernels::fused_attention(call).transpose(1, 2).reshape(shape);
+  }
   if (keys.size(1) != queries.size(1) && needs_all_key_heads(queries, options)) {
     keys = repeat_heads(keys, queries.size(1));
     values = repeat_heads(values, queries.size(1));
   }
-  std::optional<parallel::ShardRandomness> per_rank_rng;
-  if (options.dropout > 0) per_rank_rng.emplace(options.ranks, queries.device());
-  const std::array shape{layout.rows * layout.length, queries.size(1) * queries.size(3)};
   if (!layout.is_packed()) return attend_rows(queries, keys, values, options).reshape(shape);
 
   // One call for each example computes only the blocks on the diagonal, and needs no mask.

@@ -1,6 +1,7 @@
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
+#include <deepshard/kernels/cpu/matrix_library.h>
 #include <deepshard/models/block.h>
 
 namespace deepshard::models {
@@ -24,13 +25,15 @@ class DecoderBlock::Branch : public torch::nn::Module {
   /// Returns this rank's part of each projection of `x`, whether or not they are fused.
   std::vector<at::Tensor> project_in(const at::Tensor& x) const {
     const at::Tensor shared = in_.front()->share_input(x);
-    if (fused_.size() > 1) return in_.front()->project(x, shared).split_with_sizes(fused_, -1);
     std::vector<at::Tensor> parts;
-    parts.reserve(in_.size());
-    for (const auto& layer : in_) parts.push_back(layer->project(x, shared));
-    return parts;
+    {
+      const kernels::cpu::SharedInputGuard packed_once(shared);
+      for (const auto& layer : in_) parts.push_back(layer->multiply(shared));
+    }
+    for (size_t i = 0; i < parts.size(); ++i) parts[i] = in_[i]->add_lora(parts[i], x);
+    return fused_.size() > 1 ? parts.front().split_with_sizes(fused_, -1) : parts;
   }
-  at::Tensor project_out(const at::Tensor& x) const { return out_->project(x); }
+  at::Tensor project_out(const at::Tensor& x) const { return out_->add_lora(out_->forward(x), x); }
   const Group& ranks() const { return out_->group(); }
 
  private:
@@ -90,8 +93,12 @@ class DecoderBlock::Mlp : public Branch {
 
   at::Tensor forward(const at::Tensor& x) const {
     const std::vector<at::Tensor> parts = project_in(x);
-    const at::Tensor active = activate(parts[0]);
-    return project_out(parts.size() > 1 ? active * parts[1] : active);
+    if (parts.size() == 1) return project_out(activate(parts[0]));
+    if (activation_ == Activation::silu)
+      return project_out(kernels::gated(kernels::Gate::silu, parts[0], parts[1]));
+    if (activation_ == Activation::gelu_tanh)
+      return project_out(kernels::gated(kernels::Gate::gelu_tanh, parts[0], parts[1]));
+    return project_out(activate(parts[0]) * parts[1]);
   }
 
  private:
@@ -122,12 +129,17 @@ at::Tensor DecoderBlock::run(at::Tensor x, const ExampleLayout& layout,
   const auto normed = [](const std::shared_ptr<Norm>& norm, const at::Tensor& t) {
     return norm ? norm->forward(t) : t;
   };
-  const auto add = [&](const std::shared_ptr<Norm>& norm, const at::Tensor& branch) {
-    return x + at::dropout(normed(norm, branch), dropout_, is_training());
+  const auto finished = [&](const std::shared_ptr<Norm>& norm, const at::Tensor& branch) {
+    return at::dropout(normed(norm, branch), dropout_, is_training());
   };
-  x = add(after_attention_,
-          attention_->forward(normed(before_attention_, x), layout, ropes, cache));
-  return add(after_mlp_, mlp_->forward(normed(before_mlp_, x)));
+  const at::Tensor attended = finished(
+      after_attention_, attention_->forward(normed(before_attention_, x), layout, ropes, cache));
+  if (!before_mlp_) {
+    x = x + attended;
+    return x + finished(after_mlp_, mlp_->forward(x));
+  }
+  const auto [sum, normed_sum] = before_mlp_->of_sum(attended, x);
+  return sum + finished(after_mlp_, mlp_->forward(normed_sum));
 }
 
 }  // namespace deepshard::models

@@ -124,8 +124,10 @@ engine::ModelShape shape_of(const DecoderConfig& c, int64_t sequence) {
       .unfused_attention = c.attention_cap > 0 ? 2 * scores
                            : has_window        ? real(sequence)
                                                : 0,
+      .fused_replicated = (saved_per_norm - 2) * norms_per_block(c.names) * width,
+      .fused_split = (c.gated ? inner : 0) + (c.qk_norm == QkNorm::per_head ? queries + keys : 0),
       .matmuls_replicated = 2 * width,
-      .matmuls_split = queries + 2 * keys + (c.gated ? 2 : 1) * inner,
+      .matmuls_split = 2 * queries + 2 * keys + (c.gated ? 2 : 1) * inner,
       .logits = real(c.vocabulary)};
   add_base_weights(c, shape);
   if (c.training.lora) add_lora_weights(c, *c.training.lora, shape);

@@ -5,7 +5,6 @@
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/ones.h>
-#include <ATen/ops/rms_norm.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/parallel/operators.h>
@@ -50,7 +49,8 @@ Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const L
     : ParallelLinear(initial_weight(c, shape),
                      shape.has_bias ? at::zeros({c10::sum_integers(shape.outputs)}).requires_grad_()
                                     : at::Tensor(),
-                     ranks, layout_of(shape, c.transposed)) {
+                     ranks, layout_of(shape, c.transposed)),
+      is_input_split_(shape.writes_residual) {
   if (lora == nullptr) return;
   lora_scale_ = lora->scale();
   lora_dropout_ = lora->dropout;
@@ -58,7 +58,7 @@ Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const L
   const double bound = 1 / std::sqrt(shape.inputs);
   const at::Tensor a = at::empty({lora->rank, shape.inputs}, at::kFloat).uniform_(-bound, bound);
   const at::Tensor b = at::zeros({c10::sum_integers(shape.outputs), lora->rank}, at::kFloat);
-  const bool splits_a = shape.writes_residual;
+  const bool splits_a = is_input_split_;
   lora_split_ = register_module(
       splits_a ? "lora_A" : "lora_B",
       std::make_shared<ParallelLinear>((splits_a ? a : b).requires_grad_(), at::Tensor(), ranks,
@@ -67,28 +67,21 @@ Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const L
                                      std::make_shared<Replicated>(splits_a ? b : a));
 }
 
-at::Tensor Projection::project(const at::Tensor& input) {
-  return add_lora(forward(input), input, true);
-}
-
-at::Tensor Projection::project(const at::Tensor& input, const at::Tensor& shared) {
-  return add_lora(multiply(shared), input, false);
-}
-
-at::Tensor Projection::add_lora(const at::Tensor& base, const at::Tensor& input,
-                                bool is_input_split) {
+at::Tensor Projection::add_lora(const at::Tensor& base, const at::Tensor& input) {
   if (!lora_split_) return base;
   at::Tensor x = input;
   if (lora_dropout_ > 0 && is_training()) {
     std::optional<parallel::ShardRandomness> per_rank_rng;
-    if (is_input_split) per_rank_rng.emplace(group(), x.device());
+    if (is_input_split_) per_rank_rng.emplace(group(), x.device());
     x = at::dropout(x, lora_dropout_, true);
   }
   // The matrices are too thin to gain from FP8.
   const torch_ext::DispatchModeGuard no_fp8(torch_ext::DispatchLevel::linear, nullptr);
   const at::Tensor& replicated = lora_replicated_->weight;
-  return base + (is_input_split ? at::linear(lora_split_->forward(x) * lora_scale_, replicated)
-                                : lora_split_->forward(at::linear(x, replicated) * lora_scale_));
+  const at::Tensor low =
+      (is_input_split_ ? lora_split_->forward(x) : at::linear(x, replicated)) * lora_scale_;
+  return is_input_split_ ? base.addmm(low, replicated.t())
+                         : base.addmm(lora_split_->share_input(low), lora_split_->weight.t());
 }
 
 Norm::Norm(const DecoderConfig& c, int64_t width)
@@ -102,10 +95,14 @@ Norm::Norm(const DecoderConfig& c, int64_t width)
 at::Tensor Norm::forward(const at::Tensor& x, const Group* ranks) const {
   if (kind == NormKind::layer) return at::layer_norm(x, weight.sizes(), weight, bias, epsilon);
   const at::Tensor gain = ranks != nullptr ? parallel::share(weight, *ranks) : weight;
-  if (kind == NormKind::rms) return at::rms_norm(x, weight.sizes(), gain, epsilon);
-  // In 16 bits, adding 1 would round a small weight away.
-  const at::ScalarType wide = c10::promoteTypes(x.scalar_type(), at::kFloat);
-  return at::rms_norm(x.to(wide), weight.sizes(), gain.to(wide) + 1, epsilon).to(x.dtype());
+  return kernels::rms_norm(x, {}, {gain, epsilon, kind == NormKind::rms_from_zero}).output;
+}
+
+kernels::Normed Norm::of_sum(const at::Tensor& x, const at::Tensor& residual) const {
+  if (kind != NormKind::layer)
+    return kernels::rms_norm(x, residual, {weight, epsilon, kind == NormKind::rms_from_zero});
+  const at::Tensor sum = residual + x;
+  return {sum, forward(sum)};
 }
 
 SplitRmsNorm::SplitRmsNorm(int64_t width, double epsilon, const Group& ranks)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/kernels/decoder_layers.h>
 #include <deepshard/models/decoder_config.h>
 #include <deepshard/parallel/tensor/linear.h>
 
@@ -16,10 +17,8 @@ class Projection : public parallel::ParallelLinear {
   Projection(const DecoderConfig& c, const LinearShape& shape, const LoraConfig* lora,
              const Group& ranks);
 
-  /// Applies a layer that writes the residual.
-  at::Tensor project(const at::Tensor& input);
-  /// Applies any other layer. `shared` is `share_input(input)`, from any layer with that input.
-  at::Tensor project(const at::Tensor& input, const at::Tensor& shared);
+  /// Adds LoRA's term, if there is one, to the layer's result for `input`. Both are matrices.
+  at::Tensor add_lora(const at::Tensor& base, const at::Tensor& input);
 
  private:
   /// Of LoRA's matrices, the one on the layer's split side is split too, and the other replicated.
@@ -28,8 +27,7 @@ class Projection : public parallel::ParallelLinear {
     at::Tensor weight;
   };
 
-  at::Tensor add_lora(const at::Tensor& base, const at::Tensor& input, bool is_input_split);
-
+  bool is_input_split_;
   std::shared_ptr<ParallelLinear> lora_split_;
   std::shared_ptr<Replicated> lora_replicated_;
   double lora_scale_ = 0;
@@ -41,6 +39,8 @@ struct Norm : torch::nn::Module {
   Norm(const DecoderConfig& c, int64_t width);
   /// If `x` differs between tensor-parallel ranks, then `ranks` names them.
   at::Tensor forward(const at::Tensor& x, const Group* ranks = nullptr) const;
+  /// Returns `x + residual`, and its norm.
+  kernels::Normed of_sum(const at::Tensor& x, const at::Tensor& residual) const;
 
   at::Tensor weight;
   at::Tensor bias;  ///< only in a layer norm

@@ -4,6 +4,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
+#include <deepshard/kernels/decoder_layers.h>
 #include <deepshard/models/rope.h>
 #include <fmt/format.h>
 
@@ -204,8 +205,7 @@ at::Tensor apply_rope(const at::Tensor& heads, const at::Tensor& table) {
     const auto parts = heads.split_with_sizes({size, heads.size(-1) - size}, -1);
     return at::cat({apply_rope(parts[0], table), parts[1]}, -1);
   }
-  const auto parts = table.to(heads.dtype()).unbind();
-  return heads * parts[0] + heads.roll(size / 2, -1) * parts[1];
+  return kernels::rotate(heads, table);
 }
 
 }  // namespace deepshard::models

@@ -1,3 +1,5 @@
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/baddbmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
@@ -18,27 +20,32 @@ void mark_as_matmuls() {
 
 void intercept_matmuls() {
   mark_as_matmuls<at::_ops::mm, at::_ops::addmm, at::_ops::bmm, at::_ops::baddbmm,
-                  at::_ops::convolution>();
+                  at::_ops::convolution, at::_ops::_scaled_dot_product_flash_attention_for_cpu>();
 }
 
-void backend::register_kernel(const char* name, const char* overload, torch::CppFunction kernel) {
+bool are_ordinary(at::TensorList tensors) {
+  return !at::areAnyTensorSubclassLike(tensors) &&
+         std::ranges::none_of(tensors, [](const at::Tensor& t) { return t._fw_grad(0).defined(); });
+}
+
+void backend::register_kernel(const char* name, const char* overload, torch::CppFunction kernel,
+                              c10::DispatchKey key) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   // It is never destroyed, because another thread may be inside a kernel.
-  static auto* const library = new torch::Library(
-      torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
-  library->impl(c10::toString(c10::OperatorName(name, overload)).c_str(), std::move(kernel));
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  library->impl(c10::toString(c10::OperatorName(name, overload)).c_str(),
+                torch::dispatch(key, std::move(kernel)));
 }
 
-at::Tensor backend::call_matmul_mode(const char* name, c10::DispatchKeySet keys,
-                                     torch::jit::Stack stack) {
+void backend::call_matmul_mode(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                               torch::jit::Stack& stack) {
   DispatchMode* const mode = current_pass().matmul_mode;
   // A convolution may be made of matmuls, which the mode must not see again.
   const ContextGuard inner([](ExecutionContext& context) { context.pass.matmul_mode = nullptr; });
-  const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
   const auto redispatch = [&] { handle.redispatchBoxed(keys, &stack); };
   OperatorCall(handle, stack, {&mode, 1}, redispatch).run();
-  return std::move(stack.back()).toTensor();
 }
 
 }  // namespace deepshard::torch_ext

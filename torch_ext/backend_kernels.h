@@ -14,13 +14,25 @@
 
 namespace deepshard::torch_ext {
 
-/// Sends matmuls and convolutions to the `matmul` level of the dispatch modes from now on.
+/// Sends matmuls, convolutions and attention to the `matmul` level of the dispatch modes from now
+/// on.
 void intercept_matmuls();
 
 namespace backend {
 
-void register_kernel(const char* name, const char* overload, torch::CppFunction kernel);
-at::Tensor call_matmul_mode(const char* name, c10::DispatchKeySet keys, torch::jit::Stack stack);
+void register_kernel(const char* name, const char* overload, torch::CppFunction kernel,
+                     c10::DispatchKey key = c10::DispatchKey::BackendSelect);
+/// Replaces the arguments on the stack by the results.
+void call_matmul_mode(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                      torch::jit::Stack& stack);
+
+template <class Result, class... Args>
+Result call_matmul_mode(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                        const Args&... args) {
+  torch::jit::Stack stack = c10::impl::boxArgs<Args...>(Args(args)...);
+  call_matmul_mode(handle, keys, stack);
+  return c10::impl::PopResult<Result>::call(stack);
+}
 
 template <class Op, class Schema = typename Op::schema>
 struct Kernel;
@@ -33,9 +45,13 @@ struct Kernel<Op, Result(Args...)> {
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the operator's schema fixes the types
   static Result call(c10::DispatchKeySet keys, Args... args) {
-    if constexpr (std::is_same_v<Result, at::Tensor>) {
-      if (is_matmul && current_pass().matmul_mode != nullptr)
-        return call_matmul_mode(Op::name, keys, c10::impl::boxArgs<Args...>(Args(args)...));
+    if constexpr (std::is_same_v<Result, at::Tensor> ||
+                  std::is_same_v<Result, std::tuple<at::Tensor, at::Tensor>>) {
+      if (is_matmul && current_pass().matmul_mode != nullptr) {
+        static const c10::OperatorHandle handle =
+            c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+        return call_matmul_mode<Result, Args...>(handle, keys, args...);
+      }
     }
     const c10::DispatchKeySet below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
                                                                  c10::DispatchKey::BackendSelect);
@@ -72,5 +88,20 @@ void override_on_cpu(typename backend::Kernel<Op>::Override kernel) {
   backend::Kernel<Op>::on_cpu = kernel;
   backend::Kernel<Op>::install();
 }
+
+/// Replaces an operator that consists of others, for CPU tensors and above autograd. `Kernel` calls
+/// the operator's function in `at::native` to leave a call to LibTorch.
+template <auto Kernel>
+void override_composite_on_cpu(const char* name) {
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    backend::register_kernel(name, "", torch::CppFunction(TORCH_FN(Kernel)),
+                             c10::DispatchKey::AutogradCPU);
+  });
+}
+
+/// Whether such a kernel may read these tensors: no subclass, tracer or functional transform is
+/// involved, and no forward-mode derivative.
+bool are_ordinary(at::TensorList tensors);
 
 }  // namespace deepshard::torch_ext

@@ -1,8 +1,8 @@
-#include <ATen/ops/mm.h>
 #include <ATen/ops/ones_like.h>
 #include <c10/core/AutogradState.h>
 #include <deepshard/torch_ext/backward_pass.h>
 #include <deepshard/torch_ext/execution_context.h>
+#include <deepshard/torch_ext/gradient_writer.h>
 #include <deepshard/torch_ext/graph_collectives.h>
 #include <deepshard/torch_ext/saved_tensor_hooks.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -17,81 +17,11 @@ namespace {
 
 namespace ag = torch::autograd;
 using at::Tensor;
-using Slot = GradientSink::Slot;
-
-/// A Writer adds the gradient of one of a node's inputs to a slot, given that of the node's result.
-using Writer = std::function<void(const Tensor& gradient, Slot slot)>;
 
 bool has_hooks(ag::Node& node) {
   return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
          !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
          node.tensor_post_acc_grad_hooks() != nullptr;
-}
-
-void add(const Tensor& gradient, const Slot& slot) {
-  if (!slot.blank) {
-    slot.tensor.add_(gradient);
-  } else if (gradient.layout() == at::kStrided) {
-    slot.tensor.copy_(gradient);
-  } else {
-    slot.tensor.zero_().add_(gradient);
-  }
-}
-
-void add_matmul(const Tensor& a, const Tensor& b, Slot& slot) {
-  if (a.layout() != at::kStrided || b.layout() != at::kStrided) {
-    add(a.mm(b), slot);
-  } else if (slot.blank) {
-    at::mm_out(slot.tensor, a, b);
-  } else {
-    slot.tensor.addmm_(a, b);
-  }
-}
-
-/// Returns the writer for the left or right operand of a matmul, where that operand is the
-/// parameter or its transpose.
-Writer matmul_writer(const ag::SavedVariable& other_operand, bool left, bool transposed) {
-  if (saved_tensor_backend().has_foreign_hooks(other_operand)) return {};
-  return [&other_operand, left, transposed](const Tensor& gradient, Slot slot) {
-    const Tensor other = other_operand.unpack().t();
-    const Tensor& a = left ? gradient : other;
-    const Tensor& b = left ? other : gradient;
-    if (transposed) {
-      add_matmul(b.t(), a.t(), slot);
-    } else {
-      add_matmul(a, b, slot);
-    }
-  };
-}
-
-Writer embedding_writer(const ag::SavedVariable& indices, int64_t padding) {
-  if (saved_tensor_backend().has_foreign_hooks(indices)) return {};
-  return [&indices, padding](const Tensor& gradient, const Slot& slot) {
-    const Tensor rows = indices.unpack().reshape(-1);
-    Tensor terms = gradient.reshape({rows.numel(), slot.tensor.size(1)});
-    if (padding >= 0) terms = terms.masked_fill(rows.eq(padding).unsqueeze(1), 0);
-    if (slot.blank) slot.tensor.zero_();
-    slot.tensor.index_add_(0, rows, terms);
-  };
-}
-
-/// Returns an empty writer if this edge's gradient cannot be computed in place.
-Writer writer_for(ag::Node& node, size_t edge, bool transposed, const Tensor& param) {
-  if (const auto* mm = dynamic_cast<ag::generated::MmBackward0*>(&node)) {
-    return matmul_writer(edge == 0 ? mm->mat2_ : mm->self_, edge == 0, transposed);
-  }
-  if (const auto* addmm = dynamic_cast<ag::generated::AddmmBackward0*>(&node)) {
-    if (edge == 0 || !addmm->alpha.equal(1)) return {};
-    return matmul_writer(edge == 1 ? addmm->mat2_ : addmm->mat1_, edge == 1, transposed);
-  }
-  if (const auto* embedding = dynamic_cast<ag::generated::EmbeddingBackward0*>(&node)) {
-    // Rows added one at a time to a 16-bit total would lose more than LibTorch's dense sum does.
-    if (transposed || embedding->scale_grad_by_freq || param.element_size() < 4) return {};
-    // A GPU's index_add_ sums in no fixed order, unlike LibTorch's dense gradient.
-    if (!param.is_cpu() && !embedding->sparse) return {};
-    return embedding_writer(embedding->indices_, embedding->padding_idx.expect_int());
-  }
-  return {};
 }
 
 }  // namespace
@@ -119,7 +49,11 @@ class BackwardPass::Graph {
         sink_(sink),
         nested_(nested),
         progress_(params.size()) {
-    for (size_t i = 0; i < params.size(); ++i) index_[params[i].unsafeGetTensorImpl()] = i;
+    writers_.reserve(params.size());
+    for (size_t i = 0; i < params.size(); ++i) {
+      index_[params[i].unsafeGetTensorImpl()] = i;
+      writers_.emplace_back(sink, i);
+    }
     if (loss_.defined() && loss_.requires_grad()) walk();
     if (nested_ != nullptr && loss_.defined() && (has_checkpoint_node_ || nested_->are_known))
       expect_nested_gradients();
@@ -151,7 +85,8 @@ class BackwardPass::Graph {
       std::swap(cut.original, cut.node->next_edges()[cut.edge]);
       if (!cut.write) continue;
       after(*cut.node, [this, &cut](const Tensor& gradient) {
-        if (gradient.defined() && scale_ != 0) cut.write(scaled(gradient), sink_.open(cut.param));
+        if (gradient.defined() && scale_ != 0)
+          cut.write(scaled(gradient), writers_[cut.param], progress_[cut.param].pending > 1);
         arrived(cut.param);
       });
     }
@@ -178,7 +113,7 @@ class BackwardPass::Graph {
     ag::Node* node;
     size_t edge;
     size_t param;
-    Writer write;  // empty if the gradient is not wanted
+    EdgeGradient write;  // empty if the gradient is not wanted
     ag::Edge original{};
   };
 
@@ -217,7 +152,7 @@ class BackwardPass::Graph {
     if (!param || has_hooks(*target) || !node.post_hooks().empty()) return false;
     const Tensor& tensor = params_[*param];
     if (!tensor.requires_grad() || !sink_.accepts_in_place(*param)) return false;
-    Writer write = writer_for(node, edge, transposed, tensor);
+    EdgeGradient write = in_place_gradient(node, edge, transposed, tensor);
     if (!write) return false;
     cuts_.push_back({&node, edge, *param, std::move(write)});
     ++progress_[*param].pending;
@@ -310,7 +245,8 @@ class BackwardPass::Graph {
   void finish(size_t param) {
     Tensor& gradient = params_[param].mutable_grad();
     const Tensor taken = std::exchange(gradient, {});
-    if (taken.defined() && scale_ != 0) add(scaled(taken.detach()), sink_.open(param));
+    if (taken.defined() && scale_ != 0) writers_[param].add(scaled(taken.detach()));
+    writers_[param].flush();
     sink_.complete(param);
   }
 
@@ -325,6 +261,7 @@ class BackwardPass::Graph {
   int id_ = -1;                    // of this pass, once it runs
   std::unordered_map<const c10::TensorImpl*, size_t> index_;
   std::vector<Progress> progress_;
+  std::vector<GradientWriter> writers_;
   std::vector<Cut> cuts_;
   std::vector<ag::Node*> collectives_;
   size_t collectives_left_ = 0;

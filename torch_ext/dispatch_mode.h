@@ -17,6 +17,9 @@ class DispatchMode {
   /// Must call `call.run` or `call.set_result`, or throw. The mode does not see the operators that
   /// it uses itself, nor those that the call is made of.
   virtual void dispatch(OperatorCall& call) = 0;
+
+  /// At the `matmul` level, whether it has the next call's result, which then costs no FLOPs.
+  virtual bool has_next_result() const { return false; }
 };
 
 /// The levels at which a mode can intercept a call, in the order in which the call passes them.
@@ -26,7 +29,7 @@ enum class DispatchLevel {
   observe,     ///< every operator, the outermost mode first: tracing and checking
   linear,      ///< every operator: FP8 computes linear layers
   dtype,       ///< those named to `intercept_dtypes`, just above autocast and autograd: casts
-  matmul,      ///< matmuls and convolutions, below autograd: selective activation checkpointing
+  matmul,      ///< matmuls, convolutions and attention, below autograd: selective checkpointing
 };
 
 /// Sets the mode of a level while it lives, or turns that level off if `mode` is null. At `observe`

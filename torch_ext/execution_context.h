@@ -29,6 +29,8 @@ struct CpuOptions {
   MatrixLibrary matrix_library = MatrixLibrary::libtorch;
   bool fused_kernels = false;
   int threads = 0;  ///< 0 leaves the thread count unchanged
+  /// Whether memory use must follow from the shapes alone, so that a budget can be planned.
+  bool has_budget = false;
 };
 
 /// These correspond to the two functions of `torch.autograd.graph.saved_tensors_hooks`. Packing a
@@ -42,6 +44,8 @@ struct PassState {
   std::thread::id thread{};
   c10::SmallVector<DispatchMode*, 2> observers{};  ///< the outermost first
   DispatchMode* matmul_mode = nullptr;
+  /// A checkpointed region's mode for the `matmul` level inside the output head.
+  DispatchMode* head_mode = nullptr;
   const PackHook* pack_hook = nullptr;
   activation::CheckpointScope* checkpoint_scope = nullptr;
   /// This is set during the recomputation of a checkpointed region that differentiates through its

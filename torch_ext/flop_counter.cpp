@@ -1,4 +1,5 @@
 #include <ATen/record_function.h>
+#include <deepshard/torch_ext/dispatch_mode.h>
 #include <deepshard/torch_ext/flop_counter.h>
 
 #include <mutex>
@@ -52,6 +53,14 @@ double attention(Values qkv) {
          real(query.size(-1) + value.size(-1));
 }
 
+/// Packed examples do not attend to each other.
+double packed_attention(Values qkv, const c10::IValue& lengths) {
+  double pairs = 0;
+  for (const int64_t length : lengths.toDimVector()) pairs += real(length * length);
+  const double tokens = real(qkv[0].toTensor().size(2));
+  return attention(qkv) * (pairs > 0 ? pairs / (tokens * tokens) : 1);
+}
+
 double recurrent(Values in) {
   const at::Tensor& x = in[0].toTensor();
   return 2 * real(x.size(0) * x.size(1)) *
@@ -59,6 +68,8 @@ double recurrent(Values in) {
 }
 
 double flops_of(std::string_view name, Values in) {
+  if (name == "deepshard::attention") return packed_attention(in, in[4]);
+  if (name == "deepshard::attention_backward") return 2 * packed_attention(in.slice(1), in[5]);
   if (!name.starts_with("aten::")) return 0;
   name.remove_prefix(6);
   if (name.ends_with('_')) name.remove_suffix(1);
@@ -79,6 +90,14 @@ double flops_of(std::string_view name, Values in) {
   return name.ends_with("backward") ? 2 * attention(in.slice(1)) : attention(in);
 }
 
+/// Whether a recomputation takes the operator's result from the forward pass.
+bool is_reused(std::string_view name) {
+  const DispatchMode* mode = current_pass().matmul_mode;
+  return mode != nullptr && mode->has_next_result() &&
+         (name.ends_with("mm") || name.ends_with("convolution") || name.ends_with("attention") ||
+          name.ends_with("attention_for_cpu"));
+}
+
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
   const std::scoped_lock lock(mutex);
   if (callbacks == nullptr || inside_counted.contains(std::this_thread::get_id())) return nullptr;
@@ -92,7 +111,7 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
     return nullptr;  // the operator itself will refuse such inputs
   }
   if (flops <= 0) return nullptr;
-  callbacks->flops(flops);
+  if (!is_reused(call.name())) callbacks->flops(flops);
   inside_counted.insert(std::this_thread::get_id());
   struct Counted : at::ObserverContext {};
   return std::make_unique<Counted>();

@@ -1,3 +1,4 @@
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <deepshard/common/hash.h>
 #include <deepshard/torch_ext/generators.h>
@@ -39,6 +40,21 @@ void seed_generators(uint64_t seed, at::Device where) {
 uint64_t seed_for(uint64_t seed, std::string_view name) {
   for (const char character : name) seed = mix(seed, static_cast<unsigned char>(character));
   return seed;
+}
+
+void edit_twister(const at::Generator& generator,
+                  c10::function_ref<void(std::span<uint32_t> words, int64_t& used)> advance) {
+  auto* const source = generator.get<at::CPUGeneratorImpl>();
+  const std::scoped_lock lock(source->mutex_);
+  at::mt19937 engine = source->engine();
+  at::mt19937_data_pod state = engine.data();
+  // `left_` is one more than the number of unused words.
+  int64_t used = std::ssize(state.state_) + 1 - state.left_;
+  advance(state.state_, used);
+  state.next_ = static_cast<uint32_t>(used);
+  state.left_ = static_cast<int>(std::ssize(state.state_) + 1 - used);
+  engine.set_data(state);
+  source->set_engine(engine);
 }
 
 GeneratorGuard::GeneratorGuard(std::span<const at::Generator> generators) {

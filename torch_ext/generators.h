@@ -2,6 +2,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <span>
 #include <vector>
@@ -14,6 +15,10 @@ std::vector<at::Generator> default_generators(std::span<const at::Device> device
 /// Returns a generator's state, as bytes on the CPU.
 at::Tensor state_of(at::Generator generator);
 void set_state(at::Generator generator, const at::Tensor& state);
+
+/// Lets `advance` edit a CPU generator's Mersenne Twister: its 624 words, and how many are used up.
+void edit_twister(const at::Generator& generator,
+                  c10::function_ref<void(std::span<uint32_t> words, int64_t& used)> advance);
 
 /// Saves the states of some generators, and restores them when it is destroyed.
 class GeneratorGuard {

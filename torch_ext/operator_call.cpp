@@ -137,4 +137,9 @@ void OperatorCall::set_result(at::Tensor result) const {
   stack_.emplace_back(std::move(result));
 }
 
+void OperatorCall::set_results(std::vector<at::Tensor> results) const {
+  stack_.resize(first_);
+  for (at::Tensor& result : results) stack_.emplace_back(std::move(result));
+}
+
 }  // namespace deepshard::torch_ext

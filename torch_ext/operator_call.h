@@ -52,6 +52,7 @@ class OperatorCall {
   void run();
   /// Supplies the operator's single result, instead of calling `run`.
   void set_result(at::Tensor result) const;
+  void set_results(std::vector<at::Tensor> results) const;
 
  private:
   const c10::OperatorHandle& handle_;

@@ -94,4 +94,8 @@ BackwardState BackwardState::current() {
           ag::get_current_node().get()};
 }
 
+void after_backward(std::function<void()> callback) {
+  ag::Engine::get_default_engine().queue_callback(std::move(callback));
+}
+
 }  // namespace deepshard::torch_ext

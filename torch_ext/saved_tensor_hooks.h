@@ -68,4 +68,7 @@ struct BackwardState {
   const void* node;
 };
 
+/// Runs `callback` at the end of the running backward pass.
+void after_backward(std::function<void()> callback);
+
 }  // namespace deepshard::torch_ext

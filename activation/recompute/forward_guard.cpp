@@ -10,6 +10,9 @@ ForwardGuard::ForwardGuard(CheckpointedRegion& region, bool selective, std::shar
         return region.save(tensor, kept);
       }),
       matmuls_(torch_ext::DispatchLevel::matmul, selective ? &region.saved_matmuls() : nullptr),
+      head_([&](torch_ext::ExecutionContext& context) {
+        context.pass.head_mode = &region.saved_head();
+      }),
       mode_guard_(tracer_) {
   using torch_ext::Hook;
   torch_ext::self_test({Hook::execution_context, Hook::dispatch_modes, Hook::saved_tensor_hooks,

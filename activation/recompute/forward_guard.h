@@ -16,6 +16,7 @@ class ForwardGuard {
   OpTracer tracer_;
   torch_ext::SavedTensorHooksGuard saving_;
   torch_ext::DispatchModeGuard matmuls_;
+  torch_ext::ContextGuard head_;
   torch_ext::DispatchModeGuard mode_guard_;
 };
 

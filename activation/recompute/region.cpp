@@ -23,10 +23,19 @@ std::vector<at::Device> devices_of(const CheckpointedCall& call, const Checkpoin
   return devices;
 }
 
-std::vector<RecomputeState::Modes> modes_for(const CheckpointedCall& call, CheckpointScope* scope) {
+/// A region that has captures, or names no module, may use any module in a mode that it has just
+/// been given.
+std::shared_ptr<PassModes> pass_modes_for(const CheckpointedCall& call, CheckpointScope* scope) {
+  if (scope == nullptr || call.has_captures || (call.modules.empty() && !call.other_modes))
+    return nullptr;
+  return scope->pass_modes();
+}
+
+std::vector<RecomputeState::Modes> modes_for(const CheckpointedCall& call, CheckpointScope* scope,
+                                             const PassModes* pass) {
   const RecomputeState::Modes own = call.other_modes ? call.other_modes : modes_of(call.modules);
   if (scope == nullptr) return {own};
-  return {scope->modes(), own};
+  return {pass != nullptr ? pass->snapshot() : scope->modes(), own};
 }
 
 }  // namespace
@@ -37,7 +46,8 @@ CheckpointedRegion::CheckpointedRegion(std::string name, CheckpointedCall call,
       store_(scope != nullptr ? scope->store() : nullptr),
       model_(scope != nullptr ? scope->model() : nullptr),
       context_(devices_of(call, scope)),
-      snapshots_(modes_for(call, scope)),
+      pass_modes_(pass_modes_for(call, scope)),
+      snapshots_(modes_for(call, scope, pass_modes_.get())),
       in_place_(scope == nullptr || scope->is_keeping()) {
   trace_.region = std::move(name);
   std::unordered_map<torch_ext::TensorId, size_t> seen;
@@ -111,7 +121,7 @@ int64_t CheckpointedRegion::saved_bytes() const {
       bytes += static_cast<int64_t>(storage.nbytes());
     }
   }
-  return std::max<int64_t>(bytes - matmuls_.bytes(), 0);
+  return std::max<int64_t>(bytes - matmuls_.bytes() - head_.bytes(), 0);
 }
 
 void CheckpointedRegion::drop_for(std::function<void()> rebuild) {
@@ -181,25 +191,27 @@ void CheckpointedRegion::recompute_on(std::vector<at::Tensor> arguments, bool re
 
 void CheckpointedRegion::run_with(const std::function<void()>& work) const {
   MutatedInputCopies originals(trace_);
-  context_.run_with([&] {
-    snapshots_.run_with([&] {
-      RecomputeChecker unchecked(trace_, {}, originals, {});
-      unchecked.end();
-      const torch_ext::DispatchModeGuard mode_guard(unchecked);
-      work();
-    });
+  run_in_forward_state([&] {
+    RecomputeChecker unchecked(trace_, {}, originals, {});
+    unchecked.end();
+    const torch_ext::DispatchModeGuard mode_guard(unchecked);
+    work();
   });
+}
+
+void CheckpointedRegion::run_in_forward_state(const std::function<void()>& work) const {
+  const bool only_own = pass_modes_ && pass_modes_->are_unchanged();
+  context_.run_with(
+      [&] { (only_own ? snapshots_.without_first_modes() : snapshots_).run_with(work); });
 }
 
 std::vector<at::Tensor> CheckpointedRegion::run_again(std::span<const at::Tensor> arguments,
                                                       MutatedInputCopies& originals) {
   std::vector<at::Tensor> values;
   const size_t hooks = trace_.hook_count();
-  context_.run_with([&] {
-    snapshots_.run_with([&] {
-      RecomputeChecker checker(trace_, arguments, originals, context_.generators());
-      values = run_until_all_are_saved(arguments, checker);
-    });
+  run_in_forward_state([&] {
+    RecomputeChecker checker(trace_, arguments, originals, context_.generators());
+    values = run_until_all_are_saved(arguments, checker);
   });
   if (trace_.hook_count() > hooks) {
     trace_.refuse(
@@ -256,6 +268,9 @@ std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
 
   std::vector<at::Tensor> values;
   SavedMatmuls matmuls = matmuls_.take();
+  // A backward pass inside the region has edited what the head has saved.
+  if (trace_.differentiates) head_.take();
+  SavedMatmuls head = head_.take();
   try {
     const SavedTensorHooksGuard saving([&](const at::Tensor& tensor) -> torch_ext::UnpackHook {
       const at::Tensor value = tensor.tensor_data();
@@ -272,6 +287,7 @@ std::vector<at::Tensor> CheckpointedRegion::run_until_all_are_saved(
                                                matmuls.empty() ? nullptr : &matmuls);
     const torch_ext::ContextGuard inner([&](torch_ext::ExecutionContext& context) {
       context.pass.keeps_saved_tensors = trace_.differentiates;
+      context.pass.head_mode = &head;
     });
     const torch_ext::DispatchModeGuard mode_guard(checker);
     call_(tensors);

@@ -32,6 +32,7 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
 
   torch_ext::UnpackHook save(const at::Tensor& tensor, const std::shared_ptr<void>& owner);
   SavedMatmuls& saved_matmuls() { return matmuls_; }
+  SavedMatmuls& saved_head() { return head_; }
 
   /// Ends the forward pass. Inside another region, that region's pack hook `outer` takes the
   /// arguments, and drops them too.
@@ -49,6 +50,7 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
   bool has_saved() const { return !saved_.empty(); }
 
  private:
+  void run_in_forward_state(const std::function<void()>& work) const;
   std::vector<Input> take_inputs();
   int64_t saved_bytes() const;
   at::Tensor fetch(const std::shared_ptr<SavedTensors::Saved>& saved);
@@ -68,6 +70,7 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
   std::shared_ptr<ActivationStore> store_;
   std::shared_ptr<const ModelView> model_;
   torch_ext::ContextSnapshot context_;
+  std::shared_ptr<PassModes> pass_modes_;  // null if the region has looked at all modules itself
   RecomputeState snapshots_;
   bool in_place_;  // the inputs stay where they are, and bypass the store
   bool may_offload_ = true;
@@ -76,7 +79,8 @@ class CheckpointedRegion : public std::enable_shared_from_this<CheckpointedRegio
 
   std::function<std::vector<at::Tensor>()> fetch_inputs_;
   std::function<void()> rebuild_;
-  SavedMatmuls matmuls_{store_.get()};
+  SavedMatmuls matmuls_{SavedMatmuls::Use::selective, store_.get()};
+  SavedMatmuls head_{SavedMatmuls::Use::head, store_.get()};
   SavedTensors saved_;
   std::recursive_mutex mutex_;
 };

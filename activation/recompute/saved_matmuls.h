@@ -7,28 +7,41 @@
 
 namespace deepshard::activation {
 
-/// Implements selective activation checkpointing, as a dispatch mode for the `matmul` level. It
-/// saves the outputs of a region's matmuls and convolutions, and the recomputation reuses them.
+/// A dispatch mode for the `matmul` level. It saves the outputs of a region's matmuls, convolutions
+/// and attention, and the recomputation reuses them.
 class SavedMatmuls final : public torch_ext::DispatchMode {
  public:
+  enum class Use {
+    selective,  ///< for selective activation checkpointing
+    /// For the output head, which is the first to need its outputs in backward. Holding them until
+    /// then raises no peak, unless several heads do. So a head saves nothing while another holds
+    /// any.
+    head,
+  };
+
   /// `store` counts the memory, and may be null.
-  explicit SavedMatmuls(const ActivationStore* store) : store_(store) {}
+  SavedMatmuls(Use use, const ActivationStore* store) : use_(use), store_(store) {}
 
   void dispatch(torch_ext::OperatorCall& call) override;
+  bool has_next_result() const override {
+    return recomputing_ && !calls_.empty() && !calls_.front().outputs.empty();
+  }
 
   /// Returns a mode that gives the outputs back in order. A second recomputation finds none.
   SavedMatmuls take();
-  bool empty() const { return outputs_.empty(); }
+  bool empty() const { return calls_.empty(); }
   int64_t bytes() const;
 
  private:
-  struct Output {
-    at::Tensor tensor;  ///< undefined if it could not be saved
-    device::MemoryTracker::TrackedBytes tracked;
+  struct Call {
+    std::vector<at::Tensor> outputs;  ///< empty if they could not be saved
+    std::vector<device::MemoryTracker::TrackedBytes> tracked;
+    std::shared_ptr<void> held_head;
   };
 
+  Use use_;
   const ActivationStore* store_;
-  std::deque<Output> outputs_;
+  std::deque<Call> calls_;
   bool recomputing_ = false;
 };
 

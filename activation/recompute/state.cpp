@@ -1,5 +1,6 @@
 #include <deepshard/activation/recompute/state.h>
 #include <deepshard/torch_ext/execution_context.h>
+#include <deepshard/torch_ext/saved_tensor_hooks.h>
 
 #include <mutex>
 
@@ -56,6 +57,12 @@ void RecomputeState::run_with(const std::function<void()>& work) const {
   now.apply(true);
 }
 
+RecomputeState RecomputeState::without_first_modes() const {
+  RecomputeState rest = *this;
+  rest.modes_.erase(rest.modes_.begin());
+  return rest;
+}
+
 RecomputeState RecomputeState::present() const {
   RecomputeState now = *this;
   for (Modes& modes : now.modes_) modes = modes->present();
@@ -71,6 +78,17 @@ void RecomputeState::apply(bool with_modes) const {
   for (const State& state : states_) {
     if (!state.source.expired()) state.restore();
   }
+}
+
+bool PassModes::are_unchanged() {
+  const int id = torch_ext::BackwardState::current().id;
+  if (id < 0) return false;
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(backward_id_, id) != id) {
+    are_unchanged_ = snapshot_->present() == snapshot_;
+    if (are_unchanged_) torch_ext::after_backward([modes = snapshot_] { modes->restore(); });
+  }
+  return are_unchanged_;
 }
 
 }  // namespace activation

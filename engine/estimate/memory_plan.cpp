@@ -146,8 +146,8 @@ class StageEstimator {
   /// head's gradient.
   double head_bytes(double element) const {
     if (!fuses_head() || model_.logits == 0) return tokens_ * model_.logits / group_ * 4;
-    const auto block = static_cast<double>(
-        kernels::head_block_rows(std::llround(model_.logits), deployment_.accelerator));
+    const auto block = static_cast<double>(kernels::head_block_rows(
+        std::llround(model_.logits), std::llround(element), deployment_.accelerator));
     const double width = is_all_trained() ? model_.width : 0;
     const double blockwise = block * element + width * (element == 4 ? 4 : 6);
     const bool all_logits =
@@ -159,13 +159,18 @@ class StageEstimator {
   void add_passes() {
     const ActivationConfig& options = config_.activations;
     const double element = config_.precision.autocast ? 2 : element_;
-    const double attention = !deployment_.accelerator ? model_.attention_weights
-                             : element == 4           ? model_.repeated_heads
-                                                      : 0;
-    const double layer = tokens_ *
-                         (model_.saved_replicated +
-                          (model_.saved_split + model_.unfused_attention + attention) / group_) *
-                         element;
+    double replicated = model_.saved_replicated;
+    double split = model_.saved_split;
+    if (deployment_.accelerator) {
+      split += model_.unfused_attention + (element == 4 ? model_.repeated_heads : 0);
+    } else if (config_.cpu.fused_kernels) {
+      replicated -= model_.fused_replicated;
+      split -= model_.fused_split;
+    }
+    if (!deployment_.accelerator &&
+        (!config_.cpu.fused_kernels || config_.cpu.matrix_library == MatrixLibrary::libtorch))
+      split += model_.unfused_attention + model_.attention_weights;
+    const double layer = tokens_ * (replicated + split / group_) * element;
     const double logits = head_bytes(element);
     double held = live() * model_.layers * layer + (live() - 1) * logits;
     double recomputed = 0;

@@ -34,13 +34,16 @@ struct ModelShape {
   double width = 0;
   double saved_replicated = 0;  ///< the activations that one layer saves
   double saved_split = 0;
-  /// These are split too, and are saved only on a CPU, whose kernel has no dropout.
+  /// These are split too, and are saved only on a CPU without fused kernels, for dropout.
   double attention_weights = 0;
   /// These are split too, and are saved only on a GPU in fp32, whose kernel has no grouped queries.
   double repeated_heads = 0;
-  /// These are split too, and are saved on every device, where no fused kernel fits the attention.
+  /// These are split too, and are saved for a window or a cap, except by the CPU's fused kernel.
   double unfused_attention = 0;
-  double matmuls_replicated = 0;  ///< the matmul outputs that selective checkpointing saves
+  /// Of `saved_replicated` and `saved_split`, the CPU's fused kernels do not save these.
+  double fused_replicated = 0;
+  double fused_split = 0;
+  double matmuls_replicated = 0;  ///< the outputs that selective checkpointing saves
   double matmuls_split = 0;
   double logits = 0;
 

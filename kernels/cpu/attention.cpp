@@ -1,34 +1,19 @@
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
-#include <deepshard/common/hash.h>
-#include <deepshard/kernels/cpu/attention.h>
-#include <deepshard/kernels/cpu/matrix_library.h>
+#include <ATen/ops/empty_like.h>
+#include <deepshard/kernels/cpu/attention_scores.h>
+#include <deepshard/kernels/cpu/dropout.h>
+#include <deepshard/kernels/cpu/lane_buffer.h>
+#include <deepshard/kernels/cpu/layers.h>
 #include <deepshard/kernels/cpu/parallel.h>
-#include <deepshard/kernels/cpu/processor.h>
-
-#include <algorithm>
-#include <cmath>
 
 namespace deepshard::kernels::cpu {
 namespace {
 
-// Taller bands pack the keys less often, but compute more of what a causal mask hides.
-constexpr int64_t kBand = 64;
-
-/// A matrix with adjacent elements in a row.
-struct Rows {
-  float* data;
-  int64_t stride;
-
-  float* row(int64_t index) const { return data + index * stride; }
-  Operand plain() const { return {data, stride, 1}; }
-  Operand transposed() const { return {data, 1, stride}; }
-};
-
-Rows rows_of(const at::Tensor& tensor, int64_t sample, int64_t head, int64_t first = 0) {
-  return {const_cast<float*>(tensor.const_data_ptr<float>()) + sample * tensor.stride(0) +
-              head * tensor.stride(1) + first * tensor.stride(2),
-          tensor.stride(2)};
-}
+// Taller bands read the keys less often, but compute more of what a causal mask hides.
+constexpr int64_t kBand = 48;
+constexpr int64_t kKeyBlock = 240;  // so that a block's operands stay in the cache
 
 /// Allocates a tensor of the same shape, in which a token's heads are adjacent.
 at::Tensor empty_by_token(const at::Tensor& like) {
@@ -36,119 +21,260 @@ at::Tensor empty_by_token(const at::Tensor& like) {
       .transpose(1, 2);
 }
 
-/// Some queries of one head, and the keys that they may see.
-struct Band {
-  Band(const Attention& of, int64_t sample, int64_t head, int64_t first_query)
-      : call(of),
-        first(first_query),
-        height(std::min(kBand, call.queries.size(2) - first)),
-        width(call.causal ? std::min(first + height, call.keys.size(2)) : call.keys.size(2)),
-        size(call.queries.size(3)),
-        queries(rows_of(call.queries, sample, head, first)),
-        keys(rows_of(call.keys, sample, head * call.keys.size(1) / call.queries.size(1))),
-        values(rows_of(call.values, sample, head * call.keys.size(1) / call.queries.size(1))) {}
+float& element_of(const Matrix& column, int64_t row) {
+  return *static_cast<float*>(column.from(row, 0).data);
+}
 
-  /// out[height x width] = left * right'
-  Rows cross(Rows left, Rows right, float* out) const {
-    multiply_on_this_thread(
-        {height, width, size, left.plain(), right.transposed(), out, width, false, nullptr});
-    return {out, width};
+/// The work on one head, on one thread.
+class HeadPass {
+ public:
+  HeadPass(const Attention& call, const ScoreMasker& masker, const Attended& forward,
+           const AttentionHead& head, int64_t index)
+      : call_(call),
+        masker_(masker),
+        forward_(forward),
+        head_(head),
+        gemm_(gemm_kernels(call.queries.scalar_type() == at::kBFloat16)),
+        size_(call.queries.size(3)),
+        queries_(head.rows_of(call.queries)),
+        transposed_keys_(converted(head.rows_of(call.keys).transposed(), size_, head.keys, 0)) {
+    if (call.dropout > 0)
+      twister_ = static_cast<const Twister*>(forward.twisters.const_data_ptr())[index];
   }
 
-  Rows scores(float* out) const {
-    const Rows all = cross(queries, keys, out);
-    for (int64_t i = 0; call.causal && i < height; ++i)
-      std::fill(all.row(i) + std::min(first + i + 1, width), all.row(i + 1), -INFINITY);
-    return all;
+  /// Computes every `parts`-th band, from band `part` on.
+  void forward(int64_t part, int64_t parts) {
+    const Lanes values = converted(head_.rows_of(call_.values), head_.keys, size_, 1);
+    const Matrix tops = head_.rows_of(forward_.tops);
+    const Matrix totals = head_.rows_of(forward_.totals);
+    for (int64_t first = part * kBand; first < head_.queries; first += parts * kBand) {
+      begin_band(first);
+      const Lanes weights = scores_.blank(height_, keys_.end - keys_.begin);
+      const Lanes queries = left_.left(gemm_, queries_.from(first, 0), height_, size_);
+      multiply(height_, keys_.end - keys_.begin, size_, queries,
+               transposed_keys_.from(0, keys_.begin), weights, false);
+      for (int64_t i = 0; i < height_; ++i) {
+        const int64_t count = keys_.end - keys_.begin;
+        const float scale =
+            masker_.apply(head_, first + i, keys_, weights.row(i), slopes_.floats(count));
+        const Normalizer found = rows_.exponentiate(weights.row(i), scale, count);
+        element_of(tops, first + i) = found.top;
+        element_of(totals, first + i) = found.total;
+        if (call_.dropout > 0) rows_.multiply(weights.row(i), kept_.row(i), count);
+      }
+      const Lanes result = sums_.blank(height_, size_);
+      for_each_block([&](Range block, int64_t real) {
+        multiply(
+            height_, size_, real,
+            left_.left(gemm_, weights.from(0, block.begin - keys_.begin).matrix(), height_, real),
+            from_key(values, block.begin), result, block.begin > keys_.begin);
+      });
+      for (int64_t i = 0; i < height_; ++i)
+        rows_.scale_by(result.row(i), 1 / element_of(totals, first + i), size_);
+      store(result, height_, head_.rows_of(forward_.result).from(first, 0));
+    }
   }
 
-  /// out[height x size] = weights * right
-  void mix(Rows weights, Rows right, Rows out) const {
-    multiply_on_this_thread({height, size, width, weights.plain(), right.plain(), out.data,
-                             out.stride, false, nullptr});
+  void backward(const Matrix& gradient, const Matrix& of_queries, const Matrix& of_keys,
+                const Matrix& of_values) {
+    const Lanes transposed_values =
+        converted(head_.rows_of(call_.values).transposed(), size_, head_.keys, 1);
+    const Lanes keys = converted(head_.rows_of(call_.keys), head_.keys, size_, 2);
+    const Lanes key_sums = whole_[3].zeros(head_.keys, size_);
+    const Lanes value_sums = whole_[4].zeros(head_.keys, size_);
+    for (int64_t first = 0; first < head_.queries; first += kBand) {
+      begin_band(first);
+      const Matrix given = gradient.from(first, 0);
+      const Lanes left_queries = band_[0].left(gemm_, queries_.from(first, 0), height_, size_);
+      const Lanes right_queries = band_[1].right(gemm_, queries_.from(first, 0), height_, size_);
+      const Lanes left_given = band_[2].left(gemm_, given, height_, size_);
+      const Lanes right_given = band_[3].right(gemm_, given, height_, size_);
+      const std::array<float, kBand> means = mean_gradients(given);
+      const Lanes query_sums = sums_.blank(height_, size_);
+      for_each_block([&](Range block, int64_t real) {
+        const int64_t count = block.end - block.begin;
+        const Lanes weights = scores_.blank(2 * height_, kKeyBlock);
+        const Lanes of_scores = weights.from(height_, 0);
+        multiply(height_, count, size_, left_queries, transposed_keys_.from(0, block.begin),
+                 weights, false);
+        multiply(height_, count, size_, left_given, transposed_values.from(0, block.begin),
+                 of_scores, false);
+        for (int64_t i = 0; i < height_; ++i)
+          differentiate_row(i, block, means[i], weights.row(i), of_scores.row(i));
+        multiply(real, size_, height_,
+                 left_.left(gemm_, weights.matrix().transposed(), real, height_), right_given,
+                 value_sums.from(block.begin, 0), true);
+        multiply(real, size_, height_,
+                 left_.left(gemm_, of_scores.matrix().transposed(), real, height_), right_queries,
+                 key_sums.from(block.begin, 0), true);
+        multiply(height_, size_, real, left_.left(gemm_, of_scores.matrix(), height_, real),
+                 from_key(keys, block.begin), query_sums, block.begin > keys_.begin);
+      });
+      store(query_sums, height_, of_queries.from(first, 0));
+    }
+    store(key_sums, head_.keys, of_keys);
+    store(value_sums, head_.keys, of_values);
   }
 
-  /// out[width x size] += weights' * right
-  void add_back(Rows weights, Rows right, Rows out) const {
-    multiply_on_this_thread({width, size, height, weights.transposed(), right.plain(), out.data,
-                             out.stride, true, nullptr});
+ private:
+  Lanes converted(const Matrix& b, int64_t k, int64_t n, size_t buffer) {
+    return whole_[buffer].right(gemm_, b, k, n);
   }
 
-  const Attention& call;
-  int64_t first;
-  int64_t height;
-  int64_t width;
-  int64_t size;
-  Rows queries;
-  Rows keys;
-  Rows values;
+  Lanes from_key(const Lanes& by_key, int64_t key) const {
+    return by_key.from(key / gemm_.elements_per_lane, 0);
+  }
+
+  void multiply(int64_t m, int64_t n, int64_t k, const Lanes& a, const Lanes& b, const Lanes& c,
+                bool adds) const {
+    gemm_.multiply_lanes({m, n, LaneBuffer::lanes_of(gemm_, k), a.data, a.row_stride,
+                          a.column_stride, b.data, b.row_stride, c.data, c.row_stride, adds});
+  }
+
+  void store(const Lanes& sums, int64_t rows, const Matrix& to) const {
+    gemm_.store(sums.data, sums.row_stride, rows, size_, to);
+  }
+
+  void begin_band(int64_t first) {
+    first_ = first;
+    height_ = std::min(kBand, head_.queries - first);
+    keys_ = masker_.keys_seen_by(head_, {first, first + height_});
+    if (call_.dropout == 0) return;
+    kept_ = kept_memory_.blank(height_, keys_.end - keys_.begin);
+    const int64_t real = std::min(keys_.end, head_.keys) - keys_.begin;
+    for (int64_t i = 0; i < height_; ++i) {
+      const int64_t start = (first + i) * head_.keys + keys_.begin;
+      rows_.skip_draws(twister_, start - std::exchange(drawn_, start + real));
+      rows_.fp32.bernoulli(twister_, 1 - call_.dropout, static_cast<float>(1 / (1 - call_.dropout)),
+                           kept_.row(i), real);
+      std::fill(kept_.row(i) + real, kept_.row(i) + keys_.end - keys_.begin, 0.0F);
+    }
+  }
+
+  /// Calls work(block, real) for each block of the band's keys, of which `real` are not padding.
+  template <class Work>
+  void for_each_block(const Work& work) const {
+    for (int64_t begin = keys_.begin; begin < keys_.end; begin += kKeyBlock) {
+      const int64_t end = std::min(begin + kKeyBlock, keys_.end);
+      work(Range{begin, end}, std::min(end, head_.keys) - begin);
+    }
+  }
+
+  /// Returns, for each of the band's queries, the mean of its weights' gradient under the softmax.
+  std::array<float, kBand> mean_gradients(const Matrix& given) const {
+    const Matrix result = head_.rows_of(forward_.result).from(first_, 0);
+    std::array<float, kBand> means{};
+    with_row_kernels(forward_.result, [&]<class Element>(const auto& typed, Element) {
+      for (int64_t i = 0; i < height_; ++i) {
+        means[i] = typed.dot(static_cast<const Element*>(given.from(i, 0).data),
+                             static_cast<const Element*>(result.from(i, 0).data), size_);
+      }
+    });
+    return means;
+  }
+
+  /// Turns a query's products into its weights, and their gradient into that of the products.
+  void differentiate_row(int64_t i, Range block, float mean, float* weights, float* gradient) {
+    const int64_t count = block.end - block.begin;
+    const int64_t query = first_ + i;
+    float* const slopes = slopes_.floats(count);
+    const float scale = masker_.apply(head_, query, block, weights, slopes);
+    const float* kept = call_.dropout > 0 ? kept_.row(i) + block.begin - keys_.begin : nullptr;
+    if (kept != nullptr) rows_.multiply(gradient, kept, count);
+    const Normalizer normalizer{element_of(tops_, query),
+                                totals_.data != nullptr ? element_of(totals_, query) : 1};
+    rows_.softmax_gradient(
+        {weights, gradient, scale, normalizer, mean, static_cast<float>(call_.scale)}, count);
+    if (kept != nullptr) rows_.multiply(weights, kept, count);
+    if (call_.cap > 0) rows_.multiply(gradient, slopes, count);
+  }
+
+  const Attention& call_;
+  const ScoreMasker& masker_;
+  const Attended& forward_;
+  const AttentionHead& head_;
+  const GemmKernels& gemm_;
+  const RowKernels& rows_ = row_kernels();
+  std::array<LaneBuffer, 5> whole_;  // each has a row or a column for every key
+  std::array<LaneBuffer, 4> band_;
+  LaneBuffer left_;
+  LaneBuffer scores_;
+  LaneBuffer slopes_;
+  LaneBuffer sums_;
+  LaneBuffer kept_memory_;
+  int64_t size_;
+  Matrix queries_;
+  Matrix tops_ = head_.rows_of(forward_.tops);
+  Matrix totals_ = forward_.totals.defined() ? head_.rows_of(forward_.totals) : Matrix{};
+  Lanes transposed_keys_;
+  Twister twister_{};
+  int64_t drawn_ = 0;
+  // These describe the current band.
+  int64_t first_ = 0;
+  int64_t height_ = 0;
+  Range keys_{};
+  Lanes kept_{};  // dropout's factors
 };
 
-/// Returns this thread's scratch memory, with room for the scores of `bands` bands.
-float* band_scratch(const Attention& call, int64_t bands) {
-  thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), bands * kBand * call.keys.size(2)));
-  return scratch.data();
+at::Tensor draw_twisters(const std::vector<AttentionHead>& heads) {
+  at::Tensor twisters = at::empty({std::ssize(heads), sizeof(Twister)}, at::kByte);
+  auto* next = static_cast<Twister*>(twisters.mutable_data_ptr());
+  with_twister(at::detail::getDefaultCPUGenerator(), [&](Twister& twister) {
+    for (const AttentionHead& head : heads) {
+      *next++ = twister;
+      row_kernels().skip_draws(twister, head.queries * head.keys);
+    }
+  });
+  return twisters;
 }
 
 }  // namespace
 
-std::tuple<at::Tensor, at::Tensor> attend(const Attention& call) {
-  const int64_t samples = call.queries.size(0);
-  const int64_t heads = call.queries.size(1);
-  const int64_t length = call.queries.size(2);
-  const at::Tensor result = empty_by_token(call.queries);
-  const at::Tensor log_sums = at::empty({samples, length, heads}, result.options()).transpose(1, 2);
-  const int64_t bands = (length + kBand - 1) / kBand;
-  parallel_for(samples * heads * bands, [&](int64_t index) {
-    const int64_t sample = index / bands / heads;
-    const int64_t head = index / bands % heads;
-    const Band band(call, sample, head, index % bands * kBand);
-    const Rows weights = band.scores(band_scratch(call, 1));
-    const Rows sums = rows_of(log_sums, sample, head, band.first);
-    for (int64_t i = 0; i < band.height; ++i)
-      *sums.row(i) = row_kernels().softmax(weights.row(i), call.scale, band.width);
-    band.mix(weights, band.values, rows_of(result, sample, head, band.first));
+Attended attend(const Attention& call, bool like_queries) {
+  const std::vector<AttentionHead> heads = AttentionHead::all_of(call);
+  const auto by_query = [&] {
+    return at::empty({call.queries.size(0), call.queries.size(2), call.queries.size(1)}, at::kFloat)
+        .transpose(1, 2);
+  };
+  Attended out{like_queries ? at::empty_like(call.queries) : empty_by_token(call.queries),
+               by_query(), by_query(),
+               call.dropout > 0 ? draw_twisters(heads) : at::empty({0}, at::kByte)};
+  const ScoreMasker masker(call);
+  // With few heads for each thread, several threads share a head.
+  const int64_t threads = at::get_num_threads();
+  const int64_t parts = std::min((call.queries.size(2) - 1) / kBand + 1,
+                                 threads == 1 ? 1 : (5 * threads - 1) / std::ssize(heads) + 1);
+  parallel_for(std::ssize(heads) * parts, [&](int64_t task) {
+    HeadPass(call, masker, out, heads[task / parts], task / parts).forward(task % parts, parts);
   });
-  return {result, log_sums};
+  return out;
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_gradients(const Attention& call,
-                                                                   const at::Tensor& result,
-                                                                   const at::Tensor& log_sums,
+                                                                   const Attended& forward,
                                                                    const at::Tensor& gradient) {
+  const std::vector<AttentionHead> heads = AttentionHead::all_of(call);
+  const ScoreMasker masker(call);
+  const int64_t sharers = call.queries.size(1) / call.keys.size(1);
   const at::Tensor of_queries = empty_by_token(call.queries);
-  const at::Tensor of_keys = empty_by_token(call.keys).zero_();
-  const at::Tensor of_values = empty_by_token(call.values).zero_();
-  const int64_t key_heads = call.keys.size(1);
-  const int64_t sharers = call.queries.size(1) / key_heads;
-  const auto add_band = [&](int64_t sample, int64_t head, int64_t first) {
-    const Band band(call, sample, head, first);
-    const auto band_rows = [&](const at::Tensor& tensor) {
-      return rows_of(tensor, sample, head, first);
-    };
-    const Rows given = band_rows(gradient);
-    const Rows outputs = band_rows(result);
-    const Rows sums = band_rows(log_sums);
-    const Rows weights = band.scores(band_scratch(call, 2));
-    const Rows of_scores = band.cross(given, band.values, weights.row(band.height));
-    const RowKernels& rows = row_kernels();
-    for (int64_t i = 0; i < band.height; ++i) {
-      rows.softmax_gradient(weights.row(i), of_scores.row(i), call.scale, *sums.row(i),
-                            rows.dot(given.row(i), outputs.row(i), band.size), band.width);
-    }
-    band.add_back(weights, given, rows_of(of_values, sample, head / sharers));
-    band.add_back(of_scores, band.queries, rows_of(of_keys, sample, head / sharers));
-    band.mix(of_scores, band.keys, band_rows(of_queries));
-  };
-  // One thread makes all of a key head's sums, so their order does not depend on the threads.
-  parallel_for(call.keys.size(0) * key_heads, [&](int64_t index) {
-    for (int64_t sharer = 0; sharer < sharers; ++sharer) {
-      for (int64_t first = 0; first < call.queries.size(2); first += kBand)
-        add_band(index / key_heads, index % key_heads * sharers + sharer, first);
-    }
+  const std::array totals{empty_by_token(call.keys), empty_by_token(call.values)};
+  // Each query head has sums of its own, so that their order does not depend on the threads.
+  std::array parts = totals;
+  for (at::Tensor& part : std::span(parts).first(sharers > 1 ? 2 : 0))
+    part = at::empty({part.size(0), call.queries.size(1), part.size(2), part.size(3)}, at::kFloat);
+  parallel_for(std::ssize(heads), [&](int64_t index) {
+    const AttentionHead& head = heads[index];
+    HeadPass(call, masker, forward, head, index)
+        .backward(head.rows_of(gradient), head.rows_of(of_queries), head.rows_of(parts[0]),
+                  head.rows_of(parts[1]));
   });
-  return {of_queries, of_keys, of_values};
+  for (size_t i = 0; sharers > 1 && i < parts.size(); ++i) {
+    const at::Tensor shared = parts[i].unflatten(1, {-1, sharers});
+    for (int64_t sharer = 1; sharer < sharers; ++sharer)
+      shared.select(2, 0).add_(shared.select(2, sharer));
+    totals[i].copy_(shared.select(2, 0));
+  }
+  return {of_queries, totals[0], totals[1]};
 }
 
 }  // namespace deepshard::kernels::cpu

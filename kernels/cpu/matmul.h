@@ -1,8 +1,15 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 namespace deepshard::kernels::cpu {
 
-/// Offers LibTorch's fp32 and bf16 `mm` and `addmm` to CpuOptions::matrix_library from now on.
+/// Offers LibTorch's fp32 and bf16 `mm`, `addmm` and `bmm` to CpuOptions::matrix_library from now
+/// on.
 void install_matmul();
+
+/// Writes a * b to the fp32 matrix `sum`, or adds it, without rounding it to the operands' type
+/// first. Returns false, and does nothing, unless the builtin kernel takes the matmul.
+bool matmul_into_fp32(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b, bool adds);
 
 }  // namespace deepshard::kernels::cpu

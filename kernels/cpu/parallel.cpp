@@ -1,11 +1,14 @@
 #include <ATen/Parallel.h>
 #include <deepshard/kernels/cpu/parallel.h>
 
+#include <atomic>
+
 namespace deepshard::kernels::cpu {
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& work) {
-  at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) work(i);
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, std::min<int64_t>(count, at::get_num_threads()), 1, [&](int64_t, int64_t) {
+    for (int64_t i = next++; i < count; i = next++) work(i);
   });
 }
 

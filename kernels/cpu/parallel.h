@@ -5,7 +5,8 @@
 
 namespace deepshard::kernels::cpu {
 
-/// Runs work(0) to work(count - 1) on LibTorch's intra-op threads.
+/// Runs work(0) to work(count - 1) on LibTorch's intra-op threads. A thread that is free takes the
+/// next index.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& work);
 
 /// Runs work(begin, end) on parts of [0, count) that are `length` long, except for the last.

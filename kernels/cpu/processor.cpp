@@ -13,15 +13,18 @@ bool has_avx512() {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
-bool is_intel() { return __builtin_cpu_is("intel"); }
-Bf16GemmKernel bf16_gemm() {
-  return has_avx512() && __builtin_cpu_supports("avx512bf16") ? gemm_avx512_bf16 : nullptr;
-}
+bool has_amx() { return __builtin_cpu_supports("amx-bf16"); }
 #else
 bool has_avx512() { return false; }
-bool is_intel() { return false; }
-Bf16GemmKernel bf16_gemm() { return nullptr; }
+bool has_amx() { return false; }
 #endif
+
+const GemmKernels& gemm_kernels([[maybe_unused]] bool bf16) {
+#ifdef __x86_64__
+  if (bf16 && has_avx512() && __builtin_cpu_supports("avx512bf16")) return kGemmAvx512Bf16;
+#endif
+  return *supported_gemms().back();
+}
 
 const std::vector<const Kernels*>& supported_kernels() {
   static const auto supported = [] {
@@ -35,12 +38,13 @@ const std::vector<const Kernels*>& supported_kernels() {
   return supported;
 }
 
-const std::vector<GemmKernel>& supported_gemms() {
+const std::vector<const GemmKernels*>& supported_gemms() {
   static const auto supported = [] {
-    std::vector<GemmKernel> found;
+    std::vector<const GemmKernels*> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(gemm_avx2);
-    if (has_avx512()) found.push_back(gemm_avx512);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      found.push_back(&kGemmAvx2);
+    if (has_avx512()) found.push_back(&kGemmAvx512);
 #endif
     return found;
   }();

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <deepshard/kernels/cpu/gemm.h>
+#include <deepshard/kernels/cpu/gemm/gemm.h>
 #include <deepshard/kernels/cpu/kernels.h>
-#include <deepshard/kernels/cpu/rows.h>
+#include <deepshard/kernels/cpu/rows/rows.h>
 
 #include <bitset>
 #include <span>
@@ -17,16 +17,17 @@ inline const Kernels& kernels() { return *supported_kernels().back(); }
 
 /// These return the matmul and row kernels that this processor can run, the fastest last. There may
 /// be none.
-const std::vector<GemmKernel>& supported_gemms();
+const std::vector<const GemmKernels*>& supported_gemms();
 const std::vector<const RowKernels*>& supported_row_kernels();
 
-/// Returns the bf16 matmul kernel, or null if the processor cannot multiply bf16.
-Bf16GemmKernel bf16_gemm();
+/// Returns the fastest matmul kernels for operands of this type. There must be some.
+const GemmKernels& gemm_kernels(bool bf16);
 
 inline const RowKernels& row_kernels() { return *supported_row_kernels().back(); }
 
 bool has_avx512();
-bool is_intel();
+/// Whether the processor has tile instructions that multiply bf16.
+bool has_amx();
 
 /// A set of physical cores, each named by its first hardware thread.
 using CoreSet = std::bitset<1024>;

@@ -30,6 +30,16 @@ void require_in_vocabulary(const at::Tensor& ids, int64_t vocabulary) {
        ids.masked_select(out_of_range)[0].item<int64_t>(), vocabulary);
 }
 
+constexpr const char* kTargets = "the target of parallel::cross_entropy";
+
+/// Returns the rows that the loss does not ignore, or nothing if those are all. One row stays in
+/// any case, so that the weight is still read and gets a gradient.
+at::Tensor trained_rows(const at::Tensor& targets, int64_t ignore_index) {
+  const at::Tensor rows = targets.flatten().ne(ignore_index).nonzero().squeeze(1);
+  if (rows.numel() == targets.numel()) return {};
+  return rows.numel() == 0 ? rows.new_zeros({1}) : rows;
+}
+
 struct LocalIds {
   LocalIds(const at::Tensor& ids, int64_t range, const Group& group)
       : rows(ids.sub(group.rank() * range)) {
@@ -80,10 +90,25 @@ at::Tensor VocabularyImpl::logits(const at::Tensor& hidden) {
 
 at::Tensor VocabularyImpl::loss(const at::Tensor& hidden, const at::Tensor& targets,
                                 int64_t ignore_index) {
-  if (group().size() > 1 || !torch_ext::current_cpu_options().fused_kernels ||
-      !kernels::fits_head_loss(hidden, weight) || targets.device() != weight.device() ||
+  const torch_ext::CpuOptions options = torch_ext::current_cpu_options();
+  if (!options.fused_kernels || targets.device() != weight.device() ||
       targets.scalar_type() != at::kLong || hidden.dim() == 0 ||
       hidden.size(-1) != weight.size(1) || hidden.numel() != targets.numel() * weight.size(1))
+    return cross_entropy(logits(hidden), targets, size_, group(), ignore_index);
+  // On a GPU, counting the rows would make the host wait.
+  if (weight.is_cpu() && !options.has_budget) {
+    if (group().size() > 1) require_equal_across_ranks(targets, group(), kTargets);
+    if (const at::Tensor rows = trained_rows(targets, ignore_index); rows.defined()) {
+      return loss_of_all_rows(hidden.reshape({-1, weight.size(1)}).index_select(0, rows),
+                              targets.flatten().index_select(0, rows), ignore_index);
+    }
+  }
+  return loss_of_all_rows(hidden, targets, ignore_index);
+}
+
+at::Tensor VocabularyImpl::loss_of_all_rows(const at::Tensor& hidden, const at::Tensor& targets,
+                                            int64_t ignore_index) {
+  if (group().size() > 1 || !kernels::fits_head_loss(hidden, weight))
     return cross_entropy(logits(hidden), targets, size_, group(), ignore_index);
 
   const at::Tensor ignored = targets.flatten().eq(ignore_index);
@@ -113,7 +138,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, in
   if (group.size() == 1)
     return at::cross_entropy_loss(rows, targets.flatten(), {}, at::Reduction::Mean, ignore_index);
 
-  require_equal_across_ranks(targets, group, "the target of parallel::cross_entropy");
+  require_equal_across_ranks(targets, group, kTargets);
   const at::Tensor ignored = targets.flatten().eq(ignore_index);
   const at::Tensor ids = targets.flatten().masked_fill(ignored, 0);
   require_in_vocabulary(ids, vocabulary);

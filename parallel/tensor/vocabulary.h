@@ -37,6 +37,9 @@ class DEEPSHARD_API VocabularyImpl : public SplitModule {
   double logit_cap = 0;
 
  private:
+  at::Tensor loss_of_all_rows(const at::Tensor& hidden, const at::Tensor& targets,
+                              int64_t ignore_index);
+
   int64_t size_;
   int64_t padding_id_;
 };

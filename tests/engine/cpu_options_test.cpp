@@ -1,4 +1,5 @@
 // Gradients are written in place by default. Whatever else autograd offers must not notice.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
 #include <deepshard/tests/support/twins.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -95,6 +96,30 @@ TEST(RanksCpuOptions, AParameterReadInManyWaysGetsThePlainGradient) {
            h.addmm(x, transposed, 0.5, 2).square().mean() + w.mm(x.t()).square().mean() +
            transposed.mm(h.t()).square().mean() + w.square().mean();
   });
+}
+
+TEST(RanksCpuOptions, AWeightThatEachTimeStepReadsGetsThePlainGradient) {
+  for (const int64_t steps : {2, 70}) {
+    const Tensor start = at::randn({160, 160}, at::detail::createCPUGenerator(1)) / 12;
+    const Tensor x = at::randn({4, 160}, at::detail::createCPUGenerator(2));
+    const auto loss_of = [&](const Tensor& weight) {
+      Tensor state = x.to(weight.device());
+      for (int64_t i = 0; i < steps; ++i)
+        state = (at::linear(state, weight) + state.roll(1)).sin() / 2 + 0.5;
+      return state.mm(weight).square().mean() + weight.square().mean();
+    };
+    const auto model = std::make_shared<torch::nn::Module>();
+    const Tensor weight = model->register_parameter("weight", start.clone());
+    Engine engine(model,
+                  config_with({"zero_optimization.stage=2", "gradient_clipping=0",
+                               R"(optimizer={"type": "SGD", "params": {"lr": 1}})"}),
+                  quiet());
+    engine.backward(engine.forward(loss_of, weight));
+    engine.step();
+    const Tensor plain = start.clone().requires_grad_();
+    EXPECT_TRUE(
+        close(start - weight.cpu(), torch::autograd::grad({loss_of(plain)}, {plain})[0], 1e-4));
+  }
 }
 
 TEST(RanksCpuOptions, EachSwitchGivesThePlainResult) {

@@ -61,16 +61,19 @@ TEST(MemoryPlan, ScalesToAnyModelAndSuggestsWhatWouldFit) {
 }
 
 TEST(MemoryPlan, ChargesAttentionAsEachDevicesKernelHoldsIt) {
-  const auto activations = [](const engine::ModelShape& shape, bool accelerator) {
-    return planned(engine::plan_memory(resolve(config_with({}), {.world_size = 1}).config, shape,
-                                       {1, 1, 1024, accelerator}),
+  const auto activations = [](const engine::ModelShape& shape, bool accelerator,
+                              const Settings& settings = {}) {
+    return planned(engine::plan_memory(resolve(config_with(settings), {.world_size = 1}).config,
+                                       shape, {1, 1, 1024, accelerator}),
                    "activations");
   };
   Json described = models::gpt2_json({12, 768, 12, 1024, 256});
   const auto plain = models::Architecture(described).shape(1024);
   described["attn_pdrop"] = 0.1;
   const auto dropping = models::Architecture(described).shape(1024);
-  EXPECT_GT(activations(dropping, false), 3 * activations(plain, false));
+  const Settings unfused{"deepshard.cpu.fused_kernels=false"};
+  EXPECT_GT(activations(dropping, false, unfused), 3 * activations(plain, false, unfused));
+  EXPECT_EQ(activations(dropping, false), activations(plain, false));
   EXPECT_EQ(activations(dropping, true), activations(plain, true));
 }
 

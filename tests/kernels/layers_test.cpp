@@ -1,57 +1,11 @@
 // Each of our kernels under LibTorch's layers, against LibTorch's own in fp64.
-#include <ATen/ATen.h>
-#include <deepshard/kernels/cpu/processor.h>
-#include <deepshard/kernels/cpu_options.h>
-#include <deepshard/tests/support/expect.h>
-#include <torch/csrc/autograd/autograd.h>
-
-#include <random>
+#include <deepshard/kernels/decoder_layers.h>
+#include <deepshard/tests/kernels/both_passes.h>
 
 namespace deepshard::kernels::cpu {
 namespace {
 
-using at::Tensor;
-using testing::close;
-using testing::identical;
-using Tensors = std::vector<Tensor>;
-using Layer = std::function<Tensor(const Tensors&)>;
-
-torch_ext::CpuOptions our_layers(int threads = 1) {
-  return {.matrix_library = MatrixLibrary::automatic, .fused_kernels = true, .threads = threads};
-}
-
-/// The result, and then the inputs' gradients.
-Tensors both_passes(const Layer& layer, Tensors inputs, const torch_ext::CpuOptions& forward,
-                    const torch_ext::CpuOptions& backward) {
-  for (Tensor& input : inputs) input = input.detach().requires_grad_();
-  const Tensor result = [&] {
-    const CpuOptionsGuard scope(forward);
-    return layer(inputs);
-  }();
-  const Tensor given = at::arange(result.numel(), at::kDouble).sin().view(result.sizes());
-  const CpuOptionsGuard scope(backward);
-  Tensors all = torch::autograd::grad({result}, inputs, {given.to(result.dtype())});
-  all.insert(all.begin(), result.detach());
-  return all;
-}
-
-void expect_plain_results(const Layer& layer, const Tensors& inputs, double tolerance = 1e-5) {
-  Tensors wide;
-  for (const Tensor& input : inputs) wide.push_back(input.to(at::kDouble));
-  const Tensors expected = both_passes(layer, wide, {}, {});
-  const Tensors ours = both_passes(layer, inputs, our_layers(), our_layers());
-  // The others are passed on to LibTorch, whose sums depend on the threads.
-  if (inputs[0].is_contiguous() && inputs[0].size(-1) >= 32 && !supported_row_kernels().empty()) {
-    EXPECT_TRUE(identical(both_passes(layer, inputs, our_layers(3), our_layers(3)), ours));
-  }
-  // An application may call backward outside the engine.
-  for (const Tensors& found : {ours, both_passes(layer, inputs, our_layers(), {}),
-                               both_passes(layer, inputs, {}, our_layers())}) {
-    for (size_t i = 0; i < found.size(); ++i)
-      EXPECT_TRUE(close(found[i], expected[i], tolerance)) << "tensor " << i;
-  }
-}
-
+Tensor plain_silu(const Tensors& in) { return at::silu(in[0]); }
 Tensor tanh_gelu(const Tensors& in) { return at::gelu(in[0], "tanh"); }
 Tensor last_log_softmax(const Tensors& in) { return in[0].log_softmax(-1); }
 Tensor last_norm(const Tensors& in) { return at::layer_norm(in[0], in[1].sizes(), in[1], in[2]); }
@@ -64,40 +18,81 @@ TEST(FusedLayers, MatchLibTorchAtAnyWidth) {
     const auto width = static_cast<int64_t>(20 + random() % (16U << random() % 8));
     SCOPED_TRACE(fmt::format("{} x {}", rows, width));
     const Tensor x = 3 * at::randn({2, rows, width}) + trial % 3;
-    expect_plain_results(tanh_gelu, {x});
-    expect_plain_results(tanh_gelu, {x.to(at::kBFloat16)}, 6e-3);
-    expect_plain_results(last_log_softmax, {x * 10});
-    expect_plain_results(last_norm, {x, at::randn({width}), at::randn({width})});
-    expect_plain_results(last_norm, {x.transpose(0, 1), at::randn({width}), at::randn({width})});
+    const Tensor narrow = x.to(at::kBFloat16);
+    const Tensors gains{at::randn({width}), at::randn({width})};
+    const bool is_long = width >= 32;
+    for (const auto activation : {tanh_gelu, plain_silu}) {
+      expect_plain_results(activation, {x});
+      expect_plain_results(activation, {narrow}, 6e-3);
+    }
+    expect_plain_results(last_log_softmax, {x * 10}, 1e-5, is_long);
+    expect_plain_results(last_log_softmax, {narrow}, 2e-2, is_long);
+    expect_plain_results(last_norm, {x, gains[0], gains[1]}, 1e-5, is_long);
+    expect_plain_results(last_norm, {x.transpose(0, 1), gains[0], gains[1]}, 1e-5, false);
+    // LibTorch's own backward sums the weight's gradient in bf16, so it is no match here.
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+      const Tensors inputs{narrow, gains[0].to(type), gains[1].to(type)};
+      if (!is_long) continue;
+      expect_close(both_passes(last_norm, inputs, our_layers(), our_layers()),
+                   both_passes(last_norm, in_fp64(inputs), {}, {}), 1e-2);
+    }
   }
 }
 
-TEST(FusedLayers, AttentionMatchesLibTorch) {
-  at::manual_seed(2);
-  std::mt19937 random(2);
-  const auto from = [&](int64_t low, int64_t high) {
-    return low + static_cast<int64_t>(random()) % (high - low + 1);
-  };
-  for (int trial = 0; trial < 32; ++trial) {
-    const int64_t queries = from(16, 200);
-    const int64_t keys = trial % 4 < 2 ? queries : from(2, 200);
-    const int64_t size = from(16, 70);
-    const int64_t shared = from(1, 3);
-    const bool causal = trial % 2 == 0;
-    const at::ScalarType type = trial % 5 == 4 ? at::kBFloat16 : at::kFloat;
-    SCOPED_TRACE(fmt::format("{} x {} x {}, causal {}", queries, keys, size, causal));
-    const auto heads = [&](int64_t count, int64_t length) {
-      return trial % 8 < 4 ? at::randn({2, count, length, size}, type)
-                           : at::randn({2, length, count, size}, type).transpose(1, 2);
+TEST(FusedLayers, TheDecodersMatchTheirOperators) {
+  Dice dice{std::mt19937(2)};
+  for (int trial = 0; trial < 24; ++trial) {
+    const int64_t rows = dice(1, 150);
+    const int64_t width = 2 * dice(2, 4 << trial % 6);
+    const at::ScalarType type = trial % 3 == 2 ? at::kBFloat16 : at::kFloat;
+    SCOPED_TRACE(fmt::format("{} x {}", rows, width));
+    const auto expect = [&](const Layer& layer, const Tensors& inputs) {
+      expect_plain_results(layer, inputs, type == at::kFloat ? 1e-5 : 2e-2, rows <= 64);
+      if (type == at::kFloat) expect_plain_second_gradients(layer, inputs);
     };
-    expect_plain_results(
+    const Tensor x = 3 * at::randn({rows, width}, type);
+    const Tensor weight = at::randn({width}, type);
+    const bool adds_one = trial % 2 == 0;
+    expect([&](const Tensors& in) { return rms_norm(in[0], {}, {in[1], 1e-5, adds_one}).output; },
+           {x, weight});
+    expect(
         [&](const Tensors& in) {
-          return at::scaled_dot_product_attention(
-              in[0], in[1], in[2], {}, 0, causal,
-              trial % 3 == 0 ? std::optional(0.3) : std::nullopt, shared > 1);
+          const Normed normed = rms_norm(in[0], in[2], {in[1], 1e-5, adds_one});
+          return trial % 4 == 0 ? normed.output : normed.input * normed.output;
         },
-        {heads(2 * shared, queries), heads(2, keys), heads(2, keys)},
-        type == at::kFloat ? 1e-5 : 2e-2);
+        {x, weight, at::randn({width, rows}, type).t()});
+    expect(
+        [&](const Tensors& in) {
+          const Tensors halves = in[0].chunk(2, 1);
+          return gated(adds_one ? Gate::silu : Gate::gelu_tanh, halves[0], halves[1]);
+        },
+        {x});
+    const Tensor table = at::randn({2, 1 + trial % 2, 1, rows, width}, type);
+    expect([&](const Tensors& in) { return rotate(in[0].transpose(1, 2), table); },
+           {at::randn({2, rows, 3, width + 3}, type).narrow(3, 0, width)});
+  }
+}
+
+TEST(FusedLayers, TheGruCellMatchesLibTorch) {
+  Dice dice{std::mt19937(3)};
+  const Layer two_steps = [](const Tensors& in) {
+    const auto cell = [&](const Tensor& state) {
+      return at::gru_cell(in[0], state, in[2], in[3], in[4], in[5]);
+    };
+    return cell(cell(in[1]));
+  };
+  for (int trial = 0; trial < 12; ++trial) {
+    const int64_t rows = dice(1, 20);
+    const int64_t features = dice(1, 40);
+    const int64_t width = dice(2, 70);
+    const Tensors inputs{at::randn({rows, features}),
+                         at::randn({rows, width}),
+                         at::randn({3 * width, features}) / 3,
+                         at::randn({3 * width, width}) / 3,
+                         at::randn({3 * width}),
+                         at::randn({3 * width})};
+    expect_plain_results(two_steps, inputs, 1e-5, false);
+    expect_plain_second_gradients(two_steps, inputs);
   }
 }
 
@@ -138,7 +133,7 @@ TEST(FusedLayers, ALargeVocabularysUnlikelyTokensAllCount) {
   for (const RowKernels* rows : supported_row_kernels()) {
     EXPECT_NEAR(rows->fp32.log_sum_exp(logits.data_ptr<float>(), kWidth), expected, 5e-6);
     const Tensor out = at::empty({kWidth});
-    rows->log_softmax(logits.data_ptr<float>(), out.data_ptr<float>(), kWidth);
+    rows->fp32.log_softmax(logits.data_ptr<float>(), out.data_ptr<float>(), kWidth);
     EXPECT_NEAR(out[3].item<double>(), -expected, 5e-6);
   }
 }
@@ -149,22 +144,36 @@ TEST(FusedLayers, EveryInstructionSetGivesTheSameBits) {
     const auto row = [](const Tensor& t, int64_t i) { return t[i].data_ptr<float>(); };
     Tensor first;
     for (const RowKernels* rows : supported_row_kernels()) {
-      const Tensor out = at::zeros({11, width});
-      rows->fp32.gelu(row(in, 0), row(out, 0), width);
-      rows->fp32.gelu_gradient(row(in, 1), row(in, 0), row(out, 1), width);
-      rows->fp32.loss_gradient(row(in, 0), rows->fp32.log_sum_exp(row(in, 0), width), 0, 0.5,
-                               row(out, 2), width);
-      rows->log_softmax(row(in, 0), row(out, 3), width);
-      rows->log_softmax_gradient(row(in, 1), row(out, 3), row(out, 4), width);
+      const Tensor out = at::zeros({18, width});
+      const TypedRowKernels<float>& fp32 = rows->fp32;
+      fp32.gelu.apply(row(in, 0), row(out, 0), width);
+      fp32.gelu.gradient(row(in, 1), row(in, 0), row(out, 1), width);
+      fp32.loss_gradient(row(in, 0), fp32.log_sum_exp(row(in, 0), width), 0, 0.5, row(out, 2),
+                         width);
+      fp32.log_softmax(row(in, 0), row(out, 3), width);
+      fp32.log_softmax_gradient(row(in, 1), row(out, 3), row(out, 4), width);
       const Moments moments =
-          rows->norm(row(in, 0), row(in, 1), row(in, 2), 1e-5, row(out, 5), width);
-      rows->norm_gradient(
-          {row(in, 2), row(in, 0), row(in, 1), moments, row(out, 6), row(out, 7), row(out, 8)},
-          width);
-      out.slice(0, 9).copy_(in.slice(0, 1));
-      const float sum = rows->softmax(row(out, 9), 0.3, width);
-      rows->softmax_gradient(row(out, 9), row(out, 10), 0.3, sum,
-                             rows->dot(row(in, 0), row(in, 1), width), width);
+          fp32.layer_norm(row(in, 0), row(in, 1), row(in, 2), 1e-5, row(out, 5), width);
+      fp32.layer_norm_gradient({row(in, 2), row(in, 0), row(in, 1), moments, row(in, 1),
+                                row(out, 6), row(out, 7), row(out, 8)},
+                               width);
+      out.slice(0, 9, 11).copy_(in.slice(0, 1));
+      rows->soft_cap(row(out, 9), 0.3, 2, row(out, 11), width);
+      const Normalizer normalizer = rows->exponentiate(row(out, 9), 0.3, width);
+      rows->softmax_gradient({row(out, 9), row(out, 10), 0.3, normalizer,
+                              fp32.dot(row(in, 0), row(in, 1), width), 0.5},
+                             width);
+      fp32.rms_norm(row(in, 0), row(in, 1), 1e-5, row(out, 12), width);
+      fp32.silu.gate_gradient(row(in, 0), row(in, 1), row(in, 2), row(out, 13), row(out, 14),
+                              width);
+      fp32.rotate(row(in, 0), row(in, 1), row(in, 2), false, row(out, 15), width);
+      const ChannelSums sums = fp32.channel_sums(row(in, 0), 1, row(in, 1), 2, width);
+      fp32.channel_affine(
+          row(in, 0), {1, static_cast<float>(sums.factors), static_cast<float>(sums.products), 2},
+          row(in, 1), row(out, 16), width);
+      Twister twister{{1, 2, 3}, Twister::kWords};
+      rows->skip_draws(twister, 100'000);
+      fp32.bernoulli(twister, 0.5, 1, row(out, 17), width);
       if (!first.defined()) first = out;
       EXPECT_TRUE(identical(out, first)) << width;
     }

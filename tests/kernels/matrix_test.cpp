@@ -4,6 +4,8 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/stack.h>
+#include <deepshard/kernels/cpu/matmul.h>
 #include <deepshard/kernels/cpu/matrix_library.h>
 #include <deepshard/kernels/cpu/processor.h>
 #include <deepshard/kernels/cpu_options.h>
@@ -45,6 +47,8 @@ void expect_right_products(int64_t m, int64_t n, int64_t k, unsigned orders) {
   EXPECT_TRUE(close(bias.addmm(a, b, 2, 3), 3 * product + 2 * bias, 1e-5));
   Framed out(m, n, (orders & 4) != 0);
   const Tensor sum = product + out.values;
+  EXPECT_TRUE(close(out.values.addmm(a, b), sum, 1e-5));
+  EXPECT_TRUE(close(at::stack({a, -a}).bmm(b.expand({2, k, n}))[1], -product, 1e-5));
   EXPECT_TRUE(close(out.values.addmm_(a, b), sum, 1e-5));
   out.values.fill_(NAN);
   EXPECT_TRUE(close(at::mm_out(out.values, a, b), product, 1e-5));
@@ -74,7 +78,7 @@ TEST(MatrixLibraries, MultiplyAnyShapeInAnyOrder) {
 
 /// Small whole numbers sum exactly in fp32, so one rounding leaves no choice of result.
 TEST(MatrixLibraries, Bf16MatmulsAreSummedInFp32AndRoundedOnce) {
-  if (bf16_gemm() == nullptr) GTEST_SKIP();
+  if (!is_available(MatrixLibrary::builtin)) GTEST_SKIP();
   const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin});
   at::manual_seed(1);
   const auto check = [](int64_t m, int64_t n, int64_t k, unsigned orders) {
@@ -89,6 +93,11 @@ TEST(MatrixLibraries, Bf16MatmulsAreSummedInFp32AndRoundedOnce) {
     EXPECT_TRUE(identical(out.values.addmm_(a, b), sum.to(at::kBFloat16)));
     EXPECT_TRUE(identical(at::mm_out(out.values.fill_(NAN), a, b), product.to(at::kBFloat16)));
     EXPECT_TRUE(out.intact());
+    const Framed wide(m, n, (orders & 4) != 0);
+    EXPECT_TRUE(matmul_into_fp32(wide.values, a, b, false));
+    EXPECT_TRUE(matmul_into_fp32(wide.values, a, b, true));
+    EXPECT_TRUE(identical(wide.values, 2 * product));
+    EXPECT_TRUE(wide.intact());
   };
   std::mt19937 random(3);
   const auto side = [&] { return static_cast<int64_t>(2 + random() % (4U << random() % 9)); };
@@ -98,18 +107,16 @@ TEST(MatrixLibraries, Bf16MatmulsAreSummedInFp32AndRoundedOnce) {
     check(m, n, side(), trial % 8);
   }
   for (const unsigned orders : {0, 3, 5}) {
-    check(4301, 50, 271, orders);
+    check(4301, 50, 771, orders);
     check(35, 2100, 129, orders);
     check(33, 49, 13001, orders);
-    check(530, 2100, 2051, orders);
+    check(9, 250, 33001, orders);
   }
+  check(2750, 400, 1537, 1);
 }
 
 TEST(MatrixLibraries, EveryInstructionSetGivesTheSameBits) {
   const Tensor scratch = at::full({kGemmScratch}, NAN);
-  const auto operand = [](const Tensor& t) {
-    return Operand{t.const_data_ptr<float>(), t.stride(0), t.stride(1)};
-  };
   std::mt19937 random(2);
   for (unsigned trial = 0; trial < 200; ++trial) {
     const int64_t m = 2 + static_cast<int64_t>(random() % 70);
@@ -119,12 +126,12 @@ TEST(MatrixLibraries, EveryInstructionSetGivesTheSameBits) {
     const Tensor b = Framed(k, n, (trial & 2) != 0).values;
     const Tensor start = at::randn({m, n});
     Tensor first;
-    for (const GemmKernel kernel : supported_gemms()) {
+    for (const GemmKernels* kernels : supported_gemms()) {
       const Framed c(m, n, false);
       c.values.copy_(start);
-      kernel({m, n, k, operand(a), operand(b), c.values.data_ptr<float>(), c.values.stride(0), true,
-              nullptr},
-             scratch.data_ptr<float>());
+      kernels->multiply(
+          {m, n, k, matrix_of(a), matrix_of(b), matrix_of(c.values), matrix_of(c.values)},
+          scratch.data_ptr<float>(), false);
       if (!first.defined()) first = c.values;
       ASSERT_TRUE(c.intact());
       ASSERT_TRUE(close(c.values, start.addmm(a, b), 1e-5));
@@ -144,6 +151,70 @@ TEST(MatrixLibraries, TheBuiltinResultDoesNotDependOnTheThreads) {
   at::set_num_threads(3);
   EXPECT_TRUE(identical(a.mm(b), alone));
   at::set_num_threads(threads);
+  // A thread's part may be thin enough for the other path.
+  EXPECT_TRUE(identical(a.slice(0, 0, 5).mm(b), alone.slice(0, 0, 5)));
+  EXPECT_TRUE(identical(a.mm(b.slice(1, 0, 13)), alone.slice(1, 0, 13)));
+}
+
+TEST(MatrixLibraries, ASharedInputIsPackedAgainOnceItMayHaveChanged) {
+  if (!is_available(MatrixLibrary::builtin)) GTEST_SKIP();
+  for (const int threads : {1, 3}) {
+    const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin, .threads = threads});
+    const Tensor x = at::empty({200, 200});
+    const std::array weights{at::randn({200, 300}), at::randn({200, 60}), at::randn({200, 8})};
+    const auto products = [&] {
+      std::vector<Tensor> all;
+      for (const size_t i : {0, 1, 2, 1, 0}) all.push_back(x.mm(weights[i]));
+      for (const Tensor& other : {x.t(), x.slice(0, 0, 99), x * 2, x})
+        all.push_back(other.mm(weights[0]));
+      return all;
+    };
+    for (int round = 0; round < 2; ++round) {
+      x.normal_();
+      const std::vector<Tensor> found = [&] {
+        const SharedInputGuard shared(x);
+        return products();
+      }();
+      EXPECT_TRUE(identical(found, products()));
+    }
+  }
+}
+
+TEST(MatrixLibraries, TheLogitsGradientMayHaveRowsOfZeros) {
+  if (!is_available(MatrixLibrary::builtin)) GTEST_SKIP();
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    const Tensor gradient = at::randn({21, 8201}, type);
+    gradient.slice(0, 0, {}, 2).mul_(0);
+    gradient[4][8200] = 50;  // the only element of its row
+    const Tensor weight = at::randn({8201, 20}, type);
+    const Tensor hidden = at::randn({21, 20}, type);
+    const auto products = [&](at::ScalarType as) {
+      const Tensor g = gradient.to(as);
+      return std::array{g.mm(weight.to(as)), g.t().mm(hidden.to(as)), hidden.to(as).t().mm(g),
+                        weight.to(as, false, true).addmm_(g.t(), hidden.to(as))};
+    };
+    const auto expected = products(at::kDouble);
+    const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin});
+    for (size_t i = 0; const Tensor& found : products(type))
+      EXPECT_TRUE(close(found, expected[i++], type == at::kFloat ? 1e-5 : 4e-3));
+  }
+}
+
+TEST(MatrixLibraries, TheChoiceFollowsFromWhatTheProcessorCanDo) {
+  using enum MatrixLibrary;
+  const MatmulAbilities generic_blas{
+      .avx2 = true, .avx512 = true, .amx = false, .tuned_blas = false};
+  const MatmulAbilities tuned_blas{.avx2 = true, .avx512 = true, .amx = false, .tuned_blas = true};
+  const MatmulAbilities amx{.avx2 = true, .avx512 = true, .amx = true, .tuned_blas = true};
+  for (const int64_t rows : {8, 128, 1024}) {
+    for (const bool bf16 : {false, true}) {
+      const MatmulShape shape{rows, 3072, 768, bf16};
+      EXPECT_EQ(choose_library(shape, generic_blas, 1), builtin);
+      EXPECT_EQ(choose_library(shape, tuned_blas, 1), bf16 || rows == 128 ? builtin : libtorch);
+      EXPECT_EQ(choose_library(shape, amx, 1), libtorch);
+      EXPECT_EQ(choose_library(shape, {}, 1), libtorch);
+    }
+  }
 }
 
 TEST(MatrixLibraries, LeaveLibTorchsErrorsAlone) {

@@ -5,6 +5,7 @@
 #include <deepshard/precision/autocast.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/usage.h>
+#include <deepshard/torch_ext/flop_counter.h>
 #include <torch/csrc/autograd/autograd.h>
 
 namespace deepshard::testing {
@@ -83,6 +84,70 @@ struct Predictor : torch::nn::Module {
 
   parallel::Vocabulary words;
 };
+
+/// Returns the FLOPs of a pass, as a multiple of those of the logits of `rows` rows.
+double products_of(const std::function<Tensor()>& loss, int64_t rows) {
+  double flops = 0;
+  const torch_ext::FlopCounter counter({[](const Tensor&) {}, [&](double more) { flops += more; }});
+  loss().backward();
+  return flops / static_cast<double>(2 * rows * Predictor::kWords * Predictor::kWidth);
+}
+
+TEST(HeadLoss, RunsOnceAndOnlyOnTrainedTokensAlsoInACheckpoint) {
+  if (!kernels::fits_head_loss(at::ones({1}), at::ones({1}))) GTEST_SKIP();
+  at::manual_seed(1);
+  const Predictor model{Group()};
+  const Tensor& weight = model.words->weight;
+  for (const int64_t trained : {40, 400}) {  // in one block, and in several
+    SCOPED_TRACE(trained);
+    const Tensor hidden = at::randn({2 * trained, Predictor::kWidth}).requires_grad_();
+    const Tensor targets = at::randint(Predictor::kWords, {2 * trained}, at::kLong);
+    targets.slice(0, 0, {}, 2).fill_(-100);
+    const auto head = [words = model.words.ptr(), targets](const Tensor& x) {
+      return words->loss(x.tanh(), targets);
+    };
+    const auto expected = grad({head(hidden)}, {hidden, weight});
+    const kernels::CpuOptionsGuard scope(
+        {.matrix_library = MatrixLibrary::automatic, .fused_kernels = true});
+    const auto expect = [&](const std::function<Tensor()>& loss, int64_t heads, double products) {
+      hidden.mutable_grad() = weight.mutable_grad() = Tensor();
+      EXPECT_EQ(products_of(loss, trained), products);
+      EXPECT_TRUE(close(hidden.grad(), expected[0] * heads, 1e-5));
+      EXPECT_TRUE(close(weight.grad(), expected[1] * heads, 1e-5));
+    };
+    expect([&] { return head(hidden); }, 1, 3);
+    expect([&] { return checkpoint(unchecked_captures(head), hidden); }, 1, 3);
+    // Only one of them holds its results until backward.
+    expect(
+        [&] {
+          return checkpoint(unchecked_captures(head), hidden) +
+                 checkpoint(unchecked_captures(head), hidden);
+        },
+        2, trained == 40 ? 7 : 9);
+    weight.set_requires_grad(false);
+    EXPECT_EQ(products_of([&] { return checkpoint(unchecked_captures(head), hidden); }, trained),
+              2);
+    weight.set_requires_grad(true);
+  }
+}
+
+TEST(HeadLoss, ACheckpointMayDifferentiateThroughIt) {
+  at::manual_seed(1);
+  const auto words = Predictor{Group()}.words.ptr();
+  for (const int64_t rows : {40, 400}) {
+    const Tensor hidden = at::randn({rows, Predictor::kWidth}).requires_grad_();
+    const Tensor targets = at::randint(Predictor::kWords, {rows}, at::kLong);
+    const auto adversarial = [words, targets](const Tensor& x) {
+      const Tensor probe = x.detach().requires_grad_();
+      return words->loss(x + 100 * grad({words->loss(probe, targets)}, {probe})[0], targets);
+    };
+    const auto expected = grad({adversarial(hidden)}, {hidden, words->weight});
+    const kernels::CpuOptionsGuard scope({.fused_kernels = true});
+    const auto found =
+        grad({checkpoint(unchecked_captures(adversarial), hidden)}, {hidden, words->weight});
+    for (const size_t i : {0, 1}) EXPECT_TRUE(close(found[i], expected[i], 1e-4));
+  }
+}
 
 /// One rank's rows make many blocks, and the others' only one.
 TEST(RanksHeadLoss, HoldsFewLogitsAndTrainsAsThePlainHeadDoes) {

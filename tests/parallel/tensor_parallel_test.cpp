@@ -94,7 +94,8 @@ struct TinyGpt : Net {
 
   Tensor loss(const Tensor& x) override {
     const Tensor tokens = x.slice(1, 0, 9).abs().mul(100).to(at::kLong).remainder(13);
-    return gpt->loss(tokens.slice(1, 0, 8), tokens.slice(1, 1));
+    const Tensor targets = tokens.slice(1, 1);
+    return gpt->loss(tokens.slice(1, 0, 8), targets.masked_fill(targets < 3, -100));
   }
 
   std::shared_ptr<models::LanguageModel> gpt;
