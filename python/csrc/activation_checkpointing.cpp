@@ -67,7 +67,7 @@ py::object checkpoint(const std::string& name, std::vector<at::Tensor> tensors,
             with_gil(
                 [&] { function.get()(std::vector<at::Tensor>(values.begin(), values.end())); });
           },
-      .other_modes = python_modes_of(modules)};
+      .other_modes = modules.empty() ? nullptr : python_modes_of(modules)};
   py::object result;
   without_gil([&] {
     activation::CheckpointForward pass({name}, std::move(call));

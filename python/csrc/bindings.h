@@ -13,6 +13,7 @@ void bind_groups(py::module_& module);
 void bind_config(py::module_& module);
 void bind_activation_checkpointing(py::module_& module);
 void bind_sharded_init(py::module_& module);
+void bind_losses(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_engine(py::module_& module);
 

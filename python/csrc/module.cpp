@@ -14,6 +14,7 @@ PYBIND11_MODULE(_C, module) {
   bind_config(module);
   bind_activation_checkpointing(module);
   bind_sharded_init(module);
+  bind_losses(module);
   bind_pipeline(module);
   bind_engine(module);
 }

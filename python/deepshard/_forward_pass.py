@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from . import _plain_backward
+from . import _causal_lm_loss, _plain_backward
 
 if TYPE_CHECKING:
     from .runtime.engine import DeepSpeedEngine
@@ -73,6 +73,7 @@ class _ModuleCall:
         self._kept_alive = kept_alive
         self._passes = weakref.ref(passes)
         self._module = weakref.ref(module)
+        self._is_causal_lm = _causal_lm_loss.has_default_loss(module)
         before = module._compiled_call_impl
         self.compiled: Callable[..., Any] | None = (
             before.compiled if isinstance(before, _ModuleCall) else before
@@ -82,4 +83,9 @@ class _ModuleCall:
         passes, module = self._passes(), self._module()
         assert module is not None  # it is being called
         call = self.compiled or module._call_impl
-        return call(*args, **kwargs) if passes is None else passes.run(call, *args, **kwargs)
+        if passes is None:
+            return call(*args, **kwargs)
+        if not self._is_causal_lm or self.compiled or torch.compiler.is_compiling():
+            return passes.run(call, *args, **kwargs)
+        with _causal_lm_loss.replacing(module):
+            return passes.run(call, *args, **kwargs)
