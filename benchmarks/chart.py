@@ -4,7 +4,7 @@ from html import escape
 
 Bars = dict[str, dict[str, float]]  # by case, and then by peer
 
-COLOURS = {"DeepSpeed": "#0072b2", "DDP": "#e69f00", "FSDP2": "#009e73"}
+COLOURS = {"DeepSpeed": "#0072b2", "DDP": "#e69f00", "Compiled DDP": "#cc79a7", "FSDP2": "#009e73"}
 WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 880, 360, 130, 50, 16, 12
 
 

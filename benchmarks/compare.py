@@ -1,8 +1,7 @@
 """Compare deepshard's step time, peak memory and time to the first step with its peers'.
 
-Every contestant gets 2 ranks of one thread. One short run of each measures its memory, and lets it
-compile what it needs. Then they take turns, so that a change in the machine's speed hits all alike,
-and the median of the rounds' ratios is reported. The whole suite takes about half an hour.
+Every contestant gets 2 ranks of one thread. They take turns, so that a change in the machine's speed hits all
+alike, and the median of the rounds' ratios is reported. The whole suite takes about an hour.
 """
 
 import argparse
@@ -13,51 +12,61 @@ from pathlib import Path
 from statistics import median
 
 from chart import Bars, draw
-from contestants import MICRO_BATCHES, PEERS, Case, count_work, run_deepshard, run_lower_bound, run_peer
+from contestants import (
+    MICRO_BATCHES,
+    PEERS,
+    Case,
+    count_work,
+    multiplies_bf16,
+    run_deepshard,
+    run_lower_bound,
+    run_on_threads,
+    run_peer,
+)
 from measure import Result, spread, take_turns
 
 SUITE = {
-    Case("gpt2", stage=1): ["deepspeed"],
-    Case("gpt2"): list(PEERS),
+    Case("smollm2", dtype="bf16"): ["deepspeed", "compiled"],
+    Case("gpt2-long", dtype="bf16"): ["deepspeed", "compiled"],
+    Case("gpt2"): ["deepspeed", "ddp", "fsdp2"],
     Case("gpt2", stage=3): ["deepspeed", "fsdp2"],
-    Case("gpt2", dtype="bf16"): list(PEERS),
-    Case("gpt-mini"): list(PEERS),
-    Case("gpt-mini", recompute=True): list(PEERS),
-    Case("seq2seq"): list(PEERS),
-    Case("unet"): list(PEERS),
+    Case("gpt-mini"): ["deepspeed", "ddp", "compiled"],
+    Case("seq2seq"): ["deepspeed", "ddp", "compiled"],
+    Case("unet"): ["deepspeed", "ddp", "compiled"],
+    Case("resnet"): ["deepspeed", "ddp", "compiled"],
 }
-# These variants show where the gain comes from.
-HANDICAPS = {
-    "deepshard, on MPI": "deepshard.transport=mpi",
-    "deepshard, LibTorch's matmuls": "deepshard.cpu.matrix_library=libtorch",
-}
+STEPS = {"smollm2": 2, "gpt2-long": 2, "gpt2": 3, "seq2seq": 40, "unet": 20}
+THREADS = "deepshard, 1 rank with 2 threads"
 LOWER_BOUND = "Lower bound"
 
 
 def compare(case: Case, peers: list[str], options: argparse.Namespace) -> dict[str, float]:
     """Prints the case's rows. Returns the peers' ratios."""
-    runs: dict[str, Callable[[int, bool], Result]] = {"deepshard": partial(run_deepshard, case, options.set)}
-    runs |= {PEERS[peer]: partial(run_peer, case, peer) for peer in peers}
-    if case == Case(case.workload):
-        for name, setting in HANDICAPS.items():
-            runs[name] = partial(run_deepshard, case, [*options.set, setting])
-    peaks = {name: run(1, True).peak_mib for name, run in runs.items()}
-    if case == Case(case.workload):
-        runs[LOWER_BOUND] = partial(run_lower_bound, *count_work(case))
-    steps = options.steps or {"gpt2": 3, "seq2seq": 20}.get(case.workload, 5)
-    results = take_turns({name: partial(run, steps, False) for name, run in runs.items()}, options.rounds)
+    steps = options.steps or STEPS.get(case.workload, 5)
+    ours = {"deepshard": partial(run_deepshard, case, options.set)}
+    if case.stage < 3:
+        ours[THREADS] = partial(run_on_threads, case, options.set)
+    peaks = {name: run(1, True).peak_mib for name, run in ours.items()}
+    runs: dict[str, Callable[[], Result]] = {name: partial(run, steps, False) for name, run in ours.items()}
+    dtype = case.dtype if multiplies_bf16() else "fp32"
+    names = {peer: PEERS[peer] + ("" if dtype == case.dtype else f", in {dtype}") for peer in peers}
+    runs |= {name: partial(run_peer, case, peer, dtype, steps) for peer, name in names.items()}
+    if case.stage < 3:
+        runs[LOWER_BOUND] = partial(run_lower_bound, case.dtype, *count_work(case))
+    results = take_turns(runs, options.rounds)
 
     medians = {}
     for name, own in results.items():
         ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, results["deepshard"])]
         medians[name] = median(ratios)
-        ours = name == "deepshard"
-        cells = [str(case) if ours else "", name, f"{median(r.step_seconds for r in own):.3f}"]
-        cells += ["" if ours else spread(ratios), "", ""]
+        is_first = name == "deepshard"
+        cells = [str(case) if is_first else "", name, f"{median(r.step_seconds for r in own):.3f}"]
+        cells += ["" if is_first else spread(ratios), "", ""]
         if name != LOWER_BOUND:
-            cells[-2:] = f"{peaks[name]:.0f}", f"{median(r.first_step_seconds for r in own):.1f}"
+            peak = peaks.get(name, median(r.peak_mib for r in own))
+            cells[-2:] = f"{peak:.0f}", f"{median(r.first_step_seconds for r in own):.1f}"
         print(f"| {' | '.join(cells)} |", flush=True)
-    return {PEERS[peer]: medians[PEERS[peer]] for peer in peers}
+    return {PEERS[peer]: medians[name] for peer, name in names.items()}
 
 
 def choose_cases(options: argparse.Namespace) -> dict[Case, list[str]]:

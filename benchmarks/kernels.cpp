@@ -1,10 +1,11 @@
 // Microbenchmarks of matmuls, optimizers and collectives, on all ranks at once. With --rates, it
-// prints only a rank's best matmul throughput and memory bandwidth, as JSON.
+// prints only a rank's best matmul throughputs and memory bandwidth, as JSON.
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/rand.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/kernels/cpu/matrix_library.h>
+#include <deepshard/kernels/cpu/processor.h>
 #include <deepshard/kernels/cpu_options.h>
 #include <deepshard/kernels/optimizer.h>
 #include <fmt/format.h>
@@ -30,24 +31,57 @@ double best_seconds(const Group& world, int tries, const std::function<void()>& 
   return best / world.size();
 }
 
-/// Returns the best FLOPs per second.
-double time_matmuls(const Group& world, std::string& page) {
-  page += "| Matmul | LibTorch, GFLOP/s | Built-in kernel, GFLOP/s |\n|---|---|---|\n";
+struct Product {
+  const char* name;
+  int64_t m;
+  int64_t k;
+  int64_t n;
+  bool a_by_columns;
+  bool b_by_columns;
+};
+
+// All but the last are SmolLM2-135M's, on 1,024 tokens.
+constexpr std::array kProducts{Product{"A layer's output", 1024, 576, 1536, false, true},
+                               Product{"Its input's gradient", 1024, 1536, 576, false, false},
+                               Product{"Its weight's gradient", 1536, 1024, 576, true, false},
+                               Product{"The keys", 1024, 576, 192, false, true},
+                               Product{"A block of logits", 256, 576, 49152, false, true},
+                               Product{"GPT-2's MLP on 128 tokens", 128, 768, 3072, false, false}};
+
+/// Returns the FLOPs per second of the multiplying instruction alone.
+double peak_rate(const Group& world, bool bf16) {
+  double flops = 0;
+  const double seconds =
+      best_seconds(world, 30, [&] { flops = kernels::cpu::gemm_kernels(bf16).run_at_peak(); });
+  return flops / seconds;
+}
+
+/// Returns the best FLOPs per second of the library that the engine would choose.
+double time_matmuls(const Group& world, at::ScalarType type, bool only_best, std::string& page) {
+  using enum MatrixLibrary;
   double best = 0;
-  for (const auto& [m, k, n] :
-       {std::array{128, 768, 3072}, {1024, 384, 1536}, {1536, 1536, 1536}}) {
-    const at::Tensor a = at::rand({m, k});
-    const at::Tensor b = at::rand({k, n});
-    at::Tensor c = at::rand({m, n});
-    page += fmt::format("| {} x {} x {} |", m, k, n);
-    for (const MatrixLibrary library : {MatrixLibrary::libtorch, MatrixLibrary::builtin}) {
-      if (!kernels::cpu::is_available(library)) continue;
+  for (const auto& [name, m, k, n, a_by_columns, b_by_columns] : kProducts) {
+    const at::Tensor a = a_by_columns ? at::rand({k, m}, type).t() : at::rand({m, k}, type);
+    const at::Tensor b = b_by_columns ? at::rand({n, k}, type).t() : at::rand({k, n}, type);
+    at::Tensor c = at::rand({m, n}, type);
+    const double flops = 2.0 * static_cast<double>(a.numel() * c.size(1));
+    const auto rate_of = [&](MatrixLibrary library) {
       const kernels::CpuOptionsGuard cpu_guard({.matrix_library = library, .threads = 1});
-      const double rate = 2.0 * m * k * n / best_seconds(world, 8, [&] { at::mm_out(c, a, b); });
-      best = std::max(best, rate);
-      page += fmt::format(" {:.0f} |", rate / 1e9);
+      const auto multiply = [&] { at::mm_out(c, a, b); };
+      // The tries take about a second in all.
+      const double first = best_seconds(world, 1, multiply);
+      const int tries = std::min(static_cast<int>((only_best ? 0.3 : 1) / first), 100);
+      return flops / std::min(first, best_seconds(world, tries, multiply));
+    };
+    if (only_best || !kernels::cpu::is_available(builtin)) {
+      best = std::max(best, rate_of(automatic));
+      continue;
     }
-    page += "\n";
+    const double ours = rate_of(builtin);
+    const double peak = peak_rate(world, type == at::kBFloat16);
+    page += fmt::format("| {} | {} x {} x {} | {} | {:.0f} | {:.0f} | {:.0f}% |\n", name, m, k, n,
+                        type == at::kFloat ? "fp32" : "bf16", rate_of(libtorch) / 1e9, ours / 1e9,
+                        100 * ours / peak);
   }
   return best;
 }
@@ -109,11 +143,15 @@ int main(int argc, char** argv) try {
   const bool only_rates = argc > 1 && std::string_view(argv[1]) == "--rates";
   const Group world = Group::world();
   const kernels::CpuOptionsGuard cpu_guard({.caching_allocator = true, .threads = 1});
-  std::string page;
-  const double flops = time_matmuls(world, page);
+  std::string page =
+      "| Matmul | m x k x n | Type | LibTorch, GFLOP/s | Built-in kernel, GFLOP/s | Share of the "
+      "peak |\n|---|---|---|---|---|---|\n";
+  const double fp32 = time_matmuls(world, at::kFloat, only_rates, page);
+  const double bf16 = time_matmuls(world, at::kBFloat16, only_rates, page);
   const double bytes = time_optimizers(world, !only_rates, page);
   if (!only_rates) time_collectives(world, page);
-  if (only_rates) page = fmt::format(R"({{"flops": {}, "bytes": {}}})", flops, bytes);
+  if (only_rates)
+    page = fmt::format(R"({{"fp32_flops": {}, "bf16_flops": {}, "bytes": {}}})", fp32, bf16, bytes);
   if (world.rank() == 0) fmt::print("{}\n", page);
 } catch (const std::exception& fault) {
   std::fprintf(stderr, "%s\n", fault.what());

@@ -1,5 +1,5 @@
-// The seq2seq and unet of peers/models.py, as a user would write them, and a model of very many
-// small tensors, in a plug-in:
+// The seq2seq, unet and resnet of peers/models.py, as a user would write them, and a model of very
+// many small tensors, in a plug-in:
 //   deepshard train --model libbench_workloads.so --model-option workload=unet ...
 #include <deepshard/plugin.h>
 #include <torch/nn.h>
@@ -92,6 +92,58 @@ struct UNet : Workload {
   nn::Conv2d head = register_module("head", convolution(kBase, kClasses, 1));
 };
 
+void add_normed_convolution(nn::Sequential& layers, int64_t inputs, int64_t outputs, int64_t size,
+                            int64_t stride) {
+  layers->push_back(nn::Conv2d(
+      nn::Conv2dOptions(inputs, outputs, size).stride(stride).padding(size / 2).bias(false)));
+  layers->push_back(nn::BatchNorm2d(outputs));
+}
+
+struct BasicBlock : nn::Module {
+  BasicBlock(int64_t inputs, int64_t outputs) {
+    const int64_t stride = outputs / inputs;
+    add_normed_convolution(body, inputs, outputs, 3, stride);
+    body->push_back(nn::ReLU(true));
+    add_normed_convolution(body, outputs, outputs, 3, 1);
+    if (stride > 1) add_normed_convolution(shortcut, inputs, outputs, 1, stride);
+  }
+
+  Tensor forward(const Tensor& x) {
+    return (body->forward(x) + (shortcut->is_empty() ? x : shortcut->forward(x))).relu_();
+  }
+
+  nn::Sequential body = register_module("body", nn::Sequential());
+  nn::Sequential shortcut = register_module("shortcut", nn::Sequential());
+};
+
+struct ResNet18 : Workload {
+  static constexpr int64_t kClasses = 1000;
+
+  explicit ResNet18(bool with_recompute) : recompute(with_recompute) {
+    add_normed_convolution(stem, 3, 64, 7, 2);
+    stem->push_back(nn::ReLU(true));
+    stem->push_back(nn::MaxPool2d(nn::MaxPool2dOptions(3).stride(2).padding(1)));
+    int64_t inputs = 64;
+    for (const int64_t outputs : {64, 64, 128, 128, 256, 256, 512, 512}) {
+      blocks.push_back(
+          register_module(std::to_string(blocks.size()),
+                          std::make_shared<BasicBlock>(std::exchange(inputs, outputs), outputs)));
+    }
+  }
+
+  Tensor loss(const Tensor& inputs, const Tensor& targets) override {
+    Tensor x = stem->forward(inputs);
+    for (const auto& block : blocks)
+      x = recompute ? deepshard::checkpoint(block, x) : block->forward(x);
+    return torch::cross_entropy_loss(head(x.mean({2, 3})).to(torch::kFloat), targets);
+  }
+
+  bool recompute;
+  nn::Sequential stem = register_module("stem", nn::Sequential());
+  std::vector<std::shared_ptr<BasicBlock>> blocks;
+  nn::Linear head = register_module("head", nn::Linear(512, kClasses));
+};
+
 struct Scattered : Workload {
   static constexpr int64_t kWidth = 16;
 
@@ -115,6 +167,9 @@ class Workloads : public deepshard::Plugin {
     if (options_["workload"] == "unet") {
       inputs_ = torch::randn({12, UNet::kChannels, 64, 256});
       targets_ = torch::randint(UNet::kClasses, {12, 64, 256}, torch::kLong);
+    } else if (options_["workload"] == "resnet") {
+      inputs_ = torch::randn({32, 3, 224, 224});
+      targets_ = torch::randint(ResNet18::kClasses, {32}, torch::kLong);
     } else if (options_["workload"] == "seq2seq") {
       inputs_ = torch::randint(Seq2Seq::kWords, {1024, Seq2Seq::kLength}, torch::kLong);
       targets_ = torch::randint(Seq2Seq::kWords, {1024, Seq2Seq::kLength}, torch::kLong);
@@ -123,8 +178,8 @@ class Workloads : public deepshard::Plugin {
       targets_ = inputs_.flip(1);
     } else {
       throw std::invalid_argument(
-          "pass --model-option workload=seq2seq, workload=unet, or workload=scattered with "
-          "tensors=N");
+          "pass --model-option workload=seq2seq, workload=unet, workload=resnet, or "
+          "workload=scattered with tensors=N");
     }
   }
 
@@ -132,6 +187,8 @@ class Workloads : public deepshard::Plugin {
                                     const deepshard::Config& config) override {
     if (options_["workload"] == "unet")
       return model_ = std::make_shared<UNet>(config.activations.enabled);
+    if (options_["workload"] == "resnet")
+      return model_ = std::make_shared<ResNet18>(config.activations.enabled);
     if (options_["workload"] == "seq2seq") return model_ = std::make_shared<Seq2Seq>();
     return model_ = std::make_shared<Scattered>(std::stoll(options_["tensors"]));
   }
