@@ -108,10 +108,8 @@ class Job:
         return Result(report["epoch_s"], report["peak_pss_mib"], report["first_step_s"])
 
 
-def best_layout(job: Job, engine: str, dtype: str, layouts: list[str]) -> str:
-    if len(layouts) == 1:
-        return layouts[0]
-    trials = take_turns({layout: partial(job.run_script, engine, dtype, layout) for layout in layouts}, 1)
+def best_layout(job: Job, engine: str, dtype: str) -> str:
+    trials = take_turns({layout: partial(job.run_script, engine, dtype, layout) for layout in LAYOUTS}, 1)
     return min(trials, key=lambda layout: trials[layout][0].step_seconds)
 
 
@@ -138,8 +136,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench fine-tune", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=["full", "lora"], default=["full", "lora"])
     parser.add_argument("--engines", nargs="*", choices=SCRIPTS, default=list(SCRIPTS))
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
-    parser.add_argument("--conversations", type=int, default=32)
+    for engine in SCRIPTS:
+        parser.add_argument(f"--{engine}-layout", choices=LAYOUTS, help="skips the trials")
+    parser.add_argument("--conversations", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--peer-dtype",
@@ -164,7 +163,7 @@ def main() -> None:
             engine: "bf16" if engine == "deepshard" else options.peer_dtype for engine in options.engines
         }
         scripts = {
-            engine: (dtype, best_layout(first, engine, dtype, options.layouts))
+            engine: (dtype, vars(options)[f"{engine}_layout"] or best_layout(first, engine, dtype))
             for engine, dtype in dtypes.items()
         }
         print("| Job | Engine | Trained tokens per second | Time, as a multiple (lowest to highest) ", end="")

@@ -7,6 +7,7 @@
 #include <deepshard/kernels/cpu/norms.h>
 #include <deepshard/kernels/decoder_layers.h>
 #include <deepshard/torch_ext/custom_operator.h>
+#include <deepshard/torch_ext/reference_pass.h>
 #include <torch/autograd.h>
 
 namespace deepshard::kernels {
@@ -180,32 +181,46 @@ bool matches(const Tensor& t, const Tensor& model) {
   return t.is_cpu() && t.dtype() == model.dtype() && t.sizes() == model.sizes();
 }
 
-}  // namespace decoder
-}  // namespace
-
-Normed rms_norm(const at::Tensor& x, const at::Tensor& residual, const RmsNorm& norm) {
-  if (residual.defined() && !decoder::matches(residual, x)) return rms_norm(residual + x, {}, norm);
-  if (!decoder::is_fusable(x) || !decoder::is_fusable(norm.weight) || x.dim() == 0 ||
+Normed any_rms_norm(const Tensor& x, const Tensor& residual, const RmsNorm& norm) {
+  if (residual.defined() && !matches(residual, x)) return any_rms_norm(residual + x, {}, norm);
+  if (!is_fusable(x) || !is_fusable(norm.weight) || x.dim() == 0 ||
       norm.weight.dtype() != x.dtype() || norm.weight.sizes() != x.sizes().slice(x.dim() - 1))
-    return decoder::plain_rms_norm(x, residual, norm);
-  const std::vector<at::Tensor> results = decoder::FusedRmsNorm::apply(
+    return plain_rms_norm(x, residual, norm);
+  const std::vector<Tensor> results = FusedRmsNorm::apply(
       x, norm.weight, residual.defined() ? std::optional(residual) : std::nullopt, norm.epsilon,
       norm.adds_one);
   return {residual.defined() ? results[1] : x, results[0]};
 }
 
-at::Tensor rotate(const at::Tensor& heads, const at::Tensor& table) {
-  const at::Tensor angles = table.to(heads.dtype());
-  if (decoder::is_fusable(heads) && !table.requires_grad() && heads.size(3) % 2 == 0)
-    return decoder::FusedRotation::apply(heads, angles, false);
+Tensor any_rotation(const Tensor& heads, const Tensor& table) {
+  const Tensor angles = table.to(heads.dtype());
+  if (is_fusable(heads) && !table.requires_grad() && heads.size(3) % 2 == 0)
+    return FusedRotation::apply(heads, angles, false);
   const auto parts = angles.unbind();
   return heads * parts[0] + heads.roll(heads.size(3) / 2, -1) * parts[1];
 }
 
+Tensor any_gated(Gate gate, const Tensor& x, const Tensor& up) {
+  if (!is_fusable(x) || x.dim() != 2 || !matches(up, x)) return plain_gated(gate, x, up);
+  return FusedGate::apply(x, up, static_cast<int64_t>(gate));
+}
+
+}  // namespace decoder
+}  // namespace
+
+Normed rms_norm(const at::Tensor& x, const at::Tensor& residual, const RmsNorm& norm) {
+  Normed normed;
+  torch_ext::cross_checked(
+      x, [&] { return (normed = decoder::any_rms_norm(x, residual, norm)).output; });
+  return normed;
+}
+
+at::Tensor rotate(const at::Tensor& heads, const at::Tensor& table) {
+  return torch_ext::cross_checked(heads, [&] { return decoder::any_rotation(heads, table); });
+}
+
 at::Tensor gated(Gate gate, const at::Tensor& x, const at::Tensor& up) {
-  if (!decoder::is_fusable(x) || x.dim() != 2 || !decoder::matches(up, x))
-    return decoder::plain_gated(gate, x, up);
-  return decoder::FusedGate::apply(x, up, static_cast<int64_t>(gate));
+  return torch_ext::cross_checked(x, [&] { return decoder::any_gated(gate, x, up); });
 }
 
 }  // namespace deepshard::kernels

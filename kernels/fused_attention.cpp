@@ -15,6 +15,7 @@
 #include <deepshard/kernels/fused_attention.h>
 #include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/torch_ext/custom_operator.h>
+#include <deepshard/torch_ext/reference_pass.h>
 #include <torch/autograd.h>
 
 namespace deepshard::kernels {
@@ -176,8 +177,8 @@ struct FusedAttention : torch::autograd::Function<FusedAttention> {
 };
 
 /// With dropout, LibTorch would compute and save all the scores.
-Tensor with_dropout(const Tensor& q, const Tensor& k, const Tensor& v, const Optional& mask,
-                    double dropout, bool causal, std::optional<double> scale, bool grouped) {
+Tensor attend_with_dropout(const Tensor& q, const Tensor& k, const Tensor& v, const Optional& mask,
+                           double dropout, bool causal, std::optional<double> scale, bool grouped) {
   const bool has_mask = mask && mask->defined();
   if (dropout > 0 && cpu::uses_fused_kernels() && torch_ext::are_ordinary({q, k, v}) &&
       (!has_mask || (!causal && !mask->requires_grad() && torch_ext::are_ordinary({*mask}))) &&
@@ -190,6 +191,14 @@ Tensor with_dropout(const Tensor& q, const Tensor& k, const Tensor& v, const Opt
       return fused_attention(*call).contiguous();  // as LibTorch's result is
   }
   return at::native::scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale, grouped);
+}
+
+Tensor with_dropout(const Tensor& q, const Tensor& k, const Tensor& v, const Optional& mask,
+                    double dropout, bool causal, std::optional<double> scale, bool grouped) {
+  const auto layer = [&] {
+    return attend_with_dropout(q, k, v, mask, dropout, causal, scale, grouped);
+  };
+  return dropout > 0 ? torch_ext::cross_checked(q, layer) : layer();
 }
 
 }  // namespace attention
@@ -219,8 +228,8 @@ at::Tensor fused_attention(const cpu::Attention& call) {
 }
 
 void install_attention() {
-  torch_ext::override_on_cpu<at::_ops::_scaled_dot_product_flash_attention_for_cpu>(
-      attention::flash);
+  torch_ext::override_forward_on_cpu<at::_ops::_scaled_dot_product_flash_attention_for_cpu,
+                                     attention::flash>();
   torch_ext::override_on_cpu<at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward>(
       attention::flash_backward);
   torch_ext::override_composite_on_cpu<attention::with_dropout>("scaled_dot_product_attention");

@@ -12,6 +12,7 @@
 #include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/models/attention.h>
 #include <deepshard/parallel/tensor/random.h>
+#include <deepshard/torch_ext/reference_pass.h>
 #include <fmt/ranges.h>
 
 namespace deepshard::models {
@@ -61,6 +62,43 @@ bool needs_all_key_heads(const at::Tensor& queries, const AttentionOptions& opti
                        !at::autocast::is_autocast_enabled(queries.device().type());
   const bool is_masked = options.window > 0 && options.window < queries.size(2);
   return options.cap > 0 || (!queries.is_cpu() && (is_fp32 || is_masked));
+}
+
+at::Tensor attend_examples(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
+                           const ExampleLayout& layout, const AttentionOptions& options,
+                           bool has_cache) {
+  const std::array shape{layout.rows * layout.length, queries.size(1) * queries.size(3)};
+  if (!has_cache) {
+    const kernels::cpu::Attention call{
+        .queries = queries,
+        .keys = keys,
+        .values = values,
+        .mask = {},
+        .lengths = layout.is_packed() ? at::IntArrayRef(layout.lengths) : at::IntArrayRef(),
+        .causal = true,
+        .window = options.window < layout.length ? options.window : 0,
+        .scale = options.scale,
+        .cap = options.cap,
+        .dropout = options.dropout};
+    if (kernels::fits_fused_attention(call))
+      return kernels::fused_attention(call).transpose(1, 2).reshape(shape);
+  }
+  if (keys.size(1) != queries.size(1) && needs_all_key_heads(queries, options)) {
+    keys = repeat_heads(keys, queries.size(1));
+    values = repeat_heads(values, queries.size(1));
+  }
+  if (!layout.is_packed()) return attend_rows(queries, keys, values, options).reshape(shape);
+
+  // One call for each example computes only the blocks on the diagonal, and needs no mask.
+  const auto examples = [&](const at::Tensor& all) {
+    return all.split_with_sizes(layout.lengths, 2);
+  };
+  std::vector<at::Tensor> results = examples(queries);
+  const std::vector<at::Tensor> own_keys = examples(keys);
+  const std::vector<at::Tensor> own_values = examples(values);
+  for (size_t i = 0; i < results.size(); ++i)
+    results[i] = attend_rows(results[i], own_keys[i], own_values[i], options);
+  return at::cat(results, 1).reshape(shape);
 }
 
 }  // namespace
@@ -118,38 +156,9 @@ at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
   if (cache != nullptr) *cache = {keys, values};
   std::optional<parallel::ShardRandomness> per_rank_rng;
   if (options.dropout > 0) per_rank_rng.emplace(options.ranks, queries.device());
-  const std::array shape{layout.rows * layout.length, queries.size(1) * queries.size(3)};
-  if (cache == nullptr) {
-    const kernels::cpu::Attention call{
-        .queries = queries,
-        .keys = keys,
-        .values = values,
-        .mask = {},
-        .lengths = layout.is_packed() ? at::IntArrayRef(layout.lengths) : at::IntArrayRef(),
-        .causal = true,
-        .window = options.window < layout.length ? options.window : 0,
-        .scale = options.scale,
-        .cap = options.cap,
-        .dropout = options.dropout};
-    if (kernels::fits_fused_attention(call))
-      return kernels::fused_attention(call).transpose(1, 2).reshape(shape);
-  }
-  if (keys.size(1) != queries.size(1) && needs_all_key_heads(queries, options)) {
-    keys = repeat_heads(keys, queries.size(1));
-    values = repeat_heads(values, queries.size(1));
-  }
-  if (!layout.is_packed()) return attend_rows(queries, keys, values, options).reshape(shape);
-
-  // One call for each example computes only the blocks on the diagonal, and needs no mask.
-  const auto examples = [&](const at::Tensor& all) {
-    return all.split_with_sizes(layout.lengths, 2);
-  };
-  std::vector<at::Tensor> results = examples(queries);
-  const std::vector<at::Tensor> own_keys = examples(keys);
-  const std::vector<at::Tensor> own_values = examples(values);
-  for (size_t i = 0; i < results.size(); ++i)
-    results[i] = attend_rows(results[i], own_keys[i], own_values[i], options);
-  return at::cat(results, 1).reshape(shape);
+  return torch_ext::cross_checked(queries, [&] {
+    return attend_examples(queries, keys, values, layout, options, cache != nullptr);
+  });
 }
 
 }  // namespace deepshard::models

@@ -12,6 +12,7 @@
 #include <deepshard/torch_ext/autocast.h>
 #include <deepshard/torch_ext/generators.h>
 #include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/reference_pass.h>
 #include <deepshard/torch_ext/storages.h>
 #include <deepshard/zero/gather/gather_guard.h>
 #include <torch/autograd.h>
@@ -153,6 +154,7 @@ void Verifier::run_reference(const std::function<void()>& work) {
 
   const auto plainly = [&] {
     const torch_ext::GeneratorGuard generators(torch_ext::default_generators({&where, 1}));
+    const torch_ext::ReferencePassGuard reference(torch_ext::current_cpu_options());
     const kernels::CpuOptionsGuard libtorch_kernels({});
     const activation::NoCheckpointGuard direct;
     const zero::GatherGuard other_engines(model_.gatherer(), true);

@@ -1,9 +1,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_batch_norm_backward_ops.h>
+#include <ATen/ops/native_batch_norm_cpu_dispatch.h>
 #include <ATen/ops/native_batch_norm_ops.h>
 #include <deepshard/kernels/cpu/batch_norm.h>
 #include <deepshard/kernels/cpu/layers.h>
-#include <deepshard/torch_ext/backend_kernels.h>
+#include <deepshard/torch_ext/reference_pass.h>
 
 namespace deepshard::kernels::cpu {
 namespace {
@@ -75,11 +76,11 @@ void for_each_channel(const Tensor& x, const Work& work) {
   });
 }
 
-std::optional<Three> forward(const Tensor& x, const std::optional<Tensor>& given_weight,
-                             const std::optional<Tensor>& given_bias,
-                             const std::optional<Tensor>& running_mean,
-                             const std::optional<Tensor>& running_var, bool training,
-                             double momentum, double epsilon) {
+std::optional<Three> normalize(const Tensor& x, const std::optional<Tensor>& given_weight,
+                               const std::optional<Tensor>& given_bias,
+                               const std::optional<Tensor>& running_mean,
+                               const std::optional<Tensor>& running_var, bool training,
+                               double momentum, double epsilon) {
   const Tensor weight = or_undefined(given_weight);
   const Tensor bias = or_undefined(given_bias);
   const std::array running{or_undefined(running_mean), or_undefined(running_var)};
@@ -114,6 +115,27 @@ std::optional<Three> forward(const Tensor& x, const std::optional<Tensor>& given
     }
   });
   return out;
+}
+
+std::optional<Three> forward(const Tensor& x, const std::optional<Tensor>& weight,
+                             const std::optional<Tensor>& bias,
+                             const std::optional<Tensor>& running_mean,
+                             const std::optional<Tensor>& running_var, bool training,
+                             double momentum, double epsilon) {
+  if (!torch_ext::in_reference_forward())
+    return normalize(x, weight, bias, running_mean, running_var, training, momentum, epsilon);
+  Three result;
+  torch_ext::cross_check(
+      [&] {
+        const auto ours = normalize(x, weight, bias, {}, {}, training, momentum, epsilon);
+        return ours ? std::get<0>(*ours) : Tensor();
+      },
+      [&] {
+        result = at::cpu::native_batch_norm(x, weight, bias, running_mean, running_var, training,
+                                            momentum, epsilon);
+        return std::get<0>(result);
+      });
+  return result;
 }
 
 std::optional<Three> backward(const Tensor& gradient, const Tensor& x,

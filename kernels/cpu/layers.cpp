@@ -8,7 +8,7 @@
 #include <ATen/ops/silu_backward_ops.h>
 #include <ATen/ops/silu_ops.h>
 #include <deepshard/kernels/cpu/layers.h>
-#include <deepshard/torch_ext/backend_kernels.h>
+#include <deepshard/torch_ext/reference_pass.h>
 
 namespace deepshard::kernels::cpu {
 namespace {
@@ -114,11 +114,11 @@ at::Tensor blank_like(const at::Tensor& tensor) {
 }
 
 void install_layers() {
-  torch_ext::override_on_cpu<at::_ops::gelu>(layers::gelu);
+  torch_ext::override_forward_on_cpu<at::_ops::gelu, layers::gelu>();
   torch_ext::override_on_cpu<at::_ops::gelu_backward>(layers::gelu_backward);
-  torch_ext::override_on_cpu<at::_ops::silu>(layers::silu);
+  torch_ext::override_forward_on_cpu<at::_ops::silu, layers::silu>();
   torch_ext::override_on_cpu<at::_ops::silu_backward>(layers::silu_backward);
-  torch_ext::override_on_cpu<at::_ops::_log_softmax>(layers::log_softmax);
+  torch_ext::override_forward_on_cpu<at::_ops::_log_softmax, layers::log_softmax>();
   torch_ext::override_on_cpu<at::_ops::_log_softmax_backward_data>(layers::log_softmax_backward);
 }
 

@@ -9,7 +9,7 @@
 #include <deepshard/kernels/cpu/matmul.h>
 #include <deepshard/kernels/cpu/matrix_library.h>
 #include <deepshard/kernels/cpu/parallel.h>
-#include <deepshard/torch_ext/backend_kernels.h>
+#include <deepshard/torch_ext/reference_pass.h>
 
 namespace deepshard::kernels::cpu {
 namespace {
@@ -158,11 +158,11 @@ std::optional<Tensor> bmm(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 void install_matmul() {
-  torch_ext::override_on_cpu<at::_ops::mm>(mm);
+  torch_ext::override_forward_on_cpu<at::_ops::mm, mm>();
   torch_ext::override_on_cpu<at::_ops::mm_out>(mm_out);
-  torch_ext::override_on_cpu<at::_ops::addmm>(addmm);
+  torch_ext::override_forward_on_cpu<at::_ops::addmm, addmm>();
   torch_ext::override_on_cpu<at::_ops::addmm_>(addmm_in_place);
-  torch_ext::override_on_cpu<at::_ops::bmm>(bmm);
+  torch_ext::override_forward_on_cpu<at::_ops::bmm, bmm>();
 }
 
 bool matmul_into_fp32(const Tensor& sum, const Tensor& a, const Tensor& b, bool adds) {

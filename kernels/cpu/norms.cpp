@@ -4,7 +4,7 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/kernels/cpu/layers.h>
 #include <deepshard/kernels/cpu/norms.h>
-#include <deepshard/torch_ext/backend_kernels.h>
+#include <deepshard/torch_ext/reference_pass.h>
 
 namespace deepshard::kernels::cpu {
 namespace {
@@ -105,7 +105,7 @@ Tensor gains_of(const Tensor& weight, bool adds_one) {
 }  // namespace
 
 void install_layer_norm() {
-  torch_ext::override_on_cpu<at::_ops::native_layer_norm>(norms::layer_norm);
+  torch_ext::override_forward_on_cpu<at::_ops::native_layer_norm, norms::layer_norm>();
   torch_ext::override_on_cpu<at::_ops::native_layer_norm_backward>(norms::layer_norm_backward);
 }
 

@@ -4,7 +4,7 @@
 #include <deepshard/kernels/cpu/convolution/convolution.h>
 #include <deepshard/kernels/cpu/layers.h>
 #include <deepshard/kernels/cpu/matrix_library.h>
-#include <deepshard/torch_ext/backend_kernels.h>
+#include <deepshard/torch_ext/reference_pass.h>
 
 namespace deepshard::kernels::cpu {
 namespace convolutions {
@@ -87,7 +87,7 @@ std::optional<std::tuple<Tensor, Tensor, Tensor>> backward(
 }  // namespace convolutions
 
 void install_convolution() {
-  torch_ext::override_on_cpu<at::_ops::convolution>(convolutions::forward);
+  torch_ext::override_forward_on_cpu<at::_ops::convolution, convolutions::forward>();
   torch_ext::override_on_cpu<at::_ops::convolution_backward>(convolutions::backward);
 }
 
