@@ -73,7 +73,10 @@ std::optional<at::Tensor> sum_of_cross_entropies(const at::Tensor& logits,
   const at::Tensor ignored = targets.flatten().eq(ignore_index);
   const at::Tensor ids = targets.flatten().masked_fill(ignored, 0);
   if (ids.lt(0).logical_or(ids.ge(classes)).any().item<bool>()) return std::nullopt;
-  return row_losses({logits.view({-1, classes}), classes, ids}).masked_fill(ignored, 0).sum();
+  // The caller may still edit the logits. Their gradient takes the copy's place.
+  return row_losses({logits.view({-1, classes}).clone(), classes, ids}, true)
+      .masked_fill(ignored, 0)
+      .sum();
 }
 
 at::Tensor log_sum_exps(const Predictions& rows) {

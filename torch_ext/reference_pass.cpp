@@ -35,7 +35,8 @@ at::Tensor cross_check(c10::function_ref<at::Tensor()> ours,
   const double tolerance = result.element_size() < 4 ? 1e-2 : 1e-4;
   const at::Tensor values = result.tensor_data();  // the graph stays LibTorch's
   const at::Tensor wanted = values.to(at::kDouble);
-  if (wanted.sub(found).norm().item<double>() <= tolerance * wanted.norm().item<double>())
+  const auto norm = wanted.norm().item<double>();
+  if (std::isfinite(norm) && wanted.sub(found).norm().item<double>() <= tolerance * norm)
     values.variable_data().copy_(found);
   return result;
 }

@@ -33,7 +33,9 @@ at::Tensor cross_check(c10::function_ref<at::Tensor()> ours,
 /// Calls a layer that chooses its kernels by the CPU options, and cross-checks it in a reference
 /// pass.
 inline at::Tensor cross_checked(const at::Tensor& input, c10::function_ref<at::Tensor()> layer) {
-  return input.is_cpu() && in_reference_forward() ? cross_check(layer, layer) : layer();
+  return input.is_cpu() && in_reference_forward() && are_ordinary({input})
+             ? cross_check(layer, layer)
+             : layer();
 }
 
 namespace backend {

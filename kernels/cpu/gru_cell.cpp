@@ -28,11 +28,11 @@ bool is_bias(const Optional& bias, int64_t width) {
 
 Tensor cell(const Tensor& x, const Tensor& state, const Tensor& input_weight,
             const Tensor& state_weight, const Optional& input_bias, const Optional& state_bias) {
-  if (uses_fused_kernels() && !at::autocast::is_autocast_enabled(at::kCPU) && x.dim() == 2 &&
-      state.dim() == 2 && input_bias && state_bias && is_bias(input_bias, state.size(1)) &&
-      is_bias(state_bias, state.size(1)) &&
+  if (uses_fused_kernels() && !at::autocast::is_autocast_enabled(at::kCPU) && input_bias &&
+      input_bias->defined() && state_bias && state_bias->defined() &&
       torch_ext::are_ordinary({x, state, input_weight, state_weight, *input_bias, *state_bias}) &&
-      is_fp32(state, {x.size(0), state.size(1)}) &&
+      x.dim() == 2 && state.dim() == 2 && is_bias(input_bias, state.size(1)) &&
+      is_bias(state_bias, state.size(1)) && is_fp32(state, {x.size(0), state.size(1)}) &&
       is_fp32(input_weight, {3 * state.size(1), x.size(1)}) &&
       is_fp32(state_weight, {3 * state.size(1), state.size(1)})) {
     const Tensor from_input = at::mm(x, input_weight.t());

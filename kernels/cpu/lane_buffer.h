@@ -33,6 +33,7 @@ class LaneBuffer {
   /// Returns uninitialized memory.
   float* floats(int64_t count) {
     if (count > size_) {
+      size_ = 0;  // in case the allocation throws
       memory_.clear();
       memory_ = c10::GetCPUAllocator()->allocate(count * sizeof(float));
       size_ = count;

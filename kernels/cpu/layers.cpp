@@ -118,7 +118,8 @@ void install_layers() {
   torch_ext::override_on_cpu<at::_ops::gelu_backward>(layers::gelu_backward);
   torch_ext::override_forward_on_cpu<at::_ops::silu, layers::silu>();
   torch_ext::override_on_cpu<at::_ops::silu_backward>(layers::silu_backward);
-  torch_ext::override_forward_on_cpu<at::_ops::_log_softmax, layers::log_softmax>();
+  // It is not cross-checked, because masked logits would dominate the norm.
+  torch_ext::override_on_cpu<at::_ops::_log_softmax>(layers::log_softmax);
   torch_ext::override_on_cpu<at::_ops::_log_softmax_backward_data>(layers::log_softmax_backward);
 }
 

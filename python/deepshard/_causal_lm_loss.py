@@ -35,8 +35,11 @@ def has_default_loss(module: nn.Module) -> bool:
     A `forward` from elsewhere might call the loss in a checkpointed region, whose recomputation would not
     find the replacement.
     """
-    is_from_transformers = getattr(type(module).forward, "__module__", "").startswith("transformers.models.")
-    if not is_from_transformers or "_loss_function" in vars(module) or not hasattr(module, "lm_head"):
+    if not hasattr(module, "lm_head") or "forward" in vars(module) or "_loss_function" in vars(module):
+        return False
+    if not getattr(getattr(type(module), "forward", None), "__module__", "").startswith(
+        "transformers.models."
+    ):
         return False
     table = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
     loss = table.get(getattr(module, "loss_type", ""), table.get("ForCausalLM"))

@@ -31,6 +31,10 @@ TEST(ReferencePass, KeepsLibTorchsValuesIfOursDiffer) {
         torch_ext::cross_check([&] { return ours.clone(); }, [] { return at::ones({4}); });
     EXPECT_TRUE(identical(result, factor < 1.0001 ? ours : at::ones({4})));
   }
+  const Tensor overflowed = at::tensor({1.0F, INFINITY});
+  const Tensor kept =
+      torch_ext::cross_check([] { return at::ones({2}); }, [&] { return overflowed.clone(); });
+  EXPECT_TRUE(kept.equal(overflowed));
 }
 
 TEST(ReferencePass, InBf16ADecodersLogitsEqualTheEnginesBitForBit) {

@@ -29,6 +29,12 @@ def reading_the_logits(model):
     return outputs.loss + outputs.logits[0, 3].square().mean()
 
 
+def editing_the_logits(model):
+    outputs = model(**batch())
+    outputs.logits.div_(3)
+    return outputs.loss
+
+
 def with_shifted_labels(model):
     inputs = batch()
     return model(**inputs, shift_labels=inputs["labels"].flip(1), num_items_in_batch=torch.tensor(90)).loss
@@ -36,7 +42,8 @@ def with_shifted_labels(model):
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize(
-    "loss_of", [lambda model: model(**batch()).loss, reading_the_logits, with_shifted_labels]
+    "loss_of",
+    [lambda model: model(**batch()).loss, reading_the_logits, editing_the_logits, with_shifted_labels],
 )
 def test_a_causal_language_model_trains_as_with_its_own_loss(loss_of, stage):
     Twins(small_llama(), config_for(stage), loss_of).train(2)
@@ -56,6 +63,13 @@ def test_it_saves_no_fp32_logits_and_leaves_the_model_unchanged():
     engine = start(model, config_for(bf16={"enabled": True}))
     assert largest_saved(engine) * 2 == largest_saved(plain)
     assert model.loss_function is plain.loss_function
+
+
+def test_a_scripted_module_is_left_alone():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(6, 3)
+    plain = torch.nn.Sequential(copy.deepcopy(layer))
+    Twins(torch.nn.Sequential(torch.jit.script(layer)), config_for(), plain=plain).train(1)
 
 
 def test_a_loss_of_the_scripts_own_stays_and_so_do_errors():
