@@ -45,7 +45,7 @@ struct CrossChecked;
 
 template <class Op, auto Ours, class Result, class... Args>
 struct CrossChecked<Op, Ours, Result(Args...)> {
-  static const at::Tensor& first_of(const Result& result) {
+  static at::Tensor first_of(const Result& result) {
     if constexpr (std::is_same_v<Result, at::Tensor>) {
       return result;
     } else {
