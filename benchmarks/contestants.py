@@ -71,8 +71,9 @@ def run_deepshard(case: Case, settings: list[str], steps: int, weigh: bool) -> R
 def run_on_threads(case: Case, settings: list[str], steps: int, weigh: bool) -> Result:
     """One rank with 2 threads takes both ranks' samples."""
     config = case.config() | {"train_micro_batch_size_per_gpu": 2 * MICRO_BATCHES[case.workload]}
-    arguments = [f"--set={text}" for text in [*settings, "deepshard.cpu.threads=2"]]
-    return train(config, case.arguments() + arguments, 1, steps, weigh)
+    return train(
+        config, case.arguments() + [f"--set={text}" for text in settings], 1, steps, weigh, threads=2
+    )
 
 
 def run_peer(case: Case, peer: str, dtype: str, steps: int) -> Result:

@@ -94,13 +94,18 @@ def read_seconds(folder: str) -> list[float]:
 
 
 def train(
-    config: Mapping[str, object], arguments: list[str], ranks: int, steps: int, weigh: bool = True
+    config: Mapping[str, object],
+    arguments: list[str],
+    ranks: int,
+    steps: int,
+    weigh: bool = True,
+    threads: int = 1,
 ) -> Result:
     """Times `deepshard train`, after a warm-up."""
     with tempfile.TemporaryDirectory() as folder:
         command = mpirun(ranks) + train_command(folder, config, arguments, WARMUP_STEPS + steps)
         start = time.time()
-        job = execute(command, ENVIRONMENT, weigh)
+        job = execute(command, ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}, weigh)
         seconds = read_seconds(folder)
         # The file was last written at the end of the last step.
         first = Path(folder, "metrics.jsonl").stat().st_mtime - start - sum(seconds[1:])
