@@ -48,8 +48,9 @@ bool can_receive(const Tensor& out, const Tensor& a, const Tensor& b) {
 bool is_one(const Scalar& factor) { return !factor.isComplex() && factor.toDouble() == 1; }
 
 /// The gradient of a language model's logits is 0 for each token that the loss ignores. If `rows`
-/// may be such a matrix, and many of them are 0, returns the indices of the others.
-Tensor nonzero_rows(const Tensor& rows, int64_t other_side) {
+/// may be such a matrix, and many of them are 0, returns the indices of the others. `other` is the
+/// matmul's other operand.
+Tensor nonzero_rows(const Tensor& rows, const Tensor& other, int64_t other_side) {
   constexpr int64_t kSmallestVocabulary = 8192;
   if (!has_rows(rows) || rows.size(1) < std::max(kSmallestVocabulary, 4 * other_side) ||
       torch_ext::current_cpu_options().has_budget)
@@ -71,22 +72,23 @@ Tensor nonzero_rows(const Tensor& rows, int64_t other_side) {
     }
   });
   const bool pays = found.size() > 1 && 10 * std::ssize(found) <= 9 * rows.size(0);
-  return pays ? at::tensor(found) : Tensor();
+  // 0 times an infinity or a NaN is not 0.
+  return pays && other.sum().isfinite().item<bool>() ? at::tensor(found) : Tensor();
 }
 
 void matmul_into(const Tensor& out, const Tensor& a, const Tensor& b, bool adds,
                  const Matrix& addend = {}) {
   // These are the two products of an output head's backward pass. The second has two forms.
-  if (const Tensor rows = adds || addend.data != nullptr ? Tensor() : nonzero_rows(a, b.size(1));
+  if (const Tensor rows = adds || addend.data != nullptr ? Tensor() : nonzero_rows(a, b, b.size(1));
       rows.defined()) {
     const Tensor part = at::empty({rows.numel(), b.size(1)}, out.options());
     matmul_into(part, a.index_select(0, rows), b, false);
     out.zero_().index_copy_(0, rows, part);
     return;
   }
-  if (const Tensor rows = nonzero_rows(a.t(), b.size(1)); rows.defined())
+  if (const Tensor rows = nonzero_rows(a.t(), b, b.size(1)); rows.defined())
     return matmul_into(out, a.t().index_select(0, rows).t(), b.index_select(0, rows), adds, addend);
-  if (const Tensor rows = nonzero_rows(b, a.size(0)); rows.defined())
+  if (const Tensor rows = nonzero_rows(b, a, a.size(0)); rows.defined())
     return matmul_into(out, a.t().index_select(0, rows).t(), b.index_select(0, rows), adds, addend);
 
   Matrix c = matrix_of(out);

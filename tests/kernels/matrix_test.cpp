@@ -197,6 +197,12 @@ TEST(MatrixLibraries, TheLogitsGradientMayHaveRowsOfZeros) {
     const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin});
     for (size_t i = 0; const Tensor& found : products(type))
       EXPECT_TRUE(close(found, expected[i++], type == at::kFloat ? 1e-5 : 4e-3));
+    // Each of these meets a row of zeros.
+    weight[5][1].fill_(INFINITY);
+    hidden[0][1].fill_(INFINITY);
+    const auto with_nans = products(at::kDouble);
+    for (size_t i = 0; const Tensor& found : products(type))
+      EXPECT_TRUE(found.isnan().equal(with_nans[i++].isnan()));
   }
 }
 
