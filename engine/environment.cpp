@@ -1,4 +1,5 @@
 #include <ATen/Parallel.h>
+#include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/config_schemas/resolve.h>
@@ -133,8 +134,10 @@ int thread_count(const CpuConfig& config, const Group& world) {
   const char* asked = std::getenv("OMP_NUM_THREADS");
   if (asked != nullptr && *asked != '\0') return at::get_num_threads();
   if (config.threads) return static_cast<int>(*config.threads);
-  // An application with a single rank may have lowered its thread count.
-  return world.size() == 1 ? std::min(share, at::get_num_threads()) : share;
+  // An application that runs alone may have lowered its thread count. Under a launcher, the count
+  // says nothing about that, because MKL lowers it to 1 by itself.
+  const bool is_alone = world.size() == 1 && !comm::detect_launch();
+  return is_alone ? std::min(share, at::get_num_threads()) : share;
 }
 
 }  // namespace deepshard::engine

@@ -49,6 +49,20 @@ class CommandTrain : public ::testing::Test {
       {"--steps", "6"}};
 };
 
+TEST_F(CommandTrain, TheOnlyRankOfAnMpiJobGetsAllTheCores) {
+  if (!has_mpi()) GTEST_SKIP();
+  const auto threads_under = [&](std::vector<std::string> words) {
+    words.insert(words.begin(), {"-u", "OMP_NUM_THREADS"});
+    words.insert(words.end(), {DEEPSHARD_PROGRAM_DIR "/deepshard", "train"});
+    for (const auto& [name, value] : options) words.insert(words.end(), {name, value});
+    const Outcome outcome = run_program("/usr/bin/env", words);
+    std::smatch found;
+    EXPECT_TRUE(std::regex_search(outcome.out, found, std::regex(R"(threads per rank: \d+)")));
+    return found.str();
+  };
+  EXPECT_EQ(threads_under({DEEPSHARD_MPIEXEC, "-n", "1", "--bind-to", "none"}), threads_under({}));
+}
+
 TEST_F(CommandTrain, FollowsARecordedRun) {
   const auto folder = source_file("tests/reference/cases/z2_adamw_warmup_linear_accum");
   options["--config"] = folder / "ds_config.json";
