@@ -27,6 +27,14 @@ void install_fused_kernels() {
   });
 }
 
+void install_builtin_library() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    cpu::install_matmul();
+    cpu::install_convolution();
+  });
+}
+
 }  // namespace
 
 CpuOptionsGuard::CpuOptionsGuard(const torch_ext::CpuOptions& options)
@@ -36,8 +44,7 @@ CpuOptionsGuard::CpuOptionsGuard(const torch_ext::CpuOptions& options)
   if (options.fused_kernels) install_fused_kernels();
   if (options.matrix_library == MatrixLibrary::libtorch) return;
   cpu::require_available(options.matrix_library);
-  cpu::install_matmul();
-  cpu::install_convolution();
+  install_builtin_library();
 }
 
 }  // namespace deepshard::kernels

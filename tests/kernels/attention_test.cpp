@@ -1,6 +1,6 @@
 #include <deepshard/kernels/cpu/dropout.h>
 #include <deepshard/kernels/fused_attention.h>
-#include <deepshard/tests/kernels/both_passes.h>
+#include <deepshard/tests/kernels/expect_our_kernel.h>
 #include <deepshard/tests/support/usage.h>
 
 namespace deepshard::kernels::cpu {
@@ -26,6 +26,8 @@ Tensor some_mask(int64_t kind, int64_t heads, int64_t queries, int64_t keys) {
 }
 
 TEST(FusedAttention, MatchesLibTorchWithAnyMaskAndDropout) {
+  const ExpectOurKernel<at::_ops::_scaled_dot_product_flash_attention_for_cpu> forward;
+  const ExpectOurKernel<at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward> backward;
   Dice dice{std::mt19937(2)};
   for (int trial = 0; trial < 70; ++trial) {
     const int64_t queries = dice(16, trial % 9 == 0 ? 550 : 130);
@@ -121,6 +123,7 @@ TEST(FusedAttention, WithDropoutItsMemoryIsLinearInTheLength) {
 
 TEST(FusedDropout, DrawsWhatLibTorchDraws) {
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    const ExpectOurKernel<at::_ops::bernoulli__float> kernel;
     const auto draw = [&](const torch_ext::CpuOptions& options) {
       const CpuOptionsGuard scope(options);
       at::manual_seed(4);

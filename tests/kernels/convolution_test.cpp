@@ -1,4 +1,4 @@
-#include <deepshard/tests/kernels/both_passes.h>
+#include <deepshard/tests/kernels/expect_our_kernel.h>
 
 namespace deepshard::kernels::cpu {
 namespace {
@@ -24,6 +24,8 @@ TEST(BuiltinConvolution, MatchesLibTorchWithAnyWindowStrideAndPadding) {
         trial % 7 == 6 && !supported_gemms().empty() && gemm_kernels(true).elements_per_lane == 1;
     const at::ScalarType type = is_bf16 ? at::kBFloat16 : at::kFloat;
     SCOPED_TRACE(trial);
+    const ExpectOurKernel<at::_ops::convolution> forward;
+    const ExpectOurKernel<at::_ops::convolution_backward> backward;
     Tensors tensors{at::randn({samples, inputs, size[0], size[1]}, type),
                     at::randn({outputs, inputs, window[0], window[1]}, type)};
     if (trial % 4 > 0) tensors.push_back(at::randn({outputs}, type));
@@ -61,6 +63,8 @@ TEST(FusedBatchNorm, MatchesLibTorchAndUpdatesItsStatistics) {
     const at::ScalarType type = trial % 3 == 0 ? at::kFloat : at::kBFloat16;
     const at::ScalarType own = trial % 3 == 2 ? at::kBFloat16 : at::kFloat;
     const Tensor x = at::randn({dice(1, 4), channels, dice(4, 50), dice(8, 50)}) + 3 * (trial % 2);
+    const ExpectOurKernel<at::_ops::native_batch_norm> forward;
+    const ExpectOurKernel<at::_ops::native_batch_norm_backward> backward;
     std::map<bool, Tensor> statistics;  // by whether they are ours
     const Layer layer = [&](const Tensors& in) {
       const Tensor running = at::full({2, channels}, 0.5, in[1].options().requires_grad(false));

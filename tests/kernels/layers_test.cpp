@@ -1,6 +1,6 @@
 // Each of our kernels under LibTorch's layers, against LibTorch's own in fp64.
 #include <deepshard/kernels/decoder_layers.h>
-#include <deepshard/tests/kernels/both_passes.h>
+#include <deepshard/tests/kernels/expect_our_kernel.h>
 
 namespace deepshard::kernels::cpu {
 namespace {
@@ -11,6 +11,13 @@ Tensor last_log_softmax(const Tensors& in) { return in[0].log_softmax(-1); }
 Tensor last_norm(const Tensors& in) { return at::layer_norm(in[0], in[1].sizes(), in[1], in[2]); }
 
 TEST(FusedLayers, MatchLibTorchAtAnyWidth) {
+  const std::tuple<ExpectOurKernel<at::_ops::gelu>, ExpectOurKernel<at::_ops::gelu_backward>,
+                   ExpectOurKernel<at::_ops::silu>, ExpectOurKernel<at::_ops::silu_backward>,
+                   ExpectOurKernel<at::_ops::_log_softmax>,
+                   ExpectOurKernel<at::_ops::_log_softmax_backward_data>,
+                   ExpectOurKernel<at::_ops::native_layer_norm>,
+                   ExpectOurKernel<at::_ops::native_layer_norm_backward>>
+      kernels;
   at::manual_seed(1);
   std::mt19937 random(1);
   for (int trial = 0; trial < 40; ++trial) {
@@ -91,6 +98,8 @@ TEST(FusedLayers, TheGruCellMatchesLibTorch) {
                          at::randn({3 * width, width}) / 3,
                          at::randn({3 * width}),
                          at::randn({3 * width})};
+    const ExpectOurKernel<at::_ops::_thnn_fused_gru_cell> forward;
+    const ExpectOurKernel<at::_ops::_thnn_fused_gru_cell_backward> backward;
     expect_plain_results(two_steps, inputs, 1e-5, false);
     expect_plain_second_gradients(two_steps, inputs);
   }

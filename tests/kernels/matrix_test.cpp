@@ -5,6 +5,7 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/stack.h>
+#include <ATen/record_function.h>
 #include <deepshard/kernels/cpu/matmul.h>
 #include <deepshard/kernels/cpu/matrix_library.h>
 #include <deepshard/kernels/cpu/processor.h>
@@ -195,8 +196,18 @@ TEST(MatrixLibraries, TheLogitsGradientMayHaveRowsOfZeros) {
     };
     const auto expected = products(at::kDouble);
     const CpuOptionsGuard scope({.matrix_library = MatrixLibrary::builtin});
+    static int64_t selections = 0;
+    selections = 0;
+    const at::CallbackHandle counter = at::addThreadLocalCallback(at::RecordFunctionCallback(
+        [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+          selections += std::string_view(call.name()) == "aten::index_select";
+          return nullptr;
+        }));
     for (size_t i = 0; const Tensor& found : products(type))
       EXPECT_TRUE(close(found, expected[i++], type == at::kFloat ? 1e-5 : 4e-3));
+    at::removeCallback(counter);
+    // The first product selects the rows of one operand, and the others those of both.
+    EXPECT_EQ(selections, 7);
     // Each of these meets a row of zeros.
     weight[5][1].fill_(INFINITY);
     hidden[0][1].fill_(INFINITY);
