@@ -181,8 +181,9 @@ class Run {
     verified_ += stats.skipped ? 0 : 1;  // a skipped step has nothing to compare
     if (verified_ < to_verify_ && !last) return;
     progress_.print(
-        verified_ == 0
-            ? "warning: nothing was verified, because every step was skipped"
+        verified_ == 0 ? "warning: nothing was verified, because every step was skipped"
+        : verified_ == 1
+            ? "verified: the first step equals plain training"
             : fmt::format("verified: the first {} steps equal plain training", verified_));
   }
 

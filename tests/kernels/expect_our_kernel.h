@@ -29,9 +29,8 @@ class ExpectOurKernel<Op, Result(Args...)> {
  private:
   using Kernel = torch_ext::backend::Kernel<Op>;
 
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): the operator's schema fixes the types
   static std::optional<std::remove_reference_t<Result>> counted(Args... args) {
-    auto result = kernel_ != nullptr ? kernel_(args...) : std::nullopt;
+    auto result = kernel_ != nullptr ? kernel_(std::forward<Args>(args)...) : std::nullopt;
     count_ += result.has_value();
     return result;
   }
