@@ -83,7 +83,9 @@ def mpirun(ranks: int) -> list[str]:
 def train_command(folder: str, config: Mapping[str, object], arguments: list[str], steps: int) -> list[str]:
     """Writes the config into the folder. The metrics go there too."""
     Path(folder, "ds_config.json").write_text(json.dumps(config))
-    command = ["deepshard", "train", "--device=cpu", "--no-save", f"--steps={steps}"]
+    command = ["deepshard", "train", "--device=cpu", f"--steps={steps}"]
+    if not any(argument.startswith("--output=") for argument in arguments):
+        command.append("--no-save")
     command += [f"--config={folder}/ds_config.json", f"--metrics={folder}/metrics.jsonl"]
     has_data = any(argument.startswith("--data=") for argument in arguments)
     return command + arguments + ([] if has_data else [f"--data={HERE.parent / 'tests/reference/text.txt'}"])
