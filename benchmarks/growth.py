@@ -1,6 +1,7 @@
 """Measure time and memory at one size and at ten times that: layers, tensors, steps and data."""
 
 import argparse
+import os
 import random
 import tempfile
 from collections.abc import Callable
@@ -44,6 +45,7 @@ def with_data(folder: str, gigabytes: int) -> Result:
         block = bytes(random.Random(0).choices(b"abcdefgh \n", k=10**6))
         with file.open("wb") as out:
             out.writelines(block for _ in range(1000 * gigabytes))
+        os.sync()  # or the run would compete with the writing of the file
     return with_steps(1000, f"--data={file}")
 
 
