@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--stage", type=int, required=True)
     parser.add_argument("--saves", type=int, required=True)
     parser.add_argument("--folder", required=True)
-    parser.set_defaults(bucket_mib=25, dtype="fp32", zero={}, micro_batch=1)
+    parser.set_defaults(peer="deepspeed", bucket_mib=25, dtype="fp32", zero={}, micro_batch=1)
     args = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
