@@ -206,6 +206,7 @@ TEST(Fp8, SavedInputsTakeOneByteForEachElement) {
                                        at::ones({1024, 64}));
     return take_device_usage().live - before;
   };
+  held({"bf16.enabled=true"});  // a thread's first matmul allocates its scratch memory
   EXPECT_EQ(held({"bf16.enabled=true"}), 6 * kElements * 2);
   EXPECT_EQ(held(in_fp8() + Settings{"bf16.enabled=true"}), 6 * kElements);
   EXPECT_EQ(held(in_fp8()), 6 * kElements);
