@@ -25,15 +25,15 @@ class DecoderBlock::Branch : public torch::nn::Module {
   /// Returns this rank's part of each projection of `x`, whether or not they are fused.
   std::vector<at::Tensor> project_in(const at::Tensor& x) const {
     const at::Tensor shared = in_.front()->share_input(x);
-    std::vector<at::Tensor> parts;
-    {
-      const kernels::cpu::SharedInputGuard packed_once(shared);
-      for (const auto& layer : in_) parts.push_back(layer->multiply(shared));
-    }
-    for (size_t i = 0; i < parts.size(); ++i) parts[i] = in_[i]->add_lora(parts[i], x);
+    std::vector<at::Tensor> parts(in_.size());
+    for (size_t i = 0; i < parts.size(); ++i) parts[i] = in_[i]->lora_term(x);
+    const kernels::cpu::SharedInputGuard packed_once(shared);
+    for (size_t i = 0; i < parts.size(); ++i) parts[i] = in_[i]->multiply(shared, parts[i]);
     return fused_.size() > 1 ? parts.front().split_with_sizes(fused_, -1) : parts;
   }
-  at::Tensor project_out(const at::Tensor& x) const { return out_->add_lora(out_->forward(x), x); }
+  at::Tensor project_out(const at::Tensor& x) const {
+    return out_->forward_with_addend(x, out_->lora_term(x));
+  }
   const Group& ranks() const { return out_->group(); }
 
  private:

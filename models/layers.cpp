@@ -67,8 +67,8 @@ Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const L
                                      std::make_shared<Replicated>(splits_a ? b : a));
 }
 
-at::Tensor Projection::add_lora(const at::Tensor& base, const at::Tensor& input) {
-  if (!lora_split_) return base;
+at::Tensor Projection::lora_term(const at::Tensor& input) {
+  if (!lora_split_) return {};
   at::Tensor x = input;
   if (lora_dropout_ > 0 && is_training()) {
     std::optional<parallel::ShardRandomness> per_rank_rng;
@@ -78,10 +78,9 @@ at::Tensor Projection::add_lora(const at::Tensor& base, const at::Tensor& input)
   // The matrices are too thin to gain from FP8.
   const torch_ext::DispatchModeGuard no_fp8(torch_ext::DispatchLevel::linear, nullptr);
   const at::Tensor& replicated = lora_replicated_->weight;
-  const at::Tensor low =
-      (is_input_split_ ? lora_split_->forward(x) : at::linear(x, replicated)) * lora_scale_;
-  return is_input_split_ ? base.addmm(low, replicated.t())
-                         : base.addmm(lora_split_->share_input(low), lora_split_->weight.t());
+  if (!is_input_split_) return lora_split_->forward(at::linear(x, replicated) * lora_scale_);
+  return at::linear(at::linear(x, lora_split_->weight) * lora_scale_,
+                    parallel::share(replicated, group()));
 }
 
 Norm::Norm(const DecoderConfig& c, int64_t width)

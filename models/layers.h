@@ -17,8 +17,10 @@ class Projection : public parallel::ParallelLinear {
   Projection(const DecoderConfig& c, const LinearShape& shape, const LoraConfig* lora,
              const Group& ranks);
 
-  /// Adds LoRA's term, if there is one, to the layer's result for `input`. Both are matrices.
-  at::Tensor add_lora(const at::Tensor& base, const at::Tensor& input);
+  /// Returns this rank's part of LoRA's term for the matrix `input`, or nothing if the layer is not
+  /// a target. It is meant as the layer's `addend`: a new adapter's term is so small that adding it
+  /// to a result that has been rounded to bf16 would mostly leave that result as it is.
+  at::Tensor lora_term(const at::Tensor& input);
 
  private:
   /// Of LoRA's matrices, the one on the layer's split side is split too, and the other replicated.

@@ -41,9 +41,10 @@ class Fp8Layers::Pass final : public precision::LinearOverride {
 
   bool covers(const at::Tensor& tensor) const override { return layer_of(tensor) >= 0; }
 
-  at::Tensor multiply(const at::Tensor& input, const at::Tensor& param) const override {
+  at::Tensor multiply(const at::Tensor& input, const at::Tensor& param,
+                      const at::Tensor& addend) const override {
     const int64_t layer = layer_of(param);
-    at::Tensor result = fp8::multiply(input, param, {scales_, layer, trains_});
+    at::Tensor result = fp8::multiply(input, param, addend, {scales_, layer, trains_});
     if (result.defined()) (*used_)[layer] = 1;
     return result;
   }

@@ -19,12 +19,15 @@ ParallelLinear::ParallelLinear(const at::Tensor& full_weight, const at::Tensor& 
 }
 
 at::Tensor ParallelLinear::forward(const at::Tensor& input) {
-  if (layout_.split == Layout::outputs) return multiply(share_input(input));
-  if (group().size() == 1) return affine(input, bias);
+  return forward_with_addend(input, {});
+}
+
+at::Tensor ParallelLinear::forward_with_addend(const at::Tensor& input, const at::Tensor& addend) {
+  if (layout_.split == Layout::outputs) return multiply(share_input(input), addend);
+  if (group().size() == 1) return with_bias(input, addend);
   if (layout_.replicated_ends) require_replicated(input);
-  const at::Tensor total =
-      sum(affine(layout_.replicated_ends ? scatter(input, group()) : input, {}), group());
-  return bias.defined() ? total.add(bias.to(total.dtype())) : total;  // as autocast would
+  return add_bias(
+      sum(affine(layout_.replicated_ends ? scatter(input, group()) : input, addend), group()));
 }
 
 at::Tensor ParallelLinear::share_input(const at::Tensor& input) {
@@ -32,8 +35,8 @@ at::Tensor ParallelLinear::share_input(const at::Tensor& input) {
   return share(input, group());
 }
 
-at::Tensor ParallelLinear::multiply(const at::Tensor& shared) const {
-  at::Tensor local = affine(shared, bias);
+at::Tensor ParallelLinear::multiply(const at::Tensor& shared, const at::Tensor& addend) const {
+  at::Tensor local = with_bias(shared, addend);
   if (!layout_.replicated_ends) return local;
   return gather(local.unflatten(-1, {layout_.pieces, local.size(-1) / layout_.pieces}), group())
       .flatten(-2);
@@ -43,6 +46,15 @@ at::Tensor ParallelLinear::affine(const at::Tensor& input, const at::Tensor& shi
   if (!layout_.transposed) return at::linear(input, weight, shift);
   if (input.dim() != 2) return at::linear(input, weight.t(), shift);
   return shift.defined() ? shift.addmm(input, weight) : input.mm(weight);
+}
+
+at::Tensor ParallelLinear::with_bias(const at::Tensor& input, const at::Tensor& addend) const {
+  // Adding a small addend to the bias first would round it away.
+  return addend.defined() ? add_bias(affine(input, addend)) : affine(input, bias);
+}
+
+at::Tensor ParallelLinear::add_bias(const at::Tensor& product) const {
+  return bias.defined() ? product.add(bias.to(product.dtype())) : product;  // as autocast would
 }
 
 ColumnLinearImpl::ColumnLinearImpl(const torch::nn::Linear& full, Group group,

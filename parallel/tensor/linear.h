@@ -32,18 +32,23 @@ class DEEPSHARD_API ParallelLinear : public SplitModule {
                  const Layout& layout);
 
   at::Tensor forward(const at::Tensor& input);
+  /// Adds `addend`, if it is defined, to this rank's product before that is rounded. Both arguments
+  /// are then matrices.
+  at::Tensor forward_with_addend(const at::Tensor& input, const at::Tensor& addend);
 
   // These are the two halves of `forward` for split outputs. Where several such layers read one
   // input, one of them calls `share_input`, and all pass its result to `multiply`. Backward then
   // sums over the ranks only once.
   at::Tensor share_input(const at::Tensor& input);
-  at::Tensor multiply(const at::Tensor& shared) const;
+  at::Tensor multiply(const at::Tensor& shared, const at::Tensor& addend = {}) const;
 
   at::Tensor weight;
   at::Tensor bias;  ///< replicated if the inputs are split
 
  private:
   at::Tensor affine(const at::Tensor& input, const at::Tensor& shift) const;
+  at::Tensor with_bias(const at::Tensor& input, const at::Tensor& addend) const;
+  at::Tensor add_bias(const at::Tensor& product) const;
 
   Layout layout_;
 };

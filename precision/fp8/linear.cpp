@@ -76,12 +76,15 @@ bool can_quantise(const Tensor& tensor) {
 
 }  // namespace
 
-Tensor multiply(const Tensor& input, const Tensor& weight, const Fp8LayerState& state) {
+Tensor multiply(const Tensor& input, const Tensor& weight, const Tensor& addend,
+                const Fp8LayerState& state) {
   const at::DeviceType device_type = input.device().type();
   if (!can_quantise(input) || !can_quantise(weight) || input.device() != weight.device()) return {};
-  if (at::autocast::is_autocast_enabled(device_type))
-    return Fp8Matmul::apply(input, weight, state, at::autocast::get_autocast_dtype(device_type));
-  return Fp8Matmul::apply(input, weight, state, weight.scalar_type());
+  const at::ScalarType type = at::autocast::is_autocast_enabled(device_type)
+                                  ? at::autocast::get_autocast_dtype(device_type)
+                                  : weight.scalar_type();
+  if (!addend.defined()) return Fp8Matmul::apply(input, weight, state, type);
+  return Fp8Matmul::apply(input, weight, state, at::kFloat).add_(addend).to(type);
 }
 
 }  // namespace deepshard::fp8

@@ -15,7 +15,8 @@ struct Fp8LayerState {
 
 /// Returns `input` times `weight`, with all three matmuls of forward and backward in FP8. The input
 /// is saved for backward in one byte per element. The result is undefined for types that LibTorch
-/// would not multiply, and for fp64.
-at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight, const Fp8LayerState& state);
+/// would not multiply, and for fp64. If `addend` is defined, it is added in fp32.
+at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& addend,
+                    const Fp8LayerState& state);
 
 }  // namespace deepshard::fp8

@@ -60,10 +60,13 @@ at::Tensor LinearOverride::compute(const torch_ext::OperatorCall& linear) const 
   if (input.numel() == 0 || matrix.numel() == 0 || input.size(-1) != matrix.size(0) ||
       (bias.defined() && !at::is_expandable_to(bias.sizes(), sizes)))
     return {};
-  at::Tensor result = multiply(input.reshape({-1, input.size(-1)}), matrix);
+  // A matrix, such as LoRA's term, is added before the product is rounded, as `addmm` adds it.
+  const bool is_matrix = bias.defined() && bias.dim() == 2 && input.dim() == 2;
+  at::Tensor result =
+      multiply(input.reshape({-1, input.size(-1)}), matrix, is_matrix ? bias : at::Tensor());
   if (!result.defined()) return {};
   result = at::_unsafe_view(result, sizes);
-  return bias.defined() ? result.add_(bias) : result;
+  return bias.defined() && !is_matrix ? result.add_(bias) : result;
 }
 
 }  // namespace deepshard::precision

@@ -19,9 +19,10 @@ class LinearOverride : public torch_ext::DispatchMode {
  private:
   /// Whether the tensor lies in the memory of one of the overridden weights.
   virtual bool covers(const at::Tensor& tensor) const = 0;
-  /// Multiplies `input` by a weight that `covers` accepts. The result must not be a view. An
-  /// undefined result leaves the call to LibTorch.
-  virtual at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight) const = 0;
+  /// Multiplies `input` by a weight that `covers` accepts, and adds `addend` if that is defined.
+  /// The result must not be a view. An undefined result leaves the call to LibTorch.
+  virtual at::Tensor multiply(const at::Tensor& input, const at::Tensor& weight,
+                              const at::Tensor& addend) const = 0;
 
   at::Tensor compute(const torch_ext::OperatorCall& linear) const;
 };

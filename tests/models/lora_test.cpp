@@ -1,6 +1,8 @@
 #include <ATen/ATen.h>
 #include <deepshard/config_schemas/resolve.h>
+#include <deepshard/models/layers.h>
 #include <deepshard/models/model_source.h>
+#include <deepshard/parallel/operators.h>
 #include <deepshard/storage/safetensors_writer.h>
 #include <deepshard/tests/launcher/pretrained.h>
 #include <deepshard/tests/support/expect.h>
@@ -78,6 +80,58 @@ TEST(Lora, FollowsPeftsOtherWaysToSayTheSame) {
   EXPECT_TRUE(close(
       with_changed_adapter({{"use_rslora", true}, {"lora_alpha", 3 * std::sqrt(2)}})->logits(ids),
       expected, 1e-6));
+}
+
+/// One adapted layer, whose term is far smaller than the spacing of its outputs in bf16.
+struct FaintAdapter : torch::nn::Module {
+  FaintAdapter(const models::DecoderConfig& c, const models::LinearShape& shape, const Group& ranks)
+      : sums_ranks(shape.writes_residual) {
+    const models::LoraConfig lora{.rank = 4, .alpha = 4};
+    layer = register_module("layer", std::make_shared<models::Projection>(c, shape, &lora, ranks));
+    layer->named_parameters()["lora_B.weight"].detach().fill_(1e-4);
+    if (shape.has_bias) layer->bias.detach().fill_(0.25);
+  }
+
+  /// Returns the share of the term that reaches the output, on average.
+  at::Tensor forward(const at::Tensor& x) const {
+    const at::Tensor term = layer->lora_term(x);
+    const at::Tensor change = layer->forward_with_addend(x, term).to(at::kFloat) -
+                              layer->forward_with_addend(x, term * 0).to(at::kFloat);
+    const at::Tensor whole =
+        (sums_ranks ? parallel::sum(term, layer->group()) : term).to(at::kFloat);
+    return (change * whole).sum() / whole.square().sum();
+  }
+
+  bool sums_ranks;
+  std::shared_ptr<models::Projection> layer;
+};
+
+// F13
+TEST(RanksLora, ASmallTermIsNotRoundedAway) {
+  const int64_t parts = world().size() % 2 == 0 ? 2 : 1;
+  for (const int variant : c10::irange(16)) {
+    SCOPED_TRACE(variant);
+    at::manual_seed(variant);
+    models::DecoderConfig c;
+    c.transposed = (variant & 1) != 0;
+    c.training.shrinks_residual_weights = false;
+    const models::LinearShape shape{"layer", 128, {256}, (variant & 2) != 0, (variant & 4) != 0};
+    const Settings settings{"bf16.enabled=true",
+                            fmt::format("tensor_parallel.autotp_size={}", parts),
+                            fmt::format("deepshard.fp8.enabled={}", (variant & 8) != 0)};
+    std::shared_ptr<FaintAdapter> model;
+    Engine engine(
+        [&](const Mesh& mesh) {
+          (model = std::make_shared<FaintAdapter>(c, shape, mesh.tensor()))->to(test_device());
+          return model;
+        },
+        config_with(settings), quiet());
+    at::manual_seed(variant);
+    const at::Tensor x =
+        at::randn({512, shape.inputs / (shape.writes_residual ? parts : 1)}).to(at::kBFloat16);
+    const at::NoGradGuard no_grad;
+    EXPECT_NEAR(engine.forward(&FaintAdapter::forward, model, x).item<double>(), 1, 0.08);
+  }
 }
 
 TEST(RanksLora, StartsAsTheBaseAndPassesVerifyWithDropoutInEveryPrecision) {
