@@ -21,8 +21,7 @@ class Capture {
   void add_param(Entry& entry, size_t index) {
     const zero::Param& param = flat_.params()[index];
     const zero::Bucket& bucket = flat_.buckets()[param.bucket];
-    const Range share =
-        zero::clip(bucket.layout.chunk(mesh_.data().rank(), mesh_.data().size()), param.range);
+    const Range share = zero::clip(bucket.unique, param.range);
     const bool writes = holds_a_first_copy(entry) &&
                         (share.size() > 0 || (param.range.size() == 0 && mesh_.data().rank() == 0));
     // `start` is where the parameter's first element is, or would be, in the source.

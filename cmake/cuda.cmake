@@ -35,7 +35,7 @@ if(NOT CMAKE_CUDA_COMPILER)
   deepshard_go_without_cuda("there is no nvcc; put it on PATH, or set CUDACXX")
 endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # later GPUs compile the PTX of the last
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)  # later GPUs compile the PTX of the last
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)

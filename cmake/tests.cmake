@@ -102,6 +102,7 @@ deepshard_add_test(one_process 1 -Command*:Sim*:Accelerator*:Download*)
 deepshard_add_test(simulated_on_2 2 Ranks* --device=sim)
 deepshard_add_test(mpi_on_3 3 Ranks* --transport=mpi)
 deepshard_add_test(shared_memory_on_4 4 Ranks* --transport=shared_memory)
+deepshard_add_test(deterministic_on_2 2 Ranks* --device=sim --deterministic)
 deepshard_add_test(simulated 1 Sim*:Accelerator*:Checkpoint*:RanksOffload* --device=sim)
 
 # The other pairs of ranks and back end run the suites that depend on them most. `ctest -C full` runs all suites there.
@@ -114,6 +115,12 @@ foreach(layout shared_memory_on_2 shared_memory_on_3 mpi_on_2 mpi_on_4 simulated
   deepshard_add_test(collectives_${layout} ${ranks} ${collectives} ${option})
   deepshard_add_test(${layout} ${ranks} Ranks* ${option} CONFIGURATIONS full)
 endforeach()
+
+# Hybrid sharding needs 4 ranks, and small messages take Bruck's algorithm from 5 on.
+deepshard_add_test(hybrid_simulated_on_4 4 RanksHybrid*:RanksCallLog* --device=sim)
+deepshard_add_test(hybrid_hosts_on_4 4 RanksHybrid* --hosts=0,0,1,1)
+deepshard_add_test(mpi_on_5 5 RanksGroup*:RanksFailure* --transport=mpi)
+deepshard_add_test(deterministic_on_3 3 RanksGroup*:RanksClipping* --device=sim --deterministic)
 
 # These are too slow or too large for more ranks.
 deepshard_add_test(large_on_2 2 *.CarriesMoreThanTwoToThe*:RanksHeadLoss*:RanksBudget.Composes* --transport=shared_memory)
@@ -153,14 +160,15 @@ if(DEEPSHARD_HAS_CUDA)
   set(training RanksShardEdges*:RanksReference*:RanksParity*:RanksParameterGroups*:RanksAsyncStep*:RanksCommand*)
   set(features RanksOffload.Holds*:${pipeline}:RanksPipelineModels*:RanksFp8.NeitherTheStage*:RanksFp8.An*:RanksFp8.AResume*
                RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenParams*:RanksLeafModule*:RanksLlama.OnAGpu*
-               RanksFamilies.Train*:RanksLora*)
+               RanksFamilies.Train*:RanksLora*:RanksRecurrentBlocks*:RanksOverlappedUpdate*:RanksDeferredValues*)
   list(JOIN features : features)
   deepshard_add_test(cuda_kernels 1 Accelerator*:RanksReference* --device=cuda)
   deepshard_add_test(cuda_nccl_on_2 2 ${nccl} --device=cuda --nccl-on-any-gpus)
+  deepshard_add_test(cuda_nccl_deterministic_on_2 2 ${nccl} --device=cuda --nccl-on-any-gpus --deterministic)
   deepshard_add_test(cuda_training 1 ${training} --device=cuda)
   deepshard_add_test(cuda_features 1 Checkpoint*:${features}-CheckpointArena* --device=cuda)
   deepshard_add_test(cuda_training_on_2 2 ${training} --device=cuda --nccl-on-any-gpus)
   deepshard_add_test(cuda_features_on_2 2 ${features}:RanksDataParallel* --device=cuda --nccl-on-any-gpus)
-  deepshard_add_test(cuda_nccl_on_4 4 ${nccl} --device=cuda --nccl-on-any-gpus)
+  deepshard_add_test(cuda_nccl_on_4 4 ${nccl}:RanksHybrid* --device=cuda --nccl-on-any-gpus)
   deepshard_add_test(cuda_pinned_on_2 2 ${core}:RanksReference* --device=cuda --transport=mpi)
 endif()

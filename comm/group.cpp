@@ -54,6 +54,20 @@ Operation on_values(std::string_view kind, std::string_view name, int64_t count,
           fmt::format("{} of {} {}", name, count, c10::toString(type))};
 }
 
+/// Describes a call on several tensors, whose sizes and types must all agree between the ranks.
+Operation on_parts(std::string_view kind, std::string_view name,
+                   const std::vector<std::pair<int64_t, at::ScalarType>>& parts) {
+  if (parts.empty()) fail("{} needs a tensor", kind);
+  Operation all = on_values(kind, name, parts[0].first, parts[0].second);
+  for (const auto& [count, type] : std::span(parts).subspan(1)) {
+    all.bytes += count * static_cast<int64_t>(c10::elementSize(type));
+    all.text += fmt::format(", {} {}", count, c10::toString(type));
+  }
+  return all;
+}
+
+int64_t host_id() { return static_cast<int64_t>(std::hash<std::string>()(comm::host_name())); }
+
 std::shared_ptr<comm::ControlChannel> control_channel_for(comm::Bootstrap& root,
                                                           bool covers_launch) {
   const auto make = [&] {
@@ -86,19 +100,35 @@ void Work::wait() const {
 class Group::State {
  public:
   State() = default;
-  State(std::unique_ptr<comm::Bootstrap> root, std::vector<int64_t> hosts, TransportType wanted,
-        std::shared_ptr<comm::CollectiveMonitor> monitor)
+  State(std::unique_ptr<comm::Bootstrap> root, std::vector<int64_t> hosts,
+        const GroupOptions& options, std::shared_ptr<comm::CollectiveMonitor> monitor)
       : monitor_(std::move(monitor)),
-        transports_(std::move(root), std::move(hosts), wanted, *monitor_) {}
+        transports_(std::move(root), std::move(hosts), options, *monitor_) {}
 
   const comm::TransportSelector& transports() const { return transports_; }
   comm::CollectiveMonitor* monitor() const { return monitor_.get(); }
-  uint64_t next_id() { return mix(monitor_->id(), ++splits_); }
 
-  void adopt(const std::shared_ptr<State>& child) {
-    const std::scoped_lock lock(children_mutex_);
-    std::erase_if(children_, [](const auto& weak) { return weak.expired(); });
-    children_.push_back(child);
+  /// Collective. Returns the group of these ranks, whose hosts are given.
+  Group subgroup(const std::vector<int>& ranks, std::vector<int64_t> hosts,
+                 const GroupOptions& options) {
+    std::vector<int> members;
+    members.reserve(ranks.size());
+    for (const int rank : ranks) members.push_back(monitor_->members()[rank]);
+    const comm::Seconds timeout(options.timeout_seconds);
+    auto monitor = std::make_shared<comm::CollectiveMonitor>(
+        monitor_->control(), mix(monitor_->id(), ++splits_), std::move(members), timeout);
+    if (!options.independent) monitor->set_call_log(monitor_->call_log());
+    auto root = transports_.root()->subgroup(ranks, timeout);
+    if (root->size() == 1) return {};
+    auto child =
+        std::make_shared<State>(std::move(root), std::move(hosts), options, std::move(monitor));
+    child->samples = samples;
+    if (!options.independent) {
+      const std::scoped_lock lock(children_mutex_);
+      std::erase_if(children_, [](const auto& weak) { return weak.expired(); });
+      children_.push_back(child);
+    }
+    return Group(std::move(child));
   }
 
   void abort(const std::string& reason) {
@@ -117,22 +147,26 @@ class Group::State {
     const torch_ext::NoDispatchGuard no_dispatch;
     if (!monitor_) {
       const at::NoGradGuard no_grad;
+      call.after.wait();
       if (call.prepare) call.prepare();
       work(transports_.host());
       return {};
     }
     if (!where.is_cpu()) operation.text += " on " + c10::DeviceTypeName(where.type(), true);
     if (!call.label.empty()) operation.text = fmt::format("{} ({})", call.label, operation.text);
+    const size_t stream = call.second_stream && !where.is_cpu() ? 1 : 0;
+    const bool compares = where.is_cpu() || !logs_instead_of_comparing(operation, stream);
+    if (!where.is_cpu() && !streams_[stream]) streams_[stream] = device::collective_stream(where);
     const auto work_impl = std::make_shared<comm::WorkImpl>(
-        monitor_, where, [this, operation, where, prepare = call.prepare, work = std::move(work)] {
-          run(operation, where, prepare, work);
-        });
+        monitor_, where, where.is_cpu() ? std::nullopt : streams_[stream],
+        [this, pending = Call{operation, where, stream, compares, call.after.work_impl_,
+                              call.prepare, std::move(work)}] { run(pending); });
     // The application's MPI calls must not overlap with those of the group's thread.
     const bool uses_mpi =
         transports_.channel() == transports_.root() || operation.kind == "send_receive";
     const bool background = call.background && (!uses_mpi || transports_.root()->supports_async());
     if (!background) work_impl->await_turn();
-    monitor_->issue();
+    if (compares) monitor_->issue();
     if (background) {
       worker_.post([work_impl] { work_impl->run(true); });
       return Work(work_impl);
@@ -147,19 +181,48 @@ class Group::State {
   }
 
  private:
-  void run(const Operation& operation, at::Device where, const std::function<void()>& prepare,
-           const std::function<void(Transport&)>& work) {
+  struct Call {
+    Operation operation;
+    at::Device where;
+    size_t stream;
+    bool compares;
+    std::shared_ptr<comm::WorkImpl> after;
+    std::function<void()> prepare;
+    std::function<void(Transport&)> work;
+  };
+
+  /// Adds an accelerator's call to the call log, if that is open and the call needs nothing else of
+  /// the host. Returns whether it did.
+  bool logs_instead_of_comparing(const Operation& operation, size_t stream) {
+    comm::CallLog* const log = monitor_->call_log().get();
+    if (log == nullptr || !log->is_open() || !streams_[stream] || operation.kind == "send_receive")
+      return false;
+    // The stream's first call creates its communicator, and may still be running.
+    if (!transports_.has_chosen(stream)) {
+      const comm::CollectiveMonitor::Blocked blocked(monitor_.get());
+      worker_.wait_until_idle();
+    }
+    return transports_.uses_nccl(stream) &&
+           log->add(monitor_->id(), monitor_->members(), operation.text);
+  }
+
+  void run(const Call& call) {
     const at::NoGradGuard no_grad;
+    const Operation& operation = call.operation;
     try {
       monitor_->begin(operation.text);
       transports_.check();
-      if (prepare) prepare();
+      if (call.after) call.after->precede();
+      if (call.prepare) call.prepare();
       const TraceSpan span(TraceEvent::Kind::communication, operation.kind, operation.bytes,
                            operation.text);
-      if (const auto all = comm::compare(*transports_.channel(), operation.text); !all.empty())
-        monitor_->fail_on_mismatch(all);
-      work(transports_.for_device(where));
-      monitor_->end();
+      if (call.compares) {
+        if (const auto all = comm::compare(transports_.control(), operation.text); !all.empty())
+          monitor_->fail_on_mismatch(all);
+      }
+      monitor_->agree();
+      call.work(transports_.for_device(call.where, call.stream));
+      if (call.compares) monitor_->end();
     } catch (const comm::GroupError&) {
       transports_.abort();
       throw;
@@ -175,6 +238,7 @@ class Group::State {
 
   std::shared_ptr<comm::CollectiveMonitor> monitor_;
   comm::TransportSelector transports_;
+  std::array<device::Stream, comm::kStreamsPerGroup> streams_;  // each from its first call on
   uint64_t splits_ = 0;
   std::mutex children_mutex_;
   std::vector<std::weak_ptr<State>> children_;
@@ -199,7 +263,7 @@ Group Group::connect(comm::Rendezvous& rendezvous) {
   std::vector<int64_t> hosts(members.begin(), members.end());
   auto monitor = std::make_shared<comm::CollectiveMonitor>(control, control->next_id(),
                                                            std::move(members), timeout);
-  return Group(std::make_shared<State>(std::move(root), std::move(hosts), TransportType::automatic,
+  return Group(std::make_shared<State>(std::move(root), std::move(hosts), GroupOptions{},
                                        std::move(monitor)));
 }
 
@@ -207,28 +271,30 @@ Group Group::split(int color, const GroupOptions& options) const {
   if (color < 0) fail("Group::split: the color is {}, but must be 0 or more", color);
   if (size() == 1) return {};
   // The gather also synchronizes the ranks, because MPI_Comm_split would wait without a deadline.
-  const auto host = static_cast<int64_t>(std::hash<std::string>()(comm::host_name()));
   const auto all =
-      comm::gather_numbers(*this, std::array<int64_t, 2>{color, host}, "a split of the group");
-  std::vector<int> members;
+      comm::gather_numbers(*this, std::array<int64_t, 2>{color, host_id()}, "a split of the group");
+  std::vector<int> ranks;
   std::vector<int64_t> hosts;
   for (size_t i = 0; 2 * i < all.size(); ++i) {
     if (all[2 * i] != color) continue;
-    members.push_back(state_->monitor()->members()[i]);
+    ranks.push_back(static_cast<int>(i));
     hosts.push_back(all[2 * i + 1]);
   }
-  const uint64_t id = state_->next_id();
-  const comm::Seconds timeout(options.timeout_seconds);
-  auto monitor = std::make_shared<comm::CollectiveMonitor>(state_->monitor()->control(), id,
-                                                           std::move(members), timeout);
-  auto root = state_->transports().root()->split(color, timeout);
-  if (root->size() == 1) return {};
-  auto child = std::make_shared<State>(std::move(root), std::move(hosts), options.transport,
-                                       std::move(monitor));
-  child->samples = state_->samples;
-  if (!options.independent) state_->adopt(child);
-  return Group(std::move(child));
+  return state_->subgroup(ranks, std::move(hosts), options);
 }
+
+Group Group::split_strided(int stride, int length, const GroupOptions& options) const {
+  const auto all = comm::gather_numbers(*this, std::array{host_id()}, "a split of the group");
+  std::vector<int> ranks;
+  std::vector<int64_t> hosts;
+  for (int i = 0; i < length; ++i) {
+    ranks.push_back(rank() + (i - rank() / stride % length) * stride);
+    hosts.push_back(all[ranks.back()]);
+  }
+  return state_->subgroup(ranks, std::move(hosts), options);
+}
+
+comm::CollectiveMonitor* comm::monitor_of(const Group& group) { return group.state_->monitor(); }
 
 void Group::set_samples(comm::Samples samples) const { state_->samples = samples; }
 
@@ -269,31 +335,56 @@ std::string_view Group::transport(at::Device where) const {
 
 Work Group::reduce_scatter(const Tensor& out, const Tensor& in, const ReduceOptions& options,
                            const CollectiveOptions& call) const {
-  if (flat(out).numel() * size() != flat(in).numel()) {
-    fail("reduce_scatter: {} elements are not {} chunks of {}", in.numel(), size(), out.numel());
+  return reduce_scatter_coalesced({{out, in, options}}, call);
+}
+
+Work Group::reduce_scatter_coalesced(const std::vector<ReduceScatter>& parts,
+                                     const CollectiveOptions& call) const {
+  std::vector<Transport::Reduction> reductions;
+  std::vector<std::pair<int64_t, at::ScalarType>> sizes;
+  for (const auto& [out, in, options] : parts) {
+    if (flat(out).numel() * size() != flat(in).numel()) {
+      fail("reduce_scatter: {} elements are not {} chunks of {}", in.numel(), size(), out.numel());
+    }
+    if (in.device() != out.device() || in.device() != parts[0].in.device())
+      fail("reduce_scatter: the tensors are on different devices");
+    const Tensor& squares = options.squares;
+    if (squares.defined() && (squares.numel() != 1 || squares.scalar_type() != at::kDouble ||
+                              squares.device() != out.device()))
+      fail("reduce_scatter: `squares` must be one double on the result's device");
+    const at::ScalarType comm_dtype = options.comm_dtype.value_or(in.scalar_type());
+    reductions.push_back({flat_result(out), flat(in), {options.accumulate, comm_dtype, squares}});
+    sizes.emplace_back(in.numel(), comm_dtype);
   }
-  if (in.device() != out.device()) fail("reduce_scatter: the tensors are on different devices");
-  const Tensor& squares = options.squares;
-  if (squares.defined() && (squares.numel() != 1 || squares.scalar_type() != at::kDouble ||
-                            squares.device() != out.device()))
-    fail("reduce_scatter: `squares` must be one double on the result's device");
-  const at::ScalarType comm_dtype = options.comm_dtype.value_or(in.scalar_type());
-  return state_->start(
-      on_values("reduce_scatter", "a reduce-scatter", in.numel(), comm_dtype), call, out.device(),
-      [to = flat_result(out), from = flat(in), options, comm_dtype](Transport& transport) {
-        if (options.squares.defined()) options.squares.zero_();
-        transport.reduce_scatter(to, from, {options.accumulate, comm_dtype, options.squares});
-      });
+  const Operation operation = on_parts("reduce_scatter", "a reduce-scatter", sizes);
+  return state_->start(operation, call, parts[0].out.device(), [reductions](Transport& transport) {
+    for (const Transport::Reduction& each : reductions) {
+      if (each.options.sum_of_squares.defined()) each.options.sum_of_squares.zero_();
+    }
+    transport.reduce_scatter_coalesced(reductions);
+  });
 }
 
 Work Group::all_gather(const Tensor& full, const CollectiveOptions& call) const {
-  if (flat(full).numel() % size() != 0) {
-    fail("all_gather: {} elements are not {} equal chunks", full.numel(), size());
+  return all_gather_coalesced({full}, call);
+}
+
+Work Group::all_gather_coalesced(const std::vector<Tensor>& parts,
+                                 const CollectiveOptions& call) const {
+  std::vector<Tensor> data;
+  std::vector<std::pair<int64_t, at::ScalarType>> sizes;
+  for (const Tensor& full : parts) {
+    if (flat(full).numel() % size() != 0) {
+      fail("all_gather: {} elements are not {} equal chunks", full.numel(), size());
+    }
+    if (full.device() != parts[0].device())
+      fail("all_gather: the tensors are on different devices");
+    data.push_back(flat_result(full));
+    sizes.emplace_back(full.numel(), full.scalar_type());
   }
-  return state_->start(on_values("all_gather", "an all-gather", full.numel(), full.scalar_type()),
-                       call, full.device(), [data = flat_result(full)](Transport& transport) {
-                         transport.all_gather(data);
-                       });
+  const Operation operation = on_parts("all_gather", "an all-gather", sizes);
+  return state_->start(operation, call, parts[0].device(),
+                       [data](Transport& transport) { transport.all_gather_coalesced(data); });
 }
 
 Work Group::all_reduce(const Tensor& values, const CollectiveOptions& call) const {

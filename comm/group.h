@@ -9,12 +9,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace deepshard {
 class Group;
 
 namespace comm {
 
+class CollectiveMonitor;
 class Rendezvous;
 class WorkImpl;
 
@@ -24,6 +26,9 @@ enum class Samples { same, different, mixed };
 /// Returns how the samples of the group's ranks relate. For a group that no mesh has made, it
 /// returns what holds for all ranks of the meshes that currently exist.
 Samples samples_of(const Group& group);
+
+/// Returns null for a group of one process.
+CollectiveMonitor* monitor_of(const Group& group);
 
 }  // namespace comm
 
@@ -41,6 +46,8 @@ class DEEPSHARD_API Work {
   void wait() const;
 
  private:
+  friend class Group;
+
   std::shared_ptr<comm::WorkImpl> work_impl_;
 };
 
@@ -49,7 +56,8 @@ class DEEPSHARD_API Work {
 struct GroupOptions {
   TransportType transport = TransportType::automatic;
   double timeout_seconds = 1800;
-  bool independent = false;  ///< `abort` on the group that it is split from does not reach it
+  bool independent = false;    ///< `abort` on the group that it is split from does not reach it
+  bool deterministic = false;  ///< as `deterministic_mode`: sums between GPUs run in rank order
 };
 
 /// The options of one collective call.
@@ -61,6 +69,11 @@ struct CollectiveOptions {
   bool background = false;
   /// Runs before the collective, on the thread and the stream that do the work.
   std::function<void()> prepare{};
+  /// A call that must end before this one starts, though the caller has not waited for it.
+  Work after{};
+  /// On a GPU, uses the group's second stream and communicator, so that the call can overlap with
+  /// those on the first. It must be the same on all ranks.
+  bool second_stream = false;
 };
 
 struct ReduceOptions {
@@ -71,13 +84,21 @@ struct ReduceOptions {
   at::Tensor squares{};
 };
 
+/// The arguments of one reduce-scatter.
+struct ReduceScatter {
+  at::Tensor out;
+  at::Tensor in;
+  ReduceOptions options{};
+};
+
 /// A process group: ranks that make the same collective calls in the same order, on contiguous
 /// tensors of any size. Copies of a Group refer to the same group.
 ///
 /// A call fails if it differs between ranks or passes the deadline, and so do all later calls. Sums
-/// run in rank order (on the CPUs of several hosts, within each host first), and in fp32 for 16-bit
-/// values. No gradient flows through a call, so each refuses a tensor that is part of an autograd
-/// graph; use `parallel::gather` and `parallel::sum` for those.
+/// on CPUs run in rank order (on several hosts, within each host first), and in fp32 for 16-bit
+/// values. NCCL sums in its own order and in the communication dtype, unless the group is
+/// deterministic. No gradient flows through a call, so each refuses a tensor that is part of an
+/// autograd graph; use `parallel::gather` and `parallel::sum` for those.
 class DEEPSHARD_API Group {
  public:
   /// Makes a group of this process alone.
@@ -110,7 +131,13 @@ class DEEPSHARD_API Group {
   /// Gathers in place. `full` has size() equal chunks, and chunk r comes from rank r.
   Work all_gather(const at::Tensor& full, const CollectiveOptions& call = {}) const;
 
-  /// Sums in place. Every rank receives every value, so large tensors do better with
+  /// These make one call of several, which NCCL runs as one launch.
+  Work reduce_scatter_coalesced(const std::vector<ReduceScatter>& parts,
+                                const CollectiveOptions& call = {}) const;
+  Work all_gather_coalesced(const std::vector<at::Tensor>& parts,
+                            const CollectiveOptions& call = {}) const;
+
+  /// Sums in place. On CPUs every rank receives every value, so large tensors do better with
   /// `reduce_scatter` and `all_gather`.
   Work all_reduce(const at::Tensor& values, const CollectiveOptions& call = {}) const;
 
@@ -145,7 +172,11 @@ class DEEPSHARD_API Group {
  private:
   friend class Mesh;
   friend comm::Samples comm::samples_of(const Group& group);
+  friend comm::CollectiveMonitor* comm::monitor_of(const Group& group);
   class DEEPSHARD_INTERNAL State;
+
+  /// Returns the group of `length` ranks, `stride` apart, that this rank is in.
+  Group split_strided(int stride, int length, const GroupOptions& options) const;
 
   /// Sets the value of `samples_of`, which groups that are later split from this one inherit.
   void set_samples(comm::Samples samples) const;

@@ -17,6 +17,8 @@ DEEPSHARD_API std::string_view name_of(MeshAxis axis);
 struct MeshShape {
   int tensor = 1;
   int pipeline = 1;
+  /// The length of the shard groups, into which hybrid sharding cuts the data axis. 0 is all of it.
+  int shard = 0;
 };
 
 /// Arranges the ranks as a pipeline x data x tensor grid, like PyTorch's DeviceMesh.
@@ -34,6 +36,11 @@ class DEEPSHARD_API Mesh {
 
   /// Returns the ranks that hold the same part of the model as this one, and see different samples.
   const Group& data() const { return (*this)[MeshAxis::data]; }
+  /// Returns the data-parallel ranks among which ZeRO shards the state. They are neighbours.
+  /// Without hybrid sharding, this is `data()`.
+  const Group& shard() const { return shard_; }
+  /// Returns the data-parallel ranks that hold the same shards as this one.
+  const Group& replica() const { return replica_; }
   /// Returns the ranks that split layers between them, and see the same samples.
   const Group& tensor() const { return (*this)[MeshAxis::tensor]; }
   /// Returns one rank of each pipeline stage, in the stages' order. They see the same samples.
@@ -48,6 +55,8 @@ class DEEPSHARD_API Mesh {
   Group world_;
   std::array<Group, kMeshAxes.size()> axes_;
   Group stage_;
+  Group shard_;
+  Group replica_;
   std::shared_ptr<const void> assumed_samples_;
 };
 

@@ -1,5 +1,6 @@
 #include <deepshard/comm/failure.h>
 #include <deepshard/comm/monitor.h>
+#include <deepshard/comm/transport/bruck.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -16,6 +17,8 @@ constexpr Seconds kFirstProbe(0.5);
 constexpr Seconds kLongWait(60);
 constexpr Seconds kLongStop(2);
 constexpr Seconds kReportGracePeriod(0.5);
+constexpr Seconds kDeviceStall(1);
+constexpr Seconds kDevicePollInterval(0.2);
 constexpr size_t kLongestReason = 2000;
 constexpr const char* kSameCalls = "all ranks must make the same calls in the same order";
 
@@ -32,16 +35,6 @@ struct MismatchAdvice {
 MismatchAdvice& mismatch_advice() {
   static auto* const advice = new MismatchAdvice;
   return *advice;
-}
-
-/// Appends advice to a text that lists the calls that the ranks are in.
-std::string with_advice(const std::string& calls) {
-  const std::scoped_lock lock(mismatch_advice().mutex);
-  for (const auto& [prefix, advice] : mismatch_advice().by_prefix) {
-    if (calls.find(" at " + prefix) != std::string::npos)
-      return fmt::format("{}; {}. {}", calls, kSameCalls, advice);
-  }
-  return fmt::format("{}; {}", calls, kSameCalls);
 }
 
 /// Uses MessagePack rather than JSON text, because names need not be UTF-8.
@@ -69,6 +62,20 @@ std::string explain_timeout(const Process& process) {
 }
 
 }  // namespace
+
+std::string with_advice(const std::string& calls) {
+  const std::scoped_lock lock(mismatch_advice().mutex);
+  for (const auto& [prefix, advice] : mismatch_advice().by_prefix) {
+    if (calls.find(" at " + prefix) != std::string::npos)
+      return fmt::format("{}; {}. {}", calls, kSameCalls, advice);
+  }
+  return fmt::format("{}; {}", calls, kSameCalls);
+}
+
+int rank_after(int rank, const std::vector<int>& members) {
+  const auto next = std::ranges::upper_bound(members, rank);
+  return next != members.end() ? *next : members.front();
+}
 
 void advise_on_mismatch(const std::string& prefix, const std::string& advice) {
   const std::scoped_lock lock(mismatch_advice().mutex);
@@ -102,6 +109,10 @@ void ControlChannel::read_messages() {
         monitor.failure_report_ = received;
       continue;
     }
+    if (message.contains("comparisons")) {
+      if (monitor.call_log_) monitor.call_log_probe_.on_message(message);
+      continue;
+    }
     std::vector<CollectiveMonitor::Hop> path;
     for (const ControlMessage& hop : message["path"])
       path.push_back({hop[0], hop[1], hop[2], hop[3], hop[4]});
@@ -123,6 +134,11 @@ CollectiveMonitor::CollectiveMonitor(std::shared_ptr<ControlChannel> control, ui
 CollectiveMonitor::~CollectiveMonitor() {
   const std::scoped_lock lock(control_->mutex_);
   control_->monitors_.erase(id_);
+}
+
+void CollectiveMonitor::set_call_log(std::shared_ptr<CallLog> log) {
+  const std::scoped_lock lock(control_->mutex_);
+  call_log_ = std::move(log);
 }
 
 CollectiveMonitor::Blocked::Blocked(CollectiveMonitor* monitor) : monitor_(monitor) {
@@ -153,6 +169,12 @@ void CollectiveMonitor::begin(const std::string& operation) {
   next_probe_ = std::min(kFirstProbe, timeout_ / 4);
   probe_path_.clear();
   seen_dead_ = announced_ = false;
+  is_comparing_ = true;
+}
+
+void CollectiveMonitor::agree() {
+  const std::scoped_lock lock(control_->mutex_);
+  is_comparing_ = false;
 }
 
 void CollectiveMonitor::end() {
@@ -182,27 +204,13 @@ void CollectiveMonitor::on_stall(const Stall& stall) {
   // The rank may have done its part just before it ended, so the channel checks once more.
   const bool has_died = std::exchange(seen_dead_, health == dead) && health == dead;
   const int reporter = first_rank_besides(missing);
-  std::string cause;
-  if (stall.left) {
-    cause = "has left the group; it failed, or ran out of batches first";
-  } else if (has_died) {
-    cause = "has died; if it printed no error, it was killed, as happens when memory runs out";
-  } else if (stall.overdue) {
-    cause = fmt::format("did not take part within {:g} s; {}", timeout_.count(),
-                        explain_timeout(control_->processes_[missing]));
-  }
-  if (!cause.empty()) {
+  if (const std::string cause = explain_absence(missing, stall, has_died); !cause.empty()) {
     record_failure({fmt::format("rank {} {}. Meanwhile {}", missing, cause, describe_path(path)),
                     reporter, ended_});
     throw_failure_report();
   }
-  if (stall.waited > (health == stopped ? kLongStop : kLongWait) && reporter == control_->rank() &&
-      long_wait_listener() && !std::exchange(announced_, true)) {
-    long_wait_listener()(
-        fmt::format("rank {} {}, and the job will end if it is missing for {:g} s: {}", missing,
-                    health == stopped ? "has been stopped by a signal" : "is late",
-                    timeout_.count(), describe_path(path)));
-  }
+  if (reporter == control_->rank() && !announced_)
+    announced_ = announce_long_wait(missing, health, stall.waited, describe_path(path));
 }
 
 void CollectiveMonitor::poll_failures() {
@@ -212,9 +220,14 @@ void CollectiveMonitor::poll_failures() {
 }
 
 void CollectiveMonitor::on_probe(std::vector<Hop> path) {
-  if (issued_ >= path.back().call) return;
+  // In a large group, the ranks pass their calls on to each other, so the sender may wait for a
+  // rank that has made the call, and itself waits for one that has not.
+  const bool relays = is_comparing_ && ended_ + 1 == path.back().call && awaited_ >= 0 &&
+                      std::ssize(members_) > kMostRanksForAllPairs;
+  if (issued_ >= path.back().call && !relays) return;
   const auto stuck = std::ranges::find_if(control_->monitors_, [&](const auto& entry) {
-    return entry.second->blocked_ == issuer_ && entry.second->awaited_ >= 0;
+    return relays ? entry.second == this
+                  : entry.second->blocked_ == issuer_ && entry.second->awaited_ >= 0;
   });
   if (stuck == control_->monitors_.end()) return;
   CollectiveMonitor& waiting = *stuck->second;
@@ -229,6 +242,7 @@ void CollectiveMonitor::on_probe(std::vector<Hop> path) {
     return;
   }
   path.erase(path.begin(), first);
+  if (std::ranges::all_of(path, [&](const Hop& each) { return each.group == mine.group; })) return;
   std::ranges::rotate(path, std::ranges::min_element(path, {}, &Hop::rank));
   waiting.record_failure({with_advice("the ranks wait for each other: " + describe_path(path)),
                           path.front().rank, waiting.ended_});
@@ -269,6 +283,23 @@ void CollectiveMonitor::fail_with(const std::string& cause) {
   throw_failure_report();
 }
 
+void CollectiveMonitor::fail_on_all_ranks(const std::string& message) {
+  const std::scoped_lock lock(control_->mutex_);
+  record_failure({message, members_.front(), ended_});
+  throw_failure_report();
+}
+
+void CollectiveMonitor::watch_device(Seconds stalled, Bootstrap& root) {
+  const std::scoped_lock lock(control_->mutex_);
+  // A log is opened only if other threads may use the control channel.
+  if (!call_log_ || !call_log_->has_been_open()) return;
+  if (std::chrono::steady_clock::now() - control_->last_read_ > kDevicePollInterval)
+    control_->read_messages();
+  if (stalled < std::min(kDeviceStall, timeout_ / 4)) return;
+  call_log_probe_.on_stall(stalled, root);
+  if (!failure_report_.message.empty()) throw_failure_report();
+}
+
 void CollectiveMonitor::abort(const std::string& reason) {
   const std::scoped_lock lock(control_->mutex_);
   blocked_ = std::this_thread::get_id();  // the caller may always use the control channel
@@ -288,6 +319,33 @@ void CollectiveMonitor::send(int rank, uint64_t group, const std::vector<Hop>& p
   for (const Hop& h : path)
     message["path"].push_back({h.rank, h.group, h.call, h.operation, h.awaited});
   control_->channel_->post(rank, serialize(message));
+}
+
+void CollectiveMonitor::post(int rank, nlohmann::json message) const {
+  message["group"] = id_;
+  control_->channel_->post(rank, serialize(message));
+}
+
+/// Returns why a rank is missing, or nothing if it may still come.
+std::string CollectiveMonitor::explain_absence(int missing, const Stall& stall,
+                                               bool has_died) const {
+  if (stall.left) return "has left the group; it failed, or ran out of batches first";
+  if (has_died)
+    return "has died; if it printed no error, it was killed, as happens when memory runs out";
+  if (!stall.overdue) return {};
+  return fmt::format("did not take part within {:g} s; {}", timeout_.count(),
+                     explain_timeout(control_->processes_[missing]));
+}
+
+/// Tells the process's listener of the wait, if that has been long enough. Returns whether it has.
+bool CollectiveMonitor::announce_long_wait(int missing, Process::Health health, Seconds waited,
+                                           const std::string& waiting) const {
+  const bool is_stopped = health == Process::Health::stopped;
+  if (waited <= (is_stopped ? kLongStop : kLongWait) || !long_wait_listener()) return false;
+  long_wait_listener()(fmt::format(
+      "rank {} {}, and the job will end if it is missing for {:g} s: {}", missing,
+      is_stopped ? "has been stopped by a signal" : "is late", timeout_.count(), waiting));
+  return true;
 }
 
 void CollectiveMonitor::record_failure(const FailureReport& failure_report) {

@@ -16,17 +16,23 @@ void WorkImpl::Turn::await() const {
 }
 
 WorkImpl::WorkImpl(std::shared_ptr<CollectiveMonitor> monitor, at::Device where,
-                   std::function<void()> work)
+                   device::Stream stream, std::function<void()> work)
     : work_(std::move(work)),
+      stream_(stream),
       caller_(device::current_stream(where)),
       called_(caller_),
       turn_{promise_.get_future().share(), monitor} {
-  if (!caller_) return;
+  if (caller_) previous_ = last_turn(&turn_);
+}
+
+WorkImpl::Turn WorkImpl::last_turn(const Turn* next) {
   static std::mutex mutex;
   static auto* const last = new Turn;  // groups may outlive static objects
   const std::scoped_lock lock(mutex);
-  previous_ = std::exchange(*last, turn_);
+  return next != nullptr ? std::exchange(*last, *next) : *last;
 }
+
+void WorkImpl::await_all_turns() { last_turn(nullptr).await(); }
 
 void WorkImpl::await_turn() const { previous_.await(); }
 
@@ -35,17 +41,14 @@ void WorkImpl::run(bool on_worker_thread) {
   try {
     if (on_worker_thread && caller_) device::make_current(caller_->device());
     if (previous_.ended.valid()) previous_.ended.wait();
-    const device::Stream stream =
-        caller_ ? device::dedicated_stream(caller_->device(), device::StreamRole::collectives)
-                : std::nullopt;
-    const c10::OptionalStreamGuard on_stream(stream);
+    const c10::OptionalStreamGuard on_stream(stream_);
     called_.await();
     try {
       work_();
     } catch (...) {  // a part of it may have been queued
       error = std::current_exception();
     }
-    finished_ = device::Event(stream);
+    finished_ = device::Event(stream_);
   } catch (...) {
     if (!error) error = std::current_exception();
   }
@@ -60,6 +63,11 @@ void WorkImpl::wait() {
   finished_.await();
   release();
   turn_.ended.get();
+}
+
+void WorkImpl::precede() const {
+  turn_.ended.get();
+  finished_.await();
 }
 
 /// Releases the tensors, after ordering the caller's stream behind the work. The allocator knows

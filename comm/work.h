@@ -9,13 +9,13 @@ namespace deepshard::comm {
 
 /// Holds the state of one collective, from the call until its tensors may be used again.
 ///
-/// On an accelerator, a collective runs on the process's one stream for collectives, and is queued
-/// only after the one that was called before it, in whatever group. The ranks synchronize on the
-/// host before each collective, so all launch them in the same order, as NCCL requires.
+/// On an accelerator, a collective runs on a stream of its group, but is queued only after the one
+/// that was called before it, in whatever group. So ranks that make their calls in the same order
+/// also launch them in that order, as NCCL requires.
 class WorkImpl {
  public:
   /// Must be called on the caller's thread. `work` keeps the tensors alive.
-  WorkImpl(std::shared_ptr<CollectiveMonitor> monitor, at::Device where,
+  WorkImpl(std::shared_ptr<CollectiveMonitor> monitor, at::Device where, device::Stream stream,
            std::function<void()> work);
   ~WorkImpl() { release(); }
   WorkImpl(const WorkImpl&) = delete;
@@ -24,12 +24,17 @@ class WorkImpl {
   /// Waits until the previous collective has been queued. It is for a caller that will do the work
   /// itself.
   void await_turn() const;
+  /// Waits until every collective that has been called on an accelerator has been queued.
+  static void await_all_turns();
   /// Does the work. It is called once, on the caller's thread or on the group's worker thread.
   void run(bool on_worker_thread);
 
   bool is_done() const;
   /// Orders this thread and its current stream after the work, and rethrows the work's exception.
   void wait();
+  /// Does `wait` for a later collective, on that one's thread and stream. The caller's stream does
+  /// not wait.
+  void precede() const;
 
  private:
   /// One collective's position in the process's launch order.
@@ -41,9 +46,12 @@ class WorkImpl {
     void await() const;
   };
 
+  /// Returns the process's last turn, and replaces it if there is a `next`.
+  static Turn last_turn(const Turn* next);
   void release() noexcept;
 
   std::function<void()> work_;
+  device::Stream stream_;
   device::Stream caller_;
   device::Event called_;
   device::Event finished_;

@@ -152,6 +152,9 @@ struct LeafModuleConfig {
 struct ZeroConfig {
   int64_t stage{};
   bool overlap_comm{};
+  bool overlap_comm_on_gpu{};  ///< true unless the config turns `overlap_comm` off
+  std::optional<bool> overlap_param_gather;
+  int64_t hpz_partition_size{};  ///< 0 and 1 both mean all data-parallel ranks
   int64_t reduce_bucket_size{};
   int64_t allgather_bucket_size{};
   int64_t sub_group_size{};
@@ -277,6 +280,7 @@ struct Config {
   std::vector<std::string> local_buffers;  ///< wildcard patterns of buffers' names
   bool sync_batch_norm{};
   bool deterministic{};
+  bool tf32{};
   bool drop_last{};
   int64_t save_buffer_bytes{};
   CpuConfig cpu;

@@ -71,8 +71,10 @@ void add_basics(Table& t) {
   t.add("dataloader_drop_last", boolean, false, INTO(drop_last),
         "`make_data_loader` drops the samples that would not fill an epoch's last step");
   t.taken_by("engine");
-  t.add("deterministic_mode", boolean, false, INTO(deterministic),
-        "LibTorch uses only deterministic algorithms, and no TF32, while the engine exists");
+  t.add(
+      "deterministic_mode", boolean, false, INTO(deterministic),
+      "Sums between GPUs run in rank order, and LibTorch uses only deterministic algorithms and no "
+      "TF32 while the engine exists");
   t.add("steps_per_print", integer, kNone, INTO(steps_per_print),
         "Number of steps between progress lines in the log")
       .in(kPositive);
@@ -336,8 +338,12 @@ void add_zero(Table& t) {
   t.add("zero_optimization.stage", integer, 0, INTO(zero.stage),
         "ZeRO stage: 1 shards the optimizer state, 2 also the gradients, and 3 also the parameters")
       .in({.highest = 3});
-  t.add("zero_optimization.overlap_comm", boolean, false, INTO(zero.overlap_comm),
-        "Overlap the reduction of gradients with backward; true by default at stage 3");
+  t.add(
+      "zero_optimization.overlap_comm", boolean, false, INTO(zero.overlap_comm),
+      "Overlap the reduction of gradients with backward; true by default at stage 3 and on a GPU");
+  t.add("zero_optimization.zero_hpz_partition_size", integer, 1, INTO(zero.hpz_partition_size),
+        "Hybrid sharding: shard among this many data-parallel ranks, usually one host's, and "
+        "replicate across such groups; 1 shards among all");
   t.add("zero_optimization.reduce_bucket_size", integer, 500'000'000, INTO(zero.reduce_bucket_size),
         "Maximum number of elements in a bucket");
   t.add("zero_optimization.allgather_bucket_size", integer, 500'000'000,
@@ -440,8 +446,7 @@ void add_zero(Table& t) {
        "zero_optimization.stage3_use_all_reduce_for_fetch_params",
        "zero_optimization.stage3_allgather_sequential", "zero_optimization.load_from_fp32_weights",
        "zero_optimization.elastic_checkpoint", "zero_optimization.legacy_stage1",
-       "zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size",
-       "zero_optimization.mics_hierarchical_params_gather",
+       "zero_optimization.mics_shard_size", "zero_optimization.mics_hierarchical_params_gather",
        "zero_optimization.pipeline_loading_checkpoint",
        "zero_optimization.log_trace_cache_warnings", "zero_optimization.enable_sanity_checks",
        "zero_optimization.save_muon_momentum_buffer_in_memory"});
@@ -607,6 +612,11 @@ void add_deepshard_keys(Table& t) {
         "Name patterns of the buffers that stay local to each rank; all others are averaged");
   t.add("deepshard.sync_batch_norm", boolean, false, INTO(sync_batch_norm),
         "BatchNorm takes its statistics from the samples of all data-parallel ranks");
+  t.add("deepshard.tf32", boolean, false, INTO(tf32),
+        "A GPU's fp32 matmuls and convolutions use TF32 while the engine exists");
+  t.add("deepshard.overlap_param_gather", boolean, kNone, INTO(zero.overlap_param_gather),
+        "On a GPU at stages 1 and 2, gather the updated parameters during the next forward pass; "
+        "true by default for the command's built-in models");
   t.add("deepshard.memory_budget", Type::size, kNone, INTO(activations.budget),
         "Memory limit per rank. To fit it, the engine keeps, recomputes or offloads the "
         "activations of each checkpointed region")

@@ -250,6 +250,8 @@ Config to_config(const Draft& draft) {
   }
   config.scheduler.max_lr_from_optimizer = config.scheduler.type == SchedulerType::warmup &&
                                            !draft.given.contains("scheduler.params.warmup_max_lr");
+  config.zero.overlap_comm_on_gpu =
+      config.zero.overlap_comm || !draft.given.contains("zero_optimization.overlap_comm");
   config.activations.enabled =
       draft.given.contains("activation_checkpointing") || config.activations.budget > 0;
   return config;

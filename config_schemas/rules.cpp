@@ -47,10 +47,31 @@ std::optional<int64_t> divide_world(Draft& d) {
   return ranks;
 }
 
+void hybrid_sharding_rules(Draft& d, std::optional<int64_t> ranks) {
+  constexpr std::string_view kKey = "zero_optimization.zero_hpz_partition_size";
+  const int64_t size = integer(d[kKey]).value_or(1);
+  if (size <= 1) return;
+  if (d["zero_optimization.stage"] == 0) {
+    d.report(note, idle, kKey, "has no effect: stage 0 shards nothing");
+  } else if (ranks && *ranks <= size) {
+    d.report(note, idle, kKey, "has no effect: there are only {} data-parallel ranks", *ranks);
+  } else if (ranks && *ranks % size != 0) {
+    d.report(warning, idle, kKey,
+             "is {}, which does not divide {} data-parallel ranks, so all of them share the state",
+             size, *ranks);
+  } else {
+    d.report(note, defaulted, kKey,
+             "each group of {} ranks holds all the state, also the optimizer's; DeepSpeed "
+             "replicates only the parameters",
+             size);
+  }
+}
+
 void batch_rules(Draft& d) {
   constexpr std::array kKeys{"train_batch_size", "train_micro_batch_size_per_gpu",
                              "gradient_accumulation_steps"};
   std::optional<int64_t> ranks = divide_world(d);
+  hybrid_sharding_rules(d, ranks);
   for (const char* key : {"communication_data_type", "zero_optimization.overlap_comm"}) {
     if (ranks == 1 && d.given.contains(key) && d[key] != false)
       d.report(note, idle, key, "has no effect: there is one data-parallel rank");
@@ -190,6 +211,8 @@ void scheduler_rules(Draft& d) {
 }
 
 void precision_rules(Draft& d) {
+  if (d["deepshard.tf32"] == true && d["deterministic_mode"] == true)
+    d.advise(idle, "deepshard.tf32", "has no effect: deterministic_mode turns TF32 off");
   const bool bf16 = d["bf16.enabled"] == true;
   const bool fp16 = d["fp16.enabled"] == true;
   if (bf16 && fp16) d.report(error, invalid, "bf16.enabled", "is on, and so is fp16; choose one");
@@ -270,6 +293,9 @@ void zero_rules(Draft& d) {
   }
   if (const char* key = "zero_optimization.leaf_module"; stage != 3 && d.given.contains(key))
     d.report(note, idle, key, "has no effect below stage 3");
+  if (const char* key = "deepshard.overlap_param_gather";
+      d[key] == true && stage != 1 && stage != 2)
+    d.report(note, idle, key, "has an effect only at stages 1 and 2");
   offload_rules(d, "offload_optimizer", true);
   offload_rules(d, "offload_param", stage == 3);
   if (d.options.client_optimizer && d["deepshard.decay_biases_and_norms"] == false) {

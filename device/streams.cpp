@@ -1,3 +1,4 @@
+#include <deepshard/device/accelerator.h>
 #include <deepshard/device/streams.h>
 #include <deepshard/torch_ext/streams.h>
 
@@ -6,6 +7,11 @@
 #include <utility>
 
 namespace deepshard::device {
+namespace {
+
+constexpr int kHighPriority = -1;  // for collectives, which hold up other ranks
+
+}  // namespace
 
 void make_current(c10::Device device) { torch_ext::set_device(device); }
 
@@ -19,10 +25,16 @@ Stream dedicated_stream(c10::Device device, StreamRole role) {
   static auto* const streams = new std::map<std::tuple<c10::DeviceType, int, StreamRole>, Stream>;
   const std::scoped_lock lock(mutex);
   Stream& stream = (*streams)[{device.type(), device.index(), role}];
-  // A collective holds up other ranks, so it gets the high priority.
-  const int priority = role == StreamRole::collectives ? -1 : 0;
+  const int priority = role == StreamRole::collectives ? kHighPriority : 0;
   if (!stream) stream = torch_ext::new_stream(device, priority);
   return stream;
+}
+
+Stream collective_stream(c10::Device device) {
+  const Accelerator* known = accelerator_of(device);
+  return known != nullptr && known->nccl().orders_launches()
+             ? torch_ext::new_stream(device, kHighPriority)
+             : dedicated_stream(device, StreamRole::collectives);
 }
 
 void synchronize(const Stream& stream) {

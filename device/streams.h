@@ -22,6 +22,9 @@ enum class StreamRole { collectives, to_device, to_host };
 
 /// Returns the process's one stream for that role on that device.
 Stream dedicated_stream(c10::Device device, StreamRole role);
+/// Returns a stream for one communicator. That is a new one if NCCL orders its launches itself, and
+/// otherwise the process's one stream for collectives.
+Stream collective_stream(c10::Device device);
 
 /// Blocks this thread until the stream's work is done.
 void synchronize(const Stream& stream);

@@ -49,6 +49,7 @@ at::Tensor BoundEngine::master_weight(const at::Tensor& param) {
   const zero::Param& record = flat.params()[flat.index_of(param)];
   const zero::Bucket& bucket = flat.buckets()[record.bucket];
   const at::NoGradGuard no_grad;
+  impl_->model.gatherer().finish_updates();
   if (!bucket.shard.defined()) return param.detach().clone();
   return record.view_of(flat.assemble(record.bucket, flat.master_weights(record.bucket),
                                       "the master weight of " + record.name()));

@@ -119,14 +119,14 @@ void CheckpointManager::quiesce(Phase phase) {
   if (model_.gatherer().has_open_scope())
     fail("{} was called inside with_whole_weights; leave it first", name);
   guard_.run(phase, [&] {
+    const std::string label = fmt::format("{} after step {}", name, stepper_.counters().step);
+    stepper_.compare_calls(label);
     stepper_.commit_pending();
     model_.gatherer().end_cycle();
     device::synchronize(model_.device());
     environment_.mesh.check();
     const int64_t edited = model_.changes().inspect(model_.view()) ? 1 : 0;
-    const auto all =
-        comm::gather_numbers(environment_.mesh.world(), std::array{edited},
-                             fmt::format("{} after step {}", name, stepper_.counters().step));
+    const auto all = comm::gather_numbers(environment_.mesh.world(), std::array{edited}, label);
     if (std::ranges::max(all) == 0) return;
     before_mutation();
     model_.changes().accept();

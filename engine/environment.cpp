@@ -1,13 +1,15 @@
 #include <ATen/Parallel.h>
+#include <ATen/ops/zeros.h>
 #include <deepshard/comm/bootstrap/launch.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/config_schemas/resolve.h>
-#include <deepshard/device/determinism.h>
+#include <deepshard/device/algorithm_settings.h>
 #include <deepshard/engine/environment.h>
 #include <deepshard/kernels/cpu/processor.h>
 #include <deepshard/torch_ext/allocator/caching_allocator.h>
 #include <deepshard/torch_ext/self_test.h>
+#include <deepshard/zero/params/layout.h>
 #include <fmt/ranges.h>
 
 #include <cstdlib>
@@ -77,19 +79,25 @@ ResolvedConfig resolve_config(const ConfigSource& source, const Options& options
   return resolved;
 }
 
+MeshShape mesh_shape(const Config& config, int ranks) {
+  const int tensor = std::max(1, static_cast<int>(config.tensor_parallel));
+  const int stages = config.pipeline.depth();
+  return {tensor, stages,
+          static_cast<int>(zero::shard_group_size(config.zero, ranks / tensor / stages))};
+}
+
 }  // namespace
 
 Environment::Environment(const ConfigSource& source, const Options& options,
                          BindingOptions of_binding, const Group& world)
     : ResolvedConfig(resolve_config(source, options, of_binding, world)),
       binding(std::move(of_binding)),
-      mesh(world,
-           {.tensor = std::max(1, static_cast<int>(config.tensor_parallel)),
-            .pipeline = config.pipeline.depth()},
-           group_options(config)),
+      mesh(world, mesh_shape(config, world.size()), group_options(config)),
       cpu_options{config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels,
                   thread_count(config.cpu, mesh.world()), config.activations.budget > 0},
-      determinism(config.deterministic ? device::require_determinism() : nullptr) {
+      determinism(config.deterministic ? device::require_determinism() : nullptr),
+      tf32(config.tf32 ? device::allow_tf32() : nullptr),
+      has_client_optimizer(options.optimizer != nullptr) {
   self_test_hooks(config, mesh.world());
 }
 
@@ -104,13 +112,17 @@ void Environment::trim_cache(int64_t unused_steps) const {
 }
 
 GroupOptions group_options(const Config& config) {
-  return {config.transport, config.timeout_seconds};
+  return {.transport = config.transport,
+          .timeout_seconds = config.timeout_seconds,
+          .deterministic = config.deterministic};
 }
 
 void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log) {
   const Group& busiest = mesh.data().size() > 1     ? mesh.data()
                          : mesh.tensor().size() > 1 ? mesh.tensor()
                                                     : mesh.pipeline();
+  // A group chooses its transport with its first tensor.
+  if (!where.is_cpu()) busiest.all_reduce(at::zeros({1}, where), {"the choice of a transport"});
   const std::string_view used = busiest.transport(where);
   if (config.transport == TransportType::shared_memory && mesh.world().transport() == "mpi") {
     log("warning: deepshard.transport: the ranks cannot share memory, so MPI is used");

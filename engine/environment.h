@@ -34,11 +34,14 @@ struct Environment : ResolvedConfig {
   Mesh mesh;
   torch_ext::CpuOptions cpu_options;
   std::shared_ptr<const void> determinism;  ///< null without `deterministic_mode`
+  std::shared_ptr<const void> tf32;         ///< null without `deepshard.tf32`
+  bool has_client_optimizer;
 };
 
 GroupOptions group_options(const Config& config);
 
-/// Warns if the ranks cannot have the transport that the config asks for, or that GPUs should have.
+/// Collective. Warns if the ranks cannot have the transport that the config asks for, or that GPUs
+/// should have.
 void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log);
 
 /// Collective. Returns the number of threads that the engine's calls use. By default, that is this

@@ -7,10 +7,11 @@ namespace deepshard::engine {
 
 void FailureGuard::run(Phase phase, const std::function<void()>& work) {
   const kernels::CpuOptionsGuard cpu_options(environment_.cpu_options);
-  grad_guard_.disarm();
+  model_.grad_guard().disarm();
   timers_.begin(phase);
   failure_ = "it was re-entered, or interrupted";
   try {
+    model_.gatherer().finish_updates();
     work();
   } catch (const comm::AllRanksError& fault) {
     failure_ = fault.what();

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <deepshard/engine/environment.h>
+#include <deepshard/engine/model/sharded_model.h>
 #include <deepshard/engine/phase_timers.h>
-#include <deepshard/zero/grads/grad_guard.h>
 
 namespace deepshard::engine {
 
@@ -11,8 +11,8 @@ namespace deepshard::engine {
 /// once, in every group of the mesh and every group that was split from those.
 class FailureGuard {
  public:
-  FailureGuard(const Environment& environment, PhaseTimers& timers, zero::GradGuard& grad_guard)
-      : environment_(environment), timers_(timers), grad_guard_(grad_guard) {}
+  FailureGuard(const Environment& environment, PhaseTimers& timers, ShardedModel& model)
+      : environment_(environment), timers_(timers), model_(model) {}
 
   /// Runs and times `work`, with the config's CPU options.
   void run(Phase phase, const std::function<void()>& work);
@@ -36,7 +36,7 @@ class FailureGuard {
  private:
   const Environment& environment_;
   PhaseTimers& timers_;
-  zero::GradGuard& grad_guard_;
+  ShardedModel& model_;
   std::optional<std::string> failure_;
   std::string forward_fault_;
   int exceptions_at_start_ = std::uncaught_exceptions();

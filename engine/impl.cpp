@@ -16,6 +16,7 @@ StepResult Engine::Impl::optimizer_step() {
   engine::Step step;
   guard.run(Phase::update, [&] {
     const at::NoGradGuard no_grad;
+    const comm::CallLog::Scope logged(stepper.call_log());
     step.totals = accumulator.reduce(model);  // the last gradients, and the counts
     stepper.commit_pending();                 // a GPU's previous step
     checkpoints->before_mutation();
@@ -24,6 +25,7 @@ StepResult Engine::Impl::optimizer_step() {
     features.call(&Feature::after_reduce, step);   // AdaScale
     stepper.prepare(step);                         // the norm, and the learning rate
     features.call(&Feature::before_update, step);  // verify
+    stepper.compare_calls();                       // a steady step's one digest
     stepper.apply(step);                           // clip, update and all-gather
     features.call(&Feature::after_update, step);   // the loss scale, FP8 and the budget
     model.changes().forget();                      // the update is not an edit by the application
@@ -40,7 +42,7 @@ Engine::Impl::Impl(std::unique_ptr<const engine::Environment> shared,
       model(factory, *environment, options.verbose),
       timers(environment->config.wall_clock_breakdown ? std::optional(model.device())
                                                       : std::nullopt),
-      guard(*environment, timers, model.grad_guard()),
+      guard(*environment, timers, model),
       stepper(*environment, model, features, options) {
   const auto store = engine::make_activation_store(*environment, model.device());
   add_features(options, *store);

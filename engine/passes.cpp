@@ -47,6 +47,7 @@ void Passes::backward(const at::Tensor& loss, const BackwardOptions& options, bo
     const at::NoGradGuard no_grad;
     const Mesh& mesh = environment_.mesh;
     stepper_.unfreeze();
+    const comm::CallLog::Scope logged(call_log());
     const PrecisionConfig& types = environment_.config.precision;
     const bool through_fp16 =
         types.fp16 || types.communication == DataType::fp16 || types.accumulation == DataType::fp16;
@@ -77,6 +78,7 @@ void Passes::end_micro_batch() {
 ForwardPass::ForwardPass(Passes& passes)
     : passes_(passes),
       options_(forward_options(passes.features_)),
+      logged_(options_.trains ? passes.call_log() : nullptr),
       cpu_options_(passes.environment_.cpu_options),
       gathering_(passes.model_.gatherer(), !options_.trains),
       mixed_types_(passes.model_.batch_norm()),
@@ -97,7 +99,9 @@ void ForwardPass::note_fault(const std::exception& fault) const {
 
 void ForwardPass::finish() const {
   passes_.timers_.end(Phase::forward);
-  if (std::uncaught_exceptions() == exceptions_at_start_) gathering_.finish();
+  if (std::uncaught_exceptions() != exceptions_at_start_) return;
+  gathering_.finish();
+  passes_.model_.gatherer().finish_updates();
 }
 
 std::shared_ptr<activation::ActivationStore> make_activation_store(const Environment& environment,

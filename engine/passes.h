@@ -32,6 +32,7 @@ class Passes {
   double loss_factor(const BackwardOptions& options) const {
     return options.scale_wrt_gas ? loss_scaling_.factor() : loss_scaling_.scale();
   }
+  comm::CallLog* call_log() const { return stepper_.call_log(); }
   activation::ActivationStore& store() const { return *store_; }
 
  private:
@@ -61,6 +62,7 @@ class ForwardPass {
  private:
   Passes& passes_;
   ForwardOptions options_;
+  comm::CallLog::Scope logged_;  // only if a step will follow, and compare the log
   kernels::CpuOptionsGuard cpu_options_;
   zero::GatherGuard gathering_;
   torch_ext::NoAutocastCacheGuard fresh_casts_;

@@ -124,6 +124,7 @@ pipeline::Runner::Result PipelineExecutor::run_batch(Task task, const pipeline::
   const auto to_device = [&](const pipeline::Values& values) {
     return place(model_.device(), values);
   };
+  const comm::CallLog::Scope logged(task == Task::train ? passes_.call_log() : nullptr);
   try {
     return runner_.run(task, batch,
                        {forward, to_device, backward, model_.batch_norm() ? mesh.data() : Group()});

@@ -1,10 +1,12 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/stack.h>
 #include <deepshard/kernels/cpu/layers.h>
 #include <deepshard/kernels/cross_entropy.h>
 #include <deepshard/kernels/gpu/launch.h>
 #include <deepshard/torch_ext/backend_kernels.h>
+#include <deepshard/torch_ext/custom_operator.h>
 #include <deepshard/torch_ext/saved_tensor_hooks.h>
 #include <torch/autograd.h>
 
@@ -53,7 +55,55 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
   }
 };
 
+// With this floor, a range that is entirely masked out gets a gradient of 0, and not of 0 / 0.
+constexpr double kLowestLogit = -1e30;
+
+at::Tensor targets_logits(const Predictions& rows) {
+  return rows.logits.gather(1, rows.targets.unsqueeze(1)).squeeze(1);
+}
+
+at::Tensor plain_split_terms(const Predictions& rows) {
+  const at::Tensor wide = rows.logits.to(c10::promoteTypes(rows.logits.scalar_type(), at::kFloat));
+  return at::stack({wide.narrow(1, 0, rows.classes).clamp_min(kLowestLogit).logsumexp(1),
+                    targets_logits({wide, rows.classes, rows.targets})});
+}
+
+struct SplitTerms : torch::autograd::Function<SplitTerms> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& logits,
+                            int64_t classes, const at::Tensor& targets) {
+    const at::Tensor sums = log_sum_exps({logits, classes, targets}).clamp_min_(kLowestLogit);
+    context->save_for_backward({logits, targets, sums});
+    context->saved_data["classes"] = classes;
+    return at::stack({sums, targets_logits({logits, classes, targets}).to(at::kFloat)});
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const torch::autograd::variable_list saved = context->get_saved_variables();
+    const Predictions rows{saved[0], context->saved_data["classes"].toInt(), saved[1]};
+    if (at::GradMode::is_enabled()) {
+      const auto plain = [&](const torch::autograd::variable_list& in) {
+        return std::vector{plain_split_terms({in[0], rows.classes, rows.targets})};
+      };
+      return {torch_ext::differentiable_gradients(plain, {rows.logits}, gradients)[0], {}, {}};
+    }
+    const at::Tensor factors = gradients[0].contiguous();
+    const at::Tensor out = at::empty_like(rows.logits, at::MemoryFormat::Contiguous);
+    launch(
+        gpu::LossGradient{describe_logits(rows), saved[2].const_data_ptr<float>(),
+                          rows.targets.const_data_ptr<int64_t>(), factors.const_data_ptr<float>(),
+                          out.mutable_data_ptr(), factors[1].const_data_ptr<float>()},
+        out.size(0), {{rows.logits, saved[2], rows.targets, factors}, {out}});
+    return {out, {}, {}};
+  }
+};
+
 }  // namespace
+
+at::Tensor split_loss_terms(const Predictions& rows) {
+  if (!cpu::uses_fused_kernels() || !fits_accelerator(rows.logits)) return plain_split_terms(rows);
+  return SplitTerms::apply(rows.logits, rows.classes, rows.targets.contiguous());
+}
 
 bool fits_loss_kernels(const at::Tensor& tensor) {
   return fits_accelerator(tensor) || cpu::fits_row_kernels(tensor);

@@ -10,7 +10,7 @@ namespace deepshard::kernels {
 bool fits_loss_kernels(const at::Tensor& tensor);
 
 /// A contiguous matrix of logits, and a target for each row. Columns from `classes` on are padding,
-/// and each target must be below `classes`.
+/// and each target must be below `classes`, except in `split_loss_terms`.
 struct Predictions {
   at::Tensor logits;
   int64_t classes;
@@ -20,6 +20,11 @@ struct Predictions {
 /// Returns the cross-entropy of each row, in fp32. With `expendable`, backward may overwrite the
 /// logits with their gradient.
 at::Tensor row_losses(const Predictions& rows, bool expendable = false);
+
+/// Returns what one rank adds to the cross-entropy over a split vocabulary, as [2, rows] in fp32:
+/// each row's log-sum-exp, and its target's logit. `classes` may be 0. The logits have at least one
+/// column.
+at::Tensor split_loss_terms(const Predictions& rows);
 
 /// Returns the sum of the cross-entropies of the targets that are not ignored, in fp32. `logits` is
 /// [..., classes]. Returns nothing unless this thread's fused CPU kernels take the call.

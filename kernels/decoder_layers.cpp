@@ -6,6 +6,8 @@
 #include <deepshard/kernels/cpu/layers.h>
 #include <deepshard/kernels/cpu/norms.h>
 #include <deepshard/kernels/decoder_layers.h>
+#include <deepshard/kernels/gpu/decoder_layers.h>
+#include <deepshard/kernels/gpu/launch.h>
 #include <deepshard/torch_ext/custom_operator.h>
 #include <deepshard/torch_ext/reference_pass.h>
 #include <torch/autograd.h>
@@ -29,12 +31,27 @@ Normed plain_rms_norm(const Tensor& x, const Tensor& residual, const RmsNorm& no
           at::rms_norm(sum.to(wide), weight.sizes(), weight.to(wide) + 1, epsilon).to(sum.dtype())};
 }
 
+std::tuple<Tensor, Tensor, Tensor> rms_norm_kernel(const Tensor& x,
+                                                   const std::optional<Tensor>& residual,
+                                                   const Tensor& weight, double epsilon,
+                                                   bool adds_one) {
+  return (x.is_cpu() ? cpu::rms_norm : gpu::rms_norm)(x, residual, weight, epsilon, adds_one);
+}
+
+std::tuple<Tensor, Tensor> rms_norm_backward_kernel(const Tensor& gradient,
+                                                    const std::optional<Tensor>& addend,
+                                                    const Tensor& x, const Tensor& weight,
+                                                    const Tensor& inverses, bool adds_one) {
+  return (x.is_cpu() ? cpu::rms_norm_backward : gpu::rms_norm_backward)(gradient, addend, x, weight,
+                                                                        inverses, adds_one);
+}
+
 /// Returns the output, and then the sum if there is a residual.
 struct FusedRmsNorm : torch::autograd::Function<FusedRmsNorm> {
   static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
                                const std::optional<Tensor>& residual, double epsilon,
                                bool adds_one) {
-    static const CustomOperator<cpu::rms_norm> op(
+    static const CustomOperator<rms_norm_kernel> op(
         "rms_norm(Tensor input, Tensor? residual, Tensor weight, float eps, bool adds_one) "
         "-> (Tensor, Tensor, Tensor)");
     const auto [output, sum, inverses] = op(x, residual, weight, epsilon, adds_one);
@@ -45,7 +62,7 @@ struct FusedRmsNorm : torch::autograd::Function<FusedRmsNorm> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    static const CustomOperator<cpu::rms_norm_backward> op(
+    static const CustomOperator<rms_norm_backward_kernel> op(
         "rms_norm_backward(Tensor gradient, Tensor? addend, Tensor input, Tensor weight, "
         "Tensor inverses, bool adds_one) -> (Tensor, Tensor)");
     const variable_list saved = context->get_saved_variables();
@@ -77,6 +94,10 @@ Tensor rotate_kernel(const Tensor& given, const Tensor& table, bool transposed) 
   Tensor out =
       at::empty_strided(x.sizes(), {length * heads * size, size, heads * size, 1}, x.options());
   const Tensor angles = table.contiguous().expand({-1, x.size(0), -1, -1, -1});
+  if (!x.is_cpu()) {
+    gpu::rotate(x, angles, transposed, out);
+    return out;
+  }
   cpu::with_row_kernels(x, [&]<class Element>(const auto& rows, Element) {
     const auto* from = static_cast<const Element*>(x.const_data_ptr());
     const auto* all_cosines = static_cast<const Element*>(angles.const_data_ptr());
@@ -132,6 +153,7 @@ void for_each_gated_row(int64_t gate, std::array<Tensor, Count> matrices, const 
 }
 
 Tensor gated_kernel(const Tensor& x, const Tensor& up, int64_t gate) {
+  if (!x.is_cpu()) return gpu::gated(Gate{gate} == Gate::silu, x, up);
   Tensor out = cpu::blank_like(x);
   for_each_gated_row(gate, std::array{x, up, out}, [&](const auto& kernels, const auto& at) {
     kernels.gate(at[0], at[1], at[2], x.size(1));
@@ -141,6 +163,7 @@ Tensor gated_kernel(const Tensor& x, const Tensor& up, int64_t gate) {
 
 std::tuple<Tensor, Tensor> gated_backward_kernel(const Tensor& gradient, const Tensor& x,
                                                  const Tensor& up, int64_t gate) {
+  if (!x.is_cpu()) return gpu::gated_backward(Gate{gate} == Gate::silu, gradient, x, up);
   const std::array all{gradient, x, up, cpu::blank_like(x), cpu::blank_like(x)};
   for_each_gated_row(gate, all, [&](const auto& kernels, const auto& at) {
     kernels.gate_gradient(at[0], at[1], at[2], at[3], at[4], x.size(1));
@@ -174,17 +197,19 @@ struct FusedGate : torch::autograd::Function<FusedGate> {
 };
 
 bool is_fusable(const Tensor& t) {
-  return cpu::uses_fused_kernels() && cpu::fits_row_kernels(t) && t.numel() > 0;
+  return cpu::uses_fused_kernels() && (cpu::fits_row_kernels(t) || has_accelerator_type(t)) &&
+         t.numel() > 0;
 }
 
 bool matches(const Tensor& t, const Tensor& model) {
-  return t.is_cpu() && t.dtype() == model.dtype() && t.sizes() == model.sizes();
+  return t.device() == model.device() && t.dtype() == model.dtype() && t.sizes() == model.sizes();
 }
 
 Normed any_rms_norm(const Tensor& x, const Tensor& residual, const RmsNorm& norm) {
   if (residual.defined() && !matches(residual, x)) return any_rms_norm(residual + x, {}, norm);
   if (!is_fusable(x) || !is_fusable(norm.weight) || x.dim() == 0 ||
-      norm.weight.dtype() != x.dtype() || norm.weight.sizes() != x.sizes().slice(x.dim() - 1))
+      norm.weight.device() != x.device() || norm.weight.dtype() != x.dtype() ||
+      norm.weight.sizes() != x.sizes().slice(x.dim() - 1))
     return plain_rms_norm(x, residual, norm);
   const std::vector<Tensor> results = FusedRmsNorm::apply(
       x, norm.weight, residual.defined() ? std::optional(residual) : std::nullopt, norm.epsilon,
@@ -194,7 +219,8 @@ Normed any_rms_norm(const Tensor& x, const Tensor& residual, const RmsNorm& norm
 
 Tensor any_rotation(const Tensor& heads, const Tensor& table) {
   const Tensor angles = table.to(heads.dtype());
-  if (is_fusable(heads) && !table.requires_grad() && heads.size(3) % 2 == 0)
+  if (is_fusable(heads) && table.device() == heads.device() && !table.requires_grad() &&
+      heads.size(3) % 2 == 0)
     return FusedRotation::apply(heads, angles, false);
   const auto parts = angles.unbind();
   return heads * parts[0] + heads.roll(heads.size(3) / 2, -1) * parts[1];

@@ -2,9 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
-// These are the layers of a decoder that lie between its matmuls. Each is one pass over the
-// activations if this thread's CPU options allow it, and otherwise consists of LibTorch's
-// operators.
+// These are the layers of a decoder that lie between its matmuls. Each is one fused kernel,
+// on the CPU or an accelerator, if this thread's options allow it, and otherwise consists of
+// LibTorch's operators.
 namespace deepshard::kernels {
 
 struct RmsNorm {

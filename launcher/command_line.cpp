@@ -13,7 +13,7 @@ constexpr const char* kBaseHelp =
     "The model that a checkpoint of LoRA was trained from, if it has moved";
 
 void add_estimate(CommandLine& cli, EstimateArguments& to) {
-  CLI::App& command = cli.add("estimate", "Predict the memory and the traffic of a run",
+  CLI::App& command = cli.add("estimate", "Predict the memory, the traffic and the speed of a run",
                               [&to] { return run_read_only([&to] { return estimate(to); }); });
   command.add_option("--config,--deepspeed_config", to.config, "A ds_config.json")->required();
   CLI::App* model = command.add_option_group("The model")->require_option(1);
@@ -24,15 +24,26 @@ void add_estimate(CommandLine& cli, EstimateArguments& to) {
       ->check(real_number(1e15));
   whole_number(
       command.add_option("--world-size", to.world_size, "The number of ranks; by default, 1"));
-  whole_number(command.add_option("--hosts", to.hosts, "The number of machines; by default, 1"));
+  whole_number(command.add_option(
+      "--hosts", to.hosts,
+      "The number of machines; by default 1, or with --gpu one for every 8 ranks"));
   whole_number(command.add_option("--seq-len", to.seq_len,
                                   "Tokens per sample; by default, the model's limit, up to 1024"));
   add_lora_options(command, to.lora);
   command.add_flag("--accelerator", to.accelerator,
                    "The ranks have accelerators, rather than computing on the CPU");
+  CLI::Option* gpu = command.add_option(
+      "--gpu", to.gpu, "Predict the step time on this GPU, such as h100; implies --accelerator");
+  command
+      .add_option(
+          "--network", to.network,
+          "The network between the hosts, such as ethernet-100, or each host's gigabits per "
+          "second; by default, ib-ndr")
+      ->needs(gpu);
+  command.add_flag("--suggest", to.suggest, "Print the fastest config that fits")->needs(gpu);
   command.add_option("--memory", to.memory,
                      "The memory of each host, or with --accelerator of each GPU, such as 80GB; by "
-                     "default, this machine's");
+                     "default, that of --gpu or of this machine");
   command.add_flag("--json", to.json, "Print JSON");
   add_run_options(command, to);
 }

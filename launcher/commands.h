@@ -123,8 +123,11 @@ struct EstimateArguments : RunArguments {
   LoraArguments lora;
   std::optional<int64_t> seq_len;
   int64_t world_size = 1;
-  int64_t hosts = 1;
+  std::optional<int64_t> hosts;
   bool accelerator = false;
+  std::optional<std::string> gpu;
+  std::string network = "ib-ndr";
+  bool suggest = false;
   std::optional<std::string> memory;
   bool json = false;
 };

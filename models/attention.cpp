@@ -9,6 +9,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/device/memory/pinned.h>
 #include <deepshard/kernels/fused_attention.h>
+#include <deepshard/kernels/gpu/varlen_attention.h>
 #include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/models/attention.h>
 #include <deepshard/parallel/tensor/random.h>
@@ -82,6 +83,8 @@ at::Tensor attend_examples(const at::Tensor& queries, at::Tensor keys, at::Tenso
         .dropout = options.dropout};
     if (kernels::fits_fused_attention(call))
       return kernels::fused_attention(call).transpose(1, 2).reshape(shape);
+    if (kernels::gpu::fits_varlen_attention(call))
+      return kernels::gpu::varlen_attention(call).reshape(shape);
   }
   if (keys.size(1) != queries.size(1) && needs_all_key_heads(queries, options)) {
     keys = repeat_heads(keys, queries.size(1));

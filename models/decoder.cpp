@@ -4,6 +4,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/models/block.h>
 #include <deepshard/models/decoder.h>
+#include <deepshard/models/random_matrix.h>
 #include <deepshard/parallel/operators.h>
 #include <deepshard/torch_ext/generators.h>
 
@@ -24,8 +25,8 @@ std::string head_name(const DecoderConfig& c) { return c.tied ? c.names.embeddin
 struct LayerFactory {
   std::shared_ptr<VocabularyImpl> table(const std::string& name) const {
     const int64_t padding = name == c.names.embedding ? c.training.padding_id : -1;
-    const at::Tensor values = random_matrix(c.vocabulary, c.width, c.training.initializer_range);
-    if (padding >= 0) values[padding].zero_();
+    const at::Tensor values =
+        random_matrix(c.vocabulary, c.width, c.training.initializer_range, padding);
     auto layer = std::make_shared<VocabularyImpl>(values, ranks, padding);
     layer->logit_cap = c.logit_cap;
     return finished(name, layer);

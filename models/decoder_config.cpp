@@ -124,6 +124,7 @@ engine::ModelShape shape_of(const DecoderConfig& c, int64_t sequence) {
       .unfused_attention = c.attention_cap > 0 ? 2 * scores
                            : has_window        ? real(sequence)
                                                : 0,
+      .capped_attention = c.attention_cap > 0 ? 2 * scores : 0,
       .fused_replicated = (saved_per_norm - 2) * norms_per_block(c.names) * width,
       .fused_split = (c.gated ? inner : 0) + (c.qk_norm == QkNorm::per_head ? queries + keys : 0),
       .matmuls_replicated = 2 * width,

@@ -7,6 +7,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 #include <deepshard/models/layers.h>
+#include <deepshard/models/random_matrix.h>
 #include <deepshard/parallel/operators.h>
 #include <deepshard/parallel/tensor/random.h>
 #include <deepshard/torch_ext/dispatch_mode.h>
@@ -38,11 +39,6 @@ at::Tensor initial_weight(const DecoderConfig& c, const LinearShape& shape) {
 }
 
 }  // namespace
-
-at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation) {
-  const at::Tensor matrix = at::empty({rows, columns}, at::kFloat);
-  return deviation == 0 ? matrix.zero_() : matrix.normal_(0, deviation);
-}
 
 Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const LoraConfig* lora,
                        const Group& ranks)

@@ -6,9 +6,6 @@
 
 namespace deepshard::models {
 
-/// Returns a matrix of normally distributed values with a mean of 0.
-at::Tensor random_matrix(int64_t rows, int64_t columns, double deviation);
-
 /// One of a block's linear layers, with LoRA's matrices if it is a target. It starts with a random
 /// weight, and with a bias of 0.
 class Projection : public parallel::ParallelLinear {

@@ -1,13 +1,17 @@
+#include <ATen/ops/empty.h>
 #include <deepshard/checkpoints/folder.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/hash.h>
 #include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/models/presets.h>
+#include <deepshard/parallel/tensor/deferred_shard.h>
 #include <deepshard/parallel/tensor/split_module.h>
 #include <deepshard/precision/casts.h>
 #include <deepshard/storage/checksum.h>
 #include <deepshard/storage/safetensors.h>
+#include <deepshard/torch_ext/geometry.h>
+#include <deepshard/zero/params/sharded_init.h>
 #include <fmt/ranges.h>
 
 #include <ranges>
@@ -233,9 +237,24 @@ void ModelSource::load_param(const std::string& name, const torch::nn::Module& o
          c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "), described_by,
          fmt::join(sizes, ", "));
   }
-  if (!param.copy_(split ? splitter->shard(key, value) : value).isfinite().all().item<bool>())
-    fail("{} is damaged: {} has values that are not finite", file, name);
-  if (mapped_) storage::release_pages(value);
+  const auto read = [value, file, name, mapped = mapped_](const at::Tensor& out, Range range) {
+    if (!out.copy_(value.flatten().slice(0, range.begin, range.end)).isfinite().all().item<bool>())
+      fail("{} is damaged: {} has values that are not finite", file, name);
+    if (mapped) storage::release_pages(value);
+  };
+  if (split && value.dim() != 2) {
+    const at::Tensor whole = at::empty(sizes, param.options());
+    read(whole.view(-1), {0, whole.numel()});
+    param.copy_(splitter->shard(key, whole));
+    return;
+  }
+  const ShardSpecProvider* const spec_provider = splitter;
+  // The sample tells apart the files of different models, if the hosts' folders have such.
+  const zero::DeferredValues values{torch_ext::sampled_hash(value), read};
+  zero::ShardedInit::set_values(
+      param, split ? parallel::deferred_shard(values, spec_provider->split_shape(key),
+                                              splitter->group().rank(), splitter->group().size())
+                   : values);
 }
 
 void ModelSource::refuse_surplus(const std::string& name) const {

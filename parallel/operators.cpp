@@ -26,7 +26,7 @@ Tensor sum_over_ranks(const Tensor& x, const Group& group) {
                                    : "a data-parallel sum"};
   if (spans_samples(group)) torch_ext::before_collective(group.size());
   Tensor total = x.clone(at::MemoryFormat::Contiguous);
-  if (group.size() == 2 || total.numel() % group.size() != 0) {
+  if (!total.is_cpu() || group.size() == 2 || total.numel() % group.size() != 0) {
     group.all_reduce(total, call);
   } else {  // the same bits, with less traffic
     group.reduce_scatter(total.view({group.size(), total.numel() / group.size()})[group.rank()],

@@ -109,7 +109,7 @@ run_tests() {
     --parallel 4 --timeout $((limit * 8 / 10)) --tests-regex "^($tests)\$"
 }
 
-stage_nccl() { run_tests 'cuda_kernels|cuda_nccl_on_2' simulated_nccl_sharing_on_2; }
+stage_nccl() { run_tests 'cuda_kernels|cuda_nccl_on_2|cuda_nccl_deterministic_on_2' simulated_nccl_sharing_on_2; }
 stage_test() { run_tests 'cuda_training|cuda_features' simulated; }
 stage_ranks() { run_tests 'cuda_(training|features|pinned)_on_2|cuda_nccl_on_4' simulated_sharing_on_2; }
 
@@ -118,7 +118,7 @@ stage_bench() {
     "$python" "$root/benchmarks/gpu.py" --rounds 2
   else
     say "there is no GPU, so this is a rehearsal with a tiny model on the CPU"
-    "$python" "$root/benchmarks/gpu.py" --device cpu --model gpt2-nano --seq-len 32 --batch 2 --rounds 1 --steps 3
+    "$python" "$root/benchmarks/gpu.py" --device cpu --model nano --seq-len 32 --batch 2 --rounds 1 --steps 3
   fi
 }
 

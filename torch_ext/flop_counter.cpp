@@ -61,6 +61,11 @@ double packed_attention(Values qkv, const c10::IValue& lengths) {
   return attention(qkv) * (pairs > 0 ? pairs / (tokens * tokens) : 1);
 }
 
+/// The examples' lengths are on the device, so each counts as the longest.
+double varlen_attention(const c10::IValue& queries, const c10::IValue& longest) {
+  return 4 * real(queries.toTensor().numel()) * real(longest.toInt());
+}
+
 double recurrent(Values in) {
   const at::Tensor& x = in[0].toTensor();
   return 2 * real(x.size(0) * x.size(1)) *
@@ -85,6 +90,10 @@ double flops_of(std::string_view name, Values in) {
   }
   if (name == "mkldnn_rnn_layer") return recurrent(in);
   if (name == "mkldnn_rnn_layer_backward") return 2 * recurrent(in);
+  if (name == "_flash_attention_forward") return varlen_attention(in[0], in[5]);
+  if (name == "_flash_attention_backward") return 2 * varlen_attention(in[1], in[8]);
+  if (name == "_efficient_attention_forward") return varlen_attention(in[0], in[6]);
+  if (name == "_efficient_attention_backward") return 2 * varlen_attention(in[1], in[8]);
   if (!name.starts_with("_scaled_dot_product_") || name.find("math") != std::string_view::npos)
     return 0;
   return name.ends_with("backward") ? 2 * attention(in.slice(1)) : attention(in);

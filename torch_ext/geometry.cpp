@@ -21,12 +21,12 @@ at::Tensor view_of_storage(const c10::Storage& source, at::ScalarType type, at::
 }
 
 at::Tensor fingerprint_with_operators(const at::Tensor& bytes) {
-  constexpr int64_t kPiece = int64_t{8} << 20;  // bounds the temporaries
+  const int64_t step = std::max(int64_t{8} << 20, bytes.numel() / 16);  // bounds the temporaries
   constexpr int64_t kOdd = 0x2545F4914F6CDD1D;
   const at::TensorOptions words = bytes.options().dtype(at::kLong);
   const at::Tensor total = at::scalar_tensor(bytes.numel(), words);
-  for (int64_t at = 0; at < bytes.numel(); at += kPiece) {
-    const at::Tensor piece = bytes.slice(0, at, at + kPiece);
+  for (int64_t at = 0; at < bytes.numel(); at += step) {
+    const at::Tensor piece = bytes.slice(0, at, at + step);
     const at::Tensor x = at::zeros({(piece.numel() + 7) / 8}, words);
     x.view(at::kByte).slice(0, 0, piece.numel()).copy_(piece);
     x.add_(at::arange(at, at + x.numel(), words), kOdd);

@@ -20,12 +20,12 @@ bool in_reference_forward() {
 }
 
 at::Tensor cross_check(c10::function_ref<at::Tensor()> ours,
-                       c10::function_ref<at::Tensor()> libtorchs) {
+                       c10::function_ref<at::Tensor()> libtorchs, at::Device where) {
   const at::Tensor found = [&] {
     const CpuOptions* const engine = std::exchange(verified_options, nullptr);
     const auto restore = c10::make_scope_exit([&] { verified_options = engine; });
     const ContextGuard as_engine([&](ExecutionContext& context) { context.cpu = *engine; });
-    const GeneratorGuard generators(default_generators({}));
+    const GeneratorGuard generators(default_generators({&where, 1}));
     const at::NoGradGuard no_grad;
     return ours();
   }();

@@ -5,7 +5,7 @@
 // `verify` compares the engine with a reference pass on LibTorch's kernels. A difference in the
 // last bit would not stay small: it moves activations across a ReLU's kink, and in bf16 it grows
 // until the two passes round independently. So the reference's forward pass runs both kernels of
-// each CPU operator, and goes on with the engine's values if they agree. Its backward pass is
+// each operator, and goes on with the engine's values if they agree. Its backward pass is
 // LibTorch's.
 namespace deepshard::torch_ext {
 
@@ -28,14 +28,13 @@ bool in_reference_forward();
 /// Returns the second result, with the values of the first if the two agree. The first may be
 /// undefined.
 at::Tensor cross_check(c10::function_ref<at::Tensor()> ours,
-                       c10::function_ref<at::Tensor()> libtorchs);
+                       c10::function_ref<at::Tensor()> libtorchs, at::Device where = at::kCPU);
 
 /// Calls a layer that chooses its kernels by the CPU options, and cross-checks it in a reference
 /// pass.
 inline at::Tensor cross_checked(const at::Tensor& input, c10::function_ref<at::Tensor()> layer) {
-  return input.is_cpu() && in_reference_forward() && are_ordinary({input})
-             ? cross_check(layer, layer)
-             : layer();
+  return in_reference_forward() && are_ordinary({input}) ? cross_check(layer, layer, input.device())
+                                                         : layer();
 }
 
 namespace backend {

@@ -56,9 +56,9 @@ bool shares_storage(const at::Tensor& a, const at::Tensor& b) {
          a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
 }
 
-at::Tensor unallocated_like(const at::Tensor& like, at::ScalarType type) {
-  at::Tensor unallocated = at::empty({0}, at::device(like.device()).dtype(type));
-  unallocated.storage().set_nbytes(like.numel() * c10::elementSize(type));
+at::Tensor unallocated_like(const at::Tensor& like, at::TensorOptions options) {
+  at::Tensor unallocated = at::empty({0}, like.options().merge_in(options));
+  unallocated.storage().set_nbytes(like.numel() * unallocated.element_size());
   // A dense order, such as channels-last, is kept: it decides which kernels run.
   const auto row_major = c10::contiguous_strides(like.sizes());
   unallocated.unsafeGetTensorImpl()->set_sizes_and_strides(

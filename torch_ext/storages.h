@@ -27,8 +27,9 @@ bool is_sharded(const at::Tensor& tensor);
 /// Whether two tensors have the same storage. Unlike `is_alias_of`, it does not touch the data.
 bool shares_storage(const at::Tensor& a, const at::Tensor& b);
 
-/// Returns a tensor of this type, shaped as `like` is, on a new storage that has no memory yet.
-at::Tensor unallocated_like(const at::Tensor& like, at::ScalarType type);
+/// Returns a tensor that is shaped as `like` is, on a new storage that has no memory yet. `options`
+/// overrides its type and its device.
+at::Tensor unallocated_like(const at::Tensor& like, at::TensorOptions options);
 
 /// Whether the tensor's elements are exactly those of its storage.
 bool fills_its_storage(const at::Tensor& tensor);

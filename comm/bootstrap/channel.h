@@ -91,6 +91,14 @@ class Bootstrap : public Channel {
 
   /// Returns a new channel among the ranks that pass the same color, in their present order.
   virtual std::unique_ptr<Bootstrap> split(int color, Seconds timeout) = 0;
+  /// Does `split` for a rank that knows the new channel's ranks, which are in ascending order.
+  virtual std::unique_ptr<Bootstrap> subgroup(std::span<const int> ranks, Seconds timeout) {
+    return split(ranks.front(), timeout);
+  }
+
+  /// Returns whether the other ranks do not exist, as in `deepshard estimate`. They then count as
+  /// having a GPU each, and as sharing no memory.
+  virtual bool is_dry_run() const { return false; }
 
   /// Sends and receives messages of any size concurrently. Messages between two ranks match in
   /// order. If the call throws, it keeps `memory` alive forever, because a transfer in progress

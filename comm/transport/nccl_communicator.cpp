@@ -79,12 +79,17 @@ Communicator::~Communicator() {
   release(lock);
 }
 
-void Communicator::launch(const std::function<Result(device::Nccl::Comm, c10::Stream)>& calls) {
+void Communicator::launch(const std::vector<Call>& calls) {
+  if (calls.empty()) return;
   const device::Stream stream = device::current_stream(options_.device);
   Lock lock(nccl_users().mutex);
   throw_if_failed();
   check_result(nccl_.group_start());
-  const Result called = calls(comm_, stream.value());  // NOLINT(bugprone-unchecked-optional-access)
+  Result called = Result::success;
+  for (const Call& call : calls) {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): an accelerator has streams
+    if (!is_error(called)) called = call(comm_, stream.value());
+  }
   const Result ended = nccl_.group_end();
   check_result(is_error(called) ? called : ended);
   // Until then the stream does not have the work, and an event would not cover it.
@@ -179,14 +184,20 @@ void Communicator::run_watchdog() {
     device::make_current(options_.device);
     while (!stop_.wait_for(lock, std::chrono::milliseconds(10), [&] { return stopping_; }) &&
            failure_.empty()) {
-      if (queued_.empty() || queued_.front().is_done()) without_progress = {};
+      // A launch may wait for the other ranks too, when NCCL first connects to them.
+      if (queued_.empty() ? !launching_ : queued_.front().is_done()) without_progress = {};
       while (!queued_.empty() && queued_.front().is_done()) queued_.pop_front();
       check_result(poll());
+      const Seconds stalled = without_progress.read();
+      lock.unlock();
+      options_.watch(stalled);
+      lock.lock();
       const Seconds timeout =
           abort_requested_ ? std::min(kNcclGrace, options_.timeout) : options_.timeout;
-      if (without_progress.read() > timeout) abort_all(overdue(timeout));
+      if (stalled > timeout) abort_all(overdue(timeout));
     }
   } catch (const std::exception& error) {  // asking for an event also reports a kernel's fault
+    if (!lock.owns_lock()) lock.lock();
     abort_all(message_of(error));
   }
 }

@@ -12,16 +12,21 @@ namespace deepshard::comm {
 
 /// Owns one non-blocking NCCL communicator. The host does not wait for the work that it queues, and
 /// after an error that work may never end. So a watchdog thread polls for errors and for the
-/// deadline. On either, it aborts every communicator of the process, because they share one stream.
+/// deadline. On either, it aborts every communicator of the process, because their work waits for
+/// each other.
 class Communicator {
  public:
   using Result = device::Nccl::Result;
+  using Call = std::function<Result(device::Nccl::Comm, c10::Stream)>;
 
   struct Options {
     at::Device device;
     Seconds timeout;
     /// This is called during waits, and may end them by throwing.
     std::function<void()> poll_failures;
+    /// The watchdog calls this with the time for which the work has made no progress. It may abort
+    /// the work by throwing.
+    std::function<void(Seconds)> watch;
     /// Tells the other ranks that this one is done. Returns whether they are all done too.
     std::function<bool()> leave;
   };
@@ -33,8 +38,8 @@ class Communicator {
   Communicator& operator=(const Communicator&) = delete;
 
   /// Makes the calls as one NCCL group, and returns once their work is queued on the current
-  /// stream. `calls` returns its first error. Throws Error if NCCL fails.
-  void launch(const std::function<Result(device::Nccl::Comm, c10::Stream)>& calls);
+  /// stream. Throws Error if NCCL fails.
+  void launch(const std::vector<Call>& calls);
 
   /// Throws Error if the communicator has failed or been aborted.
   void check();

@@ -1,4 +1,5 @@
 #include <ATen/ops/from_blob.h>
+#include <deepshard/comm/transport/bruck.h>
 #include <deepshard/comm/transport/hierarchical.h>
 #include <deepshard/comm/transport/nccl.h>
 #include <deepshard/comm/transport/selector.h>
@@ -7,6 +8,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/device/accelerator.h>
 
+#include <numeric>
 #include <ranges>
 #include <set>
 
@@ -31,20 +33,28 @@ TransportSelector::TransportSelector()
     : host_(single_process_transport()), host_name_("single_process") {}
 
 TransportSelector::TransportSelector(std::unique_ptr<Bootstrap> root, std::vector<int64_t> hosts,
-                                     TransportType wanted, CollectiveMonitor& monitor)
-    : wanted_(wanted),
+                                     const GroupOptions& options, CollectiveMonitor& monitor)
+    : options_(options),
       monitor_(&monitor),
       root_(std::move(root)),
       host_(transport_over(*root_, root_.get())),
       host_name_(root_->name()) {
-  if (wanted != TransportType::mpi) connect_hosts(std::move(hosts));
+  if (options.transport == TransportType::mpi || root_->is_dry_run())
+    std::iota(hosts.begin(), hosts.end(), 0);
+  const Hosts connected = connect_hosts(hosts);
+  control_ = transport_over(*channel(), nullptr);
+  if (channel() == root_.get() && root_->size() > kMostRanksForAllPairs) {
+    host_ = bruck_transport(*root_, std::move(host_), connected);
+    control_ = bruck_transport(*root_, std::move(control_), connected);
+  }
   root_->set_stall_handler([&monitor](const Stall& stall) { monitor.on_stall(stall); });
 }
 
-void TransportSelector::connect_hosts(std::vector<int64_t> names) {
+/// Returns the hosts whose ranks share memory.
+Hosts TransportSelector::connect_hosts(const std::vector<int64_t>& names) {
   const int rank = root_->rank();
   Hosts hosts(names);
-  if (hosts.count() == root_->size()) return;
+  if (hosts.count() == root_->size()) return hosts;
   if (hosts.count() == 1) {
     local_ = connect_shared(*root_);
   } else {
@@ -66,31 +76,41 @@ void TransportSelector::connect_hosts(std::vector<int64_t> names) {
     host_ = transport_over(*local_, root_.get());
     host_name_ = local_->name();
   } else if (hosts.count() > 1 && hosts.count() < root_->size()) {
-    host_ = hierarchical_transport(*root_, local_.get(), std::move(hosts));
+    host_ = hierarchical_transport(*root_, local_.get(), hosts);
     host_name_ = "hierarchical";
   }
+  return hosts;
 }
 
-Transport& TransportSelector::for_device(at::Device where) {
+Transport& TransportSelector::for_device(at::Device where, size_t stream) {
   if (where.is_cpu() || !root_) return *host_;
-  if (accelerator_ && where != device_) {
+  if (device_.is_cpu()) {
+    device_ = where;
+    is_nccl_ = can_use_nccl(where);
+  } else if (where != device_) {
     fail("this group has carried tensors of {}, and now gets one of {}; give each rank one GPU",
          device_.str(), where.str());
   }
-  if (accelerator_) return *accelerator_;
-  device_ = where;
-  if (!can_use_nccl(where)) return *(accelerator_ = staged_transport(*host_));
-  accelerator_ =
-      nccl_transport(device::accelerator_of(where)->nccl(), *host_,
-                     {where, root_->timeout(), [monitor = monitor_] { monitor->poll_failures(); },
-                      [root = root_.get()] { return leave_together(*root); }});
-  nccl_ = accelerator_.get();
-  return *accelerator_;
+  std::unique_ptr<Transport>& transport = accelerator_[stream];
+  if (transport) return *transport;
+  transport =
+      !is_nccl_ ? staged_transport(*host_)
+                : nccl_transport(
+                      device::accelerator_of(where)->nccl(), *host_, options_.deterministic,
+                      {where, root_->timeout(), [monitor = monitor_] { monitor->poll_failures(); },
+                       [monitor = monitor_, root = root_.get()](Seconds stalled) {
+                         monitor->watch_device(stalled, *root);
+                       },
+                       [root = root_.get()] { return leave_together(*root); }});
+  chosen_[stream] = transport.get();
+  return *transport;
 }
 
 /// NCCL refuses ranks that share a GPU, unless NCCL_HOSTID makes it take them for different hosts.
 bool TransportSelector::can_use_nccl(at::Device where) const {
-  if (wanted_ != TransportType::automatic && wanted_ != TransportType::nccl) return false;
+  if (options_.transport != TransportType::automatic && options_.transport != TransportType::nccl)
+    return false;
+  if (root_->is_dry_run()) return true;
   const device::Accelerator* accelerator = device::accelerator_of(where);
   const char* const host = std::getenv("NCCL_HOSTID");
   const size_t gpu_id =
@@ -104,15 +124,19 @@ bool TransportSelector::can_use_nccl(at::Device where) const {
 }
 
 std::string_view TransportSelector::name(at::Device where) const {
-  return !where.is_cpu() && nccl_ != nullptr ? "nccl" : host_name_;
+  return !where.is_cpu() && is_nccl_ ? "nccl" : host_name_;
 }
 
 void TransportSelector::check() const {
-  if (const Transport* nccl = nccl_) nccl->check();
+  for (const Transport* transport : chosen_) {
+    if (transport != nullptr) transport->check();
+  }
 }
 
 void TransportSelector::abort() const {
-  if (Transport* nccl = nccl_) nccl->abort();
+  for (Transport* transport : chosen_) {
+    if (transport != nullptr) transport->abort();
+  }
 }
 
 }  // namespace deepshard::comm

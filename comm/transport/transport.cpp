@@ -93,16 +93,22 @@ class Piecewise final : public HostTransport {
 
 /// Returns every rank's value, indexed by rank.
 template <class Value>
-std::vector<Value> exchange_values(Channel& channel, const Value& mine) {
-  const auto all = channel.exchange({reinterpret_cast<const std::byte*>(&mine), 0, sizeof mine});
-  std::vector<Value> values(channel.size(), mine);
-  for (int peer = 0; peer < channel.size(); ++peer) {
-    if (peer != channel.rank()) std::memcpy(&values[peer], all[peer], sizeof mine);
-  }
+std::vector<Value> exchange_values(Transport& host, const Value& mine) {
+  std::vector<Value> values(host.size(), mine);
+  host.all_gather(
+      at::from_blob(values.data(), {static_cast<int64_t>(values.size() * sizeof mine)}, at::kByte));
   return values;
 }
 
 }  // namespace
+
+void Transport::reduce_scatter_coalesced(std::span<const Reduction> parts) {
+  for (const auto& [out, in, options] : parts) reduce_scatter(out, in, options);
+}
+
+void Transport::all_gather_coalesced(std::span<const Tensor> parts) {
+  for (const Tensor& full : parts) all_gather(full);
+}
 
 void Transport::all_reduce(const Tensor& values) {
   const int64_t chunk = (values.numel() + size() - 1) / size();
@@ -138,13 +144,13 @@ std::unique_ptr<Transport> transport_over(Channel& channel, Bootstrap* root) {
   return std::make_unique<Piecewise>(channel, root);
 }
 
-std::vector<std::string> compare(Channel& channel, const std::string& operation) {
+std::vector<std::string> compare(Transport& host, const std::string& operation) {
   const size_t digest = std::hash<std::string>()(operation);
-  if (std::ranges::count(exchange_values(channel, digest), digest) == channel.size()) return {};
+  if (std::ranges::count(exchange_values(host, digest), digest) == host.size()) return {};
   std::array<char, 256> start{};
   operation.copy(start.data(), start.size() - 1);
   std::vector<std::string> texts;
-  for (const auto& text : exchange_values(channel, start)) texts.emplace_back(text.data());
+  for (const auto& text : exchange_values(host, start)) texts.emplace_back(text.data());
   return texts;
 }
 

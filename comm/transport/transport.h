@@ -19,11 +19,20 @@ class Transport {
     at::Tensor sum_of_squares{};  ///< as for kernels::sum_into
   };
 
+  struct Reduction {
+    at::Tensor out;
+    at::Tensor in;
+    SumOptions options;
+  };
+
   virtual ~Transport() = default;
 
   virtual void reduce_scatter(const at::Tensor& out, const at::Tensor& in,
                               const SumOptions& options) = 0;
   virtual void all_gather(const at::Tensor& full) = 0;
+  /// The default implementations of these two make one call after another.
+  virtual void reduce_scatter_coalesced(std::span<const Reduction> parts);
+  virtual void all_gather_coalesced(std::span<const at::Tensor> parts);
   /// The default implementation uses `reduce_scatter` and `all_gather`.
   virtual void all_reduce(const at::Tensor& values);
   virtual void broadcast(const at::Tensor& values, int root) = 0;
@@ -72,6 +81,6 @@ std::unique_ptr<Transport> transport_over(Channel& channel, Bootstrap* root);
 
 /// Compares `operation` across the ranks. Returns nothing if all pass the same text, and otherwise
 /// the start of each rank's text.
-std::vector<std::string> compare(Channel& channel, const std::string& operation);
+std::vector<std::string> compare(Transport& host, const std::string& operation);
 
 }  // namespace deepshard::comm

@@ -9,6 +9,7 @@
 #include <nccl.h>
 
 #include <bit>
+#include <cstdlib>
 
 namespace deepshard::device {
 namespace {
@@ -16,13 +17,30 @@ namespace {
 static_assert(static_cast<int>(Nccl::Result::success) == ncclSuccess);
 static_assert(static_cast<int>(Nccl::Result::remote_error) == ncclRemoteError);
 static_assert(static_cast<int>(Nccl::Result::in_progress) == ncclInProgress);
+static_assert(static_cast<int>(Nccl::Type::int32) == ncclInt32);
+static_assert(static_cast<int>(Nccl::Type::int64) == ncclInt64);
+static_assert(static_cast<int>(Nccl::Type::fp16) == ncclFloat16);
+static_assert(static_cast<int>(Nccl::Type::fp32) == ncclFloat32);
+static_assert(static_cast<int>(Nccl::Type::fp64) == ncclFloat64);
+static_assert(static_cast<int>(Nccl::Type::bf16) == ncclBfloat16);
 
+ncclDataType_t raw(Nccl::Type type) { return static_cast<ncclDataType_t>(type); }
 cudaStream_t raw(c10::Stream stream) { return c10::cuda::CUDAStream(stream).stream(); }
 ncclComm_t raw(Nccl::Comm comm) { return static_cast<ncclComm_t>(comm); }
 Nccl::Result ours(ncclResult_t result) { return static_cast<Nccl::Result>(result); }
 
 class RealNccl final : public Nccl {
  public:
+  /// NCCL reads the variable once, at its first launch.
+  RealNccl() { setenv(kLaunchOrder, "1", /*replace=*/0); }
+
+  bool orders_launches() const override {
+    int version = 0;
+    ncclGetVersion(&version);
+    const char* const value = std::getenv(kLaunchOrder);
+    return version >= NCCL_VERSION(2, 26, 0) && value != nullptr && std::string_view(value) == "1";
+  }
+
   Result get_unique_id(Id& id) override {
     ncclUniqueId made{};
     const ncclResult_t result = ncclGetUniqueId(&made);
@@ -71,9 +89,22 @@ class RealNccl final : public Nccl {
     return ours(ncclAllGather(own, all, bytes, ncclUint8, raw(comm), raw(stream)));
   }
 
+  Result reduce_scatter(const void* input, void* output, size_t count, Type type, Comm comm,
+                        c10::Stream stream) override {
+    return ours(
+        ncclReduceScatter(input, output, count, raw(type), ncclSum, raw(comm), raw(stream)));
+  }
+
+  Result all_reduce(void* data, size_t count, Type type, Comm comm, c10::Stream stream) override {
+    return ours(ncclAllReduce(data, data, count, raw(type), ncclSum, raw(comm), raw(stream)));
+  }
+
   Result broadcast(void* data, size_t bytes, int root, Comm comm, c10::Stream stream) override {
     return ours(ncclBroadcast(data, data, bytes, ncclUint8, root, raw(comm), raw(stream)));
   }
+
+ private:
+  static constexpr const char* kLaunchOrder = "NCCL_LAUNCH_ORDER_IMPLICIT";
 };
 
 // This keeps each device's earlier peak, which resetting LibTorch's statistics would lose.

@@ -17,6 +17,10 @@ constexpr double kMebibyte = 1 << 20;
 // host's ranks share.
 constexpr double kPrivateRuntime = 70 * kMebibyte;
 constexpr double kSharedRuntime = 100 * kMebibyte;
+// These follow from NCCL's buffer sizes: a communicator's connections along its rings and trees,
+// and those to one more peer, which sums in rank order need.
+constexpr double kNcclRings = 600 * kMebibyte;
+constexpr double kNcclPeer = 380 * kMebibyte;
 
 double bytes_of(std::optional<DataType> type, double otherwise) {
   return !type ? otherwise : type == DataType::fp32 ? 4 : 2;
@@ -35,13 +39,14 @@ class StageEstimator {
         deployment_(deployment),
         group_(static_cast<double>(std::max<int64_t>(1, config.tensor_parallel))),
         replicas_(static_cast<double>(deployment.ranks) / group_ / stages_),
+        shards_(static_cast<double>(zero::shard_group_size(zero_, std::llround(replicas_)))),
         element_(config.precision.bf16 || config.precision.fp16 ? 2 : 4),
         tokens_(static_cast<double>(config.batch.micro) * static_cast<double>(deployment.sequence)),
         param_tier_(zero_.stage == 3 ? tier_of(zero_.offload_param) : MemoryTier::device),
         state_tier_(tier_of(zero_.offload_optimizer)) {
     const bool gathers = zero_.stage == 3 && (replicas_ > 1 || param_tier_ != MemoryTier::device);
     double small = 0;
-    double small_trained = 0;
+    double in_blocks = 0;
     for (const auto& [elements, count, split, layer, frozen] : model.weights) {
       if (count == 0) continue;
       const double local = elements / (split ? group_ : 1);
@@ -52,20 +57,25 @@ class StageEstimator {
       if (frozen) continue;
       trained_ += local * count;
       largest_trained_ = std::max(largest_trained_, local);
-      if (is_small) small_trained += local * count;
+      if (!is_small && !layer) in_blocks += local * count;
     }
     gathered_ =
         gathers ? all_ - std::min(small, static_cast<double>(
                                              zero_.model_persistence_threshold.value_or(INT64_MAX)))
                 : 0;
-    replicated_trained_ = gathers ? std::min(small_trained, all_ - gathered_) : trained_;
-    in_place_ = !deployment.accelerator && deployment.hosts == 1 &&
+    if (gathers && deployment.accelerator && model.layers > 0)
+      coalesced_ =
+          std::min(in_blocks / model.layers, static_cast<double>(zero::coalescing_limit(zero_)));
+    in_place_ = !deployment.accelerator &&
+                static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts) >=
+                    shards_ * group_ &&
                 config.transport != TransportType::mpi && param_tier_ == MemoryTier::device;
   }
 
   MemoryPlan plan() {
     add_state();
     add_passes();
+    add("NCCL's buffers", MemoryTier::device, nccl_bytes());
     const double per_host =
         std::ceil(static_cast<double>(deployment_.ranks) / static_cast<double>(deployment_.hosts));
     add("program", deployment_.accelerator ? MemoryTier::host : MemoryTier::device,
@@ -78,7 +88,6 @@ class StageEstimator {
       add("verify", MemoryTier::device,
           (kBytesPerTrained * model_.trained() + kBytesPerFrozen * frozen) / group_);
     }
-    plan_.sent_per_step = traffic();
     return std::move(plan_);
   }
 
@@ -106,7 +115,7 @@ class StageEstimator {
   double live_gathered() const {
     if (gathered_ == 0 || in_place_) return 0;
     const auto reach = std::max(static_cast<double>(zero_.max_reuse_distance) / 2,
-                                static_cast<double>(zero_.prefetch_bucket_size));
+                                static_cast<double>(zero_.prefetch_bucket_size) + 2 * coalesced_);
     return std::min(gathered_,
                     std::max(largest_, std::min(reach + largest_,
                                                 static_cast<double>(zero_.max_live_parameters))));
@@ -114,13 +123,13 @@ class StageEstimator {
 
   void add_state() {
     add("weights", MemoryTier::device, (all_ - gathered_) * element_);
-    add("weights", param_tier_, gathered_ / replicas_ * element_);
+    add("weights", param_tier_, gathered_ / shards_ * element_);
     add("gathered weights", MemoryTier::device, live_gathered() * element_);
     const double gradient = trained_ * bytes_of(config_.precision.accumulation, element_);
     add("gradients", shards_gradients() ? state_tier_ : MemoryTier::device,
-        gradient / (shards_gradients() ? replicas_ : 1));
+        gradient / (shards_gradients() ? shards_ : 1));
     const double states = config::moments_of(config_.optimizer) + (element_ < 4 ? 1 : 0);
-    add("optimizer", state_tier_, 4 * states * trained_ / (zero_.stage >= 1 ? replicas_ : 1));
+    add("optimizer", state_tier_, 4 * states * trained_ / (zero_.stage >= 1 ? shards_ : 1));
   }
 
   bool recomputes() const {
@@ -162,8 +171,10 @@ class StageEstimator {
     double replicated = model_.saved_replicated;
     double split = model_.saved_split;
     if (deployment_.accelerator) {
-      split += model_.unfused_attention + (element == 4 ? model_.repeated_heads : 0);
-    } else if (config_.cpu.fused_kernels) {
+      split += (config_.cpu.fused_kernels ? model_.capped_attention : model_.unfused_attention) +
+               (element == 4 ? model_.repeated_heads : 0);
+    }
+    if (config_.cpu.fused_kernels) {
       replicated -= model_.fused_replicated;
       split -= model_.fused_split;
     }
@@ -197,11 +208,18 @@ class StageEstimator {
     }
     double buckets = 0;
     if (shards_gradients()) {
-      const double bucket = std::min(
-          trained_, static_cast<double>(std::min(zero::kLargestBucket, zero_.reduce_bucket_size)));
+      const int64_t limit =
+          zero::bucket_limit(zero_, deployment_.accelerator, std::llround(shards_));
+      const double bucket =
+          coalesced_ > 0 ? coalesced_ : std::min(trained_, static_cast<double>(limit));
+      const bool overlaps =
+          deployment_.accelerator ? zero_.overlap_comm_on_gpu : zero_.overlap_comm;
       const double tied = is_all_trained() ? model_.tied / group_ : 0;
-      buckets =
-          (std::max(tied, largest_trained_) + bucket * (zero_.overlap_comm ? 3 : 1)) * element_;
+      buckets = (std::max(tied, largest_trained_) + bucket * (overlaps ? 3 : 1)) * element_;
+      // A call holds a second copy of its gradients to cast them, or to sum them in rank order.
+      const double sent = bytes_of(config_.precision.communication, element_);
+      if (deployment_.accelerator && (sent != element_ || config_.deterministic))
+        buckets += std::max(bucket, largest_trained_) * sent;
     }
     if (config_.precision.autocast && !recomputes())
       held += live() * all_ * 2;  // the parameters' casts
@@ -213,21 +231,18 @@ class StageEstimator {
     add("gradient buckets", MemoryTier::device, peaks_at_logits ? 0 : buckets);
   }
 
-  double traffic() const {
-    const auto passes = static_cast<double>(config_.batch.accumulation);
-    const double reductions = trained_ * bytes_of(config_.precision.communication, element_) *
-                              (zero_.stage >= 2 ? passes : 1);
-    const double kept = gathered_ == 0 ? 0 : live_gathered() / gathered_;  // need no second gather
-    const double gathers =
-        (replicated_trained_ + (in_place_ ? 0 : gathered_ * passes * (2 - kept))) * element_;
-    const double sums = passes * (model_.layers * (recomputes() ? 5 : 4) + 2);
-    const int neighbours = (stage_ > 0 ? 1 : 0) + (stage_ + 1 < stages_ ? 1 : 0);
-    const double boundaries = neighbours * passes * tokens_ * model_.width;
-    const double ties = stages_ == 1 || !is_all_trained()
-                            ? 0
-                            : model_.tied / group_ / (zero_.stage > 0 ? replicas_ : 1);
-    return (boundaries + ties) * element_ + (reductions + gathers) * (replicas_ - 1) / replicas_ +
-           sums * 2 * tokens_ * model_.width * element_ * (group_ - 1) / group_;
+  /// Counts a communicator for each group that carries a GPU's tensors, and a second one for those
+  /// that carry two directions at once.
+  double nccl_bytes() const {
+    if (!deployment_.accelerator) return 0;
+    const bool is_hybrid = shards_ < replicas_;
+    const double data = replicas_ == 1 ? 0 : (is_hybrid ? 3 : 1) + (zero_.stage > 0 ? 1 : 0);
+    const double tensor = group_ == 1 ? 0 : config_.activations.partition ? 2 : 1;
+    const double pipeline =
+        stages_ == 1 ? 0 : 1 + (stage_ > 0 ? 2 : 0) + (stage_ + 1 < stages_ ? 2 : 0);
+    const double all_pairs =
+        config_.deterministic ? (shards_ - 1 + replicas_ / shards_ - 1 + group_ - 1) : 0;
+    return (data + tensor + pipeline) * kNcclRings + std::min(all_pairs, 64.0) * kNcclPeer;
   }
 
   int stage_;
@@ -238,13 +253,14 @@ class StageEstimator {
   const Deployment& deployment_;
   double group_;
   double replicas_;
+  double shards_;  // of `replicas_`, the data-parallel ranks
   double element_;
   double tokens_;
   MemoryTier param_tier_;
   MemoryTier state_tier_;
   double all_ = 0;  // elements of this rank's part of the model
   double trained_ = 0;
-  double replicated_trained_ = 0;  // all-gathered after each update
+  double coalesced_ = 0;  // the gradients that one call reduces at stage 3
   double largest_ = 0;
   double largest_trained_ = 0;
   double gathered_ = 0;

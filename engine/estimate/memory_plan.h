@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-// Predicts memory and traffic by arithmetic alone. Sizes are doubles, so no model overflows them.
+// Predicts memory by arithmetic alone. Sizes are doubles, so no model overflows them.
 namespace deepshard::engine {
 
 /// Describes a model by its numbers of elements, before any tensor-parallel split.
@@ -38,9 +38,10 @@ struct ModelShape {
   double attention_weights = 0;
   /// These are split too, and are saved only on a GPU in fp32, whose kernel has no grouped queries.
   double repeated_heads = 0;
-  /// These are split too, and are saved for a window or a cap, except by the CPU's fused kernel.
+  /// These are split too, and are saved for a window or a cap, except by the fused kernels.
   double unfused_attention = 0;
-  /// Of `saved_replicated` and `saved_split`, the CPU's fused kernels do not save these.
+  double capped_attention = 0;  ///< of those, what a GPU saves even then
+  /// Of `saved_replicated` and `saved_split`, the fused kernels do not save these.
   double fused_replicated = 0;
   double fused_split = 0;
   double matmuls_replicated = 0;  ///< the outputs that selective checkpointing saves
@@ -70,7 +71,6 @@ struct MemoryPlan {
     double bytes;
   };
   std::vector<Row> rows;
-  double sent_per_step = 0;
 
   double total(MemoryTier tier) const;
 };

@@ -112,9 +112,14 @@ BuiltModel build_model(const Engine::ViewFactory& factory, const Environment& en
   });
   run_factory(factory, config, mesh, sharded_init.get(), model);
   zero::ParamList param_list = list_and_check(model, environment);
+  // A checkpoint of the application's own optimizer may load only into the layout that wrote it, so
+  // that layout does not depend on the device.
+  const int64_t limit = zero::bucket_limit(
+      config.zero, !param_list.device.is_cpu() && !environment.has_client_optimizer,
+      mesh.shard().size());
   comm::across_stages(mesh, [&] {
     model.params = std::make_unique<zero::FlatParams>(
-        std::move(param_list), config.zero, mesh, *model.allocators,
+        std::move(param_list), config.zero, limit, mesh, *model.allocators,
         binding.sharded_init ? binding.sharded_init.get() : sharded_init.get());
     if (sharded_init) sharded_init->finish(mesh.stage());
   });

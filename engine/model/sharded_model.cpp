@@ -63,23 +63,32 @@ void ShardedModel::synchronize(bool edited, const std::vector<bool>& used,
   synchronize_buffers(view(), environment_.config.local_buffers, environment_.mesh.data());
 }
 
-void ShardedModel::all_gather_params(const std::vector<bool>& changed) const {
-  const Group& data = params().mesh().data();
-  for (const zero::Bucket& bucket : params().buckets()) {
+void ShardedModel::all_gather_params(const std::vector<bool>& changed, bool may_overlap) {
+  std::vector<size_t> buckets;
+  for (size_t i = 0; i < params().buckets().size(); ++i) {
+    const zero::Bucket& bucket = params().buckets()[i];
     bool any = false;
     for (const zero::Member& member : bucket.layout.members) {
       if (!changed[member.item]) continue;
       torch_ext::mark_written(params().tensors()[member.item]);
       any = true;
     }
-    if (any && params().sharded() && !bucket.gathered && !bucket.frozen)
-      data.all_gather(bucket.full, {"step: updated parameters"});
+    if (any && params().sharded() && !bucket.gathered && !bucket.frozen) buckets.push_back(i);
   }
-  if (params().shares_memory()) data.barrier("step: updated parameters");
+  const ZeroConfig& config = environment_.config.zero;
+  if (may_overlap && config.overlap_param_gather == true && config.stage < 3 &&
+      !device().is_cpu()) {
+    std::ranges::reverse(buckets);  // the last bucket has the first parameters
+    return gatherer_.start_updates(buckets);
+  }
+  const Mesh& mesh = params().mesh();
+  for (const size_t bucket : buckets)
+    mesh.shard().all_gather(params().buckets()[bucket].full, {"step: updated parameters"});
+  if (params().shares_memory()) mesh.shard().barrier("step: updated parameters");
 }
 
 void ShardedModel::accept_loaded() {
-  all_gather_params(std::vector<bool>(params().params().size(), true));
+  all_gather_params(std::vector<bool>(params().params().size(), true), false);
   changes_.forget();
   frozen_.forget();
   torch_ext::clear_autocast_cache();

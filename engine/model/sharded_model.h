@@ -36,8 +36,9 @@ class ShardedModel {
   /// Collective. Before an update, this accepts the application's edits of the parameters, checks
   /// the frozen ones, and gives all ranks the same buffers.
   void synchronize(bool edited, const std::vector<bool>& used, device::DeferredAsserts& asserts);
-  /// Collective. Gives all ranks the shards of the parameters that have `changed`.
-  void all_gather_params(const std::vector<bool>& changed) const;
+  /// Collective. Gives all ranks the shards of the parameters that have `changed`. With
+  /// `may_overlap`, that may go on during the next forward pass.
+  void all_gather_params(const std::vector<bool>& changed, bool may_overlap);
   /// Collective. After a load, this all-gathers all parameters, without counting their new values
   /// as edits.
   void accept_loaded();

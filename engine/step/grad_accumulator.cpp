@@ -30,6 +30,26 @@ at::Tensor view_of(std::vector<double>& numbers) {
   return at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kDouble);
 }
 
+/// Adds up the host's totals over the data group. The parameters' flags travel as bits, which keeps
+/// the messages small among many ranks.
+void join_data_ranks(std::vector<double>& sums, const Group& group, const std::string& label) {
+  constexpr size_t kBits = 63;
+  const std::span flags = std::span(sums).subspan(Field::first_flag);
+  std::vector<int64_t> mine(sums.begin(), sums.begin() + Field::first_flag);
+  mine.resize(Field::first_flag + flags.size() / kBits + 1);
+  for (size_t i = 0; i < flags.size(); ++i)
+    mine[Field::first_flag + i / kBits] |= static_cast<int64_t>(flags[i]) << i % kBits;
+  const std::vector<int64_t> all = comm::gather_numbers(group, mine, label);
+  std::vector<int64_t> joined(mine.size());
+  for (size_t at = 0; at < all.size(); ++at) {
+    int64_t& total = joined[at % mine.size()];
+    total = at % mine.size() < Field::first_flag ? total + all[at] : total | all[at];
+  }
+  std::copy_n(joined.begin(), Field::first_flag, sums.begin());
+  for (size_t i = 0; i < flags.size(); ++i)
+    flags[i] = static_cast<double>(joined[Field::first_flag + i / kBits] >> i % kBits & 1);
+}
+
 /// Combines the host's totals over a tensor group. It adds up the flags, and takes from rank 0 what
 /// the ranks should agree on.
 void join_tensor_ranks(std::vector<double>& sums, const Group& group) {
@@ -72,7 +92,8 @@ at::Tensor align_replicas(const zero::GradReducer& gradients, const zero::FlatPa
   const at::Tensor changes = gradients.buckets().align_replicas(mesh.tensor());
   for (const MeshAxis axis : kMeshAxes)
     mesh[axis].all_reduce(changes, {"step: replicated gradients"});
-  const int copies = (mesh.tensor().size() - 1) * (params.sharded() ? 1 : mesh.data().size());
+  const int copies =
+      (mesh.tensor().size() - 1) * (params.sharded() ? mesh.replica() : mesh.data()).size();
   const auto is_narrow = [](const at::Tensor& param) { return param.element_size() < 4; };
   const double tolerance = std::ranges::any_of(params.tensors(), is_narrow) ? 2e-2 : 1e-3;
   return changes.gt(squares.mul(copies * tolerance * tolerance));
@@ -168,8 +189,8 @@ HostStats GradAccumulator::reduce(ShardedModel& model) {
   sums[Field::edited] = edited ? 1 : 0;
   for (size_t i = 0; i < params.params().size(); ++i)
     sums[Field::first_flag + i] = gradients.used(i) ? 1 : 0;
-  mesh.data().all_reduce(view_of(sums),
-                         {fmt::format("step: the totals of {} micro-batches", micro_batches_)});
+  join_data_ranks(sums, mesh.data(),
+                  fmt::format("step: the totals of {} micro-batches", micro_batches_));
   const double unit = unit_ / loss_factor_;
   const GradAccumulator ended = std::exchange(*this, {});
 

@@ -1,3 +1,4 @@
+#include <deepshard/comm/monitor.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/engine/step/optimizer_stepper.h>
@@ -10,8 +11,8 @@ namespace {
 
 // Cached memory goes back to the system after this many steps without use.
 constexpr int64_t kUnusedSteps = 4;
-// Asserts are not deferred in this many first steps. Most mistakes show there, and an error then
-// points at the call that made them.
+// In this many first steps, asserts are not deferred, and each collective is compared before it is
+// launched. Most mistakes show there, and an error then points at the call that made them.
 constexpr int64_t kEagerAssertSteps = 2;
 
 /// Returns the options that decide the optimizer's rule and its state.
@@ -75,6 +76,10 @@ OptimizerStepper::OptimizerStepper(const Environment& environment, ShardedModel&
       optimizer_(make_optimizer(environment, model, options.optimizer)),
       supports_device_skip_(
           holds_on_all(environment.mesh.pipeline(), optimizer_->supports_device_skip())),
+      // NCCL's watchdog thread must be able to ask the other ranks why a logged call hangs.
+      can_log_calls_(holds_on_all(environment.mesh.world(),
+                                  environment.mesh.world().size() > 1 && !model.device().is_cpu() &&
+                                      environment.mesh.world().supports_async())),
       scheduler_(environment, model, options.schedule, *optimizer_) {}
 
 void OptimizerStepper::begin(Step& step) {
@@ -103,12 +108,16 @@ void OptimizerStepper::prepare(Step& step) {
   }
 }
 
+void OptimizerStepper::compare_calls(const std::string& label) const {
+  if (comm::CallLog* log = call_log()) log->compare(environment_.mesh.world(), label);
+}
+
 void OptimizerStepper::apply(Step& step) {
   const std::vector<bool>& used = step.totals.used;
   if (step.is_async || !step.result->update().skipped) {
     optimizer_->step({model_.gradients().buckets(), used, step.param_options,
                       step.is_async ? 0 : step.result->decision().gradient_scale, step.decision});
-    model_.all_gather_params(used);
+    model_.all_gather_params(used, step.is_async);
   } else if (optimizer_->client() != nullptr && counters_.applied == 0) {
     step.is_typical = false;  // such an optimizer makes its state in its first step
   }
@@ -168,6 +177,11 @@ void OptimizerStepper::settle_loaded_lr() {
 
 std::shared_ptr<device::DeferredAsserts> OptimizerStepper::deferred_asserts() const {
   return process_steps_ >= kEagerAssertSteps && is_async() ? asserts_ : nullptr;
+}
+
+comm::CallLog* OptimizerStepper::call_log() const {
+  if (!can_log_calls_ || process_steps_ < kEagerAssertSteps) return nullptr;
+  return comm::monitor_of(environment_.mesh.world())->call_log().get();
 }
 
 }  // namespace deepshard::engine

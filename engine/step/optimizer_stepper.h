@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/call_log.h>
 #include <deepshard/engine/features/feature.h>
 
 namespace deepshard::engine {
@@ -21,6 +22,8 @@ class OptimizerStepper {
   void begin(Step& step);
   /// Measures the loss and the gradient's norm, and takes the learning rate from the schedule.
   void prepare(Step& step);
+  /// Throws on all ranks if they differ in a call that has gone to the call log.
+  void compare_calls(const std::string& label = "step: the digest of the calls") const;
   /// Clips, updates and all-gathers the parameters, and clears the gradients.
   void apply(Step& step);
 
@@ -44,6 +47,8 @@ class OptimizerStepper {
   device::DeferredAsserts& asserts() const { return *asserts_; }
   /// Returns the deferred asserts, or null while asserts must be checked at once.
   std::shared_ptr<device::DeferredAsserts> deferred_asserts() const;
+  /// Returns the log for the NCCL calls of a step, or null while each must be compared at once.
+  comm::CallLog* call_log() const;
 
  private:
   struct Pending {
@@ -63,6 +68,7 @@ class OptimizerStepper {
   const Features& features_;
   std::unique_ptr<zero::ShardedOptimizer> optimizer_;
   bool supports_device_skip_;  // on all pipeline stages
+  bool can_log_calls_;         // on all ranks
   LRScheduler scheduler_;
   checkpoints::Counters counters_;
   int64_t process_steps_ = 0;  // taken since this engine was created

@@ -19,7 +19,12 @@ __global__ void __launch_bounds__(kThreads) run_block(const __grid_constant__ Ke
       __syncthreads();
       if (thread < half) values[thread] = add(values[thread], values[thread + half]);
     }
-    if (thread == 0) kernel.finish(blockIdx.x, values[0]);
+    if constexpr (AppliesTotal<Kernel>) {
+      __syncthreads();
+      kernel.apply(blockIdx.x, thread, values[0]);
+    } else if (thread == 0) {
+      kernel.finish(blockIdx.x, values[0]);
+    }
   }
 }
 

@@ -11,7 +11,11 @@ std::optional<gpu::Type> element_type(at::ScalarType type) {
 }
 
 bool fits_accelerator(const at::Tensor& tensor) {
-  return device::accelerator_of(tensor.device()) != nullptr && tensor.is_contiguous() &&
+  return has_accelerator_type(tensor) && tensor.is_contiguous();
+}
+
+bool has_accelerator_type(const at::Tensor& tensor) {
+  return device::accelerator_of(tensor.device()) != nullptr && tensor.layout() == at::kStrided &&
          element_type(tensor.scalar_type());
 }
 

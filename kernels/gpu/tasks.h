@@ -72,16 +72,125 @@ struct LogSumExp {
   float* results;
 };
 
-/// gradient = (softmax - one_hot(target)) x the row's factor.
+/// gradient = (softmax - one_hot(target)) x the row's factor. With `target_factors`, it is instead
+/// softmax x the row's factor + one_hot(target) x the row's target factor.
 struct LossGradient {
   Logits logits;
   const float* log_sum_exps;
   const int64_t* targets;
   const float* factors;
   void* gradient;
+  const float* target_factors = nullptr;
 };
 
-struct Task : std::variant<Sum, DecideStep, Update, LogSumExp, LossGradient> {
+/// The contiguous rows that an RMSNorm normalizes, of which each gets one block.
+struct NormRows {
+  Type type;
+  int64_t width;
+  const void* x;
+  const void* weight;
+  bool adds_one;    ///< to the weight
+  float* inverses;  ///< by row: 1 over the root of the mean square
+};
+
+/// out = norm(x). With a residual, sum = x + residual, and out = norm(sum).
+struct Normalize {
+  NormRows rows;
+  float epsilon;
+  const void* residual;  ///< or null
+  void* sum;
+  void* out;
+};
+
+struct NormInputGradient {
+  NormRows rows;
+  const void* gradient;
+  const void* addend;  ///< or null
+  void* out;
+};
+
+/// A block sums the weight's gradient over `kRows` rows, for one column in each thread.
+struct NormWeightGradient {
+  static constexpr int64_t kRows = 64;
+
+  NormRows rows;
+  int64_t row_count;
+  const void* gradient;
+  float* sums;  ///< one row for each `kRows` rows
+};
+
+/// Applies rotary positions. Each token gets one block, and its heads are adjacent in `out`.
+struct Rotate {
+  Type type;
+  int64_t length;
+  int heads;
+  int size;
+  const void* x;
+  int64_t sample_stride;
+  int64_t head_stride;
+  int64_t token_stride;
+  const void* cosines;
+  const void* sines;
+  int64_t table_stride;  ///< between samples
+  bool transposed;
+  void* out;
+};
+
+/// A matrix whose rows are contiguous.
+struct Strided {
+  const void* values;
+  int64_t stride;
+};
+
+/// out = activation(x) x up. With a gradient, `out` and `of_up` receive those of `x` and `up`.
+/// Each row gets blocks_for(width) blocks.
+struct Gated {
+  Type type;
+  bool is_silu;  ///< or else GELU's tanh form
+  int64_t width;
+  Strided x;
+  Strided up;
+  Strided gradient;  ///< its values may be null
+  void* out;
+  void* of_up;
+};
+
+/// Dense values, in the order of their memory.
+struct Values {
+  const void* values;
+  Type type;
+  int64_t count;
+};
+
+struct Amax {
+  Values input;
+  float* amaxes;  ///< by block
+};
+
+/// Chooses a tensor's FP8 scale as fp8::Scales::convert describes, in one block.
+struct Fp8Scale {
+  const float* amaxes;
+  int64_t count;
+  const float* limit;
+  const float* delayed;  ///< the history's scale, or null
+  float* seen;           ///< or null
+  float carried;
+  float most_scaled;  ///< a delayed scale must not take the amax beyond this,
+  float most_waste;   ///< nor be smaller than the best scale by more than this factor
+  float* scale;
+  float* factor;
+};
+
+struct Fp8Cast {
+  Values input;
+  const float* scale;
+  bool is_e5m2;  ///< or else e4m3
+  uint8_t* out;
+};
+
+struct Task
+    : std::variant<Sum, DecideStep, Update, LogSumExp, LossGradient, Normalize, NormInputGradient,
+                   NormWeightGradient, Rotate, Gated, Amax, Fp8Scale, Fp8Cast> {
   using variant::variant;
 };
 

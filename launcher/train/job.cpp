@@ -190,6 +190,8 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
     const Resolution resolution = resolve(prepared->source, prepared->options);
     if (!resolution.valid()) return;  // the engine will report why
     config = resolution.config;
+    if (!is_plugin && !job.device.is_cpu())
+      overlap_param_gather_by_default(prepared->source, config);
     job.follows_recipe = prepared->follows_recipe;
     refuse_overwriting_inputs(arguments, "--metrics", arguments.metrics.value_or(""));
     refuse_overwriting_inputs(arguments, "deepshard.timeline.path",

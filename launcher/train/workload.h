@@ -37,6 +37,13 @@ struct Workload {
 /// Returns the length of the samples that are cut from a text, unless --seq-len gives it.
 inline int64_t default_text_length(int64_t positions) { return std::min<int64_t>(positions, 1024); }
 
+/// Turns `deepshard.overlap_param_gather` on where it applies, unless the config sets it. The
+/// command reads a built-in model's parameters only through the engine, so that is safe.
+inline void overlap_param_gather_by_default(ConfigSource& source, const Config& config) {
+  if (!config.zero.overlap_param_gather && (config.zero.stage == 1 || config.zero.stage == 2))
+    source.set("deepshard.overlap_param_gather=true");
+}
+
 /// Opens a built-in model and its data, or throws Error. `resumed` is null for a new run.
 /// `took_bytes` is whether that run read text without a tokenizer, if its checkpoint records that.
 Workload open_language_model(const TrainArguments& arguments, const Inputs& inputs,

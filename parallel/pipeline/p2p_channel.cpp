@@ -114,8 +114,9 @@ std::vector<Work> P2PChannel::transfer_values(const Message& message,
   for (const Item& item : message) {
     const at::Tensor& tensor = item.tensor;
     if (tensor.defined() && tensor.numel() > 0)
-      payloads.push_back(pair_.broadcast(tensor.as_strided({tensor.numel()}, {1}), sender_,
-                                         {label, !has_worker_thread()}));
+      payloads.push_back(pair_.broadcast(
+          tensor.as_strided({tensor.numel()}, {1}), sender_,
+          {.label = label, .background = !has_worker_thread(), .second_stream = sender_ == 1}));
   }
   return payloads;
 }

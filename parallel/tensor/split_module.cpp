@@ -1,6 +1,9 @@
+#include <ATen/ops/empty.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/parallel/tensor/deferred_shard.h>
 #include <deepshard/parallel/tensor/replication_check.h>
 #include <deepshard/parallel/tensor/split_module.h>
+#include <deepshard/zero/params/sharded_init.h>
 #include <fmt/ranges.h>
 
 namespace deepshard::parallel {
@@ -57,7 +60,13 @@ at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& full,
         name, group_.size(), fmt::join(split.sections, ", "), length);
   }
   splits_[name] = {split, full.sizes().vec()};
-  return shard(name, full);
+  const auto deferred = zero::ShardedInit::deferred_values(full);
+  if (!deferred || full.dim() != 2 || !full.is_cpu()) return shard(name, full);
+  const ShardSpec& spec = splits_[name];
+  at::Tensor local = at::empty(spec.shard_sizes(group_.size()), full.options());
+  zero::ShardedInit::set_values(local,
+                                deferred_shard(*deferred, spec, group_.rank(), group_.size()));
+  return local;
 }
 
 const ShardSpec& SplitModule::split_shape(const std::string& name) const {

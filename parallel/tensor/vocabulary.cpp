@@ -6,6 +6,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/device/deferred_asserts.h>
 #include <deepshard/kernels/cpu_options.h>
+#include <deepshard/kernels/cross_entropy.h>
 #include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/parallel/operators.h>
 #include <deepshard/parallel/tensor/replication_check.h>
@@ -133,23 +134,23 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, in
         "vocabulary of {}",
         range, vocabulary);
   }
-  const at::Tensor rows = logits.reshape({targets.numel(), range})
-                              .to(c10::promoteTypes(logits.scalar_type(), at::kFloat));
-  if (group.size() == 1)
-    return at::cross_entropy_loss(rows, targets.flatten(), {}, at::Reduction::Mean, ignore_index);
+  const at::Tensor rows = logits.reshape({targets.numel(), range});
+  if (group.size() == 1) {
+    return at::cross_entropy_loss(rows.to(c10::promoteTypes(logits.scalar_type(), at::kFloat)),
+                                  targets.flatten(), {}, at::Reduction::Mean, ignore_index);
+  }
 
   require_equal_across_ranks(targets, group, kTargets);
   const at::Tensor ignored = targets.flatten().eq(ignore_index);
   const at::Tensor ids = targets.flatten().masked_fill(ignored, 0);
   require_in_vocabulary(ids, vocabulary);
   const LocalIds local(ids, range, group);
-  const at::Tensor chosen =
-      rows.gather(1, local.rows.unsqueeze(1)).squeeze(1).masked_fill(local.on_other_rank, 0);
   const int64_t real = std::clamp<int64_t>(vocabulary - group.rank() * range, 0, range);
-  // A range that is entirely masked out would get a gradient of 0 / 0.
-  const at::Tensor log_sum_exp = rows.narrow(1, 0, real).clamp_min(-1e30).logsumexp(1);
+  const std::vector<at::Tensor> terms =
+      kernels::split_loss_terms({rows, real, local.rows}).unbind();
+  const at::Tensor chosen = terms[1].masked_fill(local.on_other_rank, 0);
   const at::Tensor all =
-      gather(at::stack({log_sum_exp, chosen}).unsqueeze(-1), group);  // [2, rows, ranks]
+      gather(at::stack({terms[0], chosen}).unsqueeze(-1), group);  // [2, rows, ranks]
   const at::Tensor losses = all[0].logsumexp(1).sub(all[1].sum(1));
   return losses.masked_fill(ignored, 0).sum().div(ignored.logical_not().sum());
 }

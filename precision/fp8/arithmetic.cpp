@@ -2,6 +2,7 @@
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <deepshard/device/accelerator.h>
+#include <deepshard/kernels/gpu/fp8_cast.h>
 #include <deepshard/precision/fp8/arithmetic.h>
 
 #include <cfloat>
@@ -42,6 +43,7 @@ at::Tensor scale_for(const at::Tensor& amax, const at::Tensor& limit) {
 }
 
 at::Tensor quantise(const at::Tensor& values, const at::Tensor& scale, at::ScalarType type) {
+  if (kernels::gpu::fits_fp8_kernels(values)) return kernels::gpu::fp8_cast(values, scale, type);
   // With a dimension, the scale makes the result fp32. LibTorch's casts differ beyond the range.
   return values.mul(scale.view({1})).clamp_(-largest(type), largest(type)).to(type);
 }

@@ -1,5 +1,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros_like.h>
+#include <deepshard/kernels/gpu/fp8_cast.h>
 #include <deepshard/precision/fp8/scales.h>
 
 #include <cfloat>
@@ -37,11 +38,19 @@ std::pair<Quantised, at::Tensor> Scales::convert(const at::Tensor& values, int64
                                                  bool record) const {
   const auto row = static_cast<int64_t>(role);
   const at::ScalarType type = type_for(role, config_.format);
+  const bool is_delayed = config_.scaling == Fp8Scaling::delayed;
+  // The history leaves the loss scale out, so that it stays valid when the loss scale changes.
+  const double carried = role == Role::gradient ? loss_factor_ : 1;
+  if (kernels::gpu::fits_fp8_kernels(values)) {
+    const auto [scale, factor] = kernels::gpu::fp8_scale(
+        values, {limits_[row], is_delayed ? std::optional(scales_[layer][row]) : std::nullopt,
+                 is_delayed && record ? std::optional(seen_[layer][row]) : std::nullopt, carried,
+                 largest(type) * kRounding, kMostWaste});
+    return {{quantise(values, scale, type), factor}, scale};
+  }
   const at::Tensor amax = amax_of(values);
   at::Tensor scale = scale_for(amax, limits_[row]);
-  if (config_.scaling == Fp8Scaling::delayed) {
-    // The history leaves the loss scale out, so that it stays valid when the loss scale changes.
-    const double carried = role == Role::gradient ? loss_factor_ : 1;
+  if (is_delayed) {
     const at::Tensor known = scales_[layer][row].div(carried).clamp_max_(FLT_MAX);
     // The amax is known before the cast, so a delayed scale that would clip the values, or flush
     // them to 0, need not be used.

@@ -16,8 +16,10 @@ namespace {
 
 using at::Tensor;
 
+/// Where the order of a sum is NCCL's own, they are small integers, whose sums are exact in any.
 Tensor values_of(int rank, int64_t size, at::ScalarType type) {
-  return (at::randn({size}, at::detail::createCPUGenerator(rank + 1)) * 100).to(type);
+  const Tensor drawn = at::randn({size}, at::detail::createCPUGenerator(rank + 1));
+  return (sums_in_rank_order() ? drawn * 100 : (drawn * 8).round()).to(type);
 }
 
 Tensor own_values(const Group& group, int64_t size, at::ScalarType type) {
@@ -87,6 +89,44 @@ TEST(RanksGroup, AReductionAccumulatesAndTravelsInAnotherType) {
   group.reduce_scatter(out, own_values(group, chunk * group.size(), at::kFloat),
                        {true, at::kBFloat16});
   EXPECT_TRUE(close(out, expected, 1e-6));
+}
+
+TEST(RanksGroup, SixteenBitValuesAreSummedInFp32WhereThatIsAsked) {
+  const Group group = new_group();
+  // In bf16, adding 1 to 256 changes nothing.
+  const Tensor mine = at::full({group.size()}, group.rank() == 0 ? 256 : 1,
+                               at::device(test_device()).dtype(at::kBFloat16));
+  const Tensor sum = at::zeros({1}, test_device());
+  group.reduce_scatter(sum, mine, {.comm_dtype = at::kFloat});
+  EXPECT_EQ(sum.item<double>(), 255 + group.size());
+}
+
+TEST(RanksGroup, CoalescedAndChainedCallsEqualSingleOnes) {
+  const std::array groups{new_group(), new_group()};
+  const int ranks = world().size();
+  std::vector<ReduceScatter> parts;
+  std::vector<Tensor> fulls;
+  for (const auto& [chunk, type] : {std::pair{5, at::kFloat}, {0, at::kFloat}, {9001, at::kHalf}}) {
+    const Tensor& full = fulls.emplace_back(own_values(groups[0], int64_t{chunk} * ranks, type));
+    parts.push_back({full.narrow(0, int64_t{chunk} * world().rank(), chunk), full});
+  }
+  const Work summing = groups[0].reduce_scatter_coalesced(parts, {"test", true});
+  groups[1].all_gather_coalesced(fulls, {.background = true, .after = summing}).wait();
+  summing.wait();
+  for (const Tensor& full : fulls)
+    EXPECT_TRUE(identical(full, ordered_sum(ranks, full.numel(), full.scalar_type())));
+}
+
+TEST(RanksGroup, AmongManyRanksTheOneThatIsMissingIsNamed) {
+  if (world().size() < 5) GTEST_SKIP();
+  const Group group = new_group(2);
+  if (group.rank() == 3) {
+    std::this_thread::sleep_for(std::chrono::seconds(4));
+  } else {
+    EXPECT_TRUE(fails_with("rank 3 did not take part", [&] { group.barrier(); }));
+  }
+  world().barrier();
+  if (group.rank() == 3) std::ignore = fails_with("", [&] { group.barrier(); });
 }
 
 TEST(RanksGroup, SubGroupsAndOneWayMessagesInterleave) {

@@ -49,6 +49,45 @@ TEST_F(RanksNccl, BackgroundCallsOfTwoGroupsKeepTheirOrder) {
   }
 }
 
+/// Returns the NCCL launches that `work` makes.
+std::vector<sim::Launch> nccl_launches_of(const std::function<void()>& work) {
+  sim::Timeline::instance().start_recording();
+  work();
+  std::vector<sim::Launch> launches = sim::Timeline::instance().stop_recording();
+  std::erase_if(launches, [](const sim::Launch& each) { return !each.what.starts_with("NCCL"); });
+  return launches;
+}
+
+TEST_F(RanksNccl, SumsAreNcclsOwnUnlessTheGroupIsDeterministic) {
+  for (const bool deterministic : {false, true}) {
+    const Group group = world().split(0, {.deterministic = deterministic});
+    const at::Tensor values = some_ones();
+    const auto launches = nccl_launches_of([&] {
+      group.reduce_scatter(values.new_empty({4}), values);
+      group.all_reduce(values);
+    });
+    ASSERT_EQ(launches.size(), 2);
+    EXPECT_TRUE(contains(launches[0].what, deterministic ? "send" : "reduce-scatter"));
+    EXPECT_TRUE(contains(launches[1].what, deterministic ? "all-gather" : "all-reduce"));
+  }
+}
+
+TEST_F(RanksNccl, EachGroupAndDirectionHasAStreamIfNcclOrdersItsLaunches) {
+  for (const bool ordered : {false, true}) {
+    sim::set_implicit_launch_order(ordered);
+    const std::array groups{new_group(), new_group()};
+    const auto launches = nccl_launches_of([&] {
+      const std::array works{
+          groups[0].all_gather(some_ones(), {.background = true}),
+          groups[0].all_gather(some_ones(), {.background = true, .second_stream = true}),
+          groups[1].all_gather(some_ones(), {.background = true})};
+      for (const Work& work : works) work.wait();
+    });
+    ASSERT_EQ(launches.size(), 3);
+    for (size_t i = 0; i < 3; ++i) EXPECT_EQ(launches[i].overlaps(launches[(i + 1) % 3]), ordered);
+  }
+}
+
 TEST_F(RanksNccl, AnotherOrderAcrossGroupsFailsBeforeAnyLaunch) {
   const std::array groups{new_group(3600), new_group(3600)};
   const size_t first = world().rank() == 1 ? 1 : 0;
@@ -159,12 +198,17 @@ TEST_F(RanksNccl, TheStandInReportsBreachesOfTheRules) {
   }));
   EXPECT_TRUE(
       reports("offset", [&] { nccl.all_gather(values[1].data_ptr(), data, 8, comm, stream); }));
+  EXPECT_TRUE(reports("offset", [&] {
+    nccl.reduce_scatter(data, values[1].data_ptr(), 2, device::Nccl::Type::fp32, comm, stream);
+  }));
+  sim::set_implicit_launch_order(false);
   EXPECT_TRUE(reports("races", [&] {
     for (const c10::Stream each : {stream, other}) {
       nccl.broadcast(data, 0, 0, comm, each);
       settle();
     }
   }));
+  sim::set_implicit_launch_order(true);
   EXPECT_TRUE(reports("finalize has not", [&] { nccl.destroy(comm); }));
 }
 

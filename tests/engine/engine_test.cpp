@@ -197,6 +197,20 @@ TEST(RanksEngine, AHookThatARecomputationWouldAddAgainIsRefused) {
                          [&] { checkpoint(block, make_mlp(), samples(4, 1), 0).backward(); }));
 }
 
+TEST(Engine, Tf32HoldsWhileTheEngineLivesUnlessDeterminismIsRequired) {
+  const auto engine_with = [](const char* setting) {
+    return std::optional<Engine>(std::in_place, make_mlp(), config_with({setting}), quiet());
+  };
+  auto fast = engine_with("deepshard.tf32=true");
+  EXPECT_TRUE(at::globalContext().allowTF32CuBLAS());
+  auto exact = engine_with("deterministic_mode=true");
+  EXPECT_FALSE(at::globalContext().allowTF32CuBLAS());
+  fast.reset();
+  EXPECT_TRUE(at::globalContext().deterministicAlgorithms());
+  exact.reset();
+  EXPECT_FALSE(at::globalContext().allowTF32CuBLAS());
+}
+
 TEST(Engine, DeterministicModeHoldsWhileTheEngineLives) {
   {
     const Engine engine(make_mlp(), config_with({"deterministic_mode=true"}), quiet());

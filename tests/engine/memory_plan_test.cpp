@@ -52,7 +52,6 @@ TEST(MemoryPlan, ScalesToAnyModelAndSuggestsWhatWouldFit) {
     const auto plan = engine::plan_memory(config(stage), shape, {64, 8, 1024, true});
     EXPECT_NEAR(planned(plan, "weights") + planned(plan, "gradients") + planned(plan, "optimizer"),
                 gigabytes * 1e9, 1e8);
-    EXPECT_NEAR(plan.sent_per_step, (stage == 3 ? 3 : 2) * 15e9, 2.5e9);
   }
   EXPECT_TRUE(fails_with("offload_optimizer on nvme", [&] {
     launcher::require_memory(config(2), shape, {2, 1, 1024}, 2, 40e9);

@@ -2,6 +2,7 @@
 #include <deepshard/data/tokenizer/tokenizer.h>
 #include <deepshard/models/layers.h>
 #include <deepshard/models/model_source.h>
+#include <deepshard/models/random_matrix.h>
 #include <deepshard/tests/launcher/pretrained.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/ranks.h>

@@ -5,6 +5,7 @@
 #include <c10/core/Allocator.h>
 #include <deepshard/device/nccl.h>
 #include <deepshard/tests/sim/timeline.h>
+#include <torch/library.h>
 
 namespace deepshard::testing::sim {
 
@@ -16,6 +17,7 @@ at::Generator host_generator(const at::Generator& generator);
 Access access_to(const at::Tensor& tensor, bool write);
 
 void install_kernels();
+void install_attention(torch::Library& library);
 void install_accelerator(bool shared);
 
 /// A stand-in for NCCL, which reports any breach of its rules as a fault.

@@ -19,7 +19,11 @@ void run_grid(const kernels::gpu::Task& task, int64_t blocks) {
         for (int half = gpu::kThreads / 2; half > 0; half /= 2) {
           for (int i = 0; i < half; ++i) values[i] = gpu::add(values[i], values[i + half]);
         }
-        kernel.finish(block, values[0]);
+        if constexpr (gpu::AppliesTotal<std::remove_cvref_t<decltype(kernel)>>) {
+          for (int thread = gpu::kThreads; thread-- > 0;) kernel.apply(block, thread, values[0]);
+        } else {
+          kernel.finish(block, values[0]);
+        }
       }
     }
   });

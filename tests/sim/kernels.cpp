@@ -299,6 +299,7 @@ void install_kernels() {
     level->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     level->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
   }
+  install_attention(m);
   install_autocast();
 }
 

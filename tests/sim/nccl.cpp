@@ -1,15 +1,22 @@
-// A stand-in for NCCL, with the rules of its user guide. A breach is a fault of the test.
+// A stand-in for NCCL, with the rules of its user guide and its source. A breach is a fault of the
+// test.
 //
 // - A call only starts work. The stream has it once get_async_error has reported success, and until
 //   then the communicator takes no other call but abort.
 // - One thread is inside at a time, and a group stays on one thread.
 // - All ranks make the same calls with the same sizes. A send meets a receive, so calls that wait
-//   for each other need a group.
-// - Streams and events put the work of all communicators in one order.
-// - Buffers are device memory, and an all-gather is in place only at offset rank x count.
+//   for each other need a group. NCCL itself notices no breach of this: the work never ends.
+// - One communicator's work runs in the order of its calls. Streams and events must put that of
+//   different communicators in one order, unless NCCL_LAUNCH_ORDER_IMPLICIT is on.
+// - Sums go round a ring, and are rounded to the elements' type at every hop.
+// - Buffers are device memory. An all-gather or a reduce-scatter is in place only at offset
+//   rank x count.
 // - No two ranks share a GPU, unless NCCL_HOSTID puts them on different hosts.
 // - After an error only abort will do. Otherwise finalize comes first, and then destroy, which
 //   blocks until the other ranks have let go too. After either the handle is gone.
+//
+// Unlike NCCL's, its every launch waits for the other ranks' launches, and not only the first.
+#include <ATen/ops/from_blob.h>
 #include <deepshard/tests/sim/backend.h>
 #include <deepshard/tests/sim/wires.h>
 #include <fmt/format.h>
@@ -29,6 +36,7 @@ constexpr auto kInvalidUsage =
     static_cast<Result>(5);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
 
 std::atomic<int> next_mishap = -1;
+std::atomic<bool> launch_order_is_implicit = true;
 
 Result breach(const std::string& rule) {
   Timeline::instance().report("NCCL: " + rule);
@@ -41,7 +49,39 @@ struct Move {
   int peer;
   std::span<const std::byte> leaving;
   std::span<std::byte> coming;
+  int sum = -1;  ///< if it is one's index, what comes is a term of that sum
 };
+
+/// A sum that follows a launch's moves. They bring one term from each rank.
+struct RingSum {
+  std::span<std::byte> out;
+  device::Nccl::Type type;
+  int last_rank;  ///< the ring ends here
+  std::vector<std::string> terms{};
+
+  void run() const {
+    using enum device::Nccl::Type;
+    const std::map<device::Nccl::Type, at::ScalarType> types{
+        {int32, at::kInt},  {int64, at::kLong},  {fp16, at::kHalf},
+        {fp32, at::kFloat}, {fp64, at::kDouble}, {bf16, at::kBFloat16}};
+    const auto as_tensor = [&](const void* data) {
+      return at::from_blob(const_cast<void*>(data), {std::ssize(out)}, at::kByte)
+          .view(types.at(type));
+    };
+    const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                                 c10::default_excluded_set);
+    const at::Tensor sum = as_tensor(out.data());
+    for (size_t hop = 1; hop <= terms.size(); ++hop) {
+      const at::Tensor term = as_tensor(terms[(last_rank + hop) % terms.size()].data());
+      hop == 1 ? sum.copy_(term) : sum.add_(term);
+    }
+  }
+};
+
+size_t bytes_of(device::Nccl::Type type) {
+  using enum device::Nccl::Type;
+  return type == fp16 || type == bf16 ? 2 : type == fp32 || type == int32 ? 4 : 8;
+}
 
 class Clique {
  public:
@@ -65,7 +105,8 @@ class Clique {
                : state;
   }
 
-  void launch(std::vector<Move> moves, int stream) {
+  void launch(std::vector<Move> moves, std::vector<RingSum> sums, int stream) {
+    sums_ = std::move(sums);
     moves_ = std::move(moves);
     stream_ = stream;
     begin([this] { start_moves(); }, [this] { return end_moves(); });
@@ -133,7 +174,8 @@ class Clique {
     const int outer = std::exchange(Timeline::current_stream(), stream_);
     // Every launch writes this, so two that nothing orders are a race.
     static const auto* const gpu = static_cast<std::byte*>(timeline.allocate(1, false));
-    std::vector<Access> accesses{{gpu, gpu + 1, true}};
+    std::vector<Access> accesses;
+    if (!launch_order_is_implicit) accesses.push_back({gpu, gpu + 1, true});
     for (const Move& move : moves_) {
       accesses.push_back({move.leaving.data(), move.leaving.data() + move.leaving.size(), false});
       accesses.push_back({move.coming.data(), move.coming.data() + move.coming.size(), true});
@@ -141,10 +183,11 @@ class Clique {
     for (const Access& access : accesses) {
       if (timeline.is_pinned(access.begin)) breach("a buffer is in host memory");
     }
-    timeline.issue("NCCL", accesses);
+    if (launch_order_is_implicit && last_launch_) timeline.wait(stream_, *last_launch_);
+    timeline.issue("NCCL " + moves_.front().what, accesses);
+    last_launch_ = timeline.record(stream_);
     if (const int mishap = next_mishap.exchange(-1); mishap >= 0) {
-      timeline.stall();
-      stalls = true;
+      hang();
       fails_later_ = static_cast<Mishap>(mishap) == Mishap::network_error;
     }
     Timeline::current_stream() = outer;
@@ -164,17 +207,33 @@ class Clique {
     for (const auto& [peer, own] : std::exchange(letters_, {})) {
       const std::string letter = peer == rank ? own : wires_.take(peer);
       const std::string expected = heading(peer, true);
-      if (!letter.starts_with(expected))
-        return breach(fmt::format("rank {}'s calls do not match rank {}'s", rank, peer));
+      if (!letter.starts_with(expected)) {
+        breach(fmt::format("rank {}'s calls do not match rank {}'s", rank, peer));
+        hang();
+        break;
+      }
       size_t at = expected.size();
       for (const Move& move : moves_) {
         if (move.peer != peer || move.coming.empty()) continue;
-        std::memcpy(move.coming.data(), &letter[at], move.coming.size());
-        if (stalls) std::memset(move.coming.data(), 0xFF, move.coming.size());
+        if (move.sum >= 0) {
+          sums_[move.sum].terms.push_back(letter.substr(at, move.coming.size()));
+        } else {
+          std::memcpy(move.coming.data(), &letter[at], move.coming.size());
+        }
         at += move.coming.size();
       }
     }
+    for (const RingSum& sum : sums_) {
+      if (!sum.out.empty()) sum.run();
+    }
+    for (const Move& move : moves_) {
+      if (stalls) std::ranges::fill(move.coming, std::byte{0xFF});
+    }
     return Result::success;
+  }
+
+  void hang() {
+    if (!std::exchange(stalls, true)) Timeline::instance().stall(stream_);
   }
 
   Wires wires_;
@@ -183,12 +242,16 @@ class Clique {
   int polls_to_wait_ = 0;
   bool fails_later_ = false;
   std::vector<Move> moves_;
+  std::vector<RingSum> sums_;
   int stream_ = 0;
+  std::optional<Event> last_launch_;
   std::map<int, std::string> letters_;
 };
 
 class NcclDouble final : public device::Nccl {
  public:
+  bool orders_launches() const override { return launch_order_is_implicit; }
+
   Result get_unique_id(Id& id) override {
     const Inside inside;
     id = {};
@@ -279,6 +342,29 @@ class NcclDouble final : public device::Nccl {
     });
   }
 
+  Result reduce_scatter(const void* input, void* output, size_t count, Type type, Comm comm,
+                        c10::Stream stream) override {
+    const auto* from = static_cast<const std::byte*>(input);
+    auto* to = static_cast<std::byte*>(output);
+    const size_t bytes = count * bytes_of(type);
+    return add(comm, stream, [&](const Clique& clique) {
+      if (to + bytes > from && to < from + clique.size * bytes && to != from + clique.rank * bytes)
+        breach("a reduce-scatter's buffers overlap, but not at offset rank x count");
+      add_sum("reduce-scatter", clique, {{to, bytes}, type, clique.rank}, from, bytes);
+    });
+  }
+
+  Result all_reduce(void* data, size_t count, Type type, Comm comm, c10::Stream stream) override {
+    auto* values = static_cast<std::byte*>(data);
+    return add(comm, stream, [&](const Clique& clique) {
+      for (int chunk = 0; chunk < clique.size; ++chunk) {
+        std::byte* const begin = values + count * chunk / clique.size * bytes_of(type);
+        std::byte* const end = values + count * (chunk + 1) / clique.size * bytes_of(type);
+        add_sum("all-reduce", clique, {{begin, end}, type, chunk}, begin, 0);
+      }
+    });
+  }
+
   Result broadcast(void* data, size_t bytes, int root, Comm comm, c10::Stream stream) override {
     auto* values = static_cast<std::byte*>(data);
     return add(comm, stream, [&](const Clique& clique) {
@@ -340,9 +426,23 @@ class NcclDouble final : public device::Nccl {
     return depth_ == 0 ? flush() : Result::success;
   }
 
+  /// Peer p gets its term from `input` + p x `stride`.
+  void add_sum(const std::string& what, const Clique& clique, const RingSum& sum,
+               const std::byte* input, size_t stride) {
+    for (int peer = 0; peer < clique.size; ++peer) {
+      moves_.push_back({fmt::format("{} in type {}", what, static_cast<int>(sum.type)),
+                        peer,
+                        {input + peer * stride, sum.out.size()},
+                        sum.out,
+                        static_cast<int>(sums_.size())});
+    }
+    sums_.push_back(sum);
+  }
+
   Result flush() {
     if (grouped_ == nullptr) return Result::success;
-    std::exchange(grouped_, nullptr)->launch(std::exchange(moves_, {}), stream_);
+    std::exchange(grouped_, nullptr)
+        ->launch(std::exchange(moves_, {}), std::exchange(sums_, {}), stream_);
     return Result::in_progress;
   }
 
@@ -353,6 +453,7 @@ class NcclDouble final : public device::Nccl {
   Clique* grouped_ = nullptr;
   int stream_ = 0;
   std::vector<Move> moves_;
+  std::vector<RingSum> sums_;
 };
 
 }  // namespace
@@ -361,6 +462,8 @@ device::Nccl& nccl_double() {
   static auto* const nccl = new NcclDouble;
   return *nccl;
 }
+
+void set_implicit_launch_order(bool on) { launch_order_is_implicit = on; }
 
 void arrange(Mishap mishap) { next_mishap = static_cast<int>(mishap); }
 

@@ -38,6 +38,10 @@ int64_t take_stalls();
 enum class Mishap { network_error, silence };
 void arrange(Mishap mishap);
 
+/// Whether NCCL_LAUNCH_ORDER_IMPLICIT has an effect, as it has by default. Set it before a group's
+/// first call.
+void set_implicit_launch_order(bool on);
+
 /// Streams are numbered, the default one 0. Waits that `dropped` picks are left out, as if the
 /// engine had forgotten them. An empty function restores them.
 void drop_waits(std::function<bool(int waiter, int awaited)> dropped);

@@ -71,6 +71,7 @@ void Timeline::issue(const std::string& what, std::span<const Access> accesses,
   const std::scoped_lock lock(mutex_);
   const int stream = current_stream();
   const int64_t tick = advance(stream);
+  if (recorded_) recorded_->push_back({what, {stream, lanes_[stream].clock}});
   for (const Access& access : accesses) {
     if (access.begin == access.end) continue;
     if (Block* block = find(access.begin)) {
@@ -122,23 +123,34 @@ bool Timeline::is_done(const Event& event) {
 }
 
 bool Timeline::is_stuck(const Event& event) const {
-  return stuck_ && event.clock[stuck_->stream] >= stuck_->clock[stuck_->stream];
+  return std::ranges::any_of(
+      stuck_, [&](const Event& at) { return event.clock[at.stream] >= at.clock[at.stream]; });
 }
 
-void Timeline::stall() {
+void Timeline::stall(int stream) {
   const std::scoped_lock lock(mutex_);
-  stuck_ = record(current_stream());
+  stuck_.push_back(record(stream));
 }
 
 void Timeline::resume() {
   const std::scoped_lock lock(mutex_);
-  stuck_.reset();
+  stuck_.clear();
   resumed_.notify_all();
 }
 
 void Timeline::report(std::string fault) {
   const std::scoped_lock lock(mutex_);
   faults_.push_back(std::move(fault));
+}
+
+void Timeline::start_recording() {
+  const std::scoped_lock lock(mutex_);
+  recorded_.emplace();
+}
+
+std::vector<Launch> Timeline::stop_recording() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(recorded_, std::nullopt).value_or(std::vector<Launch>());
 }
 
 int64_t Timeline::highest_usage() {

@@ -28,6 +28,18 @@ struct Access {
   bool write;
 };
 
+/// A piece of work on a stream.
+struct Launch {
+  std::string what;
+  Event end;
+
+  /// Whether no stream or event orders the two, so that a GPU may run them at once.
+  bool overlaps(const Launch& other) const {
+    return end.clock[end.stream] > other.end.clock[end.stream] &&
+           other.end.clock[other.end.stream] > end.clock[other.end.stream];
+  }
+};
+
 /// The device's streams and memory.
 class Timeline {
  public:
@@ -52,10 +64,12 @@ class Timeline {
   /// The device catches up, but the host may not count on that for its order.
   bool is_done(const Event& event);
 
-  /// The current stream ends no further work until `resume`.
-  void stall();
+  /// The stream ends no further work until `resume`.
+  void stall(int stream);
   void resume();
   void report(std::string fault);
+  void start_recording();
+  std::vector<Launch> stop_recording();
   int64_t highest_usage();
   /// The highest usage since the last call.
   int64_t take_recent_peak();
@@ -100,9 +114,10 @@ class Timeline {
   int64_t synchronizations_ = 0;
   Clock old_{};  // what had been queued at the last take_stalls
   int64_t stalls_ = 0;
-  std::optional<Event> stuck_;
+  std::vector<Event> stuck_;
   std::condition_variable_any resumed_;
   std::vector<std::string> faults_;
+  std::optional<std::vector<Launch>> recorded_;
   std::function<bool(int, int)> dropped_;
 };
 

@@ -15,6 +15,7 @@ std::string chosen_transport = "auto";  // NOLINT(bugprone-throwing-static-initi
 
 at::Device chosen_device = at::kCPU;  // NOLINT(bugprone-throwing-static-initialization)
 bool shared_card = false;
+bool deterministic_mode = false;
 std::vector<int64_t> claimed_hosts;
 
 /// NCCL refuses two ranks on one GPU only if it takes them for ranks of one host. It then connects
@@ -62,8 +63,12 @@ const Group& world() {
 
 Group new_group(double timeout_seconds) {
   const bool mpi = transport_name() == "mpi";
-  return world().split(0, {mpi ? TransportType::mpi : TransportType::automatic, timeout_seconds});
+  return world().split(0, {.transport = mpi ? TransportType::mpi : TransportType::automatic,
+                           .timeout_seconds = timeout_seconds,
+                           .deterministic = deterministic_mode});
 }
+
+bool sums_in_rank_order() { return deterministic_mode || expected_transport(true) != "nccl"; }
 
 Settings operator+(Settings first, const Settings& second) {
   first.insert(first.end(), second.begin(), second.end());
@@ -75,6 +80,7 @@ ConfigSource config_with(const Settings& settings) {
     "train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0,
     "optimizer": {"type": "SGD", "params": {"lr": 1}}, "deepshard": {"timeout_seconds": 120}})");
   source.set("deepshard.transport=" + transport_name());
+  if (deterministic_mode) source.set("deterministic_mode=true");
   for (const std::string& setting : settings) source.set(setting);
   return source;
 }
@@ -114,6 +120,7 @@ int main(int argc, char** argv) {
     if (word.starts_with("--transport=")) chosen_transport = value;
     if (word.starts_with("--device=")) where = value;
     if (word.starts_with("--host-mpi=")) host_mpi = value;
+    if (word == "--deterministic") deterministic_mode = true;
     if (word == "--shared-gpu") shared_card = true;
     if (word == "--nccl-on-any-gpus") nccl_on_any_cards = true;
     if (!word.starts_with("--hosts=")) continue;

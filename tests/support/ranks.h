@@ -19,6 +19,10 @@ const Group& world();
 /// A new group of all ranks, on this run's transport.
 Group new_group(double timeout_seconds = 120);
 
+/// Whether sums on the test device run in rank order. Through NCCL they do only with
+/// --deterministic, which also sets deterministic_mode in each config.
+bool sums_in_rank_order();
+
 /// Overrides, each "dotted.key=JSON".
 using Settings = std::vector<std::string>;
 

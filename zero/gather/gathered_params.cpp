@@ -55,10 +55,14 @@ void GatheredParams::pin(size_t bucket) {
   fence_.take();
   order_.use(bucket);
   if (!started_.contains(bucket)) {
-    make_room(size_of(bucket), -1);
-    start(bucket, false);
+    Fetch fetch = coalesce(bucket, order_.ahead());
+    if (fetch.buckets.size() == 1 || !make_room(fetch.elements, fetch.reach)) {
+      fetch.buckets.resize(1);
+      make_room(size_of(bucket), -1);
+    }
+    start(fetch.buckets, false);
   }
-  prefetch();
+  prefetch(bucket);
   await(bucket);
   attach(bucket, slot.full);
 }
@@ -99,33 +103,72 @@ const Param& GatheredParams::param_in(size_t bucket) const {
   return flat_.params()[flat_.buckets()[bucket].layout.members.front().item];
 }
 
-void GatheredParams::start(size_t bucket, bool background) {
-  const Bucket& record = flat_.buckets()[bucket];
-  Slot& slot = slots_[bucket];
-  slot.shard = record.shard.fetch({0, record.owned.size()}, flat_.device());
-  slot.tracked =
-      tracker_.track(MemoryKind::weights, MemoryTier::device,
-                     size_of(bucket) * static_cast<int64_t>(record.options.dtype().itemsize()));
-  started_.insert(bucket);
-  live_ += size_of(bucket);
-  if (!flat_.sharded()) return;
-  slot.full = at::empty({size_of(bucket)}, record.options);
-  const auto copy_local_shard = [local = slot.full.slice(0, record.owned.begin, record.owned.end),
-                                 shard = slot.shard] { local.copy_(shard->get()); };
-  slot.work = flat_.mesh().data().all_gather(
-      slot.full, {"gathering parameter " + param_in(bucket).name(), background, copy_local_shard});
+bool GatheredParams::are_in_one_layer(size_t a, size_t b) const {
+  return flat_.buckets()[a].layer && flat_.buckets()[a].layer == flat_.buckets()[b].layer;
 }
 
-void GatheredParams::prefetch() {
+/// Adds to `first` the missing buckets of its layer that are expected right after it.
+GatheredParams::Fetch GatheredParams::coalesce(size_t first,
+                                               std::span<const size_t> following) const {
+  Fetch fetch{{first}, size_of(first)};
+  for (const size_t bucket : following.first(std::min(following.size(), kMostUsesAhead))) {
+    if (!are_in_one_layer(first, bucket)) break;
+    if (!started_.contains(bucket) && !slots_[bucket].writable &&
+        std::ranges::count(fetch.buckets, bucket) == 0) {
+      if (fetch.elements + size_of(bucket) > coalescing_limit(config_)) break;
+      fetch.buckets.push_back(bucket);
+      fetch.elements += size_of(bucket);
+    }
+    fetch.reach += size_of(bucket);
+  }
+  return fetch;
+}
+
+void GatheredParams::start(const std::vector<size_t>& buckets, bool background) {
+  std::vector<at::Tensor> fulls;
+  std::vector<std::pair<at::Tensor, std::shared_ptr<storage::StagedView>>> local_shards;
+  for (const size_t bucket : buckets) {
+    const Bucket& record = flat_.buckets()[bucket];
+    Slot& slot = slots_[bucket];
+    slot.shard = record.shard.fetch({0, record.owned.size()}, flat_.device());
+    slot.tracked =
+        tracker_.track(MemoryKind::weights, MemoryTier::device,
+                       size_of(bucket) * static_cast<int64_t>(record.options.dtype().itemsize()));
+    started_.insert(bucket);
+    live_ += size_of(bucket);
+    if (!flat_.sharded()) continue;
+    slot.full = fulls.emplace_back(at::empty({size_of(bucket)}, record.options));
+    local_shards.emplace_back(slot.full.slice(0, record.owned.begin, record.owned.end), slot.shard);
+  }
+  if (fulls.empty()) return;
+  const auto copy_local_shards = [local_shards] {
+    for (const auto& [place, shard] : local_shards) place.copy_(shard->get());
+  };
+  const Work work = flat_.mesh().shard().all_gather_coalesced(
+      fulls, {.label = "gathering parameter " + flat_.describe(buckets),
+              .background = background,
+              .prepare = copy_local_shards,
+              .second_stream = true});
+  for (const size_t bucket : buckets) slots_[bucket].work = work;
+}
+
+void GatheredParams::prefetch(size_t in_use) {
   const std::span<const size_t> ahead = order_.ahead();
   int64_t distance = 0;
-  for (const size_t bucket : ahead.first(std::min(ahead.size(), kMostUsesAhead))) {
+  // The prefetch size counts from the end of the layer in use, so that all of that layer's compute
+  // overlaps with gathering the next.
+  int64_t rest_of_layer = 0;
+  for (size_t i = 0; i < std::min(ahead.size(), kMostUsesAhead); ++i) {
+    const size_t bucket = ahead[i];
     // As in DeepSpeed, the last one may reach beyond the limit, so no parameter is too large.
-    if (distance >= config_.prefetch_bucket_size) return;
+    if (distance - rest_of_layer >= config_.prefetch_bucket_size) return;
     if (!started_.contains(bucket) && !slots_[bucket].writable) {
-      if (!make_room(size_of(bucket), distance)) return;
-      start(bucket, true);
+      const Fetch fetch = coalesce(bucket, ahead.subspan(i + 1));
+      if (!make_room(fetch.elements, distance + fetch.reach)) return;
+      start(fetch.buckets, true);
     }
+    if (distance == rest_of_layer && are_in_one_layer(in_use, bucket))
+      rest_of_layer += size_of(bucket);
     distance += size_of(bucket);
   }
 }

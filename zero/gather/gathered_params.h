@@ -43,8 +43,17 @@ class GatheredParams {
   };
 
   int64_t size_of(size_t bucket) const { return flat_.buckets()[bucket].layout.size; }
-  void start(size_t bucket, bool background);
-  void prefetch();
+  /// The buckets that one all-gather fetches.
+  struct Fetch {
+    std::vector<size_t> buckets;
+    int64_t elements;
+    int64_t reach = 0;  ///< the elements that are used between the first bucket and the last
+  };
+
+  bool are_in_one_layer(size_t a, size_t b) const;
+  Fetch coalesce(size_t first, std::span<const size_t> following) const;
+  void start(const std::vector<size_t>& buckets, bool background);
+  void prefetch(size_t in_use);
   bool make_room(int64_t elements, int64_t distance);
   void await(size_t bucket);
   void attach(size_t bucket, const at::Tensor& full);

@@ -29,6 +29,10 @@ ParamGatherer::ParamGatherer(const FlatParams& params, ZeroConfig config,
 }
 
 ParamGatherer::~ParamGatherer() {
+  try {
+    finish_updates();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the engine has failed already
+  }
   GatherGuard::unregister(*this);
   for (size_t bucket = 0; bucket < flat_.buckets().size(); ++bucket) {
     if (!flat_.buckets()[bucket].gathered) continue;
@@ -40,8 +44,29 @@ ParamGatherer::~ParamGatherer() {
   }
 }
 
+void ParamGatherer::start_updates(std::span<const size_t> buckets) {
+  const std::scoped_lock lock(mutex_);
+  has_updates_ = true;
+  for (const size_t bucket : buckets) {
+    updated_.start(bucket);
+    for (const Member& member : flat_.buckets()[bucket].layout.members)
+      GatherGuard::register_param(flat_.params()[member.item].place.storage(), *this, bucket);
+  }
+}
+
+void ParamGatherer::finish_updates() {
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(has_updates_, false)) return;
+  GatherGuard::unregister(*this);
+  updated_.await_all();
+}
+
 void ParamGatherer::acquire(std::span<const size_t> buckets) {
   const std::scoped_lock lock(mutex_);
+  if (has_updates_) {
+    for (const size_t bucket : buckets) updated_.await(bucket);
+    return;
+  }
   if (!negotiates_) {
     for (const size_t bucket : buckets) gathered_.pin(bucket);
     return;
@@ -52,7 +77,7 @@ void ParamGatherer::acquire(std::span<const size_t> buckets) {
 
 void ParamGatherer::release(std::span<const size_t> buckets) {
   const std::scoped_lock lock(mutex_);
-  if (negotiates_) return;
+  if (negotiates_ || has_updates_) return;
   for (const size_t bucket : buckets) gathered_.unpin(bucket);
 }
 
@@ -171,6 +196,7 @@ ParamGatherer::FullScope::FullScope(ParamGatherer& gatherer, bool keep_edits)
 ParamGatherer::FullScope::FullScope(ParamGatherer& gatherer, std::span<const size_t> buckets,
                                     bool keep_edits)
     : FullScope(gatherer, keep_edits) {
+  gatherer_.finish_updates();
   for (const size_t bucket : buckets) {
     const std::scoped_lock lock(gatherer_.mutex_);
     const torch_ext::NoDispatchGuard no_dispatch;

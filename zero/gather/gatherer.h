@@ -2,6 +2,7 @@
 
 #include <deepshard/device/streams.h>
 #include <deepshard/zero/gather/gathered_params.h>
+#include <deepshard/zero/gather/updated_params.h>
 #include <deepshard/zero/params/flat_params.h>
 
 #include <algorithm>
@@ -41,7 +42,14 @@ class ParamGatherer {
   void acquire(std::span<const size_t> buckets);
   void release(std::span<const size_t> buckets);
 
-  bool is_writable(size_t bucket) const { return gathered_.is_writable(bucket); }
+  /// Collective. Starts to gather these buckets, which stages 1 and 2 have updated. Until
+  /// `finish_updates`, their parameters can be read only as stage 3's can.
+  void start_updates(std::span<const size_t> buckets);
+  void finish_updates();
+
+  bool is_writable(size_t bucket) const {
+    return !flat_.buckets()[bucket].gathered || gathered_.is_writable(bucket);
+  }
   /// Collective. Runs an operator that writes to the bucket. Throws Error unless its parameter is
   /// frozen.
   void edit(size_t bucket, const std::function<void()>& work);
@@ -113,6 +121,8 @@ class ParamGatherer {
 
   const FlatParams& flat_;
   GatheredParams gathered_;
+  UpdatedParams updated_{flat_};
+  bool has_updates_ = false;
   int scopes_ = 0;
   std::function<void()> before_edit_;
   std::set<size_t> changed_;

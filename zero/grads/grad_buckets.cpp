@@ -29,10 +29,12 @@ GradBuckets::GradBuckets(const FlatParams& params, const Config& config,
                          storage::OffloadAllocator& allocator)
     : flat_(params),
       allocator_(allocator),
-      group_(params.mesh().data()),
+      group_(params.mesh().shard()),
+      replicas_(params.mesh().replica()),
       transient_(config.zero.stage >= 2 &&
                  (params.sharded() || allocator.offloads(params.device()))),
-      overlap_(config.zero.overlap_comm),
+      overlap_(params.device().is_cpu() ? config.zero.overlap_comm
+                                        : config.zero.overlap_comm_on_gpu),
       in_place_(config.cpu.gradients_in_place),
       states_(params.buckets().size()),
       squares_(at::zeros({2, std::ssize(states_)}, at::device(params.device()).dtype(at::kDouble))),
@@ -69,7 +71,8 @@ bool GradBuckets::accepts_in_place(size_t param) const {
 const at::Tensor& GradBuckets::full(size_t bucket) {
   BucketState& state = states_[bucket];
   if (!state.full.defined()) {
-    while (!pending_.empty() && pending_.front().reduction.done()) wait_until(pending_.size() - 1);
+    while (!pending_.empty() && pending_.front().works.back().done())
+      wait_until(pending_.size() - 1);
     allocate_full(bucket, flat_.buckets()[bucket].options);
   }
   return state.full;
@@ -91,30 +94,85 @@ void GradBuckets::reopen(size_t bucket) {
   const Range chunk = layout.chunk(group_.rank(), group_.size());
   part(states_[bucket].full, {0, chunk.begin}).zero_();
   part(states_[bucket].full, {chunk.end, layout.size}).zero_();
-  states_[bucket].reduced = false;
+  if (!keeps_sum(bucket)) part(states_[bucket].full, chunk).zero_();
+  states_[bucket].reduced = states_[bucket].has_replicas = false;
 }
 
-void GradBuckets::launch(size_t bucket) {
-  BucketState& state = states_[bucket];
-  const at::Tensor& values = full(bucket);
-  for (const auto& [param, range] : flat_.buckets()[bucket].layout.members) {
-    if (!written_[param]) part(values, range).zero_();
-    written_[param] = !transient_;
+/// Returns whether a further pass adds to this rank's chunk. Of a sum over the replicas, only one
+/// of them may keep its copy.
+bool GradBuckets::keeps_sum(size_t bucket) const {
+  return states_[bucket].reduced && (!states_[bucket].has_replicas || replicas_.rank() == 0);
+}
+
+GradBuckets::PendingReduce GradBuckets::describe(std::span<const size_t> buckets) const {
+  return {{buckets.begin(), buckets.end()},
+          {fmt::format("backward: gradient bucket {}, of {}", buckets[0], flat_.describe(buckets)),
+           overlap_}};
+}
+
+at::Tensor GradBuckets::squares_of(size_t bucket) const {
+  return squares_[flat_.buckets()[bucket].placement.is_sharded() ? 1 : 0]
+                 [static_cast<int64_t>(bucket)];
+}
+
+void GradBuckets::launch(std::span<const size_t> buckets, bool last) {
+  PendingReduce pending = describe(buckets);
+  std::vector<ReduceScatter> parts;
+  std::vector<at::Tensor> fulls;
+  for (const size_t bucket : buckets) {
+    BucketState& state = states_[bucket];
+    const at::Tensor& values = fulls.emplace_back(full(bucket));
+    for (const auto& [param, range] : flat_.buckets()[bucket].layout.members) {
+      if (!written_[param]) part(values, range).zero_();
+      written_[param] = !transient_;
+    }
+    const bool accumulate = transient_ && keeps_sum(bucket);
+    pending.chunks.push_back(
+        state.chunk.fetch({0, state.chunk.size()}, flat_.device(), accumulate));
+    parts.push_back(
+        {pending.chunks.back()->get(),
+         values,
+         {accumulate, comm_dtype_, replicas_.size() == 1 ? squares_of(bucket) : at::Tensor()}});
+    state.reduced = true;
+    state.has_replicas = replicas_.size() == 1;
   }
-  const std::string& name =
-      flat_.params()[flat_.buckets()[bucket].layout.members.front().item].name();
-  const CollectiveOptions call{fmt::format("backward: gradient bucket {}, of {}", bucket, name),
-                               overlap_};
-  const bool accumulate = transient_ && state.reduced;
-  const auto chunk = state.chunk.fetch({0, state.chunk.size()}, flat_.device(), accumulate);
-  const at::Tensor squares = squares_[flat_.buckets()[bucket].placement.is_sharded() ? 1 : 0]
-                                     [static_cast<int64_t>(bucket)];
-  PendingReduce pending{
-      bucket, chunk,
-      group_.reduce_scatter(chunk->get(), values, {accumulate, comm_dtype_, squares}, call),
-      std::nullopt};
-  if (!flat_.sharded()) pending.gathering = group_.all_gather(values, call);
-  state.reduced = true;
+  pending.works.push_back(group_.reduce_scatter_coalesced(parts, pending.call));
+  if (!flat_.sharded()) pending.works.push_back(group_.all_gather_coalesced(fulls, pending.call));
+  if (last && replicas_.size() > 1) sum_replicas(pending);
+  enqueue(std::move(pending));
+}
+
+void GradBuckets::complete(size_t bucket) {
+  const BucketState& state = states_[bucket];
+  if (!state.reduced) return launch({&bucket, 1}, true);
+  if (state.has_replicas) return;
+  PendingReduce pending = describe({&bucket, 1});
+  pending.chunks.push_back(state.chunk.fetch({0, state.chunk.size()}, flat_.device()));
+  sum_replicas(pending);
+  enqueue(std::move(pending));
+}
+
+/// A reduce-scatter and an all-gather have an all-reduce's traffic, and let each rank measure a
+/// different part of the sum.
+void GradBuckets::sum_replicas(PendingReduce& pending) {
+  std::vector<ReduceScatter> parts;
+  std::vector<at::Tensor> chunks;
+  for (const size_t bucket : pending.buckets) {
+    const Bucket& record = flat_.buckets()[bucket];
+    const at::Tensor& chunk = chunks.emplace_back(pending.chunks[chunks.size()]->get());
+    parts.push_back({part(chunk, clip(record.unique, record.owned)),
+                     chunk,
+                     {false, comm_dtype_, squares_of(bucket)}});
+    states_[bucket].has_replicas = true;
+  }
+  CollectiveOptions call = pending.call;
+  call.label += ", between the replicas";
+  if (!pending.works.empty()) call.after = pending.works.back();
+  pending.works.push_back(replicas_.reduce_scatter_coalesced(parts, call));
+  pending.works.push_back(replicas_.all_gather_coalesced(chunks, call));
+}
+
+void GradBuckets::enqueue(PendingReduce pending) {
   pending_.push_back(std::move(pending));
   if (transient_) wait_until(overlap_ ? kMostInFlight : 0);
 }
@@ -122,13 +180,13 @@ void GradBuckets::launch(size_t bucket) {
 void GradBuckets::wait_until(size_t in_flight) {
   for (; pending_.size() > in_flight; pending_.pop_front()) {
     const PendingReduce& pending = pending_.front();
-    pending.reduction.wait();
-    if (pending.gathering) pending.gathering->wait();
-    if (!transient_) continue;
-    states_[pending.bucket].full.reset();
-    states_[pending.bucket].tracked.reset();
-    pending.chunk->write_back();
-    writing_back_.push_back(pending.chunk);
+    for (const Work& work : pending.works) work.wait();
+    for (size_t i = 0; transient_ && i < pending.buckets.size(); ++i) {
+      states_[pending.buckets[i]].full.reset();
+      states_[pending.buckets[i]].tracked.reset();
+      pending.chunks[i]->write_back();
+      writing_back_.push_back(pending.chunks[i]);
+    }
   }
   for (; writing_back_.size() > kMostInFlight; writing_back_.pop_front())
     writing_back_.front()->finish();
@@ -168,11 +226,9 @@ void GradBuckets::sum_tied(size_t param) {
   const auto view = values.fetch({0, values.size()}, flat_.device());
   record.placement.tied_group->all_reduce(
       view->get(), {"step: the gradient of tied parameter " + flat_.params()[param].name()});
-  const at::Tensor squares =
-      squares_[record.placement.is_sharded() ? 1 : 0][static_cast<int64_t>(bucket)].zero_();
+  const at::Tensor squares = squares_of(bucket).zero_();
   if (!flat_.is_tied_copy(param)) {
-    const at::Tensor chunk =
-        part(view->get(), clip(record.layout.chunk(group_.rank(), group_.size()), record.owned));
+    const at::Tensor chunk = part(view->get(), clip(record.unique, record.owned));
     Group().reduce_scatter(chunk, chunk, {.squares = squares});  // one rank only measures
   }
   view->write_back();
@@ -180,7 +236,7 @@ void GradBuckets::sum_tied(size_t param) {
 }
 
 void GradBuckets::clear() {
-  for (BucketState& state : states_) state.reduced = false;
+  for (BucketState& state : states_) state.reduced = state.has_replicas = false;
   written_.assign(written_.size(), false);
 }
 

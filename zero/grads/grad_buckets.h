@@ -10,7 +10,8 @@ namespace deepshard::zero {
 ///
 /// Stages 0 and 1 keep full buckets, and reduce them in place. Later stages keep only this rank's
 /// chunks: a full bucket is transient, and exists from its first gradient until it has been
-/// reduced.
+/// reduced. With hybrid sharding, that sums a chunk within the shard group, and the replicas add up
+/// their chunks only at the end of a step.
 class GradBuckets {
  public:
   /// `allocator` provides the chunks of stages 2 and 3.
@@ -25,8 +26,11 @@ class GradBuckets {
   /// Returns the parameter's part of its full bucket, and whether that part holds nothing yet.
   std::pair<at::Tensor, bool> open(size_t param);
 
-  /// Collective. Starts to reduce a bucket.
-  void launch(size_t bucket);
+  /// Collective. Starts to reduce these buckets in one call. Unless the pass is the step's `last`,
+  /// the sum over the replicas is left for later.
+  void launch(std::span<const size_t> buckets, bool last);
+  /// Collective. Starts whatever the bucket's sum over all ranks still lacks.
+  void complete(size_t bucket);
   bool is_reduced(size_t bucket) const { return states_[bucket].reduced; }
   /// Prepares a reduced bucket that is not transient for a further pass.
   void reopen(size_t bucket);
@@ -52,21 +56,28 @@ class GradBuckets {
     device::MemoryTracker::TrackedBytes tracked;  ///< for `full`
     storage::OffloadedTensor chunk;
     bool reduced = false;
+    bool has_replicas = false;  ///< the chunk includes the other replicas' gradients
   };
   struct PendingReduce {
-    size_t bucket;
-    std::shared_ptr<storage::StagedView> chunk;
-    Work reduction;
-    std::optional<Work> gathering;
+    std::vector<size_t> buckets;
+    CollectiveOptions call;
+    std::vector<std::shared_ptr<storage::StagedView>> chunks{};
+    std::vector<Work> works{};  ///< each follows the one before
   };
 
   const at::Tensor& full(size_t bucket);
   void allocate_full(size_t bucket, const at::TensorOptions& options);
+  PendingReduce describe(std::span<const size_t> buckets) const;
+  at::Tensor squares_of(size_t bucket) const;
+  bool keeps_sum(size_t bucket) const;
+  void sum_replicas(PendingReduce& pending);
+  void enqueue(PendingReduce pending);
   void wait_until(size_t in_flight);
 
   const FlatParams& flat_;
   storage::OffloadAllocator& allocator_;
-  Group group_;
+  Group group_;  // the shard group
+  Group replicas_;
   bool transient_;
   bool overlap_;
   bool in_place_;

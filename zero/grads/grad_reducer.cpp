@@ -20,7 +20,8 @@ GradReducer::GradReducer(const FlatParams& params, ParamGatherer& gatherer, cons
       group_(params.mesh().data()),
       fence_(params.device()),
       missing_(params.buckets().size()),
-      used_(params.params().size()) {
+      used_(params.params().size()),
+      coalescing_limit_(coalescing_limit(config.zero)) {
   if (config.adascale.enabled)
     variance_stats_ = at::zeros({2, 2}, at::device(params.device()).dtype(at::kDouble));
   for (size_t bucket = 0; bucket < missing_.size(); ++bucket) {
@@ -40,6 +41,7 @@ void GradReducer::add(const at::Tensor& loss, torch_ext::BackwardPass::Factors f
   require_no_stray_gradient();
   fence_.take();
   reducing_ = buckets_.is_transient() || last_pass;
+  is_last_pass_ = last_pass;
   add_pass(loss, factors, retain_graph);
   if (!nested_ || !has_late_gradients()) return;
   nested_->are_known = true;
@@ -94,9 +96,7 @@ void GradReducer::run(torch_ext::BackwardPass& pass, torch_ext::BackwardPass::Fa
 void GradReducer::finish() {
   require_no_stray_gradient();
   fence_.take();
-  for (const size_t bucket : order_) {
-    if (!buckets_.is_reduced(bucket)) buckets_.launch(bucket);
-  }
+  for (const size_t bucket : order_) buckets_.complete(bucket);
   buckets_.wait_all();
 }
 
@@ -157,14 +157,19 @@ void GradReducer::expect_collectives(size_t count) {
 
 size_t GradReducer::ready() const {
   size_t count = launched_;
-  while (reducing_ && count < order_.size() && missing_[order_[count]] == 0) ++count;
+  for (size_t at = count; reducing_ && at < order_.size() && missing_[order_[at]] == 0; ++at) {
+    if (ends_[at] == at + 1) count = at + 1;
+  }
   return count;
 }
 
 void GradReducer::launch_first(size_t count) {
   const at::NoGradGuard no_grad;
   fence_.take();
-  while (launched_ < count) buckets_.launch(order_[launched_++]);
+  while (launched_ < count) {
+    const size_t first = std::exchange(launched_, ends_[launched_]);
+    buckets_.launch(std::span(order_).subspan(first, launched_ - first), is_last_pass_);
+  }
 }
 
 /// Registration order is only a guess at the order of use, so rank 0's first graph decides.
@@ -181,6 +186,21 @@ void GradReducer::choose_order(const torch_ext::BackwardPass& pass) {
   group_.broadcast(at::from_blob(order_.data(), {std::ssize(order_)}, at::kLong), 0,
                    {"backward: the order of buckets"});
   order_chosen_ = true;
+  coalesce_layers();
+}
+
+void GradReducer::coalesce_layers() {
+  ends_.clear();
+  const auto bucket_at = [&](size_t at) -> const Bucket& { return flat_.buckets()[order_[at]]; };
+  while (ends_.size() < order_.size()) {
+    const Bucket& first = bucket_at(ends_.size());
+    size_t end = ends_.size() + 1;
+    for (int64_t elements = first.layout.size; first.layer && end < order_.size(); ++end) {
+      elements += bucket_at(end).layout.size;
+      if (bucket_at(end).layer != first.layer || elements > coalescing_limit_) break;
+    }
+    ends_.resize(end, end);
+  }
 }
 
 void GradReducer::require_no_stray_gradient() const {

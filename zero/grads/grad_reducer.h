@@ -71,6 +71,7 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
   bool has_late_gradients() const;
   void measure_pass(size_t param);
   void choose_order(const torch_ext::BackwardPass& pass);
+  void coalesce_layers();
   void require_no_stray_gradient() const;
   void run(torch_ext::BackwardPass& pass, torch_ext::BackwardPass::Factors factors,
            bool retain_graph);
@@ -90,7 +91,10 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
   std::map<size_t, std::pair<at::Tensor, bool>> unmeasured_;
   std::optional<torch_ext::NestedGradients> nested_;
   std::vector<size_t> order_;
+  std::vector<size_t> ends_;  // by place in `order_`: the end of the buckets that share its call
+  int64_t coalescing_limit_;
   bool order_chosen_ = false;
+  bool is_last_pass_ = false;
   bool reducing_ = false;
   size_t launched_ = 0;
   size_t collectives_left_ = 0;

@@ -201,7 +201,7 @@ at::Tensor FusedOptimizer::trust_ratios(const GradBuckets& gradients, const Plan
   const at::Tensor sums = at::zeros({std::ssize(plan), 2}, counted_.options());
   run(Rule::lamb_measure, gradients, plan, {decision, {}, sums});
   sums.mul_(counted_);
-  if (flat_.sharded()) flat_.mesh().data().all_reduce(sums, {"step: LAMB's norms"});
+  if (flat_.sharded()) flat_.mesh().shard().all_reduce(sums, {"step: LAMB's norms"});
   flat_.mesh().tensor().all_reduce(sums, {"step: LAMB's norms"});
   return sums.select(1, 0)
       .div(sums.select(1, 1))

@@ -18,6 +18,9 @@ struct Param {
   /// The model's tensor should alias this one. It has a storage of its own, which points into the
   /// bucket.
   at::Tensor place{};
+  /// Where that storage ends in the bucket. It reaches past `range` only for the first parameter of
+  /// a RecurrentBlock.
+  int64_t storage_end = 0;
 
   const std::string& name() const { return names.front(); }
   /// Returns the parameter's part of a tensor that has the bucket's layout.
@@ -29,7 +32,9 @@ struct Param {
 /// Holds parameters in one flat buffer, which is sharded and communicated as a unit.
 struct Bucket {
   BucketLayout layout;
-  Range owned;                ///< what this rank updates
+  Range owned;  ///< what this rank updates
+  /// This rank's part of `owned` if no two data-parallel ranks may count or write the same element.
+  Range unique;
   at::TensorOptions options;  ///< of the parameters
   Placement placement;        ///< of all its parameters; a tied one has a bucket to itself
   /// Whether stage 3 gathers the bucket's single parameter only while it is used.
@@ -37,6 +42,8 @@ struct Bucket {
   /// Whether the bucket's single parameter has been frozen from the start, so that it has no
   /// gradient and no optimizer state. Unless it is gathered, it has no memory here either.
   bool frozen;
+  /// On a GPU, the gathered buckets of one layer share their collectives. Others have no layer.
+  std::optional<std::string> layer{};
 
   /// Holds the full bucket. A gathered bucket has this only if the ranks share memory.
   at::Tensor full{};

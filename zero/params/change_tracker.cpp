@@ -91,12 +91,15 @@ void ParamChangeTracker::forget() {
 void ParamChangeTracker::require_equal_replicas() const {
   const Mesh& mesh = flat_.mesh();
   std::vector<Replica> across_data;
+  std::vector<Replica> across_replicas;
   std::vector<Replica> across_tensor;
   for (size_t i = 0; i < stamps_.size(); ++i) {
     const Param& param = flat_.params()[i];
     const Bucket& bucket = flat_.buckets()[param.bucket];
     if (!bucket.gathered && mesh.data().size() > 1)
       across_data.emplace_back(param.name(), flat_.tensors()[i]);
+    if (bucket.gathered && mesh.replica().size() > 1)
+      across_replicas.emplace_back(param.name(), bucket.shard.read(flat_.device()));
     if (!bucket.placement.is_sharded() && mesh.tensor().size() > 1) {
       across_tensor.emplace_back(
           param.name(), bucket.gathered ? bucket.shard.read(flat_.device()) : flat_.tensors()[i]);
@@ -107,6 +110,7 @@ void ParamChangeTracker::require_equal_replicas() const {
       ".data() or a pointer";
   comm::across_stages(mesh, [&] {
     require_equal(across_data, mesh.data(), mesh.stage(), complaint);
+    require_equal(across_replicas, mesh.replica(), mesh.stage(), complaint);
     require_equal(across_tensor, mesh.tensor(), mesh.stage(), complaint);
   });
   require_equal_ties(flat_, complaint);
@@ -140,8 +144,7 @@ void ParamChangeTracker::take_back(size_t param, const at::Tensor& value) const 
     bucket.shard.write(full.slice(0, bucket.owned.begin, bucket.owned.end));
     torch_ext::mark_written(flat_.tensors()[param]);
   } else {
-    torch_ext::rebind_storage(record.place.storage(),
-                              full.slice(0, record.range.begin, record.range.end));
+    flat_.bind_storage(param);
   }
   flat_.tensors()[param].set_data(record.place);
 }

@@ -8,7 +8,9 @@
 #include <deepshard/torch_ext/storages.h>
 #include <deepshard/torch_ext/versions.h>
 #include <deepshard/zero/params/flat_params.h>
+#include <deepshard/zero/params/plan.h>
 #include <deepshard/zero/params/replicas.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <mutex>
@@ -49,8 +51,8 @@ std::string sharded_param_message(const Param& param) {
       param.name());
 }
 
-FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, Mesh mesh,
-                       OffloadAllocators& allocators, ShardedInit* sharded_init)
+FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, int64_t bucket_limit,
+                       Mesh mesh, OffloadAllocators& allocators, ShardedInit* sharded_init)
     : mesh_(std::move(mesh)),
       allocators_(allocators),
       sharded_(config.stage > 0 && mesh_.data().size() > 1),
@@ -60,9 +62,18 @@ FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, Mesh mesh
     if (sharded_init != nullptr) sharded_init->restore(entry.tensor);
     if (constant) require_equal_constant(entry, mesh_);
   };
-  plan(param_list.params, config);
+  plan(param_list.params, config, bucket_limit);
   share_memory();
   for (Bucket& bucket : buckets_) {
+    // A replicated parameter must still be compared within the tensor group.
+    if (sharded_init != nullptr && bucket.gathered &&
+        (bucket.placement.is_sharded() || mesh_.tensor().size() == 1)) {
+      if (const auto values =
+              sharded_init->take_deferred(tensors_[bucket.layout.members[0].item])) {
+        fill_shard(bucket, *values);
+        continue;
+      }
+    }
     for (const Member& member : bucket.layout.members)
       make_full(param_list.params[member.item], bucket.frozen);
     if (bucket.frozen && !bucket.gathered) {
@@ -104,49 +115,19 @@ size_t FlatParams::index_of(const at::Tensor& tensor) const {
   return found - tensors_.begin();
 }
 
-void FlatParams::plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config) {
-  const Group& data = mesh_.data();
-  const bool gathering =
-      gathers_params(config, data) && (sharded_ || allocators_.params.offloads(device_));
-  const int64_t all_room = config.model_persistence_threshold.value_or(INT64_MAX);
-  int64_t room_to_persist = all_room;
-  std::vector<Item> items;
-  std::vector<bool> gathered;
+void FlatParams::plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config,
+                      int64_t limit) {
+  const bool gathers =
+      gathers_params(config, mesh_.data()) && (sharded_ || allocators_.params.offloads(device_));
+  BucketPlan planned = plan_buckets(entries, config, mesh_, {sharded_, gathers, limit});
+  params_ = std::move(planned.params);
+  buckets_ = std::move(planned.buckets);
   for (const NamedTensor& entry : entries) {
-    const at::Tensor& tensor = entry.tensor;
-    // A tied parameter must have the same layout on all its stages.
-    const bool tied = entry.placement.tied_group != nullptr;
-    if (tied) tied_.push_back(items.size());
-    gathered.push_back(gathering &&
-                       tensor.numel() >
-                           std::min(config.param_persistence_threshold,
-                                    tied ? all_room : std::max<int64_t>(0, room_to_persist)));
-    if (!gathered.back()) room_to_persist -= tensor.numel();
-    const int kind =
-        (static_cast<int>(tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 2 +
-        (entry.placement.is_sharded() ? 1 : 0);
-    const bool alone = gathered.back() || tied || !tensor.requires_grad();
-    items.push_back({tensor.numel(), alone ? -1 - static_cast<int>(items.size()) : kind});
-    tensor.mutable_grad().reset();
-    tensors_.push_back(tensor);
-    params_.push_back({entry.names});
+    if (entry.placement.tied_group != nullptr) tied_.push_back(tensors_.size());
+    entry.tensor.mutable_grad().reset();
+    tensors_.push_back(entry.tensor);
   }
-
   std::ranges::sort(tied_, {}, [&](size_t param) { return params_[param].name(); });
-
-  int64_t limit = std::min(kLargestBucket, config.reduce_bucket_size);
-  if (config.stage > 0) limit = std::min(limit, config.allgather_bucket_size);
-  for (BucketLayout& layout : lay_out(items, data.size(), limit)) {
-    for (const auto& [item, range] : layout.members) {
-      params_[item].bucket = buckets_.size();
-      params_[item].range = range;
-    }
-    const size_t first = layout.members.front().item;
-    const Range owned = sharded_ ? layout.chunk(data.rank(), data.size()) : Range{0, layout.size};
-    buckets_.push_back(
-        {std::move(layout), owned, at::device(tensors_[first].device()).dtype(entries[first].type),
-         entries[first].placement, gathered[first], !tensors_[first].requires_grad()});
-  }
 }
 
 void FlatParams::share_memory() {
@@ -154,7 +135,9 @@ void FlatParams::share_memory() {
   for (const Bucket& bucket : buckets_)
     bytes += bucket.gathered ? bytes_in(bucket, bucket.layout.size) : 0;
   if (bytes == 0 || !device().is_cpu() || allocators_.params.offloads(device())) return;
-  window_ = mesh_.data().shared_bytes(bytes);
+  window_ = mesh_.shard().shared_bytes(bytes);
+  if (comm::max_numbers<1>(mesh_.replica(), {shares_memory() ? 0 : 1}, "sharing memory")[0] != 0)
+    window_.reset();
   int64_t offset = 0;
   for (Bucket& bucket : buckets_) {
     if (!bucket.gathered || !shares_memory()) continue;
@@ -172,38 +155,72 @@ void FlatParams::fill(Bucket& bucket) {
     Param& param = params_[member.item];
     param.place = torch_ext::unallocated_like(tensors_[member.item], type);
     param.view_of(original).copy_(tensors_[member.item]);
-    move_to_own_storage(member.item, type);
-    torch_ext::free_storage(param.place.storage(), sharded_param_message(param));
+    take_over(member.item, type);
   }
-  if (!bucket.placement.is_sharded())
-    mesh_.tensor().broadcast(original, 0, {"the initial weights"});
-  mesh_.data().broadcast(original, 0, {"the initial weights"});
-
-  const auto owned = [&](const at::Tensor& flat) {
-    return flat.slice(0, bucket.owned.begin, bucket.owned.end);
-  };
-  const auto tracked = [&](int64_t elements) {
-    return allocators_.tracker.track(MemoryKind::weights, MemoryTier::device,
-                                     bytes_in(bucket, elements));
-  };
-  comm::fail_together(mesh_.stage(), [&] {  // a disk may be full
-    if (!bucket.frozen) keep_master(bucket, owned(original));
-    if (bucket.gathered && !shares_memory())
-      bucket.shard = allocators_.params.copy_of(owned(original).to(type), MemoryKind::weights);
-  });
+  const std::string label = "the initial weights";
+  if (!bucket.placement.is_sharded()) mesh_.tensor().broadcast(original, 0, {label});
   if (bucket.gathered) {
-    if (shares_memory())
-      bucket.shard = storage::OffloadedTensor(owned(bucket.full).copy_(owned(original)),
-                                              tracked(bucket.owned.size()));
+    broadcast_if_different(original, mesh_.data(), label);
+  } else {
+    mesh_.data().broadcast(original, 0, {label});
+  }
+  comm::fail_together(mesh_.stage(), [&] {  // a disk may be full
+    keep_shard(bucket, original.slice(0, bucket.owned.begin, bucket.owned.end));
+  });
+  if (bucket.gathered) return;
+  bucket.full = original.to(type);
+  bucket.tracked = allocators_.tracker.track(MemoryKind::weights, MemoryTier::device,
+                                             bytes_in(bucket, bucket.layout.size));
+  bucket.shard =
+      storage::OffloadedTensor(bucket.full.slice(0, bucket.owned.begin, bucket.owned.end));
+  for (const Member& member : bucket.layout.members) bind_storage(member.item);
+}
+
+/// Fills a gathered bucket by making only this rank's part of its parameter.
+void FlatParams::fill_shard(Bucket& bucket, const DeferredValues& values) {
+  const at::ScalarType type = c10::typeMetaToScalarType(bucket.options.dtype());
+  const size_t param = bucket.layout.members.front().item;
+  const at::Tensor owned = at::zeros({bucket.owned.size()}, tensors_[param].scalar_type());
+  params_[param].place = torch_ext::unallocated_like(tensors_[param], type);
+  take_over(param, type);
+  comm::fail_together(mesh_.stage(), [&] {  // a file may be damaged, or a disk full
+    const Range wanted = clip(bucket.owned, params_[param].range);
+    values.write(owned.narrow(0, 0, wanted.size()), wanted);
+    keep_shard(bucket, owned.to(device_));
+  });
+}
+
+/// Leaves the parameter with a storage of its own, which has no memory.
+void FlatParams::take_over(size_t param, at::ScalarType type) {
+  move_to_own_storage(param, type);
+  torch_ext::free_storage(params_[param].place.storage(), sharded_param_message(params_[param]));
+}
+
+/// Stores the master weights, and a gathered bucket's shard.
+void FlatParams::keep_shard(Bucket& bucket, const at::Tensor& owned) {
+  if (!bucket.frozen) keep_master(bucket, owned);
+  if (!bucket.gathered) return;
+  if (!shares_memory()) {
+    bucket.shard = allocators_.params.copy_of(owned.to(bucket.options), MemoryKind::weights);
     return;
   }
-  bucket.full = original.to(type);
-  bucket.tracked = tracked(bucket.layout.size);
-  bucket.shard = storage::OffloadedTensor(owned(bucket.full));
-  for (const auto& [item, range] : bucket.layout.members) {
-    torch_ext::rebind_storage_permanently(params_[item].place.storage(),
-                                          bucket.full.slice(0, range.begin, range.end));
-  }
+  bucket.shard = storage::OffloadedTensor(
+      bucket.full.slice(0, bucket.owned.begin, bucket.owned.end).copy_(owned),
+      allocators_.tracker.track(MemoryKind::weights, MemoryTier::device,
+                                bytes_in(bucket, bucket.owned.size())));
+}
+
+std::string FlatParams::describe(std::span<const size_t> buckets) const {
+  const std::string& name = params_[buckets_[buckets[0]].layout.members.front().item].name();
+  if (buckets.size() == 1) return name;
+  return fmt::format("{} with buckets {}", name, fmt::join(buckets.subspan(1), " "));
+}
+
+void FlatParams::bind_storage(size_t param) const {
+  const Param& record = params_[param];
+  torch_ext::rebind_storage_permanently(
+      record.place.storage(),
+      buckets_[record.bucket].full.slice(0, record.range.begin, record.storage_end));
 }
 
 /// If the parameter can keep its storage, the views that the application took earlier stay valid.
@@ -292,7 +309,7 @@ at::Tensor FlatParams::assemble(size_t bucket, const storage::OffloadedTensor& o
   const Bucket& record = buckets_[bucket];
   at::Tensor full = at::empty({record.layout.size}, mine.options());
   full.slice(0, record.owned.begin, record.owned.end).copy_(mine);
-  if (sharded_) mesh_.data().all_gather(full, {label});
+  if (sharded_) mesh_.shard().all_gather(full, {label});
   return full;
 }
 

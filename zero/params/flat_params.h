@@ -23,7 +23,7 @@ struct OffloadAllocators {
 class FlatParams {
  public:
   /// Collective. `sharded_init` may be null.
-  FlatParams(ParamList param_list, const ZeroConfig& config, Mesh mesh,
+  FlatParams(ParamList param_list, const ZeroConfig& config, int64_t bucket_limit, Mesh mesh,
              OffloadAllocators& allocators, ShardedInit* sharded_init);
   ~FlatParams();
   FlatParams(const FlatParams&) = delete;
@@ -50,10 +50,16 @@ class FlatParams {
   }
   /// Whether each rank updates only its chunks.
   bool sharded() const { return sharded_; }
-  /// Whether the gathered buckets lie in memory that all ranks of the data group map.
+  /// Whether the gathered buckets lie in memory that all ranks of the shard group map.
   bool shares_memory() const { return window_.defined(); }
   /// Returns the tensor's index in `tensors`. Throws Error if it is not one of the parameters.
   size_t index_of(const at::Tensor& tensor) const;
+
+  /// Names the buckets of one collective, by the first one's first parameter.
+  std::string describe(std::span<const size_t> buckets) const;
+
+  /// Points the storage of a parameter that is not gathered at its place in its bucket.
+  void bind_storage(size_t param) const;
 
   /// Unfreezes each frozen parameter that requires a gradient now, or that is marked in `also`,
   /// which is indexed by parameter. Returns their buckets. It is collective if there are any.
@@ -69,9 +75,12 @@ class FlatParams {
                       const std::string& label) const;
 
  private:
-  void plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config);
+  void plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config, int64_t limit);
   void share_memory();
   void fill(Bucket& bucket);
+  void fill_shard(Bucket& bucket, const DeferredValues& values);
+  void take_over(size_t param, at::ScalarType type);
+  void keep_shard(Bucket& bucket, const at::Tensor& owned);
   void keep_master(Bucket& bucket, const at::Tensor& owned);
   void move_to_own_storage(size_t param, at::ScalarType type);
   void free_former_storages();

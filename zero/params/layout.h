@@ -1,9 +1,11 @@
 #pragma once
 
 #include <deepshard/common/range.h>
+#include <deepshard/config_schemas/config.h>
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 // Parameters lie side by side in buckets, and each bucket is cut into one equal chunk per rank.
@@ -13,9 +15,21 @@ namespace deepshard::zero {
 /// Parameters and chunks start at multiples of this many elements. The gaps hold zeros.
 inline constexpr int64_t kAlignment = 32;
 
-/// This caps the config's bucket sizes, which are often 5e8. Larger buckets are no faster, and
-/// stage 2 must hold them.
-inline constexpr int64_t kLargestBucket = int64_t{4} << 20;
+/// Returns among how many of the data-parallel ranks the state is sharded.
+int64_t shard_group_size(const ZeroConfig& config, int64_t data_ranks);
+
+/// Returns the most elements of a bucket. It caps the config's sizes, which are often 5e8: larger
+/// buckets are no faster, leave less to overlap, and stage 2 must hold them.
+int64_t bucket_limit(const ZeroConfig& config, bool for_gpus, int64_t shard_ranks);
+
+/// Returns the most elements that stage 3 gathers or reduces in one call on a GPU. Two such calls
+/// fit the live limit, so the next one can be prefetched.
+inline int64_t coalescing_limit(const ZeroConfig& config) { return config.max_live_parameters / 2; }
+
+/// Returns the name of the layer that a parameter belongs to: its name up to the first index, as in
+/// "model.layers.7", or else that of its module. A parameter of the model itself is a layer of its
+/// own.
+std::string_view layer_of(std::string_view param);
 
 /// Returns the part of `range` inside `window`, counted from the window's start.
 Range clip(Range range, Range window);

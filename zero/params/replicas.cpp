@@ -48,6 +48,16 @@ void require_equal_constant(const NamedTensor& entry, const Mesh& mesh) {
                 "or register it as split");
 }
 
+bool broadcast_if_different(const at::Tensor& values, const Group& group,
+                            const std::string& label) {
+  if (group.size() == 1) return false;
+  const auto mine = static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(values)));
+  const std::vector<int64_t> all = comm::gather_numbers(
+      group, std::array{mine}, fmt::format("{}, of {} bytes", label, values.nbytes()));
+  if (std::ranges::count(all, mine) != group.size()) group.broadcast(values, 0, {label});
+  return mine != all.front();
+}
+
 void replicate(const NamedTensor& entry, const Group& group) {
   const at::Tensor& tensor = entry.tensor;
   if (group.size() > 1) {

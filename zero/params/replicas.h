@@ -29,6 +29,10 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
 /// group. It may be a shard, which rank 0's value would silently destroy.
 void require_equal_constant(const NamedTensor& entry, const Mesh& mesh);
 
+/// Collective. Gives all ranks rank 0's values of a contiguous tensor, but sends them only if some
+/// rank has others. Returns whether this rank had.
+bool broadcast_if_different(const at::Tensor& values, const Group& group, const std::string& label);
+
 /// Collective. Gives a tensor that stays in its own memory rank 0's value, and its configured type.
 void replicate(const NamedTensor& entry, const Group& group);
 

@@ -3,6 +3,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/torch_ext/identity.h>
 #include <deepshard/torch_ext/storages.h>
+#include <deepshard/zero/params/replicas.h>
 #include <deepshard/zero/params/sharded_init.h>
 
 #include <algorithm>
@@ -25,6 +26,7 @@ ShardedInit::ShardedInit(const ZeroConfig& config, Group group)
       budget_(4 * std::min(kMostFullElements, config.max_live_parameters)) {}
 
 void ShardedInit::dispatch(torch_ext::OperatorCall& call) {
+  if (deferred_.run_conversion(call)) return;
   std::set<int64_t> in_use;
   const auto touch = [&](Entries::iterator entry) {
     entries_.splice(entries_.end(), entries_, entry);
@@ -33,6 +35,7 @@ void ShardedInit::dispatch(torch_ext::OperatorCall& call) {
   std::set<torch_ext::StorageId> inputs;
   call.for_each_input([&](const at::Tensor& tensor, bool /*written*/) {
     if (torch_ext::has_plain_storage(tensor)) inputs.insert(torch_ext::storage_id(tensor));
+    if (!torch_ext::reads_no_data(call.op()) && deferred_.materialize(tensor)) track(tensor);
     const auto entry = find(tensor);
     if (entry == entries_.end()) return;
     if (!entry->full) join(*entry);
@@ -43,15 +46,65 @@ void ShardedInit::dispatch(torch_ext::OperatorCall& call) {
     if (!torch_ext::has_plain_storage(tensor) || tensor.storage().nbytes() < kSmallestSharded)
       return;
     torch_ext::StorageId storage = torch_ext::storage_id(tensor);
-    if (inputs.contains(storage) || index_.contains(storage)) return;
-    entries_.push_back({torch_ext::weak_storage(tensor),
-                        static_cast<int64_t>(tensor.storage().nbytes()), ++serial_});
-    touch(index_[storage] = std::prev(entries_.end()));
+    if (!inputs.contains(storage) && !index_.contains(storage)) touch(track(tensor));
   });
   if (!in_use.empty()) shard_until_within_budget(in_use.size());
 }
 
+void ShardedInit::set_values(const at::Tensor& tensor, DeferredValues values) {
+  const at::NoGradGuard no_grad;
+  ShardedInit* const init = active();
+  if (init != nullptr && init->defer(tensor, values)) return;
+  if (init != nullptr) init->gather({tensor});
+  const torch_ext::NoDispatchGuard no_dispatch;
+  values.write(tensor.detach().view(-1), {0, tensor.numel()});
+}
+
+std::optional<DeferredValues> ShardedInit::deferred_values(const at::Tensor& tensor) {
+  const ShardedInit* const init = active();
+  const DeferredValues* const values = init != nullptr ? init->deferred_.find(tensor) : nullptr;
+  return values != nullptr ? std::optional(*values) : std::nullopt;
+}
+
+std::optional<DeferredValues> ShardedInit::take_deferred(const at::Tensor& tensor) {
+  const DeferredValues* const found = deferred_.find(tensor);
+  if (found == nullptr) return std::nullopt;
+  DeferredValues values = *found;
+  deferred_.erase(tensor);
+  return values;
+}
+
+ShardedInit* ShardedInit::active() {
+  for (torch_ext::DispatchMode* mode : torch_ext::current_pass().observers) {
+    if (auto* init = dynamic_cast<ShardedInit*>(mode)) return init;
+  }
+  return nullptr;
+}
+
+/// Returns false for a small tensor. It also does if the ranks' values differ, because rank 0's
+/// must then replace the others'.
+bool ShardedInit::defer(const at::Tensor& tensor, const DeferredValues& values) {
+  if (tensor.nbytes() < kSmallestSharded) return false;
+  const torch_ext::NoDispatchGuard no_dispatch;
+  const auto mine = static_cast<int64_t>(values.identity);
+  const auto all = comm::gather_numbers(group_, std::array{mine}, "building the model: its values");
+  if (std::ranges::count(all, mine) != group_.size()) return false;
+  if (const auto entry = find(tensor); entry != entries_.end()) {
+    index_.erase(torch_ext::storage_id(tensor));
+    entries_.erase(entry);
+  }
+  deferred_.add(tensor, values);
+  return true;
+}
+
+ShardedInit::Entries::iterator ShardedInit::track(const at::Tensor& tensor) {
+  entries_.push_back({torch_ext::weak_storage(tensor),
+                      static_cast<int64_t>(tensor.storage().nbytes()), ++serial_});
+  return index_[torch_ext::storage_id(tensor)] = std::prev(entries_.end());
+}
+
 void ShardedInit::restore(const at::Tensor& tensor) {
+  deferred_.materialize(tensor);
   const auto entry = find(tensor);
   if (entry == entries_.end()) return;
   if (!entry->full) join(*entry);
@@ -60,7 +113,9 @@ void ShardedInit::restore(const at::Tensor& tensor) {
 }
 
 void ShardedInit::gather(const std::vector<at::Tensor>& tensors) {
+  const torch_ext::NoDispatchGuard no_dispatch;
   for (const at::Tensor& tensor : tensors) {
+    if (deferred_.materialize(tensor)) track(tensor);
     const auto entry = find(tensor);
     if (entry == entries_.end()) continue;
     if (!entry->full) join(*entry);
@@ -71,6 +126,7 @@ void ShardedInit::gather(const std::vector<at::Tensor>& tensors) {
 void ShardedInit::finish(const Group& world, const std::vector<at::Tensor>& kept) {
   std::unordered_set<torch_ext::StorageId> stay;
   for (const at::Tensor& tensor : kept) stay.insert(torch_ext::storage_id(tensor));
+  deferred_.materialize_all();
   bool lost = false;
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     const torch_ext::StorageId storage = torch_ext::storage_id(entry->storage);
@@ -127,12 +183,10 @@ void ShardedInit::cut(Entry& entry) {
   const at::Tensor bytes = torch_ext::storage_bytes(storage);
   if (std::exchange(entry.bytes, bytes.numel()) != bytes.numel())
     entry.shard = {};  // it was resized
-  const bool first = group_.rank() == 0;
-  const uint64_t local_fingerprint = first ? 0 : torch_ext::fingerprint(bytes);
-  group_.broadcast(bytes, 0,
-                   {fmt::format("building the model: sharding its large tensor {}", entry.serial)});
-  entry.overwritten =
-      entry.overwritten || (!first && local_fingerprint != torch_ext::fingerprint(bytes));
+  if (broadcast_if_different(
+          bytes, group_,
+          fmt::format("building the model: sharding its large tensor {}", entry.serial)))
+    entry.overwritten = true;
 
   const int64_t length = (entry.bytes + group_.size() - 1) / group_.size();
   const at::Tensor mine = bytes.slice(0, group_.rank() * length, (group_.rank() + 1) * length);

@@ -8,31 +8,6 @@
 namespace deepshard::kernels::cpu {
 namespace {
 
-/// A function's value, and its derivative.
-struct Activated {
-  float value;
-  float slope;
-};
-
-struct Gelu {
-  // (1 + tanh(u)) / 2 is the logistic function of 2u.
-  static constexpr float kLinear = 1.59576912F;  // 2 * sqrt(2 / pi)
-  static constexpr float kCubic = kLinear * 0.044715F;
-
-  DEEPSHARD_ELEMENTWISE static Activated of(float x) {
-    const Logistic gate = logistic(x * __builtin_fmaf(kCubic, x * x, kLinear));
-    const float inner = __builtin_fmaf(3 * kCubic, x * x, kLinear);
-    return {x * gate.value, __builtin_fmaf(gate.slope * x, inner, gate.value)};
-  }
-};
-
-struct Silu {
-  DEEPSHARD_ELEMENTWISE static Activated of(float x) {
-    const Logistic gate = logistic(x);
-    return {x * gate.value, __builtin_fmaf(gate.slope, x, gate.value)};
-  }
-};
-
 template <class Function, class Element>
 void activate(const Element* x, Element* out, int64_t count) {
 #pragma omp simd

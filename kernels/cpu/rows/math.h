@@ -2,9 +2,8 @@
 
 // These are the functions and the reductions that the row kernels share.
 
+#include <deepshard/kernels/activations.h>
 #include <deepshard/kernels/cpu/rows/rows.h>
-
-#include <numbers>
 
 // NOLINTBEGIN(modernize-avoid-c-arrays, misc-anonymous-namespace-in-header)
 namespace deepshard::kernels::cpu {
@@ -12,27 +11,6 @@ namespace {
 
 constexpr int64_t kLanes = 32;
 constexpr float kInfinity = __builtin_inff();
-
-/// Computes exp(x) for x up to 80, within 2 units of the last place. Below -80 it returns 0, so
-/// that no slow subnormal follows.
-DEEPSHARD_ELEMENTWISE float exponential(float x) {
-  constexpr float kRounder = 12583039.0F;  // 1.5 * 2^23, plus the exponent's bias
-  const float shifted = __builtin_fmaf(x, std::numbers::log2e_v<float>, kRounder);
-  const float whole = shifted - kRounder;
-  constexpr float kShortLn2 = 22713.0F / 32768;  // so short that its multiples are exact
-  constexpr auto kRestOfLn2 = static_cast<float>(std::numbers::ln2 - kShortLn2);
-  const float rest = __builtin_fmaf(whole, -kRestOfLn2, __builtin_fmaf(whole, -kShortLn2, x));
-  float series = 1.0F / 5040;
-  series = __builtin_fmaf(series, rest, 1.0F / 720);
-  series = __builtin_fmaf(series, rest, 1.0F / 120);
-  series = __builtin_fmaf(series, rest, 1.0F / 24);
-  series = __builtin_fmaf(series, rest, 1.0F / 6);
-  series = __builtin_fmaf(series, rest, 0.5F);
-  series = __builtin_fmaf(series, rest, 1);
-  series = __builtin_fmaf(series, rest, 1);
-  const auto power = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, shifted) << 23);
-  return x < -80 ? 0 : series * power;
-}
 
 /// Reduces in a fixed number of lanes, so that the order is the same at every vector width.
 template <class Term, class Join>
@@ -57,17 +35,6 @@ DEEPSHARD_ELEMENTWISE float reduce(int64_t count, float start, Term term, Join j
 template <class Term>
 DEEPSHARD_ELEMENTWISE float sum(int64_t count, Term term) {
   return reduce(count, 0, term, [](float a, float b) { return a + b; });
-}
-
-struct Logistic {
-  float value;
-  float slope;
-};
-
-DEEPSHARD_ELEMENTWISE Logistic logistic(float x) {
-  const float small = exponential(-__builtin_fabsf(x));
-  const float large = 1 / (1 + small);
-  return {x < 0 ? small * large : large, small * large * large};
 }
 
 DEEPSHARD_ELEMENTWISE float hyperbolic_tangent(float x) {

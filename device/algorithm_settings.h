@@ -8,4 +8,8 @@ namespace deepshard::device {
 /// deterministic algorithms, and no TF32.
 std::shared_ptr<const void> require_determinism();
 
+/// While the result lives, a GPU's fp32 matmuls and convolutions use TF32, unless determinism is
+/// required.
+std::shared_ptr<const void> allow_tf32();
+
 }  // namespace deepshard::device

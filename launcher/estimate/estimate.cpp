@@ -2,6 +2,7 @@
 #include <deepshard/config_schemas/sizes.h>
 #include <deepshard/device/accelerator.h>
 #include <deepshard/launcher/commands.h>
+#include <deepshard/launcher/estimate/step_report.h>
 #include <deepshard/launcher/prepare/requests.h>
 #include <deepshard/launcher/train/lora_setup.h>
 #include <deepshard/launcher/train/memory_check.h>
@@ -38,7 +39,6 @@ nlohmann::ordered_json plan_as_json(const engine::MemoryPlan& plan) {
       if (row.tier == tier) answer[name][std::string(row.kind)] = std::round(row.bytes);
     }
   }
-  answer["sent_per_update"] = std::round(plan.sent_per_step);
   return answer;
 }
 
@@ -65,6 +65,7 @@ std::optional<double> available_memory(const EstimateArguments& arguments) {
       fail("--memory must be a size with its unit, such as 80GB or 64GiB");
     return bytes;
   }
+  if (arguments.gpu) return engine::gpu_named(*arguments.gpu).bytes;
   if (!arguments.accelerator) return memory_limit();
   const device::Accelerator* accelerator = device::accelerator();
   if (accelerator == nullptr || accelerator->count() == 0) return std::nullopt;
@@ -122,28 +123,36 @@ Verdict check_fit(const Config& config, const models::Architecture& model,
 int estimate(EstimateArguments arguments) {
   if (arguments.parameters && !(*arguments.parameters >= 1e6 && *arguments.parameters <= 1e15))
     fail("--parameters must be from 1e6 to 1e15");
-  if (arguments.hosts > arguments.world_size)
-    fail("--hosts is {}, which is more than --world-size", arguments.hosts);
+  constexpr int64_t kUsualGpusPerHost = 8;
+  const int64_t hosts = arguments.hosts.value_or(
+      arguments.gpu ? (arguments.world_size - 1) / kUsualGpusPerHost + 1 : 1);
+  if (hosts > arguments.world_size) fail("--hosts is {}, which is more than --world-size", hosts);
+  if (arguments.gpu && arguments.world_size > kMostPredictedRanks)
+    fail("--gpu predicts a run of at most {} ranks; lower --world-size", kMostPredictedRanks);
+  arguments.accelerator = arguments.accelerator || arguments.gpu;
+  const int64_t per_host = (arguments.world_size - 1) / hosts + 1;
+  // The traffic is the same on any GPU.
+  const engine::Cluster cluster{engine::gpu_named(arguments.gpu.value_or("h100")), per_host,
+                                engine::network_bandwidth(arguments.network, per_host)};
   if (names_a_plugin(arguments.model))
     fail("estimate does not know a plug-in's model; give its size with --parameters");
   const models::Architecture model = model_to_estimate(arguments);
   const models::DecoderConfig& sizes = model.config();
   arguments.flags.model_width = sizes.width;
-  const auto [source, options, follows_recipe] =
-      prepare_config(arguments.config, arguments, arguments.world_size);
-  Resolution resolution = resolve(source, options);
+  const PreparedConfig prepared = prepare_config(arguments.config, arguments, arguments.world_size);
+  Resolution resolution = resolve(prepared.source, prepared.options);
   std::erase_if(resolution.findings, [&](const Finding& finding) {
     return arguments.accelerator &&
            finding.message.find("no effect on a CPU device") != std::string::npos;
   });
   if (!resolution.valid() || !arguments.json)
-    print_findings(resolution, source.name(), arguments.verbose);
+    print_findings(resolution, prepared.source.name(), arguments.verbose);
   if (!resolution.valid()) return kFailed;
 
   const Config& config = resolution.config;
   const engine::Deployment deployment{
-      arguments.world_size, arguments.hosts,
-      arguments.seq_len.value_or(default_text_length(sizes.positions)), arguments.accelerator};
+      arguments.world_size, hosts, arguments.seq_len.value_or(default_text_length(sizes.positions)),
+      arguments.accelerator};
   if (!arguments.parameters && deployment.sequence > sizes.positions)
     fail("--seq-len is {}, but the model has only {} positions", deployment.sequence,
          sizes.positions);
@@ -151,12 +160,22 @@ int estimate(EstimateArguments arguments) {
   const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
-  const Verdict verdict = check_fit(config, model, deployment, available_memory(arguments));
+  const std::optional<double> memory = available_memory(arguments);
+  const Verdict verdict = check_fit(config, model, deployment, memory);
+  StepReport report(config, deployment, arguments.gpu ? std::optional(cluster.gpu) : std::nullopt);
+  if (deployment.ranks <= kMostPredictedRanks)
+    report.set_step(predict_step(resolution, model, deployment, cluster));
+  if (arguments.suggest)
+    report.set_suggestion(suggest_config(prepared, model, deployment, cluster, memory.value_or(0)));
   if (arguments.json) {
     nlohmann::ordered_json answer{{"weights", shape.total()}, {"trained_weights", shape.trained()}};
     answer.update(plan_as_json(plan));
-    for (size_t i = 0; stages.size() > 1 && i < stages.size(); ++i)
-      answer["stages"].push_back(plan_as_json(stages[i]));
+    answer.update(report.as_json());
+    for (size_t i = 0; stages.size() > 1 && i < stages.size(); ++i) {
+      nlohmann::ordered_json stage = plan_as_json(stages[i]);
+      stage["sent_per_update"] = report.as_json()["sent_per_update"];
+      answer["stages"].push_back(stage);
+    }
     answer["fits"] = verdict.fits ? nlohmann::ordered_json(*verdict.fits) : nullptr;
     answer["verdict"] = verdict.text;
     fmt::print("{}\n", answer.dump(2));
@@ -172,16 +191,15 @@ int estimate(EstimateArguments arguments) {
     if (stages.size() > 1) fmt::print("\npipeline stage {}\n", i);
     print_bars(stages[i]);
   }
-  const double per_host =
-      std::ceil(static_cast<double>(deployment.ranks) / static_cast<double>(deployment.hosts));
-  fmt::print("\nmemory of each host: {}\nsent by each rank in a step: {}\n",
-             config::in_binary_units(per_host * engine::host_bytes(config, shape, deployment)),
-             config::in_binary_units(plan.sent_per_step));
+  fmt::print("\nmemory of each host: {}\n{}",
+             config::in_binary_units(static_cast<double>(per_host) *
+                                     engine::host_bytes(config, shape, deployment)),
+             report.describe_step());
   if (config.activations.budget > 0)
     fmt::print(
         "note: this is with every region recomputed. A run fills deepshard.memory_budget, and "
         "measures whether it can be met\n");
-  fmt::print("verdict: {}\n", verdict.text);
+  fmt::print("verdict: {}\n{}", verdict.text, report.describe_suggestion());
   return 0;
 }
 

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <deepshard/launcher/config/commands.h>
+#include <deepshard/launcher/estimate/step_prediction.h>
+
+namespace deepshard::launcher {
+
+struct Suggestion {
+  config::Json config;  ///< a whole ds_config.json
+  double bytes;         ///< on each GPU
+  engine::DryTotals step;
+};
+
+/// Returns the fastest variant of the config whose GPUs each need at most `bytes`, if there is one.
+/// It varies the ZeRO stage, hybrid sharding, tensor parallelism, activation checkpointing and the
+/// micro-batch, and turns offload off. The global batch and the precision stay as they are.
+std::optional<Suggestion> suggest_config(const PreparedConfig& given,
+                                         const models::Architecture& model,
+                                         const engine::Deployment& deployment,
+                                         const engine::Cluster& cluster, double bytes);
+
+}  // namespace deepshard::launcher

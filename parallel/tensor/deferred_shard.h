@@ -1,0 +1,13 @@
+#pragma once
+
+#include <deepshard/model_view/shard_spec.h>
+#include <deepshard/zero/params/deferred_values.h>
+
+namespace deepshard::parallel {
+
+/// Returns the values of `spec.cut(matrix, part, parts)`, which make only the rows of the matrix
+/// that they need.
+zero::DeferredValues deferred_shard(zero::DeferredValues matrix, const ShardSpec& spec,
+                                    int64_t part, int64_t parts);
+
+}  // namespace deepshard::parallel
