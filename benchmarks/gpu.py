@@ -1,4 +1,4 @@
-"""Time GPT-2 in bf16 on one GPU beside eager PyTorch, in alternating rounds.
+"""Time a decoder of Qwen2.5-0.5B's shape in bf16 on one GPU, beside eager and compiled PyTorch.
 
 Run it with a Python that has PyTorch, and with `deepshard` on PATH.
 """
@@ -10,7 +10,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -26,20 +26,34 @@ PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200"
 class Shape:
     layers: int
     width: int
+    inner: int
     heads: int
+    kv_heads: int
     vocabulary: int
-    positions: int
 
     def flops_per_token(self, sequence: int) -> float:
         """Counts six FLOPs for each matmul weight, plus attention without the saving from causal masking."""
-        weights = 12 * self.layers * self.width**2 + self.vocabulary * self.width
-        return 6 * weights + 12 * self.layers * self.width * sequence
+        block = self.width * (2 * self.width + 2 * self.width * self.kv_heads // self.heads + 3 * self.inner)
+        return 6 * (self.layers * block + self.vocabulary * self.width) + 12 * self.layers * self.width * sequence
+
+    def as_config(self, positions: int) -> dict[str, object]:
+        return {
+            "model_type": "llama",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "intermediate_size": self.inner,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": positions,
+            "tie_word_embeddings": True,
+        }
 
 
-SHAPES = {"gpt2": Shape(12, 768, 12, 50257, 1024), "gpt2-nano": Shape(4, 128, 4, 256, 64)}
+SHAPES = {"qwen2.5-0.5b": Shape(24, 896, 4864, 14, 2, 151936), "nano": Shape(2, 128, 352, 4, 2, 320)}
 
 
-def run_deepshard(options: argparse.Namespace) -> Result:
+def run_deepshard(shape: Shape, options: argparse.Namespace) -> Result:
     config = {
         "train_micro_batch_size_per_gpu": options.batch,
         "gradient_clipping": 1.0,
@@ -47,21 +61,22 @@ def run_deepshard(options: argparse.Namespace) -> Result:
         "bf16": {"enabled": True},
     }
     with tempfile.TemporaryDirectory() as folder:
-        config_file, data, metrics = (Path(folder, name) for name in ("config.json", "data", "metrics"))
+        config_file, data, metrics = (Path(folder, name) for name in ("ds_config.json", "data", "metrics"))
+        Path(folder, "config.json").write_text(json.dumps(shape.as_config(options.seq_len)))
         config_file.write_text(json.dumps(config))
         length = 8 * options.batch * options.seq_len
         data.write_bytes(bytes(random.Random(0).choices(range(32, 127), k=length)))
         command = ["deepshard", "train", f"--config={config_file}", f"--data={data}", f"--metrics={metrics}"]
-        command += [f"--model={options.model}", f"--seq-len={options.seq_len}", f"--device={options.device}"]
+        command += [f"--model={folder}", "--byte-tokens", f"--seq-len={options.seq_len}", f"--device={options.device}"]
         # The last step's time is short, as no further step is queued during it.
         execute([*command, "--no-save", f"--steps={WARMUP_STEPS + options.steps + 1}"], dict(os.environ))
         rows = [json.loads(line) for line in metrics.read_text().splitlines()][WARMUP_STEPS:-1]
     return Result(fmean(row["seconds"] for row in rows), rows[-1].get("gpu_peak_bytes", 0) / 2**20)
 
 
-def run_eager(shape: Shape, options: argparse.Namespace) -> Result:
+def run_pytorch(shape: Shape, options: argparse.Namespace, *flags: str) -> Result:
     numbers = asdict(shape) | {"seq-len": options.seq_len, "batch": options.batch, "steps": options.steps}
-    command = [sys.executable, str(HERE / "peers/peer_gpu.py"), f"--device={options.device}"]
+    command = [sys.executable, str(HERE / "peers/peer_gpu.py"), f"--device={options.device}", *flags]
     command += [f"--warmup={WARMUP_STEPS}", *(f"--{name}={value}" for name, value in numbers.items())]
     output = execute(command, dict(os.environ)).output
     report = json.loads(next(line for line in output.splitlines() if line.startswith('{"seconds"')))
@@ -88,19 +103,17 @@ def print_table(results: dict[str, list[Result]], options: argparse.Namespace) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--model", choices=SHAPES, default="gpt2")
+    parser.add_argument("--model", choices=SHAPES, default="qwen2.5-0.5b")
     for name, default in {"seq-len": 1024, "batch": 16, "rounds": 3, "steps": 40}.items():
         parser.add_argument(f"--{name}", type=int, choices=range(1, 10_000), default=default, metavar="N")
     parser.add_argument("--peak-tflops", type=float, help="the GPU's dense bf16 peak, if it is not known")
     options = parser.parse_args()
 
     shape = SHAPES[options.model]
-    # The usual tuning of an eager GPT-2, which makes its largest matmul much faster.
-    padded = replace(shape, vocabulary=-(-shape.vocabulary // 64) * 64)
     contestants: dict[str, Callable[[], Result]] = {
-        "deepshard": partial(run_deepshard, options),
-        "eager PyTorch": partial(run_eager, shape, options),
-        "eager PyTorch, vocabulary padded": partial(run_eager, padded, options),
+        "deepshard": partial(run_deepshard, shape, options),
+        "eager PyTorch": partial(run_pytorch, shape, options),
+        "compiled PyTorch": partial(run_pytorch, shape, options, "--compile"),
     }
     print_table(take_turns(contestants, options.rounds), options)
 

@@ -1,4 +1,4 @@
-"""Time GPT-2 under eager PyTorch on one device: bf16 autocast, clipping and fused AdamW.
+"""Time a Llama under PyTorch on one device: bf16 autocast, clipping and fused AdamW.
 
 The loop never waits for the device. Prints one line of JSON.
 """
@@ -9,20 +9,23 @@ import time
 
 import torch
 
-from models import Gpt
+from models import Llama
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = ("layers", "width", "heads", "vocabulary", "positions")
+    sizes = ("layers", "width", "inner", "heads", "kv_heads", "vocabulary")
     for name in (*sizes, "seq-len", "batch", "warmup", "steps"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--device", required=True)
+    parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
 
-    model = Gpt(options.layers, options.width, options.heads, options.vocabulary, options.positions)
+    model = Llama(*(getattr(options, name) for name in sizes))
     model.to(options.device)
+    if options.compile:
+        model.compile()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
     tokens = torch.randint(256, (2, options.batch, options.seq_len), pin_memory=on_gpu)
 
