@@ -52,14 +52,14 @@ bool CallLog::is_used_by(std::thread::id thread) const {
   return threads_.contains(thread);
 }
 
-bool CallLog::add(uint64_t group, const std::vector<int>& members, const std::string& operation) {
+bool CallLog::add(const Call& call, const std::vector<int>& members) {
   const std::scoped_lock lock(mutex_);
-  OfGroup& record = groups_[group];
+  OfGroup& record = groups_[call.group];
   if (record.calls == kMostLoggedCalls) return false;
   if (record.members.empty()) record.members = members;
   ++record.calls;
-  record.digest = mix(record.digest, std::hash<std::string>()(operation));
-  steps_.back().push_back({group, operation});
+  record.digest = mix(record.digest, std::hash<std::string>()(call.operation));
+  steps_.back().push_back(call);
   threads_.insert(std::this_thread::get_id());
   return true;
 }

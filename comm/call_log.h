@@ -20,8 +20,11 @@ class CallLog {
   struct Call {
     uint64_t group;
     std::string operation;
+    int64_t serial = 0;  ///< its place among this rank's calls, logged or not
 
-    bool operator==(const Call&) const = default;
+    bool operator==(const Call& other) const {
+      return group == other.group && operation == other.operation;
+    }
   };
 
   /// While a scope lives, the mesh's NCCL calls go to the log.
@@ -44,7 +47,7 @@ class CallLog {
 
   /// Returns false, and adds nothing, once the group has made too many calls since the last
   /// comparison.
-  bool add(uint64_t group, const std::vector<int>& members, const std::string& operation);
+  bool add(const Call& call, const std::vector<int>& members);
 
   /// Collective over the mesh's `world`. Throws GroupError, which names the first call that
   /// differs, unless all ranks of each group have logged the same calls since the last comparison.

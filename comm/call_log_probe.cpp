@@ -14,8 +14,8 @@ constexpr Seconds kAnswerTime(2);
 
 uint64_t digest_of(std::span<const CallLog::Call> calls) {
   uint64_t digest = 0;
-  for (const auto& [group, operation] : calls)
-    digest = mix(mix(digest, group), std::hash<std::string>()(operation));
+  for (const CallLog::Call& call : calls)
+    digest = mix(mix(digest, call.group), std::hash<std::string>()(call.operation));
   return digest;
 }
 
@@ -68,33 +68,52 @@ void CallLogProbe::on_summary(const nlohmann::json& message, const CallLog::Shar
     return send_log(sender, shared);
   if (!message["is_answer"]) return send_summary(sender, true);
   missed_call_ = is_behind ? shared.calls[count].operation : "";
-  if (!is_behind) last_level_ = std::chrono::steady_clock::now();
-  if (!is_behind || !message.contains("waits_in")) return;
+  if (is_behind) return fail_if_replaced(shared.calls[count], message);
+  last_level_ = std::chrono::steady_clock::now();
+}
 
-  // The sender will not make this rank's next call before this rank has joined one on the host.
+/// The sender of the summary has not made `missed`. It may merely be slow, unless it has made a
+/// call that this rank did not make before `missed`.
+void CallLogProbe::fail_if_replaced(const CallLog::Call& missed, const nlohmann::json& summary) {
   const ControlChannel& control = *monitor_.control_;
-  const nlohmann::json& call = message["waits_in"];
+  const auto fail_both = [&](CollectiveMonitor& other, const std::string& instead) {
+    const CollectiveMonitor::FailureReport report{
+        with_advice(
+            fmt::format("the ranks wait for each other: rank {0} waits for rank {1} at {2}; "
+                        "rank {1} waits for rank {0} at {3}",
+                        control.rank(), summary["sender"].get<int>(), missed.operation, instead)),
+        control.rank(), 0};
+    monitor_.record_failure(report);
+    other.record_failure(report);
+  };
+  for (const nlohmann::json& call : summary["other_logs"]) {
+    const auto group = control.monitors_.find(call[0]);
+    if (group != control.monitors_.end() && group->second->logged_ < call[1].get<int64_t>())
+      return fail_both(*group->second, call[2]);
+  }
+  if (!summary.contains("waits_in")) return;
+  const nlohmann::json& call = summary["waits_in"];
   const auto group = control.monitors_.find(call[0]);
-  if (group == control.monitors_.end() || group->second->issued_ >= call[1].get<int64_t>()) return;
-  monitor_.record_failure(
-      {with_advice(fmt::format("the ranks wait for each other: rank {0} waits for rank {1} at {2}; "
-                               "rank {1} waits for rank {0} at {3}",
-                               control.rank(), sender, missed_call_, call[2].get<std::string>())),
-       control.rank(), 0});
+  if (group == control.monitors_.end()) return;
+  const std::deque<int64_t>& serials = group->second->serials_;
+  const int64_t place = call[1].get<int64_t>() - group->second->ended_ - 1;
+  if (place >= std::ssize(serials) || (place >= 0 && serials[place] > missed.serial))
+    fail_both(*group->second, call[2]);
 }
 
 void CallLogProbe::send_summary(int rank, bool is_answer) const {
   const ControlChannel& control = *monitor_.control_;
   const CallLog& log = *monitor_.call_log_;
   const CallLog::Shared shared = log.shared_with(rank);
-  nlohmann::json message{{"sender", control.rank()},
-                         {"comparisons", shared.comparisons},
-                         {"calls", shared.calls.size()},
-                         {"digest", digest_of(shared.calls)},
-                         {"is_answer", is_answer}};
+  nlohmann::json message{{"sender", control.rank()},     {"comparisons", shared.comparisons},
+                         {"calls", shared.calls.size()}, {"digest", digest_of(shared.calls)},
+                         {"is_answer", is_answer},       {"other_logs", nlohmann::json::array()}};
   for (const auto& [id, other] : control.monitors_) {
-    if (other->is_comparing_ && other->awaited_ >= 0 && log.is_used_by(other->blocked_) &&
-        std::ranges::binary_search(other->members_, rank))
+    if (!std::ranges::binary_search(other->members_, rank)) continue;
+    // A second engine has a log of its own.
+    if (other->logged_ > 0 && other->call_log_ != monitor_.call_log_)
+      message["other_logs"].push_back({id, other->logged_, other->last_logged_});
+    if (other->is_comparing_ && other->awaited_ >= 0 && log.is_used_by(other->blocked_))
       message["waits_in"] = {id, other->ended_ + 1, other->operation_};
   }
   monitor_.post(rank, std::move(message));
@@ -103,7 +122,8 @@ void CallLogProbe::send_summary(int rank, bool is_answer) const {
 void CallLogProbe::send_log(int rank, const CallLog::Shared& shared) const {
   nlohmann::json message{{"sender", monitor_.control_->rank()},
                          {"comparisons", shared.comparisons}};
-  for (const auto& [group, operation] : shared.calls) message["log"].push_back({group, operation});
+  for (const CallLog::Call& call : shared.calls)
+    message["log"].push_back({call.group, call.operation});
   monitor_.post(rank, std::move(message));
 }
 

@@ -29,6 +29,7 @@ class CallLogProbe {
   void send_summary(int rank, bool is_answer) const;
   void send_log(int rank, const CallLog::Shared& shared) const;
   void on_summary(const nlohmann::json& message, const CallLog::Shared& shared);
+  void fail_if_replaced(const CallLog::Call& missed, const nlohmann::json& summary);
 
   CollectiveMonitor& monitor_;
   Time last_sent_;

@@ -202,8 +202,7 @@ class Group::State {
       const comm::CollectiveMonitor::Blocked blocked(monitor_.get());
       worker_.wait_until_idle();
     }
-    return transports_.uses_nccl(stream) &&
-           log->add(monitor_->id(), monitor_->members(), operation.text);
+    return transports_.uses_nccl(stream) && monitor_->log(operation.text);
   }
 
   void run(const Call& call) {

@@ -156,10 +156,19 @@ CollectiveMonitor::Blocked::~Blocked() {
 void CollectiveMonitor::issue() {
   const std::scoped_lock lock(control_->mutex_);
   ++issued_;
+  serials_.push_back(++control_->serial_);
   issuer_ = std::this_thread::get_id();
   // A rank that is always the last never waits, and its control messages would pile up.
   if (std::chrono::steady_clock::now() - control_->last_read_ > std::chrono::seconds(1))
     control_->read_messages();
+}
+
+bool CollectiveMonitor::log(const std::string& operation) {
+  const std::scoped_lock lock(control_->mutex_);
+  if (!call_log_->add({id_, operation, ++control_->serial_}, members_)) return false;
+  ++logged_;
+  last_logged_ = operation;
+  return true;
 }
 
 void CollectiveMonitor::begin(const std::string& operation) {
@@ -180,6 +189,7 @@ void CollectiveMonitor::agree() {
 void CollectiveMonitor::end() {
   const std::scoped_lock lock(control_->mutex_);
   ++ended_;
+  serials_.pop_front();
   awaited_ = -1;
 }
 
@@ -290,12 +300,12 @@ void CollectiveMonitor::fail_on_all_ranks(const std::string& message) {
 }
 
 void CollectiveMonitor::watch_device(Seconds stalled, Bootstrap& root) {
+  if (stalled < std::min(kDeviceStall, timeout_ / 4)) return;
   const std::scoped_lock lock(control_->mutex_);
   // A log is opened only if other threads may use the control channel.
   if (!call_log_ || !call_log_->has_been_open()) return;
   if (std::chrono::steady_clock::now() - control_->last_read_ > kDevicePollInterval)
     control_->read_messages();
-  if (stalled < std::min(kDeviceStall, timeout_ / 4)) return;
   call_log_probe_.on_stall(stalled, root);
   if (!failure_report_.message.empty()) throw_failure_report();
 }

@@ -4,6 +4,7 @@
 #include <deepshard/comm/call_log_probe.h>
 #include <deepshard/comm/process.h>
 
+#include <deque>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -44,6 +45,7 @@ class ControlChannel {
   uint64_t ids_ = 0;
   std::mutex mutex_;  // guards the monitors' members too
   std::map<uint64_t, CollectiveMonitor*> monitors_;
+  int64_t serial_ = 0;  // counts the calls of all groups
   std::chrono::steady_clock::time_point last_read_;
 };
 
@@ -78,6 +80,8 @@ class CollectiveMonitor {
 
   /// Counts a new call that the ranks will compare. It runs on the caller's thread.
   void issue();
+  /// Adds a new call to the call log instead. Returns false if that is full.
+  bool log(const std::string& operation);
   /// The methods from `begin` to `end` run on the thread that does the work. All but `agree` and
   /// `end` throw GroupError if the group has failed.
   void begin(const std::string& operation);
@@ -142,6 +146,9 @@ class CollectiveMonitor {
   std::thread::id blocked_;
   int64_t issued_ = 0;
   int64_t ended_ = 0;
+  std::deque<int64_t> serials_;  // of the calls that have been issued, and have not ended
+  int64_t logged_ = 0;
+  std::string last_logged_;
   FailureReport failure_report_{{}, -1, INT64_MAX};
   std::shared_ptr<CallLog> call_log_;
   CallLogProbe call_log_probe_{*this};

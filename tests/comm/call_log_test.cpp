@@ -170,6 +170,33 @@ TEST_F(RanksCallLog, AnExtraPassIsNamedWhileTheOthersWaitOnTheHost) {
   }));
 }
 
+TEST_F(RanksCallLog, ASkippedCallIsNamedThoughOnlyOneRankWaitsForItsGpu) {
+  if (world().size() < 3) GTEST_SKIP();
+  Trainee trainee(make_mlp, {"zero_optimization.stage=1", "deepshard.timeout_seconds=7200"});
+  trainee.train(1, 3);
+  const Mesh& mesh = trainee.engine.mesh();
+  const int last = world().size() - 1;
+  EXPECT_TRUE(fails_with(fmt::format("waits for rank {} at the mean", last), [&] {
+    const at::Tensor loss = trainee.engine.forward(
+        [&](const at::Tensor& x) {
+          if (world().rank() != last) {
+            sim::arrange(sim::Mishap::missing_peer);
+            mesh.data().all_reduce(x.clone(), {"the mean"});
+          }
+          return trainee.net->loss(x);
+        },
+        samples(4, 1));
+    if (world().rank() == 0) loss.item<double>();
+    mesh.world().barrier("the end of the epoch");
+  }));
+}
+
+TEST_F(RanksCallLog, RanksThatRunDifferentEnginesAreNamed) {
+  const std::array trainees{steady(), steady()};
+  EXPECT_TRUE(fails_with("the ranks wait for each other",
+                         [&] { forward(*trainees[is_odd_one() ? 1 : 0]).item<double>(); }));
+}
+
 TEST_F(RanksCallLog, ARankThatRunsOutOfBatchesIsNamed) {
   auto trainee = steady();
   if (is_odd_one()) return trainee.reset();
@@ -187,9 +214,9 @@ TEST_F(RanksCallLog, ARankThatSavesAloneIsNamed) {
 }
 
 TEST_F(RanksCallLog, ASlowRankIsNoFault) {
-  const auto trainee = steady();
+  const std::array trainees{steady(), steady()};
   if (is_odd_one()) std::this_thread::sleep_for(std::chrono::seconds(4));
-  trainee->train(4, 5);
+  for (const auto& trainee : trainees) trainee->train(4, 5);
   EXPECT_TRUE(sim::take_faults().empty());
 }
 

@@ -186,13 +186,13 @@ class Clique {
     if (launch_order_is_implicit && last_launch_) timeline.wait(stream_, *last_launch_);
     timeline.issue("NCCL " + moves_.front().what, accesses);
     last_launch_ = timeline.record(stream_);
-    if (const int mishap = next_mishap.exchange(-1); mishap >= 0) {
-      hang();
-      fails_later_ = static_cast<Mishap>(mishap) == Mishap::network_error;
-    }
+    const int mishap = next_mishap.exchange(-1);
+    if (mishap >= 0) hang();
+    fails_later_ = mishap == static_cast<int>(Mishap::network_error);
     Timeline::current_stream() = outer;
 
     letters_.clear();
+    if (mishap == static_cast<int>(Mishap::missing_peer)) return;
     for (const Move& move : moves_) {
       std::string& letter =
           letters_.try_emplace(move.peer, heading(move.peer, false)).first->second;

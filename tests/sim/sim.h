@@ -34,13 +34,17 @@ int64_t device_synchronizations();
 /// How often the host has waited for work that was queued since the last call.
 int64_t take_stalls();
 
-/// What befalls the work of this process's next NCCL call. It then never ends, and leaves NaN.
-enum class Mishap { network_error, silence };
+/// What befalls the work of this process's next NCCL call. It then never ends, and leaves NaN. With
+/// `missing_peer`, the launch does not wait for the other ranks', as real NCCL's does not.
+enum class Mishap { network_error, silence, missing_peer };
 void arrange(Mishap mishap);
 
 /// Whether NCCL_LAUNCH_ORDER_IMPLICIT has an effect, as it has by default. Set it before a group's
 /// first call.
 void set_implicit_launch_order(bool on);
+
+/// The default is 90.
+void set_compute_capability(int value);
 
 /// Streams are numbered, the default one 0. Waits that `dropped` picks are left out, as if the
 /// engine had forgotten them. An empty function restores them.
