@@ -42,8 +42,8 @@ class Accelerator {
   virtual int64_t take_peak_bytes(c10::DeviceIndex index) const = 0;
   /// Returns how often the device's allocator has had to free its cache, and wait for that.
   virtual int64_t allocator_retries(c10::DeviceIndex index) const = 0;
-  /// Whether the device has native FP8 matmuls.
-  virtual bool has_fp8(c10::DeviceIndex index) const = 0;
+  /// Returns the device's CUDA compute capability, such as 90 for 9.0.
+  virtual int compute_capability(c10::DeviceIndex index) const = 0;
   /// Queues a kernel on `stream`, whose device must be this thread's current one.
   virtual void launch(const kernels::gpu::Task& task, int64_t blocks, const Footprint& footprint,
                       c10::Stream stream) const = 0;

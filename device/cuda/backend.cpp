@@ -29,11 +29,13 @@ cudaStream_t raw(c10::Stream stream) { return c10::cuda::CUDAStream(stream).stre
 ncclComm_t raw(Nccl::Comm comm) { return static_cast<ncclComm_t>(comm); }
 Nccl::Result ours(ncclResult_t result) { return static_cast<Nccl::Result>(result); }
 
+// NCCL reads the variable once, at the process's first launch, which may be the application's own.
+// So it is set when the library is loaded.
+constexpr const char* kLaunchOrder = "NCCL_LAUNCH_ORDER_IMPLICIT";
+[[gnu::constructor]] void request_launch_order() { setenv(kLaunchOrder, "1", /*replace=*/0); }
+
 class RealNccl final : public Nccl {
  public:
-  /// NCCL reads the variable once, at its first launch.
-  RealNccl() { setenv(kLaunchOrder, "1", /*replace=*/0); }
-
   bool orders_launches() const override {
     int version = 0;
     ncclGetVersion(&version);
@@ -102,9 +104,6 @@ class RealNccl final : public Nccl {
   Result broadcast(void* data, size_t bytes, int root, Comm comm, c10::Stream stream) override {
     return ours(ncclBroadcast(data, data, bytes, ncclUint8, root, raw(comm), raw(stream)));
   }
-
- private:
-  static constexpr const char* kLaunchOrder = "NCCL_LAUNCH_ORDER_IMPLICIT";
 };
 
 // This keeps each device's earlier peak, which resetting LibTorch's statistics would lose.
@@ -149,12 +148,12 @@ class Cuda final : public Accelerator {
     return c10::cuda::CUDACachingAllocator::getDeviceStats(index).num_alloc_retries;
   }
 
-  bool has_fp8(c10::DeviceIndex index) const override {
+  int compute_capability(c10::DeviceIndex index) const override {
     int major = 0;
     int minor = 0;
     C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
     C10_CUDA_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index));
-    return 10 * major + minor >= 89;
+    return 10 * major + minor;
   }
 
   void launch(const kernels::gpu::Task& task, int64_t blocks, const Footprint& /*footprint*/,

@@ -17,7 +17,7 @@ namespace {
 
 namespace dry = torch_ext::dry;
 
-// These are assumptions. docs/design/step-time.md compares their result with published runs.
+// These are assumptions. docs/design/dry-run.md compares their result with published runs.
 constexpr double kMatmulEfficiency = 0.7;
 constexpr double kBandwidthEfficiency = 0.8;  // of memory, and of the links
 constexpr double kLaunchSeconds = 3e-6;       // the least that a kernel takes
@@ -166,19 +166,18 @@ class DryNccl final : public device::Nccl {
     return add_ring(comm, stream, static_cast<double>(bytes) / (ring_of(comm).size() - 1), 1);
   }
 
-  /// Calls that use the same links wait for each other, whatever their streams.
+  /// Launches start in their order, and those that use the same links wait for each other, whatever
+  /// their streams.
   Result group_end() override {
     const Launch launch = std::exchange(launch_, {});
     if (!launch.stream) return Result::success;
-    const double ready = dry::clock_of(*launch.stream);
+    last_start_ = std::max(last_start_, dry::clock_of(*launch.stream));
     DryState& state = dry_state();
     const Cluster& cluster = state.options.cluster;
     const double by_host = launch.remote * static_cast<double>(cluster.gpus_per_host);
     double& busy_until = state.busy_until[by_host > 0 ? 1 : 0];
-    busy_until = std::max(ready, busy_until) + kLaunchSeconds + launch.latency +
-                 std::max((launch.sent - launch.remote) / cluster.gpu.link_bandwidth,
-                          by_host / cluster.network_bandwidth) /
-                     kBandwidthEfficiency;
+    busy_until = std::max(last_start_, busy_until) + kLaunchSeconds + launch.latency +
+                 transfer_seconds(cluster, launch.sent - launch.remote, by_host);
     dry::advance(*launch.stream, busy_until);
     const std::scoped_lock lock(state.mutex);
     state.totals =
@@ -229,6 +228,7 @@ class DryNccl final : public device::Nccl {
   // NCCL's callers take turns, so these and `busy_until` need no lock.
   std::list<Ring> rings_;
   Launch launch_{};
+  double last_start_ = 0;
 };
 
 class DryAccelerator final : public device::Accelerator {
@@ -243,8 +243,8 @@ class DryAccelerator final : public device::Accelerator {
   int64_t peak_bytes(c10::DeviceIndex /*index*/) const override { return 0; }
   int64_t take_peak_bytes(c10::DeviceIndex /*index*/) const override { return 0; }
   int64_t allocator_retries(c10::DeviceIndex /*index*/) const override { return 0; }
-  bool has_fp8(c10::DeviceIndex /*index*/) const override {
-    return dry_state().options.cluster.gpu.fp8_flops > 0;
+  int compute_capability(c10::DeviceIndex /*index*/) const override {
+    return dry_state().options.cluster.gpu.fp8_flops > 0 ? 90 : 80;
   }
   device::Nccl& nccl() const override { return nccl_; }
 
@@ -263,6 +263,11 @@ class DryAccelerator final : public device::Accelerator {
 };
 
 }  // namespace
+
+double transfer_seconds(const Cluster& cluster, double within_host, double by_host) {
+  return std::max(within_host / cluster.gpu.link_bandwidth, by_host / cluster.network_bandwidth) /
+         kBandwidthEfficiency;
+}
 
 DryTotals DryTotals::plus(const DryTotals& other, double factor) const {
   DryTotals sum = *this;

@@ -5,6 +5,10 @@
 
 namespace deepshard::engine {
 
+/// Returns the time in which each GPU sends `within_host` bytes to its neighbours, while each host
+/// sends `by_host` bytes to the others.
+double transfer_seconds(const Cluster& cluster, double within_host, double by_host);
+
 /// What a rank has done in some part of a dry run.
 struct DryTotals {
   double seconds = 0;

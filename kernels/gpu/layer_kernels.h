@@ -25,7 +25,7 @@ struct NormalizeKernel {
       const ThreadShare x(row_of<Element>(task.rows.x, row, width), first, width);
       const ThreadShare residual(row_of<Element>(task.residual, row, width), first, width);
       for_each_in_share(first, width, [&](int64_t k, int64_t i) {
-        const Element sum = narrow<Element>(x[k] + residual[k]);
+        const auto sum = narrow<Element>(x[k] + residual[k]);
         if (task.residual != nullptr) static_cast<Element*>(task.sum)[row * width + i] = sum;
         squares += widen(sum) * widen(sum);
       });

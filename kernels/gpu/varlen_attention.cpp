@@ -3,6 +3,7 @@
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/tensor.h>
+#include <deepshard/device/accelerator.h>
 #include <deepshard/device/memory/pinned.h>
 #include <deepshard/kernels/cpu/layers.h>
 #include <deepshard/kernels/gpu/launch.h>
@@ -18,6 +19,12 @@ at::ScalarType attention_type(const Tensor& queries) {
   const c10::DeviceType where = queries.device().type();
   return at::autocast::is_autocast_enabled(where) ? at::autocast::get_autocast_dtype(where)
                                                   : queries.scalar_type();
+}
+
+bool uses_flash_attention(const Tensor& queries) {
+  const at::Device where = queries.device();
+  return attention_type(queries) != at::kFloat &&
+         device::accelerator_of(where)->compute_capability(where.index()) >= 80;
 }
 
 /// LibTorch's own derivative of this operator leaves the window out.
@@ -65,8 +72,10 @@ bool fits_varlen_attention(const cpu::Attention& call) {
     return false;
   const int64_t size = call.queries.size(3);
   if (size % 8 != 0) return false;
-  // The memory-efficient kernel's two passes would draw different masks for packed examples.
-  if (attention_type(call.queries) == at::kFloat) return call.dropout == 0;
+  // The memory-efficient kernel's two passes would draw different masks for packed examples. On
+  // GPUs that are too old for FlashAttention, it has no bf16.
+  if (!uses_flash_attention(call.queries))
+    return call.dropout == 0 && attention_type(call.queries) != at::kBFloat16;
   // Some GPUs have too little shared memory for the backward pass of the sizes in between.
   return size <= 192 || (size == 256 && call.dropout == 0);
 }
@@ -83,7 +92,7 @@ Tensor varlen_attention(const cpu::Attention& call) {
   const at::ScalarType type = attention_type(call.queries);
   const auto by_token = [&](const Tensor& t) { return t.transpose(1, 2).flatten(0, 1).to(type); };
 
-  if (type != at::kFloat) {
+  if (uses_flash_attention(call.queries)) {
     const auto side = [&](int64_t keys) {
       return call.window > 0 ? std::optional(keys) : std::nullopt;
     };

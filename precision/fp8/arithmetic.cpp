@@ -50,7 +50,7 @@ at::Tensor quantise(const at::Tensor& values, const at::Tensor& scale, at::Scala
 
 bool multiplies_natively(at::Device where, at::ScalarType left, at::ScalarType right) {
   const device::Accelerator* gpu = device::accelerator_of(where);
-  return gpu != nullptr && gpu->has_fp8(where.index()) &&
+  return gpu != nullptr && gpu->compute_capability(where.index()) >= 89 &&
          (left == at::kFloat8_e4m3fn || right == at::kFloat8_e4m3fn);
 }
 

@@ -4,6 +4,7 @@
 #include <deepshard/models/attention.h>
 #include <deepshard/precision/fp8/scales.h>
 #include <deepshard/tests/kernels/both_passes.h>
+#include <deepshard/tests/sim/sim.h>
 #include <deepshard/tests/support/ranks.h>
 #include <deepshard/torch_ext/dispatch_mode.h>
 
@@ -153,6 +154,10 @@ TEST(AcceleratorLayers, PackedExamplesAndWindowsTakeOneFusedKernelInEveryPrecisi
         layer, {heads(4), heads(2), heads(2)},
         type == at::kFloat ? "_efficient_attention_forward" : "_flash_attention_forward",
         type == at::kFloat ? 1e-5 : 1e-2);
+    if (type != at::kHalf || !testing::is_simulated()) continue;
+    testing::sim::set_compute_capability(75);  // too old for FlashAttention
+    expect_as_on_cpu(layer, {heads(4), heads(2), heads(2)}, "_efficient_attention_forward", 1e-2);
+    testing::sim::set_compute_capability(90);
   }
 }
 

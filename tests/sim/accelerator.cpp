@@ -8,6 +8,7 @@ namespace deepshard::testing::sim {
 namespace {
 
 bool shares_gpu = false;
+int capability = 90;
 
 class Simulated final : public device::Accelerator {
  public:
@@ -17,7 +18,7 @@ class Simulated final : public device::Accelerator {
   DeviceInfo device_info(c10::DeviceIndex /*index*/) const override {
     return {"simulated", gpu_identity(), int64_t{1} << 30};
   }
-  bool has_fp8(c10::DeviceIndex /*index*/) const override { return true; }
+  int compute_capability(c10::DeviceIndex /*index*/) const override { return capability; }
   int64_t allocator_retries(c10::DeviceIndex /*index*/) const override { return 0; }
   int64_t peak_bytes(c10::DeviceIndex /*index*/) const override {
     return Timeline::instance().highest_usage();
@@ -49,6 +50,8 @@ const std::string& gpu_identity() {
   static const auto* const identity = new std::string(std::to_string(shares_gpu ? 0 : getpid()));
   return *identity;
 }
+
+void set_compute_capability(int value) { capability = value; }
 
 void install_accelerator(bool shared) {
   shares_gpu = shared;
