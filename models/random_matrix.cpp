@@ -1,6 +1,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/models/random_matrix.h>
 #include <deepshard/zero/params/layout.h>
 #include <deepshard/zero/params/sharded_init.h>
@@ -15,7 +16,7 @@ constexpr int64_t kDrawnBlock = int64_t{1} << 16;
 void draw_range(const at::Tensor& out, Range range, uint64_t seed, double deviation) {
   const at::Tensor drawn = at::empty({kDrawnBlock}, at::kFloat);
   for (int64_t block = range.begin / kDrawnBlock; block * kDrawnBlock < range.end; ++block) {
-    drawn.normal_(0, deviation, at::detail::createCPUGenerator(seed + block));
+    drawn.normal_(0, deviation, at::detail::createCPUGenerator(mix(seed, block)));
     const Range whole{block * kDrawnBlock, (block + 1) * kDrawnBlock};
     const Range to = zero::clip(whole, range);
     out.slice(0, to.begin, to.end)

@@ -40,16 +40,18 @@ TEST(DeferredValues, AnyRangeOfAShardIsThatOfTheCutMatrix) {
 }
 
 TEST(RanksDeferredValues, ARankMakesOnlyItsShardUnlessAnOperatorOrOtherValuesNeedAll) {
-  constexpr int64_t kElements = 257 * 129;
-  enum Case { plain, read, different };
-  for (const Case how : {plain, read, different}) {
+  constexpr int64_t kElements = int64_t{257} * 129;
+  enum Case { plain, read, different, secretly_different };
+  for (const Case how : {plain, read, different, secretly_different}) {
     int64_t made = 0;
-    const auto model = std::make_shared<torch::nn::Module>();
+    auto model = std::make_shared<torch::nn::Module>();
     Engine engine(
         [&](const Mesh&) {
           const at::Tensor weight = model->register_parameter("weight", at::empty({257, 129}));
-          zero::ShardedInit::set_values(weight,
-                                        counting(how == different ? world().rank() : 0, made));
+          const bool is_odd_one = how >= different && world().rank() == 1;
+          zero::DeferredValues values = counting(is_odd_one ? 100 : 0, made);
+          if (how == secretly_different) values.identity = 0;
+          zero::ShardedInit::set_values(weight, values);
           if (how == read) {
             EXPECT_EQ(weight.t()[1][0].item<double>(), 1);
           }
@@ -58,7 +60,11 @@ TEST(RanksDeferredValues, ARankMakesOnlyItsShardUnlessAnOperatorOrOtherValuesNee
           return model;
         },
         config_with(stage_three()), quiet());
-    EXPECT_NEAR(made, how == plain ? kElements / world().size() : kElements, 32 * world().size());
+    // A rank makes its own shard, and checks one other.
+    const int64_t shards = std::min(kElements, 2 * kElements / world().size());
+    if (how != secretly_different) {
+      EXPECT_NEAR(made, how == plain ? shards : kElements, 64 * world().size());
+    }
     engine.with_whole_weights([&] {
       EXPECT_TRUE(identical(model->parameters()[0].flatten(),
                             at::arange(kElements).to(at::kHalf).to(at::kFloat)));

@@ -14,6 +14,7 @@ struct Recurrent : Net {
     std::vector<at::Tensor> params = lstm->parameters();
     std::ranges::stable_sort(params, std::greater{}, &at::Tensor::dim);
     std::vector<at::Tensor> flat;
+    flat.reserve(params.size());
     for (const at::Tensor& param : params) flat.push_back(param.detach().flatten());
     const at::Tensor block = at::cat(flat);
     for (int64_t at = 0; const at::Tensor& param : params)

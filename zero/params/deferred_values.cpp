@@ -1,4 +1,6 @@
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <deepshard/comm/object_collectives.h>
 #include <deepshard/torch_ext/geometry.h>
 #include <deepshard/torch_ext/storages.h>
 #include <deepshard/zero/params/deferred_values.h>
@@ -26,6 +28,44 @@ struct DeferredConversion : torch::autograd::Function<DeferredConversion> {
 };
 
 }  // namespace
+
+at::Tensor make_shard(const DeferredValues& values, Range elements, at::ScalarType type,
+                      const BucketLayout& layout, const Mesh& mesh) {
+  const auto make = [&](Range range) {
+    at::Tensor made = at::zeros({range.size()}, type);
+    const Range wanted = clip(range, elements);
+    values.write(made.narrow(0, 0, wanted.size()), wanted);
+    return made;
+  };
+  const auto fingerprint = [](const at::Tensor& made) {
+    return static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(made)));
+  };
+  const Group& data = mesh.data();
+  const int shards = mesh.shard().size();
+  const auto chunk_of = [&](int rank) { return layout.chunk(rank % shards, shards); };
+  const auto partner_of = [&](int rank) { return (rank + data.size() / 2) % data.size(); };
+
+  at::Tensor shard;
+  std::array<int64_t, 2> mine{};
+  comm::fail_together(mesh.stage(), [&] {  // a file may be damaged
+    shard = make(chunk_of(data.rank()));
+    if (data.size() > 1)
+      mine = {fingerprint(shard), fingerprint(make(chunk_of(partner_of(data.rank()))))};
+  });
+  const std::vector<int64_t> all = comm::gather_numbers(data, mine, "the initial weights");
+  const auto own = [&](size_t rank) { return all[2 * rank]; };
+  bool agree = true;
+  for (int rank = 0; rank < data.size(); ++rank)
+    agree = agree && own(rank) == own(rank % shards) && all[2 * rank + 1] == own(partner_of(rank));
+
+  at::Tensor whole;
+  comm::fail_together(mesh.stage(), [&] {
+    if (!agree) whole = data.rank() == 0 ? make({0, layout.size}) : at::empty({layout.size}, type);
+  });
+  if (agree) return shard;
+  data.broadcast(whole, 0, {"the initial weights"});
+  return shard.copy_(whole.narrow(0, chunk_of(data.rank()).begin, shard.numel()));
+}
 
 void DeferredTensors::add(const at::Tensor& tensor, DeferredValues values) {
   torch_ext::free_storage(tensor.storage(),

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <deepshard/comm/mesh.h>
 #include <deepshard/common/range.h>
 #include <deepshard/torch_ext/identity.h>
 #include <deepshard/torch_ext/operator_call.h>
+#include <deepshard/zero/params/layout.h>
 
 #include <functional>
 #include <optional>
@@ -18,6 +20,12 @@ struct DeferredValues {
   /// Writes that range of the elements to `out`, a flat CPU tensor of the tensor's type.
   std::function<void(const at::Tensor& out, Range)> write;
 };
+
+/// Collective over the mesh's stage. Returns this rank's chunk of a bucket whose `elements` have
+/// the values, on the CPU. Two ranks make each chunk, far enough apart to be on different hosts. If
+/// they disagree, as they do when the hosts' files differ, all ranks get rank 0's values.
+at::Tensor make_shard(const DeferredValues& values, Range elements, at::ScalarType type,
+                      const BucketLayout& layout, const Mesh& mesh);
 
 /// Holds the tensors whose values have not been made yet. Their storages have no memory.
 class DeferredTensors {

@@ -180,12 +180,11 @@ void FlatParams::fill(Bucket& bucket) {
 void FlatParams::fill_shard(Bucket& bucket, const DeferredValues& values) {
   const at::ScalarType type = c10::typeMetaToScalarType(bucket.options.dtype());
   const size_t param = bucket.layout.members.front().item;
-  const at::Tensor owned = at::zeros({bucket.owned.size()}, tensors_[param].scalar_type());
+  const at::Tensor owned =
+      make_shard(values, params_[param].range, tensors_[param].scalar_type(), bucket.layout, mesh_);
   params_[param].place = torch_ext::unallocated_like(tensors_[param], type);
   take_over(param, type);
-  comm::fail_together(mesh_.stage(), [&] {  // a file may be damaged, or a disk full
-    const Range wanted = clip(bucket.owned, params_[param].range);
-    values.write(owned.narrow(0, 0, wanted.size()), wanted);
+  comm::fail_together(mesh_.stage(), [&] {  // a disk may be full
     keep_shard(bucket, owned.to(device_));
   });
 }

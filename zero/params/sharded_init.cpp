@@ -51,7 +51,7 @@ void ShardedInit::dispatch(torch_ext::OperatorCall& call) {
   if (!in_use.empty()) shard_until_within_budget(in_use.size());
 }
 
-void ShardedInit::set_values(const at::Tensor& tensor, DeferredValues values) {
+void ShardedInit::set_values(const at::Tensor& tensor, const DeferredValues& values) {
   const at::NoGradGuard no_grad;
   ShardedInit* const init = active();
   if (init != nullptr && init->defer(tensor, values)) return;

@@ -24,7 +24,7 @@ class ShardedInit final : public torch_ext::DispatchMode {
 
   /// Gives a contiguous CPU tensor, which must fill its storage, these values. Under a ShardedInit
   /// this is collective, and they are made only when they are needed.
-  static void set_values(const at::Tensor& tensor, DeferredValues values);
+  static void set_values(const at::Tensor& tensor, const DeferredValues& values);
   /// Returns the tensor's values if they have not been made yet.
   static std::optional<DeferredValues> deferred_values(const at::Tensor& tensor);
   /// Does `deferred_values`, and leaves making them to the caller.
