@@ -34,7 +34,8 @@ class Shape:
     def flops_per_token(self, sequence: int) -> float:
         """Counts six FLOPs for each matmul weight, plus attention without the saving from causal masking."""
         block = self.width * (2 * self.width + 2 * self.width * self.kv_heads // self.heads + 3 * self.inner)
-        return 6 * (self.layers * block + self.vocabulary * self.width) + 12 * self.layers * self.width * sequence
+        weights = self.layers * block + self.vocabulary * self.width
+        return 6 * weights + 12 * self.layers * self.width * sequence
 
     def as_config(self, positions: int) -> dict[str, object]:
         return {
@@ -67,9 +68,10 @@ def run_deepshard(shape: Shape, options: argparse.Namespace) -> Result:
         length = 8 * options.batch * options.seq_len
         data.write_bytes(bytes(random.Random(0).choices(range(32, 127), k=length)))
         command = ["deepshard", "train", f"--config={config_file}", f"--data={data}", f"--metrics={metrics}"]
-        command += [f"--model={folder}", "--byte-tokens", f"--seq-len={options.seq_len}", f"--device={options.device}"]
+        command += [f"--model={folder}", "--byte-tokens", f"--seq-len={options.seq_len}"]
+        command += [f"--device={options.device}", "--no-save"]
         # The last step's time is short, as no further step is queued during it.
-        execute([*command, "--no-save", f"--steps={WARMUP_STEPS + options.steps + 1}"], dict(os.environ))
+        execute([*command, f"--steps={WARMUP_STEPS + options.steps + 1}"], dict(os.environ))
         rows = [json.loads(line) for line in metrics.read_text().splitlines()][WARMUP_STEPS:-1]
     return Result(fmean(row["seconds"] for row in rows), rows[-1].get("gpu_peak_bytes", 0) / 2**20)
 

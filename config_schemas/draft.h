@@ -46,6 +46,9 @@ struct Draft {
 void fold_names(Draft& draft);
 /// Rewrites old and alternative spellings in the document.
 void modernize(Draft& draft);
+/// Returns a valid config's settings as they were written, with the overrides, in their present
+/// spellings.
+Json written_settings(const ConfigSource& source);
 
 /// Warns of a value that DeepSpeed would refuse or misread in this form. `checked` is the value's
 /// canonical form.

@@ -446,10 +446,12 @@ void add_zero(Table& t) {
        "zero_optimization.stage3_use_all_reduce_for_fetch_params",
        "zero_optimization.stage3_allgather_sequential", "zero_optimization.load_from_fp32_weights",
        "zero_optimization.elastic_checkpoint", "zero_optimization.legacy_stage1",
-       "zero_optimization.mics_shard_size", "zero_optimization.mics_hierarchical_params_gather",
        "zero_optimization.pipeline_loading_checkpoint",
        "zero_optimization.log_trace_cache_warnings", "zero_optimization.enable_sanity_checks",
        "zero_optimization.save_muon_momentum_buffer_in_memory"});
+  t.without_effect(
+      ignored, "zero_hpz_partition_size turns on hybrid sharding",
+      {"zero_optimization.mics_shard_size", "zero_optimization.mics_hierarchical_params_gather"});
   // Reflow overlaps the offloaded optimizer step with backward, and gives the same results.
   t.opaque("zero_optimization.reflow", ignored,
            {"num_threads", "enable_cpu_affinity", "main_thread_cores", "main_thread_core_type",

@@ -80,8 +80,7 @@ bool switched_on(const Json& value) {
 /// Returns whether the value is a number that means "off" for this key.
 bool is_neutral(std::string_view path, const Json& value) {
   const std::string_view name = last_name(path);
-  return ((name == "ratio" || name == "zero_hpz_partition_size") && value == 1) ||
-         (name == "mics_shard_size" && value == -1);
+  return (name == "ratio" && value == 1) || (name == "mics_shard_size" && value == -1);
 }
 
 void report_support(Draft& draft, const Key& key, const Json& value) {
@@ -94,7 +93,8 @@ void report_support(Draft& draft, const Key& key, const Json& value) {
   } else if (key.support == Support::idle) {
     draft.report(note, idle, key.path, "has no effect: {}", key.help);
   } else if (asks && key.support == Support::ignored) {
-    draft.report(warning, unsupported, key.path, "is not implemented, and is ignored");
+    draft.report(warning, unsupported, key.path, "is not implemented, and is ignored{}{}",
+                 key.help.empty() ? "" : "; ", key.help);
   } else if (asks) {
     draft.report(error, unsupported, key.path,
                  "is not implemented, and ignoring it would change the results; {}",

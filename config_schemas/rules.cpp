@@ -57,7 +57,8 @@ void hybrid_sharding_rules(Draft& d, std::optional<int64_t> ranks) {
     d.report(note, idle, kKey, "has no effect: there are only {} data-parallel ranks", *ranks);
   } else if (ranks && *ranks % size != 0) {
     d.report(warning, idle, kKey,
-             "is {}, which does not divide {} data-parallel ranks, so all of them share the state",
+             "is {}, which does not divide {} data-parallel ranks, so the state is sharded over "
+             "all of them",
              size, *ranks);
   } else {
     d.report(note, defaulted, kKey,

@@ -151,4 +151,14 @@ void modernize(Draft& draft) {
   }
 }
 
+Json written_settings(const ConfigSource& source) {
+  const ResolveOptions options;
+  Draft draft{options, parse_document(source.text())};
+  fold_names(draft);
+  for (const std::string& assignment : source.overrides())
+    apply_override(draft.document, assignment);
+  modernize(draft);
+  return std::move(draft.document.root);
+}
+
 }  // namespace deepshard::config

@@ -165,7 +165,7 @@ void register_operators() {
   });
   m.impl("resize_", [](const Tensor& self, at::IntArrayRef sizes, Format) -> const Tensor& {
     resize_to(self, sizes);
-    return self;
+    return self;  // NOLINT(bugprone-return-const-ref-from-parameter): as its schema demands
   });
   m.impl("arange.start_out",
          [](const at::Scalar& begin, const at::Scalar& end, const at::Scalar& step,

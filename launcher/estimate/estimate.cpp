@@ -139,7 +139,9 @@ int estimate(EstimateArguments arguments) {
   const models::Architecture model = model_to_estimate(arguments);
   const models::DecoderConfig& sizes = model.config();
   arguments.flags.model_width = sizes.width;
-  const PreparedConfig prepared = prepare_config(arguments.config, arguments, arguments.world_size);
+  ConfigSource written(arguments.config);
+  const PreparedConfig prepared = prepare_config(written, arguments, arguments.world_size);
+  for (const std::string& assignment : arguments.overrides) written.set(assignment);
   Resolution resolution = resolve(prepared.source, prepared.options);
   std::erase_if(resolution.findings, [&](const Finding& finding) {
     return arguments.accelerator &&
@@ -166,7 +168,8 @@ int estimate(EstimateArguments arguments) {
   if (deployment.ranks <= kMostPredictedRanks)
     report.set_step(predict_step(resolution, model, deployment, cluster));
   if (arguments.suggest)
-    report.set_suggestion(suggest_config(prepared, model, deployment, cluster, memory.value_or(0)));
+    report.set_suggestion(
+        suggest_config(written, prepared, model, deployment, cluster, memory.value_or(0)));
   if (arguments.json) {
     nlohmann::ordered_json answer{{"weights", shape.total()}, {"trained_weights", shape.trained()}};
     answer.update(plan_as_json(plan));

@@ -132,6 +132,8 @@ engine::DryTotals predict_step(const Resolution& resolution, const models::Archi
     step.sent_by_host +=
         boundaries * static_cast<double>(std::min(cluster.gpus_per_host,
                                                   deployment.ranks / config.pipeline.depth()));
+  step.seconds =
+      std::max(step.seconds, engine::transfer_seconds(cluster, boundaries, step.sent_by_host));
   step.seconds *= (passes + stages - 1) / passes;
   return step;
 }

@@ -53,10 +53,19 @@ std::string StepReport::describe_step() const {
                       step_->collectives, step_->control_messages);
   if (!gpu_) return text;
   if (!has_time()) return text + "the step time is not predicted for a config that offloads\n";
-  return text + fmt::format(
-                    "predicted step on {}: {:.3g} s, of which {:.3g} s is compute; {:.0f} tokens/s "
-                    "for each GPU\n",
-                    gpu_->name, step_->seconds, step_->compute_seconds, tokens_per_second(*step_));
+  if (config_.fp8.enabled && gpu_->fp8_flops == 0)
+    text +=
+        fmt::format("note: the {} has no FP8 matmuls, so they are emulated in fp32\n", gpu_->name);
+  const PrecisionConfig& precision = config_.precision;
+  const char* const type = precision.bf16       ? "bf16"
+                           : precision.fp16     ? "fp16"
+                           : precision.autocast ? "autocast"
+                                                : "fp32";
+  return text +
+         fmt::format(
+             "predicted step on {} in {}: {:.3g} s, of which {:.3g} s is compute; {:.0f} tokens/s "
+             "for each GPU\n",
+             gpu_->name, type, step_->seconds, step_->compute_seconds, tokens_per_second(*step_));
 }
 
 std::string StepReport::describe_suggestion() const {
@@ -64,10 +73,11 @@ std::string StepReport::describe_suggestion() const {
   if (!suggestion_)
     return "\nno config fits without offload or a pipeline; use more GPUs, or lower --seq-len\n";
   return fmt::format(
-      "\nthe fastest config that fits needs {} on each GPU, and takes {:.3g} s a step, or {:.0f} "
+      "\nthe fastest config within {:.0f}% of a GPU's memory needs {}, and takes {:.3g} s a step, "
+      "or {:.0f} "
       "tokens/s for each GPU:\n{}\n",
-      config::in_binary_units(suggestion_->bytes), suggestion_->step.seconds,
-      tokens_per_second(suggestion_->step), suggestion_->config.dump(2));
+      100 * kUsableMemoryShare, config::in_binary_units(suggestion_->bytes),
+      suggestion_->step.seconds, tokens_per_second(suggestion_->step), suggestion_->config.dump(2));
 }
 
 }  // namespace deepshard::launcher

@@ -1,3 +1,4 @@
+#include <deepshard/config_schemas/draft.h>
 #include <deepshard/launcher/estimate/suggestion.h>
 
 namespace deepshard::launcher {
@@ -5,44 +6,39 @@ namespace {
 
 using config::Json;
 
-// The estimate may be a little low, and a GPU's allocator leaves gaps.
-constexpr double kUsableShare = 0.9;
-
 struct Sharding {
   int64_t stage;
   int64_t tensor_ranks;
   int64_t partition_size;
 };
 
-/// Returns the file's settings and the overrides in their present spellings, with "auto" filled in.
-Json explicit_settings(const Resolution& resolution) {
-  const Json values = Json::parse(resolution.resolved_json);
-  Json settings = Json::object();
-  for (const Setting& setting : resolution.settings) {
-    if (setting.origin != Setting::Origin::fallback && setting.origin != Setting::Origin::derived)
-      config::store(settings, setting.key, config::lookup(values, setting.key));
-  }
-  return settings;
+/// Returns the config's settings without those that the search decides.
+Json kept_settings(const ConfigSource& source) {
+  Json json = config::written_settings(source);
+  const auto erase = [&](const char* block, const char* key) {
+    if (config::lookup(json, block).is_object()) json[block].erase(key);
+  };
+  for (const char* key : {"offload_optimizer", "offload_param", "zero_hpz_partition_size"})
+    erase("zero_optimization", key);
+  erase("deepshard", "memory_budget");
+  json.erase("activation_checkpointing");
+  json.erase("tensor_parallel");
+  return json;
 }
 
 class ConfigSearch {
  public:
-  ConfigSearch(const PreparedConfig& given, const models::Architecture& model,
-               const engine::Deployment& deployment, const engine::Cluster& cluster, double bytes)
+  ConfigSearch(const ConfigSource& written, const PreparedConfig& given,
+               const models::Architecture& model, const engine::Deployment& deployment,
+               const engine::Cluster& cluster, double bytes)
       : options_(given.options),
         given_(resolve(given.source, given.options)),
-        base_(explicit_settings(given_)),
+        written_(kept_settings(written)),
+        with_flags_(kept_settings(given.source)),
         model_(model),
         deployment_(deployment),
         cluster_(cluster),
-        bytes_(bytes * kUsableShare) {
-    for (const char* key : {"offload_optimizer", "offload_param", "zero_hpz_partition_size"}) {
-      if (base_.contains("zero_optimization")) base_["zero_optimization"].erase(key);
-    }
-    if (base_.contains("deepshard")) base_["deepshard"].erase("memory_budget");
-    base_.erase("activation_checkpointing");
-    base_.erase("tensor_parallel");
-  }
+        bytes_(bytes * kUsableMemoryShare) {}
 
   std::optional<Suggestion> run() && {
     const models::DecoderConfig& sizes = model_.config();
@@ -78,23 +74,25 @@ class ConfigSearch {
         given_.config.pipeline.depth() > 1 ? given_.config.batch.micro : kLargestMicroBatch;
     for (int64_t micro = std::min(per_rank, largest); micro >= 1; --micro) {
       if (per_rank % micro != 0) continue;
-      const Json candidate = variant(sharding, micro, per_rank / micro, recomputes);
-      const Resolution resolution = resolve(ConfigSource::from_text(candidate.dump()), options_);
-      if (!resolution.valid()) return false;
+      const auto candidate = [&](const Json& base) {
+        return variant(base, sharding, micro, per_rank / micro, recomputes);
+      };
+      const Resolution resolution =
+          resolve(ConfigSource::from_text(candidate(with_flags_).dump()), options_);
+      if (!resolution.valid()) return false;  // the config's other features rule this one out
       const double bytes =
           engine::plan_memory(resolution.config, model_.shape(deployment_.sequence), deployment_)
               .total(MemoryTier::device);
       if (bytes > bytes_) continue;
       const engine::DryTotals step = predict_step(resolution, model_, deployment_, cluster_);
-      if (!best_ || step.seconds < best_->step.seconds) best_ = {candidate, bytes, step};
+      if (!best_ || step.seconds < best_->step.seconds) best_ = {candidate(written_), bytes, step};
       return true;
     }
     return false;
   }
 
-  Json variant(const Sharding& sharding, int64_t micro, int64_t accumulation,
+  Json variant(Json json, const Sharding& sharding, int64_t micro, int64_t accumulation,
                bool recomputes) const {
-    Json json = base_;
     json["train_batch_size"] = given_.config.batch.global;
     json["train_micro_batch_size_per_gpu"] = micro;
     json["gradient_accumulation_steps"] = accumulation;
@@ -108,7 +106,8 @@ class ConfigSearch {
 
   ResolveOptions options_;
   Resolution given_;
-  Json base_;
+  Json written_;
+  Json with_flags_;
   const models::Architecture& model_;
   const engine::Deployment& deployment_;
   const engine::Cluster& cluster_;
@@ -118,11 +117,11 @@ class ConfigSearch {
 
 }  // namespace
 
-std::optional<Suggestion> suggest_config(const PreparedConfig& given,
+std::optional<Suggestion> suggest_config(const ConfigSource& written, const PreparedConfig& given,
                                          const models::Architecture& model,
                                          const engine::Deployment& deployment,
                                          const engine::Cluster& cluster, double bytes) {
-  return ConfigSearch(given, model, deployment, cluster, bytes).run();
+  return ConfigSearch(written, given, model, deployment, cluster, bytes).run();
 }
 
 }  // namespace deepshard::launcher

@@ -84,6 +84,30 @@ TEST_F(CommandEstimate, ASlowNetworkShowsInTheStepAndInTheSuggestion) {
   EXPECT_TRUE(on_h100s(16, {"--memory=4GB", "--suggest"})["suggestion"].is_null());
 }
 
+TEST_F(CommandEstimate, APipelinesMessagesTakeTheNetworksTime) {
+  const Json plan = on_h100s(16, {"--network=1", "--accumulation=8", "--set=pipeline.stages=2",
+                                  "--set=zero_optimization.stage=1"});
+  EXPECT_GT(plan["sent_between_hosts"], 8 * 8 * 4096.0 * 4096);
+  EXPECT_GT(plan["step_seconds"], plan["sent_between_hosts"].get<double>() / 125e6);
+}
+
+TEST_F(CommandEstimate, ASuggestionLeavesAutoToTheFlagsOfTheRun) {
+  scratch_.write("ds.json", R"({"train_micro_batch_size_per_gpu": "auto", "_owner": "vision",
+      "bfloat16": {"enabled": "auto"}, "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+      "zero_optimization": {"stage": 2, "cpu_offload": true, "reduce_bucket_size": "auto"}})");
+  const Json best = Json::parse(run(2, {"--gpu=h100", "--bf16", "--suggest"}, "gpt2-nano").out);
+  const Json& config = best["suggestion"]["config"];
+  ASSERT_TRUE(config.is_object());
+  EXPECT_EQ(config["bf16"]["enabled"], "auto");
+  EXPECT_EQ(config["optimizer"]["params"]["lr"], "auto");
+  EXPECT_EQ(config["_owner"], "vision");
+  EXPECT_FALSE(contains(config.dump(), "offload"));
+  EXPECT_FALSE(config.contains("deepshard"));
+  scratch_.write("ds.json", config.dump());
+  const Json again = Json::parse(run(2, {"--gpu=h100", "--bf16", "--steps=7"}, "gpt2-nano").out);
+  EXPECT_NEAR(again["step_seconds"], best["suggestion"]["step_seconds"], 1e-9);
+}
+
 TEST_F(CommandEstimate, KnowsEveryFamilyAndFeature) {
   const std::vector<Settings> features{
       {"tensor_parallel.autotp_size=2", "activation_checkpointing.partition_activations=true"},
