@@ -13,7 +13,8 @@ namespace deepshard::comm {
 namespace {
 
 // This bounds the log of a program that runs passes, but takes no step.
-constexpr int64_t kMostLoggedCalls = 1 << 16;
+constexpr size_t kMostLoggedCalls = 1 << 16;
+constexpr int64_t kFullyComparedSteps = 2;
 // The host runs less than two steps ahead of its GPU.
 constexpr size_t kLoggedSteps = 3;
 
@@ -52,16 +53,27 @@ bool CallLog::is_used_by(std::thread::id thread) const {
   return threads_.contains(thread);
 }
 
-bool CallLog::add(const Call& call, const std::vector<int>& members) {
+bool CallLog::add(const Call& call, const std::string& name, const std::vector<int>& members) {
   const std::scoped_lock lock(mutex_);
   OfGroup& record = groups_[call.group];
-  if (record.calls == kMostLoggedCalls) return false;
+  const size_t place = record.names.size();
+  if (place == kMostLoggedCalls) return false;
+  record.names.push_back(std::hash<std::string>()(name));
+  const bool repeats = place == record.calls && place < record.previous_names.size() &&
+                       record.previous_names[place] == record.names.back();
+  if (!repeats || comparisons_ < kFullyComparedSteps) return false;
   if (record.members.empty()) record.members = members;
   ++record.calls;
   record.digest = mix(record.digest, std::hash<std::string>()(call.operation));
   steps_.back().push_back(call);
   threads_.insert(std::this_thread::get_id());
   return true;
+}
+
+size_t CallLog::logged_calls(uint64_t group) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = groups_.find(group);
+  return found != groups_.end() ? found->second.calls : 0;
 }
 
 void CallLog::compare(const Group& world, const std::string& label) {
@@ -92,7 +104,9 @@ void CallLog::compare(const Group& world, const std::string& label) {
     }
   }
   const std::scoped_lock lock(mutex_);
-  for (auto& [group, record] : groups_) record = {std::move(record.members)};
+  for (auto& [group, record] : groups_) {
+    if (!record.names.empty()) record = {std::move(record.members), std::move(record.names)};
+  }
   steps_.emplace_back();
   if (steps_.size() > kLoggedSteps) steps_.pop_front();
   ++comparisons_;

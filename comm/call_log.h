@@ -12,9 +12,10 @@
 namespace deepshard::comm {
 
 /// Records the NCCL calls of one mesh that the ranks have not compared before launching them.
-/// Comparing a call makes the host wait for the other ranks, so in a steady step they compare only
-/// a digest of the log, before the optimizer step. Any thread may use the log. Ranks are numbered
-/// as in the ControlChannel.
+/// Comparing a call makes the host wait for the other ranks, so a call that repeats the previous
+/// step's is only logged, and the ranks compare a digest of the log before the optimizer step. A
+/// rank that departs from the previous step compares its call first, so NCCL never pairs calls of
+/// different names. Any thread may use the log. Ranks are numbered as in the ControlChannel.
 class CallLog {
  public:
   struct Call {
@@ -45,9 +46,12 @@ class CallLog {
   /// Whether that thread has made the mesh's calls, unlike one that writes a checkpoint.
   bool is_used_by(std::thread::id thread) const;
 
-  /// Returns false, and adds nothing, once the group has made too many calls since the last
-  /// comparison.
-  bool add(const Call& call, const std::vector<int>& members);
+  /// Logs the call if the group's calls so far have had the names that they had in the previous
+  /// step. Otherwise it returns false, and the ranks must compare the call. A `name` leaves out the
+  /// sizes, which may change with the batch.
+  bool add(const Call& call, const std::string& name, const std::vector<int>& members);
+  /// Returns how many of the group's calls have been logged since the last comparison.
+  size_t logged_calls(uint64_t group) const;
 
   /// Collective over the mesh's `world`. Throws GroupError, which names the first call that
   /// differs, unless all ranks of each group have logged the same calls since the last comparison.
@@ -63,7 +67,9 @@ class CallLog {
  private:
   struct OfGroup {
     std::vector<int> members;
-    int64_t calls = 0;  // since the last comparison, as is the digest
+    std::vector<size_t> previous_names{};  // as hashes
+    std::vector<size_t> names{};           // since the last comparison, as are the next two
+    size_t calls = 0;                      // those that were logged
     uint64_t digest = 0;
   };
 

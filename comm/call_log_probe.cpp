@@ -113,7 +113,8 @@ void CallLogProbe::send_summary(int rank, bool is_answer) const {
     // A second engine has a log of its own.
     if (other->logged_ > 0 && other->call_log_ != monitor_.call_log_)
       message["other_logs"].push_back({id, other->logged_, other->last_logged_});
-    if (other->is_comparing_ && other->awaited_ >= 0 && log.is_used_by(other->blocked_))
+    if (other->is_comparing_ && other->awaited_ >= 0 &&
+        (other->call_log_ == monitor_.call_log_ || log.is_used_by(other->blocked_)))
       message["waits_in"] = {id, other->ended_ + 1, other->operation_};
   }
   monitor_.post(rank, std::move(message));

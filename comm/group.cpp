@@ -155,7 +155,13 @@ class Group::State {
     if (!where.is_cpu()) operation.text += " on " + c10::DeviceTypeName(where.type(), true);
     if (!call.label.empty()) operation.text = fmt::format("{} ({})", call.label, operation.text);
     const size_t stream = call.second_stream && !where.is_cpu() ? 1 : 0;
-    const bool compares = where.is_cpu() || !logs_instead_of_comparing(operation, stream);
+    const bool compares =
+        where.is_cpu() || !logs_instead_of_comparing(operation, call.label, stream);
+    // Otherwise NCCL could pair this call with a logged one that another rank has skipped.
+    if (compares && !where.is_cpu() && monitor_->call_log()) {
+      if (const size_t logged = monitor_->call_log()->logged_calls(monitor_->id()); logged > 0)
+        operation.text += fmt::format(" after call {} of the step", logged);
+    }
     if (!where.is_cpu() && !streams_[stream]) streams_[stream] = device::collective_stream(where);
     const auto work_impl = std::make_shared<comm::WorkImpl>(
         monitor_, where, where.is_cpu() ? std::nullopt : streams_[stream],
@@ -193,7 +199,8 @@ class Group::State {
 
   /// Adds an accelerator's call to the call log, if that is open and the call needs nothing else of
   /// the host. Returns whether it did.
-  bool logs_instead_of_comparing(const Operation& operation, size_t stream) {
+  bool logs_instead_of_comparing(const Operation& operation, const std::string& label,
+                                 size_t stream) {
     comm::CallLog* const log = monitor_->call_log().get();
     if (log == nullptr || !log->is_open() || !streams_[stream] || operation.kind == "send_receive")
       return false;
@@ -202,7 +209,8 @@ class Group::State {
       const comm::CollectiveMonitor::Blocked blocked(monitor_.get());
       worker_.wait_until_idle();
     }
-    return transports_.uses_nccl(stream) && monitor_->log(operation.text);
+    return transports_.uses_nccl(stream) &&
+           monitor_->log(operation.text, label + std::string(operation.kind));
   }
 
   void run(const Call& call) {

@@ -163,9 +163,9 @@ void CollectiveMonitor::issue() {
     control_->read_messages();
 }
 
-bool CollectiveMonitor::log(const std::string& operation) {
+bool CollectiveMonitor::log(const std::string& operation, const std::string& name) {
   const std::scoped_lock lock(control_->mutex_);
-  if (!call_log_->add({id_, operation, ++control_->serial_}, members_)) return false;
+  if (!call_log_->add({id_, operation, ++control_->serial_}, name, members_)) return false;
   ++logged_;
   last_logged_ = operation;
   return true;

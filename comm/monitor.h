@@ -80,8 +80,8 @@ class CollectiveMonitor {
 
   /// Counts a new call that the ranks will compare. It runs on the caller's thread.
   void issue();
-  /// Adds a new call to the call log instead. Returns false if that is full.
-  bool log(const std::string& operation);
+  /// Adds a new call to the call log instead. Returns false if it must be compared after all.
+  bool log(const std::string& operation, const std::string& name);
   /// The methods from `begin` to `end` run on the thread that does the work. All but `agree` and
   /// `end` throw GroupError if the group has failed.
   void begin(const std::string& operation);

@@ -180,7 +180,7 @@ std::shared_ptr<device::DeferredAsserts> OptimizerStepper::deferred_asserts() co
 }
 
 comm::CallLog* OptimizerStepper::call_log() const {
-  if (!can_log_calls_ || process_steps_ < kEagerAssertSteps) return nullptr;
+  if (!can_log_calls_) return nullptr;
   return comm::monitor_of(environment_.mesh.world())->call_log().get();
 }
 

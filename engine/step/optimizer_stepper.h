@@ -47,7 +47,7 @@ class OptimizerStepper {
   device::DeferredAsserts& asserts() const { return *asserts_; }
   /// Returns the deferred asserts, or null while asserts must be checked at once.
   std::shared_ptr<device::DeferredAsserts> deferred_asserts() const;
-  /// Returns the log for the NCCL calls of a step, or null while each must be compared at once.
+  /// Returns the log for the NCCL calls of a step, or null if each must be compared at once.
   comm::CallLog* call_log() const;
 
  private:

@@ -11,8 +11,8 @@ namespace {
 // A dry run has at most this many blocks and micro-batches. The totals grow in proportion to more.
 constexpr int64_t kMostDryBlocks = 128;
 constexpr int64_t kMostDryMicroBatches = 3;
-// In the engine's first steps, it learns the order of the parameters, and compares every call.
-constexpr int kFirstSteps = 2;
+// In the engine's first steps, it learns the order of the parameters and of its calls.
+constexpr int kFirstSteps = 3;
 
 /// Puts the floating-point tensors that a factory creates on a device, rather than the CPU.
 class CreateOnDevice final : public torch_ext::DispatchMode {

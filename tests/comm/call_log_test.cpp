@@ -4,6 +4,7 @@
 #include <deepshard/tests/sim/sim.h>
 #include <deepshard/tests/support/decoder_run.h>
 #include <deepshard/tests/support/host_mpi.h>
+#include <deepshard/tests/support/twins.h>
 
 namespace deepshard::testing {
 namespace {
@@ -84,6 +85,27 @@ class RanksCallLog : public ::testing::Test {
     return trainee;
   }
 
+  /// Runs a forward pass that also sums `summed` numbers over the ranks, unless that is 0.
+  static at::Tensor forward_and_sum(Trainee& trainee, int64_t summed) {
+    return trainee.engine.forward(
+        [&](const at::Tensor& x) {
+          if (summed > 0)
+            trainee.engine.mesh().data().all_reduce(x.new_ones({summed}), {"the mean"});
+          return trainee.net->loss(x);
+        },
+        samples(4, 1));
+  }
+
+  static std::unique_ptr<Trainee> steady_with_sums() {
+    auto trainee = std::make_unique<Trainee>(
+        make_mlp, Settings{"zero_optimization.stage=1", "deepshard.timeout_seconds=7200"});
+    for (int64_t summed = 1; summed <= 4; ++summed) {
+      trainee->engine.backward(forward_and_sum(*trainee, summed));
+      trainee->engine.step();
+    }
+    return trainee;
+  }
+
   static void choose(Trainee& trainee, size_t expert) {
     dynamic_cast<Experts&>(*trainee.net).expert = expert;
   }
@@ -103,7 +125,7 @@ TEST_F(RanksCallLog, ASteadyStepsHostExchangesDoNotGrowWithItsCollectives) {
     DecoderRun run(llama_with({{"num_hidden_layers", layers}, {"hidden_size", 32}}), settings,
                    options);
     std::vector<int64_t> by_step;
-    for (int i = 0; i < 3; ++i) {
+    for (int i = 0; i < 4; ++i) {
       CountingChannel::exchanges = 0;
       run.step();
       by_step.push_back(CountingChannel::exchanges);
@@ -120,45 +142,62 @@ TEST_F(RanksCallLog, ASteadyStepsHostExchangesDoNotGrowWithItsCollectives) {
     const std::vector<int64_t> many =
         exchanges(4, layout + Settings{"gradient_accumulation_steps=2"});
     EXPECT_GT(many[1], few[1] + 10);
-    EXPECT_EQ(many[2], few[2]);
-    EXPECT_LE(many[2], 8);
+    EXPECT_EQ(many[3], few[3]);
+    EXPECT_LE(many[3], 8);
   }
   setenv("DEEPSHARD_HOST", host.c_str(), 1);
 }
 
-TEST_F(RanksCallLog, CallsOfTheSameSizeAreNamedAndNeverSaved) {
+TEST_F(RanksCallLog, CallsOfTheSameSizeGiveNoResultAndAreNeverSaved) {
   const SharedScratch scratch;
   const auto trainee = steady();
   choose(*trainee, is_odd_one() ? 1 : 0);
-  trainee->engine.backward(forward(*trainee));
-  EXPECT_TRUE(
-      fails_with("but rank 1 is at gathering parameter 1", [&] { trainee->engine.step(); }));
+  EXPECT_TRUE(fails_with("at gathering parameter 1", [&] { forward(*trainee).item<double>(); }));
   EXPECT_TRUE(fails_with("leaf_module", [&] { trainee->save(scratch / "run"); }));
   EXPECT_FALSE(has_save(scratch / "run"));
 }
 
-TEST_F(RanksCallLog, ReductionsThatDifferLeaveTheParametersAsTheyWere) {
-  Trainee trainee(make_mlp, {"zero_optimization.stage=1"});
-  trainee.train(1, 3);
-  const std::vector<at::Tensor> before = trainee.weights();
-  trainee.engine.backward(trainee.engine.forward(
-      [&](const at::Tensor& x) {
-        trainee.engine.mesh().data().all_reduce(x.clone(),
-                                                {is_odd_one() ? "the norm" : "the mean"});
-        return trainee.net->loss(x);
-      },
-      samples(4, 1)));
-  EXPECT_TRUE(fails_with("rank 1 is at the norm", [&] { trainee.engine.step(); }));
-  EXPECT_TRUE(identical(trainee.net->parameters(), before));
+TEST_F(RanksCallLog, AllRanksMayDepartFromThePreviousStepTogether) {
+  const auto trainee = steady();
+  for (const size_t expert : {1, 1, 2, 0, 0}) {
+    choose(*trainee, expert);
+    at::Tensor expected;
+    trainee->engine.with_whole_weights([&] {
+      const at::NoGradGuard no_grad;
+      expected = samples(4, 1).cpu().mm(trainee->net->parameters()[expert].cpu()).square().mean();
+    });
+    const at::Tensor loss = forward(*trainee);
+    EXPECT_TRUE(close(loss.detach(), expected, 1e-5));
+    trainee->engine.backward(loss);
+    trainee->engine.step();
+  }
+  EXPECT_TRUE(sim::take_faults().empty());
+}
+
+TEST_F(RanksCallLog, SizesThatDifferLeaveTheParametersAsTheyWere) {
+  const auto trainee = steady_with_sums();
+  const std::vector<at::Tensor> before = trainee->weights();
+  trainee->engine.backward(forward_and_sum(*trainee, is_odd_one() ? 24 : 12));
+  EXPECT_TRUE(
+      fails_with("rank 1 is at the mean (an all-reduce of 24", [&] { trainee->engine.step(); }));
+  EXPECT_TRUE(identical(trainee->net->parameters(), before));
 }
 
 TEST_F(RanksCallLog, AHostThatWaitsForAHungGpuIsFreedAndToldWhy) {
-  const auto trainee = steady();
-  choose(*trainee, is_odd_one() ? 2 : 0);
-  EXPECT_TRUE(fails_with("rank 1 is at gathering parameter 2", [&] {
-    const at::Tensor loss = forward(*trainee);
+  const auto trainee = steady_with_sums();
+  EXPECT_TRUE(fails_with("rank 1 is at the mean (an all-reduce of 24", [&] {
+    const at::Tensor loss = forward_and_sum(*trainee, is_odd_one() ? 24 : 12);
     loss.item<double>();
     trainee->engine.backward(loss);
+  }));
+}
+
+TEST_F(RanksCallLog, ALaterCallIsNotPairedWithASkippedOne) {
+  const auto trainee = steady_with_sums();
+  if (!is_odd_one()) sim::arrange(sim::Mishap::missing_peer);
+  forward_and_sum(*trainee, is_odd_one() ? 0 : 4);
+  EXPECT_TRUE(fails_with("of the step", [&] {
+    trainee->engine.mesh().data().all_reduce(at::ones({4}, test_device()), {"the accuracy"});
   }));
 }
 
@@ -172,20 +211,12 @@ TEST_F(RanksCallLog, AnExtraPassIsNamedWhileTheOthersWaitOnTheHost) {
 
 TEST_F(RanksCallLog, ASkippedCallIsNamedThoughOnlyOneRankWaitsForItsGpu) {
   if (world().size() < 3) GTEST_SKIP();
-  Trainee trainee(make_mlp, {"zero_optimization.stage=1", "deepshard.timeout_seconds=7200"});
-  trainee.train(1, 3);
-  const Mesh& mesh = trainee.engine.mesh();
+  const auto trainee = steady_with_sums();
+  const Mesh& mesh = trainee->engine.mesh();
   const int last = world().size() - 1;
   EXPECT_TRUE(fails_with(fmt::format("waits for rank {} at the mean", last), [&] {
-    const at::Tensor loss = trainee.engine.forward(
-        [&](const at::Tensor& x) {
-          if (world().rank() != last) {
-            sim::arrange(sim::Mishap::missing_peer);
-            mesh.data().all_reduce(x.clone(), {"the mean"});
-          }
-          return trainee.net->loss(x);
-        },
-        samples(4, 1));
+    if (world().rank() != last) sim::arrange(sim::Mishap::missing_peer);
+    const at::Tensor loss = forward_and_sum(*trainee, world().rank() != last ? 4 : 0);
     if (world().rank() == 0) loss.item<double>();
     mesh.world().barrier("the end of the epoch");
   }));
@@ -220,7 +251,7 @@ TEST_F(RanksCallLog, ASlowRankIsNoFault) {
   EXPECT_TRUE(sim::take_faults().empty());
 }
 
-TEST_F(RanksCallLog, APassThatNoStepFollowsIsStillComparedCallByCall) {
+TEST_F(RanksCallLog, APassWithoutGradientsIsStillComparedCallByCall) {
   const auto trainee = steady();
   choose(*trainee, is_odd_one() ? 1 : 0);
   const at::NoGradGuard no_grad;
