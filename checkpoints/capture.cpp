@@ -22,8 +22,9 @@ class Capture {
     const zero::Param& param = flat_.params()[index];
     const zero::Bucket& bucket = flat_.buckets()[param.bucket];
     const Range share = zero::clip(bucket.unique, param.range);
-    const bool writes = holds_a_first_copy(entry) &&
-                        (share.size() > 0 || (param.range.size() == 0 && mesh_.data().rank() == 0));
+    const bool writes =
+        holds_a_first_copy(entry) &&
+        (share.size() > 0 || (param.range.size() == 0 && bucket.ranks.all.rank() == 0));
     // `start` is where the parameter's first element is, or would be, in the source.
     const auto add = [&](std::string_view kind, const storage::OffloadedTensor& source,
                          int64_t start, Mutator mutator) {
@@ -45,8 +46,8 @@ class Capture {
   }
 
   void add_unbucketed(const Entry& entry, const at::Tensor& flat, size_t writer) {
-    if (holds_a_first_copy(entry) &&
-        std::cmp_equal(writer % mesh_.data().size(), mesh_.data().rank()))
+    const Group& holders = entry.placement.zero_groups(mesh_).all;
+    if (holds_a_first_copy(entry) && std::cmp_equal(writer % holders.size(), holders.rank()))
       snapshot_.add_pieces("value", entry.part, 0, entry.record.name(),
                            storage::OffloadedTensor(flat), {0, flat.numel()}, Mutator::application);
   }
@@ -62,6 +63,8 @@ class Capture {
       for (const auto& [name, tensor] : features.tensors) snapshot_.add("rank/" + name, tensor);
     }
     manifest.tensor_ranks = mesh_.tensor().size();
+    manifest.sequence_ranks = mesh_.sequence().size();
+    manifest.expert_ranks = mesh_.expert().size();
     manifest.pipeline_stages = mesh_.pipeline().size();
     manifest.optimizer = state_.optimizer.family();
     manifest.rates = optimizer_.learning_rates;
@@ -73,7 +76,7 @@ class Capture {
  private:
   bool holds_a_first_copy(const Entry& entry) const {
     const Group* tied_group = state_.tied_group_of(entry.record.name());
-    return entry.part == mesh_.tensor().rank() &&
+    return (entry.placement.is_tensor_parallel() || mesh_.tensor().rank() == 0) &&
            (tied_group == nullptr || tied_group->rank() == 0);
   }
 

@@ -13,29 +13,29 @@ namespace deepshard::checkpoints {
 
 std::vector<Entry> catalog(const TrainingState& state) {
   const zero::FlatParams& flat = state.params;
-  const Group& group = flat.mesh().tensor();
   std::unordered_map<const void*, size_t> in_buckets;
   for (size_t i = 0; i < flat.params().size(); ++i) {
     if (flat.params()[i].place.defined()) in_buckets[torch_ext::tensor_id(flat.tensors()[i])] = i;
   }
-  const zero::ParamList param_list = zero::list_tensors(state.model, state.config.precision, group);
+  const zero::ParamList param_list =
+      zero::list_tensors(state.model, state.config.precision, flat.mesh());
   const std::set<std::string> unsaved = state.model.non_persistent_buffers();
   std::vector<Entry> entries;
   for (const auto* list : {&param_list.params, &param_list.buffers}) {
-    for (const auto& [names, tensor, type, placement, full] : *list) {
+    for (const auto& [names, tensor, type, placement, full, uses_muon] : *list) {
       if (std::ranges::all_of(names,
                               [&](const std::string& name) { return unsaved.contains(name); }))
         continue;
       const bool split = placement.is_sharded();
-      Entry& entry =
-          entries.emplace_back(Entry{{}, tensor, std::nullopt, split ? group.rank() : 0});
+      const Group group = placement.shard_group(flat.mesh());
+      Entry& entry = entries.emplace_back(Entry{{}, tensor, std::nullopt, group.rank(), placement});
       TensorRecord& record = entry.record;
       record.names = names;
       record.buffer = list == &param_list.buffers;
       record.shape = split ? full.sizes : tensor.sizes().vec();
       record.order.resize(tensor.dim());
       std::iota(record.order.begin(), record.order.end(), 0);
-      record.parts = split ? group.size() : 1;
+      record.parts = group.size();
       record.split_dim = full.split.dim;
       record.split_pieces = full.split.pieces;
       record.split_sections = full.split.sections;

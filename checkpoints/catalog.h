@@ -11,6 +11,7 @@ struct Entry {
   at::Tensor tensor;
   std::optional<size_t> param;  ///< its index if a bucket holds it; else it has its own memory
   int part;
+  Placement placement;
   bool frozen = false;  ///< a parameter that this engine has never been able to train
 };
 

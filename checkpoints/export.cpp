@@ -4,16 +4,12 @@
 
 namespace deepshard::checkpoints {
 
-std::vector<std::string> export_tensors(
-    const Reader& reader, const std::filesystem::path& file, std::optional<at::ScalarType> type,
+std::vector<storage::LazyTensor> export_tensors(
+    const Reader& reader, std::optional<at::ScalarType> type,
     const std::function<std::string(const std::string&)>& rename) {
-  std::vector<std::string> left_out;
   std::vector<storage::LazyTensor> tensors;
   for (const TensorRecord& record : reader.manifest().tensors) {
-    if (record.is_opaque()) {
-      left_out.push_back(record.name());
-      continue;
-    }
+    if (record.is_opaque()) continue;
     const at::ScalarType stored = reader.type_of(record);
     const at::ScalarType wanted =
         !record.buffer && at::isFloatingType(stored) ? type.value_or(stored) : stored;
@@ -28,8 +24,7 @@ std::vector<std::string> export_tensors(
     for (const std::string& name : record.names)
       tensors.push_back({rename(name), wanted, record.shape, make});
   }
-  storage::write_safetensors(file, std::move(tensors));
-  return left_out;
+  return tensors;
 }
 
 }  // namespace deepshard::checkpoints

@@ -1,15 +1,15 @@
 #pragma once
 
 #include <deepshard/checkpoints/reader.h>
+#include <deepshard/storage/safetensors_writer.h>
 
 namespace deepshard::checkpoints {
 
-/// Writes a checkpoint's full parameters and buffers to one safetensors file, holding one in memory
-/// at a time. A tied tensor is written under each of its names. Floating-point parameters get
-/// `type`, or else the most precise type that the checkpoint has. Returns the names of the tensors
-/// that were left out because the format cannot store them.
-std::vector<std::string> export_tensors(
-    const Reader& reader, const std::filesystem::path& file, std::optional<at::ScalarType> type,
+/// Lists a checkpoint's full tensors under each of their names, for a safetensors file. Opaque
+/// tensors are left out. Floating-point parameters get `type`, or else the most precise type that
+/// the checkpoint has.
+std::vector<storage::LazyTensor> export_tensors(
+    const Reader& reader, std::optional<at::ScalarType> type,
     const std::function<std::string(const std::string&)>& rename);
 
 }  // namespace deepshard::checkpoints

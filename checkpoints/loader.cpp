@@ -30,7 +30,7 @@ Loader::Loader(const Path& path, const TrainingState& state, const LoadOptions& 
   comm::fail_together(
       world,
       [&] {
-        reader_ = std::make_unique<Reader>(checkpoint_dir_);
+        reader_ = std::make_unique<Reader>(checkpoint_dir_, options.rename);
         entries_ = catalog(state);
       },
       "load: listing the model");
@@ -127,6 +127,8 @@ void Loader::require_same_optimizer() const {
 bool Loader::has_same_mesh() const {
   return std::ssize(manifest().files) == mesh_.world().size() &&
          manifest().tensor_ranks == mesh_.tensor().size() &&
+         manifest().sequence_ranks == mesh_.sequence().size() &&
+         manifest().expert_ranks == mesh_.expert().size() &&
          manifest().pipeline_stages == mesh_.pipeline().size();
 }
 
@@ -238,8 +240,9 @@ void Loader::load_unbucketed(const Entry& entry) const {
 /// now stay equal, and ranks whose generators differ each get a separate stream.
 void Loader::load_generators() const {
   const at::Device where = flat_.device();
-  const int64_t replicas =
-      std::ssize(manifest().files) / manifest().tensor_ranks / manifest().pipeline_stages;
+  if (!reader_->of_rank(0, "generator/cpu").defined()) return;  // an imported checkpoint
+  const int64_t per_replica = manifest().tensor_ranks * manifest().sequence_ranks;
+  const int64_t replicas = std::ssize(manifest().files) / per_replica / manifest().pipeline_stages;
   const int64_t replica = mesh_.data().rank();
   for (at::Generator generator : torch_ext::default_generators({&where, 1})) {
     const std::string name = "generator/" + c10::DeviceTypeName(generator.device().type(), true);
@@ -251,8 +254,7 @@ void Loader::load_generators() const {
     const int64_t source = alike && replicas != mesh_.data().size() ? 0 : replica;
     at::Tensor state;
     if (source < replicas)
-      state = reader_->of_rank(
-          has_same_mesh() ? mesh_.world().rank() : source * manifest().tensor_ranks, name);
+      state = reader_->of_rank(has_same_mesh() ? mesh_.world().rank() : source * per_replica, name);
     if (state.defined() && state.numel() == torch_ext::state_of(generator).numel()) {
       torch_ext::set_state(generator, state.clone());
     } else {

@@ -45,7 +45,7 @@ bool is_consistent(const Manifest& m) {
   };
   return !m.files.empty() && m.tensor_ranks >= 1 && std::ssize(m.files) % m.tensor_ranks == 0 &&
          m.pipeline_stages >= 1 && std::ssize(m.files) / m.tensor_ranks % m.pipeline_stages == 0 &&
-         std::ranges::all_of(m.files, is_plain) &&
+         m.sequence_ranks >= 1 && std::ranges::all_of(m.files, is_plain) &&
          std::ranges::all_of(m.tensors, [](const TensorRecord& t) { return is_consistent(t); });
 }
 
@@ -71,6 +71,8 @@ std::string Manifest::text() const {
   if (!base.empty()) content["base"] = base;
   if (best) content["best"] = true;
   if (pipeline_stages > 1) content["pipeline_stages"] = pipeline_stages;
+  if (sequence_ranks > 1) content["sequence_ranks"] = sequence_ranks;
+  if (expert_ranks > 1) content["expert_ranks"] = expert_ranks;
   if (temporary) content["temporary"] = true;
   if (!metadata.empty()) content["metadata"] = metadata;
   if (counters.lead > 0 || counters.variance + counters.square > 0)
@@ -107,6 +109,8 @@ Manifest Manifest::read(const std::filesystem::path& checkpoint_dir) {
            version, kFormatVersion);
     auto manifest = content.get<Manifest>();
     manifest.pipeline_stages = content.value("pipeline_stages", int64_t{1});
+    manifest.sequence_ranks = content.value("sequence_ranks", int64_t{1});
+    manifest.expert_ranks = content.value("expert_ranks", int64_t{1});
     manifest.temporary = content.value("temporary", false);
     manifest.best = content.value("best", false);
     manifest.base = content.value("base", "");

@@ -60,6 +60,8 @@ struct Manifest {
   Counters counters;
   int64_t tensor_ranks = 1;
   int64_t pipeline_stages = 1;
+  int64_t sequence_ranks = 1;
+  int64_t expert_ranks = 1;
   std::string optimizer;      ///< the family; empty if its state is an opaque archive
   std::vector<double> rates;  ///< the learning rates of the client optimizer's groups
   std::vector<std::string> settings;

@@ -4,6 +4,7 @@
 #include <deepshard/common/api.h>
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 
@@ -50,6 +51,9 @@ struct LoadOptions {
   std::string base{};
   /// If this is false, the optimizer keeps the state that it has, and may be of another kind.
   bool optimizer_state = true;
+  /// If this is set, it returns the model's name for each name in the checkpoint. Of a tied
+  /// tensor's names, those for which it returns an empty string are dropped.
+  std::function<std::string(const std::string&)> rename{};
 };
 
 /// Describes the checkpoint that Engine::load has loaded.

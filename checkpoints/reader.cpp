@@ -7,9 +7,20 @@
 
 namespace deepshard::checkpoints {
 
-Reader::Reader(const std::filesystem::path& checkpoint_dir)
+Reader::Reader(const std::filesystem::path& checkpoint_dir,
+               const std::function<std::string(const std::string&)>& rename)
     : name_(checkpoint_dir), manifest_(Manifest::read(checkpoint_dir)) {
-  for (const TensorRecord& record : manifest_.tensors) {
+  std::map<std::string, std::string> renamed;
+  for (TensorRecord& record : manifest_.tensors) {
+    if (rename) {
+      std::vector<std::string> names(record.names.size());
+      std::ranges::transform(record.names, names.begin(), rename);
+      std::erase(names, "");
+      if (!names.empty()) {
+        renamed[record.name()] = names.front();
+        record.names = std::move(names);
+      }
+    }
     for (const std::string& name : record.names) records_[name] = &record;
   }
   for (const FileRecord& file : manifest_.files) {
@@ -23,7 +34,8 @@ Reader::Reader(const std::filesystem::path& checkpoint_dir)
       if (kind == "rank") {
         local[name.substr(kind.size() + 1)] = values;
       } else if ((words >> part).ignore() && (words >> begin).ignore() && values.dim() == 1) {
-        pieces_[{name.substr(words.tellg()), kind, part}][begin] = values;
+        const std::string tensor = name.substr(words.tellg());
+        pieces_[{renamed.contains(tensor) ? renamed[tensor] : tensor, kind, part}][begin] = values;
       }
     }
   }

@@ -10,7 +10,9 @@ namespace deepshard::checkpoints {
 /// checksums.
 class Reader {
  public:
-  explicit Reader(const std::filesystem::path& checkpoint_dir);
+  /// `rename` is as in LoadOptions.
+  explicit Reader(const std::filesystem::path& checkpoint_dir,
+                  const std::function<std::string(const std::string&)>& rename = {});
 
   const Manifest& manifest() const { return manifest_; }
   /// Returns the named tensor's record, or null if the checkpoint lacks it.

@@ -160,7 +160,8 @@ if(DEEPSHARD_HAS_CUDA)
   set(training RanksShardEdges*:RanksReference*:RanksParity*:RanksParameterGroups*:RanksAsyncStep*:RanksCommand*)
   set(features RanksOffload.Holds*:${pipeline}:RanksPipelineModels*:RanksFp8.NeitherTheStage*:RanksFp8.An*:RanksFp8.AResume*
                RanksReversible.Verify*:RanksMixedTypes*:RanksBuffers*:RanksFrozenParams*:RanksLeafModule*:RanksLlama.OnAGpu*
-               RanksFamilies.Train*:RanksLora*:RanksRecurrentBlocks*:RanksOverlappedUpdate*:RanksDeferredValues*)
+               RanksFamilies.Train*:RanksLora*:RanksRecurrentBlocks*:RanksOverlappedUpdate*:RanksDeferredValues*
+               RanksLayouts*:RanksMixture*:RanksSequence*:RanksMuon*)
   list(JOIN features : features)
   deepshard_add_test(cuda_kernels 1 Accelerator*:RanksReference* --device=cuda)
   deepshard_add_test(cuda_nccl_on_2 2 ${nccl} --device=cuda --nccl-on-any-gpus)

@@ -1,5 +1,6 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/accumulate.h>
 #include <deepshard/comm/bootstrap/mpi.h>
 #include <deepshard/comm/group.h>
 #include <deepshard/comm/object_collectives.h>
@@ -168,8 +169,8 @@ class Group::State {
         [this, pending = Call{operation, where, stream, compares, call.after.work_impl_,
                               call.prepare, std::move(work)}] { run(pending); });
     // The application's MPI calls must not overlap with those of the group's thread.
-    const bool uses_mpi =
-        transports_.channel() == transports_.root() || operation.kind == "send_receive";
+    const bool uses_mpi = transports_.channel() == transports_.root() ||
+                          operation.kind == "send_receive" || operation.kind == "all_to_all";
     const bool background = call.background && (!uses_mpi || transports_.root()->supports_async());
     if (!background) work_impl->await_turn();
     if (compares) monitor_->issue();
@@ -409,6 +410,34 @@ Work Group::broadcast(const Tensor& values, int root, const CollectiveOptions& c
                                  data.numel(), data.scalar_type()),
                        call, data.device(),
                        [data, root](Transport& transport) { transport.broadcast(data, root); });
+}
+
+Work Group::all_to_all(const Tensor& out, const Tensor& in, std::span<const int64_t> sizes,
+                       const CollectiveOptions& call) const {
+  const Tensor outgoing = flat(in);
+  const Tensor incoming = flat_result(out);
+  if (out.device() != in.device() || out.dtype() != in.dtype())
+    fail("all_to_all: the tensors differ in their device or type");
+  if (std::ssize(sizes) != int64_t{size()} * size() || std::ranges::min(sizes) < 0)
+    fail("all_to_all needs a size of 0 or more for each of the {} x {} pairs", size(), size());
+  const std::span sent = sizes.subspan(static_cast<size_t>(rank()) * size(), size());
+  std::vector<int64_t> received;
+  for (size_t at = rank(); at < sizes.size(); at += size()) received.push_back(sizes[at]);
+  if (c10::sum_integers(sent) != in.numel() || c10::sum_integers(received) != out.numel())
+    fail("all_to_all: the sizes call for {} elements in and {} out, not {} and {}",
+         c10::sum_integers(sent), c10::sum_integers(received), in.numel(), out.numel());
+  uint64_t digest = 0;
+  for (const int64_t elements : sizes) digest = mix(digest, elements);
+  const Operation operation{
+      "all_to_all", static_cast<int64_t>(in.nbytes()),
+      fmt::format("an all-to-all of {} {}, divided as {:x}", c10::sum_integers(sizes),
+                  c10::toString(in.scalar_type()), digest)};
+  const torch_ext::NoDispatchGuard no_dispatch;
+  return state_->start(operation, call, in.device(),
+                       [sends = outgoing.split_with_sizes({sent.data(), sent.size()}),
+                        receives = incoming.split_with_sizes(received)](Transport& transport) {
+                         transport.all_to_all(sends, receives);
+                       });
 }
 
 Work Group::send_receive(const Tensor& sent, int to, const Tensor& received, int from,

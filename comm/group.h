@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,7 +22,8 @@ class Rendezvous;
 class WorkImpl;
 
 /// Describes whether a group's ranks see the same samples, all different ones, or a mixture.
-enum class Samples { same, different, mixed };
+/// With `split`, they hold different tokens of the same samples.
+enum class Samples { same, different, split, mixed };
 
 /// Returns how the samples of the group's ranks relate. For a group that no mesh has made, it
 /// returns what holds for all ranks of the meshes that currently exist.
@@ -144,6 +146,11 @@ class DEEPSHARD_API Group {
   /// Gives all ranks the values of rank `root`.
   Work broadcast(const at::Tensor& values, int root, const CollectiveOptions& call = {}) const;
 
+  /// Sends a part of `in` to each rank, and fills `out` with the parts for this rank, both in the
+  /// order of the ranks. Rank r sends `sizes[r * size() + s]` elements to rank s. All ranks must
+  /// pass the same table.
+  Work all_to_all(const at::Tensor& out, const at::Tensor& in, std::span<const int64_t> sizes,
+                  const CollectiveOptions& call = {}) const;
   /// Exchanges tensors point to point. All ranks must call it. Each sends at most one tensor and
   /// receives at most one, of the same size and type as its sender's. An undefined or empty tensor
   /// stands for none. The data passes only between the sender and the receiver.

@@ -10,7 +10,8 @@ namespace deepshard {
 // The defaults are in the table of keys (keys.cpp). Each enum has the order of its key's choices.
 
 enum class DataType { fp32, bf16, fp16 };
-enum class OptimizerType { adam, adamw, sgd, adagrad, lion, lamb };
+enum class OptimizerType { adam, adamw, sgd, adagrad, lion, lamb, muon };
+enum class NewtonSchulz { gram, standard };
 enum class SchedulerType { warmup, warmup_decay, warmup_cosine, range_test, one_cycle };
 enum class TrainerSchedule { linear, cosine, constant, constant_with_warmup };
 enum class WarmupType { log, linear };
@@ -49,6 +50,9 @@ struct OptimizerConfig {
   double min_coeff{};
   double max_coeff{};
   bool eps_inside_sqrt{};
+  /// With Muon, `lr` is that of the matrices, and this is that of the other parameters.
+  double adam_lr{};
+  NewtonSchulz ns_method{};
 
   bool operator==(const OptimizerConfig&) const = default;
 };
@@ -210,6 +214,24 @@ struct PipelineConfig {
   bool operator==(const PipelineConfig&) const = default;
 };
 
+/// The settings that divide a sample's tokens.
+struct SequenceConfig {
+  int64_t parallel_size{};
+  bool in_tensor_group{};  ///< Megatron's sequence parallelism
+  int64_t tiles{};
+
+  bool operator==(const SequenceConfig&) const = default;
+};
+
+struct ExpertConfig {
+  bool is_parallel{};
+  int64_t parallel_size{};
+  std::optional<double> aux_loss_coef;
+
+  int ranks() const { return is_parallel ? static_cast<int>(parallel_size) : 1; }
+  bool operator==(const ExpertConfig&) const = default;
+};
+
 struct CpuConfig {
   std::optional<int64_t> threads;
   bool caching_allocator{};
@@ -272,6 +294,8 @@ struct Config {
   ActivationConfig activations;
   int64_t tensor_parallel{};  ///< 0 and 1 both mean none
   PipelineConfig pipeline;
+  SequenceConfig sequence;
+  ExpertConfig experts;
   std::optional<int64_t> steps_per_print;
   bool wall_clock_breakdown{};
   TransportType transport{};

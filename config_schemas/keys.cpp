@@ -109,12 +109,12 @@ void add_activations(Table& t) {
 }
 
 void add_optimizer(Table& t) {
-  const Names adam{"Adam", "AdamW"};
+  const Names adam{"Adam", "AdamW", "Muon"};
   const Names moments{"Adam", "AdamW", "Lamb"};
   const Names with_betas{"Adam", "AdamW", "Lion", "Lamb"};
   t.taken_by("zero");
   t.block("optimizer");
-  t.choice("optimizer.type", {"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"}, kNone,
+  t.choice("optimizer.type", {"Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb", "Muon"}, kNone,
            INTO(optimizer.type), "The optimization algorithm")
       .required();
   t.block("optimizer.params");
@@ -122,16 +122,29 @@ void add_optimizer(Table& t) {
       .only_for({"Adam", "AdamW", "SGD", "Lion", "Lamb"});
   t.add("optimizer.params.lr", number, 1e-2, INTO(optimizer.lr), "Learning rate")
       .only_for({"Adagrad"});
+  t.add("optimizer.params.lr", number, kNone, kNoField,
+        "The default of both `muon_lr` and `adam_lr`")
+      .only_for({"Muon"});
+  t.add("optimizer.params.muon_lr", number, 0.02, INTO(optimizer.lr),
+        "Learning rate of the matrices")
+      .only_for({"Muon"});
+  t.add("optimizer.params.adam_lr", number, 3e-4, INTO(optimizer.adam_lr),
+        "Learning rate of the other parameters, which AdamW updates")
+      .only_for({"Muon"});
   t.add("optimizer.params.weight_decay", number, 0.0, INTO(optimizer.weight_decay),
         "Weight decay; it applies to every parameter, including biases and norms");
   t.add("optimizer.params.betas", betas, {0.9, 0.999}, {store_betas, "optimizer.beta1"},
         "Decay rates of the moment estimates")
       .in(kFraction)
       .only_for(with_betas);
+  t.add("optimizer.params.betas", betas, {0.9, 0.95}, {store_betas, "optimizer.beta1"},
+        "Decay rates of AdamW's moment estimates")
+      .in(kFraction)
+      .only_for({"Muon"});
   t.add("optimizer.params.eps", number, 1e-8, INTO(optimizer.eps), "Term added to the denominator")
       .only_for(moments);
   t.add("optimizer.params.eps", number, 1e-10, INTO(optimizer.eps), "Term added to the denominator")
-      .only_for({"Adagrad"});
+      .only_for({"Adagrad", "Muon"});
   t.add("optimizer.params.bias_correction", boolean, true, INTO(optimizer.bias_correction),
         "Correct the bias of the moment estimates, which start at zero")
       .only_for(moments);
@@ -143,6 +156,13 @@ void add_optimizer(Table& t) {
       .only_for(adam);
   t.add("optimizer.params.momentum", number, 0.0, INTO(optimizer.momentum), "Momentum factor")
       .only_for({"SGD"});
+  t.add("optimizer.params.momentum", number, 0.95, INTO(optimizer.momentum),
+        "Decay rate of the matrices' momentum")
+      .in(kFraction)
+      .only_for({"Muon"});
+  t.choice("optimizer.params.ns_method", {"gram", "standard"}, "gram", INTO(optimizer.ns_method),
+           "Whether the Newton-Schulz iteration runs on the Gram matrix, which is faster")
+      .only_for({"Muon"});
   t.add("optimizer.params.dampening", number, 0.0, INTO(optimizer.dampening),
         "Fraction of each gradient that is left out of the momentum")
       .only_for({"SGD"});
@@ -163,7 +183,9 @@ void add_optimizer(Table& t) {
   t.add("optimizer.params.eps_inside_sqrt", boolean, false, INTO(optimizer.eps_inside_sqrt),
         "Add `eps` before the square root")
       .only_for({"Lamb"});
-  t.without_effect(refused, {}, {"optimizer.params.amsgrad", "optimizer.params.maximize"});
+  t.without_effect(
+      refused, {},
+      {"optimizer.params.amsgrad", "optimizer.params.maximize", "optimizer.params.per_head_muon"});
   t.without_effect(idle, "there is one implementation of each optimizer",
                    {"optimizer.legacy_fusion", "optimizer.params.foreach", "optimizer.params.fused",
                     "zero_force_ds_cpu_optimizer"});
@@ -531,17 +553,37 @@ void add_other_deepspeed_keys(Table& t) {
   t.block("tensor_parallel");
   t.add("tensor_parallel.autotp_size", integer, 0, INTO(tensor_parallel),
         "Number of ranks that split each layer; 0 and 1 mean no tensor parallelism");
-  t.add("sequence_parallel_size", integer, 1, kNoField,
-        "Sequence parallelism is not implemented, so sizes above 1 are refused")
+  t.add("sequence_parallel_size", integer, 1, INTO(sequence.parallel_size),
+        "Number of ranks that split each sample's tokens")
       .in(kPositive);
+  t.block("expert_parallel");
+  t.add("expert_parallel.enabled", boolean, false, INTO(experts.is_parallel),
+        "Divide each layer's experts among the data-parallel ranks");
+  t.add("expert_parallel.autoep_size", integer, 1, INTO(experts.parallel_size),
+        "Number of ranks that divide the experts")
+      .in(kPositive);
+  t.without_effect(idle, "there is one implementation of the experts, and it needs no preset",
+                   {"expert_parallel.preset_model", "expert_parallel.use_grouped_mm",
+                    "expert_parallel.disable_triton_grouped_mm", "expert_parallel.async_split_plan",
+                    "expert_parallel.combine_impl", "expert_parallel.row_weighting_impl",
+                    "expert_parallel.gate_up_impl", "expert_parallel.overlap_weight_grad",
+                    "expert_parallel.comm_backend"});
+  t.without_effect(
+      refused, {},
+      {"expert_parallel.load_balance_coeff", "expert_parallel.expert_tensor_parallel_size",
+       "expert_parallel.route_norm", "expert_parallel.route_scale",
+       "expert_parallel.routed_scaling_factor", "expert_parallel.score_func",
+       "expert_parallel.score_apply", "expert_parallel.top_k", "expert_parallel.num_expert_groups",
+       "expert_parallel.num_limited_groups", "expert_parallel.expert_activation",
+       "expert_parallel.moe_layer_pattern"});
   t.choice("gradient_allreduce_op", {"mean", "sum"}, "mean", kNoField,
            "How gradients are combined across ranks; `sum` is refused");
   t.add("managed_gradient_accumulation", boolean, true, kNoField,
         "The engine manages gradient accumulation; false is refused");
-  t.without_effect(refused, {},
-                   {"compression_training", "curriculum_learning", "data_efficiency", "elasticity",
-                    "expert_parallel", "progressive_layer_drop", "quantize_training",
-                    "sparse_attention", "weight_quantization"});
+  t.without_effect(
+      refused, {},
+      {"compression_training", "curriculum_learning", "data_efficiency", "elasticity",
+       "progressive_layer_drop", "quantize_training", "sparse_attention", "weight_quantization"});
   t.without_effect(ignored, {},
                    {"tensor_parallel.tp",
                     "tensor_parallel.tensor_parallel",
@@ -610,6 +652,15 @@ void add_deepshard_keys(Table& t) {
   t.add(
       "deepshard.replica_check_interval", integer, 100, INTO(replica_check_interval),
       "Number of steps between comparisons of the ranks' copies of the parameters; 0 means never");
+  t.add("deepshard.megatron_sequence_parallel", boolean, true, INTO(sequence.in_tensor_group),
+        "Under tensor parallelism, built-in models split the tokens around norms and dropout; "
+        "`partition_activations` turns it off");
+  t.add("deepshard.sequence_tiles", integer, kNone, INTO(sequence.tiles),
+        "Number of tiles of tokens in which each MLP is computed; if absent, 8 with both sequence "
+        "parallelism and activation checkpointing, and otherwise 1")
+      .in({.lowest = 1, .highest = 1024});
+  t.add("deepshard.router_aux_loss_coef", number, kNone, INTO(experts.aux_loss_coef),
+        "Weight of the experts' balancing loss; if absent, the model's own");
   t.add("deepshard.local_buffers", names, Json::array(), INTO(local_buffers),
         "Name patterns of the buffers that stay local to each rank; all others are averaged");
   t.add("deepshard.sync_batch_norm", boolean, false, INTO(sync_batch_norm),

@@ -23,6 +23,11 @@ void default_to(Draft& d, std::string_view key, const Json& value) {
   if (!d.given.contains(key)) store(d.values, key, value);
 }
 
+/// Returns the number of ranks that a key asks for, where 0 means 1.
+int64_t size_of(const Draft& d, std::string_view key) {
+  return std::max<int64_t>(1, integer(d[key]).value_or(1));
+}
+
 /// Returns the number of data-parallel ranks, if it is known.
 std::optional<int64_t> divide_world(Draft& d) {
   std::optional<int64_t> ranks = d.options.world_size;
@@ -30,11 +35,6 @@ std::optional<int64_t> divide_world(Draft& d) {
        {"tensor_parallel.autotp_size", "pipeline.stages", "sequence_parallel_size"}) {
     const int64_t size = integer(d[key]).value_or(1);
     if (size <= 1) continue;
-    if (key.starts_with("sequence")) {
-      d.report(error, unsupported, key,
-               "is {}, but only data, tensor and pipeline parallelism are implemented; remove it",
-               size);
-    }
     if (ranks && *ranks % size == 0) {
       *ranks /= size;
     } else if (ranks) {
@@ -68,13 +68,30 @@ void hybrid_sharding_rules(Draft& d, std::optional<int64_t> ranks) {
   }
 }
 
+bool divides_experts(const Draft& d) {
+  return d["expert_parallel.enabled"] == true && size_of(d, "expert_parallel.autoep_size") > 1;
+}
+
+void expert_rules(Draft& d, std::optional<int64_t> ranks) {
+  constexpr std::string_view kKey = "expert_parallel.autoep_size";
+  if (divides_experts(d) && ranks && *ranks % size_of(d, kKey) != 0)
+    d.report(error, invalid, kKey,
+             "is {}, which does not divide the {} data- and sequence-parallel ranks; change it, or "
+             "the number of ranks",
+             size_of(d, kKey), *ranks);
+}
+
 void batch_rules(Draft& d) {
   constexpr std::array kKeys{"train_batch_size", "train_micro_batch_size_per_gpu",
                              "gradient_accumulation_steps"};
   std::optional<int64_t> ranks = divide_world(d);
-  hybrid_sharding_rules(d, ranks);
+  // ZeRO and the experts also divide their state among the ranks that split a sample.
+  const auto sharding_ranks =
+      ranks ? std::optional(*ranks * size_of(d, "sequence_parallel_size")) : std::nullopt;
+  hybrid_sharding_rules(d, sharding_ranks);
+  expert_rules(d, sharding_ranks);
   for (const char* key : {"communication_data_type", "zero_optimization.overlap_comm"}) {
-    if (ranks == 1 && d.given.contains(key) && d[key] != false)
+    if (sharding_ranks == 1 && d.given.contains(key) && d[key] != false)
       d.report(note, idle, key, "has no effect: there is one data-parallel rank");
   }
   if (std::ranges::any_of(kKeys, [&](auto key) { return d.rejected.contains(key); })) return;
@@ -98,9 +115,9 @@ void batch_rules(Draft& d) {
                                   ? *given.global / *given.micro / *given.accumulation
                                   : 1;
       derive_batch_sizes(given, std::max<int64_t>(1, fitting));
-      const int64_t per_group =
-          std::max<int64_t>(1, integer(d["tensor_parallel.autotp_size"]).value_or(1)) *
-          std::max<int64_t>(1, integer(d["pipeline.stages"]).value_or(1));
+      const int64_t per_group = size_of(d, "tensor_parallel.autotp_size") *
+                                size_of(d, "pipeline.stages") *
+                                size_of(d, "sequence_parallel_size");
       d.report(note, defaulted, kKeys[given.global ? 0 : 1], "the batch sizes fit {}",
                describe_fitting_ranks(given, per_group));
       return;
@@ -121,7 +138,12 @@ void optimizer_rules(Draft& d) {
     return d[fmt::format("optimizer.params.{}", name)];
   };
   const bool decoupled = type == "AdamW" || param("adam_w_mode") == true;
-  if (param("torch_adam") == true && decoupled)
+  if (type == "Muon" && !param("lr").is_null()) {
+    default_to(d, "optimizer.params.muon_lr", param("lr"));
+    default_to(d, "optimizer.params.adam_lr", param("lr"));
+  }
+  if (type == "Muon") store(d.values, "optimizer.params.lr", param("muon_lr"));
+  if (param("torch_adam") == true && decoupled && type != "Muon")
     default_to(d, "optimizer.params.weight_decay", 0.01);
   if (type == "Adam" && param("weight_decay") > 0 &&
       !d.given.contains("optimizer.params.adam_w_mode")) {
@@ -379,6 +401,32 @@ bool is_switched_on(Draft& d, std::string_view block,
   return false;
 }
 
+void sequence_and_expert_rules(Draft& d) {
+  is_switched_on(d, "expert_parallel", {"autoep_size"});
+  constexpr std::string_view kMegatron = "deepshard.megatron_sequence_parallel";
+  if (d["activation_checkpointing.partition_activations"] == true) {
+    default_to(d, kMegatron, false);
+    if (d[kMegatron] == true && size_of(d, "tensor_parallel.autotp_size") > 1)
+      d.report(error, invalid, kMegatron,
+               "already leaves each rank only its part of the checkpointed inputs; remove it, or "
+               "activation_checkpointing.partition_activations");
+  }
+  const bool splits_samples = size_of(d, "sequence_parallel_size") > 1;
+  default_to(d, "deepshard.sequence_tiles",
+             splits_samples && d.given.contains("activation_checkpointing") ? 8 : 1);
+  if (!splits_samples && !divides_experts(d)) return;
+  const char* const axis = splits_samples ? "sequence_parallel_size" : "expert_parallel";
+  if (d["deepshard.adascale.enabled"] == true)
+    d.report(error, unsupported, "deepshard.adascale.enabled",
+             "needs each micro-batch's whole gradient on one rank; turn it off, or remove {}",
+             axis);
+  if (const Json& measure = d["pipeline.partition"];
+      size_of(d, "pipeline.stages") > 1 && (measure == "time" || measure == "memory"))
+    d.report(error, unsupported, "pipeline.partition",
+             "measures the layers on one rank, which cannot run them alone with {}; choose best",
+             axis);
+}
+
 void fp8_rules(Draft& d) {
   if (!is_switched_on(
           d, "deepshard.fp8",
@@ -400,8 +448,8 @@ void adascale_rules(Draft& d) {
 }
 
 void monitor_rules(Draft& d) {
-  constexpr std::array kCalls{"all_reduce", "all_gather",   "reduce_scatter",
-                              "broadcast",  "send_receive", "barrier"};
+  constexpr std::array kCalls{"all_reduce", "all_gather",   "reduce_scatter", "broadcast",
+                              "all_to_all", "send_receive", "barrier"};
   for (const Json& name : d["comms_logger.prof_ops"]) {
     const auto is_meant = [&](const char* call) {
       return name.get<std::string>().starts_with(call);
@@ -429,8 +477,8 @@ void refused_values(Draft& d) {
 void apply_rules(Draft& draft) {
   for (auto* rules :
        {batch_rules, optimizer_rules, scheduler_rules, trainer_schedule_rules, precision_rules,
-        loss_scale_rules, zero_rules, activation_rules, pipeline_rules, fp8_rules, adascale_rules,
-        monitor_rules, refused_values, compare_combinations}) {
+        loss_scale_rules, zero_rules, activation_rules, pipeline_rules, sequence_and_expert_rules,
+        fp8_rules, adascale_rules, monitor_rules, refused_values, compare_combinations}) {
     rules(draft);
   }
   if (lookup(draft.document.root, "gradient_clipping").is_null()) {

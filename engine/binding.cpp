@@ -24,6 +24,7 @@ void BoundEngine::discard_gradients() {
     mesh().world().barrier("dropping the gradients");
     impl_->verify->stop(true);
     impl_->accumulator = {};
+    impl_->balance->clear();
     impl_->model.gradients().clear();
   });
 }

@@ -8,7 +8,9 @@
 #include <deepshard/comm/local_device.h>             // IWYU pragma: export
 #include <deepshard/common/error.h>                  // IWYU pragma: export
 #include <deepshard/engine/engine.h>                 // IWYU pragma: export
-#include <deepshard/parallel/operators.h>            // IWYU pragma: export
-#include <deepshard/parallel/tensor/linear.h>        // IWYU pragma: export
-#include <deepshard/parallel/tensor/random.h>        // IWYU pragma: export
-#include <deepshard/parallel/tensor/vocabulary.h>    // IWYU pragma: export
+#include <deepshard/parallel/expert/mixture.h>
+#include <deepshard/parallel/operators.h>  // IWYU pragma: export
+#include <deepshard/parallel/sequence/attention.h>
+#include <deepshard/parallel/tensor/linear.h>      // IWYU pragma: export
+#include <deepshard/parallel/tensor/random.h>      // IWYU pragma: export
+#include <deepshard/parallel/tensor/vocabulary.h>  // IWYU pragma: export

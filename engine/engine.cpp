@@ -1,4 +1,5 @@
 #include <deepshard/common/fail.h>
+#include <deepshard/engine/features/undivided_model.h>
 #include <deepshard/engine/impl.h>
 #include <deepshard/model_view/module_view.h>
 #include <deepshard/precision/casts.h>
@@ -71,6 +72,37 @@ void Engine::verify_call(const std::function<at::Tensor()>& loss_of,
   });
 }
 
+void Engine::verify_undivided(const std::shared_ptr<torch::nn::Module>& undivided,
+                              const std::function<at::Tensor(torch::nn::Module&)>& loss_of) {
+  impl_->refuse_pipeline("verify_undivided with a function");
+  impl_->guard.check_not_failed();
+  if (!undivided || !model()) fail("verify_undivided needs two C++ modules, but one is null");
+  impl_->guard.run(engine::Phase::verify, [&] {
+    engine::UndividedModel whole(impl_->model, *impl_->environment, {{"", undivided}});
+    whole.compare([&] { return loss_of(*undivided); },
+                  [&] {
+                    at::Tensor loss;
+                    whole.run_split([&] { loss = loss_of(*model()); });
+                    whole.add_split_gradients(loss, {});
+                    return loss;
+                  });
+  });
+}
+
+void Engine::verify_undivided(const std::shared_ptr<Pipeline>& undivided,
+                              const MicroBatch& micro_batch) {
+  if (!undivided) fail("verify_undivided needs a pipeline, but got null");
+  impl_->pipeline().verify_undivided(*undivided, micro_batch);
+}
+
+bool Engine::has_balancing_loss() const { return impl_->balance->balances(); }
+
+void Engine::measure_call(const std::function<void()>& pass, const BackwardOptions& options) {
+  impl_->refuse_pipeline("measure_expert_load");
+  impl_->guard.check_not_failed();
+  impl_->balance->measure(options, pass);
+}
+
 StepResult Engine::step() {
   return step(impl_->accumulator.micro_batches() + 1 >= config().batch.accumulation);
 }
@@ -135,7 +167,7 @@ at::Tensor Engine::gradient(const at::Tensor& param) {
                                   "the gradient of " + record.name());
     mean = record.view_of(full)
                .to(precision::master_type(param.scalar_type()))
-               .div(impl_->accumulator.divisor_so_far(mesh().data()));
+               .div(impl_->accumulator.divisor_so_far(mesh().data_and_sequence()));
     if (impl_->accumulator.has_open_micro_batch()) sharded.grad_guard().arm();
   });
   return mean;

@@ -135,6 +135,26 @@ class DEEPSHARD_API Engine {
     verify(BackwardOptions{}, std::forward<Function>(function), std::forward<Args>(args)...);
   }
 
+  /// Collective. Checks how the model is split: by tensor, sequence or expert parallelism.
+  /// `undivided` is the same model, built from `mesh().undivided()`, and its values are
+  /// overwritten. `loss_of` is called with each of the two, in eval mode and in fp32. Throws an
+  /// Error that names the loss or the first gradient that differs. It changes no result.
+  void verify_undivided(const std::shared_ptr<torch::nn::Module>& undivided,
+                        const std::function<at::Tensor(torch::nn::Module& model)>& loss_of);
+  /// Does that for a Pipeline, against one whose layers all run on this rank.
+  void verify_undivided(const std::shared_ptr<Pipeline>& undivided, const MicroBatch& micro_batch);
+
+  /// Collective. Runs `function(args...)` without gradients, to count the tokens of each expert.
+  /// The balancing loss covers a whole optimizer step, so if that has several micro-batches, call
+  /// this for each of them, in order, before the first `backward`, and with the same options. It
+  /// does nothing for a model without a balancing loss.
+  template <class Function, class... Args>
+  void measure_expert_load(const BackwardOptions& options, Function&& function, Args&&... args) {
+    measure_call([&] { forward(function, args...); }, options);
+  }
+  /// Returns whether the model has experts with a balancing loss.
+  bool has_balancing_loss() const;
+
   /// Ends a micro-batch, and takes an optimizer step after every `gradient_accumulation_steps`
   /// micro-batches. The result is empty if it took no step.
   StepResult step();
@@ -211,6 +231,7 @@ class DEEPSHARD_API Engine {
   at::Device device() const;
   engine::Passes& passes() const;
   void verify_call(const std::function<at::Tensor()>& loss_of, const BackwardOptions& options);
+  void measure_call(const std::function<void()>& pass, const BackwardOptions& options);
   StepResult pipeline_step(const std::vector<MicroBatch>& micro_batches, bool verified);
 
   std::unique_ptr<Impl> impl_;

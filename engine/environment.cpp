@@ -83,7 +83,8 @@ MeshShape mesh_shape(const Config& config, int ranks) {
   const int tensor = std::max(1, static_cast<int>(config.tensor_parallel));
   const int stages = config.pipeline.depth();
   return {tensor, stages,
-          static_cast<int>(zero::shard_group_size(config.zero, ranks / tensor / stages))};
+          static_cast<int>(zero::shard_group_size(config.zero, ranks / tensor / stages)),
+          static_cast<int>(config.sequence.parallel_size), config.experts.ranks()};
 }
 
 }  // namespace
@@ -95,6 +96,8 @@ Environment::Environment(const ConfigSource& source, const Options& options,
       mesh(world, mesh_shape(config, world.size()), group_options(config)),
       cpu_options{config.cpu.caching_allocator, config.cpu.matrix_library, config.cpu.fused_kernels,
                   thread_count(config.cpu, mesh.world()), config.activations.budget > 0},
+      sequence{mesh.sequence().size() > 1 ? std::make_shared<Group>(mesh.sequence()) : nullptr,
+               config.sequence.in_tensor_group, config.sequence.tiles},
       determinism(config.deterministic ? device::require_determinism() : nullptr),
       tf32(config.tf32 ? device::allow_tf32() : nullptr),
       has_client_optimizer(options.optimizer != nullptr) {
@@ -118,9 +121,9 @@ GroupOptions group_options(const Config& config) {
 }
 
 void report_transport(const Config& config, const Mesh& mesh, at::Device where, const Log& log) {
-  const Group& busiest = mesh.data().size() > 1     ? mesh.data()
-                         : mesh.tensor().size() > 1 ? mesh.tensor()
-                                                    : mesh.pipeline();
+  const Group& busiest = mesh.data_and_sequence().size() > 1 ? mesh.data_and_sequence()
+                         : mesh.tensor().size() > 1          ? mesh.tensor()
+                                                             : mesh.pipeline();
   // A group chooses its transport with its first tensor.
   if (!where.is_cpu()) busiest.all_reduce(at::zeros({1}, where), {"the choice of a transport"});
   const std::string_view used = busiest.transport(where);

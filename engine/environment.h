@@ -33,6 +33,7 @@ struct Environment : ResolvedConfig {
   BindingOptions binding;
   Mesh mesh;
   torch_ext::CpuOptions cpu_options;
+  torch_ext::SequenceOptions sequence;
   std::shared_ptr<const void> determinism;  ///< null without `deterministic_mode`
   std::shared_ptr<const void> tf32;         ///< null without `deepshard.tf32`
   bool has_client_optimizer;

@@ -22,7 +22,7 @@ StepResult Engine::Impl::optimizer_step() {
     checkpoints->before_mutation();
     stepper.begin(step);
     model.synchronize(step.totals.edited, step.totals.used, stepper.asserts());
-    features.call(&Feature::after_reduce, step);   // AdaScale
+    features.call(&Feature::after_reduce, step);   // AdaScale, and the experts' load
     stepper.prepare(step);                         // the norm, and the learning rate
     features.call(&Feature::before_update, step);  // verify
     stepper.compare_calls();                       // a steady step's one digest
@@ -50,7 +50,7 @@ Engine::Impl::Impl(std::unique_ptr<const engine::Environment> shared,
                                             *loss_scaling, guard, timers, store);
   if (model.built().stage)
     executor = std::make_unique<engine::PipelineExecutor>(*environment, model, *passes, accumulator,
-                                                          *verify, guard);
+                                                          *verify, *balance, guard);
 }
 
 /// Adds the features. Their hooks run in this order, which is therefore also the order of their
@@ -61,6 +61,7 @@ void Engine::Impl::add_features(const Options& options, activation::ActivationSt
   verify =
       &features.add<engine::Verify>(shared, model, stepper, features, guard, options.optimizer);
   if (config.adascale.enabled) features.add<engine::AdaScale>(shared, model.gradients());
+  balance = &features.add<engine::ExpertBalance>(shared, model);
   loss_scaling = &features.add<engine::LossScaling>(config, model.device());
   if (config.replica_check_interval > 0)
     features.add<engine::ReplicaCheck>(config.replica_check_interval, model.changes());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/engine/checkpoint_manager.h>
+#include <deepshard/engine/features/expert_balance.h>
 #include <deepshard/engine/features/fp8_layers.h>
 #include <deepshard/engine/pipeline_executor.h>
 
@@ -39,6 +40,7 @@ struct Engine::Impl {
   // These are the features that Engine's methods call directly.
   engine::Verify* verify = nullptr;
   engine::LossScaling* loss_scaling = nullptr;
+  engine::ExpertBalance* balance = nullptr;
   engine::Fp8Layers* fp8 = nullptr;  ///< null unless FP8 is on
   engine::CheckpointManager* checkpoints = nullptr;
 };

@@ -54,6 +54,9 @@ void Passes::backward(const at::Tensor& loss, const BackwardOptions& options, bo
     if (accumulator_.is_empty())
       accumulator_.start(loss_factor(options), through_fp16, options, mesh);
     const auto factors = accumulator_.add_loss(loss, options.count);
+    const BackwardPassInfo pass{loss, static_cast<double>(options.count.value_or(1)), factors.loss,
+                                false};
+    features_.call(&Feature::before_backward, pass);
     {
       const zero::GatherGuard gathering(model_.gatherer(), false);
       // A GPU's backward has a thread of its own, which the application's MPI may not allow.
@@ -63,6 +66,7 @@ void Passes::backward(const at::Tensor& loss, const BackwardOptions& options, bo
       model_.gradients().add(loss, factors, options.retain_graph, last, options.count.value_or(1));
       gathering.finish();
     }
+    features_.call(&Feature::after_backward);
     model_.gatherer().end_cycle();
     store_->finish_transfers();
     model_.grad_guard().arm();
@@ -80,6 +84,9 @@ ForwardPass::ForwardPass(Passes& passes)
       options_(forward_options(passes.features_)),
       logged_(options_.trains ? passes.call_log() : nullptr),
       cpu_options_(passes.environment_.cpu_options),
+      sequence_([&](torch_ext::ExecutionContext& context) {
+        context.sequence = passes.environment_.sequence;
+      }),
       gathering_(passes.model_.gatherer(), !options_.trains),
       mixed_types_(passes.model_.batch_norm()),
       autocast_(

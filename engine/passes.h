@@ -64,6 +64,7 @@ class ForwardPass {
   ForwardOptions options_;
   comm::CallLog::Scope logged_;  // only if a step will follow, and compare the log
   kernels::CpuOptionsGuard cpu_options_;
+  torch_ext::ContextGuard sequence_;
   zero::GatherGuard gathering_;
   torch_ext::NoAutocastCacheGuard fresh_casts_;
   precision::MixedTypeGuard mixed_types_;

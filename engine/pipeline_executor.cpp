@@ -1,8 +1,10 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
+#include <deepshard/checkpoints/tensor_codec.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/engine/features/undivided_model.h>
 #include <deepshard/engine/pipeline_executor.h>
 
 #include <sstream>
@@ -24,16 +26,31 @@ at::Tensor weighted_losses(const pipeline::Runner::Result& result, const pipelin
   return losses.empty() ? at::Tensor() : at::stack(losses);
 }
 
+/// Collective. Returns the values that one of the stages has passed.
+pipeline::Values values_of_stage(const pipeline::Values& mine, int stage, const Group& stages) {
+  const auto count =
+      comm::gather_numbers(stages, std::array{std::ssize(mine)}, "verify: the micro-batch")[stage];
+  pipeline::Values values(count);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const bool sends = stages.rank() == stage && mine[i].defined();
+    const std::string bytes = comm::gather_text(
+        stages, sends ? checkpoints::encode_tensor(mine[i]) : "", "verify: the micro-batch")[stage];
+    if (!bytes.empty()) values[i] = checkpoints::decode_tensor(bytes);
+  }
+  return values;
+}
+
 }  // namespace
 
 PipelineExecutor::PipelineExecutor(const Environment& environment, ShardedModel& model,
                                    Passes& passes, const GradAccumulator& accumulator,
-                                   Verify& verify, FailureGuard& guard)
+                                   Verify& verify, ExpertBalance& balance, FailureGuard& guard)
     : environment_(environment),
       model_(model),
       passes_(passes),
       accumulator_(accumulator),
       verify_(verify),
+      balance_(balance),
       guard_(guard),
       runner_(*model.built().stage, *model.view().torch_module(), environment.config.pipeline,
               environment.mesh, group_options(environment.config), model.device()) {}
@@ -41,6 +58,7 @@ PipelineExecutor::PipelineExecutor(const Environment& environment, ShardedModel&
 void PipelineExecutor::accumulate(std::span<const MicroBatch> micro, bool verified) {
   const pipeline::Batch batch = begin_batch(verified ? Task::reference : Task::train, micro);
   const kernels::CpuOptionsGuard cpu_options(environment_.cpu_options);
+  if (balance_.balances()) measure_expert_load(batch);
   if (!verified) verify_.stop(false);
   Verifier* const verifier = verified ? &verify_.start(accumulator_) : nullptr;
   const at::Tensor plain_losses = verified ? run_reference(batch, *verifier) : at::Tensor();
@@ -61,6 +79,47 @@ void PipelineExecutor::accumulate(std::span<const MicroBatch> micro, bool verifi
                [&] { verifier->check_forward(weighted_losses(result, batch), plain_losses); });
 }
 
+void PipelineExecutor::measure_expert_load(const pipeline::Batch& batch) {
+  const at::NoGradGuard no_grad;
+  size_t next = 0;
+  run_batch(Task::evaluate, batch, [&](const std::function<void()>& work) {
+    balance_.measure({batch.counts[next++]}, [&] { forward_(work); });
+  });
+  guard_.run(Phase::forward, [&] { balance_.finish_measuring(); });
+}
+
+void PipelineExecutor::verify_undivided(const Pipeline& undivided, const MicroBatch& given) {
+  const Group& stages = environment_.mesh.pipeline();
+  const MicroBatch micro{given.inputs, given.targets};
+  const pipeline::Batch batch = begin_batch(Task::reference, {&micro, 1});
+  guard_.run(Phase::verify, [&] {
+    const pipeline::LayerList layers(undivided);
+    std::map<size_t, std::shared_ptr<torch::nn::Module>> by_origin;
+    UndividedModel::Modules modules;
+    for (size_t layer = 0; layer < layers.size(); ++layer) {
+      if (layers.origin_of(layer) == layer && (by_origin[layer] = layers.make(layer, 0)))
+        modules.emplace_back(layers[layer].name, by_origin[layer]);
+    }
+    const auto whole_loss = [&] {
+      pipeline::LayerIO io{place(model_.device(), values_of_stage(micro.inputs, 0, stages))};
+      const pipeline::Values targets =
+          place(model_.device(), values_of_stage(micro.targets, stages.size() - 1, stages));
+      for (size_t layer = 0; layer < layers.size(); ++layer)
+        io = layers.run(layer, by_origin[layers.origin_of(layer)].get(), std::move(io), targets);
+      return io.flow.front();
+    };
+    UndividedModel whole(model_, environment_, modules);
+    whole.compare(whole_loss, [&] {
+      const pipeline::Runner::Result result =
+          run_batch(Task::reference, batch, std::bind_front(&UndividedModel::run_split, &whole),
+                    [&](const at::Tensor& root, int64_t) {
+                      whole.add_split_gradients(root, runner_.source());
+                    });
+      return result.outputs.empty() ? at::Tensor() : result.outputs.front().front();
+    });
+  });
+}
+
 void PipelineExecutor::log_times(int64_t step) {
   const Config& config = environment_.config;
   if (!config.wall_clock_breakdown || step % config.steps_per_print.value_or(1) != 0) return;
@@ -72,9 +131,9 @@ double PipelineExecutor::eval_batch(std::span<const MicroBatch> micro) {
   const Mesh& mesh = environment_.mesh;
   const pipeline::Batch batch = begin_batch(Task::evaluate, micro);
   const at::Tensor losses = weighted_losses(infer(Task::evaluate, batch), batch);
-  // Only one rank of each tensor group contributes the group's loss.
+  // Only one rank of those that share a loss contributes it.
   std::array<double, 3> sums{0, 0, batch.counts.front() ? 1.0 : 0.0};
-  if (losses.defined() && mesh.tensor().rank() == 0) {
+  if (losses.defined() && mesh.tensor().rank() == 0 && mesh.sequence().rank() == 0) {
     sums[0] = losses.sum().item<double>();
     for (const std::optional<int64_t> count : batch.counts)
       sums[1] += static_cast<double>(count.value_or(1));
@@ -126,8 +185,9 @@ pipeline::Runner::Result PipelineExecutor::run_batch(Task task, const pipeline::
   };
   const comm::CallLog::Scope logged(task == Task::train ? passes_.call_log() : nullptr);
   try {
-    return runner_.run(task, batch,
-                       {forward, to_device, backward, model_.batch_norm() ? mesh.data() : Group()});
+    return runner_.run(
+        task, batch,
+        {forward, to_device, backward, model_.batch_norm() ? mesh.data_and_sequence() : Group()});
   } catch (const std::exception& fault) {
     // Transfers are under way, and only this stage may know of the fault.
     guard_.abort(fault, fmt::format("pipeline stage {}", mesh.pipeline().rank()));
@@ -140,7 +200,7 @@ pipeline::Runner::Result PipelineExecutor::run_batch(Task task, const pipeline::
 at::Tensor PipelineExecutor::run_reference(const pipeline::Batch& batch, Verifier& verifier) {
   const Forward forward = [&](const std::function<void()>& work) { verifier.plain_forward(work); };
   const Backward backward = [&](const at::Tensor& root, int64_t i) {
-    if (root.defined() && batch.counts[i] != 0)
+    if (root.defined() && (batch.counts[i] != 0 || environment_.mesh.expert().size() > 1))
       verifier.plain_backward(root, static_cast<double>(batch.counts[i].value_or(1)),
                               passes_.loss_factor({}), runner_.source());
   };

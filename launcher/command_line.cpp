@@ -143,14 +143,19 @@ int dispatch(int argc, char** argv) {
   add_export(cli, exportation);
   add_inspect(cli, inspection);
   add_estimate(cli, estimation);
-  cli.add("run", "Run a Python script, in which `import deepspeed` finds this engine",
-          []() -> int {
-            fail(
-                "run needs the Python package, which has a deepshard command of its own; install "
-                "it with `pip install .` in deepshard's source folder");
-          })
-      .prefix_command()
-      ->set_help_flag();
+  for (const auto& [name, help] :
+       {std::pair{"run", "Run a Python script, in which `import deepspeed` finds this engine"},
+        {"import", "Convert a checkpoint of DeepSpeed's"}}) {
+    cli.add(name, help,
+            [command = name]() -> int {
+              fail(
+                  "{} needs the Python package, which has a deepshard command of its own; install "
+                  "it with `pip install .` in deepshard's source folder",
+                  command);
+            })
+        .prefix_command()
+        ->set_help_flag();
+  }
   cli.add("devices", "List the devices that this build can train on here", list_devices);
   return cli.run(argc, argv, print_on_first_rank);
 }

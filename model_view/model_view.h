@@ -15,6 +15,10 @@ class Module;
 
 namespace deepshard {
 
+namespace parallel {
+struct Router;
+}
+
 /// A snapshot of the train or eval mode of some modules and their descendants.
 class TrainModes {
  public:
@@ -45,6 +49,7 @@ class ModelView {
     /// Names the buffers that are caches or constants, as with PyTorch's `persistent=False`. They
     /// start with rank 0's values, but are neither averaged nor saved.
     std::vector<std::string> non_persistent{};
+    std::shared_ptr<parallel::Router> router{};  ///< if its parameters are experts
   };
 
   virtual ~ModelView() = default;

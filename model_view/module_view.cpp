@@ -36,6 +36,7 @@ void list_module(const torch::nn::Module& module, const std::string& path, size_
                  std::vector<ModelView::Module>& list) {
   const std::string prefix = path.empty() ? "" : path + ".";
   const auto* shards = dynamic_cast<const ShardSpecProvider*>(&module);
+  auto router = shards != nullptr ? shards->router() : nullptr;
   if (shards != nullptr && shards->group().size() == 1) shards = nullptr;
   const auto list_tensors = [&](const torch::OrderedDict<std::string, at::Tensor>& named) {
     std::vector<ModelView::Tensor> tensors;
@@ -48,9 +49,14 @@ void list_module(const torch::nn::Module& module, const std::string& path, size_
     return tensors;
   };
   const size_t index = list.size();
-  list.push_back({path, module.name(), parent, list_tensors(module.named_parameters(false)),
+  list.push_back({path,
+                  module.name(),
+                  parent,
+                  list_tensors(module.named_parameters(false)),
                   list_tensors(module.named_buffers(false)),
-                  shards != nullptr ? &shards->group() : nullptr});
+                  shards != nullptr ? &shards->group() : nullptr,
+                  {},
+                  std::move(router)});
   for (const auto& child : module.named_children())
     list_module(*child.value(), prefix + child.key(), index, list);
 }

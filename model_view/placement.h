@@ -16,6 +16,11 @@ struct Placement {
   const Group* tied_group = nullptr;
 
   bool is_sharded() const { return shard_axis.has_value(); }
+  bool is_tensor_parallel() const { return shard_axis == MeshAxis::tensor; }
+  bool is_expert_parallel() const { return shard_axis == MeshAxis::expert; }
+  const ZeroGroups& zero_groups(const Mesh& mesh) const {
+    return mesh.zero_groups(is_expert_parallel());
+  }
   /// Returns the ranks that hold the tensor's shards, or this rank alone.
   Group shard_group(const Mesh& mesh) const { return shard_axis ? mesh[*shard_axis] : Group(); }
 };

@@ -6,6 +6,15 @@
 #include <set>
 
 namespace deepshard::models {
+namespace {
+
+std::string with_module_renamed(std::string name, const std::string& from, const std::string& to) {
+  if (const size_t at = name.find("." + from + "."); at != std::string::npos)
+    name.replace(at + 1, from.size(), to);
+  return name;
+}
+
+}  // namespace
 
 Architecture::Architecture(config::Json json, const std::string& file)
     : json_(std::move(json)), config_(read_family(file, json_)) {
@@ -65,18 +74,32 @@ void Architecture::require_splits(int64_t ranks) const {
       config_.key_heads == config_.heads ? "heads" : "key and value heads", config_.inner);
 }
 
+void Architecture::require_splits(const Config& config) const {
+  const int64_t tensor_ranks = std::max<int64_t>(1, config.tensor_parallel);
+  require_splits(tensor_ranks);
+  if (config.sequence.parallel_size > config_.heads / tensor_ranks)
+    fail("sequence_parallel_size is {}, but must be at most the model's {} attention heads{}",
+         config.sequence.parallel_size, config_.heads / tensor_ranks,
+         tensor_ranks > 1 ? " on each tensor-parallel rank" : "");
+  if (config_.experts % config.experts.ranks() != 0)
+    fail("expert_parallel.autoep_size is {}, but must divide the model's {} experts",
+         config.experts.ranks(), config_.experts);
+}
+
 std::string Architecture::published_name(const std::string& param) const {
-  return param.starts_with("lm_head.") ? param : config_.names.prefix + param;
+  if (param.starts_with("lm_head.")) return param;
+  return config_.names.prefix + with_module_renamed(param, "mlp", config_.names.mixture);
 }
 
 std::string Architecture::param_name(const std::string& published) const {
-  return published.substr(published.starts_with(config_.names.prefix) ? config_.names.prefix.size()
-                                                                      : 0);
+  const std::string& prefix = config_.names.prefix;
+  return with_module_renamed(published.substr(published.starts_with(prefix) ? prefix.size() : 0),
+                             config_.names.mixture, "mlp");
 }
 
-std::shared_ptr<LanguageModel> Architecture::make(const Group& tensor_group) const {
-  require_splits(tensor_group.size());
-  return make_module(config_, tensor_group, {});
+std::shared_ptr<LanguageModel> Architecture::make(const ModelGroups& groups) const {
+  require_splits(groups.tensor.size());
+  return make_module(config_, groups, {});
 }
 
 }  // namespace deepshard::models

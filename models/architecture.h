@@ -25,6 +25,8 @@ class Architecture {
   engine::ModelShape shape(int64_t sequence) const { return shape_of(config_, sequence); }
   /// Throws Error unless the model can be split among this many tensor-parallel ranks.
   void require_splits(int64_t ranks) const;
+  /// Checks the sequence and expert groups too.
+  void require_splits(const Config& config) const;
 
   /// Returns a parameter's name in Hugging Face's files.
   std::string published_name(const std::string& param) const;
@@ -32,7 +34,7 @@ class Architecture {
   std::string param_name(const std::string& published) const;
 
   /// Builds the model with random initial weights.
-  std::shared_ptr<LanguageModel> make(const Group& tensor_group) const;
+  std::shared_ptr<LanguageModel> make(const ModelGroups& groups) const;
 
  private:
   config::Json json_;

@@ -12,6 +12,7 @@
 #include <deepshard/kernels/gpu/varlen_attention.h>
 #include <deepshard/kernels/linear_cross_entropy.h>
 #include <deepshard/models/attention.h>
+#include <deepshard/parallel/sequence/attention.h>
 #include <deepshard/parallel/tensor/random.h>
 #include <deepshard/torch_ext/reference_pass.h>
 #include <fmt/ranges.h>
@@ -104,6 +105,34 @@ at::Tensor attend_examples(const at::Tensor& queries, at::Tensor keys, at::Tenso
   return at::cat(results, 1).reshape(shape);
 }
 
+/// Takes a tensor that broadcasts to [rows, length].
+at::Tensor own_part(const ExampleLayout& layout, const at::Tensor& by_token) {
+  return layout.split.is_split()
+             ? layout.split.local(by_token.expand({layout.rows, layout.length}), 0)
+             : by_token;
+}
+
+at::Tensor attend_split(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                        const ExampleLayout& layout, const AttentionOptions& options) {
+  const TokenSplit& split = layout.split;
+  const int64_t padding = split.padded() - split.tokens;
+  const auto as_rows = [&](const at::Tensor& heads) {
+    const at::Tensor row = heads.squeeze(0);
+    return (padding == 0 ? row : row.narrow(0, 0, split.tokens))
+        .unflatten(0, {layout.rows, layout.length})
+        .transpose(1, 2);
+  };
+  const auto attend_all = [&](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
+    const at::Tensor rows = attend(as_rows(q), as_rows(k), as_rows(v),
+                                   {layout.rows, layout.length, layout.lengths}, options, nullptr);
+    return (padding == 0 ? rows : at::constant_pad_nd(rows, {0, 0, 0, padding})).view(q.sizes());
+  };
+  return parallel::ulysses_attention(queries.transpose(1, 2), keys.transpose(1, 2),
+                                     values.transpose(1, 2), split.sequence, attend_all)
+      .flatten(2)
+      .squeeze(0);
+}
+
 }  // namespace
 
 ExampleLayout ExampleLayout::of(const at::Tensor& ids, const at::Tensor& given, int64_t before,
@@ -132,25 +161,39 @@ ExampleLayout ExampleLayout::of(const at::Tensor& ids, const at::Tensor& given, 
 
 at::Tensor ExampleLayout::positions(at::Device where) const {
   if (!is_packed())
-    return at::arange(before, before + length, at::device(where).dtype(at::kLong)).unsqueeze(0);
+    return own_part(
+        *this,
+        at::arange(before, before + length, at::device(where).dtype(at::kLong)).unsqueeze(0));
   std::vector<int64_t> all;
   for (const int64_t count : lengths) {
     for (int64_t position = 0; position < count; ++position) all.push_back(position);
   }
-  return on_device(all, where).unsqueeze(0);
+  return own_part(*this, on_device(all, where).unsqueeze(0));
 }
 
 at::Tensor ExampleLayout::text_lengths(at::Device where) const {
   if (lengths.empty()) return at::full({1, 1}, before + length, at::device(where).dtype(at::kLong));
-  if (!is_packed()) return on_device(lengths, where).unsqueeze(1);
+  if (!is_packed()) return own_part(*this, on_device(lengths, where).unsqueeze(1));
   std::vector<int64_t> all;
   for (const int64_t count : lengths) all.insert(all.end(), count, count);
-  return on_device(all, where).unsqueeze(0);
+  return own_part(*this, on_device(all, where).unsqueeze(0));
+}
+
+at::Tensor ExampleLayout::real_tokens(at::Device where) const {
+  const bool fills_rows = lengths.empty() || is_packed();
+  if (fills_rows && (!split.is_split() || split.padded() == split.tokens)) return {};
+  const at::Tensor columns = at::arange(length, at::device(where).dtype(at::kLong));
+  const at::Tensor real =
+      fills_rows ? columns.ge(0) : columns.lt(on_device(lengths, where).unsqueeze(1));
+  return split.local(real.expand({rows, length}), 0)
+      .flatten()
+      .chunk(split.tensor.size())[split.tensor.rank()];
 }
 
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
                   const ExampleLayout& layout, const AttentionOptions& options,
                   KVCache::Layer* cache) {
+  if (layout.split.is_split()) return attend_split(queries, keys, values, layout, options);
   if (cache != nullptr && cache->keys.defined()) {
     const int64_t first = options.window > 0 ? -options.window : 0;
     keys = at::cat({cache->keys, keys}, 2).slice(2, first);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deepshard/models/language_model.h>
+#include <deepshard/models/token_split.h>
 
 namespace deepshard::models {
 
@@ -17,12 +18,17 @@ struct ExampleLayout {
   /// If it is empty, each row is an example.
   std::vector<int64_t> lengths{};
   int64_t before = 0;  ///< the tokens in the KV cache
+  TokenSplit split{};
 
   bool is_packed() const { return rows == 1 && lengths.size() > 1; }
+  // With a split, these two return only the tokens of this rank of the sequence group, as one row.
+
   /// Returns each token's position within its example, as [1, length].
   at::Tensor positions(at::Device where) const;
   /// Returns the length of each token's example, in a tensor that broadcasts to [rows, length].
   at::Tensor text_lengths(at::Device where) const;
+  /// Returns which of this rank's activations are not padding, or nothing if all are real tokens.
+  at::Tensor real_tokens(at::Device where) const;
 };
 
 struct AttentionOptions {
@@ -34,7 +40,8 @@ struct AttentionOptions {
 };
 
 /// Computes causal attention over [rows, heads, length, size], where several query heads may share
-/// a key head. Returns [tokens, heads x size]. `cache` may be null.
+/// a key head. Returns [tokens, heads x size]. `cache` may be null. With a split, the arguments
+/// have one row, and they and the result have only the tokens of this rank of the sequence group.
 at::Tensor attend(const at::Tensor& queries, at::Tensor keys, at::Tensor values,
                   const ExampleLayout& layout, const AttentionOptions& options,
                   KVCache::Layer* cache);

@@ -4,8 +4,11 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/models/block.h>
 #include <deepshard/models/decoder.h>
+#include <deepshard/models/head.h>
 #include <deepshard/models/random_matrix.h>
 #include <deepshard/parallel/operators.h>
+#include <deepshard/parallel/tensor/random.h>
+#include <deepshard/parallel/tensor/replication_check.h>
 #include <deepshard/torch_ext/generators.h>
 
 #include <cmath>
@@ -27,7 +30,7 @@ struct LayerFactory {
     const int64_t padding = name == c.names.embedding ? c.training.padding_id : -1;
     const at::Tensor values =
         random_matrix(c.vocabulary, c.width, c.training.initializer_range, padding);
-    auto layer = std::make_shared<VocabularyImpl>(values, ranks, padding);
+    auto layer = std::make_shared<VocabularyImpl>(values, groups.tensor, padding);
     layer->logit_cap = c.logit_cap;
     return finished(name, layer);
   }
@@ -40,7 +43,7 @@ struct LayerFactory {
   }
 
   std::shared_ptr<DecoderBlock> block(int64_t index) const {
-    return finished(block_name(c, index), std::make_shared<DecoderBlock>(c, index, ranks));
+    return finished(block_name(c, index), std::make_shared<DecoderBlock>(c, index, groups));
   }
 
   std::shared_ptr<Norm> norm() const {
@@ -58,17 +61,37 @@ struct LayerFactory {
   }
 
   DecoderConfig c;
-  Group ranks;
+  ModelGroups groups;
   FinishLayer finish;
 };
 
-at::Tensor embed(const DecoderConfig& c, VocabularyImpl& table, const at::Tensor& ids) {
-  at::Tensor x = table.forward(ids);
+at::Tensor embed(const DecoderConfig& c, VocabularyImpl& table, const at::Tensor& ids,
+                 const TokenSplit& split) {
+  if (split.sequence.size() > 1)
+    parallel::require_equal_across_ranks(ids, split.sequence, "the input of the model");
+  at::Tensor x = table.forward(split.local(ids, 0));
   if (!c.scales_embedding) return x;
   // Transformers rounds the factor to the weight's type.
   const auto factor = static_cast<float>(std::sqrt(c.width));
   if (x.scalar_type() == at::kBFloat16) return x * c10::BFloat16(factor);
   return x.scalar_type() == at::kHalf ? x * c10::Half(factor) : x * factor;
+}
+
+at::Tensor add_positions(const PositionEmbedding& table, const at::Tensor& x,
+                         const ExampleLayout& layout) {
+  std::optional<parallel::ShardRandomness> per_rank_rng;
+  if (table.dropout > 0 && table.is_training())
+    per_rank_rng.emplace(layout.split.sequence, x.device());
+  return table.forward(x, layout.positions(x.device()));
+}
+
+/// Turns the embeddings into the first block's input.
+at::Tensor own_tokens(const at::Tensor& x, const TokenSplit& split) {
+  return parallel::scatter(x.flatten(0, 1), split.tensor, 0);
+}
+
+at::Tensor final_states(const Norm& norm, const at::Tensor& x, const TokenSplit& split) {
+  return parallel::gather(norm.forward(x, &split.tensor), split.tensor, 0);
 }
 
 Values rope_tables(const DecoderConfig& c, const ExampleLayout& layout, const at::Tensor& x) {
@@ -108,8 +131,9 @@ class Decoder final : public LanguageModel {
 
  private:
   at::Tensor hidden(const at::Tensor& inputs, const at::Tensor& lengths, KVCache* cache) override {
-    const auto layout =
+    auto layout =
         ExampleLayout::of(inputs, lengths, cache != nullptr ? cache->length : 0, c_.positions);
+    if (cache == nullptr) layout.split = TokenSplit::of(inputs.numel(), embedding_->group());
     if (cache != nullptr) {
       if (layout.before > 0 && layout.length != 1)
         fail("next_logits takes one token at a time after its first call, not {}", layout.length);
@@ -119,16 +143,17 @@ class Decoder final : public LanguageModel {
       cache->length += layout.length;
       cache->layers.resize(blocks_.size());
     }
-    at::Tensor x = embed(c_, *embedding_, inputs);
-    if (position_embedding_) x = position_embedding_->forward(x, layout.positions(x.device()));
-    x = x.flatten(0, 1);
+    at::Tensor x = embed(c_, *embedding_, inputs, layout.split);
+    if (position_embedding_) x = add_positions(*position_embedding_, x, layout);
+    x = own_tokens(x, layout.split);
     const Values ropes = rope_tables(c_, layout, x);
     if (recomputes() && cache == nullptr)
-      return norm_->forward(
-          checkpoint_sequential(blocks_, std::nullopt, std::move(x), layout, ropes));
+      return final_states(*norm_,
+                          checkpoint_sequential(blocks_, std::nullopt, std::move(x), layout, ropes),
+                          layout.split);
     for (size_t i = 0; i < blocks_.size(); ++i)
       x = blocks_[i]->run(x, layout, ropes, cache != nullptr ? &cache->layers[i] : nullptr);
-    return norm_->forward(x);
+    return final_states(*norm_, x, layout.split);
   }
 
   /// With longrope, the first token past the original positions changes all earlier keys.
@@ -146,55 +171,60 @@ class Decoder final : public LanguageModel {
   std::shared_ptr<Norm> norm_;
 };
 
-/// What passes between a pipeline's layers: the states as [rows, length, width], the rotary tables,
-/// and then the examples' lengths if there are any. Those stay on the CPU, where attention reads
-/// them.
+/// What passes between a pipeline's layers: the states, the rotary tables, and a description of the
+/// examples. That holds the number of rows, their length, and then the examples' lengths if there
+/// are any. It stays on the CPU, where attention reads it.
 struct Flow {
-  Flow(const DecoderConfig& c, const Values& values)
-      : x(values.front()),
-        ropes(values.begin() + 1, values.begin() + 1 + std::ssize(c.ropes)),
-        layout{x.size(0), x.size(1)} {
-    if (values.size() == 1 + ropes.size()) return;
-    const at::Tensor& lengths = values.back();
-    layout.lengths.assign(lengths.const_data_ptr<int64_t>(),
-                          lengths.const_data_ptr<int64_t>() + lengths.numel());
+  Flow(const Values& values, const Group& tensor_group)
+      : x(values.front()), ropes(values.begin() + 1, values.end() - 1) {
+    const std::span numbers(values.back().const_data_ptr<int64_t>(), values.back().numel());
+    layout = {numbers[0],
+              numbers[1],
+              {numbers.begin() + 2, numbers.end()},
+              0,
+              TokenSplit::of(numbers[0] * numbers[1], tensor_group)};
   }
 
   at::Tensor x;
   Values ropes;
-  ExampleLayout layout;
+  ExampleLayout layout{};
 };
 
 Values run_embedding(const DecoderConfig& c, VocabularyImpl& table, const Values& inputs) {
   if (inputs.empty() || inputs.size() > 2)
     fail("a language model takes token ids, and perhaps the examples' lengths");
-  const at::Tensor lengths =
-      inputs.size() == 2 ? inputs[1].to(at::kCPU, at::kLong).contiguous() : at::Tensor();
-  const auto layout = ExampleLayout::of(inputs[0], lengths, 0, c.positions);
-  Values flow{embed(c, table, inputs[0])};
-  std::ranges::copy(rope_tables(c, layout, flow[0]), std::back_inserter(flow));
-  if (lengths.defined()) flow.push_back(lengths);
+  auto layout =
+      ExampleLayout::of(inputs[0], inputs.size() == 2 ? inputs[1] : at::Tensor(), 0, c.positions);
+  layout.split = TokenSplit::of(inputs[0].numel(), table.group());
+  const at::Tensor x = embed(c, table, inputs[0], layout.split);
+  Values flow{c.names.position_embedding.empty() ? own_tokens(x, layout.split) : x};
+  std::ranges::copy(rope_tables(c, layout, x), std::back_inserter(flow));
+  std::vector<int64_t> numbers{layout.rows, layout.length};
+  numbers.insert(numbers.end(), layout.lengths.begin(), layout.lengths.end());
+  flow.push_back(at::tensor(numbers));
   return flow;
 }
 
-/// Returns the loss if it gets targets, and otherwise the logits.
-at::Tensor run_head(VocabularyImpl& head, const Values& states_and_targets) {
-  const at::Tensor& states = states_and_targets.front();
-  if (states_and_targets.size() > 2) fail("a language model takes one tensor of targets");
-  if (states_and_targets.size() == 2) return head.loss(states.flatten(0, 1), states_and_targets[1]);
-  return parallel::gather(head.logits(states), head.group()).narrow(-1, 0, head.size());
+/// Takes the states and their description. It returns the loss if targets follow, and otherwise the
+/// logits.
+at::Tensor run_head(VocabularyImpl& head, const Values& values) {
+  if (values.size() > 3) fail("a language model takes one tensor of targets");
+  const Flow flow({values[0], values[1]}, head.group());
+  if (values.size() == 3) return loss_of_states(head, flow.x, values[2], flow.layout.split);
+  return logits_of_states(head, flow.x, flow.layout.split)
+      .unflatten(0, {flow.layout.rows, flow.layout.length});
 }
 
 }  // namespace
 
-std::shared_ptr<LanguageModel> make_module(const DecoderConfig& c, const Group& ranks,
+std::shared_ptr<LanguageModel> make_module(const DecoderConfig& c, const ModelGroups& groups,
                                            const FinishLayer& finish) {
-  return std::make_shared<Decoder>(LayerFactory{c, ranks, finish});
+  return std::make_shared<Decoder>(LayerFactory{c, groups, finish});
 }
 
-std::shared_ptr<Pipeline> make_pipeline(const DecoderConfig& c, const Group& ranks,
+std::shared_ptr<Pipeline> make_pipeline(const DecoderConfig& c, const ModelGroups& groups,
                                         int64_t sequence, const FinishLayer& finish) {
-  const auto make = std::make_shared<const LayerFactory>(LayerFactory{c, ranks, finish});
+  const auto make = std::make_shared<const LayerFactory>(LayerFactory{c, groups, finish});
   const std::vector<std::string> names = layer_names(c);
   const std::vector<double> costs = shape_of(c, sequence).costs(sequence);
   auto layers = std::make_shared<Pipeline>();
@@ -210,22 +240,24 @@ std::shared_ptr<Pipeline> make_pipeline(const DecoderConfig& c, const Group& ran
   if (!c.names.position_embedding.empty()) {
     add([make] { return make->positions(); },
         [make](const PositionEmbedding& table, Values values) {
-          const Flow flow(make->c, values);
-          values[0] = table.forward(flow.x, flow.layout.positions(flow.x.device()));
+          const Flow flow(values, make->groups.tensor);
+          values[0] = own_tokens(add_positions(table, flow.x, flow.layout), flow.layout.split);
           return values;
         });
   }
   for (int64_t i = 0; i < c.layers(); ++i) {
     add([make, i] { return make->block(i); },
         [make](const DecoderBlock& block, Values values) {
-          const Flow flow(make->c, values);
-          values[0] =
-              block.forward(flow.x.flatten(0, 1), flow.layout, flow.ropes).view(flow.x.sizes());
+          const Flow flow(values, make->groups.tensor);
+          values[0] = block.forward(flow.x, flow.layout, flow.ropes);
           return values;
         });
   }
   add([make] { return make->norm(); },
-      [](const Norm& norm, const Values& values) { return norm.forward(values.front()); });
+      [make](const Norm& norm, const Values& values) {
+        const Flow flow(values, make->groups.tensor);
+        return Values{final_states(norm, flow.x, flow.layout.split), values.back()};
+      });
   add([make] { return make->table(head_name(make->c)); }, &run_head);
   return layers;
 }

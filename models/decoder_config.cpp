@@ -23,6 +23,10 @@ double norms_per_block(const ModuleNames& names) {
   return real(std::ssize(all) - std::ranges::count(all, ""));
 }
 
+double mixtures_of(const DecoderConfig& c) {
+  return real(std::ranges::count(c.blocks, true, &DecoderConfig::Block::has_experts));
+}
+
 void add_base_weights(const DecoderConfig& c, engine::ModelShape& shape) {
   const double layers = real(c.layers());
   const double width = real(c.width);
@@ -34,11 +38,17 @@ void add_base_weights(const DecoderConfig& c, engine::ModelShape& shape) {
              {width, per_norm * norms_per_block(c.names) * layers, false},
              {width, per_norm, false, -2},
              {table, c.tied ? 0.0 : 1.0, true, -1}};
-  for (const auto& branch : {c.attention_linears(), c.mlp_linears()}) {
+  const double mixtures = mixtures_of(c);
+  const double experts = real(c.experts) * real(c.expert_inner) * width;
+  weights.push_back({real(c.experts) * width, mixtures, false});
+  for (const double elements : {2 * experts, experts})
+    weights.push_back({.elements = elements, .count = mixtures, .split = false, .experts = true});
+  for (const auto& [branch, count] :
+       {std::pair{c.attention_linears(), layers}, {c.mlp_linears(), layers - mixtures}}) {
     for (const LinearShape& linear : branch) {
       const double outputs = real(c10::sum_integers(linear.outputs));
-      weights.push_back({real(linear.inputs) * outputs, layers, true});
-      if (linear.has_bias) weights.push_back({outputs, layers, !linear.writes_residual});
+      weights.push_back({real(linear.inputs) * outputs, count, true});
+      if (linear.has_bias) weights.push_back({outputs, count, !linear.writes_residual});
     }
   }
   for (const int64_t heads : {c.heads, c.key_heads}) {
@@ -91,6 +101,7 @@ std::vector<LinearShape> DecoderConfig::all_linears() const {
   for (int64_t block = 0; block < layers(); ++block) {
     for (const auto& [branch, linears] :
          {std::pair{names.attention, attention_linears()}, {"mlp", mlp_linears()}}) {
+      if (branch == "mlp" && blocks[block].has_experts) continue;
       for (const LinearShape& linear : linears)
         all.emplace_back(linear).name = module_name(block, branch, linear.name);
     }
@@ -100,7 +111,11 @@ std::vector<LinearShape> DecoderConfig::all_linears() const {
 
 engine::ModelShape shape_of(const DecoderConfig& c, int64_t sequence) {
   const double width = real(c.width);
-  const double inner = real(c.inner);
+  const double in_mixtures = mixtures_of(c) / real(c.layers());
+  const double inner = real(c.inner) * (1 - in_mixtures);
+  // Each chosen expert saves its input, its three inner activations and its result.
+  const double routed =
+      in_mixtures * real(c.experts_per_token) * (2 * width + 3 * real(c.expert_inner));
   const double queries = real(c.heads) * real(c.head_dim);
   const double keys = real(c.key_heads) * real(c.head_dim);
   const double scores = real(c.heads) * real(sequence);
@@ -115,7 +130,8 @@ engine::ModelShape shape_of(const DecoderConfig& c, int64_t sequence) {
       .width = width,
       .saved_replicated =
           (saved_per_norm * norms_per_block(c.names) + (c.training.residual_dropout > 0 ? 2 : 0)) *
-          width,
+              width +
+          routed,
       .saved_split = 2 * queries + 2 * keys + (c.gated ? 4 : 2) * inner +
                      (c.qk_norm == QkNorm::none ? 0 : 2 * (queries + keys)),
       // With dropout, attention saves its full matrix, the mask and their product.
@@ -129,6 +145,8 @@ engine::ModelShape shape_of(const DecoderConfig& c, int64_t sequence) {
       .fused_split = (c.gated ? inner : 0) + (c.qk_norm == QkNorm::per_head ? queries + keys : 0),
       .matmuls_replicated = 2 * width,
       .matmuls_split = 2 * queries + 2 * keys + (c.gated ? 2 : 1) * inner,
+      .tiled_replicated = routed,
+      .tiled_split = (c.gated ? 3 : 2) * inner,
       .logits = real(c.vocabulary)};
   add_base_weights(c, shape);
   if (c.training.lora) add_lora_weights(c, *c.training.lora, shape);

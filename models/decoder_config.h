@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/mesh.h>
 #include <deepshard/engine/estimate/memory_plan.h>
 #include <deepshard/models/lora.h>
 #include <deepshard/models/rope.h>
@@ -28,6 +29,9 @@ struct ModuleNames {
   std::string attention_out = "o_proj";
   std::vector<std::string> mlp_in{"gate_proj", "up_proj"};  ///< one name if fused, or not gated
   std::string mlp_out = "down_proj";
+  std::string mixture = "mlp";
+  /// Files store each expert's gate, up and down projection under these names.
+  std::array<std::string, 3> expert_linears{"gate_proj", "up_proj", "down_proj"};
 
   bool operator==(const ModuleNames&) const = default;
 };
@@ -46,6 +50,7 @@ struct DecoderConfig {
   struct Block {
     int64_t window = 0;  ///< how many tokens a query sees, including itself; 0 is all
     int64_t rope = 0;    ///< an index into `ropes`, or -1 for none
+    bool has_experts = false;
 
     bool operator==(const Block&) const = default;
   };
@@ -73,6 +78,10 @@ struct DecoderConfig {
   Activation activation = Activation::silu;
   bool gated = true;
   bool mlp_bias = false;
+  int64_t experts = 0;
+  int64_t experts_per_token = 0;
+  int64_t expert_inner = 0;
+  bool normalizes_routing = true;
   bool transposed = false;        ///< the linear layers' weights are [inputs, outputs]
   bool scales_embedding = false;  ///< by the root of the width
   bool tied = false;
@@ -83,6 +92,8 @@ struct DecoderConfig {
     double embedding_dropout = 0;
     double attention_dropout = 0;
     double residual_dropout = 0;
+    double router_jitter = 0;
+    double aux_loss_coef = 0;
     double initializer_range = 0.02;
     bool shrinks_residual_weights = false;  ///< at the start, since two of them add up per block
     int64_t padding_id = -1;                ///< its row gets no gradient; -1 for none
@@ -103,6 +114,18 @@ struct DecoderConfig {
                           const std::string& module) const;
   /// Returns all the blocks' linear layers, under those names.
   std::vector<LinearShape> all_linears() const;
+};
+
+/// The ranks that split a model's parameters.
+struct ModelGroups {
+  ModelGroups() = default;
+  // NOLINTBEGIN(google-explicit-constructor): either one describes the groups
+  ModelGroups(Group tensor_group) : tensor(std::move(tensor_group)) {}
+  ModelGroups(const Mesh& mesh) : tensor(mesh.tensor()), expert(mesh.expert()) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  Group tensor;  ///< they split the heads, the inner width and the vocabulary
+  Group expert;
 };
 
 /// Returns the sizes that the memory estimate needs, for samples of `sequence` tokens.

@@ -13,6 +13,8 @@ namespace {
 
 using config::Json;
 
+constexpr int64_t kMostExperts = 4096;
+
 Activation read_activation(const ConfigReader& in, const char* key) {
   using enum Activation;
   static const std::map<Json, Activation> known{
@@ -187,6 +189,49 @@ void read_qwen3(const ConfigReader& in, DecoderConfig& c) {
   c.qk_norm = QkNorm::per_head;
 }
 
+/// Transformers adds the balancing loss only if the model returns its routers' logits.
+void read_experts(const ConfigReader& in, DecoderConfig& c) {
+  if (c.activation != Activation::silu) in.refuse("hidden_act", "silu, which the experts use");
+  const bool is_mixtral = c.family == "Mixtral";
+  in.size(is_mixtral ? "num_local_experts" : "num_experts", c.experts, kMostExperts);
+  in.size(is_mixtral ? "num_experts" : "num_local_experts", c.experts, kMostExperts);
+  in.size("num_experts_per_tok", c.experts_per_token, c.experts);
+  if (is_on(in, "output_router_logits"))
+    in.fraction("router_aux_loss_coef", c.training.aux_loss_coef);
+  read_one_rope(in, c);
+}
+
+void read_mixtral(const ConfigReader& in, DecoderConfig& c) {
+  read_blocks(in, c);
+  read_experts(in, c);
+  c.expert_inner = c.inner;
+  in.fraction("router_jitter_noise", c.training.router_jitter);
+  std::ranges::fill(c.blocks, DecoderConfig::Block{.window = window_of(in), .has_experts = true});
+  c.names.mixture = "block_sparse_moe";
+  c.names.expert_linears = {"w1", "w3", "w2"};
+}
+
+void read_qwen3_moe(const ConfigReader& in, DecoderConfig& c) {
+  read_blocks(in, c);
+  read_experts(in, c);
+  read_attention_bias(in, c);
+  c.qk_norm = QkNorm::per_head;
+  in.size("moe_intermediate_size", c.expert_inner);
+  c.normalizes_routing = is_on(in, "norm_topk_prob");
+  int64_t period = 1;
+  in.size("decoder_sparse_step", period);
+  const Json& dense = in["mlp_only_layers"];
+  if (!dense.is_null() &&
+      (!dense.is_array() ||
+       !std::all_of(dense.begin(), dense.end(), std::mem_fn(&Json::is_number_integer))))
+    in.refuse("mlp_only_layers", "a list of layers' numbers");
+  for (int64_t i = 0; i < c.layers(); ++i) {
+    c.blocks[i].window = is_on(in, "use_sliding_window") ? window_of(in) : 0;
+    c.blocks[i].has_experts =
+        (i + 1) % period == 0 && std::count(dense.begin(), dense.end(), i) == 0;
+  }
+}
+
 void read_smollm3(const ConfigReader& in, DecoderConfig& c) {
   read_llama(in, c);
   const Json& rotates = in["no_rope_layers"];  // despite its name
@@ -300,6 +345,19 @@ constexpr std::array kFamilies{
         "max_position_embeddings": 131072, "sliding_window": 4096})"}},
     Family{"qwen2", "Qwen2", read_qwen2, {kLlama, kQwen}},
     Family{"qwen3", "Qwen3", read_qwen3, {kLlama, kQwen, R"({"head_dim": 128})"}},
+    Family{"mixtral",
+           "Mixtral",
+           read_mixtral,
+           {kLlama, R"({"num_key_value_heads": 8, "intermediate_size": 14336, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2,
+        "router_aux_loss_coef": 0.001})"}},
+    Family{
+        "qwen3_moe",
+        "Qwen3Moe",
+        read_qwen3_moe,
+        {kLlama, kQwen, R"({"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 6144,
+        "num_key_value_heads": 4, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8,
+        "router_aux_loss_coef": 0.001})"}},
     Family{"smollm3",
            "SmolLM3",
            read_smollm3,

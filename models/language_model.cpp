@@ -1,5 +1,5 @@
+#include <deepshard/models/head.h>
 #include <deepshard/models/language_model.h>
-#include <deepshard/parallel/operators.h>
 
 namespace deepshard::models {
 
@@ -9,20 +9,19 @@ at::Tensor LanguageModel::loss(const at::Tensor& inputs, const at::Tensor& targe
 
 at::Tensor LanguageModel::loss_of_examples(const at::Tensor& inputs, const at::Tensor& lengths,
                                            const at::Tensor& targets) {
-  return head_->loss(hidden(inputs, lengths, nullptr), targets);
+  return loss_of_states(*head_, hidden(inputs, lengths, nullptr), targets,
+                        TokenSplit::of(inputs.numel(), head_->group()));
 }
 
 at::Tensor LanguageModel::logits(const at::Tensor& inputs) {
-  return full_logits(hidden(inputs, {}, nullptr)).unflatten(0, inputs.sizes());
+  return logits_of_states(*head_, hidden(inputs, {}, nullptr),
+                          TokenSplit::of(inputs.numel(), head_->group()))
+      .unflatten(0, inputs.sizes());
 }
 
 at::Tensor LanguageModel::next_logits(const at::Tensor& inputs, KVCache& cache) {
   const at::Tensor states = hidden(inputs, {}, &cache);
-  return full_logits(states.unflatten(0, {inputs.size(0), -1}).select(1, -1));
-}
-
-at::Tensor LanguageModel::full_logits(const at::Tensor& states) {
-  return parallel::gather(head_->logits(states), head_->group()).narrow(-1, 0, vocabulary());
+  return logits_of_states(*head_, states.unflatten(0, {inputs.size(0), -1}).select(1, -1));
 }
 
 }  // namespace deepshard::models

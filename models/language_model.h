@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deepshard/comm/mesh.h>
 #include <deepshard/parallel/pipeline/pipeline.h>
 #include <deepshard/parallel/tensor/vocabulary.h>
 
@@ -46,27 +47,30 @@ class DEEPSHARD_API LanguageModel : public torch::nn::Module {
       : Module(std::move(name)), positions_(positions) {}
 
   /// Returns the hidden states after the last norm, as [tokens, width]. `lengths` may be undefined,
-  /// and `cache` null. With a cache, the states may start with those of earlier tokens.
+  /// and `cache` null. With a cache, the states may start with those of earlier tokens. Without
+  /// one, they are only those of this rank of the sequence group.
   virtual at::Tensor hidden(const at::Tensor& inputs, const at::Tensor& lengths,
                             KVCache* cache) = 0;
 
   std::shared_ptr<parallel::VocabularyImpl> head_;
 
  private:
-  at::Tensor full_logits(const at::Tensor& states);
-
   int64_t positions_;
   bool recompute_ = false;
 };
 
 /// Builds a preset, or the model of a Hugging Face folder, in fp32 on the CPU. In an
-/// engine's factory, pass `mesh.tensor()`. Throws Error for anything that it would read wrongly.
+/// engine's factory, pass the mesh, or for a model without experts `mesh.tensor()`. Throws Error
+/// for anything that it would read wrongly.
 DEEPSHARD_API std::shared_ptr<LanguageModel> load(const std::string& name,
                                                   const Group& tensor_group = {});
+
+DEEPSHARD_API std::shared_ptr<LanguageModel> load(const std::string& name, const Mesh& mesh);
 
 /// Builds the same model as `load`, with the same weights, as a Pipeline. A micro-batch has one
 /// tensor of token ids and one of targets, and a prediction is the logits.
 DEEPSHARD_API std::shared_ptr<Pipeline> load_pipeline(const std::string& name,
                                                       const Group& tensor_group = {});
+DEEPSHARD_API std::shared_ptr<Pipeline> load_pipeline(const std::string& name, const Mesh& mesh);
 
 }  // namespace deepshard::models

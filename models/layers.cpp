@@ -29,6 +29,10 @@ Layout layout_of(const LinearShape& shape, bool transposed) {
   return layout;
 }
 
+at::Tensor shared_among(const Group* ranks, const at::Tensor& param) {
+  return ranks != nullptr ? parallel::share(param, *ranks) : param;
+}
+
 at::Tensor initial_weight(const DecoderConfig& c, const LinearShape& shape) {
   const int64_t outputs = c10::sum_integers(shape.outputs);
   const bool shrinks = shape.writes_residual && c.training.shrinks_residual_weights;
@@ -63,7 +67,7 @@ Projection::Projection(const DecoderConfig& c, const LinearShape& shape, const L
                                      std::make_shared<Replicated>(splits_a ? b : a));
 }
 
-at::Tensor Projection::lora_term(const at::Tensor& input) {
+at::Tensor Projection::lora_term(const at::Tensor& input, bool is_local) {
   if (!lora_split_) return {};
   at::Tensor x = input;
   if (lora_dropout_ > 0 && is_training()) {
@@ -74,6 +78,9 @@ at::Tensor Projection::lora_term(const at::Tensor& input) {
   // The matrices are too thin to gain from FP8.
   const torch_ext::DispatchModeGuard no_fp8(torch_ext::DispatchLevel::linear, nullptr);
   const at::Tensor& replicated = lora_replicated_->weight;
+  if (is_local)
+    return lora_split_->multiply(parallel::gather_and_share(
+        at::linear(x, parallel::share(replicated, group())) * lora_scale_, group()));
   if (!is_input_split_) return lora_split_->forward(at::linear(x, replicated) * lora_scale_);
   return at::linear(at::linear(x, lora_split_->weight) * lora_scale_,
                     parallel::share(replicated, group()));
@@ -88,16 +95,19 @@ Norm::Norm(const DecoderConfig& c, int64_t width)
 }
 
 at::Tensor Norm::forward(const at::Tensor& x, const Group* ranks) const {
-  if (kind == NormKind::layer) return at::layer_norm(x, weight.sizes(), weight, bias, epsilon);
-  const at::Tensor gain = ranks != nullptr ? parallel::share(weight, *ranks) : weight;
+  const at::Tensor gain = shared_among(ranks, weight);
+  if (kind == NormKind::layer)
+    return at::layer_norm(x, weight.sizes(), gain, shared_among(ranks, bias), epsilon);
   return kernels::rms_norm(x, {}, {gain, epsilon, kind == NormKind::rms_from_zero}).output;
 }
 
-kernels::Normed Norm::of_sum(const at::Tensor& x, const at::Tensor& residual) const {
+kernels::Normed Norm::of_sum(const at::Tensor& x, const at::Tensor& residual,
+                             const Group* ranks) const {
   if (kind != NormKind::layer)
-    return kernels::rms_norm(x, residual, {weight, epsilon, kind == NormKind::rms_from_zero});
+    return kernels::rms_norm(
+        x, residual, {shared_among(ranks, weight), epsilon, kind == NormKind::rms_from_zero});
   const at::Tensor sum = residual + x;
-  return {sum, forward(sum)};
+  return {sum, forward(sum, ranks)};
 }
 
 SplitRmsNorm::SplitRmsNorm(int64_t width, double epsilon, const Group& ranks)

@@ -17,7 +17,8 @@ class Projection : public parallel::ParallelLinear {
   /// Returns this rank's part of LoRA's term for the matrix `input`, or nothing if the layer is not
   /// a target. It is meant as the layer's `addend`: a new adapter's term is so small that adding it
   /// to a result that has been rounded to bf16 would mostly leave that result as it is.
-  at::Tensor lora_term(const at::Tensor& input);
+  /// With `is_local`, the input has only this rank's tokens, and the term those of the whole group.
+  at::Tensor lora_term(const at::Tensor& input, bool is_local = false);
 
  private:
   /// Of LoRA's matrices, the one on the layer's split side is split too, and the other replicated.
@@ -39,7 +40,7 @@ struct Norm : torch::nn::Module {
   /// If `x` differs between tensor-parallel ranks, then `ranks` names them.
   at::Tensor forward(const at::Tensor& x, const Group* ranks = nullptr) const;
   /// Returns `x + residual`, and its norm.
-  kernels::Normed of_sum(const at::Tensor& x, const at::Tensor& residual) const;
+  kernels::Normed of_sum(const at::Tensor& x, const at::Tensor& residual, const Group* ranks) const;
 
   at::Tensor weight;
   at::Tensor bias;  ///< only in a layer norm

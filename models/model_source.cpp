@@ -1,8 +1,10 @@
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 #include <deepshard/checkpoints/folder.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/common/hash.h>
 #include <deepshard/config_schemas/parsing/document.h>
+#include <deepshard/models/expert_files.h>
 #include <deepshard/models/model_source.h>
 #include <deepshard/models/presets.h>
 #include <deepshard/parallel/tensor/deferred_shard.h>
@@ -69,6 +71,11 @@ void refuse_adapter(const fs::path& folder) {
   }
 }
 
+std::shared_ptr<Pipeline> pipeline_of(ModelSource source, const ModelGroups& groups) {
+  const int64_t sequence = source.architecture().config().positions;
+  return std::move(source).build_pipeline(groups, sequence);
+}
+
 Architecture architecture_of(const std::string& name) {
   if (fs::is_directory(name)) {
     const fs::path file = fs::path(name) / "config.json";
@@ -92,10 +99,16 @@ std::shared_ptr<LanguageModel> load(const std::string& name, const Group& tensor
   return ModelSource(name).build(tensor_group);
 }
 
+std::shared_ptr<LanguageModel> load(const std::string& name, const Mesh& mesh) {
+  return ModelSource(name).build(mesh);
+}
+
 std::shared_ptr<Pipeline> load_pipeline(const std::string& name, const Group& tensor_group) {
-  ModelSource source(name);
-  const int64_t sequence = source.architecture().config().positions;
-  return std::move(source).build_pipeline(tensor_group, sequence);
+  return pipeline_of(ModelSource(name), tensor_group);
+}
+
+std::shared_ptr<Pipeline> load_pipeline(const std::string& name, const Mesh& mesh) {
+  return pipeline_of(ModelSource(name), mesh);
 }
 
 ModelSource::ModelSource(Architecture architecture, storage::Tensors weights, std::string origin)
@@ -162,19 +175,19 @@ void ModelSource::add_adapter(const Adapter& adapter) {
   add_lora(fitting.targets.empty() ? adapter.config : fitting);
 }
 
-std::shared_ptr<LanguageModel> ModelSource::build(const Group& tensor_group) && {
-  const DecoderConfig c = config_for(tensor_group);
-  return make_module(c, tensor_group, std::move(*this).loader());
+std::shared_ptr<LanguageModel> ModelSource::build(const ModelGroups& groups) && {
+  const DecoderConfig c = config_for(groups);
+  return make_module(c, groups, std::move(*this).loader());
 }
 
-std::shared_ptr<Pipeline> ModelSource::build_pipeline(const Group& tensor_group,
+std::shared_ptr<Pipeline> ModelSource::build_pipeline(const ModelGroups& groups,
                                                       int64_t sequence) && {
-  const DecoderConfig c = config_for(tensor_group);
-  return make_pipeline(c, tensor_group, sequence, std::move(*this).loader());
+  const DecoderConfig c = config_for(groups);
+  return make_pipeline(c, groups, sequence, std::move(*this).loader());
 }
 
-DecoderConfig ModelSource::config_for(const Group& tensor_group) const {
-  architecture_.require_splits(tensor_group.size());
+DecoderConfig ModelSource::config_for(const ModelGroups& groups) const {
+  architecture_.require_splits(groups.tensor.size());
   DecoderConfig c = architecture_.config();
   // Drawing weights takes longer than loading those that replace them.
   if (has_weights()) c.training.initializer_range = 0;
@@ -205,9 +218,10 @@ void ModelSource::load_layer(const std::string& layer, torch::nn::Module& module
   std::set<std::string> known;
   for (const auto& owner : module.named_modules(layer)) {
     for (const auto& param : owner.value()->named_parameters(false)) {
-      const std::string& name = *known.insert(owner.key() + "." + param.key()).first;
+      const std::string name = owner.key() + "." + param.key();
+      std::ranges::move(stored_names(name), std::inserter(known, known.end()));
       load_param(name, *owner.value(), param.key(), param.value());
-      if (narrow && !param->requires_grad() && param->dim() == 2 &&
+      if (narrow && !param->requires_grad() && param->dim() >= 2 &&
           !precision::is_kept_in_fp32(precision_, name))
         param->set_data(param->to(*narrow));
     }
@@ -220,6 +234,11 @@ void ModelSource::load_layer(const std::string& layer, torch::nn::Module& module
   }
 }
 
+std::vector<std::string> ModelSource::stored_names(const std::string& param) const {
+  std::vector<std::string> matrices = matrices_of_stack(architecture_.config(), param);
+  return matrices.empty() || stored_.contains(param) ? std::vector{param} : std::move(matrices);
+}
+
 void ModelSource::load_param(const std::string& name, const torch::nn::Module& owner,
                              const std::string& key, const at::Tensor& param) const {
   const bool is_lora = is_lora_parameter(name);
@@ -227,30 +246,46 @@ void ModelSource::load_param(const std::string& name, const torch::nn::Module& o
   if (file.empty()) return;
   const storage::Tensors& tensors = is_lora ? adapter_ : stored_;
   const char* const described_by = is_lora ? "adapter_config.json with this model" : "config.json";
-  if (!tensors.contains(name)) fail("{} lacks {}, which {} calls for", file, name, described_by);
-  const at::Tensor& value = tensors.at(name);
   const auto* splitter = owner.as<parallel::SplitModule>();
+  const ShardSpecProvider* const spec_provider = splitter;
   const bool split = splitter != nullptr && splitter->is_split(key);
   const at::IntArrayRef sizes = split ? splitter->full_sizes(key) : param.sizes();
-  if (value.sizes() != sizes || !value.is_floating_point()) {
-    fail("{}: {} is {} [{}], but {} calls for floats [{}]", file, name,
-         c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "), described_by,
-         fmt::join(sizes, ", "));
+  const std::vector<std::string> names = stored_names(name);
+  const std::vector<int64_t> expected =
+      names.front() == name ? sizes.vec()
+                            : std::vector{sizes[0] * sizes[1] / std::ssize(names), sizes[2]};
+  std::vector<at::Tensor> pieces;
+  for (const std::string& piece : names) {
+    if (!tensors.contains(piece))
+      fail("{} lacks {}, which {} calls for", file, piece, described_by);
+    const at::Tensor& value = pieces.emplace_back(tensors.at(piece));
+    if (value.sizes() != expected || !value.is_floating_point()) {
+      fail("{}: {} is {} [{}], but {} calls for floats [{}]", file, piece,
+           c10::toString(value.scalar_type()), fmt::join(value.sizes(), ", "), described_by,
+           fmt::join(expected, ", "));
+    }
   }
-  const auto read = [value, file, name, mapped = mapped_](const at::Tensor& out, Range range) {
-    if (!out.copy_(value.flatten().slice(0, range.begin, range.end)).isfinite().all().item<bool>())
+  const auto read = [pieces, file, name, mapped = mapped_](const at::Tensor& out, Range range) {
+    for (int64_t first = 0; const at::Tensor& piece : pieces) {
+      const Range covered{first, first + piece.numel()};
+      const Range from = zero::clip(range, covered);
+      first = covered.end;
+      if (from.size() == 0) continue;
+      out.narrow(0, zero::clip(covered, range).begin, from.size())
+          .copy_(piece.flatten().slice(0, from.begin, from.end));
+      if (mapped) storage::release_pages(piece);
+    }
+    if (!out.isfinite().all().item<bool>())
       fail("{} is damaged: {} has values that are not finite", file, name);
-    if (mapped) storage::release_pages(value);
   };
-  if (split && value.dim() != 2) {
+  if (split && !parallel::can_defer(spec_provider->split_shape(key))) {
     const at::Tensor whole = at::empty(sizes, param.options());
     read(whole.view(-1), {0, whole.numel()});
     param.copy_(splitter->shard(key, whole));
     return;
   }
-  const ShardSpecProvider* const spec_provider = splitter;
   // The sample tells apart the files of different models, if the hosts' folders have such.
-  const zero::DeferredValues values{torch_ext::sampled_hash(value), read};
+  const zero::DeferredValues values{torch_ext::sampled_hash(pieces.front()), read};
   zero::ShardedInit::set_values(
       param, split ? parallel::deferred_shard(values, spec_provider->split_shape(key),
                                               splitter->group().rank(), splitter->group().size())

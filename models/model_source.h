@@ -36,18 +36,20 @@ class ModelSource {
 
   /// Builds the model and loads its weights. Throws Error unless the stored weights are exactly
   /// those that the config describes.
-  std::shared_ptr<LanguageModel> build(const Group& tensor_group = {}) &&;
+  std::shared_ptr<LanguageModel> build(const ModelGroups& groups = {}) &&;
 
   /// Builds the model as a pipeline, with the checks of `build`. Each layer's weights are read when
   /// the layer is made.
-  std::shared_ptr<Pipeline> build_pipeline(const Group& tensor_group, int64_t sequence) &&;
+  std::shared_ptr<Pipeline> build_pipeline(const ModelGroups& groups, int64_t sequence) &&;
 
  private:
   void take(const storage::Tensors& published);
   /// Checks that each stored tensor belongs to a layer, and returns the function that loads one.
   FinishLayer loader() &&;
-  DecoderConfig config_for(const Group& tensor_group) const;
+  DecoderConfig config_for(const ModelGroups& groups) const;
   void load_layer(const std::string& layer, torch::nn::Module& module) const;
+  /// Returns the names of the stored tensors that make up a parameter, in order.
+  std::vector<std::string> stored_names(const std::string& param) const;
   void load_param(const std::string& name, const torch::nn::Module& owner, const std::string& key,
                   const at::Tensor& param) const;
   [[noreturn]] void refuse_surplus(const std::string& name) const;

@@ -47,6 +47,12 @@ const std::map<std::string, config::Json>& presets() {
        config::Json::parse(R"({"model_type": "llama", "architectures": ["LlamaForCausalLM"],
           "num_hidden_layers": 4, "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2,
           "intermediate_size": 352, "max_position_embeddings": 64, "vocab_size": 256, "tie_word_embeddings": true,
+          "bos_token_id": null, "eos_token_id": null})")},
+      {"mixtral-nano",
+       config::Json::parse(R"({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"],
+          "num_hidden_layers": 4, "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2,
+          "intermediate_size": 176, "max_position_embeddings": 64, "vocab_size": 256, "tie_word_embeddings": true,
+          "num_local_experts": 8, "output_router_logits": true, "router_aux_loss_coef": 0.02,
           "bos_token_id": null, "eos_token_id": null})")}};
   return all;
 }

@@ -2,6 +2,9 @@
 #include <deepshard/monitors/monitors.h>
 #include <fmt/ranges.h>
 
+#include <numeric>
+#include <ranges>
+
 namespace deepshard::monitors {
 
 Monitors::Monitors(const Config& config, Group world, const ModelView& model, Log log)
@@ -40,6 +43,15 @@ void Monitors::record(const Update& update, int64_t samples) {
       {"train_loss", update.loss}, {"lr", update.lr}, {"grad_norm", update.grad_norm}};
   if (update.loss_scale) scalars.push_back({"loss_scale", *update.loss_scale});
   if (update.gain) scalars.push_back({"gain", *update.gain});
+  if (update.aux_loss) scalars.push_back({"aux_loss", *update.aux_loss});
+  double imbalance = 0;
+  for (const std::vector<int64_t>& load : std::views::values(update.expert_load)) {
+    const double mean =
+        std::reduce(load.begin(), load.end(), 0.0) / static_cast<double>(load.size());
+    if (mean > 0)
+      imbalance = std::max(imbalance, static_cast<double>(std::ranges::max(load)) / mean);
+  }
+  if (imbalance > 0) scalars.push_back({"expert_imbalance", imbalance});
   std::erase_if(
       sinks_, [&](const auto& sink) { return !succeeds([&] { sink->write(samples, scalars); }); });
 }

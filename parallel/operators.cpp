@@ -25,6 +25,8 @@ Tensor sum_over_ranks(const Tensor& x, const Group& group) {
                                    ? "a tensor-parallel sum"
                                    : "a data-parallel sum"};
   if (spans_samples(group)) torch_ext::before_collective(group.size());
+  if (comm::samples_of(group) == comm::Samples::split)
+    torch_ext::before_collective(torch_ext::kAllDataRanks);
   Tensor total = x.clone(at::MemoryFormat::Contiguous);
   if (!total.is_cpu() || group.size() == 2 || total.numel() % group.size() != 0) {
     group.all_reduce(total, call);
@@ -58,6 +60,32 @@ Tensor local_part(const Tensor& x, const Group& group) {
 }
 
 Tensor gather_last(const Tensor& x, const Group& group) { return gather(x, group); }
+Tensor scatter_last(const Tensor& x, const Group& group) { return scatter(x, group); }
+
+Tensor join_rows(const Tensor& x, const Group& group) {
+  std::vector<int64_t> sizes = x.sizes().vec();
+  sizes[0] *= group.size();
+  Tensor all = at::empty(sizes, x.options());
+  all.narrow(0, group.rank() * x.size(0), x.size(0)).copy_(x);
+  group.all_gather(all, {"a tensor-parallel gather of tokens"});
+  return all;
+}
+
+Tensor local_rows(const Tensor& x, const Group& group) {
+  const int64_t length = x.size(0) / group.size();
+  return x.narrow(0, group.rank() * length, length).clone(at::MemoryFormat::Contiguous);
+}
+
+Tensor gather_first(const Tensor& x, const Group& group) { return gather(x, group, 0); }
+Tensor scatter_first(const Tensor& x, const Group& group) { return scatter(x, group, 0); }
+
+Tensor sum_of_local_rows(const Tensor& x, const Group& group) {
+  std::vector<int64_t> sizes = x.sizes().vec();
+  sizes[0] /= group.size();
+  Tensor total = at::empty(sizes, x.options());
+  group.reduce_scatter(total, x.contiguous(), {}, {"a tensor-parallel sum of tokens"});
+  return total;
+}
 
 /// Returns the gradient of all data-parallel ranks' losses, each with its weight in their mean. The
 /// engine multiplies whatever reaches this rank's parameters by this rank's loss weight, so that is
@@ -71,6 +99,8 @@ Tensor weighted_sum(const Tensor& gradient, const Group& group) {
 }
 
 Tensor sum_of_gradients(const Tensor& gradient, const Group& group) {
+  if (comm::samples_of(group) == comm::Samples::split)
+    return sum(gradient, group);  // equal weights
   if (torch_ext::ExecutionContext::current().loss_weight == 0) {
     fail(
         "backward got a count of 0, but other ranks' losses depend on this rank's samples, through "
@@ -83,7 +113,8 @@ Tensor local_part_of_gradients(const Tensor& gradient, const Group& group) {
   return local_part(sum_of_gradients(gradient, group), group);
 }
 
-/// Returns whether a gradient will flow through `x` among ranks that see different samples.
+/// Returns whether a gradient will flow through `x` among ranks that see different samples or
+/// tokens.
 bool is_data_parallel(const Tensor& x, const Group& group) {
   if (group.size() == 1 || !x.requires_grad() || !at::GradMode::is_enabled()) return false;
   const comm::Samples samples = comm::samples_of(group);
@@ -92,7 +123,7 @@ bool is_data_parallel(const Tensor& x, const Group& group) {
         "a differentiable collective needs ranks that all see the same samples, or all different "
         "ones; pass the engine's mesh().tensor() or mesh().data()");
   }
-  return samples == comm::Samples::different;
+  return samples != comm::Samples::same;
 }
 
 struct Adjoint : torch::CustomClassHolder {
@@ -143,16 +174,31 @@ Tensor sum_without_samples(const Tensor& local, const Group& group) {
 
 Tensor gather(const Tensor& local, const Group& group, int64_t dim) {
   if (local.dim() == 0) fail("parallel::gather needs a tensor of one or more dimensions");
+  if (dim == 0 && comm::samples_of(group) == comm::Samples::same)
+    return apply(local, join_rows, scatter_first, group);
   if (c10::maybe_wrap_dim(dim, local.dim()) != local.dim() - 1)
     return gather(local.movedim(dim, -1), group).movedim(-1, dim).contiguous();
-  return apply(local, join, is_data_parallel(local, group) ? local_part_of_gradients : scatter,
+  return apply(local, join, is_data_parallel(local, group) ? local_part_of_gradients : scatter_last,
                group);
 }
 
-Tensor scatter(const Tensor& replicated, const Group& group) {
-  if (replicated.dim() == 0 || replicated.size(-1) % group.size() != 0) {
-    fail("parallel::scatter needs a last dimension that {} ranks divide", group.size());
+Tensor gather_and_share(const Tensor& local, const Group& group) {
+  return apply(local, join_rows, sum_and_scatter, group);
+}
+
+Tensor sum_and_scatter(const Tensor& local, const Group& group) {
+  return apply(local, sum_of_local_rows, gather_and_share, group);
+}
+
+Tensor scatter(const Tensor& replicated, const Group& group, int64_t dim) {
+  if (replicated.dim() == 0 || replicated.size(dim) % group.size() != 0) {
+    fail("parallel::scatter needs a {}dimension that {} ranks divide", dim == -1 ? "last " : "",
+         group.size());
   }
+  if (dim == 0 && comm::samples_of(group) == comm::Samples::same)
+    return apply(replicated, local_rows, gather_first, group);
+  if (c10::maybe_wrap_dim(dim, replicated.dim()) != replicated.dim() - 1)
+    return scatter(replicated.movedim(dim, -1), group).movedim(-1, dim).contiguous();
   if (is_data_parallel(replicated, group)) return local_part(replicated, group);
   return apply(replicated, local_part, gather_last, group);
 }

@@ -85,8 +85,9 @@ class BackwardPass::Graph {
       std::swap(cut.original, cut.node->next_edges()[cut.edge]);
       if (!cut.write) continue;
       after(*cut.node, [this, &cut](const Tensor& gradient) {
-        if (gradient.defined() && scale_ != 0)
-          cut.write(scaled(gradient), writers_[cut.param], progress_[cut.param].pending > 1);
+        if (gradient.defined() && scale_of(cut.param) != 0)
+          cut.write(scaled(gradient, cut.param), writers_[cut.param],
+                    progress_[cut.param].pending > 1);
         arrived(cut.param);
       });
     }
@@ -167,7 +168,9 @@ class BackwardPass::Graph {
     while (!stack.empty()) {
       ag::Node* node = stack.back();
       stack.pop_back();
-      if (collective_ranks(*node) == sink_.ranks()) collectives_.push_back(node);
+      if (const int ranks = collective_ranks(*node);
+          ranks == sink_.ranks() || ranks == kAllDataRanks)
+        collectives_.push_back(node);
       if (nested_ != nullptr && node->name().starts_with("CheckpointFunction"))
         has_checkpoint_node_ = true;
       if (const auto param = param_index_of(node)) {
@@ -238,14 +241,16 @@ class BackwardPass::Graph {
       finish(param);
   }
 
-  Tensor scaled(const Tensor& gradient) const {
-    return scale_ == 1 ? gradient : gradient.mul(scale_);
+  double scale_of(size_t param) const { return sink_.is_weighted(param) ? 1 : scale_; }
+
+  Tensor scaled(const Tensor& gradient, size_t param) const {
+    return scale_of(param) == 1 ? gradient : gradient.mul(scale_);
   }
 
   void finish(size_t param) {
     Tensor& gradient = params_[param].mutable_grad();
     const Tensor taken = std::exchange(gradient, {});
-    if (taken.defined() && scale_ != 0) writers_[param].add(scaled(taken.detach()));
+    if (taken.defined() && scale_of(param) != 0) writers_[param].add(scaled(taken.detach(), param));
     writers_[param].flush();
     sink_.complete(param);
   }

@@ -20,6 +20,9 @@ class GradientSink {
   virtual ~GradientSink() = default;
   /// Whether another sink owns this leaf. If so, the pass gives it no gradient.
   virtual bool belongs_elsewhere(const at::Tensor& leaf) const = 0;
+  /// Whether the graph itself applies `Factors::delivered` to this parameter's gradient. It must,
+  /// if that gradient comes from the losses of several ranks.
+  virtual bool is_weighted(size_t /*param*/) const { return false; }
   /// Whether this parameter's gradient may be computed straight into its slot.
   virtual bool accepts_in_place(size_t param) const = 0;
   /// Returns the parameter's slot. The caller adds a gradient to it, or fills it if it is blank.

@@ -11,6 +11,7 @@
 #include <thread>
 
 namespace deepshard {
+class Group;
 namespace device {
 class DeferredAsserts;
 }
@@ -31,6 +32,13 @@ struct CpuOptions {
   int threads = 0;  ///< 0 leaves the thread count unchanged
   /// Whether memory use must follow from the shapes alone, so that a budget can be planned.
   bool has_budget = false;
+};
+
+/// These options say how the built-in models divide a micro-batch's tokens.
+struct SequenceOptions {
+  std::shared_ptr<const Group> group{};  ///< null without sequence parallelism
+  bool in_tensor_group = false;          ///< Megatron's sequence parallelism
+  int64_t tiles = 1;
 };
 
 /// These correspond to the two functions of `torch.autograd.graph.saved_tensors_hooks`. Packing a
@@ -62,6 +70,7 @@ struct ExecutionContext {
   static const ExecutionContext& current();
 
   CpuOptions cpu;
+  SequenceOptions sequence;
   std::shared_ptr<DispatchMode> parameter_mode;
   std::shared_ptr<DispatchMode> linear_mode;
   std::shared_ptr<DispatchMode> dtype_mode;

@@ -7,6 +7,10 @@
 
 namespace deepshard::torch_ext {
 
+/// Stands for the number of data-parallel ranks, if all of them reach a collective at the same
+/// point of the model, though each in a smaller group.
+inline constexpr int kAllDataRanks = -1;
+
 /// Marks the tensor's `grad_fn` as running a collective among `ranks` data-parallel ranks.
 void mark_collective(const at::Tensor& result, int ranks);
 

@@ -71,7 +71,8 @@ bool reads_no_data(Operator op) {
       "aten::slice",      "aten::select",    "aten::split",
       "aten::chunk",      "aten::unbind",    "aten::empty_like",
       "aten::zeros_like", "aten::ones_like", "aten::new_empty",
-      "aten::new_zeros",  "aten::new_ones",  "aten::_has_compatible_shallow_copy_type"};
+      "aten::new_zeros",  "aten::new_ones",  "aten::_has_compatible_shallow_copy_type",
+      "aten::narrow",     "aten::unflatten", "aten::split_with_sizes"};
   return names.contains(name_of(op));
 }
 

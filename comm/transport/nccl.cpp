@@ -96,6 +96,15 @@ class NcclTransport final : public Transport {
     }});
   }
 
+  void all_to_all(std::span<const Tensor> sends, std::span<const Tensor> receives) override {
+    std::vector<Call> calls;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (sends[peer].numel() > 0) calls.push_back(send(sends[peer], peer));
+      if (receives[peer].numel() > 0) calls.push_back(receive(receives[peer], peer));
+    }
+    communicator_->launch(calls);
+  }
+
   void send_receive(const Tensor& sent, int to, const Tensor& received, int from) override {
     std::vector<Call> calls;
     if (sent.defined() && sent.numel() > 0) calls.push_back(send(sent, to));

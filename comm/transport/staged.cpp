@@ -50,6 +50,15 @@ class Staged final : public Transport {
     });
   }
 
+  void all_to_all(std::span<const Tensor> sends, std::span<const Tensor> receives) override {
+    std::vector<Tensor> outgoing(size());
+    std::vector<Tensor> incoming(size());
+    std::ranges::transform(sends, outgoing.begin(), fetch);
+    std::ranges::transform(receives, incoming.begin(), allocate_like);
+    host_.all_to_all(outgoing, incoming);
+    for (int peer = 0; peer < size(); ++peer) receives[peer].copy_(incoming[peer]);
+  }
+
   void send_receive(const Tensor& sent, int to, const Tensor& received, int from) override {
     const Tensor staged = received.defined() ? allocate_like(received) : received;
     host_.send_receive(sent.defined() ? fetch(sent) : sent, to, staged, from);

@@ -21,6 +21,9 @@ class SingleProcess final : public Transport {
   void all_gather(const Tensor& /*full*/) override {}
   void all_reduce(const Tensor& /*values*/) override {}
   void broadcast(const Tensor& /*values*/, int /*root*/) override {}
+  void all_to_all(std::span<const Tensor> sends, std::span<const Tensor> receives) override {
+    receives[0].copy_(sends[0]);
+  }
   void send_receive(const Tensor& sent, int /*to*/, const Tensor& received, int /*from*/) override {
     if (sent.defined() && sent.numel() > 0) received.copy_(sent);
   }
@@ -122,6 +125,18 @@ void Transport::all_reduce(const Tensor& values) {
 void HostTransport::send_receive(const Tensor& sent, int to, const Tensor& received, int from) {
   batch_send_recv(std::vector(sent.defined() ? 1 : 0, Message(to, sent)),
                   std::vector(received.defined() ? 1 : 0, Message(from, received)));
+}
+
+void HostTransport::all_to_all(std::span<const Tensor> sends, std::span<const Tensor> receives) {
+  const auto with_others = [&](std::span<const Tensor> parts) {
+    std::vector<Message> messages;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank() && parts[peer].numel() > 0) messages.emplace_back(peer, parts[peer]);
+    }
+    return messages;
+  };
+  batch_send_recv(with_others(sends), with_others(receives));
+  receives[rank()].copy_(sends[rank()]);
 }
 
 void HostTransport::batch_send_recv(const std::vector<Message>& sends,

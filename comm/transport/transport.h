@@ -36,6 +36,9 @@ class Transport {
   /// The default implementation uses `reduce_scatter` and `all_gather`.
   virtual void all_reduce(const at::Tensor& values);
   virtual void broadcast(const at::Tensor& values, int root) = 0;
+  /// Sends `sends[r]` to rank r, and fills `receives[r]` from it.
+  virtual void all_to_all(std::span<const at::Tensor> sends,
+                          std::span<const at::Tensor> receives) = 0;
   /// Either tensor may be undefined.
   virtual void send_receive(const at::Tensor& sent, int to, const at::Tensor& received,
                             int from) = 0;
@@ -61,6 +64,7 @@ class Transport {
 class HostTransport : public Transport {
  public:
   void send_receive(const at::Tensor& sent, int to, const at::Tensor& received, int from) final;
+  void all_to_all(std::span<const at::Tensor> sends, std::span<const at::Tensor> receives) final;
 
  protected:
   using Message = std::pair<int, at::Tensor>;  // the peer, and contiguous values

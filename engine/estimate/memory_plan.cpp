@@ -41,15 +41,20 @@ class StageEstimator {
         replicas_(static_cast<double>(deployment.ranks) / group_ / stages_),
         shards_(static_cast<double>(zero::shard_group_size(zero_, std::llround(replicas_)))),
         element_(config.precision.bf16 || config.precision.fp16 ? 2 : 4),
-        tokens_(static_cast<double>(config.batch.micro) * static_cast<double>(deployment.sequence)),
+        tokens_(static_cast<double>(config.batch.micro) * static_cast<double>(deployment.sequence) /
+                static_cast<double>(config.sequence.parallel_size)),
         param_tier_(zero_.stage == 3 ? tier_of(zero_.offload_param) : MemoryTier::device),
         state_tier_(tier_of(zero_.offload_optimizer)) {
     const bool gathers = zero_.stage == 3 && (replicas_ > 1 || param_tier_ != MemoryTier::device);
     double small = 0;
     double in_blocks = 0;
-    for (const auto& [elements, count, split, layer, frozen] : model.weights) {
+    for (const auto& [elements, count, split, layer, frozen, experts] : model.weights) {
       if (count == 0) continue;
-      const double local = elements / (split ? group_ : 1);
+      const double local = elements / (split ? group_ : experts ? config.experts.ranks() : 1);
+      // Fewer ranks shard the experts, so each shard counts that many times.
+      const double copies = experts ? std::min<double>(config.experts.ranks(), shards_) - 1 : 0;
+      more_of_all_ += copies * local * count;
+      if (!frozen) more_trained_ += copies * local * count;
       all_ += local * count;
       largest_ = std::max(largest_, local);
       const bool is_small = local <= static_cast<double>(zero_.param_persistence_threshold);
@@ -85,6 +90,11 @@ class StageEstimator {
       constexpr double kBytesPerTrained = 40;
       constexpr double kBytesPerFrozen = 12;
       const double frozen = model_.total() - model_.trained();
+      constexpr double kBytesPerUndivided = 12;
+      const bool is_split =
+          group_ * stages_ > 1 || config_.sequence.parallel_size > 1 || config_.experts.ranks() > 1;
+      add("verify", MemoryTier::device,
+          is_split ? kBytesPerUndivided * model_.total() * stages_ : 0);
       add("verify", MemoryTier::device,
           (kBytesPerTrained * model_.trained() + kBytesPerFrozen * frozen) / group_);
     }
@@ -123,13 +133,16 @@ class StageEstimator {
 
   void add_state() {
     add("weights", MemoryTier::device, (all_ - gathered_) * element_);
-    add("weights", param_tier_, gathered_ / shards_ * element_);
+    add("weights", param_tier_,
+        (gathered_ > 0 ? gathered_ + more_of_all_ : 0) / shards_ * element_);
     add("gathered weights", MemoryTier::device, live_gathered() * element_);
-    const double gradient = trained_ * bytes_of(config_.precision.accumulation, element_);
+    const double gradient = (trained_ + (shards_gradients() ? more_trained_ : 0)) *
+                            bytes_of(config_.precision.accumulation, element_);
     add("gradients", shards_gradients() ? state_tier_ : MemoryTier::device,
         gradient / (shards_gradients() ? shards_ : 1));
     const double states = config::moments_of(config_.optimizer) + (element_ < 4 ? 1 : 0);
-    add("optimizer", state_tier_, 4 * states * trained_ / (zero_.stage >= 1 ? shards_ : 1));
+    add("optimizer", state_tier_,
+        4 * states * (zero_.stage >= 1 ? (trained_ + more_trained_) / shards_ : trained_));
   }
 
   bool recomputes() const {
@@ -154,7 +167,9 @@ class StageEstimator {
   /// Returns the bytes that the head holds for backward: all logits, or one block of them and the
   /// head's gradient.
   double head_bytes(double element) const {
-    if (!fuses_head() || model_.logits == 0) return tokens_ * model_.logits / group_ * 4;
+    if (!fuses_head() || model_.logits == 0)
+      return tokens_ * model_.logits / group_ * 4 /
+             (group_ > 1 ? static_cast<double>(config_.sequence.tiles) : 1);
     const auto block = static_cast<double>(kernels::head_block_rows(
         std::llround(model_.logits), std::llround(element), deployment_.accelerator));
     const double width = is_all_trained() ? model_.width : 0;
@@ -181,7 +196,15 @@ class StageEstimator {
     if (!deployment_.accelerator &&
         (!config_.cpu.fused_kernels || config_.cpu.matrix_library == MatrixLibrary::libtorch))
       split += model_.unfused_attention + model_.attention_weights;
-    const double layer = tokens_ * (replicated + split / group_) * element;
+    const double token_ranks = config_.sequence.in_tensor_group ? group_ : 1;
+    // The linear layers still save the two normed inputs of all the group's tokens.
+    const double gathered = 2 * model_.width;
+    if (token_ranks > 1) replicated = gathered + (replicated - gathered) / token_ranks;
+    if (config_.sequence.parallel_size > 1) split += model_.width;  // attention's result, twice
+    const double mlp =
+        tokens_ * (model_.tiled_replicated / token_ranks + model_.tiled_split / group_) * element;
+    const double tiles = static_cast<double>(config_.sequence.tiles);
+    const double layer = tokens_ * (replicated + split / group_) * element - (tiles > 1 ? mlp : 0);
     const double logits = head_bytes(element);
     double held = live() * model_.layers * layer + (live() - 1) * logits;
     double recomputed = 0;
@@ -192,7 +215,7 @@ class StageEstimator {
           stages_ > 1 && interval > 0)
         regions = model_.layers / static_cast<double>(interval);
       regions = std::max(1.0, std::min(model_.layers, std::ceil(regions)));
-      const double input = tokens_ * model_.width * element;
+      const double input = tokens_ * model_.width * element / token_ranks;
       const MemoryTier tier =
           deployment_.accelerator
               ? (options.offload ? MemoryTier::host : MemoryTier::device)
@@ -223,7 +246,7 @@ class StageEstimator {
     }
     if (config_.precision.autocast && !recomputes())
       held += live() * all_ * 2;  // the parameters' casts
-    const double in_layers = recomputed + layer / 2;
+    const double in_layers = recomputed + layer / 2 + (tiles > 1 ? 1.5 * mlp / tiles : 0);
     const bool peaks_at_logits =
         !fuses_head() && 3 * logits > buckets + std::max(logits, in_layers);
     add("activations", MemoryTier::device,
@@ -256,6 +279,8 @@ class StageEstimator {
   double shards_;  // of `replicas_`, the data-parallel ranks
   double element_;
   double tokens_;
+  double more_of_all_ = 0;
+  double more_trained_ = 0;
   MemoryTier param_tier_;
   MemoryTier state_tier_;
   double all_ = 0;  // elements of this rank's part of the model
@@ -274,7 +299,7 @@ ModelShape part_of(ModelShape model, int64_t begin, int64_t end) {
   const int64_t length = after_blocks + 2;
   const auto blocks = static_cast<double>(std::clamp(end, model.front, after_blocks) -
                                           std::clamp(begin, model.front, after_blocks));
-  for (auto& [elements, count, split, layer, frozen] : model.weights) {
+  for (auto& [elements, count, split, layer, frozen, experts] : model.weights) {
     const int64_t place = (layer.value_or(0) + length) % length;
     count = !layer ? count / model.layers * blocks : begin <= place && place < end ? count : 0;
   }

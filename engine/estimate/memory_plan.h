@@ -21,6 +21,7 @@ struct ModelShape {
     /// spread over the blocks.
     std::optional<int64_t> layer{};
     bool frozen = false;  ///< it has no gradient, master weights or optimizer state
+    bool experts = false;
   };
   std::vector<Params> weights;
   /// The size of a parameter that both ends of the model use. Its gradient stays unreduced
@@ -46,6 +47,8 @@ struct ModelShape {
   double fused_split = 0;
   double matmuls_replicated = 0;  ///< the outputs that selective checkpointing saves
   double matmuls_split = 0;
+  double tiled_replicated = 0;  ///< what the MLP saves, of which tiles hold only a part
+  double tiled_split = 0;
   double logits = 0;
 
   double total() const;

@@ -59,7 +59,8 @@ std::string ways_to_need_less(const Config& config, const zero::FlatParams& para
   suggest(has_regions && !planner.offloads(), "set deepshard.activation_offload_path");
   suggest(has_regions && params.mesh().tensor().size() > 1 && !wanted.partition,
           "turn activation_checkpointing.partition_activations on");
-  suggest(params.mesh().data().size() > 1 && sharding.stage < 3, "raise zero_optimization.stage");
+  suggest(params.mesh().data_and_sequence().size() > 1 && sharding.stage < 3,
+          "raise zero_optimization.stage");
   suggest(sharding.stage == 3 && !params.shares_memory(),
           "lower zero_optimization.stage3_max_live_parameters");
   suggest(can_offload_further(sharding.offload_optimizer.device),

@@ -14,6 +14,14 @@ struct ForwardOptions {
   activation::Planner* planner = nullptr;
 };
 
+/// Describes a backward pass that is about to run.
+struct BackwardPassInfo {
+  at::Tensor loss;     ///< undefined if this rank has nothing to differentiate
+  double count;        ///< the loss's weight in the step's mean
+  double loss_factor;  ///< the gradient of the loss that backward starts from
+  bool is_reference;   ///< whether it is `verify`'s, so that the same micro-batch will follow
+};
+
 /// A feature, such as FP8 or AdaScale, takes part in the optimizer step and in checkpoints. It
 /// overrides the hooks that it needs, and is added in Engine::Impl::add_features. The hooks that
 /// get a Step run on all ranks in the same order, so they may make collective calls.
@@ -25,6 +33,9 @@ class Feature {
   /// Throws Error if another backward pass may not follow the accumulated ones.
   virtual void check_backward(const GradAccumulator& /*accumulator*/) const {}
 
+  /// These run around each backward pass, on all ranks of a pipeline stage.
+  virtual void before_backward(const BackwardPassInfo& /*pass*/) {}
+  virtual void after_backward() {}
   /// Returns whether the feature reads a step's result during that step, in which case the host
   /// must wait for the GPU.
   virtual bool needs_host_sync() const { return false; }

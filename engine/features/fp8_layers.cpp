@@ -105,8 +105,8 @@ void Fp8Layers::load_state(const checkpoints::LoadedState& state) {
 /// Collective. Adds this step's largest magnitudes to the history of delayed scaling.
 void Fp8Layers::advance_history() {
   if (config_.scaling != Fp8Scaling::delayed || params_.empty()) return;
-  const at::Tensor amaxes =
-      largest_over(flat_.mesh().tensor(), largest_over(flat_.mesh().data(), scales_->seen()));
+  const at::Tensor amaxes = largest_over(
+      flat_.mesh().tensor(), largest_over(flat_.mesh().data_and_sequence(), scales_->seen()));
   for (const size_t param : flat_.tied()) {
     const auto place = std::ranges::find(params_, param);
     if (place == params_.end()) continue;

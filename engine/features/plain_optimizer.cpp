@@ -18,6 +18,7 @@ at::Tensor PlainOptimizer::step(const at::Tensor& param, const at::Tensor& gradi
   if (steps_++ == 0) first_ = second_ = at::zeros_like(param);
   const double lr = options.lr;
   const double decay = options.weight_decay;
+  if (uses_muon_) return param * (1 - lr * decay) - lr * muon_direction(gradient, options.momentum);
   if (options.type == OptimizerType::sgd)
     return param - lr * sgd_direction(gradient + decay * param, options);
   if (options.type == OptimizerType::adagrad) {
@@ -41,16 +42,42 @@ at::Tensor PlainOptimizer::sgd_direction(const at::Tensor& gradient,
   return options.nesterov ? gradient + options.momentum * first_ : first_;
 }
 
+/// The Newton-Schulz iteration applies a polynomial to each singular value.
+at::Tensor PlainOptimizer::muon_direction(const at::Tensor& gradient, double beta) {
+  first_ = beta * first_ + (1 - beta) * gradient;
+  const at::Tensor local = (beta * first_ + (1 - beta) * gradient).to(at::kCPU, at::kDouble);
+  if (local.numel() == 0) return gradient;
+  const int ranks = shard_group_.size();
+  const at::Tensor parts = at::stack(std::vector(ranks, local)).contiguous();
+  shard_group_.all_gather(parts, {"verify: a matrix"});
+  const at::Tensor whole = ranks == 1 ? local : shard_.join(parts.unbind());
+  const at::Tensor matrices = whole.dim() == 4 ? whole.flatten(1) : whole;
+  auto [left, values, right] = at::linalg_svd(matrices, /*full_matrices=*/false);
+  values = values / (values.norm(2, -1, true) + 1e-7);
+  for (int step = 0; step < 5; ++step)
+    values = 3.4445 * values - 4.7750 * values.pow(3) + 2.0315 * values.pow(5);
+  const double aspect =
+      static_cast<double>(matrices.size(-2)) / static_cast<double>(matrices.size(-1));
+  const at::Tensor result =
+      ((left * values.unsqueeze(-2)).matmul(right) * std::sqrt(std::max(1.0, aspect)))
+          .reshape(whole.sizes());
+  return (ranks == 1 ? result : shard_.cut(result, shard_group_.rank(), ranks))
+      .to(gradient.options());
+}
+
 at::Tensor PlainOptimizer::adam_or_lamb(const at::Tensor& param, const at::Tensor& gradient,
                                         const OptimizerConfig& options) {
   const double lr = options.lr;
   const at::Tensor decay = options.weight_decay * param;
-  const bool coupled = options.type == OptimizerType::adam && !options.adam_w_mode;
+  const bool coupled =
+      (options.type == OptimizerType::adam || options.type == OptimizerType::muon) &&
+      !options.adam_w_mode;
   const at::Tensor g = coupled ? gradient + decay : gradient;
   first_ = options.beta1 * first_ + (1 - options.beta1) * g;
   second_ = options.beta2 * second_ + (1 - options.beta2) * g.square();
-  const double bias1 = options.bias_correction ? 1 - std::pow(options.beta1, steps_) : 1;
-  const double bias2 = options.bias_correction ? 1 - std::pow(options.beta2, steps_) : 1;
+  const bool corrects = options.bias_correction || options.type == OptimizerType::muon;
+  const double bias1 = corrects ? 1 - std::pow(options.beta1, steps_) : 1;
+  const double bias2 = corrects ? 1 - std::pow(options.beta2, steps_) : 1;
   if (options.type != OptimizerType::lamb) {
     const at::Tensor direction = first_ / bias1 / ((second_ / bias2).sqrt() + options.eps);
     return param - lr * (coupled ? direction : direction + decay);

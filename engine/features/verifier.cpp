@@ -29,6 +29,8 @@ using at::Tensor;
 constexpr double kWideTolerance = 2e-3;
 constexpr double kNarrowTolerance = 5e-2;
 constexpr double kUpdateTolerance = 1e-2;
+// Muon's iteration multiplies the smallest singular values by 485, and in 16 bits their errors too.
+constexpr double kNarrowMuonTolerance = 0.25;
 // A difference in the last bit grows, within a few layers, until the two passes round to 8 bits
 // independently.
 constexpr double kFp8GradientTolerance = 0.25;
@@ -61,17 +63,26 @@ std::vector<std::pair<std::string, Tensor>> editable_tensors(const ModelView& mo
 
 }  // namespace
 
-Verifier::Verifier(ShardedModel& model, const Config& config, const Features& features,
+Verifier::Verifier(ShardedModel& model, const Environment& environment, const Features& features,
                    const OptimizerFactory& make_client, const torch::optim::Optimizer* client)
-    : model_(model), features_(features), client_(client), config_(config), flat_(model.params()) {
-  const PrecisionConfig& types = config.precision;
+    : model_(model),
+      features_(features),
+      client_(client),
+      config_(environment.config),
+      sequence_(environment.sequence),
+      flat_(model.params()) {
+  const PrecisionConfig& types = config_.precision;
   const bool narrow =
-      config.fp8.enabled || types.autocast || is_narrow(types.accumulation) ||
+      config_.fp8.enabled || types.autocast || is_narrow(types.accumulation) ||
       is_narrow(types.communication) ||
       std::ranges::any_of(flat_.tensors(), [](const Tensor& t) { return t.element_size() < 4; });
   tolerance_ = narrow ? kNarrowTolerance : kWideTolerance;
   for (size_t i = 0; i < flat_.params().size(); ++i) {
-    plains_.push_back({{}, {}, {}, PlainOptimizer(shard_group_of(i))});
+    plains_.push_back({{},
+                       {},
+                       {},
+                       PlainOptimizer(shard_group_of(i), flat_.params()[i].shard,
+                                      flat_.buckets()[flat_.params()[i].bucket].uses_muon)});
   }
   if (!make_client) return;
   NamedTensors tensors;
@@ -93,9 +104,10 @@ void Verifier::run_plain(const std::function<Tensor()>& loss_of, double count, d
   run_reference([&] {
     Tensor loss;
     plain_forward([&] { loss = loss_of(); });
-    if (count == 0 && model_.batch_norm() && loss.defined() && loss.requires_grad())
-      plain_backward(loss, 0, loss_scale);  // the other ranks need this one's part
-    if (count == 0) return;
+    if (count == 0) {
+      const bool is_needed = model_.batch_norm() || flat_.mesh().expert().size() > 1;  // by others
+      return plain_backward(is_needed ? loss : Tensor(), 0, loss_scale);
+    }
     if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad())
       fail("verify needs a function that returns a loss of one element, with gradients enabled");
     loss_ = loss.detach().clone();
@@ -109,6 +121,8 @@ void Verifier::plain_forward(const std::function<void()>& work) const {
   const precision::MixedTypeGuard types(model_.batch_norm());
   const precision::AutocastGuard autocast(precision::autocast_type(config_.precision, where),
                                           where);
+  const torch_ext::ContextGuard divided(
+      [&](torch_ext::ExecutionContext& context) { context.sequence = sequence_; });
   ForwardOptions options{.trains = false};
   features_.call(&Feature::before_forward, options);
   std::optional<torch_ext::DispatchModeGuard> linear;
@@ -118,6 +132,14 @@ void Verifier::plain_forward(const std::function<void()>& work) const {
 
 void Verifier::plain_backward(const Tensor& loss, double count, double loss_scale,
                               const Tensor& source) {
+  const BackwardPassInfo pass{loss, count, loss_scale, true};
+  features_.call(&Feature::before_backward, pass);
+  if (!loss.defined() || !loss.requires_grad()) return features_.call(&Feature::after_backward);
+  // The experts' gradients come with their weights, which must not overflow fp16.
+  const Group& experts = flat_.mesh().expert();
+  const int64_t most =
+      comm::max_numbers<1>(experts, {static_cast<int64_t>(count)}, "verify: the counts")[0];
+  const double unit = experts.size() == 1 ? 1 : std::max(1.0, static_cast<double>(most));
   std::vector<size_t> indices;
   std::vector<Tensor> leaves;
   for (size_t i = 0; i < plains_.size(); ++i) {
@@ -128,15 +150,17 @@ void Verifier::plain_backward(const Tensor& loss, double count, double loss_scal
   if (source.defined()) leaves.push_back(source);
   const Tensor scaled = loss.to(precision::master_type(loss.scalar_type())) * loss_scale;
   const torch_ext::ContextGuard weighted(
-      [&](torch_ext::ExecutionContext& context) { context.loss_weight = count; });
+      [&](torch_ext::ExecutionContext& context) { context.loss_weight = count / unit; });
   const precision::MixedTypeGuard types(model_.batch_norm());
   const auto gradients =
       torch::autograd::grad({scaled}, leaves, {}, false, false, /*allow_unused=*/true);
+  features_.call(&Feature::after_backward);
   for (size_t i = 0; i < indices.size(); ++i) {
-    if (!gradients[i].defined() || count == 0) continue;
+    const double weight = flat_.placement_of(indices[i]).is_expert_parallel() ? unit : count;
+    if (!gradients[i].defined() || weight == 0) continue;
     const Tensor term =
         gradients[i].to_dense().to(precision::master_type(gradients[i].scalar_type())) *
-        (count / loss_scale);
+        (weight / loss_scale);
     Tensor& sum = plains_[indices[i]].sum;
     sum = sum.defined() ? sum + term : term.contiguous();
   }
@@ -193,7 +217,7 @@ void Verifier::check_forward(const Tensor& loss, const Tensor& plain_loss) {
 void Verifier::check_gradients(const HostStats& totals, const Update& update) {
   const bool skipped = update.skipped;
   const at::NoGradGuard no_grad;
-  const Group& data = flat_.mesh().data();
+  const Group& data = flat_.mesh().data_and_sequence();
   const std::vector<Tensor> sums =
       assemble([&](size_t bucket) { return model_.gradients().buckets().owned(bucket); });
   const std::vector<Tensor> values = masters();
@@ -214,7 +238,9 @@ void Verifier::check_gradients(const HostStats& totals, const Update& update) {
     plain.master = plain.master.defined() ? plain.master.copy_(values[i]) : values[i].clone();
     if (used[i] == 0) continue;
     if (!plain.sum.defined()) plain.sum = at::zeros_like(values[i], at::MemoryFormat::Contiguous);
-    data.all_reduce(plain.sum, {"verify: the gradient of " + flat_.params()[i].name()});
+    flat_.placement_of(i)
+        .zero_groups(flat_.mesh())
+        .all.all_reduce(plain.sum, {"verify: the gradient of " + flat_.params()[i].name()});
     plain.sum.div_(totals.count);
     plain.gradient = sums[i].to(values[i].dtype()) / totals.divisor();
   }
@@ -272,7 +298,7 @@ void Verifier::check_update(std::span<const OptimizerConfig> options) {
                 plains_[i].master.to(param.dtype()), 0);
       } else if (before[i].defined() && expected[i].isfinite().all().item<bool>()) {
         compare("the update of parameter " + name, actual[i] - before[i], expected[i] - before[i],
-                kUpdateTolerance * length(expected[i] - before[i]) + 3e-7 * length(before[i]));
+                update_tolerance(i) * length(expected[i] - before[i]) + 3e-7 * length(before[i]));
         compare("parameter " + name, param, actual[i].to(param.dtype()), 0);
       }
     }
@@ -312,6 +338,14 @@ double Verifier::full_norm(Tensor Plain::* gradient) const {
   flat_.mesh().pipeline().all_reduce(at::from_blob(&squares, {1}, at::kDouble),
                                      {"verify: the norm"});
   return std::sqrt(squares);
+}
+
+double Verifier::update_tolerance(size_t param) const {
+  const Tensor& tensor = flat_.tensors()[param];
+  return flat_.buckets()[flat_.params()[param].bucket].uses_muon && !tensor.is_cpu() &&
+                 tensor.element_size() < 4
+             ? kNarrowMuonTolerance
+             : kUpdateTolerance;
 }
 
 Group Verifier::shard_group_of(size_t param) const {

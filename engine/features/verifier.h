@@ -14,7 +14,7 @@ class Verifier {
  public:
   /// Create it before the first step. `client` is the optimizer that `make_client` has created for
   /// the engine. Both may be null.
-  Verifier(ShardedModel& model, const Config& config, const Features& features,
+  Verifier(ShardedModel& model, const Environment& environment, const Features& features,
            const OptimizerFactory& make_client, const torch::optim::Optimizer* client);
 
   /// Runs one micro-batch as plain training, and leaves the model and the random generators as they
@@ -58,6 +58,7 @@ class Verifier {
   };
 
   Group shard_group_of(size_t param) const;
+  double update_tolerance(size_t param) const;
   double full_norm(at::Tensor Plain::* gradient) const;
   /// Gathers a full tensor for each parameter. It is undefined for a frozen parameter.
   std::vector<at::Tensor> assemble(
@@ -72,6 +73,7 @@ class Verifier {
   const Features& features_;
   const torch::optim::Optimizer* client_;
   const Config& config_;
+  const torch_ext::SequenceOptions& sequence_;
   const zero::FlatParams& flat_;
   double tolerance_;
   std::vector<Plain> plains_;  // by parameter

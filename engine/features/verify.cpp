@@ -10,7 +10,7 @@ Verifier& Verify::start(const GradAccumulator& accumulator) {
         "verify needs the optimizer's history, so it covers only the first steps; call it from the "
         "first micro-batch on");
   guard_.run(Phase::verify, [&] {
-    verifier_ = std::make_unique<Verifier>(model_, environment_.config, features_, client_,
+    verifier_ = std::make_unique<Verifier>(model_, environment_, features_, client_,
                                            stepper_.optimizer().client());
   });
   return *verifier_;

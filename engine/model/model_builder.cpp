@@ -1,6 +1,7 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/config_schemas/optimizers.h>
 #include <deepshard/engine/model/model_builder.h>
 #include <deepshard/parallel/tensor/random.h>
 #include <deepshard/precision/mixed_types.h>
@@ -72,11 +73,14 @@ void run_factory(const Engine::ViewFactory& factory, const Config& config, const
 zero::ParamList list_and_check(BuiltModel& model, const Environment& environment) {
   const Config& config = environment.config;
   const Mesh& mesh = environment.mesh;
+  const bool uses_muon = config.optimizer.type == OptimizerType::muon &&
+                         !environment.has_client_optimizer && !environment.binding.client_optimizer;
   zero::ParamList param_list;
   comm::fail_together(mesh.world(), [&] {
-    param_list = zero::list_params(*model.view, config.precision, mesh.tensor(),
+    param_list = zero::list_params(*model.view, config.precision, mesh,
                                    model.stage ? model.stage->device() : std::nullopt);
     for (zero::NamedTensor& param : param_list.params) {
+      param.uses_muon = uses_muon && config::suits_muon(param.name(), param.tensor.dim());
       param.placement.tied_group = model.tied_group_of(param.name());
       if (std::cmp_less(c10::elementSize(param.type), param.tensor.element_size()))
         model.narrowed.insert(param.name());
@@ -107,8 +111,9 @@ BuiltModel build_model(const Engine::ViewFactory& factory, const Environment& en
   const BindingOptions& binding = environment.binding;
   comm::fail_together(mesh.world(), [&] {
     model.allocators = std::make_unique<zero::OffloadAllocators>(config.zero);
-    if (!binding.sharded_init && zero::gathers_params(config.zero, mesh.data()))
-      sharded_init = std::make_unique<zero::ShardedInit>(config.zero, mesh.data());
+    if (!binding.sharded_init && zero::gathers_params(config.zero, mesh.data_and_sequence()))
+      // Only the ranks that have the same experts build the same tensors.
+      sharded_init = std::make_unique<zero::ShardedInit>(config.zero, mesh.zero_groups(true).all);
   });
   run_factory(factory, config, mesh, sharded_init.get(), model);
   zero::ParamList param_list = list_and_check(model, environment);
@@ -151,10 +156,17 @@ void report_model(const BuiltModel& model, const Environment& environment, bool 
     const int64_t mine = std::ranges::count_if(model.params->buckets(), has_trait);
     return std::ranges::max(comm::gather_numbers(stages, std::array{mine}, "the buckets")) > 0;
   };
-  if (model.params->mesh().tensor().size() > 1 &&
-      !on_any_stage([](const zero::Bucket& bucket) { return bucket.placement.is_sharded(); })) {
+  if (model.params->mesh().tensor().size() > 1 && !on_any_stage([](const zero::Bucket& bucket) {
+        return bucket.placement.is_tensor_parallel();
+      })) {
     log("warning: tensor_parallel.autotp_size: the model has no tensor-parallel layer, so the "
         "ranks of each group repeat the same work");
+  }
+  if (model.params->mesh().expert().size() > 1 && !on_any_stage([](const zero::Bucket& bucket) {
+        return bucket.placement.is_expert_parallel();
+      })) {
+    log("warning: expert_parallel.autoep_size has no effect: the model has no experts that were "
+        "built for the mesh");
   }
   const auto names =
       comm::gather_names(stages, names_of(model.view->parameters()), "the parameters' names");

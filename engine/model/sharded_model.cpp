@@ -20,8 +20,8 @@ ShardedModel::ShardedModel(const Engine::ViewFactory& factory, const Environment
       frozen_(params(), gatherer_, built_.narrowed),
       grad_guard_(params()) {
   const Mesh& mesh = environment.mesh;
-  if (environment.config.sync_batch_norm && mesh.data().size() > 1)
-    batch_norm_ = [data = mesh.data()](const auto& call) {
+  if (environment.config.sync_batch_norm && mesh.data_and_sequence().size() > 1)
+    batch_norm_ = [data = mesh.data_and_sequence()](const auto& call) {
       return parallel::sync_batch_norm(call, data);
     };
   set_leaf_modules();
@@ -60,7 +60,8 @@ void ShardedModel::synchronize(bool edited, const std::vector<bool>& used,
                                device::DeferredAsserts& asserts) {
   if (edited) changes_.accept();
   frozen_.check(used, asserts);
-  synchronize_buffers(view(), environment_.config.local_buffers, environment_.mesh.data());
+  synchronize_buffers(view(), environment_.config.local_buffers,
+                      environment_.mesh.data_and_sequence());
 }
 
 void ShardedModel::all_gather_params(const std::vector<bool>& changed, bool may_overlap) {
@@ -81,10 +82,11 @@ void ShardedModel::all_gather_params(const std::vector<bool>& changed, bool may_
     std::ranges::reverse(buckets);  // the last bucket has the first parameters
     return gatherer_.start_updates(buckets);
   }
-  const Mesh& mesh = params().mesh();
-  for (const size_t bucket : buckets)
-    mesh.shard().all_gather(params().buckets()[bucket].full, {"step: updated parameters"});
-  if (params().shares_memory()) mesh.shard().barrier("step: updated parameters");
+  for (const size_t bucket : buckets) {
+    const zero::Bucket& record = params().buckets()[bucket];
+    record.ranks.shard.all_gather(record.full, {"step: updated parameters"});
+  }
+  if (params().shares_memory()) params().mesh().shard().barrier("step: updated parameters");
 }
 
 void ShardedModel::accept_loaded() {

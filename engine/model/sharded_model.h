@@ -28,7 +28,11 @@ class ShardedModel {
   zero::ParamChangeTracker& changes() { return changes_; }
 
   /// Returns whether all data-parallel ranks must run each pass together.
-  bool passes_are_collective() const { return gatherer_.is_collective() || batch_norm_; }
+  bool passes_are_collective() const {
+    const Mesh& mesh = environment_.mesh;
+    return gatherer_.is_collective() || batch_norm_ || mesh.expert().size() > 1 ||
+           mesh.sequence().size() > 1;
+  }
 
   /// Unfreezes the frozen parameters that now need a gradient or are flagged in `also`, and returns
   /// their buckets. It is collective if there are any.

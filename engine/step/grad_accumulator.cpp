@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
+#include <deepshard/common/hash.h>
 #include <deepshard/device/memory/pinned.h>
 #include <deepshard/engine/step/grad_accumulator.h>
 
@@ -50,6 +51,19 @@ void join_data_ranks(std::vector<double>& sums, const Group& group, const std::s
     flags[i] = static_cast<double>(joined[Field::first_flag + i / kBits] >> i % kBits & 1);
 }
 
+/// The ranks of a sequence group pass gradients to each other, so their losses must weigh the same.
+void require_same_counts(uint64_t digest, const Mesh& mesh) {
+  const std::vector<int64_t> all = comm::gather_numbers(
+      mesh.world(), std::array{static_cast<int64_t>(digest)}, "step: the sequence groups' counts");
+  const auto apart = static_cast<size_t>(mesh.tensor().size());
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank] != all[rank - rank / apart % mesh.sequence().size() * apart])
+      fail<comm::AllRanksError>(
+          "sequence-parallel ranks gave backward different counts; each must pass the loss and the "
+          "count of the whole micro-batch, so add up their parts with parallel::sum");
+  }
+}
+
 /// Combines the host's totals over a tensor group. It adds up the flags, and takes from rank 0 what
 /// the ranks should agree on.
 void join_tensor_ranks(std::vector<double>& sums, const Group& group) {
@@ -92,8 +106,8 @@ at::Tensor align_replicas(const zero::GradReducer& gradients, const zero::FlatPa
   const at::Tensor changes = gradients.buckets().align_replicas(mesh.tensor());
   for (const MeshAxis axis : kMeshAxes)
     mesh[axis].all_reduce(changes, {"step: replicated gradients"});
-  const int copies =
-      (mesh.tensor().size() - 1) * (params.sharded() ? mesh.replica() : mesh.data()).size();
+  const int copies = (mesh.tensor().size() - 1) *
+                     (params.sharded() ? mesh.replica() : mesh.data_and_sequence()).size();
   const auto is_narrow = [](const at::Tensor& param) { return param.element_size() < 4; };
   const double tolerance = std::ranges::any_of(params.tensors(), is_narrow) ? 2e-2 : 1e-3;
   return changes.gt(squares.mul(copies * tolerance * tolerance));
@@ -109,7 +123,7 @@ DeviceStats measure(const HostStats& totals, const zero::GradReducer& gradients,
   for (const device::DeferredAsserts::Check& check : local_checks) faults.add_(check.failed.any());
   const at::Tensor stats =
       at::cat({totals.local_loss.view(1), gradients.buckets().squares(), faults});
-  for (const Group* group : {&mesh.data(), &mesh.pipeline()})
+  for (const Group* group : {&mesh.data_and_sequence(), &mesh.pipeline()})
     group->all_reduce(stats, {"step: the loss and the norm"});
   if (mesh.tensor().size() > 1 && !join_tensor_ranks(stats, mesh.tensor())) {
     const at::Tensor failed = align_replicas(gradients, params, stats[Stat::replicated]);
@@ -143,13 +157,14 @@ void GradAccumulator::start(double loss_factor, bool through_fp16, const Backwar
   const auto counts = comm::gather_numbers(mesh.stage(), std::array{options.count.value_or(1)},
                                            "backward: the counts");
   // A power of two changes no rounding.
-  unit_ = static_cast<double>(
-      std::bit_ceil(static_cast<uint64_t>(std::ranges::max(counts) * mesh.data().size())));
+  unit_ = static_cast<double>(std::bit_ceil(
+      static_cast<uint64_t>(std::ranges::max(counts) * mesh.data_and_sequence().size())));
 }
 
 torch_ext::BackwardPass::Factors GradAccumulator::add_loss(const at::Tensor& loss,
                                                            std::optional<int64_t> count) {
   open_ = true;
+  digest_of_counts_ = mix(digest_of_counts_, count.value_or(1));
   if (count) count_ = count_.value_or(0) + *count;
   if (count != 0) ++passes_;
   if (count != 0 && loss.defined()) losses_.emplace_back(loss.detach().clone(), count.value_or(1));
@@ -189,15 +204,16 @@ HostStats GradAccumulator::reduce(ShardedModel& model) {
   sums[Field::edited] = edited ? 1 : 0;
   for (size_t i = 0; i < params.params().size(); ++i)
     sums[Field::first_flag + i] = gradients.used(i) ? 1 : 0;
-  join_data_ranks(sums, mesh.data(),
+  join_data_ranks(sums, mesh.data_and_sequence(),
                   fmt::format("step: the totals of {} micro-batches", micro_batches_));
+  if (mesh.sequence().size() > 1) require_same_counts(digest_of_counts_, mesh);
   const double unit = unit_ / loss_factor_;
   const GradAccumulator ended = std::exchange(*this, {});
 
   if (mesh.tensor().size() > 1) join_tensor_ranks(sums, mesh.tensor());
   mesh.pipeline().all_reduce(view_of(sums).narrow(0, Field::edited, 1),
                              {"step: edits on any stage"});
-  if (sums[Field::counted] != 0 && sums[Field::counted] != mesh.data().size())
+  if (sums[Field::counted] != 0 && sums[Field::counted] != mesh.data_and_sequence().size())
     fail<comm::AllRanksError>("{}", kAllOrNone);
   return {sums[Field::divisor],
           unit,

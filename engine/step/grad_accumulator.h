@@ -75,6 +75,7 @@ class GradAccumulator {
   bool open_ = false;
   int64_t passes_ = 0;
   std::optional<int64_t> count_;
+  uint64_t digest_of_counts_ = 0;
   double loss_factor_ = 1;
   double unit_ = 1;                                    // the count whose factor is 1
   std::vector<std::pair<at::Tensor, double>> losses_;  // each with its weight

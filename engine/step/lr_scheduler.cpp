@@ -53,13 +53,33 @@ double LRScheduler::follow_schedule(int64_t step, std::vector<OptimizerConfig>& 
     options.beta1 = hyperparams.beta1;
     options.beta2 = hyperparams.beta2;
   }
-  if (optimizer_.client() == nullptr) return hyperparams.lr;
+  if (optimizer_.client() == nullptr) {
+    if (base_.type == OptimizerType::muon) follow_adam_schedule(step, hyperparams.lr, by_param);
+    return hyperparams.lr;
+  }
   if (client_schedule_ || scheduler_.type || scheduler_.trainer_type) {
     optimizer_.set_lr(hyperparams.lr);
   } else {
     hyperparams.lr = optimizer_.client()->param_groups().front().options().get_lr();
   }
   return hyperparams.lr;
+}
+
+/// A schedule that starts from the optimizer's rate starts from each of Muon's two. The
+/// application's schedule gives the matrices' rate, and the other keeps its ratio to that.
+void LRScheduler::follow_adam_schedule(int64_t step, double muon_lr,
+                                       std::vector<OptimizerConfig>& by_param) const {
+  OptimizerConfig adam = base_;
+  SchedulerConfig scheduler = scheduler_;
+  adam.lr = base_.adam_lr;
+  if (scheduler.max_lr_from_optimizer) scheduler.max_lr = adam.lr;
+  const double lr = client_schedule_ && base_.lr > 0
+                        ? muon_lr * adam.lr / base_.lr
+                        : config::hyperparams_at(adam, scheduler, step).lr;
+  const zero::FlatParams& flat = model_.params();
+  for (size_t i = 0; i < by_param.size(); ++i) {
+    if (!flat.buckets()[flat.params()[i].bucket].uses_muon) by_param[i].lr = lr;
+  }
 }
 
 double LRScheduler::follow_groups(const std::vector<bool>& used,

@@ -38,6 +38,8 @@ class LRScheduler {
  private:
   /// These fill in the options of each parameter, and return the learning rate of the first group.
   double follow_schedule(int64_t step, std::vector<OptimizerConfig>& by_param) const;
+  void follow_adam_schedule(int64_t step, double muon_lr,
+                            std::vector<OptimizerConfig>& by_param) const;
   double follow_groups(const std::vector<bool>& used, std::vector<OptimizerConfig>& by_param) const;
 
   const BindingOptions& binding_;

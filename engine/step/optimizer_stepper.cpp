@@ -5,6 +5,7 @@
 #include <deepshard/torch_ext/autocast.h>
 #include <deepshard/zero/optim/client_optimizer.h>
 #include <deepshard/zero/optim/fused_optimizer.h>
+#include <deepshard/zero/optim/muon_optimizer.h>
 
 namespace deepshard::engine {
 namespace {
@@ -31,6 +32,11 @@ std::unique_ptr<zero::ShardedOptimizer> make_optimizer(const Environment& enviro
   zero::OffloadAllocators& allocators = *model.built().allocators;
   std::unique_ptr<zero::ShardedOptimizer> optimizer;
   comm::fail_together(environment.mesh.world(), [&] {
+    if (!client && kind_of_optimizer(environment).type == OptimizerType::muon) {
+      optimizer = std::make_unique<zero::MuonOptimizer>(model.params(), environment.config,
+                                                        allocators.optimizer);
+      return;
+    }
     if (!client) {
       optimizer = std::make_unique<zero::FusedOptimizer>(
           model.params(), kind_of_optimizer(environment), environment.config, allocators.optimizer);
@@ -99,8 +105,9 @@ void OptimizerStepper::prepare(Step& step) {
       scheduler_, counters_.position() + 1, step.lr_gain.value_or(1), step.totals.used);
   step.param_options = scheduled.by_param();
   step.result = std::make_shared<PendingStep>(
-      Update{counters_.step, 0, scheduled.lr(), 0, false, step.loss_scale, step.lr_gain}, clipping,
-      stats, environment_.mesh);
+      Update{counters_.step, 0, scheduled.lr(), 0, false, step.loss_scale, step.lr_gain,
+             step.aux_loss, step.expert_load},
+      clipping, stats, environment_.mesh);
   if (step.is_async) {
     step.decision = kernels::decide_step_on_device(clipping, stats.squares, stats.faults);
   } else {

@@ -9,7 +9,10 @@ namespace engine {
 
 PendingStep::PendingStep(Update known, const kernels::ClipOptions& clipping,
                          const DeviceStats& stats, Mesh mesh)
-    : update_(known), clipping_(clipping), checks_(stats.checks), mesh_(std::move(mesh)) {
+    : update_(std::move(known)),
+      clipping_(clipping),
+      checks_(stats.checks),
+      mesh_(std::move(mesh)) {
   std::vector<at::Tensor> parts{at::stack({stats.loss, stats.squares, stats.faults})};
   for (const device::DeferredAsserts::Check& check : checks_)
     parts.push_back(check.failed.to(at::kDouble));
@@ -53,7 +56,7 @@ void PendingStep::read() {
   mesh_->check();
   const auto* stat = stats_.const_data_ptr<double>();
   decision_ = kernels::decide_step(clipping_, stat[1], stat[2]);
-  update_.loss = stat[0] * clipping_.share;
+  update_.loss = stat[0] * clipping_.share + update_.aux_loss.value_or(0);
   update_.grad_norm = decision_.norm;
   update_.skipped = decision_.applies == 0;
   has_fault_ = stat[2] != 0;

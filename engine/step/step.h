@@ -18,6 +18,8 @@ struct Step {
   // Features may set these in `after_reduce`.
   std::optional<double> lr_gain{};
   std::optional<double> loss_scale{};
+  std::optional<double> aux_loss{};
+  std::map<std::string, std::vector<int64_t>> expert_load{};
   bool is_typical = true;  ///< whether later steps will use as much memory
 
   // These are valid from `before_update` on.

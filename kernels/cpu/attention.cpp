@@ -14,6 +14,8 @@ namespace {
 // Taller bands read the keys less often, but compute more of what a causal mask hides.
 constexpr int64_t kBand = 48;
 constexpr int64_t kKeyBlock = 240;  // so that a block's operands stay in the cache
+// Backward takes this many keys at a time, which bounds the memory for their operands and sums.
+constexpr int64_t kKeySegment = 8 * kKeyBlock;
 
 /// Allocates a tensor of the same shape, in which a token's heads are adjacent.
 at::Tensor empty_by_token(const at::Tensor& like) {
@@ -36,23 +38,24 @@ class HeadPass {
         head_(head),
         gemm_(gemm_kernels(call.queries.scalar_type() == at::kBFloat16)),
         size_(call.queries.size(3)),
-        queries_(head.rows_of(call.queries)),
-        transposed_keys_(converted(head.rows_of(call.keys).transposed(), size_, head.keys, 0)) {
+        queries_(head.rows_of(call.queries)) {
     if (call.dropout > 0)
       twister_ = static_cast<const Twister*>(forward.twisters.const_data_ptr())[index];
   }
 
   /// Computes every `parts`-th band, from band `part` on.
   void forward(int64_t part, int64_t parts) {
+    const Lanes transposed_keys =
+        converted(head_.rows_of(call_.keys).transposed(), size_, head_.keys, 0);
     const Lanes values = converted(head_.rows_of(call_.values), head_.keys, size_, 1);
     const Matrix tops = head_.rows_of(forward_.tops);
     const Matrix totals = head_.rows_of(forward_.totals);
     for (int64_t first = part * kBand; first < head_.queries; first += parts * kBand) {
-      begin_band(first);
+      begin_band(first, keys_of_band(first));
       const Lanes weights = scores_.blank(height_, keys_.end - keys_.begin);
       const Lanes queries = left_.left(gemm_, queries_.from(first, 0), height_, size_);
       multiply(height_, keys_.end - keys_.begin, size_, queries,
-               transposed_keys_.from(0, keys_.begin), weights, false);
+               transposed_keys.from(0, keys_.begin), weights, false);
       for (int64_t i = 0; i < height_; ++i) {
         const int64_t count = keys_.end - keys_.begin;
         const float scale =
@@ -77,48 +80,85 @@ class HeadPass {
 
   void backward(const Matrix& gradient, const Matrix& of_queries, const Matrix& of_keys,
                 const Matrix& of_values) {
-    const Lanes transposed_values =
-        converted(head_.rows_of(call_.values).transposed(), size_, head_.keys, 1);
-    const Lanes keys = converted(head_.rows_of(call_.keys), head_.keys, size_, 2);
-    const Lanes key_sums = whole_[3].zeros(head_.keys, size_);
-    const Lanes value_sums = whole_[4].zeros(head_.keys, size_);
-    for (int64_t first = 0; first < head_.queries; first += kBand) {
-      begin_band(first);
-      const Matrix given = gradient.from(first, 0);
-      const Lanes left_queries = band_[0].left(gemm_, queries_.from(first, 0), height_, size_);
-      const Lanes right_queries = band_[1].right(gemm_, queries_.from(first, 0), height_, size_);
-      const Lanes left_given = band_[2].left(gemm_, given, height_, size_);
-      const Lanes right_given = band_[3].right(gemm_, given, height_, size_);
-      const std::array<float, kBand> means = mean_gradients(given);
-      const Lanes query_sums = sums_.blank(height_, size_);
-      for_each_block([&](Range block, int64_t real) {
-        const int64_t count = block.end - block.begin;
-        const Lanes weights = scores_.blank(2 * height_, kKeyBlock);
-        const Lanes of_scores = weights.from(height_, 0);
-        multiply(height_, count, size_, left_queries, transposed_keys_.from(0, block.begin),
-                 weights, false);
-        multiply(height_, count, size_, left_given, transposed_values.from(0, block.begin),
-                 of_scores, false);
-        for (int64_t i = 0; i < height_; ++i)
-          differentiate_row(i, block, means[i], weights.row(i), of_scores.row(i));
-        multiply(real, size_, height_,
-                 left_.left(gemm_, weights.matrix().transposed(), real, height_), right_given,
-                 value_sums.from(block.begin, 0), true);
-        multiply(real, size_, height_,
-                 left_.left(gemm_, of_scores.matrix().transposed(), real, height_), right_queries,
-                 key_sums.from(block.begin, 0), true);
-        multiply(height_, size_, real, left_.left(gemm_, of_scores.matrix(), height_, real),
-                 from_key(keys, block.begin), query_sums, block.begin > keys_.begin);
-      });
-      store(query_sums, height_, of_queries.from(first, 0));
+    std::vector<Range> seen;
+    for (int64_t first = 0; first < head_.queries; first += kBand)
+      seen.push_back(keys_of_band(first));
+    // Dropout's masks can be drawn only in the order of the queries.
+    const bool is_segmented = head_.keys > kKeySegment && call_.dropout == 0;
+    const Lanes all_sums = is_segmented ? sums_.zeros(head_.queries, size_) : Lanes{};
+    const int64_t length = is_segmented ? kKeySegment : head_.keys + kLanePadding;
+    for (int64_t begin = 0; begin < head_.keys; begin += length) {
+      const Segment segment = segment_of(begin, std::min(length, head_.keys - begin));
+      for (int64_t first = 0; const Range& keys : seen) {
+        const Range here{std::max(keys.begin, begin), std::min(keys.end, begin + length)};
+        begin_band(std::exchange(first, first + kBand), here);
+        if (here.begin >= here.end) continue;
+        const Lanes sums = is_segmented ? all_sums.from(first_, 0) : sums_.blank(height_, size_);
+        differentiate_band(segment, gradient.from(first_, 0), sums, is_segmented);
+        if (!is_segmented) store(sums, height_, of_queries.from(first_, 0));
+      }
+      store(segment.key_sums, segment.count, of_keys.from(begin, 0));
+      store(segment.value_sums, segment.count, of_values.from(begin, 0));
     }
-    store(key_sums, head_.keys, of_keys);
-    store(value_sums, head_.keys, of_values);
+    if (is_segmented) store(all_sums, head_.queries, of_queries);
   }
 
  private:
+  /// The operands and the sums of some adjacent keys.
+  struct Segment {
+    int64_t begin;
+    int64_t count;
+    Lanes transposed_keys;
+    Lanes transposed_values;
+    Lanes keys;
+    Lanes key_sums;
+    Lanes value_sums;
+  };
+
+  Segment segment_of(int64_t begin, int64_t count) {
+    const Matrix keys = head_.rows_of(call_.keys).from(begin, 0);
+    const Matrix values = head_.rows_of(call_.values).from(begin, 0);
+    return {begin,
+            count,
+            converted(keys.transposed(), size_, count, 0),
+            converted(values.transposed(), size_, count, 1),
+            converted(keys, count, size_, 2),
+            by_key_[3].zeros(count, size_),
+            by_key_[4].zeros(count, size_)};
+  }
+
+  /// With `adds`, it keeps what `query_sums` holds.
+  void differentiate_band(const Segment& segment, const Matrix& given, const Lanes& query_sums,
+                          bool adds) {
+    const Lanes left_queries = band_[0].left(gemm_, queries_.from(first_, 0), height_, size_);
+    const Lanes right_queries = band_[1].right(gemm_, queries_.from(first_, 0), height_, size_);
+    const Lanes left_given = band_[2].left(gemm_, given, height_, size_);
+    const Lanes right_given = band_[3].right(gemm_, given, height_, size_);
+    const std::array<float, kBand> means = mean_gradients(given);
+    for_each_block([&](Range block, int64_t real) {
+      const int64_t count = block.end - block.begin;
+      const int64_t key = block.begin - segment.begin;
+      const Lanes weights = scores_.blank(2 * height_, kKeyBlock);
+      const Lanes of_scores = weights.from(height_, 0);
+      multiply(height_, count, size_, left_queries, segment.transposed_keys.from(0, key), weights,
+               false);
+      multiply(height_, count, size_, left_given, segment.transposed_values.from(0, key), of_scores,
+               false);
+      for (int64_t i = 0; i < height_; ++i)
+        differentiate_row(i, block, means[i], weights.row(i), of_scores.row(i));
+      multiply(real, size_, height_,
+               left_.left(gemm_, weights.matrix().transposed(), real, height_), right_given,
+               segment.value_sums.from(key, 0), true);
+      multiply(real, size_, height_,
+               left_.left(gemm_, of_scores.matrix().transposed(), real, height_), right_queries,
+               segment.key_sums.from(key, 0), true);
+      multiply(height_, size_, real, left_.left(gemm_, of_scores.matrix(), height_, real),
+               from_key(segment.keys, key), query_sums, adds || block.begin > keys_.begin);
+    });
+  }
+
   Lanes converted(const Matrix& b, int64_t k, int64_t n, size_t buffer) {
-    return whole_[buffer].right(gemm_, b, k, n);
+    return by_key_[buffer].right(gemm_, b, k, n);
   }
 
   Lanes from_key(const Lanes& by_key, int64_t key) const {
@@ -135,10 +175,14 @@ class HeadPass {
     gemm_.store(sums.data, sums.row_stride, rows, size_, to);
   }
 
-  void begin_band(int64_t first) {
+  Range keys_of_band(int64_t first) const {
+    return masker_.keys_seen_by(head_, {first, std::min(first + kBand, head_.queries)});
+  }
+
+  void begin_band(int64_t first, Range keys) {
     first_ = first;
     height_ = std::min(kBand, head_.queries - first);
-    keys_ = masker_.keys_seen_by(head_, {first, first + height_});
+    keys_ = keys;
     if (call_.dropout == 0) return;
     kept_ = kept_memory_.blank(height_, keys_.end - keys_.begin);
     const int64_t real = std::min(keys_.end, head_.keys) - keys_.begin;
@@ -195,7 +239,7 @@ class HeadPass {
   const AttentionHead& head_;
   const GemmKernels& gemm_;
   const RowKernels& rows_ = row_kernels();
-  std::array<LaneBuffer, 5> whole_;  // each has a row or a column for every key
+  std::array<LaneBuffer, 5> by_key_;  // each has a row or a column for every key of a segment
   std::array<LaneBuffer, 4> band_;
   LaneBuffer left_;
   LaneBuffer scores_;
@@ -206,7 +250,6 @@ class HeadPass {
   Matrix queries_;
   Matrix tops_ = head_.rows_of(forward_.tops);
   Matrix totals_ = forward_.totals.defined() ? head_.rows_of(forward_.totals) : Matrix{};
-  Lanes transposed_keys_;
   Twister twister_{};
   int64_t drawn_ = 0;
   // These describe the current band.

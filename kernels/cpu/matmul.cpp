@@ -167,6 +167,25 @@ void install_matmul() {
   torch_ext::override_forward_on_cpu<at::_ops::bmm, bmm>();
 }
 
+void matmul_group(std::span<const Product> products) {
+  std::vector<Gemm> gemms;
+  for (auto [out, a, b] : products) {
+    if (suits_builtin(a, b) && can_receive(out, a, b) && has_rows(out)) {
+      gemms.push_back(
+          {out.size(0), out.size(1), a.size(1), matrix_of(a), matrix_of(b), matrix_of(out)});
+    } else {
+      at::mm_out(out, a, b);
+    }
+  }
+  constexpr int64_t kLeastPerThread = 4;  // fewer would not even out the experts' loads
+  if (std::ssize(gemms) < kLeastPerThread * at::get_num_threads()) {
+    for (const Gemm& gemm : gemms) multiply_builtin(gemm);
+    return;
+  }
+  std::ranges::sort(gemms, std::greater(), [](const Gemm& gemm) { return gemm.m * gemm.k; });
+  parallel_for(std::ssize(gemms), [&](int64_t index) { multiply_builtin(gemms[index]); });
+}
+
 bool matmul_into_fp32(const Tensor& sum, const Tensor& a, const Tensor& b, bool adds) {
   if (!sum.is_cpu() || !suits_builtin(a, b) || !fits_product(sum, a, b)) return false;
   RECORD_FUNCTION("aten::mm", std::vector<c10::IValue>({a, b}));  // for profilers

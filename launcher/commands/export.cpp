@@ -5,6 +5,7 @@
 #include <deepshard/common/text.h>
 #include <deepshard/launcher/commands.h>
 #include <deepshard/launcher/commands/saved_model.h>
+#include <deepshard/models/expert_files.h>
 #include <deepshard/storage/safetensors_writer.h>
 #include <unistd.h>
 
@@ -15,10 +16,15 @@ using OptionalType = std::optional<at::ScalarType>;
 
 void write_all_tensors(const checkpoints::Reader& checkpoint, const std::filesystem::path& file,
                        OptionalType type,
-                       const std::function<std::string(const std::string&)>& rename) {
-  for (const std::string& name : checkpoints::export_tensors(checkpoint, file, type, rename))
-    fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
-               printable(name));
+                       const std::function<std::string(const std::string&)>& rename,
+                       const models::DecoderConfig& model = {}) {
+  storage::write_safetensors(
+      file, models::unstack_experts(model, checkpoints::export_tensors(checkpoint, type, rename)));
+  for (const checkpoints::TensorRecord& record : checkpoint.manifest().tensors) {
+    if (record.is_opaque())
+      fmt::print("warning: {} is left out, because safetensors cannot hold its kind of tensor\n",
+                 printable(record.name()));
+  }
 }
 
 void write_adapter(const checkpoints::Reader& checkpoint, const SavedModel& model,
@@ -48,7 +54,8 @@ void write_merged(const checkpoints::Reader& checkpoint, const SavedModel& model
     tensors.push_back({model.architecture.published_name(entry.first), type, entry.second,
                        [&weights, name = entry.first, type] { return weights.get(name, type); }});
   }
-  storage::write_safetensors(file, std::move(tensors));
+  storage::write_safetensors(
+      file, models::unstack_experts(model.architecture.config(), std::move(tensors)));
   if (weights.rounding_error() > 1.0 / 3)
     fail(
         "rounding to {} would erase or blur the adapter's change to the weights, as its error is "
@@ -84,7 +91,8 @@ void write_folder(const checkpoints::Reader& checkpoint, const std::filesystem::
     write_merged(checkpoint, *model, weights, arguments, type.value_or(at::kFloat));
   } else {
     write_all_tensors(checkpoint, weights, type,
-                      std::bind_front(&models::Architecture::published_name, &model->architecture));
+                      std::bind_front(&models::Architecture::published_name, &model->architecture),
+                      model->architecture.config());
   }
   config::Json json = model->architecture.json();
   // Transformers 5 has renamed the key.

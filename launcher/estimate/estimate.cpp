@@ -158,14 +158,16 @@ int estimate(EstimateArguments arguments) {
   if (!arguments.parameters && deployment.sequence > sizes.positions)
     fail("--seq-len is {}, but the model has only {} positions", deployment.sequence,
          sizes.positions);
-  if (!arguments.parameters) model.require_splits(std::max<int64_t>(1, config.tensor_parallel));
+  if (!arguments.parameters) model.require_splits(config);
   const engine::ModelShape shape = model.shape(deployment.sequence);
   const engine::MemoryPlan plan = engine::plan_memory(config, shape, deployment);
   const std::vector<engine::MemoryPlan> stages = engine::plan_stages(config, shape, deployment);
   const std::optional<double> memory = available_memory(arguments);
   const Verdict verdict = check_fit(config, model, deployment, memory);
   StepReport report(config, deployment, arguments.gpu ? std::optional(cluster.gpu) : std::nullopt);
-  if (deployment.ranks <= kMostPredictedRanks)
+  if (sizes.experts > 0 && (arguments.gpu || arguments.suggest))
+    fail("the step time of a mixture of experts depends on its routing; drop --gpu and --suggest");
+  if (deployment.ranks <= kMostPredictedRanks && sizes.experts == 0)
     report.set_step(predict_step(resolution, model, deployment, cluster));
   if (arguments.suggest)
     report.set_suggestion(

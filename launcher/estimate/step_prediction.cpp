@@ -45,7 +45,9 @@ ConfigSource dry_config(const Resolution& resolution, int64_t micro_batches) {
                     {"gradient_accumulation_steps", micro_batches}};
   for (const char* key :
        {"optimizer", "bf16", "fp16", "data_types", "communication_data_type", "deterministic_mode",
-        "zero_optimization", "tensor_parallel", "activation_checkpointing.partition_activations",
+        "zero_optimization", "tensor_parallel", "sequence_parallel_size",
+        "deepshard.sequence_tiles", "deepshard.megatron_sequence_parallel",
+        "activation_checkpointing.partition_activations",
         "activation_checkpointing.number_checkpoints", "deepshard.selective_recompute",
         "deepshard.fp8", "deepshard.overlap_param_gather", "deepshard.cpu.fused_kernels"}) {
     if (const config::Json& value = config::lookup(all, key); !value.is_null())

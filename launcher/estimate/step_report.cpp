@@ -41,7 +41,7 @@ nlohmann::ordered_json StepReport::as_json() const {
 
 std::string StepReport::describe_step() const {
   if (!step_)
-    return fmt::format("the traffic is not predicted for more than {} ranks\n",
+    return fmt::format("the traffic is not predicted for more than {} ranks, or for experts\n",
                        kMostPredictedRanks);
   std::string text =
       fmt::format("sent by each rank in a step: {}\n", config::in_binary_units(step_->sent));

@@ -91,7 +91,7 @@ PreparedConfig plan_steps(Job& job, const TrainArguments& arguments, const Resum
   if (job.work.shape)
     run.flags.model_width = static_cast<int64_t>(job.work.shape(job.work.length).width);
   job.step = from.step;
-  job.position = from.record ? from.record->position.value_or(0) : 0;
+  job.position = from.position;
   // The batch size does not depend on the number of steps.
   job.steps = run.flags.steps.emplace(arguments.flags.steps.value_or(1));
   PreparedConfig prepared = prepare_config(written, run, ranks);
@@ -236,7 +236,7 @@ Job set_up(const TrainArguments& arguments, const Resumption& from, const Group&
   // 32 bits.
   at::manual_seed(arguments.seed + uint64_t{0x9E3779B9} * (job.engine->mesh().data().rank() + 1));
 
-  if (from.record) resume(job, arguments, from, *from.record);
+  if (resumes) resume(job, arguments, from);
 
   comm::fail_together(world, [&] {
     if (arguments.metrics && world.rank() == 0)

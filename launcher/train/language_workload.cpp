@@ -23,10 +23,10 @@ class NextToken final : public Plugin {
         length_(length) {}
 
   std::shared_ptr<torch::nn::Module> build(const Mesh& mesh, const Config& config) override {
+    source_.architecture().require_splits(config);
     source_.cast_frozen_for(config.precision);
-    if (mesh.pipeline().size() > 1)
-      return std::move(source_).build_pipeline(mesh.tensor(), length_);
-    model_ = std::move(source_).build(mesh.tensor());
+    if (mesh.pipeline().size() > 1) return std::move(source_).build_pipeline(mesh, length_);
+    model_ = std::move(source_).build(mesh);
     model_->set_recompute(config.activations.enabled);
     return model_;
   }
@@ -113,6 +113,14 @@ class WorkloadBuilder {
     if (training && evaluation) warn_of_overlap(*training, *evaluation);
     if (training) describe_export(*training);
 
+    work_.make_second = [architecture = model(), length = work_.length] {
+      return std::make_unique<NextToken>(models::ModelSource(architecture, {}, ""), nullptr,
+                                         nullptr, length);
+    };
+    work_.name_in_model = [architecture = model()](const std::string& name) {
+      return architecture.config().tied && name == "lm_head.weight" ? ""
+                                                                    : architecture.param_name(name);
+    };
     auto plugin = std::make_unique<NextToken>(std::move(source_), std::move(trained.samples),
                                               std::move(held_out.samples), work_.length);
     work_.length_of = std::bind_front(&NextToken::length_of, plugin.get());

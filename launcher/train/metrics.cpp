@@ -50,6 +50,8 @@ void MetricsFile::write(const Update& stats, const Extras& extras) {
   if (stats.loss_scale) line["loss_scale"] = *stats.loss_scale;
   if (stats.skipped || stats.loss_scale) line["skipped"] = stats.skipped;
   if (stats.gain) line["gain"] = *stats.gain;
+  if (stats.aux_loss) line["aux_loss"] = *stats.aux_loss;
+  if (!stats.expert_load.empty()) line["expert_load"] = stats.expert_load;
   if (gpu_bytes) line["gpu_peak_bytes"] = *gpu_bytes;
   if (baseline) line["baseline_eval_loss"] = *baseline;
   if (eval_loss) line["eval_loss"] = *eval_loss;

@@ -2,6 +2,7 @@
 #include <deepshard/common/fail.h>
 #include <deepshard/data/dataset.h>
 #include <deepshard/launcher/train/passes.h>
+#include <deepshard/torch_ext/generators.h>
 
 #include <cmath>
 #include <numeric>
@@ -49,6 +50,25 @@ std::vector<MicroBatch> for_this_stage(Job& job, const std::vector<Share>& share
   return batches;
 }
 
+/// Compares a model that several ranks divide with a second one in one piece.
+void verify_split(Job& job, const Share& share) {
+  Engine& engine = *job.engine;
+  const Mesh& mesh = engine.mesh();
+  if (!is_divided(mesh)) return;
+  const torch_ext::GeneratorGuard generators(torch_ext::default_generators({&job.device, 1}));
+  const std::unique_ptr<Plugin> second = job.work.make_second();
+  const std::shared_ptr<torch::nn::Module> undivided =
+      second->build(mesh.undivided(), engine.config());
+  if (job.is_pipeline())
+    return engine.verify_undivided(std::dynamic_pointer_cast<Pipeline>(undivided),
+                                   micro_batch_of(*job.work.plugin, share.samples));
+  const std::vector<at::Tensor> batch =
+      engine::place(job.device, job.work.plugin->batch(share.samples));
+  engine.verify_undivided(undivided, [&](const torch::nn::Module& model) {
+    return (&model == undivided.get() ? second : job.work.plugin)->loss(batch);
+  });
+}
+
 /// Returns two sums over all ranks: of the losses, each multiplied by its count, and of the counts.
 std::array<double, 2> total_loss(Job& job, const std::vector<Share>& shares) {
   const Mesh& mesh = job.engine->mesh();
@@ -70,7 +90,8 @@ std::array<double, 2> total_loss(Job& job, const std::vector<Share>& shares) {
     job.engine->model()->train();
     mesh.check();
   }
-  if (mesh.tensor().rank() > 0 || mesh.pipeline().rank() > 0) sums = {};
+  if (mesh.tensor().rank() > 0 || mesh.sequence().rank() > 0 || mesh.pipeline().rank() > 0)
+    sums = {};
   mesh.world().all_reduce(at::from_blob(sums.data(), {2}, at::kDouble), {"the loss in eval mode"});
   return sums;
 }
@@ -89,15 +110,25 @@ StepResult train_one_step(Job& job, const Samples& samples, bool verified) {
   // Otherwise all micro-batches weigh the same.
   const bool counted = job.work.layout != Workload::Layout::uniform ||
                        std::ssize(samples) < job.engine->config().batch.global;
+  if (verified) verify_split(job, shares.front());
   if (job.is_pipeline()) {
     const std::vector<MicroBatch> batches = for_this_stage(job, shares, counted);
     return verified ? job.engine->verify_batch(batches) : job.engine->train_batch(batches);
   }
   Plugin* const plugin = job.work.plugin.get();
-  for (const Share& share : shares) {
-    const std::vector<at::Tensor> batch = plugin->batch(share.samples);
+  const auto read = [&](const Share& share) {
+    std::vector<at::Tensor> batch = plugin->batch(share.samples);
     const BackwardOptions options{counted ? std::optional(count_of(job, share, batch))
                                           : std::nullopt};
+    return std::pair(std::move(batch), options);
+  };
+  for (size_t i = 0; shares.size() > 1 && job.engine->has_balancing_loss() && i < shares.size();
+       ++i) {
+    const auto [batch, options] = read(shares[i]);
+    job.engine->measure_expert_load(options, &Plugin::loss, plugin, batch);
+  }
+  for (const Share& share : shares) {
+    const auto [batch, options] = read(share);
     if (verified) {
       job.engine->verify(options, &Plugin::loss, plugin, batch);
     } else {

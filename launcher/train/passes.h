@@ -3,8 +3,13 @@
 #include <deepshard/launcher/train/job.h>
 
 // These functions feed a job's samples to its engine, whether the model is one module or a
-// pipeline. All but `micro_batch_of` are collective.
+// pipeline. Those that take a job are collective.
 namespace deepshard::launcher {
+
+/// Returns whether several ranks divide the model or its samples.
+inline bool is_divided(const Mesh& mesh) {
+  return mesh.data().size() < mesh.world().size() || mesh.expert().size() > 1;
+}
 
 /// Takes an optimizer step with these samples, which all ranks pass.
 StepResult train_one_step(Job& job, const Samples& samples, bool verified);

@@ -74,7 +74,10 @@ Workload open_plugin(const TrainArguments& arguments) {
                  {"--model-option", nlohmann::json::object()}};
   for (const auto& [key, value] : given.options)
     record.data["--model-option"][printable(key)] = printable(value);
-  return {.plugin = std::move(plugin), .record = record, .data = std::move(data)};
+  return {.plugin = std::move(plugin),
+          .record = record,
+          .make_second = [file = arguments.model, given] { return load_plugin(file, given); },
+          .data = std::move(data)};
 }
 
 }  // namespace deepshard::launcher

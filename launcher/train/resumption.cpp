@@ -1,5 +1,6 @@
 #include <deepshard/checkpoints/catalog.h>
 #include <deepshard/checkpoints/folder.h>
+#include <deepshard/checkpoints/import.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/launcher/train/resumption.h>
@@ -40,7 +41,8 @@ Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
       manifest = reader.manifest();
       from.record = RunRecord::of(reader);
       from.step = manifest.counters.step;
-      if (!from.record)
+      from.position = from.record ? from.record->position.value_or(0) : manifest.counters.samples;
+      if (!from.record && !checkpoints::is_imported(manifest))
         fail(
             "{} was written by another application, so its position in the data is unknown; export "
             "it, and pass that as --model",
@@ -51,7 +53,8 @@ Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
     throw;
   }
   comm::fail_together(world, [&] {
-    from.restored_flags = restore_flags(manifest, world.size(), from.fork, arguments);
+    if (from.record)
+      from.restored_flags = restore_flags(manifest, world.size(), from.fork, arguments);
     if (const char* flag = missing_flag(arguments))
       fail("{} is required, because {} does not record it", flag, from.checkpoint);
     if (const nlohmann::json metadata = metadata_of(manifest); metadata.contains("byte_tokens"))
@@ -62,15 +65,22 @@ Resumption prepare_resumption(TrainArguments& arguments, const Group& world) {
   return from;
 }
 
-void resume(Job& job, const TrainArguments& arguments, const Resumption& from,
-            const RunRecord& saved) {
+void resume(Job& job, const TrainArguments& arguments, const Resumption& from) {
   const std::string& checkpoint = from.checkpoint;
   RunRecord& record = job.work.record;
   Loaded loaded{};
   with_resume_hint([&] {
-    loaded = job.engine->load(checkpoint, {.fork = from.fork, .base = record.base.checksum});
+    loaded =
+        job.engine->load(checkpoint, {.fork = from.fork,
+                                      .base = record.base.checksum,
+                                      .rename = from.record ? nullptr : job.work.name_in_model});
   });
   comm::fail_together(job.engine->mesh().world(), [&] {
+    if (job.step > job.steps)
+      fail("{} is already at step {}, beyond --steps {}, which counts from the run's start",
+           checkpoint, job.step, job.steps);
+    if (!from.record) return;
+    const RunRecord& saved = *from.record;
     record.require_model_of(saved, checkpoint);
     if (!arguments.saves.ignore_changes) record.require_data_of(saved, checkpoint);
     record.bad_steps = saved.bad_steps;
@@ -89,9 +99,6 @@ void resume(Job& job, const TrainArguments& arguments, const Resumption& from,
         job.work.files.try_emplace(name.substr(std::strlen(RunRecord::kFile)),
                                    checkpoints::text_of(bytes));
     }
-    if (job.step > job.steps)
-      fail("{} is already at step {}, beyond --steps {}, which counts from the run's start",
-           checkpoint, job.step, job.steps);
   });
 }
 

@@ -32,6 +32,8 @@ std::string describe_lr(const Config& config) {
   const SchedulerConfig& s = config.scheduler;
   if (s.type) return "with the scheduler's lr";
   std::string text = fmt::format("lr {:g}", config.optimizer.lr);
+  if (config.optimizer.type == OptimizerType::muon)
+    text += fmt::format(" for matrices and {:g} for the rest", config.optimizer.adam_lr);
   if (s.trainer_type && s.warmup_steps > 0)
     text += fmt::format(" after {} steps of warm-up", s.warmup_steps);
   if (s.trainer_type == TrainerSchedule::linear) text += " with a linear decay";
@@ -118,16 +120,20 @@ void print_run_summary(const Job& job, const TrainArguments& arguments, bool res
                                  : fmt::format("{}", fmt::join(arguments.data.files, " ")),
                              job.training_samples, describe_samples(job), job.held_out_samples));
   if (!job.device.is_cpu()) progress.print("rank 0's device: " + describe_device(job.device));
-  const Group& busiest = job.device.is_cpu()      ? ranks
-                         : mesh.data().size() > 1 ? mesh.data()
-                         : split                  ? mesh.tensor()
-                                                  : mesh.pipeline();
+  const Group& busiest = job.device.is_cpu()                   ? ranks
+                         : mesh.data_and_sequence().size() > 1 ? mesh.data_and_sequence()
+                         : split                               ? mesh.tensor()
+                                                               : mesh.pipeline();
+  std::string groups;
+  for (const MeshAxis axis : {MeshAxis::tensor, MeshAxis::sequence, MeshAxis::expert}) {
+    if (mesh[axis].size() > 1)
+      groups += fmt::format(", {} groups of {}", name_of(axis), mesh[axis].size());
+  }
   const int threads = job.engine->forward(at::get_num_threads);
-  progress.print(
-      fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}{}", ranks.size(),
-                  busiest.transport(job.device), threads, config.zero.stage,
-                  split ? fmt::format(", tensor groups of {}", mesh.tensor().size()) : "",
-                  job.is_pipeline() ? describe_pipeline(config.pipeline) : ""));
+  progress.print(fmt::format("ranks: {} ({}), threads per rank: {}, ZeRO stage {}{}{}",
+                             ranks.size(), busiest.transport(job.device), threads,
+                             config.zero.stage, groups,
+                             job.is_pipeline() ? describe_pipeline(config.pipeline) : ""));
   progress.print(fmt::format(
       "batch: {} = micro-batch {} x accumulation {} x data-parallel ranks {}", config.batch.global,
       config.batch.micro, config.batch.accumulation, mesh.data().size()));

@@ -111,6 +111,7 @@ std::string key_of(const std::string& assignment) {
 
 bool divides_ranks(const std::string& key) {
   return key.starts_with("tensor_parallel") || key.starts_with("pipeline") ||
+         key == "sequence_parallel_size" || key.starts_with("expert_parallel") ||
          key == "deepshard.pipeline.balance";
 }
 

@@ -180,11 +180,13 @@ class Run {
     if (verified_ == to_verify_) return;
     verified_ += stats.skipped ? 0 : 1;  // a skipped step has nothing to compare
     if (verified_ < to_verify_ && !last) return;
-    progress_.print(
-        verified_ == 0 ? "warning: nothing was verified, because every step was skipped"
-        : verified_ == 1
-            ? "verified: the first step equals plain training"
-            : fmt::format("verified: the first {} steps equal plain training", verified_));
+    const char* const plain = is_divided(job_.engine->mesh())
+                                  ? "plain training of the undivided model"
+                                  : "plain training";
+    progress_.print(verified_ == 0 ? "warning: nothing was verified, because every step was skipped"
+                    : verified_ == 1
+                        ? fmt::format("verified: the first step equals {}", plain)
+                        : fmt::format("verified: the first {} steps equal {}", verified_, plain));
   }
 
   void count_bad_steps(const Update& stats, bool last) {

@@ -15,6 +15,8 @@ struct Workload {
 
   std::unique_ptr<Plugin> plugin;
   RunRecord record;
+  /// Returns a second plug-in, which only builds the model and computes its loss.
+  std::function<std::unique_ptr<Plugin>()> make_second{};
   std::string weights{};                     ///< "loaded " or "random ", if that is known
   std::vector<data::WatchedFile> data{};     ///< the training samples are read from these
   std::vector<data::WatchedFile> sources{};  ///< these must not change during the run either
@@ -30,6 +32,8 @@ struct Workload {
   std::function<engine::ModelShape(int64_t sequence)> shape{};
   std::map<std::string, std::string> files{};  ///< stored in each checkpoint
   bool byte_tokens = false;
+  /// Maps the names in an imported checkpoint, as LoadOptions::rename does.
+  std::function<std::string(const std::string&)> name_in_model{};
 
   bool is_language_model() const { return !unit.empty(); }
 };

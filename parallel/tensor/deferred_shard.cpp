@@ -1,6 +1,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 #include <deepshard/parallel/tensor/deferred_shard.h>
 
 namespace deepshard::parallel {
@@ -33,10 +34,21 @@ at::Tensor rows_of_shard(const zero::DeferredValues& matrix, ShardSpec spec, int
 
 }  // namespace
 
+bool can_defer(const ShardSpec& spec) {
+  return spec.sizes.size() == 2 ||
+         (spec.split.dim == 0 && spec.piece_lengths().size() == 1 && !spec.split.pad);
+}
+
 zero::DeferredValues deferred_shard(zero::DeferredValues matrix, const ShardSpec& spec,
                                     int64_t part, int64_t parts) {
   if (parts == 1) return matrix;
   const uint64_t identity = matrix.identity;
+  if (spec.sizes.size() != 2) {
+    const int64_t first = part * c10::multiply_integers(spec.shard_sizes(parts));
+    return {identity, [first, write = std::move(matrix.write)](const at::Tensor& out, Range range) {
+              write(out, {first + range.begin, first + range.end});
+            }};
+  }
   return {identity, [=, matrix = std::move(matrix)](const at::Tensor& out, Range range) {
             const int64_t width = spec.shard_sizes(parts)[1];
             const Range rows{range.begin / width, (range.end + width - 1) / width};

@@ -30,6 +30,12 @@ at::Tensor ParallelLinear::forward_with_addend(const at::Tensor& input, const at
       sum(affine(layout_.replicated_ends ? scatter(input, group()) : input, addend), group()));
 }
 
+at::Tensor ParallelLinear::forward_scattered(const at::Tensor& input,
+                                             const at::Tensor& addend) const {
+  const at::Tensor rows = sum_and_scatter(affine(input, addend), group());
+  return bias.defined() ? rows.add(share(bias, group()).to(rows.dtype())) : rows;
+}
+
 at::Tensor ParallelLinear::share_input(const at::Tensor& input) {
   require_replicated(input);
   return share(input, group());

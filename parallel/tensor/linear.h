@@ -42,6 +42,9 @@ class DEEPSHARD_API ParallelLinear : public SplitModule {
   at::Tensor share_input(const at::Tensor& input);
   at::Tensor multiply(const at::Tensor& shared, const at::Tensor& addend = {}) const;
 
+  /// Does `forward_with_addend` for split inputs, but returns only this rank's part of the rows.
+  at::Tensor forward_scattered(const at::Tensor& input, const at::Tensor& addend) const;
+
   at::Tensor weight;
   at::Tensor bias;  ///< replicated if the inputs are split
 

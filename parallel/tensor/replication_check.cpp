@@ -43,9 +43,9 @@ void require_equal_across_ranks(const at::Tensor& values, const Group& group,
   group.broadcast(first, 0, call);
   const at::Tensor failed = differs(values, first);
   const std::string reason = fmt::format(
-      "{} differs between tensor-parallel ranks; they need the same samples and the same seed, so "
+      "{} differs between {}-parallel ranks; they need the same samples and the same seed, so "
       "choose both by mesh.data().rank()",
-      what);
+      what, comm::samples_of(group) == comm::Samples::split ? "sequence" : "tensor");
   if (deferred != nullptr) return deferred->add(failed, reason);
   const bool differs_here = failed.item<bool>();
   if (!equal_on_all_ranks(differs_here ? 0 : 1) || differs_here) throw Error(reason);

@@ -61,7 +61,7 @@ at::Tensor SplitModule::declare(const std::string& name, const at::Tensor& full,
   }
   splits_[name] = {split, full.sizes().vec()};
   const auto deferred = zero::ShardedInit::deferred_values(full);
-  if (!deferred || full.dim() != 2 || !full.is_cpu()) return shard(name, full);
+  if (!deferred || !can_defer(splits_[name]) || !full.is_cpu()) return shard(name, full);
   const ShardSpec& spec = splits_[name];
   at::Tensor local = at::empty(spec.shard_sizes(group_.size()), full.options());
   zero::ShardedInit::set_values(local,

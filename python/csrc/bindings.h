@@ -15,6 +15,8 @@ void bind_activation_checkpointing(py::module_& module);
 void bind_sharded_init(py::module_& module);
 void bind_losses(py::module_& module);
 void bind_pipeline(py::module_& module);
+void bind_parallel(py::module_& module);
+void bind_import(py::module_& module);
 void bind_engine(py::module_& module);
 
 /// Wraps a Python function that returns a `deepshard._client_optimizer.ClientOptimizer`.

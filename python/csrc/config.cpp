@@ -1,3 +1,4 @@
+#include <deepshard/config_schemas/optimizers.h>
 #include <deepshard/config_schemas/parsing/document.h>
 #include <deepshard/config_schemas/resolve.h>
 #include <deepshard/config_schemas/schedule.h>
@@ -13,7 +14,9 @@ void bind_optimizer_options(py::module_& module) {
       .value("sgd", OptimizerType::sgd)
       .value("adagrad", OptimizerType::adagrad)
       .value("lion", OptimizerType::lion)
-      .value("lamb", OptimizerType::lamb);
+      .value("lamb", OptimizerType::lamb)
+      .value("muon", OptimizerType::muon);
+  module.def("suits_muon", config::suits_muon);
   py::class_<OptimizerConfig>(module, "OptimizerOptions")
       .def(py::init([] { return OptimizerConfig{.bias_correction = true}; }))
       .def_readwrite("type", &OptimizerConfig::type)
@@ -32,6 +35,17 @@ void bind_optimizer_options(py::module_& module) {
       .def_readwrite("nesterov", &OptimizerConfig::nesterov)
       .def_readwrite("lr_decay", &OptimizerConfig::lr_decay)
       .def_readwrite("initial_accumulator_value", &OptimizerConfig::initial_accumulator_value)
+      .def_readwrite("adam_lr", &OptimizerConfig::adam_lr)
+      .def_property(
+          "ns_method",
+          [](const OptimizerConfig& o) {
+            return o.ns_method == NewtonSchulz::gram ? "gram" : "standard";
+          },
+          [](OptimizerConfig& o, const std::string& name) {
+            if (name != "gram" && name != "standard")
+              throw Error("ns_method must be gram or standard");
+            o.ns_method = name == "gram" ? NewtonSchulz::gram : NewtonSchulz::standard;
+          })
       .def_readwrite("min_coeff", &OptimizerConfig::min_coeff)
       .def_readwrite("max_coeff", &OptimizerConfig::max_coeff)
       .def_readwrite("eps_inside_sqrt", &OptimizerConfig::eps_inside_sqrt);

@@ -1,6 +1,7 @@
 #include <deepshard/checkpoints/folder.h>
 #include <deepshard/common/host_language.h>
 #include <deepshard/engine/binding.h>
+#include <deepshard/parallel/expert/router.h>
 #include <deepshard/python/csrc/bindings.h>
 #include <deepshard/python/csrc/python_view.h>
 #include <deepshard/zero/params/sharded_init.h>
@@ -76,9 +77,16 @@ Holder<EngineHandle> create(const py::object& model, bool is_pipeline, const Con
   };
   const auto view = std::make_shared<PythonView>(Object(py::weakref(model)),
                                                  is_pipeline ? pipeline_of(model) : nullptr);
+  // Python has cut the experts already, but their group does not exist before the mesh does.
+  const auto connect = [&](const Mesh& mesh) {
+    for (const ModelView::Module& module : view->modules()) {
+      if (module.router) module.router->divide_among(mesh.expert());
+    }
+    return std::shared_ptr<const ModelView>(view);
+  };
   return without_gil([&] {
     return Holder<EngineHandle>(new EngineHandle(std::make_shared<BoundEngine>(
-        [&](const Mesh&) { return std::shared_ptr<const ModelView>(view); }, config, options,
+        connect, config, options,
         engine::BindingOptions{groups, client_optimizer, client_schedule, /*nested_backward=*/true,
                                /*saves_while_accumulating=*/true, std::move(sharded_init)})));
   });
@@ -137,6 +145,20 @@ void bind_passes(py::class_<EngineHandle, Holder<EngineHandle>>& engine_class) {
                  return with_gil([&] { return loss_of().cast<at::Tensor>(); });
                });
              });
+           })
+      .def("measure_expert_load",
+           [](const EngineHandle& handle, const py::function& function) {
+             handle.run([&](BoundEngine& engine) {
+               engine.measure_expert_load({.scale_wrt_gas = false},
+                                          [&] { with_gil([&] { function(); }); });
+             });
+           })
+      .def("verify_undivided",
+           [](const EngineHandle& handle, const py::object& undivided, const py::list& pairs) {
+             const auto layers = std::static_pointer_cast<Pipeline>(pipeline_of(undivided));
+             const auto batches = as_micro_batches(pairs);
+             handle.run(
+                 [&](BoundEngine& engine) { engine.verify_undivided(layers, batches.at(0)); });
            })
       .def("end_micro_batch",
            [](const EngineHandle& handle) {
@@ -229,6 +251,8 @@ void bind_engine(py::module_& module) {
   py::class_<Update>(module, "Update")
       .def_readonly("loss", &Update::loss)
       .def_readonly("grad_norm", &Update::grad_norm)
+      .def_readonly("aux_loss", &Update::aux_loss)
+      .def_readonly("expert_load", &Update::expert_load)
       .def_readonly("skipped", &Update::skipped);
   py::class_<checkpoints::Counters>(module, "Counters")
       .def_readonly("step", &checkpoints::Counters::step)
@@ -269,6 +293,13 @@ void bind_engine(py::module_& module) {
                                  return Holder<Group>(new Group(engine.mesh().data()));
                                });
                              })
+      .def_property_readonly("sequence_group",
+                             [](const EngineHandle& handle) {
+                               return handle.run([](BoundEngine& engine) {
+                                 return Holder<Group>(new Group(engine.mesh().sequence()));
+                               });
+                             })
+      .def_property_readonly("has_balancing_loss", forwarded(&BoundEngine::has_balancing_loss))
       .def("gradient", forwarded(&BoundEngine::gradient))
       .def("master_weight", forwarded(&BoundEngine::master_weight))
       .def("optimizer_state", forwarded(&BoundEngine::optimizer_state))

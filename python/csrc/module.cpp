@@ -16,5 +16,7 @@ PYBIND11_MODULE(_C, module) {
   bind_sharded_init(module);
   bind_losses(module);
   bind_pipeline(module);
+  bind_parallel(module);
+  bind_import(module);
   bind_engine(module);
 }

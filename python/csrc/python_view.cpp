@@ -1,3 +1,4 @@
+#include <deepshard/python/csrc/parallel.h>
 #include <deepshard/python/csrc/python_view.h>
 
 namespace deepshard::python {
@@ -46,6 +47,18 @@ void for_each_entry(py::handle module, const char* dictionary, const Visit& visi
   }
 }
 
+void describe_experts(Experts& experts, ModelView::Module& entry) {
+  entry.router = experts.router;
+  if (experts.router->group.size() == 1) return;
+  entry.shard_group = &experts.router->group;
+  for (ModelView::Tensor& param : entry.parameters) {
+    ShardSpec& shard = experts.shards[param.name];
+    shard.sizes = param.tensor.sizes().vec();
+    shard.sizes.front() = experts.router->experts;
+    param.shard = &shard;
+  }
+}
+
 class ModuleLister {
  public:
   void add(py::handle module, const std::string& path, size_t parent) {
@@ -58,6 +71,7 @@ class ModuleLister {
     for_each_entry(module, "_parameters", [&](const std::string& name, const py::object& tensor) {
       entry.parameters.push_back({prefix + name, tensor.cast<at::Tensor>()});
     });
+    if (Experts* const experts = experts_of(module)) describe_experts(*experts, entry);
     for_each_entry(module, "_buffers", [&](const std::string& name, const py::object& tensor) {
       entry.buffers.push_back({prefix + name, tensor.cast<at::Tensor>()});
       if (module.attr("_non_persistent_buffers_set").contains(name))

@@ -42,12 +42,16 @@ class OptimizerType(enum.Enum):
     adagrad = 3
     lion = 4
     lamb = 5
+    muon = 6
+
+def suits_muon(name: str, dimensions: int, /) -> bool: ...
 
 class OptimizerOptions:
     """It also has the other hyperparameters that `_optimizer._KEYS` lists."""
 
     type: OptimizerType
     lr: float
+    adam_lr: float
 
 class ConfigSource:
     @staticmethod
@@ -90,10 +94,37 @@ class ShardedInit:
 
 def balance_by(costs: Sequence[float], stages: int, /) -> list[int]: ...
 
+class Experts:
+    group: Group
+    def __init__(self, count: int, top_k: int, normalize: bool, aux_loss_coef: float, /) -> None: ...
+    def run(
+        self, tokens: Tensor, logits: Tensor, mask: Tensor | None, gate_up: Tensor, down: Tensor, /
+    ) -> Tensor: ...
+
+def in_reference_pass() -> bool: ...
+def sum(local: Tensor, group: Group, /) -> Tensor: ...
+def gather(local: Tensor, group: Group, dim: int, /) -> Tensor: ...
+def scatter(replicated: Tensor, group: Group, dim: int, /) -> Tensor: ...
+def require_equal(values: Tensor, group: Group, what: str, /) -> None: ...
+def ulysses_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, group: Group, attend: Callable[..., Tensor], /
+) -> Tensor: ...
+def import_tensors(
+    folder: bytes,
+    tensors: list[Any],
+    optimizer: str,
+    counters: dict[str, float],
+    text: str,
+    state: dict[str, Tensor],
+    /,
+) -> bytes: ...
+
 class Update:
     loss: float
     grad_norm: float
     skipped: bool
+    aux_loss: float | None
+    expert_load: dict[str, list[int]]
 
 class Counters:
     step: int
@@ -113,6 +144,8 @@ class Engine:
     has_failed: bool
     world: Group
     data_group: Group
+    sequence_group: Group
+    has_balancing_loss: bool
     def __init__(
         self,
         *,
@@ -132,6 +165,8 @@ class Engine:
     def recompute(self, function: Callable[[], _Result], /) -> _Result: ...
     def backward(self, loss: Tensor, retain_graph: bool, /) -> None: ...
     def verify(self, loss_of: Callable[[], Tensor], /) -> None: ...
+    def measure_expert_load(self, function: Callable[[], Any], /) -> None: ...
+    def verify_undivided(self, undivided: nn.Module, micro_batches: _MicroBatches, /) -> None: ...
     def end_micro_batch(self) -> None: ...
     def step(self) -> Update | None: ...
     def cleared_gradients(self) -> dict[str, bool]: ...

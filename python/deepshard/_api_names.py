@@ -7,6 +7,8 @@ _C.set_api_names(
         ("Engine::with_whole_weights", "zero.GatheredParameters"),
         ("with_whole_weights", "zero.GatheredParameters"),
         ("Engine::forward", "the model's forward pass"),
+        ("Engine::measure_expert_load", "engine.measure_expert_load"),
+        ("mesh.data().rank()", "engine.data_group.rank"),
         ("Engine::backward", "engine.backward"),
         ("Engine::gradient", "utils.safe_get_full_grad"),
         ("deepshard::checkpoint", "deepshard.checkpointing.checkpoint"),

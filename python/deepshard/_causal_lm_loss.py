@@ -59,6 +59,14 @@ def replacing(module: nn.Module) -> Iterator[None]:
         del vars(module)["_loss_function"]
 
 
+def summed(logits: Tensor, targets: Tensor) -> Tensor:
+    """Returns the sum of the cross-entropies of the targets that are not -100."""
+    total = _C.sum_of_cross_entropies(logits, targets, -100)
+    if total is not None:
+        return total
+    return nn.functional.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), reduction="sum")
+
+
 class _FusedLoss:
     def __init__(self, original: Any) -> None:
         self._original = original

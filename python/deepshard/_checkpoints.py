@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import _C, _state_codec
+from . import _C, _experts, _state_codec
 from ._client_optimizer import hyperparameters
 from ._logging import logger
 from ._world import fail_together
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .runtime.engine import DeepSpeedEngine
 
 # The text of a Python checkpoint starts with this line. A C++ program may have stored any text.
-_HEADER = "deepshard-python 1\n"
+HEADER = "deepshard-python 1\n"
 _SAMPLED_PER_PARAMETER = 1024
 
 
@@ -49,7 +49,7 @@ def save(
             engine.global_steps,
         )
     native.save(
-        os.fsencode(folder / tag), _HEADER + text, tensors, _identify_frozen(engine) if without_frozen else ""
+        os.fsencode(folder / tag), HEADER + text, tensors, _identify_frozen(engine) if without_frozen else ""
     )
     with fail_together(world, "save_checkpoint: the file latest"):
         if latest and world.rank == 0:
@@ -114,8 +114,8 @@ def load(
     text, tensors = native.load(
         found.folder, module_only, with_optimizer, _identify_frozen(engine) if found.has_base else ""
     )
-    if text.startswith(_HEADER.encode()):
-        state = _state_codec.decode(text[len(_HEADER) :].decode(), tensors)
+    if text.startswith(HEADER.encode()):
+        state = _state_codec.decode(text[len(HEADER) :].decode(), tensors)
     else:
         client_state = {key: value for key, value in (("text", text), ("tensors", tensors)) if value}
         groups = [{"lr": rate} for rate in found.learning_rates] if engine.lr_scheduler is None else []
@@ -136,8 +136,8 @@ def _find(folder: Path, tag: str | None) -> Path | None:
     path = folder if tag is None else folder / tag
     if any(path.glob("*model_states.pt")):
         raise _C.Error(
-            f"{path} is a checkpoint of DeepSpeed's, which only pickle can read; convert it with the "
-            "zero_to_fp32.py beside it, and load those weights into the model before initialize"
+            f"{path} is a checkpoint of DeepSpeed's; convert it with `deepshard import {path} OUTPUT`, and "
+            "load OUTPUT"
         )
     if tag is not None or _C.has_checkpoint(os.fsencode(path)):
         return path
@@ -152,7 +152,10 @@ def _restore_schedule(
     scheduler, groups, saved = engine.lr_scheduler, engine._optimizer.groups, state["param_groups"]
     name, scheduler_state = state["scheduler"] or (None, {})
     is_same_scheduler = scheduler is not None and name == type(scheduler).__name__
-    if optimizer and saved and len(saved) != len(groups):
+    defaults = itertools.chain(engine._config_hyperparameters, itertools.repeat({}))
+    # DeepSpeed saves no empty group.
+    kept = [pair for pair in zip(groups, defaults) if pair[0]["params"] or len(saved) == len(groups)]
+    if optimizer and saved and len(saved) != len(kept):
         raise _C.Error(
             f"the checkpoint's optimizer has {len(saved)} parameter groups, but this one has {len(groups)}; "
             "build it as it was, or pass load_optimizer_states=False"
@@ -162,8 +165,7 @@ def _restore_schedule(
         restores_lr = schedule and optimizer
     else:
         restores_lr = schedule and is_same_scheduler and not isinstance(scheduler, ConfigScheduler)
-    defaults = itertools.chain(engine._config_hyperparameters, itertools.repeat({}))
-    for group, values, default in zip(groups, saved if len(saved) == len(groups) else [], defaults):
+    for (group, default), values in zip(kept, saved if len(saved) == len(kept) else []):
         for key, value in (default | values).items():
             is_of_schedule = key == "lr" or key.endswith(("_lr", "_momentum"))
             if (restores_lr and is_of_schedule) or (optimizer and not is_of_schedule):
@@ -197,7 +199,8 @@ def _identify_frozen(engine: "DeepSpeedEngine") -> str:
 
 def consolidated_state_dict(engine: "DeepSpeedEngine", without_frozen: bool) -> dict[str, Any] | None:
     """Collective. Gathers one parameter at a time, and returns the state on the CPU of rank 0."""
-    keeps = engine._native.data_group.rank == 0
+    keeps = engine.data_group.rank == engine.sequence_group.rank == 0
+    divided = _experts.groups_of_divided(engine.module)
     state = engine.module.state_dict(keep_vars=True)
     copies: dict[int, Tensor | None] = {}
     for name, value in list(state.items()):
@@ -206,7 +209,9 @@ def consolidated_state_dict(engine: "DeepSpeedEngine", without_frozen: bool) -> 
         elif isinstance(value, Tensor):
             if id(value) not in copies:
                 with GatheredParameters(value):
-                    copies[id(value)] = value.detach().to("cpu", copy=True) if keeps else None
+                    group = divided.get(id(value))
+                    whole = value.detach() if group is None else _C.gather(value.detach(), group, 0)
+                    copies[id(value)] = whole.to("cpu", copy=True) if keeps else None
             state[name] = copies[id(value)]
     return state if keeps else None
 

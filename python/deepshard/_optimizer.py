@@ -25,6 +25,7 @@ _KEYS = {
     _TYPES.adagrad: ("eps", "lr_decay", "initial_accumulator_value"),
     _TYPES.lion: ("betas",),
     _TYPES.lamb: ("betas", "eps", "bias_correction", "min_coeff", "max_coeff", "eps_inside_sqrt"),
+    _TYPES.muon: ("momentum", "ns_method", "betas", "eps", "decoupled_weight_decay"),
 }
 _NOT_FUSED = ("amsgrad", "maximize", "differentiable")
 
@@ -48,9 +49,23 @@ class FusedOptimizer(optim.Optimizer):
         refuse(f"{type(self).__name__} outside an engine", "pass it to initialize")
 
 
-def optimizer_of_config(params: Iterable[Any], options: _C.OptimizerOptions) -> FusedOptimizer:
+def optimizer_of_config(params: list[Any], options: _C.OptimizerOptions, model: nn.Module) -> FusedOptimizer:
     keys = ("lr", "weight_decay", *_KEYS[options.type])
+    if options.type == _TYPES.muon:
+        params = _split_for_muon(params, options, model) or params
     return FusedOptimizer(params, options.type, {key: getattr(options, key) for key in keys})
+
+
+def _split_for_muon(params: list[Any], options: _C.OptimizerOptions, model: nn.Module) -> list[dict[str, Any]]:
+    """As in DeepSpeed, each group becomes one of matrices and one of the other parameters."""
+    matrices = {id(param) for name, param in model.named_parameters() if _C.suits_muon(name, param.dim())}
+    halves = []
+    for group in params if isinstance(params[0], dict) else [{"params": params}]:
+        members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        for use_muon, lr in ((True, options.lr), (False, options.adam_lr)):
+            if half := [param for param in members if (id(param) in matrices) == use_muon]:
+                halves.append({"lr": lr, **group, "params": half, "use_muon": use_muon})
+    return halves
 
 
 class _StateInEngine(dict[Any, Any]):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn, optim
 
-from . import _C, _config, _sharding, checkpointing
+from . import _C, _config, _experts, _sharding, checkpointing
 from ._logging import logger
 from ._optimizer import OptimizerAdapter, optimizer_of_config
 from ._unsupported import refuse
@@ -59,6 +59,7 @@ def take_model(model: nn.Module, device: torch.device) -> None:
                 "another engine has some of this model's parameters; destroy that one first, or leave the "
                 "shared module out of one of the two models"
             )
+    _experts.join(model)  # its last engine may have been dropped
     if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
         is_sharded = any(hasattr(param, "ds_id") for param in model.parameters())
         with _sharding.sharding_new_tensors(_sharding.current_sharded_init() if is_sharded else None):
@@ -72,7 +73,7 @@ def make_optimizer(
     params = list(model.parameters() if model_parameters is None else model_parameters)
     if resolution is not None:
         # A pipeline stage may have no parameters.
-        return optimizer_of_config(params or [{"params": []}], resolution.optimizer)
+        return optimizer_of_config(params or [{"params": []}], resolution.optimizer, model)
     if callable(optimizer) and not isinstance(optimizer, optim.Optimizer):
         optimizer = optimizer(params)
     if optimizer is not None and not isinstance(optimizer, optim.Optimizer):
@@ -123,17 +124,21 @@ def freezing(optimizer: OptimizerAdapter, model: nn.Module) -> Iterator[None]:
 def keeping_parameters(engine: "DeepSpeedEngine") -> Iterator[None]:
     """Collective at stage 3, where the engine's shards end with it.
 
-    They move to the holder of `zero.Init`.
+    They move to the holder of `zero.Init`. It is also collective if the experts are divided, and joins them.
     """
     copies = []
     if engine.zero_optimization_stage() == 3:
         shards = engine.dp_world_size == engine.world_size > 1
+        divided = _experts.groups_of_divided(engine.module)
         for param in engine.module.parameters():
             with (
                 GatheredParameters(param),
-                _sharding.sharding_new_tensors(_sharding.sharded_init() if shards else None),
+                _sharding.sharding_new_tensors(
+                    _sharding.sharded_init() if shards and id(param) not in divided else None
+                ),
             ):
                 copies.append((param, param.detach().clone()))
     yield
     for param, values in copies:
         param.data = values
+    _experts.join(engine.module)

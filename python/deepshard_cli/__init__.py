@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from .import_checkpoint import import_checkpoint
 from .run import run
 from .torch_version import PACKAGE, describe_mismatch
 
@@ -14,6 +15,8 @@ from .torch_version import PACKAGE, describe_mismatch
 def main() -> None:
     if sys.argv[1:2] == ["run"]:
         run(sys.argv[2:])
+    elif sys.argv[1:2] == ["import"]:
+        import_checkpoint(sys.argv[2:])
     else:
         _start_native_command(sys.argv[1:])
 

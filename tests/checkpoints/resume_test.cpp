@@ -182,8 +182,9 @@ TEST(RanksResume, AnExportHoldsEveryTensorUnsharded) {
     const auto save = trainee.save(scratch / "run");
     const std::vector<at::Tensor> weights = trainee.weights();
     if (world().rank() != 0) continue;
-    checkpoints::export_tensors(checkpoints::Reader(save), scratch / "out", std::nullopt,
-                                std::identity());
+    storage::write_safetensors(
+        scratch / "out",
+        checkpoints::export_tensors(checkpoints::Reader(save), std::nullopt, std::identity()));
     const storage::Tensors stored = storage::read_safetensors(scratch / "out");
     const auto names = trainee.net->named_parameters().keys();
     for (size_t i = 0; i < names.size(); ++i)

@@ -5,10 +5,12 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/tests/support/expect.h>
 #include <deepshard/tests/support/ranks.h>
 
+#include <random>
 #include <thread>
 
 namespace deepshard::testing {
@@ -74,6 +76,31 @@ TEST(RanksGroup, CollectivesAreExactForEveryTypeAndLength) {
     }
   }
   EXPECT_EQ(group.transport(test_device()), expected_transport(true));
+}
+
+TEST(RanksGroup, AnAllToAllCarriesPartsOfAnySize) {
+  const Group group = new_group();
+  const int ranks = group.size();
+  std::mt19937 draw(1);
+  for (const auto type : {at::kFloat, at::kBFloat16, at::kLong}) {
+    for (const int64_t unit : {0, 1, 90'001}) {
+      std::vector<int64_t> sizes(static_cast<size_t>(ranks) * ranks);
+      for (int64_t& size : sizes) size = static_cast<int64_t>(draw() % 4) * unit;
+      const auto part = [&](int from, int to) {
+        return values_of(from * ranks + to, sizes[from * ranks + to], type);
+      };
+      std::vector<Tensor> sent;
+      std::vector<Tensor> expected;
+      for (int other = 0; other < ranks; ++other) {
+        sent.push_back(part(group.rank(), other));
+        expected.push_back(part(other, group.rank()));
+      }
+      const Tensor received = at::zeros_like(at::cat(expected)).to(test_device());
+      group.all_to_all(received, at::cat(sent).to(test_device()), sizes, {"test", unit == 1})
+          .wait();
+      EXPECT_TRUE(identical(received, at::cat(expected))) << type << " " << unit;
+    }
+  }
 }
 
 TEST(RanksGroup, AReductionAccumulatesAndTravelsInAnotherType) {

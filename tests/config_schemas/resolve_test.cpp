@@ -67,7 +67,8 @@ TEST(Config, EveryKeyIsAppliedRefusedOrReported) {
                       "optimizer.params.eps", "SGD"));
   EXPECT_TRUE(reports(resolved({"wandb.enabled=true"}), warning, unsupported, "wandb"));
   EXPECT_TRUE(reports(resolved({"amp.enabled=true"}), error, unsupported, "amp"));
-  EXPECT_TRUE(reports(resolved({"optimizer.type=Muon"}), error, unsupported, "optimizer.type"));
+  EXPECT_TRUE(
+      reports(resolved({"optimizer.type=OneBitAdam"}), error, unsupported, "optimizer.type"));
   const Resolution offload = resolved({"zero_optimization.cpu_offload=true"});
   EXPECT_TRUE(reports(offload, warning, deprecated, "zero_optimization.cpu_offload"));
   EXPECT_TRUE(reports(offload, note, idle, "zero_optimization.offload_optimizer.device"));

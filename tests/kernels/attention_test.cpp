@@ -106,6 +106,21 @@ TEST(FusedAttention, KeepsPackedExamplesApartWithWindowsAndCaps) {
   }
 }
 
+TEST(FusedAttention, LongExamplesEqualPlainAttention) {
+  if (supported_gemms().empty()) GTEST_SKIP();
+  for (const auto& [length, window, type] :
+       {std::tuple{1921, 0, at::kFloat}, {3850, 70, at::kFloat}, {2500, 0, at::kBFloat16}}) {
+    SCOPED_TRACE(length);
+    const std::vector<int64_t> lengths{5, length};
+    const Layer layer = [&](const Tensors& in) {
+      const Attention call{in[0], in[1], in[2], {}, lengths, true, window, 0.2, 0, 0};
+      return fits_fused_attention(call) ? fused_attention(call) : attend_plainly(call);
+    };
+    const auto heads = [&](int64_t count) { return at::randn({1, count, 5 + length, 17}, type); };
+    expect_plain_results(layer, {heads(2), heads(1), heads(1)}, type == at::kFloat ? 1e-5 : 2e-2);
+  }
+}
+
 TEST(FusedAttention, WithDropoutItsMemoryIsLinearInTheLength) {
   if (supported_gemms().empty()) GTEST_SKIP();
   ASSERT_TRUE(draws_as_libtorch());

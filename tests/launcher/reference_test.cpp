@@ -55,7 +55,7 @@ void expect_recorded_run(const fs::path& folder) {
 TEST(RanksReference, FollowsEveryRunRecordedFromDeepSpeed) {
   const fs::directory_iterator listing(source_file("tests/reference/cases"));
   const std::set<fs::path> folders(begin(listing), end(listing));
-  EXPECT_EQ(folders.size(), 14);
+  EXPECT_EQ(folders.size(), 15);
   for (const fs::path& folder : folders) {
     SCOPED_TRACE(folder.filename());
     expect_recorded_run(folder);

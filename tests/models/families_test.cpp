@@ -1,93 +1,11 @@
-#include <ATen/ATen.h>
-#include <deepshard/models/model_source.h>
-#include <deepshard/tests/launcher/pretrained.h>
-#include <deepshard/tests/parallel/pipeline_twins.h>
+#include <deepshard/tests/models/family_run.h>
 #include <deepshard/tests/support/shared_scratch.h>
 
 #include <random>
 
 namespace deepshard::testing {
-namespace {
 namespace families {
-
-using Ids = std::vector<int64_t>;
-
-const Json& recorded() {
-  static const Json all = Json::parse(read_file(family_file("expected.json")));
-  return all;
-}
-
-/// Returns the inputs, the lengths and the targets of pairs of ids and labels.
-std::vector<at::Tensor> batch_of(const std::vector<Json>& examples, bool packs) {
-  std::vector<at::Tensor> inputs;
-  std::vector<at::Tensor> targets;
-  Ids lengths;
-  for (const Json& example : examples) {
-    inputs.push_back(at::tensor(example[0].get<Ids>()).slice(0, 0, -1));
-    targets.push_back(at::tensor(example[1].get<Ids>()).slice(0, 1));
-    lengths.push_back(inputs.back().numel());
-  }
-  if (packs)
-    return {at::cat(inputs).unsqueeze(0), at::tensor(lengths), at::cat(targets).unsqueeze(0)};
-  return {at::pad_sequence(inputs, true, 2), at::tensor(lengths),
-          at::pad_sequence(targets, true, -100)};
-}
-
-struct Trained {
-  Trained(const std::string& name, bool has_lora, const Settings& settings)
-      : engine([&](const Mesh& mesh) { return build(name, has_lora, mesh); }, config_of(settings),
-               quiet()) {
-    if (model) model->set_recompute(engine.config().activations.enabled);
-  }
-
-  static ConfigSource config_of(const Settings& settings) {
-    ConfigSource source = ConfigSource::from_text(recorded()["config"].dump());
-    for (const std::string& setting :
-         Settings{"train_batch_size=12", "deepshard.transport=" + transport_name()} + settings)
-      source.set(setting);
-    return source;
-  }
-
-  std::shared_ptr<torch::nn::Module> build(const std::string& name, bool has_lora,
-                                           const Mesh& mesh) {
-    models::ModelSource source(family_file(name));
-    if (has_lora) source.add_adapter(models::Adapter::open(family_file(name + "-adapter")));
-    std::shared_ptr<torch::nn::Module> made;
-    if (mesh.pipeline().size() > 1) {
-      made = std::move(source).build_pipeline(mesh.tensor(), 32);
-    } else {
-      made = model = std::move(source).build(mesh.tensor());
-    }
-    made->to(test_device());
-    return made;
-  }
-
-  /// The replicas get unequal shares of the step's four examples.
-  Update step(int64_t number, bool packs) {
-    const Group& data = engine.mesh().data();
-    std::vector<Json> own;
-    for (int64_t i = 4 * data.rank() / data.size(); i < 4 * (data.rank() + 1) / data.size(); ++i)
-      own.push_back(recorded()["examples"][4 * number + i]);
-    const std::vector<at::Tensor> batch = batch_of(own, packs);
-    const auto count = batch[2].ne(-100).sum().item<int64_t>();
-    if (!model) return *engine.train_batch({MicroBatch{{batch[0], batch[1]}, {batch[2]}, count}});
-    engine.backward(engine.forward(&models::LanguageModel::loss_of_examples, model, batch[0],
-                                   batch[1], batch[2]),
-                    {count});
-    return *engine.flush();
-  }
-
-  void expect_steps(const Json& rows, int64_t first, int64_t end, bool packs) {
-    for (int64_t number = first; number < end; ++number) {
-      const Update update = step(number, packs);
-      ASSERT_NEAR(update.loss, rows[number]["loss"], 1e-5 * update.loss) << number;
-      ASSERT_NEAR(update.grad_norm, rows[number]["grad_norm"], 1e-4 * update.grad_norm) << number;
-    }
-  }
-
-  std::shared_ptr<models::LanguageModel> model;
-  Engine engine;
-};
+namespace {
 
 /// Over the runs on 1 to 4 ranks, each family meets every ZeRO stage.
 std::vector<Settings> layouts() {
@@ -97,6 +15,7 @@ std::vector<Settings> layouts() {
   };
   std::vector<Settings> all{stage(world().size()), stage(3) + recompute};
   if (world().size() > 1) all.push_back(stage(1) + in_replicated_stages() + recompute);
+  if (world().size() > 1) all.push_back(stage(2) + in_sequence_groups(world().size()) + recompute);
   const Settings split{"tensor_parallel.autotp_size=2"};
   if (world().size() % 2 == 0) all.push_back(split + recompute);
   if (world().size() == 4) all.push_back(split + stage(0) + in_stages(2));
@@ -109,14 +28,17 @@ models::Architecture patched(const std::string& name, const std::string& patch) 
   return models::Architecture(described);
 }
 
+}  // namespace
 }  // namespace families
+
+namespace {
 
 TEST(Families, GiveTheLogitsOfTransformersAtOnceAndTokenByToken) {
   const at::NoGradGuard no_grad;
   const at::Tensor ids =
       at::tensor(families::recorded()["probe"].get<families::Ids>()).unsqueeze(0);
   const storage::Tensors expected = storage::read_safetensors(family_file("logits.safetensors"));
-  ASSERT_EQ(expected.size(), 10);
+  ASSERT_EQ(expected.size(), 12);
   for (const auto& [name, logits] : expected) {
     SCOPED_TRACE(name);
     const auto model = models::load(family_file(name));
@@ -136,9 +58,24 @@ TEST(RanksFamilies, TrainAsTransformersAndPeftDoInEveryLayout) {
     for (const auto& [name, rows] : families::recorded()[kind].items()) {
       for (const Settings& layout : families::layouts()) {
         SCOPED_TRACE(fmt::format("{} {} {}", kind, name, Json(layout).dump()));
-        families::Trained(name, kind == "lora", layout).expect_steps(rows, 0, 3, packs = !packs);
+        families::Trained(name, kind == "lora", layout).expect_steps(rows, 0, 3, {packs = !packs});
       }
     }
+  }
+}
+
+TEST(RanksFamilies, TrainWithTheBalancingLossOfTransformersOverTheWholeStep) {
+  const Settings balanced = Settings{"deepshard.router_aux_loss_coef=0.5"};
+  const Settings divided = families::in_expert_groups(world().size());
+  for (const auto& [name, rows] : families::recorded()["balanced"].items()) {
+    SCOPED_TRACE(name);
+    families::Trained(name, false, balanced + divided).expect_steps(rows, 0, 5, {});
+    families::Trained(name, false,
+                      balanced + divided + families::in_sequence_groups(world().size()))
+        .expect_steps(rows, 0, 5, {.packs = true, .micro_batches = 3});
+    families::Trained(name, false,
+                      balanced + in_replicated_stages() + Settings{"zero_optimization.stage=1"})
+        .expect_steps(rows, 0, 5, {.micro_batches = 2});
   }
 }
 
@@ -150,7 +87,7 @@ TEST(RanksFamilies, FusedProjectionsAndAdaptersResumeInAnotherLayout) {
     for (size_t i = 0; i < layouts.size(); ++i) {
       const SharedScratch scratch;
       families::Trained first("phi3", kind == "lora", layouts[i]);
-      first.expect_steps(rows, 0, 2, true);
+      first.expect_steps(rows, 0, 2, {.packs = true});
       first.engine.save(scratch / "run", {.base = base});
       first.engine.wait_for_save();
       families::Trained second("phi3", kind == "lora", layouts[(i + 1) % layouts.size()]);
@@ -159,7 +96,7 @@ TEST(RanksFamilies, FusedProjectionsAndAdaptersResumeInAnotherLayout) {
                                [&] { second.engine.load(scratch / "run"); }));
       }
       second.engine.load(scratch / "run", {.base = base});
-      second.expect_steps(rows, 2, 5, true);
+      second.expect_steps(rows, 2, 5, {.packs = true});
     }
   }
 }
@@ -189,7 +126,10 @@ TEST(Families, PackedExamplesDoNotSeeEachOther) {
 
 TEST(Families, RefuseByNameWhatTheyWouldGetWrong) {
   for (const auto& [family, patch, part] : std::vector<std::array<std::string, 3>>{
-           {"llama", R"({"model_type": "mixtral"})", "mixtral"},
+           {"llama", R"({"model_type": "mamba"})", "mamba"},
+           {"mixtral", R"({"num_experts_per_tok": 13})", "num_experts_per_tok"},
+           {"mixtral", R"({"hidden_act": "gelu"})", "hidden_act"},
+           {"qwen3_moe", R"({"mlp_only_layers": "1"})", "mlp_only_layers"},
            {"llama", R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "dynamic"},
            {"llama", R"({"rope_parameters": {"rope_type": "linear", "factor": null}})",
             "factor is absent"},

@@ -1,6 +1,7 @@
 """Fine-tuning with Transformers alone, as `deepshard train --no-shuffle` should repeat it."""
 
 import torch
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 BATCH, LENGTH, STEPS = 4, 32, 10
 CONFIG = {
@@ -28,7 +29,14 @@ def summed_loss(model, ids, labels):
     return torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
 
 
-def fine_tune_on(model, examples, config):
+def balancing_loss(model, examples):
+    """Transformers' own loss, over all the examples' tokens at once."""
+    passes = [model(torch.tensor([ids[:-1]]), output_router_logits=True).router_logits for ids, _ in examples]
+    by_layer = tuple(torch.cat(logits) for logits in zip(*passes))
+    return load_balancing_loss_func(by_layer, by_layer[0].size(1), model.config.num_experts_per_tok)
+
+
+def fine_tune_on(model, examples, config, aux_loss_coef=0):
     """Trains on pairs of ids and labels, one at a time. Returns each step's loss and gradient norm."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, **config["optimizer"]["params"])
@@ -37,6 +45,8 @@ def fine_tune_on(model, examples, config):
         batch = examples[first : first + config["train_batch_size"]]
         count = sum(label != -100 for _, labels in batch for label in labels[1:])
         loss = sum(summed_loss(model, *example) for example in batch) / count
+        if aux_loss_coef:
+            loss = loss + aux_loss_coef * balancing_loss(model, batch)
         loss.backward()
         # In fp32, the norm of a large embedding's gradient is off by more than the tests allow.
         norm = torch.stack([weight.grad.double().norm() for weight in weights]).norm()

@@ -38,12 +38,14 @@ def conversations(count, seed):
 def record_families(root):
     examples = random_examples(20)
     probe = max(examples, key=lambda example: len(example[0]))[0]
-    expected = {"config": FAST, "examples": examples, "probe": probe, "full": {}, "lora": {}}
+    expected = {"config": FAST, "examples": examples, "probe": probe, "full": {}, "lora": {}, "balanced": {}}
     logits = {}
     for name in FAMILIES:
         save_family(name, root / name)
         logits[name] = logits_of(load(root / name), probe)
         expected["full"][name] = fine_tune_on(load(root / name), examples, FAST)
+        if name in ("mixtral", "qwen3_moe"):
+            expected["balanced"][name] = fine_tune_on(load(root / name), examples, FAST, aux_loss_coef=0.5)
         if name in ("gpt2", "phi3", "gemma2"):
             adapted = with_adapter(load(root / name), root / f"{name}-adapter")
             expected["lora"][name] = fine_tune_on(adapted, examples, FAST)

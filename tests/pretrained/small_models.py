@@ -41,6 +41,11 @@ FAMILIES = {
         "rope_parameters": LONGROPE,
     },
     "olmo2": SIZES,
+    "mixtral": SIZES | {"sliding_window": 6, "num_local_experts": 12},
+    "qwen3_moe": SIZES | {
+        "num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 12, "num_experts_per_tok": 3,
+        "moe_intermediate_size": 5, "use_sliding_window": True, "sliding_window": 7,
+    },
     "gemma2": SIZES | GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3_text": SIZES | GEMMA | {
         "num_hidden_layers": 3, "sliding_window_pattern": 2, "rope_local_base_freq": 20.0,
@@ -66,7 +71,9 @@ def randomized(model):
 
 def load(folder):
     # Only the eager attention applies Gemma 2's cap.
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def with_adapter(model, folder, rank=2):

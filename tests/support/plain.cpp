@@ -47,6 +47,30 @@ void lamb(const OptimizerConfig& o, const Tensor& w, Moments& m) {
   w.sub_(o.lr * trust * (o.bias_correction ? correction : 1) * direction);
 }
 
+/// Newton-Schulz changes only the singular values, so it is applied to those.
+Tensor orthogonalized(const Tensor& matrix) {
+  auto [left, values, right] = at::linalg_svd(matrix.to(at::kDouble), false);
+  values = values / (values.norm() + 1e-7);
+  for (int step = 0; step < 5; ++step)
+    values = 3.4445 * values - 4.7750 * values.pow(3) + 2.0315 * values.pow(5);
+  const double ratio = static_cast<double>(matrix.size(0)) / static_cast<double>(matrix.size(1));
+  return (left * values).mm(right) * std::sqrt(std::max(1.0, ratio));
+}
+
+void muon(const OptimizerConfig& o, const Tensor& w, Moments& m) {
+  const double beta = w.dim() < 2 ? o.beta1 : o.momentum;
+  m.first = beta * m.first + (1 - beta) * w.grad();
+  if (w.dim() >= 2) {
+    const Tensor direction = beta * m.first + (1 - beta) * w.grad();
+    w.sub_(o.lr * (orthogonalized(direction.flatten(1)).view(w.sizes()) + o.weight_decay * w));
+    return;
+  }
+  m.second = o.beta2 * m.second + (1 - o.beta2) * w.grad().square();
+  ++m.steps;
+  const Tensor root = (m.second / (1 - std::pow(o.beta2, m.steps))).sqrt() + o.eps;
+  w.sub_(o.adam_lr * (m.first / (1 - std::pow(beta, m.steps)) / root + o.weight_decay * w));
+}
+
 std::function<void()> make_step(const std::vector<Tensor>& weights, const OptimizerConfig& o) {
   const auto adam = [&](auto options) {
     return options.betas({o.beta1, o.beta2}).eps(o.eps).weight_decay(o.weight_decay);
@@ -78,7 +102,8 @@ std::function<void()> make_step(const std::vector<Tensor>& weights, const Optimi
   return [weights, o, moments]() mutable {
     for (size_t i = 0; i < weights.size(); ++i) {
       if (!weights[i].grad().defined()) continue;
-      (o.type == OptimizerType::lion ? lion : lamb)(o, weights[i], moments[i]);
+      const auto rule = o.type == OptimizerType::lion ? lion : lamb;
+      (o.type == OptimizerType::muon ? muon : rule)(o, weights[i], moments[i]);
     }
   };
 }

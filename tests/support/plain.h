@@ -7,8 +7,8 @@
 
 namespace deepshard::testing {
 
-/// Single-process training with LibTorch's own clipping and optimizers (Lion and LAMB follow their
-/// papers). It shares no arithmetic with the engine.
+/// Single-process training with LibTorch's own clipping and optimizers (Lion, LAMB and Muon follow
+/// their papers). It shares no arithmetic with the engine.
 class PlainTrainer {
  public:
   PlainTrainer(const std::shared_ptr<Net>& net, const Config& config);

@@ -144,7 +144,7 @@ void GatheredParams::start(const std::vector<size_t>& buckets, bool background) 
   const auto copy_local_shards = [local_shards] {
     for (const auto& [place, shard] : local_shards) place.copy_(shard->get());
   };
-  const Work work = flat_.mesh().shard().all_gather_coalesced(
+  const Work work = flat_.buckets()[buckets[0]].ranks.shard.all_gather_coalesced(
       fulls, {.label = "gathering parameter " + flat_.describe(buckets),
               .background = background,
               .prepare = copy_local_shards,

@@ -5,6 +5,7 @@
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
 #include <deepshard/torch_ext/geometry.h>
+#include <deepshard/torch_ext/graph_collectives.h>
 #include <deepshard/torch_ext/storages.h>
 #include <deepshard/zero/gather/gather_guard.h>
 #include <deepshard/zero/gather/gatherer.h>
@@ -105,7 +106,7 @@ void ParamGatherer::finish_pass() {
   const std::scoped_lock lock(mutex_);
   // A rank may have skipped all leaf modules, but not a recurrent layer.
   if (!negotiates_ || (!has_negotiated_ && reductions_ == nullptr && leaf_module_.empty())) return;
-  negotiate_until_all_arrive(flat_.mesh().data().size());
+  negotiate_until_all_arrive(flat_.mesh().data_and_sequence().size());
   const torch_ext::NoDispatchGuard no_dispatch;
   hold_only({});
   has_negotiated_ = false;
@@ -113,7 +114,9 @@ void ParamGatherer::finish_pass() {
 
 void ParamGatherer::negotiate_until_all_arrive(int ranks) {
   const std::scoped_lock lock(mutex_);
-  if (!negotiates_ || ranks != flat_.mesh().data().size()) return;
+  if (!negotiates_ ||
+      (ranks != flat_.mesh().data_and_sequence().size() && ranks != torch_ext::kAllDataRanks))
+    return;
   const torch_ext::NoDispatchGuard no_dispatch;
   while (negotiate({})) {
   }
@@ -134,8 +137,8 @@ bool ParamGatherer::negotiate(std::span<const size_t> lacking) {
       std::ranges::for_each(found->second, ask_for);
   }
   has_negotiated_ = true;
-  const std::vector<int64_t> all =
-      comm::gather_numbers(flat_.mesh().data(), mine, "agreeing on the next parameters to gather");
+  const std::vector<int64_t> all = comm::gather_numbers(
+      flat_.mesh().data_and_sequence(), mine, "agreeing on the next parameters to gather");
   for (size_t i = 0; i < all.size(); ++i) {
     int64_t& agreed = mine[i % mine.size()];
     agreed = i % mine.size() == 0 ? std::min(agreed, all[i]) : agreed | all[i];
@@ -223,15 +226,16 @@ void ParamGatherer::FullScope::write_back() {
   std::vector<Replica> replicas;
   replicas.reserve(opened_.size());
   for (const Opened& opened : opened_)
-    replicas.emplace_back(gatherer_.gathered_.param_in(opened.bucket).name(), opened.full);
-  require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
+    replicas.emplace_back(gatherer_.gathered_.param_in(opened.bucket).name(), opened.full,
+                          flat.buckets()[opened.bucket].placement);
+  require_equal_copies(replicas, mesh, kEditedDifferently);
   for (size_t i = 0; const auto& [bucket, full, fingerprint] : opened_) {
     const Bucket& record = flat.buckets()[bucket];
     const at::Tensor& now = replicas[i++].fingerprint;
     if (fingerprint.defined() && !fingerprint.equal(now)) gatherer_.changed_.insert(bucket);
     record.shard.write(full.slice(0, record.owned.begin, record.owned.end));
   }
-  if (flat.shares_memory()) mesh.data().barrier("the end of with_whole_weights");
+  if (flat.shares_memory()) mesh.data_and_sequence().barrier("the end of with_whole_weights");
 }
 
 }  // namespace deepshard::zero

@@ -7,7 +7,7 @@ namespace deepshard::zero {
 
 void UpdatedParams::start(size_t bucket) {
   const Bucket& record = flat_.buckets()[bucket];
-  pending_[bucket] = flat_.mesh().shard().all_gather(
+  pending_[bucket] = record.ranks.shard.all_gather(
       record.full,
       {.label = "step: updated parameters", .background = true, .second_stream = true});
   for (const Member& member : record.layout.members) {

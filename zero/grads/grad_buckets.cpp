@@ -29,8 +29,6 @@ GradBuckets::GradBuckets(const FlatParams& params, const Config& config,
                          storage::OffloadAllocator& allocator)
     : flat_(params),
       allocator_(allocator),
-      group_(params.mesh().shard()),
-      replicas_(params.mesh().replica()),
       transient_(config.zero.stage >= 2 &&
                  (params.sharded() || allocator.offloads(params.device()))),
       overlap_(params.device().is_cpu() ? config.zero.overlap_comm
@@ -55,7 +53,7 @@ void GradBuckets::unfreeze(size_t bucket) {
   const Bucket& record = flat_.buckets()[bucket];
   const at::TensorOptions options =
       accumulation_ ? record.options.dtype(accumulation_) : record.options;
-  const Range chunk = record.layout.chunk(group_.rank(), group_.size());
+  const Range chunk = record.layout.chunk(record.ranks.shard.rank(), record.ranks.shard.size());
   BucketState& state = states_[bucket];
   if (!transient_) allocate_full(bucket, options);
   state.chunk = transient_ ? allocator_.zeros(chunk.size(), options, MemoryKind::gradients)
@@ -91,7 +89,7 @@ void GradBuckets::allocate_full(size_t bucket, const at::TensorOptions& options)
 /// it would be counted again.
 void GradBuckets::reopen(size_t bucket) {
   const BucketLayout& layout = flat_.buckets()[bucket].layout;
-  const Range chunk = layout.chunk(group_.rank(), group_.size());
+  const Range chunk = layout.chunk(ranks_of(bucket).shard.rank(), ranks_of(bucket).shard.size());
   part(states_[bucket].full, {0, chunk.begin}).zero_();
   part(states_[bucket].full, {chunk.end, layout.size}).zero_();
   if (!keeps_sum(bucket)) part(states_[bucket].full, chunk).zero_();
@@ -101,7 +99,8 @@ void GradBuckets::reopen(size_t bucket) {
 /// Returns whether a further pass adds to this rank's chunk. Of a sum over the replicas, only one
 /// of them may keep its copy.
 bool GradBuckets::keeps_sum(size_t bucket) const {
-  return states_[bucket].reduced && (!states_[bucket].has_replicas || replicas_.rank() == 0);
+  return states_[bucket].reduced &&
+         (!states_[bucket].has_replicas || ranks_of(bucket).replica.rank() == 0);
 }
 
 GradBuckets::PendingReduce GradBuckets::describe(std::span<const size_t> buckets) const {
@@ -111,11 +110,12 @@ GradBuckets::PendingReduce GradBuckets::describe(std::span<const size_t> buckets
 }
 
 at::Tensor GradBuckets::squares_of(size_t bucket) const {
-  return squares_[flat_.buckets()[bucket].placement.is_sharded() ? 1 : 0]
+  return squares_[flat_.buckets()[bucket].placement.is_tensor_parallel() ? 1 : 0]
                  [static_cast<int64_t>(bucket)];
 }
 
 void GradBuckets::launch(std::span<const size_t> buckets, bool last) {
+  const auto& [all, shards, replicas] = ranks_of(buckets[0]);
   PendingReduce pending = describe(buckets);
   std::vector<ReduceScatter> parts;
   std::vector<at::Tensor> fulls;
@@ -132,13 +132,13 @@ void GradBuckets::launch(std::span<const size_t> buckets, bool last) {
     parts.push_back(
         {pending.chunks.back()->get(),
          values,
-         {accumulate, comm_dtype_, replicas_.size() == 1 ? squares_of(bucket) : at::Tensor()}});
+         {accumulate, comm_dtype_, replicas.size() == 1 ? squares_of(bucket) : at::Tensor()}});
     state.reduced = true;
-    state.has_replicas = replicas_.size() == 1;
+    state.has_replicas = replicas.size() == 1;
   }
-  pending.works.push_back(group_.reduce_scatter_coalesced(parts, pending.call));
-  if (!flat_.sharded()) pending.works.push_back(group_.all_gather_coalesced(fulls, pending.call));
-  if (last && replicas_.size() > 1) sum_replicas(pending);
+  pending.works.push_back(shards.reduce_scatter_coalesced(parts, pending.call));
+  if (!flat_.sharded()) pending.works.push_back(shards.all_gather_coalesced(fulls, pending.call));
+  if (last && replicas.size() > 1) sum_replicas(pending);
   enqueue(std::move(pending));
 }
 
@@ -157,6 +157,7 @@ void GradBuckets::complete(size_t bucket) {
 void GradBuckets::sum_replicas(PendingReduce& pending) {
   std::vector<ReduceScatter> parts;
   std::vector<at::Tensor> chunks;
+  const Group& replicas = ranks_of(pending.buckets[0]).replica;
   for (const size_t bucket : pending.buckets) {
     const Bucket& record = flat_.buckets()[bucket];
     const at::Tensor& chunk = chunks.emplace_back(pending.chunks[chunks.size()]->get());
@@ -168,8 +169,8 @@ void GradBuckets::sum_replicas(PendingReduce& pending) {
   CollectiveOptions call = pending.call;
   call.label += ", between the replicas";
   if (!pending.works.empty()) call.after = pending.works.back();
-  pending.works.push_back(replicas_.reduce_scatter_coalesced(parts, call));
-  pending.works.push_back(replicas_.all_gather_coalesced(chunks, call));
+  pending.works.push_back(replicas.reduce_scatter_coalesced(parts, call));
+  pending.works.push_back(replicas.all_gather_coalesced(chunks, call));
 }
 
 void GradBuckets::enqueue(PendingReduce pending) {
@@ -200,7 +201,8 @@ void GradBuckets::wait_all() {
 at::Tensor GradBuckets::align_replicas(const Group& tensor_group) const {
   const at::Tensor squares = squares_.new_zeros({});
   for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
-    if (!flat_.buckets()[bucket].placement.is_sharded() && !flat_.buckets()[bucket].frozen) {
+    if (!flat_.buckets()[bucket].placement.is_tensor_parallel() &&
+        !flat_.buckets()[bucket].frozen) {
       const storage::OffloadedTensor values = owned(bucket);
       const auto view = values.fetch({0, values.size()}, flat_.device());
       const at::Tensor local = view->get().to(at::kDouble, false, true);

@@ -69,6 +69,7 @@ class GradBuckets {
   void allocate_full(size_t bucket, const at::TensorOptions& options);
   PendingReduce describe(std::span<const size_t> buckets) const;
   at::Tensor squares_of(size_t bucket) const;
+  const ZeroGroups& ranks_of(size_t bucket) const { return flat_.buckets()[bucket].ranks; }
   bool keeps_sum(size_t bucket) const;
   void sum_replicas(PendingReduce& pending);
   void enqueue(PendingReduce pending);
@@ -76,8 +77,6 @@ class GradBuckets {
 
   const FlatParams& flat_;
   storage::OffloadAllocator& allocator_;
-  Group group_;  // the shard group
-  Group replicas_;
   bool transient_;
   bool overlap_;
   bool in_place_;

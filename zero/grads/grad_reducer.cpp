@@ -17,7 +17,7 @@ GradReducer::GradReducer(const FlatParams& params, ParamGatherer& gatherer, cons
     : flat_(params),
       gatherer_(gatherer),
       buckets_(params, config, allocator),
-      group_(params.mesh().data()),
+      group_(params.mesh().data_and_sequence()),
       fence_(params.device()),
       missing_(params.buckets().size()),
       used_(params.params().size()),
@@ -132,7 +132,7 @@ void GradReducer::measure_pass(size_t param) {
   const at::Tensor flat = gradient.as_strided({gradient.numel()}, {1});
   const at::Tensor squares = variance_stats_.new_zeros({});
   Group().reduce_scatter(flat, flat, {.squares = squares});  // one rank only measures
-  variance_stats_[0][flat_.buckets()[record.bucket].placement.is_sharded() ? 1 : 0].add_(
+  variance_stats_[0][flat_.buckets()[record.bucket].placement.is_tensor_parallel() ? 1 : 0].add_(
       squares, 1.0 / static_cast<double>(count_));
   if (apart) buckets_.open(param).first.add_(gradient);
 }

@@ -58,6 +58,9 @@ class GradReducer final : private torch_ext::GradientSink, private Reductions {
   bool belongs_elsewhere(const at::Tensor& leaf) const override {
     return FlatParams::is_owned(leaf);
   }
+  bool is_weighted(size_t param) const override {
+    return flat_.placement_of(param).is_expert_parallel();
+  }
   bool accepts_in_place(size_t param) const override { return buckets_.accepts_in_place(param); }
   Slot open(size_t param) override;
   void complete(size_t param) override;

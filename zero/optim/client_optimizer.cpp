@@ -103,7 +103,8 @@ void require_elementwise(const OptimizerFactory& factory, const FlatParams& flat
 
 ClientOptimizer::ClientOptimizer(const FlatParams& params, const OptimizerFactory& factory)
     : flat_(params), full_(!params.sharded()) {
-  if (flat_.sharded() || flat_.mesh().tensor().size() > 1) require_elementwise(factory, flat_);
+  if (flat_.sharded() || flat_.mesh().tensor().size() > 1 || flat_.mesh().expert().size() > 1)
+    require_elementwise(factory, flat_);
   NamedTensors tensors;
   for (size_t i = 0; i < flat_.params().size(); ++i) {
     const Param& param = flat_.params()[i];

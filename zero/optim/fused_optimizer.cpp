@@ -29,6 +29,7 @@ Rule rule_for(const OptimizerConfig& config) {
       return Rule::lamb_apply;
     case OptimizerType::adam:
     case OptimizerType::adamw:
+    case OptimizerType::muon:  // for the parameters that it leaves to Adam
       break;
   }
   return Rule::adam;
@@ -66,13 +67,15 @@ FusedOptimizer::FusedOptimizer(const FlatParams& params, const OptimizerConfig& 
   if (rule_ != Rule::lamb_apply) return;
   counted_ = at::ones({std::ssize(steps_), 1}, at::kDouble);
   for (size_t param = 0; param < steps_.size() && flat_.mesh().tensor().rank() != 0; ++param) {
-    if (!flat_.placement_of(param).is_sharded()) counted_.mutable_data_ptr<double>()[param] = 0;
+    if (!flat_.placement_of(param).is_tensor_parallel())
+      counted_.mutable_data_ptr<double>()[param] = 0;
   }
   counted_ = counted_.to(where_);
 }
 
 void FusedOptimizer::unfreeze(size_t bucket) {
   const Bucket& record = flat_.buckets()[bucket];
+  if (record.uses_muon) return;
   const at::TensorOptions options = record.options.dtype(
       precision::master_type(c10::typeMetaToScalarType(record.options.dtype())));
   for (int i = 0; i < kernels::moments_of(rule_); ++i)
@@ -201,8 +204,13 @@ at::Tensor FusedOptimizer::trust_ratios(const GradBuckets& gradients, const Plan
   const at::Tensor sums = at::zeros({std::ssize(plan), 2}, counted_.options());
   run(Rule::lamb_measure, gradients, plan, {decision, {}, sums});
   sums.mul_(counted_);
-  if (flat_.sharded()) flat_.mesh().shard().all_reduce(sums, {"step: LAMB's norms"});
-  flat_.mesh().tensor().all_reduce(sums, {"step: LAMB's norms"});
+  const Mesh& mesh = flat_.mesh();
+  if (mesh.expert().size() > 1) {
+    mesh.data_and_sequence().all_reduce(sums, {"step: LAMB's norms"});  // copies cancel in a ratio
+  } else if (flat_.sharded()) {
+    mesh.shard().all_reduce(sums, {"step: LAMB's norms"});
+  }
+  mesh.tensor().all_reduce(sums, {"step: LAMB's norms"});
   return sums.select(1, 0)
       .div(sums.select(1, 1))
       .sqrt_()

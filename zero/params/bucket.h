@@ -2,6 +2,7 @@
 
 #include <deepshard/comm/group.h>
 #include <deepshard/model_view/placement.h>
+#include <deepshard/model_view/shard_spec.h>
 #include <deepshard/storage/offload/allocator.h>
 #include <deepshard/zero/params/layout.h>
 
@@ -21,6 +22,7 @@ struct Param {
   /// Where that storage ends in the bucket. It reaches past `range` only for the first parameter of
   /// a RecurrentBlock.
   int64_t storage_end = 0;
+  ShardSpec shard{};  ///< if its placement is sharded
 
   const std::string& name() const { return names.front(); }
   /// Returns the parameter's part of a tensor that has the bucket's layout.
@@ -42,6 +44,8 @@ struct Bucket {
   /// Whether the bucket's single parameter has been frozen from the start, so that it has no
   /// gradient and no optimizer state. Unless it is gathered, it has no memory here either.
   bool frozen;
+  ZeroGroups ranks;  ///< that hold this bucket too
+  bool uses_muon;    ///< for all its parameters
   /// On a GPU, the gathered buckets of one layer share their collectives. Others have no layer.
   std::optional<std::string> layer{};
 

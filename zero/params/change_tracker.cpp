@@ -67,12 +67,12 @@ void ParamChangeTracker::accept_within_stage() {
           "parameter {} was set to a view of a sharded parameter; at stage 3, pass set_data a "
           "clone",
           name);
-    replicas.emplace_back(name, flat_.tensors()[i]);
+    replicas.emplace_back(name, flat_.tensors()[i], flat_.placement_of(i));
     if (has_moved(i)) moved.emplace_back(i, flat_.tensors()[i].clone());
   }
-  require_equal(replicas, mesh.data(), mesh.stage(), kEditedDifferently);
+  require_equal_copies(replicas, mesh, kEditedDifferently);
   for (const auto& [i, value] : moved) take_back(i, value);
-  if (flat_.shares_memory()) mesh.data().barrier("step: edited parameters");
+  if (flat_.shares_memory()) mesh.data_and_sequence().barrier("step: edited parameters");
 }
 
 void ParamChangeTracker::forget() {
@@ -96,11 +96,12 @@ void ParamChangeTracker::require_equal_replicas() const {
   for (size_t i = 0; i < stamps_.size(); ++i) {
     const Param& param = flat_.params()[i];
     const Bucket& bucket = flat_.buckets()[param.bucket];
-    if (!bucket.gathered && mesh.data().size() > 1)
-      across_data.emplace_back(param.name(), flat_.tensors()[i]);
-    if (bucket.gathered && mesh.replica().size() > 1)
-      across_replicas.emplace_back(param.name(), bucket.shard.read(flat_.device()));
-    if (!bucket.placement.is_sharded() && mesh.tensor().size() > 1) {
+    if (!bucket.gathered && bucket.ranks.all.size() > 1)
+      across_data.emplace_back(param.name(), flat_.tensors()[i], bucket.placement);
+    if (bucket.gathered && bucket.ranks.replica.size() > 1)
+      across_replicas.emplace_back(param.name(), bucket.shard.read(flat_.device()),
+                                   bucket.placement);
+    if (!bucket.placement.is_tensor_parallel() && mesh.tensor().size() > 1) {
       across_tensor.emplace_back(
           param.name(), bucket.gathered ? bucket.shard.read(flat_.device()) : flat_.tensors()[i]);
     }
@@ -109,8 +110,8 @@ void ParamChangeTracker::require_equal_replicas() const {
       "is no longer the same on all ranks; something has changed it on some of them, through "
       ".data() or a pointer";
   comm::across_stages(mesh, [&] {
-    require_equal(across_data, mesh.data(), mesh.stage(), complaint);
-    require_equal(across_replicas, mesh.replica(), mesh.stage(), complaint);
+    require_equal_copies(across_data, mesh, complaint);
+    require_equal_copies(across_replicas, mesh, complaint, &ZeroGroups::replica);
     require_equal(across_tensor, mesh.tensor(), mesh.stage(), complaint);
   });
   require_equal_ties(flat_, complaint);

@@ -30,7 +30,7 @@ struct DeferredConversion : torch::autograd::Function<DeferredConversion> {
 }  // namespace
 
 at::Tensor make_shard(const DeferredValues& values, Range elements, at::ScalarType type,
-                      const BucketLayout& layout, const Mesh& mesh) {
+                      const BucketLayout& layout, const ZeroGroups& ranks, const Group& stage) {
   const auto make = [&](Range range) {
     at::Tensor made = at::zeros({range.size()}, type);
     const Range wanted = clip(range, elements);
@@ -40,14 +40,14 @@ at::Tensor make_shard(const DeferredValues& values, Range elements, at::ScalarTy
   const auto fingerprint = [](const at::Tensor& made) {
     return static_cast<int64_t>(torch_ext::fingerprint(torch_ext::element_bytes(made)));
   };
-  const Group& data = mesh.data();
-  const int shards = mesh.shard().size();
+  const Group& data = ranks.all;
+  const int shards = ranks.shard.size();
   const auto chunk_of = [&](int rank) { return layout.chunk(rank % shards, shards); };
   const auto partner_of = [&](int rank) { return (rank + data.size() / 2) % data.size(); };
 
   at::Tensor shard;
   std::array<int64_t, 2> mine{};
-  comm::fail_together(mesh.stage(), [&] {  // a file may be damaged
+  comm::fail_together(stage, [&] {  // a file may be damaged
     shard = make(chunk_of(data.rank()));
     if (data.size() > 1)
       mine = {fingerprint(shard), fingerprint(make(chunk_of(partner_of(data.rank()))))};
@@ -59,7 +59,7 @@ at::Tensor make_shard(const DeferredValues& values, Range elements, at::ScalarTy
     agree = agree && own(rank) == own(rank % shards) && all[2 * rank + 1] == own(partner_of(rank));
 
   at::Tensor whole;
-  comm::fail_together(mesh.stage(), [&] {
+  comm::fail_together(stage, [&] {
     if (!agree) whole = data.rank() == 0 ? make({0, layout.size}) : at::empty({layout.size}, type);
   });
   if (agree) return shard;

@@ -21,11 +21,11 @@ struct DeferredValues {
   std::function<void(const at::Tensor& out, Range)> write;
 };
 
-/// Collective over the mesh's stage. Returns this rank's chunk of a bucket whose `elements` have
-/// the values, on the CPU. Two ranks make each chunk, far enough apart to be on different hosts. If
-/// they disagree, as they do when the hosts' files differ, all ranks get rank 0's values.
+/// Collective over the pipeline's `stage`. Returns this rank's chunk of a bucket whose `elements`
+/// have the values, on the CPU. Two ranks make each chunk, far enough apart to be on different
+/// hosts. If they disagree, as they do when the hosts' files differ, all ranks get rank 0's values.
 at::Tensor make_shard(const DeferredValues& values, Range elements, at::ScalarType type,
-                      const BucketLayout& layout, const Mesh& mesh);
+                      const BucketLayout& layout, const ZeroGroups& ranks, const Group& stage);
 
 /// Holds the tensors whose values have not been made yet. Their storages have no memory.
 class DeferredTensors {

@@ -55,7 +55,7 @@ FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, int64_t b
                        Mesh mesh, OffloadAllocators& allocators, ShardedInit* sharded_init)
     : mesh_(std::move(mesh)),
       allocators_(allocators),
-      sharded_(config.stage > 0 && mesh_.data().size() > 1),
+      sharded_(config.stage > 0 && mesh_.data_and_sequence().size() > 1),
       device_(param_list.device) {
   const at::NoGradGuard no_grad;
   const auto make_full = [&](const NamedTensor& entry, bool constant) {
@@ -67,7 +67,7 @@ FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, int64_t b
   for (Bucket& bucket : buckets_) {
     // A replicated parameter must still be compared within the tensor group.
     if (sharded_init != nullptr && bucket.gathered &&
-        (bucket.placement.is_sharded() || mesh_.tensor().size() == 1)) {
+        (bucket.placement.is_tensor_parallel() || mesh_.tensor().size() == 1)) {
       if (const auto values =
               sharded_init->take_deferred(tensors_[bucket.layout.members[0].item])) {
         fill_shard(bucket, *values);
@@ -77,7 +77,7 @@ FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, int64_t b
     for (const Member& member : bucket.layout.members)
       make_full(param_list.params[member.item], bucket.frozen);
     if (bucket.frozen && !bucket.gathered) {
-      replicate(param_list.params[bucket.layout.members.front().item], mesh_.data());
+      replicate(param_list.params[bucket.layout.members.front().item], bucket.ranks.all);
     } else {
       fill(bucket);
     }
@@ -85,13 +85,13 @@ FlatParams::FlatParams(ParamList param_list, const ZeroConfig& config, int64_t b
   for (const auto* list : {&param_list.constants, &param_list.buffers}) {
     for (const NamedTensor& entry : *list) {
       make_full(entry, true);
-      replicate(entry, mesh_.data());
+      replicate(entry, entry.placement.zero_groups(mesh_).all);
       constants_and_buffers_.push_back(entry.tensor);
     }
   }
 
   free_former_storages();
-  if (shares_memory()) mesh_.data().barrier("the initial weights");
+  if (shares_memory()) mesh_.data_and_sequence().barrier("the initial weights");
   const std::scoped_lock lock(owned_params().mutex);
   for (const at::Tensor& tensor : tensors_)
     owned_params().tensors.insert(torch_ext::tensor_id(tensor));
@@ -117,8 +117,8 @@ size_t FlatParams::index_of(const at::Tensor& tensor) const {
 
 void FlatParams::plan(const std::vector<NamedTensor>& entries, const ZeroConfig& config,
                       int64_t limit) {
-  const bool gathers =
-      gathers_params(config, mesh_.data()) && (sharded_ || allocators_.params.offloads(device_));
+  const bool gathers = gathers_params(config, mesh_.data_and_sequence()) &&
+                       (sharded_ || allocators_.params.offloads(device_));
   BucketPlan planned = plan_buckets(entries, config, mesh_, {sharded_, gathers, limit});
   params_ = std::move(planned.params);
   buckets_ = std::move(planned.buckets);
@@ -135,15 +135,25 @@ void FlatParams::share_memory() {
   for (const Bucket& bucket : buckets_)
     bytes += bucket.gathered ? bytes_in(bucket, bucket.layout.size) : 0;
   if (bytes == 0 || !device().is_cpu() || allocators_.params.offloads(device())) return;
-  window_ = mesh_.shard().shared_bytes(bytes);
+  // Each rank of an expert group has other experts, so those get a part of the window for each.
+  const int64_t parts = mesh_.expert().size();
+  if (mesh_.shard().size() % parts != 0) return;
+  int64_t of_experts = 0;
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.gathered && bucket.placement.is_expert_parallel())
+      of_experts += bytes_in(bucket, bucket.layout.size);
+  }
+  window_ = mesh_.shard().shared_bytes(bytes + (parts - 1) * of_experts);
   if (comm::max_numbers<1>(mesh_.replica(), {shares_memory() ? 0 : 1}, "sharing memory")[0] != 0)
     window_.reset();
   int64_t offset = 0;
   for (Bucket& bucket : buckets_) {
     if (!bucket.gathered || !shares_memory()) continue;
     const int64_t length = bytes_in(bucket, bucket.layout.size);
-    bucket.full = window_.narrow(0, std::exchange(offset, offset + length), length)
+    const Group holders = bucket.placement.is_expert_parallel() ? mesh_.expert() : Group();
+    bucket.full = window_.narrow(0, offset + holders.rank() * length, length)
                       .view(c10::typeMetaToScalarType(bucket.options.dtype()));
+    offset += holders.size() * length;
   }
 }
 
@@ -158,11 +168,11 @@ void FlatParams::fill(Bucket& bucket) {
     take_over(member.item, type);
   }
   const std::string label = "the initial weights";
-  if (!bucket.placement.is_sharded()) mesh_.tensor().broadcast(original, 0, {label});
+  if (!bucket.placement.is_tensor_parallel()) mesh_.tensor().broadcast(original, 0, {label});
   if (bucket.gathered) {
-    broadcast_if_different(original, mesh_.data(), label);
+    broadcast_if_different(original, bucket.ranks.all, label);
   } else {
-    mesh_.data().broadcast(original, 0, {label});
+    bucket.ranks.all.broadcast(original, 0, {label});
   }
   comm::fail_together(mesh_.stage(), [&] {  // a disk may be full
     keep_shard(bucket, original.slice(0, bucket.owned.begin, bucket.owned.end));
@@ -180,8 +190,8 @@ void FlatParams::fill(Bucket& bucket) {
 void FlatParams::fill_shard(Bucket& bucket, const DeferredValues& values) {
   const at::ScalarType type = c10::typeMetaToScalarType(bucket.options.dtype());
   const size_t param = bucket.layout.members.front().item;
-  const at::Tensor owned =
-      make_shard(values, params_[param].range, tensors_[param].scalar_type(), bucket.layout, mesh_);
+  const at::Tensor owned = make_shard(values, params_[param].range, tensors_[param].scalar_type(),
+                                      bucket.layout, bucket.ranks, mesh_.stage());
   params_[param].place = torch_ext::unallocated_like(tensors_[param], type);
   take_over(param, type);
   comm::fail_together(mesh_.stage(), [&] {  // a disk may be full
@@ -308,7 +318,7 @@ at::Tensor FlatParams::assemble(size_t bucket, const storage::OffloadedTensor& o
   const Bucket& record = buckets_[bucket];
   at::Tensor full = at::empty({record.layout.size}, mine.options());
   full.slice(0, record.owned.begin, record.owned.end).copy_(mine);
-  if (sharded_) mesh_.shard().all_gather(full, {label});
+  if (sharded_) record.ranks.shard.all_gather(full, {label});
   return full;
 }
 

@@ -29,12 +29,20 @@ void FrozenParams::check(const std::vector<bool>& used, device::DeferredAsserts&
     if (!used[i] && (never_trained || !flat_.tensors()[i].requires_grad())) frozen.push_back(i);
   }
   const std::vector<size_t> before = std::exchange(tracked_params_, frozen);
-  if (frozen.empty() || (flat_.mesh().data().size() == 1 && narrowed_.empty())) return;
+  if (frozen.empty() || (flat_.mesh().data_and_sequence().size() == 1 && narrowed_.empty())) return;
 
   const at::Tensor now = digests();
-  const at::Tensor all = now.repeat({flat_.mesh().data().size(), 1});
-  flat_.mesh().data().all_gather(all, {"step: the frozen parameters"});
-  checks.add(all.ne(now).any(0), [&flat = flat_, frozen](size_t i) {
+  const at::Tensor all = now.repeat({flat_.mesh().data_and_sequence().size(), 1});
+  flat_.mesh().data_and_sequence().all_gather(all, {"step: the frozen parameters"});
+  const at::Tensor differs = all.ne(now);
+  // Only every so many ranks have the same experts.
+  const Group& experts = flat_.mesh().expert();
+  for (int64_t i = 0; experts.size() > 1 && i < std::ssize(frozen); ++i) {
+    if (!flat_.placement_of(frozen[i]).is_expert_parallel()) continue;
+    const at::Tensor by_part = differs.select(1, i).unflatten(0, {-1, experts.size()});
+    by_part.copy_(by_part.narrow(1, experts.rank(), 1).clone());
+  }
+  checks.add(differs.any(0), [&flat = flat_, frozen](size_t i) {
     return fmt::format("{} {}", flat.params()[frozen[i]].name(), kEditedDifferently);
   });
 

@@ -15,19 +15,21 @@ namespace {
 
 class Collector {
  public:
-  Collector(const PrecisionConfig& precision, const Group& tensor_group)
-      : precision_(precision), tensor_group_(tensor_group) {}
+  Collector(const PrecisionConfig& precision, const Mesh& mesh)
+      : precision_(precision), mesh_(mesh) {}
 
   void visit(const ModelView::Module& module) {
-    if (module.shard_group != nullptr && *module.shard_group != tensor_group_) {
+    const MeshAxis axis = module.router ? MeshAxis::expert : MeshAxis::tensor;
+    if (module.shard_group != nullptr && *module.shard_group != mesh_[axis]) {
       fail(
-          "{}{}{} is split over other ranks than the engine's tensor group; build it in a factory, "
-          "with mesh.tensor()",
-          module.path, module.path.empty() ? "" : ".", module.type);
+          "{}{}{} is split over other ranks than the engine's {} group; build it in a factory, "
+          "with {}",
+          module.path, module.path.empty() ? "" : ".", module.type, name_of(axis),
+          module.router ? "the mesh" : "mesh.tensor()");
     }
-    const auto entry = [](const ModelView::Tensor& source, at::ScalarType type) {
+    const auto entry = [axis](const ModelView::Tensor& source, at::ScalarType type) {
       if (source.shard == nullptr) return NamedTensor{{source.name}, source.tensor, type};
-      return NamedTensor{{source.name}, source.tensor, type, {MeshAxis::tensor}, *source.shard};
+      return NamedTensor{{source.name}, source.tensor, type, {axis}, *source.shard};
     };
     for (const ModelView::Tensor& param : module.parameters)
       add(found_.params,
@@ -55,7 +57,7 @@ class Collector {
   }
 
   const PrecisionConfig& precision_;
-  const Group& tensor_group_;
+  const Mesh& mesh_;
   ParamList found_;
   std::unordered_map<const void*, std::pair<std::vector<NamedTensor>*, size_t>> places_;
 };
@@ -119,7 +121,7 @@ std::unordered_set<const void*> find_overlaps(const ParamList& param_list) {
 std::string ParamList::describe() const {
   std::string text;
   const auto list = [&](std::string_view role, const std::vector<NamedTensor>& entries) {
-    for (const auto& [names, tensor, type, placement, shard] : entries) {
+    for (const auto& [names, tensor, type, placement, shard, uses_muon] : entries) {
       const bool strided = tensor.layout() == at::kStrided && !tensor.is_contiguous();
       text += fmt::format(
           "{}{} {}: {} [{}]{}\n",
@@ -137,16 +139,15 @@ std::string ParamList::describe() const {
   return text;
 }
 
-ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision,
-                       const Group& tensor_group) {
-  Collector collector(precision, tensor_group);
+ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision, const Mesh& mesh) {
+  Collector collector(precision, mesh);
   for (const ModelView::Module& module : model.modules()) collector.visit(module);
   return collector.take();
 }
 
-ParamList list_params(const ModelView& model, const PrecisionConfig& precision,
-                      const Group& tensor_group, std::optional<at::Device> otherwise) {
-  ParamList param_list = list_tensors(model, precision, tensor_group);
+ParamList list_params(const ModelView& model, const PrecisionConfig& precision, const Mesh& mesh,
+                      std::optional<at::Device> otherwise) {
+  ParamList param_list = list_tensors(model, precision, mesh);
   auto first = std::ranges::find_if(
       param_list.params, [](const NamedTensor& param) { return param.tensor.requires_grad(); });
   if (first == param_list.params.end() && !otherwise) first = param_list.params.begin();

@@ -17,6 +17,7 @@ struct NamedTensor {
   at::ScalarType type;  ///< what the config asks it to become
   Placement placement{};
   ShardSpec shard{};  ///< if the placement is sharded
+  bool uses_muon = false;
 
   const std::string& name() const { return names.front(); }
 };
@@ -34,13 +35,12 @@ struct ParamList {
 };
 
 /// Lists the model's tensors as they are now, and leaves the constants in `params`.
-ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision,
-                       const Group& tensor_group);
+ParamList list_tensors(const ModelView& model, const PrecisionConfig& precision, const Mesh& mesh);
 
 /// Lists the model's tensors for training, with the constants set apart. Throws Error for a model
 /// that flat buffers would train wrongly. `otherwise` is the device of a model with nothing to
 /// train.
-ParamList list_params(const ModelView& model, const PrecisionConfig& precision,
-                      const Group& tensor_group, std::optional<at::Device> otherwise);
+ParamList list_params(const ModelView& model, const PrecisionConfig& precision, const Mesh& mesh,
+                      std::optional<at::Device> otherwise);
 
 }  // namespace deepshard::zero

@@ -15,7 +15,7 @@ struct Placed {
 
 /// Returns the items in the order of their first parameters.
 std::vector<Placed> list_items(const std::vector<NamedTensor>& entries, const ZeroConfig& config,
-                               bool gathers) {
+                               const Mesh& mesh, const PlanOptions& options) {
   const std::vector<RecurrentBlock> blocks = find_recurrent_blocks(entries);
   std::vector<const RecurrentBlock*> block_of(entries.size());
   for (const RecurrentBlock& block : blocks) {
@@ -28,12 +28,19 @@ std::vector<Placed> list_items(const std::vector<NamedTensor>& entries, const Ze
     const int64_t size = entries[i].tensor.numel();
     // A tied parameter must have the same layout on all its stages.
     const bool tied = entries[i].placement.tied_group != nullptr;
+    // Experts that only this rank holds have nothing to gather, unless they are offloaded.
+    const bool gathers =
+        options.gathers && (entries[i].placement.zero_groups(mesh).all.size() > 1 ||
+                            config.offload_param.device != OffloadDevice::none);
     const bool gathered = gathers && block_of[i] == nullptr &&
                           size > std::min(config.param_persistence_threshold,
                                           tied ? all_room : std::max<int64_t>(0, room_to_persist));
     if (!gathered) room_to_persist -= size;
-    // Frozen parameters that are not gathered stay in their own memory.
-    if (block_of[i] == nullptr || !entries[i].tensor.requires_grad()) {
+    // Frozen parameters that are not gathered stay in their own memory. Muon's matrices cannot
+    // share a bucket with their biases.
+    if (block_of[i] == nullptr || !entries[i].tensor.requires_grad() ||
+        std::ranges::any_of(block_of[i]->members,
+                            [&](const Member& member) { return entries[member.item].uses_muon; })) {
       items.push_back({{{i, {0, size}}}, size, gathered});
     } else if (block_of[i]->members.front().item == i) {
       items.push_back({block_of[i]->members, block_of[i]->size});
@@ -46,23 +53,24 @@ std::vector<Placed> list_items(const std::vector<NamedTensor>& entries, const Ze
 
 BucketPlan plan_buckets(const std::vector<NamedTensor>& entries, const ZeroConfig& config,
                         const Mesh& mesh, const PlanOptions& options) {
-  const std::vector<Placed> placed = list_items(entries, config, options.gathers);
+  const std::vector<Placed> placed = list_items(entries, config, mesh, options);
   std::vector<Item> items;
   for (const Placed& item : placed) {
     const NamedTensor& entry = entries[item.members.front().item];
     const int kind =
-        (static_cast<int>(entry.tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 2 +
-        (entry.placement.is_sharded() ? 1 : 0);
+        (static_cast<int>(entry.tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 16 +
+        static_cast<int>(entry.placement.shard_axis.value_or(MeshAxis::data)) * 2 +
+        (entry.uses_muon ? 1 : 0);
     const bool alone =
         item.gathered || entry.placement.tied_group != nullptr || !entry.tensor.requires_grad();
     items.push_back({item.size, alone ? -1 - static_cast<int>(items.size()) : kind});
   }
 
   BucketPlan plan;
-  for (const NamedTensor& entry : entries) plan.params.push_back({entry.names});
-  const Group& shard = mesh.shard();
-  const Group& replica = mesh.replica();
-  for (BucketLayout& layout : lay_out(items, mesh.data().size(), options.bucket_limit)) {
+  for (const NamedTensor& entry : entries)
+    plan.params.push_back({.names = entry.names, .shard = entry.shard});
+  for (BucketLayout& layout :
+       lay_out(items, mesh.data_and_sequence().size(), options.bucket_limit)) {
     const bool gathered = placed[layout.members.front().item].gathered;
     for (const auto& [item, whole] : std::exchange(layout.members, {})) {
       for (const auto& [index, part] : placed[item].members) {
@@ -74,14 +82,18 @@ BucketPlan plan_buckets(const std::vector<NamedTensor>& entries, const ZeroConfi
       }
     }
     const NamedTensor& first = entries[layout.members.front().item];
+    const ZeroGroups& ranks = first.placement.zero_groups(mesh);
+    const auto& [all, shard, replica] = ranks;
     const Range owned =
         options.shards ? layout.chunk(shard.rank(), shard.size()) : Range{0, layout.size};
-    const Range unique =
-        layout.chunk(shard.rank() * replica.size() + replica.rank(), mesh.data().size());
+    const Range unique = layout.chunk(shard.rank() * replica.size() + replica.rank(), all.size());
     plan.buckets.push_back({std::move(layout), owned, unique,
                             at::device(first.tensor.device()).dtype(first.type), first.placement,
-                            gathered, !first.tensor.requires_grad()});
-    if (gathered && !first.tensor.is_cpu()) plan.buckets.back().layer = layer_of(first.name());
+                            gathered, !first.tensor.requires_grad(), ranks, first.uses_muon});
+    // One collective cannot cover two groups, so a layer's experts count as a layer of their own.
+    if (gathered && !first.tensor.is_cpu())
+      plan.buckets.back().layer = std::string(layer_of(first.name())) +
+                                  (first.placement.is_expert_parallel() ? " experts" : "");
   }
   return plan;
 }

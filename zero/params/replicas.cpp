@@ -7,9 +7,10 @@
 
 namespace deepshard::zero {
 
-Replica::Replica(std::string its_name, const at::Tensor& tensor)
+Replica::Replica(std::string its_name, const at::Tensor& tensor, const Placement& placement)
     : name(std::move(its_name)),
-      fingerprint(torch_ext::fingerprint_on_device(torch_ext::element_bytes(tensor))) {}
+      fingerprint(torch_ext::fingerprint_on_device(torch_ext::element_bytes(tensor))),
+      is_expert_parallel(placement.is_expert_parallel()) {}
 
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint) {
@@ -39,8 +40,20 @@ void require_equal(std::span<const Replica> replicas, const Group& group, const 
   });
 }
 
+void require_equal_copies(std::span<const Replica> replicas, const Mesh& mesh,
+                          std::string_view complaint, Group ZeroGroups::* which) {
+  for (const bool of_experts : {false, true}) {
+    if (of_experts && mesh.expert().size() == 1) return;
+    std::vector<Replica> some;
+    for (const Replica& replica : replicas) {
+      if (replica.is_expert_parallel == of_experts) some.push_back(replica);
+    }
+    require_equal(some, mesh.zero_groups(of_experts).*which, mesh.stage(), complaint);
+  }
+}
+
 void require_equal_constant(const NamedTensor& entry, const Mesh& mesh) {
-  if (mesh.tensor().size() == 1 || entry.placement.is_sharded() ||
+  if (mesh.tensor().size() == 1 || entry.placement.is_tensor_parallel() ||
       !torch_ext::has_plain_storage(entry.tensor))
     return;
   require_equal(std::array{Replica(entry.name(), entry.tensor)}, mesh.tensor(), mesh.stage(),

@@ -14,16 +14,22 @@ inline constexpr std::string_view kEditedDifferently =
 
 /// Identifies this rank's copy of a tensor, for a comparison between ranks.
 struct Replica {
-  Replica(std::string its_name, const at::Tensor& tensor);
+  Replica(std::string its_name, const at::Tensor& tensor, const Placement& placement = {});
 
   std::string name;
   at::Tensor fingerprint;  ///< on the tensor's device
+  bool is_expert_parallel;
 };
 
 /// Collective over `world`. Throws on all its ranks, with the name and then `complaint`, unless
 /// each tensor has the same bits on all ranks of `group`. The check may be a deferred assert.
 void require_equal(std::span<const Replica> replicas, const Group& group, const Group& world,
                    std::string_view complaint);
+
+/// Does `require_equal` among the ranks of the stage that hold each tensor, or with `which`, among
+/// that part of them.
+void require_equal_copies(std::span<const Replica> replicas, const Mesh& mesh,
+                          std::string_view complaint, Group ZeroGroups::* which = &ZeroGroups::all);
 
 /// Collective. Throws Error if a frozen parameter or a buffer differs within the tensor-parallel
 /// group. It may be a shard, which rank 0's value would silently destroy.

@@ -1,5 +1,6 @@
 """The engine that `initialize` returns for a PipelineModule."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -88,6 +89,32 @@ class PipelineEngine(DeepSpeedEngine):
         """Collective. Does `train_batch`, and compares it with plain training, as `verify` does."""
         return self._train(data_iter, verified=True)
 
+    def verify_undivided(self, undivided: PipelineModule, batch: tuple[Any, Any] | None) -> None:
+        """Collective. Compares one micro-batch's loss and gradients with those of the whole model.
+
+        `undivided` has the same layers with `num_stages=1`, and its values are overwritten. Only the first and
+        the last stage need `batch`.
+        """
+        if undivided.num_stages != 1:
+            raise _C.Error(f"the undivided module has {undivided.num_stages} stages; pass num_stages=1")
+        micro_batches = self._read(iter([batch]), 1)
+        counts = self._native.world.gather_text(str(self.module._label_count), "verify: the labels")
+        undivided._label_count = int(counts[-1])
+        undivided.eval()
+        with self._in_eval_mode():
+            self._native.verify_undivided(undivided, micro_batches)
+
+    @contextlib.contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        was_training = [(module, module.training) for module in self.module.modules()]
+        self.module.eval()
+        try:
+            with self._passes.running():
+                yield
+        finally:
+            for module, training in was_training:
+                module.training = training
+
     def _train(self, data_iter: Iterator[Any] | None, verified: bool) -> Tensor:
         self._require_optimizer()
         if data_iter is not None:
@@ -121,17 +148,11 @@ class PipelineEngine(DeepSpeedEngine):
                 f"eval_batch(reduce_output={reduce_output!r})", "pass compute_loss=False to get the outputs"
             )
         micro_batches = self._read(data_iter, num_micro_batches or self.micro_batches)
-        was_training = [(module, module.training) for module in self.module.modules()]
-        self.module.eval()
-        try:
-            with self._passes.running():
-                if not compute_loss:
-                    return [unflatten(values) for values in self._native.predict_batch(micro_batches)] or None
-                loss = torch.tensor(self._native.eval_batch(micro_batches), device=self.device)
-                outputs = self._native.predict_batch(micro_batches[-1:]) if return_logits else []
-        finally:
-            for module, training in was_training:
-                module.training = training
+        with self._in_eval_mode():
+            if not compute_loss:
+                return [unflatten(values) for values in self._native.predict_batch(micro_batches)] or None
+            loss = torch.tensor(self._native.eval_batch(micro_batches), device=self.device)
+            outputs = self._native.predict_batch(micro_batches[-1:]) if return_logits else []
         return (loss, unflatten(outputs[0]) if outputs else None) if return_logits else loss
 
     def _read(self, batches: Iterator[Any] | None, count: int) -> list[tuple[Values, Values]]:

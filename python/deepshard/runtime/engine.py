@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-from .. import _C, _checkpoints, _config, _plain_backward, _setup, _sharding, _world, comm
+from .. import _C, _checkpoints, _config, _experts, _plain_backward, _sequence_parallel, _setup, _sharding, _world, comm
 from .._client_optimizer import hyperparameters
 from .._forward_pass import ForwardPasses
 from .._logging import log_engine_line
@@ -63,6 +63,8 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
             resolution = source.resolve(world.size, has_own, lr_scheduler is not None)
             self._settings = json.loads(resolution.json)
             _setup.require_supported(model, self._setting)
+            splits_tokens = self._setting("sequence_parallel_size", 1) > 1
+            language_models = _sequence_parallel.causal_lms_of(model) if splits_tokens else []
         _setup.take_model(model, self.device)
         with _world.fail_together(world, "initialize: the optimizer"):
             self.optimizer: Any = _setup.make_optimizer(
@@ -74,6 +76,7 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
             [] if has_own else [hyperparameters(group) for group in self._optimizer.groups]
         )
 
+        _experts.divide(model, self._setting, world.rank)
         with _setup.freezing(self._optimizer, model):
             self._native = _C.Engine(
                 model=model,
@@ -91,6 +94,10 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
         if self.optimizer is not None and lr_scheduler is None and resolution.has_scheduler:
             self.lr_scheduler = ConfigScheduler(self.optimizer, resolution, self._native)
         self._passes = ForwardPasses(self)
+        self.data_group, self.sequence_group = self._native.data_group, self._native.sequence_group
+        self._join_tokens = _sequence_parallel.install(
+            language_models, self.sequence_group, self._native.has_balancing_loss
+        )
         self._param_ids = {id(param) for param in model.parameters()}
         self._never_trained = [param for param in model.parameters() if not param.requires_grad]
         self._boundary: bool | None = None
@@ -158,6 +165,15 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
             self._native.verify(loss_of)
         self._end_backward()
         return losses[-1].detach()
+
+    def measure_expert_load(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """Collective. Runs `function(*args, **kwargs)` without gradients, to count the tokens of each expert.
+
+        The balancing loss covers a whole optimizer step. So if that has several micro-batches, call this for
+        each of them, in order, before the first `backward`.
+        """
+        with self._passes.running():
+            self._native.measure_expert_load(lambda: function(*args, **kwargs))
 
     def _scaled(self, loss: Tensor) -> Tensor:
         steps = self.gradient_accumulation_steps()
@@ -290,11 +306,15 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
         refuse("engine.compile", "apply torch.compile to the model before initialize")
 
     def destroy(self) -> None:
-        """Frees the engine. At stage 3 it is collective, and leaves the model as `zero.Init` would."""
+        """Frees the engine. At stage 3 it is collective, and leaves the model as `zero.Init` would.
+
+        With expert parallelism it is collective too, and gives each rank all the experts.
+        """
         # The other ranks may not have this exception, and so may not come. The engine has the only copy of
         # the weights, so it stays until the model goes.
         may_be_alone = sys.exc_info()[0] is not None and self.world_size > 1
-        if not (may_be_alone and self.zero_optimization_stage() == 3):
+        is_collective = self.zero_optimization_stage() == 3 or _experts.groups_of_divided(self.module)
+        if not (may_be_alone and is_collective):
             self._close()
 
     def _close(self) -> None:
@@ -304,6 +324,8 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
             del _sharding.engines[self._key]
             _plain_backward.stop_watching(self)
             self._passes.remove_wrappers()
+            self._join_tokens()
+            del self.data_group, self.sequence_group
             self._optimizer.release()
             self._native.close()
 
@@ -393,6 +415,14 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
     def get_global_grad_norm(self) -> float | None:
         """Returns the norm of the last optimizer step's gradient, before clipping."""
         return None if self._last_update is None else self._last_update.grad_norm
+
+    def get_expert_load(self) -> dict[str, list[int]]:
+        """Returns how many tokens went to each expert in the last optimizer step, by the layer's name."""
+        return {} if self._last_update is None else self._last_update.expert_load
+
+    def get_aux_loss(self) -> float | None:
+        """Returns the last optimizer step's balancing loss, times its coefficient."""
+        return None if self._last_update is None else self._last_update.aux_loss
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self._optimizer.groups]

@@ -32,9 +32,11 @@ class ConfigScheduler:
     def step(self) -> None:
         groups = self.optimizer.param_groups
         first_lrs = [group.setdefault("initial_lr", float(group["lr"])) for group in groups]
-        lr, betas = self._resolution.scheduled(self.last_batch_iteration + 2, first_lrs[0])
+        base_lrs: dict[bool | None, float] = {}  # Muon's two kinds of group follow the schedule separately
         for group, first_lr in zip(groups, first_lrs):
-            group["lr"] = lr * (first_lr / first_lrs[0] if first_lrs[0] else 1)
+            base_lr = base_lrs.setdefault(group.get("use_muon"), first_lr)
+            lr, betas = self._resolution.scheduled(self.last_batch_iteration + 2, base_lr)
+            group["lr"] = lr * (first_lr / base_lr if base_lr else 1)
             if betas is not None and "betas" in group:
                 group["betas"] = betas
 

@@ -132,7 +132,7 @@ def test_tags_and_latest_choose_the_checkpoint(shared_folder):
 def test_a_checkpoint_of_deepspeeds_is_refused(shared_folder):
     (shared_folder / "one").mkdir(exist_ok=True)
     (shared_folder / "one" / "mp_rank_00_model_states.pt").touch()
-    with pytest.raises(deepshard.Error, match="zero_to_fp32"):
+    with pytest.raises(deepshard.Error, match="deepshard import"):
         start(mlp(), config_for(1)).load_checkpoint(shared_folder, "one")
 
 

@@ -119,6 +119,48 @@ def test_parameters_outside_the_optimizer_stay_until_a_group_is_added(stage):
     twins.train(2)
 
 
+class PlainMuon(optim.Optimizer):
+    """Newton-Schulz changes only the singular values, so it is applied to those."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            momentum = self.state[param].setdefault("momentum", torch.zeros_like(param)).lerp_(param.grad, 0.05)
+            left, values, right = torch.linalg.svd(param.grad.lerp(momentum, 0.95), full_matrices=False)
+            values /= values.norm() + 1e-7
+            for _ in range(5):
+                values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+            param -= 0.02 * max(1, len(param) / param.size(1)) ** 0.5 * (left * values) @ right
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_muon_updates_the_matrices_and_adamw_the_rest(stage):
+    model, plain = mlp(), mlp()
+    config = config_for(stage, optimizer={"type": "Muon", "params": {"adam_lr": 0.003, "eps": 1e-4}})
+    engine = start(model, config, None)
+    assert [(group["use_muon"], group["lr"]) for group in engine.optimizer.param_groups] == [
+        (True, 0.02),
+        (False, 0.003),
+    ]
+    others = [param for param in plain.parameters() if param.dim() == 1]
+    optimizers = [
+        PlainMuon([param for param in plain.parameters() if param.dim() == 2]),
+        optim.AdamW(others, 0.003, (0.9, 0.95), 1e-4, 0),
+    ]
+    for step in range(3):
+        x = torch.randn(40, 6, generator=torch.Generator().manual_seed(step))
+        engine.backward(engine(x).sub(x[:, :3]).square().mean())
+        engine.step()
+        plain.zero_grad()
+        plain(x).sub(x[:, :3]).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(whole_state(model), dict(plain.state_dict()), rtol=1e-4, atol=1e-5)
+
+
 def test_the_configs_optimizer_takes_groups_and_its_scheduler_keeps_their_ratio():
     scheduler = {
         "type": "WarmupLR",

@@ -100,6 +100,17 @@ def test_a_pipeline_equals_plain_training(is_deep, method, interval):
     )
 
 
+def test_verify_undivided_finds_a_layer_that_differs():
+    engine = start(dist.get_world_size())
+    batch = next(batches(0))
+    engine.verify_undivided(PipelineModule(specs(), 1, loss_fn=loss_fn), batch)
+    engine.train_batch(batches(0))
+    other = specs()
+    other[-2] = lambda inputs: 2 * inputs[0] - inputs[0].detach()
+    with pytest.raises(deepshard.Error, match="the gradient of .* differs from the undivided model's"):
+        engine.verify_undivided(PipelineModule(other, 1, loss_fn=loss_fn), batch)
+
+
 def test_a_pipelines_checkpoint_loads_into_a_plain_model(shared_folder):
     engine = start(dist.get_world_size())
     engine.train_batch(batches(0))

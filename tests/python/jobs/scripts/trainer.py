@@ -2,7 +2,7 @@
 
 ../trainer_losses.json holds what it wrote to OUTPUT/losses.json under DeepSpeed 0.19.6, on 2 ranks of
 torchrun. At stage 3 on CPUs, DeepSpeed also needed a call of `deepspeed.init_distributed()` before
-`from_pretrained`.
+`from_pretrained`. ../saved_by_deepspeed/trainer is the checkpoint-3 of stage-2, from DeepSpeed 0.20.4.
 """
 
 import json
@@ -89,7 +89,8 @@ def main():
     for name in (word for word in sys.argv[2:] if word in CONFIGS):
         config_file = output / f"ds_config-{name}-{os.getpid()}.json"
         config_file.write_text(json.dumps(CONFIGS[name]))
-        losses[name] = train(output / name, config_file)
+        start = output / "checkpoint-3" if "--from-checkpoint-3" in sys.argv else None
+        losses[name] = train(output / name, config_file, start)
         if "--resume" in sys.argv:
             losses[f"{name}, resumed"] = train(
                 output / f"{name}-resumed", config_file, output / name / "checkpoint-3"
