@@ -105,7 +105,10 @@ Path find(const Path& path) {
   if (is_checkpoint(path)) return without_last_slash(path);
   if (const Path tag = latest_tag(path); !tag.empty()) {
     if (const std::vector<Path> dirs = list(tag); !dirs.empty()) return dirs.back();
-    fail("there is no checkpoint in {}, which the file \"latest\" names", tag.string());
+    fail(
+        "there is no checkpoint in {}, which the file \"latest\" names; if DeepSpeed wrote it, "
+        "convert it with `deepshard import`",
+        tag.string());
   }
   std::error_code absent;
   fail("there is no checkpoint in {}{}", path.string(),

@@ -1,5 +1,6 @@
 #include <ATen/ops/zeros.h>
 #include <deepshard/checkpoints/folder.h>
+#include <deepshard/checkpoints/import.h>
 #include <deepshard/checkpoints/loader.h>
 #include <deepshard/comm/object_collectives.h>
 #include <deepshard/common/fail.h>
@@ -50,6 +51,12 @@ Loader::Loader(const Path& path, const TrainingState& state, const LoadOptions& 
         if (loads_optimizer_) require_same_optimizer();
       },
       "load: comparing the model");
+}
+
+/// DeepSpeed does not record whether it has left the frozen parameters out.
+bool Loader::is_left_out(const Entry& entry) const {
+  return entry.frozen && (!manifest().base.empty() || is_imported(manifest())) &&
+         reader_->find(entry.record.name()) == nullptr;
 }
 
 void Loader::require_same_model(const std::vector<TensorRecord>& of_all_stages) const {

@@ -26,10 +26,7 @@ class Loader {
   void require_same_model(const std::vector<TensorRecord>& of_all_stages) const;
   void require_same_optimizer() const;
   bool has_same_mesh() const;
-  bool is_left_out(const Entry& entry) const {
-    return entry.frozen && !manifest().base.empty() &&
-           reader_->find(entry.record.name()) == nullptr;
-  }
+  bool is_left_out(const Entry& entry) const;
   const TensorRecord& saved(const Entry& entry) const {
     return *reader_->find(entry.record.name());
   }

@@ -51,8 +51,8 @@ class DEEPSHARD_API Mesh {
 
   /// Returns the ranks that hold the same part of the model as this one, and see different samples.
   const Group& data() const { return (*this)[MeshAxis::data]; }
-  /// Returns the data-parallel ranks among which ZeRO shards the state. They are neighbours.
-  /// Without hybrid sharding, this is `data()`.
+  /// Returns the ranks among which ZeRO shards the state. They are neighbours. Without hybrid
+  /// sharding, this is `data_and_sequence()`.
   const Group& shard() const { return dense_.shard; }
   /// Returns the data-parallel ranks that hold the same shards as this one.
   const Group& replica() const { return dense_.replica; }

@@ -128,9 +128,11 @@ void add_optimizer(Table& t) {
   t.add("optimizer.params.muon_lr", number, 0.02, INTO(optimizer.lr),
         "Learning rate of the matrices")
       .only_for({"Muon"});
+  t.taken_by("engine");
   t.add("optimizer.params.adam_lr", number, 3e-4, INTO(optimizer.adam_lr),
         "Learning rate of the other parameters, which AdamW updates")
       .only_for({"Muon"});
+  t.taken_by("zero");
   t.add("optimizer.params.weight_decay", number, 0.0, INTO(optimizer.weight_decay),
         "Weight decay; it applies to every parameter, including biases and norms");
   t.add("optimizer.params.betas", betas, {0.9, 0.999}, {store_betas, "optimizer.beta1"},

@@ -143,6 +143,9 @@ void optimizer_rules(Draft& d) {
     default_to(d, "optimizer.params.adam_lr", param("lr"));
   }
   if (type == "Muon") store(d.values, "optimizer.params.lr", param("muon_lr"));
+  if (type == "Muon" && param("torch_adam") == true)
+    d.report(note, idle, "optimizer.params.torch_adam",
+             "has no effect: there is one implementation of AdamW");
   if (param("torch_adam") == true && decoupled && type != "Muon")
     default_to(d, "optimizer.params.weight_decay", 0.01);
   if (type == "Adam" && param("weight_decay") > 0 &&

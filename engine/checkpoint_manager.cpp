@@ -17,6 +17,7 @@ std::string name_a_run(const Group& world) {
 
 std::vector<std::string> describe_changes(const std::vector<std::string>& saved,
                                           const std::vector<std::string>& present) {
+  if (saved.empty()) return {};  // an imported checkpoint
   const auto by_key = [](const std::vector<std::string>& lines) {
     std::map<std::string, std::string> values;
     for (const std::string& line : lines)

@@ -22,4 +22,9 @@ void add_gradient_hook(const at::Tensor& result, std::shared_ptr<const GradientH
 /// Returns the hooks that a backward pass from `loss` would run. The loss may be undefined.
 std::vector<std::shared_ptr<const GradientHook>> find_gradient_hooks(const at::Tensor& loss);
 
+/// Returns an alias of `tensor`, beyond which `leaves_before_marks` does not look.
+at::Tensor marked_alias(const at::Tensor& tensor);
+/// Returns the leaves that a backward pass from `loss` reaches other than through a marked alias.
+std::vector<at::Tensor> leaves_before_marks(const at::Tensor& loss);
+
 }  // namespace deepshard::torch_ext

@@ -5,6 +5,8 @@
 #include <deepshard/device/memory/pinned.h>
 #include <deepshard/engine/features/expert_balance.h>
 #include <deepshard/torch_ext/generators.h>
+#include <deepshard/torch_ext/gradient_hooks.h>
+#include <deepshard/torch_ext/identity.h>
 #include <deepshard/torch_ext/storages.h>
 
 #include <nlohmann/json.hpp>
@@ -116,9 +118,40 @@ void ExpertBalance::check_backward(const GradAccumulator& accumulator) const {
          kMeasureFirst);
 }
 
+/// Such a term would cover only this rank's experts, and would lack this rank's weight in the mean.
+void ExpertBalance::refuse_other_uses_of_experts(const at::Tensor& loss) const {
+  const zero::FlatParams& flat = model_.params();
+  std::unordered_map<torch_ext::TensorId, size_t> divided;
+  for (size_t i = 0; i < flat.tensors().size(); ++i) {
+    if (flat.placement_of(i).is_expert_parallel())
+      divided[torch_ext::tensor_id(flat.tensors()[i])] = i;
+  }
+  for (const at::Tensor& leaf : torch_ext::leaves_before_marks(loss)) {
+    if (const auto found = divided.find(torch_ext::tensor_id(leaf)); found != divided.end())
+      fail(
+          "the loss uses {} outside its mixture of experts, but each rank has only some of those "
+          "experts; leave them out of that term, and penalize them with the optimizer's "
+          "weight_decay",
+          flat.params()[found->second].name());
+  }
+}
+
+void ExpertBalance::measure_from_graph(const at::Tensor& loss) const {
+  parallel::add_loads_in_graph(loss);
+  for (const Layer& layer : layers_) {
+    if (layer.router && layer.router->ran_outside_graph && !layer.router->load.defined())
+      fail(
+          "the balancing loss needs the load of {}, which is frozen with all layers before it, or "
+          "is "
+          "in a reentrant checkpoint; {}",
+          layer.name, kMeasureFirst);
+  }
+}
+
 void ExpertBalance::before_backward(const BackwardPassInfo& pass) {
+  if (mesh_.expert().size() > 1) refuse_other_uses_of_experts(pass.loss);
   if (balances_ && !measured_count_) {
-    if (pass.count != 0) parallel::add_loads_in_graph(pass.loss);
+    if (pass.count != 0) measure_from_graph(pass.loss);
     totals_ = take_totals(pass.count);
   }
   finish_measuring();
@@ -144,7 +177,9 @@ void ExpertBalance::before_backward(const BackwardPassInfo& pass) {
 void ExpertBalance::after_backward() {
   set_measure(Measure::nothing);
   for (const Layer& layer : layers_) {
-    if (layer.router) layer.router->balancing_gradient.reset();
+    if (!layer.router) continue;
+    layer.router->balancing_gradient.reset();
+    layer.router->ran_outside_graph = false;
   }
 }
 
@@ -174,10 +209,9 @@ void ExpertBalance::after_reduce(Step& step) {
           "the balancing loss was computed for other micro-batches or counts than the step has "
           "trained on; {}",
           kMeasureFirst);
-    const at::Tensor counts = (expected && !was_reached ? *expected : trained)
-                                  .loads[i]
-                                  .slice(0, 0, layers_[i].experts)
-                                  .to(at::kLong);
+    if (!expected && !was_reached) continue;
+    const at::Tensor counts =
+        (was_reached ? trained : *expected).loads[i].slice(0, 0, layers_[i].experts).to(at::kLong);
     step.expert_load[layers_[i].name].assign(counts.const_data_ptr<int64_t>(),
                                              counts.const_data_ptr<int64_t>() + counts.numel());
   }

@@ -48,6 +48,8 @@ class ExpertBalance final : public Feature {
     double count;
   };
 
+  void refuse_other_uses_of_experts(const at::Tensor& loss) const;
+  void measure_from_graph(const at::Tensor& loss) const;
   Totals take_totals(double count) const;
   /// Returns the load of all layers with that many experts, which Transformers takes together.
   at::Tensor pooled(const Totals& totals, int64_t experts) const;

@@ -162,9 +162,9 @@ void report_model(const BuiltModel& model, const Environment& environment, bool 
     log("warning: tensor_parallel.autotp_size: the model has no tensor-parallel layer, so the "
         "ranks of each group repeat the same work");
   }
-  if (model.params->mesh().expert().size() > 1 && !on_any_stage([](const zero::Bucket& bucket) {
-        return bucket.placement.is_expert_parallel();
-      })) {
+  if (config.experts.is_parallel && config.experts.parallel_size > 1 &&
+      !on_any_stage(
+          [](const zero::Bucket& bucket) { return bucket.placement.is_expert_parallel(); })) {
     log("warning: expert_parallel.autoep_size has no effect: the model has no experts that were "
         "built for the mesh");
   }
@@ -179,7 +179,8 @@ void report_model(const BuiltModel& model, const Environment& environment, bool 
     log("note: the ranks read each other's parameter shards in shared memory, so stage 3's "
         "prefetch size, live limit and reuse distance have no effect");
   }
-  if (config.zero.stage == 3 && !on_any_stage(&zero::Bucket::gathered)) {
+  if (config.zero.stage == 3 && config.experts.ranks() == 1 &&
+      !on_any_stage(&zero::Bucket::gathered)) {
     log(model.params->sharded()
             ? "note: stage 3 shards no parameter: none is above stage3_param_persistence_threshold"
             : "note: stage 3 shards no parameter: there is one data-parallel rank");

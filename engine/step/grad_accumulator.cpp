@@ -57,7 +57,8 @@ void require_same_counts(uint64_t digest, const Mesh& mesh) {
       mesh.world(), std::array{static_cast<int64_t>(digest)}, "step: the sequence groups' counts");
   const auto apart = static_cast<size_t>(mesh.tensor().size());
   for (size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank] != all[rank - rank / apart % mesh.sequence().size() * apart])
+    const size_t place_in_group = rank / apart % mesh.sequence().size();
+    if (all[rank] != all[rank - place_in_group * apart])
       fail<comm::AllRanksError>(
           "sequence-parallel ranks gave backward different counts; each must pass the loss and the "
           "count of the whole micro-batch, so add up their parts with parallel::sum");

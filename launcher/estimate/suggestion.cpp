@@ -43,15 +43,17 @@ class ConfigSearch {
   std::optional<Suggestion> run() && {
     const models::DecoderConfig& sizes = model_.config();
     const int64_t stage_ranks = deployment_.ranks / given_.config.pipeline.depth();
+    const int64_t sequence = given_.config.sequence.parallel_size;
     for (int64_t tensor = 1; tensor <= cluster_.gpus_per_host; tensor *= 2) {
-      if (stage_ranks % tensor != 0 || sizes.key_heads % tensor != 0 || sizes.inner % tensor != 0)
+      if (stage_ranks % (tensor * sequence) != 0 || sizes.key_heads % tensor != 0 ||
+          sizes.inner % tensor != 0 || tensor * sequence > sizes.heads)
         continue;
-      const int64_t data = stage_ranks / tensor;
+      const int64_t data = stage_ranks / tensor;  // ZeRO's ranks, which include the sequence groups
       const int64_t in_host = cluster_.gpus_per_host / tensor;
       for (int64_t stage = 1; stage <= (data > 1 ? 3 : 1); ++stage) {
-        consider({stage, tensor, 1}, data);
+        consider({stage, tensor, 1}, data / sequence);
         if (in_host > 1 && in_host < data && data % in_host == 0)
-          consider({stage, tensor, in_host}, data);
+          consider({stage, tensor, in_host}, data / sequence);
       }
     }
     return std::move(best_);

@@ -50,6 +50,14 @@ std::vector<MicroBatch> for_this_stage(Job& job, const std::vector<Share>& share
   return batches;
 }
 
+/// The engine reads the experts' load from the graph if that is the step's only one, and has all
+/// layers.
+bool must_measure_load(const Engine& engine, size_t micro_batches) {
+  return engine.has_balancing_loss() &&
+         (micro_batches > 1 ||
+          !std::ranges::all_of(engine.model()->parameters(), &at::Tensor::requires_grad));
+}
+
 /// Compares a model that several ranks divide with a second one in one piece.
 void verify_split(Job& job, const Share& share) {
   Engine& engine = *job.engine;
@@ -122,8 +130,7 @@ StepResult train_one_step(Job& job, const Samples& samples, bool verified) {
                                           : std::nullopt};
     return std::pair(std::move(batch), options);
   };
-  for (size_t i = 0; shares.size() > 1 && job.engine->has_balancing_loss() && i < shares.size();
-       ++i) {
+  for (size_t i = 0; must_measure_load(*job.engine, shares.size()) && i < shares.size(); ++i) {
     const auto [batch, options] = read(shares[i]);
     job.engine->measure_expert_load(options, &Plugin::loss, plugin, batch);
   }

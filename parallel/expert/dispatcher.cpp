@@ -97,37 +97,46 @@ at::Tensor weighted_by_loss(const at::Tensor& gradient) {
 Dispatcher::Order::Order(const at::Tensor& keys)
     : sources(keys.argsort(/*stable=*/true, 0)), places(sources.argsort()) {}
 
-Dispatcher::Dispatcher(const at::Tensor& experts, int64_t local_experts, Group group)
-    : group_(std::move(group)),
+Dispatcher::Dispatcher(at::Tensor tokens, const at::Tensor& experts, int64_t local_experts,
+                       Group group)
+    : tokens_(std::move(tokens)),
+      group_(std::move(group)),
       top_k_(experts.size(1)),
       by_expert_(experts.flatten()),
       rows_(static_cast<size_t>(group_.size()) * group_.size()),
       rows_by_expert_(local_experts) {
   const int64_t all_experts = local_experts * group_.size();
-  const at::Tensor own = experts.flatten().bincount({}, all_experts).cpu();
-  if (group_.size() > 1) torch_ext::before_collective(torch_ext::kAllDataRanks);
-  std::vector<int64_t> counts;
-  {
+  const at::Tensor counts = experts.flatten().bincount({}, all_experts).cpu();
+  // Each rank reports its rows for each expert, and then whether its tokens need a gradient.
+  std::vector<int64_t> reports(counts.const_data_ptr<int64_t>(),
+                               counts.const_data_ptr<int64_t>() + all_experts);
+  reports.push_back(tokens_.requires_grad() ? 1 : 0);
+  if (group_.size() > 1) {
+    torch_ext::before_collective(torch_ext::kAllDataRanks);
     const torch_ext::NoDispatchGuard no_dispatch;
-    counts = comm::gather_numbers(group_,
-                                  {own.const_data_ptr<int64_t>(), static_cast<size_t>(all_experts)},
-                                  "the experts' numbers of rows");
+    reports = comm::gather_numbers(group_, reports, "the experts' numbers of rows");
   }
   std::vector<int64_t> keys;  // the local expert of each row that arrives
   const bool is_in_order = group_.size() == 1 || local_experts == 1;
-  for (int64_t at = 0; at < std::ssize(counts); ++at) {
-    rows_[at / local_experts] += counts[at];
-    if (at % all_experts / local_experts != group_.rank()) continue;
-    rows_by_expert_[at % local_experts] += counts[at];
-    if (!is_in_order) keys.insert(keys.end(), counts[at], at % local_experts);
+  for (int64_t sender = 0; sender < group_.size(); ++sender) {
+    const auto report = std::span(reports).subspan(sender * (all_experts + 1), all_experts + 1);
+    // If any rank waits for its tokens' gradient, all must take part in that exchange.
+    if (report.back() == 1 && !tokens_.requires_grad()) tokens_ = tokens_.detach().requires_grad_();
+    for (int64_t expert = 0; expert < all_experts; ++expert) {
+      const int64_t holder = expert / local_experts;
+      rows_[sender * group_.size() + holder] += report[expert];
+      if (holder != group_.rank()) continue;
+      rows_by_expert_[expert % local_experts] += report[expert];
+      if (!is_in_order) keys.insert(keys.end(), report[expert], expert % local_experts);
+    }
   }
   if (!is_in_order)
     by_local_expert_ = Order(device::move_to(at::tensor(keys), experts.device(), at::kLong));
 }
 
-at::Tensor Dispatcher::dispatch(const at::Tensor& tokens) const {
+at::Tensor Dispatcher::dispatch() const {
   const at::Tensor rows =
-      exchange_rows(ReorderRows::apply(tokens, by_expert_.sources, by_expert_.places, top_k_),
+      exchange_rows(ReorderRows::apply(tokens_, by_expert_.sources, by_expert_.places, top_k_),
                     rows_, group_, true);
   const auto& [sources, places] = by_local_expert_;
   return sources.defined() ? ReorderRows::apply(rows, sources, places, 1) : rows;

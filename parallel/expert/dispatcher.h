@@ -9,10 +9,10 @@ class Dispatcher {
  public:
   /// Collective. `experts` is [tokens, top_k], and each rank holds `local_experts` of them. The
   /// host waits for it, since the sizes of the messages depend on it.
-  Dispatcher(const at::Tensor& experts, int64_t local_experts, Group group);
+  Dispatcher(at::Tensor tokens, const at::Tensor& experts, int64_t local_experts, Group group);
 
   /// Collective. Returns the rows for this rank's experts, ordered by expert.
-  at::Tensor dispatch(const at::Tensor& tokens) const;
+  at::Tensor dispatch() const;
   const std::vector<int64_t>& rows_by_expert() const { return rows_by_expert_; }
   /// Collective. Takes a result for each of those rows, and returns [tokens, top_k, width].
   at::Tensor collect(const at::Tensor& results) const;
@@ -27,6 +27,7 @@ class Dispatcher {
     at::Tensor places;   ///< for each row, where it goes
   };
 
+  at::Tensor tokens_;
   Group group_;
   int64_t top_k_;
   Order by_expert_;

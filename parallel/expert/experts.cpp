@@ -2,6 +2,7 @@
 #include <deepshard/kernels/grouped_linear.h>
 #include <deepshard/parallel/expert/dispatcher.h>
 #include <deepshard/parallel/expert/experts.h>
+#include <deepshard/torch_ext/gradient_hooks.h>
 #include <deepshard/torch_ext/reference_pass.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -10,9 +11,9 @@ namespace {
 
 at::Tensor run_grouped(const at::Tensor& tokens, const Routing& routing, const at::Tensor& gate_up,
                        const at::Tensor& down, const Group& group) {
-  const Dispatcher dispatcher(routing.experts, gate_up.size(0), group);
+  const Dispatcher dispatcher(tokens, routing.experts, gate_up.size(0), group);
   const std::vector<at::Tensor> halves =
-      kernels::grouped_linear(dispatcher.dispatch(tokens), gate_up, dispatcher.rows_by_expert())
+      kernels::grouped_linear(dispatcher.dispatch(), gate_up, dispatcher.rows_by_expert())
           .chunk(2, 1);
   const at::Tensor results = dispatcher.collect(
       kernels::grouped_linear(kernels::gated(kernels::Gate::silu, halves[0], halves[1]), down,
@@ -73,7 +74,9 @@ at::Tensor run_experts(const at::Tensor& tokens, const Routing& routing, const a
                        const at::Tensor& down, const Group& group) {
   return torch_ext::cross_checked(tokens, [&] {
     const auto run = torch_ext::in_reference_forward() ? run_plainly : run_grouped;
-    return run(tokens, routing, gate_up, down, group);
+    if (group.size() == 1) return run(tokens, routing, gate_up, down, group);
+    return run(tokens, routing, torch_ext::marked_alias(gate_up), torch_ext::marked_alias(down),
+               group);
   });
 }
 

@@ -9,7 +9,8 @@ namespace deepshard::parallel {
 /// rank's.
 ///
 /// With several ranks, those weights' gradients come from all the ranks' losses, and so already
-/// include each loss's weight in the mean.
+/// include each loss's weight in the mean. They are used through a `marked_alias`, so that the
+/// engine can refuse any other use.
 at::Tensor run_experts(const at::Tensor& tokens, const Routing& routing, const at::Tensor& gate_up,
                        const at::Tensor& down, const Group& group);
 

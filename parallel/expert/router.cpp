@@ -59,6 +59,8 @@ Routing route(const std::shared_ptr<Router>& router, const at::Tensor& logits,
     router->token_ranks = token_ranks;
     if (router->measure == Router::Measure::in_forward) router->add_load(hook->load);
     torch_ext::add_gradient_hook(probabilities, hook);
+  } else {
+    router->ran_outside_graph = true;
   }
   return {experts, router->options.normalize ? chosen.div(chosen.sum(1, true)) : chosen};
 }

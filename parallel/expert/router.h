@@ -22,6 +22,10 @@ struct Router {
   Group group;
   int token_ranks = 1;  ///< how many ranks of a tensor group hold different tokens
 
+  /// Whether a call has left no trace in the graph, as when this layer and all before it are
+  /// frozen.
+  bool ran_outside_graph = false;
+
   // The engine sets these.
   enum class Measure { nothing, in_forward, in_backward };
   Measure measure = Measure::nothing;

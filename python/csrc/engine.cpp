@@ -287,6 +287,12 @@ void bind_engine(py::module_& module) {
                                  return Holder<Group>(new Group(engine.mesh().world()));
                                });
                              })
+      .def_property_readonly("stage_group",
+                             [](const EngineHandle& handle) {
+                               return handle.run([](BoundEngine& engine) {
+                                 return Holder<Group>(new Group(engine.mesh().stage()));
+                               });
+                             })
       .def_property_readonly("data_group",
                              [](const EngineHandle& handle) {
                                return handle.run([](BoundEngine& engine) {

@@ -36,6 +36,10 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("transport", [](const Group& group) { return group.transport(); })
+      .def("split",
+           [](const Group& group, int color) {
+             return without_gil([&] { return Holder<Group>(new Group(group.split(color, {}))); });
+           })
       .def("gather_text",
            [](const Group& group, const std::string& text, const std::string& label) {
              return without_gil([&] { return comm::gather_text(group, text, label); });

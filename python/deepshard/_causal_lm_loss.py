@@ -30,12 +30,8 @@ def _transformers_loss() -> Callable[..., Tensor] | None:
 
 
 def has_default_loss(module: nn.Module) -> bool:
-    """Whether the module takes its loss from Transformers' table, and finds the causal one there.
-
-    A `forward` from elsewhere might call the loss in a checkpointed region, whose recomputation would not
-    find the replacement.
-    """
-    if not hasattr(module, "lm_head") or "forward" in vars(module) or "_loss_function" in vars(module):
+    """Whether the module takes its loss from Transformers' table, and finds the causal one there."""
+    if not hasattr(module, "lm_head") or "_loss_function" in vars(module):
         return False
     if not getattr(getattr(type(module), "forward", None), "__module__", "").startswith(
         "transformers.models."
@@ -49,7 +45,9 @@ def has_default_loss(module: nn.Module) -> bool:
 @contextlib.contextmanager
 def replacing(module: nn.Module) -> Iterator[None]:
     """The model has this loss only during the call, so that a copy or a pickle of it is unchanged."""
-    if not has_default_loss(module):
+    # A `forward` from elsewhere might call the loss in a checkpointed region, whose recomputation would not
+    # find the replacement.
+    if "forward" in vars(module) or not has_default_loss(module):
         yield
         return
     vars(module)["_loss_function"] = _FusedLoss(_transformers_loss())

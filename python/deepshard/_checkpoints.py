@@ -171,6 +171,9 @@ def _restore_schedule(
             if (restores_lr and is_of_schedule) or (optimizer and not is_of_schedule):
                 group[key] = value
 
+    if scheduler is None and not engine._config_hyperparameters and len(saved) == len(kept) < len(groups):
+        engine._optimizer.drop_empty_groups()  # which the state of the script's own scheduler lacks too
+
     if isinstance(scheduler, ConfigScheduler):
         scheduler.load_state_dict(scheduler_state if is_same_scheduler else {"start": 0})
         if not schedule:
@@ -186,10 +189,13 @@ def _restore_schedule(
 def _identify_frozen(engine: "DeepSpeedEngine") -> str:
     """Returns a digest of a sample of the frozen parameters. It is the same in fp32 and in bf16."""
     digest = hashlib.sha256()
+    divided = _experts.groups_of_divided(engine.module)
     for param in engine._never_trained:
         if not param.requires_grad and param.layout == torch.strided and param.is_floating_point():
             with GatheredParameters(param):
-                sample = param.detach().flatten()[:: param.numel() // _SAMPLED_PER_PARAMETER | 1]
+                group = divided.get(id(param))
+                whole = param.detach() if group is None else _C.gather(param.detach(), group, 0)
+                sample = whole.flatten()[:: whole.numel() // _SAMPLED_PER_PARAMETER | 1]
                 digest.update(str(sample.bfloat16().tolist()).encode())
     digests = dict.fromkeys(
         engine._native.world.gather_text(digest.hexdigest()[:16], "the frozen parameters")

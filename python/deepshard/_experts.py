@@ -1,14 +1,16 @@
 """Divides a model's experts among the ranks, and joins them again."""
 
+import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from . import _C, _sharding
 from ._unsupported import refuse
+from ._world import fail_together
 
 _ATTRIBUTE = "_routing_of_deepshard"  # python/csrc/parallel.cpp reads it
 _BLOCKS_OF_TRANSFORMERS = ("MixtralSparseMoeBlock", "Qwen3MoeSparseMoeBlock")
@@ -58,34 +60,90 @@ def set_token_mask(model: nn.Module, mask: Tensor | None) -> None:
         routing.mask = mask
 
 
-def divide(model: nn.Module, setting: Callable[..., Any], rank: int) -> None:
-    """Collective. Leaves this rank with its share of each layer's experts."""
+@contextlib.contextmanager
+def dividing(model: nn.Module, setting: Callable[..., Any], world: _C.Group) -> Iterator[None]:
+    """Collective. Leaves this rank with its share of each layer's experts, unless the block fails."""
     is_parallel = setting("expert_parallel.enabled", False)
     if is_parallel or setting("deepshard.router_aux_loss_coef") is not None:
         _adopt_blocks(model)
+    if setting("deepshard.router_aux_loss_coef") and any(
+        getattr(getattr(module, "config", None), "output_router_logits", False) for module in model.modules()
+    ):
+        refuse("two balancing losses", "turn off output_router_logits, or remove deepshard.router_aux_loss_coef")
     ranks = setting("expert_parallel.autoep_size", 1) if is_parallel else 1
-    for _, routing in _stacks_of(model):
-        if routing.settings[0] % ranks != 0:
-            raise _C.Error(
-                f"expert_parallel.autoep_size is {ranks}, but must divide the layer's "
-                f"{routing.settings[0]} experts"
-            )
+    if ranks == 1:
+        yield
+        return
+    with fail_together(world, "initialize: the experts"):
+        for _, routing in _stacks_of(model):
+            if routing.settings[0] % ranks != 0:
+                raise _C.Error(
+                    f"expert_parallel.autoep_size is {ranks}, but must divide the layer's "
+                    f"{routing.settings[0]} experts"
+                )
+    stage = world.split(world.rank * max(1, setting("pipeline.stages", 1)) // world.size)
     holder = _sharding.current_sharded_init()
-    for module, _ in _stacks_of(model) if ranks > 1 else ():
-        for param in module.parameters():
-            if holder is not None:
-                holder.restore(param)
-            param.data = param.detach().chunk(ranks)[rank % ranks].clone()
+    params = [param for module, _ in _stacks_of(model) for param in module.parameters()]
+    for param in params:
+        if holder is not None:
+            holder.restore(param)
+        whole = param.detach().contiguous()
+        stage.broadcast(whole, 0, "initialize: the experts' weights")
+        param.data = whole.chunk(ranks)[world.rank % ranks].clone()
+    try:
+        yield
+    except _C.Error:
+        group = world.split(world.rank // ranks)
+        for param in params:
+            param.data = _C.gather(param.detach(), group, 0)
+        raise
+    for module, _ in _stacks_of(model):
+        module.register_state_dict_post_hook(_hide_shares)
+
+
+class DividedExperts(Tensor):
+    """Stands for a stack of experts in a `state_dict`, which would otherwise be saved with only some of them."""
+
+    share: Tensor
+    group: _C.Group
+
+    @staticmethod
+    def __new__(cls, share: Tensor, group: _C.Group) -> "DividedExperts":
+        shape = (len(share) * group.size, *share.shape[1:])
+        stack: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=share.dtype, device=share.device)
+        stack.share, stack.group = share, group
+        return stack
+
+    def joined(self) -> Tensor:
+        """Collective."""
+        return _C.gather(self.share, self.group, 0)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+        refuse("divided experts in a state_dict", "call engine.save_16bit_model, or engine.destroy() first")
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        self.__torch_dispatch__()
+
+
+def _hide_shares(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    routing = routing_of(module)
+    assert routing is not None
+    for name, param in module.named_parameters(prefix.rstrip(".")):
+        if state[name] is not param:  # else the caller has asked for the parameters themselves
+            state[name] = DividedExperts(state[name], routing.native.group)
 
 
 def join(model: nn.Module) -> None:
-    """Collective if the experts are divided. Undoes `divide`."""
+    """Collective if the experts are divided. Undoes `dividing`."""
     for module, routing in list(_stacks_of(model)):
         if routing.native.group.size > 1:
             with torch.no_grad():
                 for param in module.parameters():
                     param.data = _C.gather(param, routing.native.group, 0)
         set_routing(module, Routing(*routing.settings))
+        for key in [key for key, hook in module._state_dict_hooks.items() if hook is _hide_shares]:
+            del module._state_dict_hooks[key]
     for block in model.modules():
         if getattr(vars(block).get("forward"), "__func__", None) is _forward_of_block:
             del block.forward, vars(block.experts)[_ATTRIBUTE]

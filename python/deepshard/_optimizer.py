@@ -140,6 +140,11 @@ class OptimizerAdapter:
             param.requires_grad_(id(param) in held)
         self.left_out = [param for param in self.left_out if id(param) not in held]
 
+    def drop_empty_groups(self) -> None:
+        if self.factory is None:
+            self.groups[:] = [group for group in self.groups if group["params"]]
+            self._group_count = len(self.groups)
+
     def take_over(self) -> None:
         """The engine has the gradients and the state, so these calls would silently do nothing."""
         if self.optimizer is None:

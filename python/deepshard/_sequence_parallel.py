@@ -20,6 +20,7 @@ _MODEL_TYPES = (
 )  # fmt: skip
 _ATTENTION = "deepshard_ulysses"
 _IGNORED = -100
+_LEAST_BLOCK = 256
 
 
 @dataclasses.dataclass
@@ -27,7 +28,7 @@ class _Split:
     """Transformers passes it on to each attention layer, also in a recomputation."""
 
     group: _C.Group
-    lengths: list[list[int]]  # for each row: its examples, and its runs of padding
+    runs: list[tuple[int, bool]]  # of all rows in turn: the length, and whether it is an example or padding
 
 
 def causal_lms_of(model: nn.Module) -> list[Any]:
@@ -89,6 +90,11 @@ class _SplitForward:
             return self._whole(*args, **kwargs)
         if named.get("input_ids") is None or named.get("past_key_values") is not None:
             refuse("sequence parallelism with inputs_embeds or a cache", "train on input_ids alone")
+        if not _causal_lm_loss.has_default_loss(self._model) or "ignore_index" in named:
+            refuse(
+                "sequence parallelism for a model with a forward or a loss of its own",
+                "use the class of Transformers with its default loss, or remove sequence_parallel_size",
+            )
         if named.get("output_router_logits") or getattr(self._model.config, "output_router_logits", False):
             refuse(
                 "output_router_logits with sequence parallelism",
@@ -107,6 +113,10 @@ class _SplitForward:
             for module in self._model.modules()
         )
 
+    def _would_cache(self, named: dict[str, Any]) -> bool:
+        wanted = self._model.config.use_cache if named.get("use_cache") is None else named["use_cache"]
+        return bool(wanted) and not (self._model.training and self._model.is_gradient_checkpointing)
+
     def _run_split(self, named: dict[str, Any]) -> Any:
         ids, labels, targets = named["input_ids"], named.pop("labels", None), named.pop("shift_labels", None)
         if targets is None:
@@ -115,7 +125,11 @@ class _SplitForward:
         count = named.pop("num_items_in_batch", None)
         mask, positions = named.get("attention_mask"), named.get("position_ids")
         padding = -ids.size(1) % self._group.size
-        split = _Split(self._group, [[*row, padding] for row in _lengths_of(ids, mask, positions)])
+        runs = [run for row in _runs_of(ids, mask, positions) for run in (*row, (padding, False)) if run[0]]
+        if mask is not None and ((targets != _IGNORED) & (mask == 0) & (mask.cumsum(1) > 0)).any():
+            refuse("labels on padding with sequence parallelism", "set them to -100")
+        if sum(is_example for _, is_example in runs) > len(ids) and self._would_cache(named):
+            refuse("packed examples with a cache, in which Transformers lets them see each other", "pass use_cache=False")
         if positions is None:
             positions = torch.arange(ids.size(1), device=ids.device)
 
@@ -134,7 +148,7 @@ class _SplitForward:
                 "real_tokens": own(torch.ones_like(ids) if mask is None else mask),
                 "use_cache": False,
                 "return_dict": True,
-                "sequence_split": split,
+                "sequence_split": _Split(self._group, runs),
             }
         )
         total = _causal_lm_loss.summed(output.logits, own(targets, _IGNORED))
@@ -142,7 +156,7 @@ class _SplitForward:
         return type(output)(loss=loss) if wants_dict else (loss,)
 
 
-def _lengths_of(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[list[int]]:
+def _runs_of(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[list[tuple[int, bool]]]:
     """As in Transformers, positions that start again mark packed examples only if there is no mask."""
     if mask is not None and (mask.shape != ids.shape or mask.max() > 1):
         refuse("this attention_mask with sequence parallelism", "pass a 0 or a 1 for each token")
@@ -153,9 +167,35 @@ def _lengths_of(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> l
     elif positions is not None:
         starts = positions.expand_as(ids).diff() != 1
     else:
-        return [[ids.size(1)]] * len(ids)
+        return [[(ids.size(1), True)]] * len(ids)
     bounds = ([0, *(row.nonzero().flatten() + 1).tolist(), ids.size(1)] for row in starts.cpu())
-    return [[end - start for start, end in itertools.pairwise(row)] for row in bounds]
+    real = torch.ones(ids.shape) if mask is None else mask.cpu()
+    return [
+        [(end - start, bool(real[index, start])) for start, end in itertools.pairwise(row)]
+        for index, row in enumerate(bounds)
+    ]
+
+
+def _attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
+    """Takes one example, as [1, heads, tokens, size]. Its memory is linear in the length."""
+    has_window = window is not None and window < q.size(2)
+    if not q.is_cpu and (has_window or q.dtype == torch.float32):
+        # The only fused kernel for these does not take grouped queries.
+        k, v = (tensor.repeat_interleave(q.size(1) // tensor.size(1), 1) for tensor in (k, v))
+    attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=k.size(1) != q.size(1), **options)
+    if window is None or not has_window:
+        return attend(q, k, v, is_causal=True)
+    # A block of queries sees only its own keys and those of the block before.
+    block = max(window, _LEAST_BLOCK)
+    visible = q.new_ones(block, 2 * block, dtype=torch.bool).tril(block).triu(block + 1 - window)
+    bias = q.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)
+    queries, keys, values = (tensor.split(block, 2) for tensor in (q, k, v))
+    results = []
+    for index, own in enumerate(queries):
+        seen = [torch.cat(parts[max(0, index - 1) : index + 1], 2) for parts in (keys, values)]
+        end = block + own.size(2)
+        results.append(attend(own, *seen, bias[: own.size(2), end - seen[0].size(2) : end]))
+    return torch.cat(results, 2)
 
 
 def _attention(
@@ -167,25 +207,17 @@ def _attention(
 
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
 
-    def attend_example(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        window, visible = kwargs.get("sliding_window"), None
-        if window is not None and window < q.size(1):
-            visible = q.new_ones(q.size(1), q.size(1), dtype=torch.bool).tril().triu(1 - window)
-        return functional.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            visible,
-            kwargs.get("dropout", 0),
-            is_causal=visible is None,
-            scale=kwargs.get("scaling"),
-            enable_gqa=k.size(2) != q.size(2),
-        ).transpose(1, 2)
+    options = {"dropout_p": kwargs.get("dropout", 0), "scale": kwargs.get("scaling")}
 
     def attend(*all_tokens: Tensor) -> Tensor:
-        lengths = [length for row in split.lengths for length in row if length > 0]
-        examples = zip(*(tensor.flatten(0, 1)[None].split(lengths, 1) for tensor in all_tokens))
-        return torch.cat([attend_example(*example) for example in examples], 1).view(all_tokens[0].shape)
+        lengths, are_examples = zip(*split.runs)
+        parts = (tensor.flatten(0, 1)[None].transpose(1, 2).split(lengths, 2) for tensor in all_tokens)
+        # Padding sees no key, as that at the start of a row does in Transformers.
+        results = [
+            _attend_causally(q, k, v, kwargs.get("sliding_window"), **options) if is_example else torch.zeros_like(q)
+            for is_example, q, k, v in zip(are_examples, *parts)
+        ]
+        return torch.cat([result.transpose(1, 2) for result in results], 1).view(all_tokens[0].shape)
 
     queries, keys, values = (tensor.transpose(1, 2) for tensor in (query, key, value))
     return _C.ulysses_attention(queries, keys, values, split.group, attend), None

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _C, _world
 
@@ -21,6 +21,7 @@ class ZeroParamStatus(enum.Enum):
 
 
 class Owner(Protocol):
+    module: nn.Module
     _native: _C.Engine
     _param_ids: set[int]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _C, _config, _sharding, _world
+from . import _C, _config, _experts, _sharding, _world
 from ._sharding import ZeroParamStatus
 from ._unsupported import refuse, refuse_other_names
 
@@ -157,9 +157,14 @@ class GatheredParameters(_ContextManager):
 
     @contextlib.contextmanager
     def _in(self, engine: _sharding.Owner, params: list[Tensor]) -> Iterator[None]:
+        if self._modifier_rank is not None and _experts.groups_of_divided(engine.module).keys() & map(id, params):
+            refuse(
+                "modifier_rank for experts that the ranks have divided",
+                "leave it out and edit each rank's own experts, or edit them before initialize",
+            )
         with contextlib.closing(engine._native.gather(params)) as gathered:
             yield
-            self._broadcast(params, engine._native.data_group)
+            self._broadcast(params, engine._native.stage_group)
             gathered.write_back()
 
     @contextlib.contextmanager

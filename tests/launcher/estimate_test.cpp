@@ -108,6 +108,13 @@ TEST_F(CommandEstimate, ASuggestionLeavesAutoToTheFlagsOfTheRun) {
   EXPECT_NEAR(again["step_seconds"], best["suggestion"]["step_seconds"], 1e-9);
 }
 
+TEST_F(CommandEstimate, ASuggestionKeepsTheSequenceGroups) {
+  const Outcome outcome =
+      run(4, {"--gpu=h100", "--suggest", "--set=sequence_parallel_size=2"}, "llama-nano");
+  ASSERT_EQ(outcome.status, 0) << outcome.error;
+  EXPECT_GT(Json::parse(outcome.out)["suggestion"]["step_seconds"], 0);
+}
+
 TEST_F(CommandEstimate, KnowsEveryFamilyAndFeature) {
   const std::vector<Settings> features{
       {"tensor_parallel.autotp_size=2", "activation_checkpointing.partition_activations=true"},
@@ -121,6 +128,12 @@ TEST_F(CommandEstimate, KnowsEveryFamilyAndFeature) {
     std::vector<std::string> words{"--gpu=h100"};
     for (const std::string& setting : features[turn++ % features.size()])
       words.push_back("--set=" + setting);
+    if (contains(read_file(entry.path() / "config.json"), "num_experts_per_tok")) {
+      EXPECT_TRUE(contains(run(4, words, entry.path()).error, "depends on its routing"));
+      words.front() = "--set=expert_parallel={\"enabled\": true, \"autoep_size\": 2}";
+      EXPECT_EQ(run(4, words, entry.path()).status, 0);
+      continue;
+    }
     const Outcome outcome = run(4, words, entry.path());
     ASSERT_EQ(outcome.status, 0) << entry.path() << outcome.error;
     EXPECT_GT(Json::parse(outcome.out)["sent_per_update"], 0);

@@ -113,6 +113,29 @@ TEST(RanksMixture, AccumulationWithoutTheWholeStepsLoadIsRefused) {
   EXPECT_TRUE(fails_with("other micro-batches", [&] { run.engine.step(); }));
 }
 
+TEST(RanksMixture, ARankWithoutTokensMayPassATensorThatNeedsNoGradient) {
+  if (world().size() == 1) GTEST_SKIP();
+  MixtureRun run({"deepshard.router_aux_loss_coef=0"});
+  const bool has_tokens = world().rank() == 0;
+  const Tensor x = samples(has_tokens ? 5 : 0, 1).to(test_device()).requires_grad_(has_tokens);
+  run.engine.backward(run.engine.forward([&] { return run.layer(x).sum(); }));
+  EXPECT_FALSE(run.engine.step()->skipped);
+  if (!has_tokens) return;
+  const Tensor plain = samples(5, 1).requires_grad_();
+  parallel::MixtureOfExperts(lopsided_weights())->forward(plain).sum().backward();
+  EXPECT_TRUE(close(x.grad(), plain.grad(), 1e-5));
+}
+
+TEST(RanksMixture, APenaltyOnDividedExpertsIsRefused) {
+  if (world().size() == 1) GTEST_SKIP();
+  MixtureRun run({});
+  const Tensor loss = run.engine.forward(
+      [&](const Tensor& x) { return run.loss()(x) + run.layer->parameters()[2].square().sum(); },
+      samples(4, 1));
+  EXPECT_TRUE(
+      fails_with("experts.down_proj outside its mixture", [&] { run.engine.backward(loss); }));
+}
+
 TEST(RanksMixture, MeasuringTheLoadLeavesTheRandomNumbersToTraining) {
   const auto train = [](bool measures) {
     MixtureRun run({});

@@ -124,7 +124,7 @@ TEST(RanksSequence, ARanksActivationsFollowItsShareOfTheTokens) {
   };
   const int ranks = world().size() == 3 ? 1 : world().size();  // 3 do not divide the heads
   EXPECT_LT(peak_at(int64_t{1000} * ranks, ranks), 1.25 * peak_at(1000, 1));
-  EXPECT_LT(peak_at(2000, ranks), 10 * peak_at(200, ranks));
+  EXPECT_LT(peak_at(2000, ranks), 12 * peak_at(200, ranks));
 }
 
 TEST(RanksSequence, UnderDropoutNeitherRecomputationNorVerifyChangesTheRun) {

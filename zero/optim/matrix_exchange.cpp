@@ -86,14 +86,13 @@ Range MatrixExchange::share_of(const Task& task, int rank, bool sends) const {
   if (along_data % holders != task.expert_rank ||
       (sends && !bucket.placement.is_tensor_parallel() && rank % mesh.tensor().size() != 0))
     return {};
-  // These are that rank's `unique` and `owned` ranges.
   const auto& [all, shard, replica] = bucket.ranks;
   const int in_shard = along_data / holders % shard.size();
   const int in_replica = along_data / holders / shard.size();
-  return clip(sends ? bucket.layout.chunk(in_shard * replica.size() + in_replica, all.size())
-              : flat_.sharded() ? bucket.layout.chunk(in_shard, shard.size())
-                                : Range{0, bucket.layout.size},
-              task.range);
+  const Range unique = bucket.layout.chunk(in_shard * replica.size() + in_replica, all.size());
+  const Range owned =
+      flat_.sharded() ? bucket.layout.chunk(in_shard, shard.size()) : Range{0, bucket.layout.size};
+  return clip(sends ? unique : owned, task.range);
 }
 
 void MatrixExchange::transform(const std::map<size_t, at::Tensor>& owned,

@@ -54,13 +54,14 @@ std::vector<Placed> list_items(const std::vector<NamedTensor>& entries, const Ze
 BucketPlan plan_buckets(const std::vector<NamedTensor>& entries, const ZeroConfig& config,
                         const Mesh& mesh, const PlanOptions& options) {
   const std::vector<Placed> placed = list_items(entries, config, mesh, options);
+  using Traits = std::tuple<at::ScalarType, at::ScalarType, std::optional<MeshAxis>, bool>;
+  std::map<Traits, int> kinds;
   std::vector<Item> items;
   for (const Placed& item : placed) {
     const NamedTensor& entry = entries[item.members.front().item];
-    const int kind =
-        (static_cast<int>(entry.tensor.scalar_type()) * 256 + static_cast<int>(entry.type)) * 16 +
-        static_cast<int>(entry.placement.shard_axis.value_or(MeshAxis::data)) * 2 +
-        (entry.uses_muon ? 1 : 0);
+    const Traits traits{entry.tensor.scalar_type(), entry.type, entry.placement.shard_axis,
+                        entry.uses_muon};
+    const int kind = kinds.try_emplace(traits, kinds.size()).first->second;
     const bool alone =
         item.gathered || entry.placement.tied_group != nullptr || !entry.tensor.requires_grad();
     items.push_back({item.size, alone ? -1 - static_cast<int>(items.size()) : kind});

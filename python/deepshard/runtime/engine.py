@@ -76,8 +76,7 @@ class DeepSpeedEngine(nn.Module, ConfigAccessors):
             [] if has_own else [hyperparameters(group) for group in self._optimizer.groups]
         )
 
-        _experts.divide(model, self._setting, world.rank)
-        with _setup.freezing(self._optimizer, model):
+        with _experts.dividing(model, self._setting, world), _setup.freezing(self._optimizer, model):
             self._native = _C.Engine(
                 model=model,
                 is_pipeline=self.is_pipe_parallel,

@@ -13,9 +13,11 @@ from architectures import llama, with_lora
 from test_optimizers import Counting
 from torch import optim
 from torch.optim import lr_scheduler
+from transformers import AutoModelForCausalLM
 from twins import config_for, mlp, regression, sgd, start, train, whole_state
 
 import deepshard
+from deepshard._import import import_checkpoint
 
 SCHEDULERS = {
     "multi-step": functools.partial(lr_scheduler.MultiStepLR, milestones=[1, 4], gamma=0.5),
@@ -127,6 +129,28 @@ def test_tags_and_latest_choose_the_checkpoint(shared_folder):
         engine.load_checkpoint(shared_folder, "worst")
     with pytest.raises(deepshard.Error, match="same tag"):
         engine.save_checkpoint(shared_folder, dist.get_rank())
+
+
+def test_an_imported_checkpoint_may_lack_frozen_parameters_but_no_others(shared_folder):
+    tests = Path(__file__).parents[2]
+    if dist.get_rank() == 0:
+        import_checkpoint(tests / "python/jobs/saved_by_deepspeed/stage2", shared_folder)
+    dist.barrier()
+
+    def resumed(trains):
+        model = AutoModelForCausalLM.from_pretrained(tests / "pretrained/families/llama", dtype=torch.float32)
+        model.extra = torch.nn.Parameter(torch.ones(5), requires_grad=trains)
+        groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
+        engine = start(model, config_for(3), torch.optim.AdamW([{"params": []}, *groups]))
+        engine.load_checkpoint(shared_folder)
+        return engine
+
+    engine = resumed(False)
+    assert engine.global_steps == 5
+    assert engine.get_lr() == pytest.approx([0.008] * 2)
+    assert whole_state(engine.module)["extra"].tolist() == [1] * 5
+    with pytest.raises(deepshard.Error, match="lacks extra"):
+        resumed(True)
 
 
 def test_a_checkpoint_of_deepspeeds_is_refused(shared_folder):

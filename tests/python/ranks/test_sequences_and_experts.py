@@ -9,9 +9,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from twins import STAGES, config_for, sgd, start, whole_state
 
+import deepshard
 from deepshard import parallel
+from deepshard._sequence_parallel import _attend_causally
+from deepshard.checkpoint.utils import clone_tensors_for_torch_save
 
 FAMILIES = Path(__file__).parents[2] / "pretrained/families"
+several_ranks = pytest.mark.skipif("dist.get_world_size() == 1")
 
 
 def load(family):
@@ -38,6 +42,8 @@ def batch_of(kind, seed):
     mask = torch.ones_like(ids)
     if kind == "padded":
         mask[0, 5:] = mask[1, 11:] = 0
+    if kind == "padded on the left":
+        mask[0, :5] = mask[1, :2] = 0
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
@@ -53,7 +59,7 @@ def assert_same_weights(engine, plain):
         ("mistral", 1, "padded", True),
         ("qwen3", 2, "packed", False),
         ("gemma3_text", 3, "packed", True),
-        ("olmo2", 3, "padded", False),
+        ("olmo2", 3, "padded on the left", False),
         ("qwen2", 1, "packed", False),
         ("smollm3", 2, "full", True),
     ],
@@ -151,8 +157,84 @@ def test_a_model_of_ones_own_uses_both(stage):
     assert_same_weights(engine, plain)
 
 
+@several_ranks
 def test_a_model_whose_tokens_cannot_be_split_is_refused():
-    if dist.get_world_size() == 1:
-        pytest.skip("needs several ranks")
     with pytest.raises(NotImplementedError, match="gemma2"):
         start(load("gemma2"), config_for(**splitting(sequences=True)))
+
+
+@several_ranks
+def test_a_loss_that_would_be_replaced_is_refused():
+    engine, batch = start(load("llama"), config_for(**splitting(sequences=True))), batch_of("padded", 0)
+    with pytest.raises(NotImplementedError, match="labels on padding"):
+        engine(**batch | {"labels": batch["input_ids"]})
+    with pytest.raises(NotImplementedError, match="use_cache=False"):
+        engine(**batch_of("packed", 0) | {"use_cache": True})
+    engine.module.loss_function = lambda logits, **_: logits.sum()
+    with pytest.raises(NotImplementedError, match="a loss of its own"):
+        engine(**batch)
+
+
+@pytest.mark.parametrize(("length", "window"), [(20, 6), (600, 7), (601, 300), (256, 255)])
+def test_a_window_is_computed_in_blocks(length, window):
+    q, k, v = (torch.randn(1, heads, length, 4) for heads in (2, 1, 1))
+    visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    expected = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    torch.testing.assert_close(_attend_causally(q, k, v, window), expected)
+
+
+@several_ranks
+@pytest.mark.parametrize("stage", [1, 3])
+def test_no_call_loses_or_mixes_up_divided_experts(stage, shared_folder):
+    plain = load("mixtral")
+    model = load("mixtral") if dist.get_rank() == 0 else AutoModelForCausalLM.from_config(plain.config).float()
+    engine = start(model, config_for(stage, **splitting(sequences=True, experts=True)))
+    with pytest.raises(NotImplementedError, match="modifier_rank"):
+        deepshard.zero.GatheredParameters(model.parameters(), modifier_rank=0).__enter__()
+    with deepshard.zero.GatheredParameters(model.model.norm.weight, modifier_rank=0):
+        model.model.norm.weight.data.fill_(2 + dist.get_rank())
+    plain.model.norm.weight.data.fill_(2)
+    if stage < 3:
+        torch.testing.assert_close(clone_tensors_for_torch_save(model.state_dict()), plain.state_dict())
+        with pytest.raises(NotImplementedError, match="save_16bit_model"):
+            torch.save(model.state_dict(), shared_folder / str(dist.get_rank()))
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError):
+                model.save_pretrained(shared_folder / "half")
+    engine.save_16bit_model(shared_folder)
+    torch.testing.assert_close(torch.load(shared_folder / "pytorch_model.bin"), plain.state_dict())
+    assert_same_weights(engine, plain)
+
+
+@several_ranks
+def test_a_failed_initialize_leaves_all_experts():
+    model = load("mixtral")
+    model.model.norm.weight = nn.Parameter(model.lm_head.weight.data[0])
+    expected = copy.deepcopy(model.state_dict())
+    with pytest.raises(deepshard.Error):
+        start(model, config_for(1, **splitting(experts=True)))
+    torch.testing.assert_close(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("hidden_by", ["freezing", "reentrant checkpoints"])
+def test_a_layer_outside_the_graph_counts_towards_the_balancing_loss(hidden_by, shared_folder):
+    def started(experts):
+        model = load("mixtral")
+        if hidden_by == "freezing":
+            model.model.embed_tokens.requires_grad_(False)
+            model.model.layers[0].requires_grad_(False)
+        else:
+            model.gradient_checkpointing_enable({"use_reentrant": True})
+        return start(model, config_for(1, **splitting(experts=experts, router_aux_loss_coef=0.5)))
+
+    engine, batch = started(True), batch_of("full", 0)
+    engine.measure_expert_load(engine, **batch)
+    engine.backward(engine(**batch).loss)
+    engine.step()
+    expected = load("mixtral")(**batch, output_router_logits=True).aux_loss
+    assert engine.get_aux_loss() == pytest.approx(0.5 * expected.item(), rel=1e-5)
+    engine.save_checkpoint(shared_folder, exclude_frozen_parameters=True)
+    engine = started(False)
+    engine.load_checkpoint(shared_folder)
+    with pytest.raises(deepshard.Error, match="model.layers.0.mlp, which is frozen"):
+        engine.backward(engine(**batch).loss)
