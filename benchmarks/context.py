@@ -28,6 +28,7 @@ def rank_mib(ranks: int, length: int) -> float:
         "train_micro_batch_size_per_gpu": 1,
         "sequence_parallel_size": ranks,
         "optimizer": {"type": "AdamW"},
+        "zero_optimization": {"stage": 3},
         "bf16": {"enabled": True},
         "activation_checkpointing": {"cpu_checkpointing": True},
         "deepshard": {"sequence_tiles": 8},

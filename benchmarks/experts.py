@@ -45,7 +45,12 @@ def setups_of_deepspeed() -> Setups:
         for experts in ("eager", "grouped"):
             setups[f"{name}, {experts} experts"] = partial(run_script, "deepspeed", experts, stage, dtype, {})
         setups[f"{name}, divided experts"] = partial(
-            run_script, "deepspeed", "grouped", stage, dtype, parallel | {"zero_optimization": {"stage": stage}}
+            run_script,
+            "deepspeed",
+            "grouped",
+            stage,
+            dtype,
+            parallel | {"zero_optimization": {"stage": stage}},
         )
     return setups
 

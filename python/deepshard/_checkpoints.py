@@ -171,9 +171,6 @@ def _restore_schedule(
             if (restores_lr and is_of_schedule) or (optimizer and not is_of_schedule):
                 group[key] = value
 
-    if scheduler is None and not engine._config_hyperparameters and len(saved) == len(kept) < len(groups):
-        engine._optimizer.drop_empty_groups()  # which the state of the script's own scheduler lacks too
-
     if isinstance(scheduler, ConfigScheduler):
         scheduler.load_state_dict(scheduler_state if is_same_scheduler else {"start": 0})
         if not schedule:

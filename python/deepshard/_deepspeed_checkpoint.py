@@ -60,7 +60,7 @@ class ForeignObject:
         self.state = state
 
 
-def _load(file: Path) -> dict[str, Any]:
+def load_safely(file: Path) -> dict[str, Any]:
     try:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         with torch.serialization.safe_globals([(ForeignObject, name) for name in foreign]):
@@ -74,7 +74,9 @@ def _files_by_rank(folder: Path, ending: str) -> list[Path]:
     pattern = re.compile(rf"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_{ending}_states\.pt")
     found = {int(match[1]): file for file in folder.iterdir() if (match := pattern.fullmatch(file.name))}
     if missing := set(range(len(found))) - found.keys():
-        raise Error(f"{folder} lacks the {ending}_states.pt of rank {min(missing)}; copy all ranks' files into it")
+        raise Error(
+            f"{folder} lacks the {ending}_states.pt of rank {min(missing)}; copy all ranks' files into it"
+        )
     return [found[rank] for rank in range(len(found))]
 
 
@@ -103,13 +105,13 @@ class DeepSpeedCheckpoint:
         model_files = [single] if single.exists() else _files_by_rank(folder, "model")
         if not model_files:
             raise Error(f"{folder} has no model_states.pt, so it is not a checkpoint of DeepSpeed's")
-        self._models = [_load(file) for file in model_files]
+        self._models = [load_safely(file) for file in model_files]
         self.state = self._models[0]
-        self._ranks = [_load(file)["optimizer_state_dict"] for file in _files_by_rank(folder, "optim")]
+        self._ranks = [load_safely(file)["optimizer_state_dict"] for file in _files_by_rank(folder, "optim")]
         if not self._ranks and self.state.get("param_shapes") is None:
             raise Error(
-                f"{folder} was saved at ZeRO stage 0, where the optimizer's state has no names; start a new run "
-                f'from the weights under "module" in {model_files[0].name}'
+                f"{folder} was saved at ZeRO stage 0, where the optimizer's state has no names; start a "
+                f'new run from the weights under "module" in {model_files[0].name}'
             )
         counts = self._ranks[0]["partition_count"] if self._ranks else self.state["dp_world_size"]
         expected = max(counts) if isinstance(counts, list) else counts
@@ -166,7 +168,9 @@ class DeepSpeedCheckpoint:
             is_buffer = name in self.state["buffer_names"]
             if self._is_stage_3 and not is_buffer and value.numel() == 0:
                 raise Error(f"{self.folder} has no values for {name}, which was neither trained nor frozen")
-            found[name] = SavedTensor([name], list(value.shape), value.dtype, {"value": value.detach}, is_buffer)
+            found[name] = SavedTensor(
+                [name], list(value.shape), value.dtype, {"value": value.detach}, is_buffer
+            )
         for name, first in tied.items():
             if first in found and name not in found:
                 found[first].names.append(name)
@@ -199,7 +203,7 @@ class DeepSpeedCheckpoint:
             if moments.keys() == names:
                 return family, moments
         raise Error(
-            f"{self.folder} has the state {', '.join(sorted(names))}, which none of deepshard's optimizers has; "
+            f"{self.folder} has the state {', '.join(sorted(names))}, which no optimizer here has; "
             + _USE_THE_WEIGHTS
         )
 

@@ -69,7 +69,9 @@ def dividing(model: nn.Module, setting: Callable[..., Any], world: _C.Group) -> 
     if setting("deepshard.router_aux_loss_coef") and any(
         getattr(getattr(module, "config", None), "output_router_logits", False) for module in model.modules()
     ):
-        refuse("two balancing losses", "turn off output_router_logits, or remove deepshard.router_aux_loss_coef")
+        refuse(
+            "two balancing losses", "turn off output_router_logits, or remove deepshard.router_aux_loss_coef"
+        )
     ranks = setting("expert_parallel.autoep_size", 1) if is_parallel else 1
     if ranks == 1:
         yield
@@ -102,7 +104,7 @@ def dividing(model: nn.Module, setting: Callable[..., Any], world: _C.Group) -> 
 
 
 class DividedExperts(Tensor):
-    """Stands for a stack of experts in a `state_dict`, which would otherwise be saved with only some of them."""
+    """Stands for a stack of experts in a `state_dict`, which would otherwise save only some of them."""
 
     share: Tensor
     group: _C.Group

@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _C, _state_codec
 from ._checkpoints import HEADER
-from ._deepspeed_checkpoint import DeepSpeedCheckpoint
+from ._deepspeed_checkpoint import DeepSpeedCheckpoint, load_safely
 
 # DeepSpeed stores the script's client state beside these entries of its own.
 _KEYS_OF_DEEPSPEED = {
@@ -23,7 +24,7 @@ _FILES_OF_TRAINER = ("scheduler.pt", "rng_state*.pth", "trainer_state.json")
 
 
 def import_checkpoint(source: Path, output: Path) -> list[str]:
-    """Returns the lines to print. `source` is the folder of a tag, or the one whose file `latest` names it."""
+    """Returns the lines to print. `source` is a tag's folder, or has the file `latest`."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise _C.Error(f"{output} exists, and is not an empty folder; name another")
     folder = _folder_of_tag(source)
@@ -56,21 +57,35 @@ def import_checkpoint(source: Path, output: Path) -> list[str]:
     written = _C.import_tensors(os.fsencode(target), tensors, family, counters, HEADER + text, state)
     if is_of_trainer:
         (output / "latest").write_bytes(os.fsencode(folder.name))
-        for pattern in _FILES_OF_TRAINER:
-            for file in folder.parent.glob(pattern):
-                shutil.copyfile(file, output / file.name)
-    return [
-        *lines,
-        f"imported step {counters['step']} of {folder}, with the state of {family}, to {os.fsdecode(written)}",
-    ]
+        _copy_files_of_trainer(folder.parent, output, len(groups))
+    what = f"step {counters['step']} of {folder}, with the state of {family}"
+    return [*lines, f"imported {what}, to {os.fsdecode(written)}"]
+
+
+def _copy_files_of_trainer(source: Path, output: Path, groups: int) -> None:
+    for pattern in _FILES_OF_TRAINER:
+        for file in source.glob(pattern):
+            shutil.copyfile(file, output / file.name)
+    # With an adapter, the Trainer's group without weight decay is empty. DeepSpeed removes it, but here it
+    # stays, and the scheduler needs an entry for it.
+    scheduler = output / "scheduler.pt"
+    if groups == 1 and scheduler.exists() and (source / "adapter_config.json").exists():
+        state = load_safely(scheduler)
+        torch.save(
+            {key: value * 2 if isinstance(value, list) else value for key, value in state.items()}, scheduler
+        )
 
 
 def _folder_of_tag(source: Path) -> Path:
     folder = source
     if (source / "latest").is_file():
-        folder = source / (source / "latest").read_text(encoding="utf-8-sig", errors="surrogateescape").strip()
+        folder = (
+            source / (source / "latest").read_text(encoding="utf-8-sig", errors="surrogateescape").strip()
+        )
     elif tags := sorted({file.parent.name for file in source.glob("*/*model_states.pt")}):
-        raise _C.Error(f"{source} has no file named latest; name one of its tags, such as {source / tags[-1]}")
+        raise _C.Error(
+            f"{source} has no file named latest; name one of its tags, such as {source / tags[-1]}"
+        )
     if not folder.is_dir():
         raise _C.Error(f"there is no folder {folder}; name the one that was passed to save_checkpoint")
     return folder

@@ -56,7 +56,9 @@ def optimizer_of_config(params: list[Any], options: _C.OptimizerOptions, model: 
     return FusedOptimizer(params, options.type, {key: getattr(options, key) for key in keys})
 
 
-def _split_for_muon(params: list[Any], options: _C.OptimizerOptions, model: nn.Module) -> list[dict[str, Any]]:
+def _split_for_muon(
+    params: list[Any], options: _C.OptimizerOptions, model: nn.Module
+) -> list[dict[str, Any]]:
     """As in DeepSpeed, each group becomes one of matrices and one of the other parameters."""
     matrices = {id(param) for name, param in model.named_parameters() if _C.suits_muon(name, param.dim())}
     halves = []
@@ -139,11 +141,6 @@ class OptimizerAdapter:
         for param in self.left_out:
             param.requires_grad_(id(param) in held)
         self.left_out = [param for param in self.left_out if id(param) not in held]
-
-    def drop_empty_groups(self) -> None:
-        if self.factory is None:
-            self.groups[:] = [group for group in self.groups if group["params"]]
-            self._group_count = len(self.groups)
 
     def take_over(self) -> None:
         """The engine has the gradients and the state, so these calls would silently do nothing."""

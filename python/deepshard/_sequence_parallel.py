@@ -129,7 +129,10 @@ class _SplitForward:
         if mask is not None and ((targets != _IGNORED) & (mask == 0) & (mask.cumsum(1) > 0)).any():
             refuse("labels on padding with sequence parallelism", "set them to -100")
         if sum(is_example for _, is_example in runs) > len(ids) and self._would_cache(named):
-            refuse("packed examples with a cache, in which Transformers lets them see each other", "pass use_cache=False")
+            refuse(
+                "packed examples with a cache, in which Transformers lets them see each other",
+                "pass use_cache=False",
+            )
         if positions is None:
             positions = torch.arange(ids.size(1), device=ids.device)
 
@@ -182,7 +185,9 @@ def _attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int | None, **opti
     if not q.is_cpu and (has_window or q.dtype == torch.float32):
         # The only fused kernel for these does not take grouped queries.
         k, v = (tensor.repeat_interleave(q.size(1) // tensor.size(1), 1) for tensor in (k, v))
-    attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=k.size(1) != q.size(1), **options)
+    attend = functools.partial(
+        functional.scaled_dot_product_attention, enable_gqa=k.size(1) != q.size(1), **options
+    )
     if window is None or not has_window:
         return attend(q, k, v, is_causal=True)
     # A block of queries sees only its own keys and those of the block before.
@@ -214,7 +219,9 @@ def _attention(
         parts = (tensor.flatten(0, 1)[None].transpose(1, 2).split(lengths, 2) for tensor in all_tokens)
         # Padding sees no key, as that at the start of a row does in Transformers.
         results = [
-            _attend_causally(q, k, v, kwargs.get("sliding_window"), **options) if is_example else torch.zeros_like(q)
+            _attend_causally(q, k, v, kwargs.get("sliding_window"), **options)
+            if is_example
+            else torch.zeros_like(q)
             for is_example, q, k, v in zip(are_examples, *parts)
         ]
         return torch.cat([result.transpose(1, 2) for result in results], 1).view(all_tokens[0].shape)

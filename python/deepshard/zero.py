@@ -157,7 +157,9 @@ class GatheredParameters(_ContextManager):
 
     @contextlib.contextmanager
     def _in(self, engine: _sharding.Owner, params: list[Tensor]) -> Iterator[None]:
-        if self._modifier_rank is not None and _experts.groups_of_divided(engine.module).keys() & map(id, params):
+        if self._modifier_rank is not None and _experts.groups_of_divided(engine.module).keys() & map(
+            id, params
+        ):
             refuse(
                 "modifier_rank for experts that the ranks have divided",
                 "leave it out and edit each rank's own experts, or edit them before initialize",

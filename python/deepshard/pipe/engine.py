@@ -92,8 +92,8 @@ class PipelineEngine(DeepSpeedEngine):
     def verify_undivided(self, undivided: PipelineModule, batch: tuple[Any, Any] | None) -> None:
         """Collective. Compares one micro-batch's loss and gradients with those of the whole model.
 
-        `undivided` has the same layers with `num_stages=1`, and its values are overwritten. Only the first and
-        the last stage need `batch`.
+        `undivided` has the same layers with `num_stages=1`, and its values are overwritten. Only the first
+        and the last stage need `batch`.
         """
         if undivided.num_stages != 1:
             raise _C.Error(f"the undivided module has {undivided.num_stages} stages; pass num_stages=1")

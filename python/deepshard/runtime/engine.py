@@ -14,7 +14,18 @@ import torch
 from torch import Tensor, nn, optim
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-from .. import _C, _checkpoints, _config, _experts, _plain_backward, _sequence_parallel, _setup, _sharding, _world, comm
+from .. import (
+    _C,
+    _checkpoints,
+    _config,
+    _experts,
+    _plain_backward,
+    _sequence_parallel,
+    _setup,
+    _sharding,
+    _world,
+    comm,
+)
 from .._client_optimizer import hyperparameters
 from .._forward_pass import ForwardPasses
 from .._logging import log_engine_line

@@ -13,10 +13,17 @@ import torch
 from launchers import ROOT, SCRIPTS, finish, run, start
 
 from deepshard import Error
-from deepshard._import import import_checkpoint
+from deepshard._import import _copy_files_of_trainer, import_checkpoint
 
 SAVED = Path(__file__).parent / "saved_by_deepspeed"
-TOLERANCES = {"stage1": 1e-5, "stage2": 1e-5, "stage3": 1e-5, "muon_stage2": 1e-5, "muon_stage3": 1e-5, "bf16": 2e-3}
+TOLERANCES = {
+    "stage1": 1e-5,
+    "stage2": 1e-5,
+    "stage3": 1e-5,
+    "muon_stage2": 1e-5,
+    "muon_stage3": 1e-5,
+    "bf16": 2e-3,
+}
 
 
 def losses_in(folder):
@@ -37,9 +44,25 @@ def test_the_command_goes_on_with_three_ranks(tmp_path):
     saved, output = SAVED / "stage3", tmp_path / "run"
     assert "imported step 5" in run("python", "-m", "deepshard_cli", "import", saved, output)
     numpy.save(tmp_path / "tokens.npy", (numpy.arange(2000) ** 2 // 7 % 51).astype(numpy.int32))
-    command = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", "3", "deepshard", "train", "--no-shuffle"]
+    command = [
+        "mpirun",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-np",
+        "3",
+        "deepshard",
+        "train",
+        "--no-shuffle",
+    ]
     command += [f"--config={saved}/ds_config.json", f"--model={ROOT}/tests/pretrained/families/llama"]
-    command += [f"--data={tmp_path}/tokens.npy", "--seq-len=16", "--steps=10", f"--output={output}", "--resume"]
+    command += [
+        f"--data={tmp_path}/tokens.npy",
+        "--seq-len=16",
+        "--steps=10",
+        f"--output={output}",
+        "--resume",
+    ]
     subprocess.run([*command, f"--metrics={tmp_path}/metrics"], check=True)
     rows = [json.loads(line) for line in (tmp_path / "metrics").read_text().splitlines()]
     assert [row["step"] for row in rows] == [6, 7, 8, 9, 10]
@@ -52,6 +75,15 @@ def test_the_trainer_goes_on(tmp_path):
     run("torchrun", "-m", "deepshard_cli", "run", *script)
     expected = json.loads((SAVED.parent / "trainer_losses.json").read_text())
     assert losses_in(tmp_path)["stage-2"] == pytest.approx(expected["stage-2"], rel=1e-5)
+
+
+def test_the_scheduler_of_an_adapters_run_gets_an_entry_for_the_trainers_empty_group(tmp_path):
+    source = shutil.copytree(SAVED / "trainer", tmp_path / "source")
+    (source / "adapter_config.json").write_text("{}")
+    torch.save({"base_lrs": [0.01], "last_epoch": 3}, source / "scheduler.pt")
+    (tmp_path / "run").mkdir()
+    _copy_files_of_trainer(source, tmp_path / "run", groups=1)
+    assert torch.load(tmp_path / "run/scheduler.pt") == {"base_lrs": [0.01, 0.01], "last_epoch": 3}
 
 
 def test_files_of_different_steps_are_refused(tmp_path):
@@ -95,7 +127,12 @@ def test_the_file_named_latest_may_have_been_edited(tmp_path):
         ("stage1", "*/*pp_rank_1*optim_states.pt", lambda file: os.truncate(file, 5000), "is damaged"),
         ("stage1", "*/*model_states.pt", lambda file: file.write_text("version 1"), "is damaged"),
         ("stage1", "*/*model_states.pt", lambda file: torch.save({}, file), "not laid out"),
-        ("stage1", "*/*model_states.pt", lambda file: (file.parent / "mp_rank_01_x").touch(), "tensor or pipe"),
+        (
+            "stage1",
+            "*/*model_states.pt",
+            lambda file: (file.parent / "mp_rank_01_x").touch(),
+            "tensor or pipe",
+        ),
         ("stage1", "latest", Path.unlink, "global_step5"),
         ("stage1", "latest", lambda file: file.write_text("global_step6"), "no folder"),
     ],

@@ -147,7 +147,7 @@ def test_an_imported_checkpoint_may_lack_frozen_parameters_but_no_others(shared_
 
     engine = resumed(False)
     assert engine.global_steps == 5
-    assert engine.get_lr() == pytest.approx([0.008] * 2)
+    assert engine.get_lr()[1:] == pytest.approx([0.009] * 2)
     assert whole_state(engine.module)["extra"].tolist() == [1] * 5
     with pytest.raises(deepshard.Error, match="lacks extra"):
         resumed(True)

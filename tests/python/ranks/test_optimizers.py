@@ -128,7 +128,9 @@ class PlainMuon(optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for param in self.param_groups[0]["params"]:
-            momentum = self.state[param].setdefault("momentum", torch.zeros_like(param)).lerp_(param.grad, 0.05)
+            momentum = (
+                self.state[param].setdefault("momentum", torch.zeros_like(param)).lerp_(param.grad, 0.05)
+            )
             left, values, right = torch.linalg.svd(param.grad.lerp(momentum, 0.95), full_matrices=False)
             values /= values.norm() + 1e-7
             for _ in range(5):

@@ -133,7 +133,9 @@ class Block(nn.Module):
 
     def forward(self, x, group=None):
         def attend(*qkv):
-            return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in qkv), is_causal=True).transpose(1, 2)
+            return F.scaled_dot_product_attention(
+                *(t.transpose(1, 2) for t in qkv), is_causal=True
+            ).transpose(1, 2)
 
         own = x if group is None else parallel.scatter(x, group, 1)
         qkv = self.qkv(own).unflatten(2, (3, 4, 3)).unbind(2)
@@ -187,7 +189,9 @@ def test_a_window_is_computed_in_blocks(length, window):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_no_call_loses_or_mixes_up_divided_experts(stage, shared_folder):
     plain = load("mixtral")
-    model = load("mixtral") if dist.get_rank() == 0 else AutoModelForCausalLM.from_config(plain.config).float()
+    model = (
+        load("mixtral") if dist.get_rank() == 0 else AutoModelForCausalLM.from_config(plain.config).float()
+    )
     engine = start(model, config_for(stage, **splitting(sequences=True, experts=True)))
     with pytest.raises(NotImplementedError, match="modifier_rank"):
         deepshard.zero.GatheredParameters(model.parameters(), modifier_rank=0).__enter__()

@@ -26,7 +26,9 @@ def train(name, config, folder):
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
     # Two groups make DeepSpeed keep two flat buffers.
     groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
-    engine, *_ = library.initialize(model=model, model_parameters=groups, config=json.loads(config.read_text()))
+    engine, *_ = library.initialize(
+        model=model, model_parameters=groups, config=json.loads(config.read_text())
+    )
     if name == "deepshard":
         assert engine.load_checkpoint(folder)[1]["epoch"] == 3
     shape = (STEPS, engine.gradient_accumulation_steps(), dist.get_world_size(), -1, LENGTH + 1)
