@@ -97,8 +97,9 @@ void PipelineExecutor::verify_undivided(const Pipeline& undivided, const MicroBa
     std::map<size_t, std::shared_ptr<torch::nn::Module>> by_origin;
     UndividedModel::Modules modules;
     for (size_t layer = 0; layer < layers.size(); ++layer) {
-      if (layers.origin_of(layer) == layer && (by_origin[layer] = layers.make(layer, 0)))
-        modules.emplace_back(layers[layer].name, by_origin[layer]);
+      if (layers.origin_of(layer) != layer) continue;
+      by_origin[layer] = layers.make(layer, 0);
+      if (by_origin[layer]) modules.emplace_back(layers[layer].name, by_origin[layer]);
     }
     const auto whole_loss = [&] {
       pipeline::LayerIO io{place(model_.device(), values_of_stage(micro.inputs, 0, stages))};

@@ -21,7 +21,7 @@ class DEEPSHARD_API ShardSpecProvider {
   virtual bool is_split(const std::string& name) const = 0;
   virtual const ShardSpec& split_shape(const std::string& name) const = 0;
   /// A module that holds experts returns their router. Its group is then the expert group.
-  virtual std::shared_ptr<parallel::Router> router() const { return nullptr; }
+  virtual std::shared_ptr<parallel::Router> router() const = 0;
 };
 
 }  // namespace deepshard

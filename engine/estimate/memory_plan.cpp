@@ -203,7 +203,7 @@ class StageEstimator {
     if (config_.sequence.parallel_size > 1) split += model_.width;  // attention's result, twice
     const double mlp =
         tokens_ * (model_.tiled_replicated / token_ranks + model_.tiled_split / group_) * element;
-    const double tiles = static_cast<double>(config_.sequence.tiles);
+    const auto tiles = static_cast<double>(config_.sequence.tiles);
     const double layer = tokens_ * (replicated + split / group_) * element - (tiles > 1 ? mlp : 0);
     const double logits = head_bytes(element);
     double held = live() * model_.layers * layer + (live() - 1) * logits;

@@ -16,6 +16,7 @@ class DEEPSHARD_API SplitModule : public torch::nn::Module, public ShardSpecProv
 
   const Group& group() const final { return group_; }
   bool is_split(const std::string& name) const final { return splits_.contains(name); }
+  std::shared_ptr<Router> router() const override { return nullptr; }
 
   /// Returns this rank's shard of a full value for the split tensor `name`, for loading weights.
   at::Tensor shard(const std::string& name, const at::Tensor& full) const;

@@ -95,7 +95,7 @@ Holder<EngineHandle> create(const py::object& model, bool is_pipeline, const Con
 /// The scheduler must know whether a step was skipped, so this waits for a GPU.
 std::optional<Update> finish_step(BoundEngine& engine, const StepResult& result) {
   if (!result) return std::nullopt;
-  const Update update = *result;
+  Update update = *result;
   engine.flush();
   return update;
 }

@@ -1,8 +1,8 @@
 """Reads a checkpoint that DeepSpeed wrote at ZeRO stage 1, 2 or 3.
 
-Each rank's file has flat tensors, one for each group of parameters. At stages 1 and 2, the ranks' tensors laid
-end to end are the group's parameters laid end to end. At stage 3, a rank's tensor has an equal, padded part of
-each parameter.
+Each rank's file has flat tensors, one for each group of parameters. At stages 1 and 2, the ranks' tensors
+laid end to end are the group's parameters laid end to end. At stage 3, a rank's tensor has an equal, padded
+part of each parameter.
 """
 
 import dataclasses
