@@ -130,7 +130,7 @@ TEST_F(CommandEstimate, KnowsEveryFamilyAndFeature) {
       words.push_back("--set=" + setting);
     if (contains(read_file(entry.path() / "config.json"), "num_experts_per_tok")) {
       EXPECT_TRUE(contains(run(4, words, entry.path()).error, "depends on its routing"));
-      words.front() = "--set=expert_parallel={\"enabled\": true, \"autoep_size\": 2}";
+      words.front() = R"(--set=expert_parallel={"enabled": true, "autoep_size": 2})";
       EXPECT_EQ(run(4, words, entry.path()).status, 0);
       continue;
     }

@@ -79,7 +79,9 @@ def load(folder):
 def with_adapter(model, folder, rank=2):
     """Adds LoRA with a B that is not 0, and saves it."""
     torch.manual_seed(1)
-    config = LoraConfig(r=rank, lora_alpha=3 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    has_experts = hasattr(model.config, "num_experts_per_tok")
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if has_experts else "all-linear"
+    config = LoraConfig(r=rank, lora_alpha=3 * rank, target_modules=targets, task_type="CAUSAL_LM")
     config.fan_in_fan_out = model.config.model_type == "gpt2"
     model = get_peft_model(model, config)
     for name, weight in model.named_parameters():
