@@ -25,7 +25,7 @@ def test_the_recording_script_reproduces_deepspeeds_runs(tmp_path):
     (copy / "record.py").write_text(script)
     cases = sorted((copy / "cases").iterdir())
     run("torchrun", copy / "record.py", "cases", *cases)
-    assert len(cases) == 14
+    assert len(cases) == 15
     for case in cases:
         tolerance = float((case / "tolerance.txt").read_text())
         for ours, theirs in zip(rows_of(case), rows_of(REFERENCE / "cases" / case.name), strict=True):
