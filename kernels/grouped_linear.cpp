@@ -5,7 +5,7 @@
 #include <deepshard/kernels/cpu/matmul.h>
 #include <deepshard/kernels/grouped_linear.h>
 #include <deepshard/torch_ext/custom_operator.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/autograd.h>
 
 #include <numeric>
 

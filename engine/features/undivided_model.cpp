@@ -10,7 +10,7 @@
 #include <deepshard/torch_ext/generators.h>
 #include <deepshard/torch_ext/storages.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/autograd.h>
+#include <torch/autograd.h>
 
 namespace deepshard::engine {
 namespace {

@@ -5,7 +5,7 @@
 #include <deepshard/torch_ext/dispatch_mode.h>
 #include <deepshard/torch_ext/execution_context.h>
 #include <deepshard/torch_ext/graph_collectives.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/autograd.h>
 
 namespace deepshard::parallel {
 namespace {

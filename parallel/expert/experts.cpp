@@ -4,7 +4,7 @@
 #include <deepshard/parallel/expert/experts.h>
 #include <deepshard/torch_ext/gradient_hooks.h>
 #include <deepshard/torch_ext/reference_pass.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/autograd.h>
 
 namespace deepshard::parallel {
 namespace {

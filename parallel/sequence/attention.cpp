@@ -4,7 +4,7 @@
 #include <deepshard/parallel/sequence/attention.h>
 #include <deepshard/torch_ext/graph_collectives.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/autograd.h>
 
 namespace deepshard::parallel {
 namespace {
