@@ -199,6 +199,10 @@ class DeepSpeedCheckpoint:
     def _kind_of(self, group: int) -> tuple[str, dict[str, str]]:
         state = self._state_of(self._ranks[0], group)
         names = {name for name, value in state.items() if name != "step" and isinstance(value, Tensor)}
+        # DeepSpeedCPULion keeps a second moment that it never uses. Unlike Adam, it has no eps.
+        options = self._options_of(self._ranks[0], group)
+        if "betas" in options and "eps" not in options:
+            names.discard("exp_avg_sq")
         for family, moments in _FAMILIES:
             if moments.keys() == names:
                 return family, moments

@@ -22,6 +22,8 @@ TOLERANCES = {
     "stage3": 1e-5,
     "muon_stage2": 1e-5,
     "muon_stage3": 1e-5,
+    "adagrad": 1e-5,
+    "lion": 1e-5,
     "bf16": 2e-3,
 }
 
